@@ -1,0 +1,71 @@
+from . import rules
+from .decisions import losses
+from .decisions.actions import Continuous, Integer
+from .decisions.criteria import cvar
+from .decisions.decide import Decision, decide
+from .decisions.information import ValueOfInformation, value_of_information
+from .decisions.predict import Predict
+from .empirical.fit import EmpiricalBayes, empirical_bayes
+from .errors import (
+    ActionError,
+    ConvergenceError,
+    DrawsError,
+    InputError,
+    LimitError,
+    LossError,
+    ModelError,
+    PmdecideError,
+)
+from .evidence.marginal import MarginalLikelihood, marginal_likelihood
+from .hypotheses.averaging import ModelProbabilities, model_probabilities
+from .hypotheses.bounds import BayesFactorBound, bayes_factor_bound
+from .hypotheses.factor import BayesFactor, bayes_factor
+from .hypotheses.sensitivity import PriorSensitivity, prior_sensitivity
+from .hypotheses.spike_slab import SpikeAndSlab, spike_and_slab
+from .reporting import Report, report
+from .rules.bayes_risk import BayesRisk, bayes_risk
+from .rules.minimax import Minimax, minimax
+from .rules.risk import Risk, risk
+
+__all__ = [
+    "ActionError",
+    "BayesFactor",
+    "BayesFactorBound",
+    "BayesRisk",
+    "Continuous",
+    "ConvergenceError",
+    "Decision",
+    "DrawsError",
+    "EmpiricalBayes",
+    "InputError",
+    "Integer",
+    "LimitError",
+    "LossError",
+    "MarginalLikelihood",
+    "Minimax",
+    "ModelError",
+    "ModelProbabilities",
+    "PmdecideError",
+    "Predict",
+    "PriorSensitivity",
+    "Report",
+    "Risk",
+    "SpikeAndSlab",
+    "ValueOfInformation",
+    "bayes_factor",
+    "bayes_factor_bound",
+    "bayes_risk",
+    "cvar",
+    "decide",
+    "empirical_bayes",
+    "losses",
+    "marginal_likelihood",
+    "minimax",
+    "model_probabilities",
+    "prior_sensitivity",
+    "report",
+    "risk",
+    "rules",
+    "spike_and_slab",
+    "value_of_information",
+]

@@ -1,0 +1,1 @@
+"""Decisions from draws: action sets, losses, criteria and the value of information."""

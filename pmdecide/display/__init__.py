@@ -1,0 +1,1 @@
+"""Text, HTML and figures, made from plain data."""

@@ -1,0 +1,69 @@
+"""Figures as plain data. `figures.draw` turns one into matplotlib artists."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from numpy.typing import ArrayLike
+
+
+@dataclass(frozen=True)
+class Series:
+    """One value for each label of an `Intervals`, with an optional interval about it."""
+
+    name: str
+    value: ArrayLike
+    lower: ArrayLike | None = None
+    upper: ArrayLike | None = None
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A labelled line across the axes, or a shaded band from `at` to `until`."""
+
+    name: str
+    at: float
+    until: float | None = None
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """A row for each label. `linked` joins a label's values across series, as shrinkage does."""
+
+    labels: Sequence[str]
+    series: Sequence[Series]
+    value_label: str
+    title: str = ""
+    marks: Sequence[Mark] = ()
+    highlight: Sequence[str] = ()
+    linked: bool = False
+    in_units: bool = False
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A line with an optional band. Style "mass" draws probabilities, on an axis of their own."""
+
+    name: str
+    x: ArrayLike
+    y: ArrayLike
+    lower: ArrayLike | None = None
+    upper: ArrayLike | None = None
+    style: Literal["line", "dashed", "points", "filled", "mass"] = "line"
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Curves over one numeric axis. `in_units` says that y is in the units of the user's loss."""
+
+    curves: Sequence[Curve]
+    x_label: str
+    y_label: str
+    title: str = ""
+    x_marks: Sequence[Mark] = ()
+    y_marks: Sequence[Mark] = ()
+    log_x: bool = False
+    in_units: bool = False
+
+
+Chart = Intervals | Curves

@@ -1,0 +1,57 @@
+"""What a result has to say, as plain data. Text and HTML are both made from this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A number that is shown rounded to its Monte Carlo error.
+
+    `in_units` marks a number in the units of the user's loss, which a report may label with a
+    currency. An `mcse` of zero means that the value is exact.
+    """
+
+    value: float
+    mcse: float = 0.0
+    in_units: bool = False
+
+
+Cell = Estimate | str | int | float | bool | None
+Sentence = str | Sequence[Cell]
+"""Plain text, or pieces that are formatted and then joined with nothing between them."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows, the most important first: a long table is cut from the end.
+
+    `omitted` counts rows that the caller has already left out.
+    """
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    title: str = ""
+    omitted: int = 0
+
+
+@dataclass(frozen=True)
+class Check:
+    """A diagnostic. One that makes an answer untrustworthy raises instead of failing here."""
+
+    name: str
+    passed: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Content:
+    """One result, in the order in which it is shown."""
+
+    title: str
+    conclusion: Sentence
+    tables: Sequence[Table] = ()
+    assumptions: Sequence[Sentence] = ()
+    checks: Sequence[Check] = ()
+    would_change: Sequence[Sentence] = ()
+    is_recommendation: bool = False

@@ -1,0 +1,1 @@
+"""Empirical Bayes: hyperparameters that maximise the marginal likelihood."""

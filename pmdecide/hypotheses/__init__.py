@@ -1,0 +1,1 @@
+"""Bayesian testing: atoms, regions, spike and slab, averaging, sensitivity and bounds."""

@@ -1,0 +1,1 @@
+"""Algorithms on arrays and callables. Nothing here knows a modelling language."""

@@ -1,0 +1,75 @@
+"""What every result can do."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmdecide.display.charts import Chart
+from pmdecide.display.content import Check, Content
+
+RandomSeed = int | np.random.Generator | None
+
+
+def resolve_seed(random_seed: RandomSeed) -> int:
+    """The integer that repeats a call, so that an unseeded result can be repeated too."""
+    if isinstance(random_seed, int | np.integer):
+        return int(random_seed)
+    return int(np.random.default_rng(random_seed).integers(2**31))
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Result(ABC):
+    """An estimate with its Monte Carlo error and its checks.
+
+    Attributes
+    ----------
+    checks
+        The diagnostics behind the answer, with those of the results it was built on.
+    random_seed
+        The seed that repeats the call, or None if it used no random numbers.
+    """
+
+    checks: tuple[Check, ...] = ()
+    random_seed: int | None = None
+
+    @abstractmethod
+    def content(self) -> Content:
+        """What the text and HTML displays say."""
+
+    @abstractmethod
+    def chart(self) -> Chart:
+        """What `plot` draws."""
+
+    @abstractmethod
+    def summary(self) -> pd.DataFrame:
+        """The numbers at full precision."""
+
+    @abstractmethod
+    def datasets(self) -> dict[str, xr.Dataset]:
+        """The numbers that `to_datatree` exports, by group."""
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the result on `ax`, or on a new figure, and return the axes."""
+        from pmdecide.display.figures import draw
+
+        return draw(self.chart(), ax)
+
+    def to_datatree(self) -> xr.DataTree:
+        """The numbers and checks, in a form that xarray and ArviZ can write to NetCDF."""
+        from pmdecide.display.export import to_datatree
+
+        return to_datatree(self.datasets(), self.content(), self.random_seed)
+
+    def __repr__(self) -> str:
+        from pmdecide.display.text import render
+
+        return render(self.content())
+
+    def _repr_html_(self) -> str:
+        from pmdecide.display.html import render
+
+        return render(self.content())

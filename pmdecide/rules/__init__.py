@@ -1,0 +1,1 @@
+"""Decision rules judged before the data: risk, dominance and minimax."""
