@@ -1,0 +1,71 @@
+"""What every kind of figure shares: colours, marks, tick labels and the legend."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.ticker import Formatter
+from numpy.typing import ArrayLike, NDArray
+
+from pmdecide.display import rounding
+from pmdecide.display.charts import Mark
+
+Entry = tuple[Artist | tuple[Artist, ...], str]
+"""A line of the legend."""
+
+LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+"""Text properties under which `$` and `_` are characters, not TeX."""
+
+GREY = "#888888"
+MAX_VECTOR_POINTS = 2000
+_DASHES = ("--", ":", "-.")
+
+
+class PlainNumbers(Formatter):
+    """Ticks such as 250,000 and 0.01, with no offset or power of ten to look up elsewhere."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return self.format_ticks([x])[0]
+
+    def format_ticks(self, values: list[float]) -> list[str]:
+        labels = [rounding.exact(value) for value in values]
+        if len(set(labels)) < len(labels):
+            labels = [f"{value:,.15g}" for value in values]
+        return [self.fix_minus(label) for label in labels]
+
+
+def palette() -> list[Any]:
+    """The colours of the active style."""
+    return mpl.rcParams["axes.prop_cycle"].by_key().get("color", [mpl.rcParams["lines.color"]])
+
+
+def floats(values: ArrayLike) -> NDArray[np.float64]:
+    """A flat array, whether a number, a list or a DataArray was given."""
+    return np.asarray(values, dtype=float).ravel()
+
+
+def draw_marks(ax: Axes, marks: Sequence[Mark], axis: Literal["x", "y"]) -> list[Entry]:
+    """Lines and bands across the axes. An unbounded band runs to the edge of the data."""
+    line, band = (ax.axvline, ax.axvspan) if axis == "x" else (ax.axhline, ax.axhspan)
+    limits = ax.get_xlim() if axis == "x" else ax.get_ylim()
+    entries: list[Entry] = []
+    for mark in marks:
+        artist: Artist
+        if mark.until is not None and mark.until != mark.at:
+            low, high = np.nan_to_num([mark.at, mark.until], neginf=limits[0], posinf=limits[1])
+            artist = band(low, high, color=GREY, alpha=0.22, linewidth=0.8, zorder=0.9)
+        elif np.isfinite(mark.at):
+            dashes = _DASHES[sum(line.get_gid() == "mark" for line in ax.lines) % len(_DASHES)]
+            artist = line(mark.at, color=GREY, linestyle=dashes, linewidth=1.2, gid="mark")
+        else:
+            continue
+        entries.append((artist, mark.name))
+    return entries
+
+
+def with_units(label: str, units: str) -> str:
+    """An axis label that names its units."""
+    return f"{label} ({units})" if units else label

@@ -1,0 +1,150 @@
+"""Draw an `Intervals` chart: a row for each label."""
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.font_manager import FontProperties
+from numpy.typing import NDArray
+
+from pmdecide.display.axes import (
+    GREY,
+    LITERAL,
+    MAX_VECTOR_POINTS,
+    Entry,
+    PlainNumbers,
+    draw_marks,
+    floats,
+    palette,
+)
+from pmdecide.display.charts import Intervals, Series
+from pmdecide.display.labels import shorten
+
+LABEL_WIDTH = 28
+MAX_NAMED_ROWS = 40
+_MARKERS = "osD^vPX"
+
+
+def height(chart: Intervals) -> float:
+    """The inches that a new figure needs."""
+    rows = len(chart.labels) if len(chart.labels) <= MAX_NAMED_ROWS else MAX_NAMED_ROWS // 2
+    stacked = 1 if chart.linked else min(len(chart.series), 3)
+    return 1.8 + max(rows, 3) * _row_points() * (0.75 + 0.35 * stacked) / 72
+
+
+def draw_intervals(chart: Intervals, ax: Axes) -> list[Entry]:
+    """Rows run from the top. When there are too many to name, they are sorted by value."""
+    count = len(chart.labels)
+    room = max(2, int(ax.get_window_extent().height * 72 / ax.figure.dpi / _row_points()))
+    crowded = count > room
+    order = _by_value(chart) if crowded else np.arange(count)
+    labels = [str(chart.labels[i]) for i in order]
+    highlighted = np.isin(labels, [str(label) for label in chart.highlight])
+    scale = max(0.3, (room / count) ** 0.4) if crowded else 1.0
+
+    entries = [_draw_series(chart, i, order, scale, ax) for i in range(len(chart.series))]
+    if chart.linked:
+        values = np.array([floats(series.value)[order] for series in chart.series])
+        _bars(ax, np.arange(count), values.min(axis=0), values.max(axis=0), GREY, scale)
+    marks = draw_marks(ax, chart.marks, "x")
+    _draw_intervals(chart, order, scale, ax)
+    _name_rows(ax, labels, highlighted, room)
+    ax.xaxis.set_major_formatter(PlainNumbers())
+    ax.locator_params(axis="x", nbins=5)
+    return (entries if len(entries) > 1 else []) + marks
+
+
+def _row_points() -> float:
+    return 1.35 * FontProperties(size=mpl.rcParams["ytick.labelsize"]).get_size_in_points()
+
+
+def _by_value(chart: Intervals) -> NDArray[np.intp]:
+    values = floats(chart.series[0].value)
+    return np.argsort(values if values[0] <= values[-1] else -values, kind="stable")
+
+
+def _rows(chart: Intervals, index: int) -> NDArray[np.float64]:
+    """Series that are not linked share a row's height, so that their intervals don't overlap."""
+    count = len(chart.series)
+    offset = 0.0 if chart.linked else (index - (count - 1) / 2) * 0.6 / count
+    return np.arange(len(chart.labels)) + offset
+
+
+def _colour(index: int) -> str:
+    return palette()[index % len(palette())]
+
+
+def _draw_series(
+    chart: Intervals, index: int, order: NDArray[np.intp], scale: float, ax: Axes
+) -> Entry:
+    series = chart.series[index]
+    values, rows = floats(series.value)[order], _rows(chart, index)
+    (points,) = ax.plot(
+        values,
+        rows,
+        linestyle="none",
+        marker=_MARKERS[index % len(_MARKERS)],
+        markersize=mpl.rcParams["lines.markersize"] * scale,
+        markeredgewidth=0,
+        color=_colour(index),
+        zorder=3,
+        rasterized=len(order) > MAX_VECTOR_POINTS,
+    )
+    for infinity, edge, arrow in [(-np.inf, 0.015, "<"), (np.inf, 0.985, ">")]:
+        for row in rows[values == infinity]:
+            ax.plot(edge, row, arrow, color=_colour(index), transform=ax.get_yaxis_transform())
+    for bound in _bounds(series):
+        ax.update_datalim(np.column_stack([bound[order], rows]))
+    return points, series.name
+
+
+def _bounds(series: Series) -> list[NDArray[np.float64]]:
+    if series.lower is None and series.upper is None:
+        return []
+    return [floats(series.value if end is None else end) for end in (series.lower, series.upper)]
+
+
+def _draw_intervals(chart: Intervals, order: NDArray[np.intp], scale: float, ax: Axes) -> None:
+    """Drawn once the axis is settled, so that an unbounded interval can run to its edge."""
+    ax.autoscale_view()
+    limits = ax.get_xlim()
+    for index, series in enumerate(chart.series):
+        if bounds := _bounds(series):
+            lower, upper = (np.clip(bound[order], *limits) for bound in bounds)
+            _bars(ax, _rows(chart, index), lower, upper, _colour(index), 1.6 * scale)
+    ax.set_xlim(limits, auto=None)
+
+
+def _bars(
+    ax: Axes, rows: NDArray, lower: NDArray, upper: NDArray, colour: str, width: float
+) -> None:
+    ax.hlines(
+        rows,
+        lower,
+        upper,
+        color=colour,
+        linewidth=width,
+        alpha=0.55,
+        rasterized=len(rows) > MAX_VECTOR_POINTS,
+    )
+
+
+def _name_rows(ax: Axes, labels: list[str], highlighted: NDArray[np.bool_], room: int) -> None:
+    """Name every row if they fit. Otherwise name highlighted rows, then evenly spaced ones."""
+    count = len(labels)
+    named = list(range(count))
+    if count > room:
+        named, gap = [], count / room
+        spaced = np.linspace(0, count - 1, max(2, int(room * 0.7))).round().astype(int)
+        for row in [*np.flatnonzero(highlighted), *spaced]:
+            if all(abs(row - other) >= gap for other in named):
+                named.append(row)
+        named.sort()
+        ax.set_ylabel(f"{count:,} rows by value, {len(named)} named", **LITERAL)
+    ax.set_yticks(named, shorten((labels[row] for row in named), LABEL_WIDTH), **LITERAL)
+    ax.set_yticks([], minor=True)
+    for row, text in zip(named, ax.get_yticklabels(), strict=True):
+        if highlighted[row]:
+            text.set_fontweight("bold")
+            ax.axhspan(row - 0.5, row + 0.5, color=_colour(0), alpha=0.12, linewidth=0, zorder=0.8)
+    margin = max(0.6, 0.02 * count)
+    ax.set_ylim(max(count, 1) - 1 + margin, -margin)

@@ -1,0 +1,144 @@
+"""Round and cut a `Content`, so that text and HTML say the same thing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from pmdecide.display import rounding
+from pmdecide.display.content import Cell, Check, Content, Estimate, Sentence, Table
+from pmdecide.display.labels import printable, shorten
+
+MAX_ROWS = 12
+MAX_COLUMNS = 9
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A cell or a part of a sentence, in words. `error` is empty unless it is an estimate."""
+
+    text: str
+    error: str = ""
+    is_number: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.text} ± {self.error}" if self.error else self.text
+
+
+@dataclass(frozen=True)
+class Column:
+    heading: str
+    cells: list[Piece]
+
+    @property
+    def is_numeric(self) -> bool:
+        return any(cell.is_number for cell in self.cells)
+
+    @property
+    def error_width(self) -> int:
+        """The room that lines up the ± signs."""
+        return max((len(f" ± {cell.error}") for cell in self.cells if cell.error), default=0)
+
+
+@dataclass(frozen=True)
+class Grid:
+    title: str
+    columns: list[Column]
+    left_out: str
+
+
+@dataclass(frozen=True)
+class Layout:
+    title: str
+    conclusion: list[Piece]
+    tables: list[Grid]
+    assumptions: list[list[Piece]]
+    verdict: str
+    checks: list[Check]
+    would_change: list[list[Piece]]
+
+
+def lay_out(content: Content, label_width: int, units: str, max_rows: int) -> Layout:
+    """Everything that a display shows, as strings."""
+    return Layout(
+        title=printable(content.title),
+        conclusion=sentence(content.conclusion, units),
+        tables=[
+            _grid(table, label_width, units, max_rows)
+            for table in content.tables
+            if len(table.rows)
+        ],
+        assumptions=_sentences(content.assumptions, units, max_rows),
+        verdict=_verdict(content.checks),
+        checks=_checks(content.checks, max_rows),
+        would_change=_sentences(content.would_change, units, max_rows),
+    )
+
+
+def sentence(pieces: Sentence, units: str = "") -> list[Piece]:
+    """The parts of a sentence, to be joined with nothing between them."""
+    return [_piece(cell, units) for cell in ([pieces] if isinstance(pieces, str) else pieces)]
+
+
+def _piece(cell: Cell, units: str) -> Piece:
+    if isinstance(cell, np.ndarray) and cell.ndim == 0:
+        cell = cell[()]
+    if isinstance(cell, Estimate):
+        shown = rounding.estimate(cell.value, cell.mcse, printable(units) if cell.in_units else "")
+        return Piece(*shown, is_number=True)
+    if isinstance(cell, bool | np.bool_):
+        return Piece("yes" if cell else "no")
+    if isinstance(cell, int | np.integer) and not isinstance(cell, np.timedelta64):
+        return Piece(rounding.whole(int(cell)), is_number=True)
+    if isinstance(cell, float | np.floating):
+        return Piece(rounding.exact(float(cell)), is_number=True)
+    return Piece("" if cell is None else printable(cell))
+
+
+def _cut(items: Sequence[T], limit: int) -> tuple[list[T], int]:
+    """The items to show and the number left out. A note saves no room over one more item."""
+    kept = list(items if len(items) <= limit + 1 else items[:limit])
+    return kept, len(items) - len(kept)
+
+
+def _more(count: int, noun: str) -> str:
+    return f"{count:,} more {noun}{'s' * (count != 1)}"
+
+
+def _sentences(sentences: Sequence[Sentence], units: str, limit: int) -> list[list[Piece]]:
+    kept, hidden = _cut(sentences, max(limit, MAX_ROWS))
+    return [sentence(s, units) for s in [*kept, *[f"… and {hidden:,} more."] * (hidden > 0)]]
+
+
+def _grid(table: Table, label_width: int, units: str, max_rows: int) -> Grid:
+    rows, hidden_rows = _cut(table.rows, max_rows)
+    headings, hidden_columns = _cut(table.columns, MAX_COLUMNS)
+    columns = []
+    for i, heading in enumerate(shorten(headings, label_width)):
+        cells = [_piece(row[i], units) for row in rows]
+        texts = shorten((cell.text for cell in cells), label_width)
+        cut = [c if c.is_number else Piece(t) for c, t in zip(cells, texts, strict=True)]
+        columns.append(Column(heading, cut))
+    counts = {"row": hidden_rows + table.omitted, "column": hidden_columns}
+    left_out = " and ".join(_more(count, noun) for noun, count in counts.items() if count)
+    return Grid(printable(table.title), columns, left_out and f"… and {left_out}")
+
+
+def _verdict(checks: Sequence[Check]) -> str:
+    distinct = set(checks)
+    failed = sum(not check.passed for check in distinct)
+    if failed:
+        return f"{failed} of {len(distinct)} need{'s' * (failed == 1)} attention"
+    return f"all {len(distinct)} passed" if len(distinct) > 1 else "passed"
+
+
+def _checks(checks: Sequence[Check], limit: int) -> list[Check]:
+    """Those that failed come first and are never cut. Results built on results repeat some."""
+    ordered = sorted(dict.fromkeys(checks), key=lambda check: bool(check.passed))
+    failed = sum(not check.passed for check in ordered)
+    kept, hidden = _cut(ordered, max(limit, MAX_ROWS, failed))
+    shown = [Check(printable(c.name), bool(c.passed), printable(c.detail)) for c in kept]
+    return shown + [Check(f"… and {_more(hidden, 'check')}", True, "")] * (hidden > 0)

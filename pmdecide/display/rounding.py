@@ -1,0 +1,77 @@
+"""Numbers, written with the digits that their Monte Carlo error supports."""
+
+import math
+import unicodedata
+from decimal import ROUND_HALF_UP, Context, Decimal
+
+EXACT_DIGITS = 6
+NEGLIGIBLE = 1e-11
+"""An error below this share of its value is floating-point noise."""
+
+PLAIN_EXPONENTS = range(-4, 12)
+_CONTEXT = Context(prec=40, rounding=ROUND_HALF_UP)
+
+
+def estimate(value: float, mcse: float = 0.0, units: str = "") -> tuple[str, str]:
+    """A value and its error, to the same last digit. The error of an exact value is empty.
+
+    The error keeps one digit, or two if the first is 1 or 2. A currency symbol goes before the
+    value, and any other unit after the error.
+    """
+    shown, error = _digits(float(value), abs(float(mcse)))
+    if not units or math.isnan(value):
+        return shown, error
+    if unicodedata.category(units[-1]) == "Sc":
+        sign = "-" if shown.startswith("-") else ""
+        return sign + units + shown.removeprefix("-"), error
+    return (shown, f"{error} {units}") if error else (f"{shown} {units}", "")
+
+
+def exact(value: float) -> str:
+    """Six digits, or more where rounding would lose whole units or turn 0.9999999 into 1."""
+    if math.isnan(value):
+        return "n/a"
+    if math.isinf(value):
+        return str(value)
+    if value == 0:
+        return "0"
+    exponent = _decimal(value).adjusted()
+    place = exponent - EXACT_DIGITS + 1
+    if exponent in PLAIN_EXPONENTS:
+        place = min(place, 0)
+    if NEGLIGIBLE < 1 - value < 1:
+        place = min(place, _decimal(1 - value).adjusted() - 1)
+    rounded = _round(value, place).normalize(_CONTEXT)
+    return _write(rounded, rounded.adjusted())
+
+
+def whole(value: int) -> str:
+    """Four digits stay together, since they may be a year or a label."""
+    return f"{value:,}" if abs(value) >= 10_000 else str(value)
+
+
+def _digits(value: float, mcse: float) -> tuple[str, str]:
+    if not math.isfinite(value) or mcse <= NEGLIGIBLE * abs(value):
+        return exact(value), ""
+    if not math.isfinite(mcse):
+        return exact(float(f"{value:.3g}")), exact(mcse)
+    two_digits = _round(mcse, _decimal(mcse).adjusted() - 1)
+    place = two_digits.adjusted() - (two_digits.as_tuple().digits[0] < 3)
+    shown, error = _round(value, place), _round(mcse, place)
+    exponent = max(shown.copy_abs(), error).adjusted()
+    return _write(shown, exponent), _write(error, exponent)
+
+
+def _decimal(value: float) -> Decimal:
+    return Decimal(repr(float(value)))
+
+
+def _round(value: float, place: int) -> Decimal:
+    rounded = _decimal(value).quantize(Decimal(f"1e{place}"), context=_CONTEXT)
+    return rounded or rounded.copy_abs()
+
+
+def _write(number: Decimal, exponent: int) -> str:
+    if exponent in PLAIN_EXPONENTS:
+        return f"{number:,f}"
+    return f"{number.scaleb(-exponent, _CONTEXT):f}e{exponent}"
