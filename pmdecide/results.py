@@ -10,15 +10,21 @@ import xarray as xr
 
 from pmdecide.display.charts import Chart
 from pmdecide.display.content import Check, Content
+from pmdecide.errors import InputError
 
 RandomSeed = int | np.random.Generator | None
 
 
 def resolve_seed(random_seed: RandomSeed) -> int:
     """The integer that repeats a call, so that an unseeded result can be repeated too."""
-    if isinstance(random_seed, int | np.integer):
-        return int(random_seed)
-    return int(np.random.default_rng(random_seed).integers(2**31))
+    try:
+        rng = np.random.default_rng(random_seed)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"random_seed is {random_seed!r}. Pass a non-negative integer, a NumPy Generator "
+            "or None."
+        ) from error
+    return int(random_seed if isinstance(random_seed, int | np.integer) else rng.integers(2**31))
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -52,11 +58,23 @@ class Result(ABC):
     def datasets(self) -> dict[str, xr.Dataset]:
         """The numbers that `to_datatree` exports, by group."""
 
-    def plot(self, ax: Any = None) -> Any:
-        """Draw the result on `ax`, or on a new figure, and return the axes."""
+    def plot(self, ax: Any = None, *, units: str = "") -> Any:
+        """Draw the result in the active matplotlib style.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. By default, those of a new figure.
+        units
+            The units of the loss or utility, such as ``"$"``, for the axis that shows it.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
         from pmdecide.display.figures import draw
 
-        return draw(self.chart(), ax)
+        return draw(self.chart(), ax, units)
 
     def to_datatree(self) -> xr.DataTree:
         """The numbers and checks, in a form that xarray and ArviZ can write to NetCDF."""

@@ -7,7 +7,8 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.ticker import Formatter
+from matplotlib.axis import Axis
+from matplotlib.ticker import Formatter, MaxNLocator
 from numpy.typing import ArrayLike, NDArray
 
 from pmdecide.display import rounding
@@ -35,6 +36,14 @@ class PlainNumbers(Formatter):
         if len(set(labels)) < len(labels):
             labels = [f"{value:,.15g}" for value in values]
         return [self.fix_minus(label) for label in labels]
+
+
+def round_ticks(axis: Axis) -> MaxNLocator:
+    """As many ticks as fit when their numbers are written in full."""
+    digits = max(len(rounding.exact(float(f"{end:.2g}"))) for end in axis.get_view_interval())
+    # Matplotlib's estimate of the room allows for labels of about five characters.
+    room = axis.get_tick_space() * (min(1, 4 / digits) if axis.axis_name == "x" else 1)  # type: ignore[attr-defined]
+    return MaxNLocator(int(np.clip(room, 2, 7)), steps=[1, 2, 5, 10])
 
 
 def palette() -> list[Any]:

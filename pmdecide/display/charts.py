@@ -28,7 +28,11 @@ class Mark:
 
 @dataclass(frozen=True)
 class Intervals:
-    """A row for each label. `linked` joins a label's values across series, as shrinkage does."""
+    """A row for each label. `linked` joins a label's values across series, as shrinkage does.
+
+    Rows keep their order, unless there are too many to name: then they are sorted by the first
+    series. `highlight` lists the labels to stress.
+    """
 
     labels: Sequence[str]
     series: Sequence[Series]
@@ -54,7 +58,11 @@ class Curve:
 
 @dataclass(frozen=True)
 class Curves:
-    """Curves over one numeric axis. `in_units` says that y is in the units of the user's loss."""
+    """Curves over one numeric axis. `in_units` says that y is in the units of the user's loss.
+
+    Put the most important first: only the first few get a colour and a line in the legend.
+    Curves of one name share both.
+    """
 
     curves: Sequence[Curve]
     x_label: str
@@ -64,6 +72,7 @@ class Curves:
     y_marks: Sequence[Mark] = ()
     log_x: bool = False
     in_units: bool = False
+    log_y: bool = False
 
 
 Chart = Intervals | Curves

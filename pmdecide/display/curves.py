@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from pmdecide.display.axes import (
@@ -16,10 +16,12 @@ from pmdecide.display.axes import (
     draw_marks,
     floats,
     palette,
+    round_ticks,
 )
 from pmdecide.display.charts import Curve, Curves
 
-MAX_NAMED_CURVES = 8
+MAX_NAMED_CURVES = 7
+"""The eighth colour of the default style is the grey of the unnamed curves."""
 
 
 def draw_curves(chart: Curves, ax: Axes) -> list[Entry]:
@@ -28,6 +30,8 @@ def draw_curves(chart: Curves, ax: Axes) -> list[Entry]:
     colours = dict(zip(names[:MAX_NAMED_CURVES], palette(), strict=False))
     if chart.log_x:
         ax.set_xscale("log")
+    if chart.log_y:
+        ax.set_yscale("log")
     handles: dict[str, list[Artist]] = {name: [] for name in names}
     masses = [curve for curve in chart.curves if curve.style == "mass"]
     for curve in chart.curves:
@@ -39,19 +43,16 @@ def draw_curves(chart: Curves, ax: Axes) -> list[Entry]:
         for curve in sorted(masses, key=lambda curve: -floats(curve.y).max(initial=0)):
             handles[curve.name] += _draw_mass(curve, colours.get(curve.name, GREY), mass_ax)
     marks = draw_marks(ax, chart.x_marks, "x") + draw_marks(ax, chart.y_marks, "y")
-    if masses and all(np.all(floats(c.y) >= 0) for c in chart.curves) and _has_density(chart):
+    if masses and not chart.log_y and ax.dataLim.y0 >= 0:
         ax.set_ylim(bottom=0)
-    _format_ticks(ax, chart.log_x)
+    _format_ticks(ax.xaxis)
+    _format_ticks(ax.yaxis)
 
     entries: list[Entry] = [(tuple(handles[name]), name) for name in colours]
     if others := names[len(colours) :]:
         label = others[0] if len(others) == 1 else f"{len(others):,} others"
         entries.append((tuple(handles[others[0]]), label))
     return (entries if len(entries) > 1 or marks else []) + marks
-
-
-def _has_density(chart: Curves) -> bool:
-    return any(curve.style == "filled" for curve in chart.curves)
 
 
 def _draw_curve(curve: Curve, colour: Any, ax: Axes) -> list[Artist]:
@@ -96,13 +97,12 @@ def _draw_mass(curve: Curve, colour: Any, ax: Axes) -> list[Artist]:
     return [*ax.plot(x, y, linestyle="none", marker="o", color=colour, clip_on=False, zorder=3)]
 
 
-def _format_ticks(ax: Axes, log_x: bool) -> None:
-    if log_x:
-        low, high = ax.get_xlim()
-        if high / low < 300:
-            ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        ax.xaxis.set_minor_formatter(NullFormatter())
+def _format_ticks(axis: Axis) -> None:
+    if axis.get_scale() == "log":
+        low, high = axis.get_view_interval()
+        if high < 300 * low:
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_minor_formatter(NullFormatter())
     else:
-        ax.locator_params(axis="x", nbins=6)
-    ax.xaxis.set_major_formatter(PlainNumbers())
-    ax.yaxis.set_major_formatter(PlainNumbers())
+        axis.set_major_locator(round_ticks(axis))
+    axis.set_major_formatter(PlainNumbers())

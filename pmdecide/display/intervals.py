@@ -15,6 +15,7 @@ from pmdecide.display.axes import (
     draw_marks,
     floats,
     palette,
+    round_ticks,
 )
 from pmdecide.display.charts import Intervals, Series
 from pmdecide.display.labels import shorten
@@ -49,7 +50,7 @@ def draw_intervals(chart: Intervals, ax: Axes) -> list[Entry]:
     _draw_intervals(chart, order, scale, ax)
     _name_rows(ax, labels, highlighted, room)
     ax.xaxis.set_major_formatter(PlainNumbers())
-    ax.locator_params(axis="x", nbins=5)
+    ax.xaxis.set_major_locator(round_ticks(ax.xaxis))
     return (entries if len(entries) > 1 else []) + marks
 
 

@@ -1,10 +1,12 @@
 """A result as plain text."""
 
 import textwrap
+from collections.abc import Iterable
 
 from rich.cells import cell_len
 
 from pmdecide.display.content import Check, Content
+from pmdecide.display.labels import printable
 from pmdecide.display.layout import MAX_ROWS, Column, Grid, Piece, lay_out
 
 WIDTH = 88
@@ -24,6 +26,12 @@ def render(content: Content, units: str = "") -> str:
         _bullets("What would change the answer", layout.would_change),
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def render_all(title: str, sections: Iterable[tuple[Content, str]]) -> str:
+    """Several results under one title, each given with its units."""
+    rule = f"\n\n{'=' * WIDTH}\n"
+    return rule.join([printable(title), *(render(content, units) for content, units in sections)])
 
 
 def _join(pieces: list[Piece]) -> str:
