@@ -1,0 +1,73 @@
+"""A model's log density and its gradient, in the sampler's coordinates, for batches of points."""
+
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
+
+import pytensor.tensor as pt
+
+from pmdecide.model.graph.function import check_backend
+from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, GRAPH_LOCK, rewritten
+from pmdecide.model.space import Space, SpaceFunction
+from pmdecide.numerics.target import Array, Indices
+
+
+def log_terms(space: Space) -> dict[str, Any]:
+    """The elementwise log density of each variable, Jacobian included, and each Potential."""
+    model = space.model
+    variables = [*model.free_RVs, *model.observed_RVs, *model.potentials]
+    with GRAPH_LOCK:
+        terms = space.on_inputs(model.logp(variables, jacobian=True, sum=False))
+    return {variable.name: term for variable, term in zip(variables, terms, strict=True)}
+
+
+class Density:
+    """The sum of a model's log density terms, as a `Target`.
+
+    Parameters
+    ----------
+    space
+        The coordinates.
+    without
+        Names of terms to leave out. A free variable loses its prior and Jacobian and stays a
+        coordinate.
+    """
+
+    def __init__(
+        self, space: Space, *, without: Collection[str] = (), backend: str | None = None
+    ) -> None:
+        check_backend(backend)
+        self.space, self._backend = space, backend
+        terms = [term.sum() for name, term in log_terms(space).items() if name not in without]
+        (self._total,) = rewritten([pt.add(pt.zeros((), "float64"), *terms)], BEFORE_GRADIENT)
+
+    @property
+    def blocks(self) -> Indices:
+        return self.space.layout.blocks
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.space.layout.shapes)
+
+    def log_density(self, points: Array) -> Array:
+        return self._value(points)[0]
+
+    def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
+        """The gradient in a discrete variable is zero."""
+        value, gradient = self._value_and_gradient(points)
+        return value, gradient
+
+    @cached_property
+    def _value(self) -> SpaceFunction:
+        return self.space.function([self._total], self._backend)
+
+    @cached_property
+    def _value_and_gradient(self) -> SpaceFunction:
+        inputs = self.space.inputs
+        discrete = self.space.discrete_names
+        smooth = [name for name in inputs if name not in discrete]
+        with GRAPH_LOCK:
+            slopes = pt.grad(self._total, [inputs[n] for n in smooth], disconnected_inputs="ignore")
+        by_name = dict(zip(smooth, slopes, strict=True))
+        parts = [by_name.get(name, pt.zeros(x.type.shape)).ravel() for name, x in inputs.items()]
+        return self.space.function([self._total, pt.concatenate(parts)], self._backend)

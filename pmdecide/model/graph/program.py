@@ -1,0 +1,186 @@
+"""A graph turned into a list of batched NumPy calls."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import toposort
+
+from pmdecide.model.graph.elementwise import working_dtype
+from pmdecide.model.graph.kernels import (
+    BUILDERS,
+    Kernel,
+    NeedsCompilerError,
+    Site,
+    is_array,
+    point_by_point,
+)
+
+
+class Program:
+    """One run on the examples fixes every shape, and computes all that does not vary.
+
+    Attributes
+    ----------
+    widest
+        The number of elements, for one point, in the largest array that varies.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        examples: Sequence[Any],
+        batched: Sequence[bool],
+    ) -> None:
+        known = dict(zip(inputs, examples, strict=True))
+        varying = {variable for variable, varies in zip(inputs, batched, strict=True) if varies}
+        steps = []
+        for node in toposort(outputs, blockers=inputs):
+            values = [known[v] if v in known else _stored_value(v) for v in node.inputs]
+            known.update(zip(node.inputs, values, strict=True))
+            unused = _unused_inputs(node)
+            flags = [v in varying and i not in unused for i, v in enumerate(node.inputs)]
+            kernel = _kernel(Site(node, values, flags))
+            results = kernel(*values)
+            results = results if len(node.outputs) > 1 else [results]
+            known.update(zip(node.outputs, results, strict=True))
+            if any(flags):
+                varying.update(node.outputs)
+                reads = list(zip(node.inputs, flags, strict=True))
+                steps.append((kernel, reads, node.outputs))
+        known.update({v: _stored_value(v) for v in outputs if v not in known})
+        self.widest = max((known[variable].size for variable in varying), default=1)
+        self._link(inputs, outputs, steps, known, varying)
+
+    def _link(
+        self,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        steps: list[Any],
+        known: dict[Any, Any],
+        varying: set[Any],
+    ) -> None:
+        """Number the values, drop steps that nothing needs, and free each value after its use."""
+        slots: dict[tuple[Any, bool], int] = {}
+
+        def slot(variable: Any, varies: bool) -> int:
+            return slots.setdefault((variable, varies), len(slots))
+
+        self._outputs = [slot(variable, variable in varying) for variable in outputs]
+        self._steps: list[tuple[Kernel, list[int], list[int], list[int]]] = []
+        for kernel, reads, writes in reversed(steps):
+            if any((variable, True) in slots for variable in writes):
+                last_uses = [slot(*read) for read in reads if read not in slots]
+                written = [slot(variable, True) for variable in writes]
+                self._steps.insert(0, (kernel, [slot(*r) for r in reads], written, last_uses))
+        self._inputs = [slot(variable, True) for variable in inputs]
+        self._constants = [None if varies else known[variable] for variable, varies in slots]
+
+    def __call__(self, *values: Any) -> list[Any]:
+        memory = list(self._constants)
+        for index, value in zip(self._inputs, values, strict=True):
+            memory[index] = value
+        for kernel, reads, writes, last_uses in self._steps:
+            result = kernel(*[memory[index] for index in reads])
+            if len(writes) == 1:
+                memory[writes[0]] = result
+            else:
+                for index, value in zip(writes, result, strict=True):
+                    memory[index] = value
+            for index in last_uses:
+                memory[index] = None
+        return [memory[index] for index in self._outputs]
+
+
+def _stored_value(variable: Any) -> Any:
+    value = variable.data if isinstance(variable, Constant) else variable.get_value()
+    return np.asarray(value, working_dtype(variable))[..., None] if is_array(variable) else value
+
+
+def _unused_inputs(node: Any) -> set[int]:
+    """Inputs whose values, as opposed to their shapes, the result does not depend on."""
+    name = type(getattr(node.op, "scalar_op", node.op)).__name__
+    return {0} if name in ("Shape", "Shape_i", "Second") else set()
+
+
+def _kernel(site: Site) -> Kernel:
+    classes = [cls.__name__ for cls in type(site.op).__mro__]
+    if "Scan" in classes and any(site.batched):
+        raise NeedsCompilerError
+    if "Scan" in classes or "IfElse" in classes:
+        return _lazy(site)
+    if "Blockwise" in classes:
+        return _blockwise(site)
+    if "OpFromGraph" in classes:
+        inner = Program(site.op.inner_inputs, site.op.inner_outputs, site.examples, site.batched)
+        return lambda *values: _unpacked(_broadcast_batch(inner(*values), site, values))
+    builder = next((BUILDERS[name] for name in classes if name in BUILDERS), None)
+    return (builder and builder(site)) or point_by_point(site)
+
+
+def _unpacked(results: Sequence[Any]) -> Any:
+    return results if len(results) > 1 else results[0]
+
+
+def _batch_of(site: Site, values: Sequence[Any]) -> int:
+    return max((v.shape[-1] for v, b in zip(values, site.batched, strict=True) if b), default=1)
+
+
+def _broadcast_batch(results: Sequence[Any], site: Site, values: Sequence[Any]) -> list[Any]:
+    if (batch := _batch_of(site, values)) == 1:
+        return list(results)
+    return [np.broadcast_to(result, (*result.shape[:-1], batch)) for result in results]
+
+
+def _lazy(site: Site) -> Kernel:
+    """Operations that have no plain Python implementation: a branch, or a loop over constants."""
+    if type(site.op).__name__ == "IfElse":
+        count = len(site.node.outputs)
+        return lambda test, *branches: _unpacked(
+            [np.where(test, branches[i], branches[count + i]) for i in range(count)]
+        )
+    node = site.node
+    storage = {v: [value] for v, value in zip(node.inputs, site.constants(0), strict=True)}
+    storage.update({variable: [None] for variable in node.outputs})
+    node.op.make_thunk(node, storage, {v: [v in node.inputs] for v in storage}, [], impl="py")()
+    results = [storage[v][0][..., None] if is_array(v) else storage[v][0] for v in node.outputs]
+    return lambda *_: _unpacked(results)
+
+
+def _blockwise(site: Site) -> Kernel:
+    """Fold the operation's own batch dimensions into ours, and use its core's kernel."""
+    depth = site.op.batch_ndim(site.node)
+    outer = np.broadcast_shapes(*(example.shape[:depth] for example in site.examples))
+    varies = [
+        batched or any(length != 1 for length in example.shape[:depth])
+        for example, batched in zip(site.examples, site.batched, strict=True)
+    ]
+    firsts = [example[(0,) * depth] for example in site.examples]
+    core_inputs = [
+        pt.tensor(dtype=variable.type.dtype, shape=variable.type.shape[depth:])
+        for variable in site.node.inputs
+    ]
+    core = _kernel(Site(site.op.core_op.make_node(*core_inputs), firsts, varies))
+
+    def fold(value: Any, batch: int) -> Any:
+        shape = value.shape[depth:-1]
+        value = np.broadcast_to(value, (*outer, *shape, batch))
+        moved = np.moveaxis(value, range(depth), range(len(shape), len(shape) + depth))
+        return moved.reshape(*shape, int(np.prod(outer)) * batch)
+
+    def unfold(value: Any, batch: int) -> Any:
+        ndim = value.ndim - 1
+        value = value.reshape(*value.shape[:-1], *outer, batch)
+        return np.moveaxis(value, range(ndim, ndim + depth), range(depth))
+
+    def run(*values: Any) -> Any:
+        batch = _batch_of(site, values)
+        pairs = zip(values, varies, strict=True)
+        results = core(*[fold(v, batch) if vary else v[(0,) * depth] for v, vary in pairs])
+        results = results if len(site.node.outputs) > 1 else [results]
+        return _unpacked([unfold(result, batch) for result in results])
+
+    return run

@@ -1,0 +1,54 @@
+"""PyTensor's rewrites, without which densities and gradients turn to NaN in far tails."""
+
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import pytensor
+import pytensor.tensor as pt
+from pymc.logprob.utils import local_check_parameter_to_ninf_switch
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.rewriting.basic import dfs_rewriter
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.tensor.rewriting.shape import ShapeFeature
+
+# Building graphs goes through global state in PyTensor and PyMC.
+GRAPH_LOCK = threading.RLock()
+
+BEFORE_GRADIENT = ("canonicalize", "stabilize")
+BEFORE_EVALUATION = (*BEFORE_GRADIENT, "specialize")
+
+
+def rewritten(outputs: Sequence[Any], include: Sequence[str]) -> list[Any]:
+    """An equivalent graph on the same inputs, in which a failed parameter check gives -inf."""
+    graph = FunctionGraph(outputs=list(outputs), clone=True, copy_inputs=False, copy_orphans=False)
+    graph.attach_feature(ShapeFeature())
+    # Asking for these before they are registered would break a later import of pymc.dims.
+    if "pytensor.xtensor" in sys.modules:
+        include = ("lower_xtensor", *include)
+    with GRAPH_LOCK, pytensor.config.change_flags(cxx=""):
+        dfs_rewriter(local_check_parameter_to_ninf_switch).rewrite(graph)
+        rewrite_graph(graph, include=include, exclude=("inplace", "fusion", "BlasOpt"))
+    return list(graph.outputs)
+
+
+def as_tensor(variable: Any) -> Any:
+    """A plain tensor, for a variable of `pymc.dims` too."""
+    return variable.values if hasattr(variable.type, "dims") else pt.as_tensor(variable)
+
+
+def stand_in(variable: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
+    """A new input of known shape, and the same in a type that can replace `variable`."""
+    tensor = pt.tensor(variable.name, dtype=variable.type.dtype, shape=shape)
+    if not hasattr(variable.type, "dims"):
+        return tensor, tensor
+    from pytensor.xtensor import as_xtensor
+
+    return tensor, as_xtensor(tensor, dims=variable.type.dims)
+
+
+def substituted(outputs: Sequence[Any], replacements: dict[Any, Any]) -> list[Any]:
+    """The outputs with variables replaced; those that do not occur in them are passed over."""
+    return list(graph_replace(list(outputs), replacements, strict=False))

@@ -1,0 +1,27 @@
+"""What the algorithms know of a model."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+Indices = NDArray[np.intp]
+
+
+class Target(Protocol):
+    """An unnormalised density on real vectors. Points are shaped (points, size)."""
+
+    @property
+    def blocks(self) -> Indices:
+        """A label for each coordinate. The elements of one variable share a label."""
+
+    @property
+    def names(self) -> Sequence[str]:
+        """The name of each label's variable, for messages."""
+
+    def log_density(self, points: Array) -> Array:
+        """-inf outside the support. NaN means that the point could not be evaluated."""
+
+    def value_and_gradient(self, points: Array) -> tuple[Array, Array]: ...

@@ -1,0 +1,102 @@
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+
+from pmdecide.errors import InputError
+from pmdecide.model.density import Density
+from pmdecide.model.space import Space
+from tests.model import graphs
+
+# A loop in the graph goes to the compiler, which takes longer than the rest together.
+BUILDERS = [
+    pytest.param(b, marks=pytest.mark.slow) if b is graphs.recursive_variance else b
+    for b in graphs.BUILDERS
+]
+
+
+def scattered(space, count):
+    rng = np.random.default_rng(1)
+    points = space.start + 0.4 * rng.normal(size=(count, space.layout.size))
+    for name in space.discrete_names:
+        part = space.layout.slices[name]
+        points[:, part] = rng.integers(2, size=points[:, part].shape)
+    return points
+
+
+def pymc_log_density(space, points):
+    model = space.model
+    mode = pytensor.compile.Mode("py", "fast_compile")
+    logp = model.compile_logp(mode=mode)
+    arrays = space.layout.split(points)
+    values = {rv.name: model.rvs_to_values[rv] for rv in model.free_RVs}
+    return [
+        logp({v.name: arrays[name][i, ...].astype(v.dtype) for name, v in values.items()})
+        for i in range(len(points))
+    ]
+
+
+@pytest.mark.parametrize("builder", BUILDERS)
+def test_batches_agree_with_pymc_point_by_point(builder):
+    space = Space(graphs.build(builder))
+    density = Density(space)
+    points = scattered(space, 12)
+    value, gradient = density.value_and_gradient(points)
+    np.testing.assert_allclose(value, pymc_log_density(space, points), rtol=1e-7)
+
+    step = 1e-6 * np.random.default_rng(2).normal(size=space.layout.size)
+    for name in space.discrete_names:
+        step[space.layout.slices[name]] = 0
+    valid = points[np.isfinite(value)]
+    change = (density.log_density(valid + step) - density.log_density(valid - step)) / 2
+    np.testing.assert_allclose(gradient[np.isfinite(value)] @ step, change, rtol=1e-4)
+    np.testing.assert_allclose(space.unconstrain(space.constrain(points)), points, atol=1e-9)
+
+
+def test_an_invalid_point_spoils_only_itself():
+    with pm.Model() as model:
+        pm.Normal("y", 0, pm.Normal("scale"), observed=0.5)
+    value = Density(Space(model)).log_density(np.array([[1.0], [-1.0], [2.0]]))
+    assert np.isfinite(value).tolist() == [True, False, True]
+
+
+def test_far_tails_stay_finite():
+    with pm.Model() as model:
+        pm.Beta("p", 0.05, 0.05)
+        pm.Bernoulli("y", pm.math.sigmoid(pm.Normal("eta")), observed=[0, 1])
+    value, gradient = Density(Space(model)).value_and_gradient(np.array([[60.0, 50], [-60, -50]]))
+    assert value[0] == pytest.approx(value[1])
+    np.testing.assert_allclose(gradient[:, 1], [-51, 51])
+
+
+def test_data_can_be_a_coordinate_and_a_prior_can_be_left_out():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu", 9), pm.Data("noise", 2.0), observed=1.0)
+    density = Density(Space(model, ["noise"]), without=["mu"])
+    value, gradient = density.value_and_gradient(np.array([[0.0, 1.0]]))
+    assert value[0] == pytest.approx(-0.5 - 0.5 * np.log(2 * np.pi))
+    np.testing.assert_allclose(gradient, [[1.0, 0.0]], atol=1e-12)
+
+
+def test_many_batches_on_threads_equal_one():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu"), pt.exp(pm.Normal("s")), observed=np.linspace(0, 1, 5000))
+    density = Density(Space(model))
+    points = scattered(density.space, 100)
+    singly = [density.log_density(point[None])[0] for point in points]
+    np.testing.assert_allclose(density.log_density(points), singly, rtol=1e-12)
+
+
+@pytest.mark.parametrize("backend", ["jax", pytest.param("numba", marks=pytest.mark.slow)])
+def test_compiled_backends_give_the_same_values(backend):
+    space = Space(graphs.build(graphs.hierarchical_glm))
+    points = scattered(space, 7)
+    compiled = Density(space, backend=backend).value_and_gradient(points)
+    for found, expected in zip(compiled, Density(space).value_and_gradient(points), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-9)
+
+
+def test_an_unknown_backend_is_named():
+    with pytest.raises(InputError, match="'cuda' is unknown"):
+        Density(Space(graphs.build(graphs.discrete_labels)), backend="cuda")
