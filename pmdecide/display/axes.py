@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.font_manager import FontProperties
 from matplotlib.ticker import Formatter, MaxNLocator
 from numpy.typing import ArrayLike, NDArray
 
@@ -49,6 +50,17 @@ def round_ticks(axis: Axis) -> MaxNLocator:
 def palette() -> list[Any]:
     """The colours of the active style."""
     return mpl.rcParams["axes.prop_cycle"].by_key().get("color", [mpl.rcParams["lines.color"]])
+
+
+def font_points(setting: Any) -> float:
+    """The size that the active style gives to a kind of text, such as "axes.labelsize"."""
+    return FontProperties(size=mpl.rcParams[setting]).get_size_in_points()
+
+
+def size_in_points(ax: Axes) -> tuple[float, float]:
+    """The width and the height of the axes."""
+    box = ax.get_window_extent()
+    return box.width * 72 / ax.figure.dpi, box.height * 72 / ax.figure.dpi
 
 
 def floats(values: ArrayLike) -> NDArray[np.float64]:

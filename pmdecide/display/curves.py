@@ -1,5 +1,6 @@
 """Draw a `Curves` chart: lines, bands and probability masses over one numeric axis."""
 
+from itertools import cycle
 from typing import Any
 
 from matplotlib.artist import Artist
@@ -7,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from pmdecide.display import rounding
 from pmdecide.display.axes import (
     GREY,
     LITERAL,
@@ -20,6 +22,7 @@ from pmdecide.display.axes import (
 )
 from pmdecide.display.charts import Curve, Curves
 
+MAX_WRITTEN_MASSES = 4
 MAX_NAMED_CURVES = 7
 """The eighth colour of the default style is the grey of the unnamed curves."""
 
@@ -42,6 +45,7 @@ def draw_curves(chart: Curves, ax: Axes) -> list[Entry]:
         # Tall masses go first, so that a shorter one at the same point stays visible.
         for curve in sorted(masses, key=lambda curve: -floats(curve.y).max(initial=0)):
             handles[curve.name] += _draw_mass(curve, colours.get(curve.name, GREY), mass_ax)
+        _write_masses(masses, mass_ax)
     marks = draw_marks(ax, chart.x_marks, "x") + draw_marks(ax, chart.y_marks, "y")
     if masses and not chart.log_y and ax.dataLim.y0 >= 0:
         ax.set_ylim(bottom=0)
@@ -62,12 +66,14 @@ def _draw_curve(curve: Curve, colour: Any, ax: Axes) -> list[Artist]:
         shared |= {"linewidth": 0.7, "alpha": 0.45, "zorder": 1.5}
     as_points = curve.style == "points" or x.size == 1
     dashes = "none" if as_points else "--" if curve.style == "dashed" else "-"
-    dot = {"marker": "o", "markersize": 5 if x.size < 100 else 2} if as_points else {}
+    dot: dict[str, Any] = (
+        {"marker": "o", "markersize": 5 if x.size < 100 else 2} if as_points else {}
+    )
     artists: list[Artist] = [*ax.plot(x, y, linestyle=dashes, **dot, **shared)]
-    shade = shared | {"alpha": 0.2, "linewidth": 0}
+    shade: dict[str, Any] = shared | {"alpha": 0.2, "linewidth": 0}
     if curve.style == "filled":
         area = ax.fill_between(x, 0, y, **shade)
-        area.sticky_edges.y.append(0)  # type: ignore[union-attr]
+        area.sticky_edges.y.append(0)
         artists.append(area)
     if colour is not None and (curve.lower is not None or curve.upper is not None):
         lower, upper = (y if end is None else floats(end) for end in (curve.lower, curve.upper))
@@ -95,6 +101,20 @@ def _draw_mass(curve: Curve, colour: Any, ax: Axes) -> list[Artist]:
     x, y = x[y > 0], y[y > 0]
     ax.vlines(x, 0, y, color=colour, linewidth=2.5)
     return [*ax.plot(x, y, linestyle="none", marker="o", color=colour, clip_on=False, zorder=3)]
+
+
+def _write_masses(masses: list[Curve], ax: Axes) -> None:
+    """A few masses carry their values, so that nobody reads them off the other axis."""
+    points = [point for c in masses for point in zip(floats(c.x), floats(c.y), strict=True)]
+    if len(points) <= MAX_WRITTEN_MASSES:
+        for side, (x, y) in zip(cycle([1, -1]), points):
+            ax.annotate(
+                f"{y:.2g}" if y < 0.99 else rounding.exact(y),
+                (x, y),
+                xytext=(7 * side, 2),
+                textcoords="offset points",
+                horizontalalignment="left" if side > 0 else "right",
+            )
 
 
 def _format_ticks(axis: Axis) -> None:

@@ -5,10 +5,9 @@ from typing import Any
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
-from matplotlib.font_manager import FontProperties
 
 from pmdecide.display import intervals
-from pmdecide.display.axes import LITERAL, Entry, with_units
+from pmdecide.display.axes import LITERAL, Entry, font_points, size_in_points, with_units
 from pmdecide.display.charts import Chart, Intervals
 from pmdecide.display.curves import draw_curves
 from pmdecide.display.labels import shorten
@@ -36,7 +35,7 @@ def figure_size(chart: Chart, width: float, height: float) -> tuple[float, float
 def draw_on(chart: Chart, ax: Axes, units: str, legend_below: bool = True) -> Axes:
     """Only a figure whose layout is ours is sure to have room for a legend below the axes."""
     units = units if chart.in_units else ""
-    width, height = ax.get_window_extent().size * 72 / ax.figure.dpi
+    width, height = size_in_points(ax)
     if isinstance(chart, Intervals):
         entries = intervals.draw_intervals(chart, ax)
         x_label = with_units(chart.value_label, units)
@@ -54,12 +53,8 @@ def draw_on(chart: Chart, ax: Axes, units: str, legend_below: bool = True) -> Ax
     return ax
 
 
-def _points(size_setting: str) -> float:
-    return FontProperties(size=mpl.rcParams[size_setting]).get_size_in_points()
-
-
 def _characters(points: float, size_setting: str) -> int:
-    return max(12, int(points / (_CHARACTER_WIDTH * _points(size_setting))))
+    return max(12, int(points / (_CHARACTER_WIDTH * font_points(size_setting))))
 
 
 def _fit(text: str, points: float, size_setting: str) -> str:
@@ -75,11 +70,11 @@ def _legend(ax: Axes, entries: list[Entry], width: float, below: bool) -> None:
     if below:
         columns = _characters(1.15 * width, "legend.fontsize") // (max(map(len, labels)) + 7)
         lines = 1 + ax.get_xlabel().count("\n")
-        drop = 14 + _points("xtick.labelsize") + 1.2 * lines * _points("axes.labelsize")
+        drop = 14 + font_points("xtick.labelsize") + 1.2 * lines * font_points("axes.labelsize")
         place = {
             "loc": "upper center",
             "bbox_to_anchor": (0.5, 0),
-            "borderaxespad": drop / _points("legend.fontsize"),
+            "borderaxespad": drop / font_points("legend.fontsize"),
             "ncols": max(1, columns),
             "frameon": False,
         }
@@ -87,3 +82,5 @@ def _legend(ax: Axes, entries: list[Entry], width: float, below: bool) -> None:
     legend = ax.legend(handles, ["label"] * len(labels), **place)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=label, **LITERAL)
+    for line in legend.get_lines():
+        line.set_markersize(mpl.rcParams["lines.markersize"])

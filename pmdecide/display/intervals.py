@@ -3,7 +3,6 @@
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.font_manager import FontProperties
 from numpy.typing import NDArray
 
 from pmdecide.display.axes import (
@@ -14,7 +13,9 @@ from pmdecide.display.axes import (
     PlainNumbers,
     draw_marks,
     floats,
+    font_points,
     palette,
+    size_in_points,
     round_ticks,
 )
 from pmdecide.display.charts import Intervals, Series
@@ -35,7 +36,7 @@ def height(chart: Intervals) -> float:
 def draw_intervals(chart: Intervals, ax: Axes) -> list[Entry]:
     """Rows run from the top. When there are too many to name, they are sorted by value."""
     count = len(chart.labels)
-    room = max(2, int(ax.get_window_extent().height * 72 / ax.figure.dpi / _row_points()))
+    room = max(2, int(size_in_points(ax)[1] / _row_points()))
     crowded = count > room
     order = _by_value(chart) if crowded else np.arange(count)
     labels = [str(chart.labels[i]) for i in order]
@@ -55,7 +56,7 @@ def draw_intervals(chart: Intervals, ax: Axes) -> list[Entry]:
 
 
 def _row_points() -> float:
-    return 1.35 * FontProperties(size=mpl.rcParams["ytick.labelsize"]).get_size_in_points()
+    return 1.35 * font_points("ytick.labelsize")
 
 
 def _by_value(chart: Intervals) -> NDArray[np.intp]:
@@ -63,7 +64,7 @@ def _by_value(chart: Intervals) -> NDArray[np.intp]:
     return np.argsort(values if values[0] <= values[-1] else -values, kind="stable")
 
 
-def _rows(chart: Intervals, index: int) -> NDArray[np.float64]:
+def _rows(chart: Intervals, index: int) -> NDArray[np.floating]:
     """Series that are not linked share a row's height, so that their intervals don't overlap."""
     count = len(chart.series)
     offset = 0.0 if chart.linked else (index - (count - 1) / 2) * 0.6 / count

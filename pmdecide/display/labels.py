@@ -1,7 +1,7 @@
 """Users' labels, made safe to print and short enough to read."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 # Control characters drive terminals, direction overrides reverse the numbers that follow them,
@@ -21,10 +21,13 @@ def shorten(labels: Iterable[object], width: int) -> list[str]:
     alike = defaultdict(list)
     for label in dict.fromkeys(full):
         alike[_cut_middle(label, width)].append(label)
-    short = {}
+    short: dict[str, str] = {}
     for cut, group in alike.items():
         names = [cut] if len(group) == 1 else _cut_to_difference(group, width)
         short.update(zip(group, names, strict=True))
+    uses = Counter(short.values())
+    clashing = [label for label, name in short.items() if uses[name] > 1]
+    short |= {label: f"{short[label]} ({number})" for number, label in enumerate(clashing, 1)}
     return [short[label] for label in full]
 
 
@@ -39,7 +42,4 @@ def _cut_to_difference(group: list[str], width: int) -> list[str]:
     head = width // 3
     differs = [len(set(letters)) > 1 for letters in zip(*group, strict=False)]
     start = max(head, [*differs, True].index(True) - head // 2)
-    names = [f"{label[:head]}…{label[start : start + width - head - 2]}…" for label in group]
-    if len(set(names)) == len(names):
-        return names
-    return [f"{name} ({number})" for number, name in enumerate(names, 1)]
+    return [f"{label[:head]}…{label[start : start + width - head - 2]}…" for label in group]

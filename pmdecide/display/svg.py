@@ -4,6 +4,7 @@ import io
 import re
 import threading
 import warnings
+from typing import Any
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
@@ -15,6 +16,7 @@ from pmdecide.display.figures import draw_on, figure_size
 
 SIZE = (8.0, 4.2)
 
+_OPTIONS: Any = {"svg.fonttype": "none", "svg.image_inline": True, "text.usetex": False}
 _SETTINGS = threading.Lock()
 """Matplotlib takes its SVG options from rcParams alone, so one figure is written at a time."""
 
@@ -22,8 +24,7 @@ _SETTINGS = threading.Lock()
 def render(chart: Chart, units: str, salt: str) -> str:
     """An `<svg>` element. `salt` keeps its ids apart from those of other figures on the page."""
     source = io.StringIO()
-    options = {"svg.fonttype": "none", "svg.hashsalt": salt, "svg.image_inline": True}
-    with _SETTINGS, warnings.catch_warnings(), mpl.rc_context({**options, "text.usetex": False}):
+    with _SETTINGS, warnings.catch_warnings(), mpl.rc_context(_OPTIONS | {"svg.hashsalt": salt}):
         # The browser draws the text, and has the glyphs that matplotlib's font lacks.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure = Figure(figsize=figure_size(chart, *SIZE), layout="constrained")

@@ -1,6 +1,7 @@
 """Small hand-made results, and one chart of each kind that the package draws."""
 
 from dataclasses import dataclass, field
+from html.parser import HTMLParser
 
 import numpy as np
 import pandas as pd
@@ -82,3 +83,30 @@ class Sample(Result):
 
     def datasets(self):
         return {"estimate": self.holds}
+
+
+class Parsed(HTMLParser):
+    """The tags, attributes and styles of some HTML, and the text that it shows on a screen."""
+
+    def __init__(self, markup):
+        super().__init__()
+        self.tags, self.attributes, self.text, self.css = [], [], "", ""
+        self.inside = None
+        self.feed(markup)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+        self.attributes += attrs
+        if tag == "style" or ("hidden", None) in attrs:
+            self.inside = tag
+        self.text += " " * (tag == "td")
+
+    def handle_endtag(self, tag):
+        if tag == self.inside:
+            self.inside = None
+
+    def handle_data(self, data):
+        if self.inside == "style":
+            self.css += data
+        elif self.inside is None:
+            self.text += data

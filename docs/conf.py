@@ -1,0 +1,69 @@
+"""Build with `sphinx-build -W docs docs/_build`."""
+
+from importlib.metadata import version as installed_version
+from pathlib import Path
+
+project = "pmdecide"
+release = installed_version(project)
+
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+exclude_patterns = ["_build"]
+html_theme = "furo"
+html_show_copyright = False
+default_role = "code"
+
+myst_enable_extensions = ["dollarmath"]
+myst_heading_anchors = 4
+# As on GitHub, "$5 to $10" is two prices and not a formula.
+myst_dmath_allow_digits = False
+myst_dmath_allow_space = False
+myst_fence_as_directive = ["math"]
+
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"
+napoleon_google_docstring = False
+napoleon_use_ivar = True
+napoleon_use_rtype = False
+
+API = """
+## Reference
+
+```{eval-rst}
+.. automodule:: pmdecide
+   :members:
+   :imported-members:
+   :exclude-members: content, chart, datasets
+
+.. autoclass:: pmdecide.results.Result()
+   :members: summary, plot, to_datatree
+
+.. automodule:: pmdecide.decisions.losses
+   :members:
+   :imported-members:
+
+.. automodule:: pmdecide.rules
+   :members:
+   :imported-members:
+```
+"""
+
+
+def contents(index):
+    """Every page, in the order in which the index first mentions it."""
+    docs = Path(__file__).parent
+    pages = sorted(path.relative_to(docs).as_posix() for path in docs.rglob("*.md"))
+    pages = [page for page in pages if page != "index.md" and not page.startswith("_build/")]
+    pages.sort(key=lambda page: (index + f"({page})").index(f"({page})"))
+    return "\n```{toctree}\n:hidden:\n\n" + "\n".join(pages) + "\n```\n"
+
+
+def add_directives(app, page, source):
+    """Directives are added here, since in a repository they would show as stray code."""
+    if page == "index":
+        source[0] += contents(source[0])
+    elif page == "api":
+        source[0] += API
+
+
+def setup(app):
+    app.connect("source-read", add_directives)
