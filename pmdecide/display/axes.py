@@ -22,6 +22,9 @@ LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 """Text properties under which `$` and `_` are characters, not TeX."""
 
 GREY = "#888888"
+MAX_NAMED = 7
+"""The eighth colour of the default style is the grey of those left unnamed."""
+
 MAX_VECTOR_POINTS = 2000
 _DASHES = ("--", ":", "-.")
 
@@ -52,6 +55,18 @@ def palette() -> list[Any]:
     return mpl.rcParams["axes.prop_cycle"].by_key().get("color", [mpl.rcParams["lines.color"]])
 
 
+def colour_of(index: int) -> Any:
+    """The colour of a series or a curve, which is grey if the legend does not name it."""
+    return palette()[index % len(palette())] if index < MAX_NAMED else GREY
+
+
+def name_a_few(entries: list[Entry]) -> list[Entry]:
+    """Count the grey ones instead of naming them."""
+    if len(entries) <= MAX_NAMED + 1:
+        return entries
+    return [*entries[:MAX_NAMED], (entries[MAX_NAMED][0], f"{len(entries) - MAX_NAMED:,} others")]
+
+
 def font_points(setting: Any) -> float:
     """The size that the active style gives to a kind of text, such as "axes.labelsize"."""
     return FontProperties(size=mpl.rcParams[setting]).get_size_in_points()
@@ -66,6 +81,16 @@ def size_in_points(ax: Axes) -> tuple[float, float]:
 def floats(values: ArrayLike) -> NDArray[np.float64]:
     """A flat array, whether a number, a list or a DataArray was given."""
     return np.asarray(values, dtype=float).ravel()
+
+
+def bounds(
+    value: ArrayLike, lower: ArrayLike | None, upper: ArrayLike | None
+) -> list[NDArray[np.float64]]:
+    """Both ends of an interval, or neither. A missing end is the value itself."""
+    if lower is None and upper is None:
+        return []
+    ends = (value if end is None else end for end in (lower, upper))
+    return [np.broadcast_to(floats(end), floats(value).shape) for end in ends]
 
 
 def draw_marks(ax: Axes, marks: Sequence[Mark], axis: Literal["x", "y"]) -> list[Entry]:

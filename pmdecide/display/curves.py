@@ -3,6 +3,7 @@
 from itertools import cycle
 from typing import Any
 
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -10,78 +11,77 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from pmdecide.display import rounding
 from pmdecide.display.axes import (
-    GREY,
     LITERAL,
+    MAX_NAMED,
     MAX_VECTOR_POINTS,
     Entry,
     PlainNumbers,
+    bounds,
+    colour_of,
     draw_marks,
     floats,
+    name_a_few,
     palette,
     round_ticks,
 )
 from pmdecide.display.charts import Curve, Curves
 
 MAX_WRITTEN_MASSES = 4
-MAX_NAMED_CURVES = 7
-"""The eighth colour of the default style is the grey of the unnamed curves."""
 
 
 def draw_curves(chart: Curves, ax: Axes) -> list[Entry]:
     """The first names get the style's colours. Any others are grey, and are counted."""
-    names = list(dict.fromkeys(curve.name for curve in chart.curves))
-    colours = dict(zip(names[:MAX_NAMED_CURVES], palette(), strict=False))
-    if chart.log_x:
-        ax.set_xscale("log")
-    if chart.log_y:
-        ax.set_yscale("log")
-    handles: dict[str, list[Artist]] = {name: [] for name in names}
+    handles: dict[str, list[Artist]] = {curve.name: [] for curve in chart.curves}
+    rank = {name: index for index, name in enumerate(handles)}
     masses = [curve for curve in chart.curves if curve.style == "mass"]
+    if chart.log_x and any(np.any(floats(curve.x) > 0) for curve in chart.curves):
+        ax.set_xscale("log")
+    if chart.log_y and any(np.any(floats(curve.y) > 0) for curve in chart.curves):
+        ax.set_yscale("log")
     for curve in chart.curves:
         if curve.style != "mass":
-            handles[curve.name] += _draw_curve(curve, colours.get(curve.name), ax)
+            handles[curve.name] += _draw_curve(curve, rank[curve.name], ax)
     if masses:
         mass_ax = _probability_axis(ax, masses) if len(masses) < len(chart.curves) else ax
         # Tall masses go first, so that a shorter one at the same point stays visible.
         for curve in sorted(masses, key=lambda curve: -floats(curve.y).max(initial=0)):
-            handles[curve.name] += _draw_mass(curve, colours.get(curve.name, GREY), mass_ax)
+            handles[curve.name] += _draw_mass(curve, colour_of(rank[curve.name]), mass_ax)
         _write_masses(masses, mass_ax)
     marks = draw_marks(ax, chart.x_marks, "x") + draw_marks(ax, chart.y_marks, "y")
     if masses and not chart.log_y and ax.dataLim.y0 >= 0:
         ax.set_ylim(bottom=0)
     _format_ticks(ax.xaxis)
     _format_ticks(ax.yaxis)
-
-    entries: list[Entry] = [(tuple(handles[name]), name) for name in colours]
-    if others := names[len(colours) :]:
-        label = others[0] if len(others) == 1 else f"{len(others):,} others"
-        entries.append((tuple(handles[others[0]]), label))
+    entries = name_a_few([(tuple(artists), name) for name, artists in handles.items()])
     return (entries if len(entries) > 1 or marks else []) + marks
 
 
-def _draw_curve(curve: Curve, colour: Any, ax: Axes) -> list[Artist]:
+def _draw_curve(curve: Curve, rank: int, ax: Axes) -> list[Artist]:
     x, y = floats(curve.x), floats(curve.y)
-    shared: dict[str, Any] = {"color": colour or GREY, "rasterized": x.size > MAX_VECTOR_POINTS}
-    if colour is None:
-        shared |= {"linewidth": 0.7, "alpha": 0.45, "zorder": 1.5}
+    shared: dict[str, Any] = {"color": colour_of(rank), "rasterized": x.size > MAX_VECTOR_POINTS}
     as_points = curve.style == "points" or x.size == 1
-    dashes = "none" if as_points else "--" if curve.style == "dashed" else "-"
-    dot: dict[str, Any] = (
-        {"marker": "o", "markersize": 5 if x.size < 100 else 2} if as_points else {}
-    )
-    artists: list[Artist] = [*ax.plot(x, y, linestyle=dashes, **dot, **shared)]
-    shade: dict[str, Any] = shared | {"alpha": 0.2, "linewidth": 0}
+    artists: list[Artist] = [*ax.plot(x, y, **_line_style(curve, rank, as_points), **shared)]
     if curve.style == "filled":
-        area = ax.fill_between(x, 0, y, **shade)
+        area = ax.fill_between(x, 0, y, alpha=0.2, linewidth=0, **shared)
         area.sticky_edges.y.append(0)
         artists.append(area)
-    if colour is not None and (curve.lower is not None or curve.upper is not None):
-        lower, upper = (y if end is None else floats(end) for end in (curve.lower, curve.upper))
+    if rank < MAX_NAMED and (ends := bounds(y, curve.lower, curve.upper)):
+        lower, upper = ends
         if as_points:
-            ax.vlines(x, lower, upper, alpha=0.55, **shared)
+            ax.vlines(x, lower, upper, alpha=0.7, **shared)
         else:
-            ax.fill_between(x, lower, upper, **shade)
+            ax.fill_between(x, lower, upper, alpha=0.2, linewidth=0, **shared)
     return artists
+
+
+def _line_style(curve: Curve, rank: int, as_points: bool) -> dict[str, Any]:
+    style: dict[str, Any] = {"linestyle": "--" if curve.style == "dashed" else "-"}
+    if as_points:
+        size = 5 if floats(curve.x).size < 100 else 2
+        style = {"linestyle": "none", "marker": "o", "markersize": size}
+    elif len(palette()) <= rank < MAX_NAMED:
+        style = {"linestyle": ":"}  # The style has run out of colours.
+    return style if rank < MAX_NAMED else style | {"linewidth": 0.7, "alpha": 0.45, "zorder": 1.5}
 
 
 def _probability_axis(ax: Axes, masses: list[Curve]) -> Axes:

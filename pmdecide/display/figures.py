@@ -39,7 +39,10 @@ def draw_on(chart: Chart, ax: Axes, units: str, legend_below: bool = True) -> Ax
     if isinstance(chart, Intervals):
         entries = intervals.draw_intervals(chart, ax)
         x_label = with_units(chart.value_label, units)
-        width *= 0.85
+        longest = max((len(name.get_text()) for name in ax.get_yticklabels()), default=0)
+        width = min(
+            width, 1.2 * width - longest * _CHARACTER_WIDTH * font_points("ytick.labelsize")
+        )
     else:
         entries = draw_curves(chart, ax)
         x_label = chart.x_label
@@ -66,21 +69,27 @@ def _fit(text: str, points: float, size_setting: str) -> str:
 def _legend(ax: Axes, entries: list[Entry], width: float, below: bool) -> None:
     handles, names = zip(*entries, strict=True)
     labels = shorten(names, LEGEND_WIDTH)
-    place: dict[str, Any] = {"loc": "best"}
-    if below:
-        columns = _characters(1.15 * width, "legend.fontsize") // (max(map(len, labels)) + 7)
-        lines = 1 + ax.get_xlabel().count("\n")
-        drop = 14 + font_points("xtick.labelsize") + 1.2 * lines * font_points("axes.labelsize")
-        place = {
-            "loc": "upper center",
-            "bbox_to_anchor": (0.5, 0),
-            "borderaxespad": drop / font_points("legend.fontsize"),
-            "ncols": max(1, columns),
-            "frameon": False,
-        }
+    place: dict[str, Any] = _make_room_below(ax, labels, width) if below else {"loc": "best"}
     # Labels are set afterwards, since some versions drop those that begin with an underscore.
     legend = ax.legend(handles, ["label"] * len(labels), **place)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=label, **LITERAL)
     for line in legend.get_lines():
         line.set_markersize(mpl.rcParams["lines.markersize"])
+
+
+def _make_room_below(ax: Any, labels: list[str], width: float) -> dict[str, Any]:
+    """Lengthen the figure for a legend of several rows, and return the legend's options."""
+    font = font_points("legend.fontsize")
+    columns = max(1, _characters(1.15 * width, "legend.fontsize") // (max(map(len, labels)) + 7))
+    extra_rows = (len(labels) - 1) // columns
+    ax.figure.set_figheight(ax.figure.get_figheight() + extra_rows * 1.5 * font / 72)
+    lines = 1 + ax.get_xlabel().count("\n")
+    drop = 14 + font_points("xtick.labelsize") + 1.2 * lines * font_points("axes.labelsize")
+    return {
+        "loc": "upper center",
+        "bbox_to_anchor": (0.5, 0),
+        "borderaxespad": drop / font,
+        "ncols": columns,
+        "frameon": False,
+    }

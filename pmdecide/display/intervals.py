@@ -8,17 +8,20 @@ from numpy.typing import NDArray
 from pmdecide.display.axes import (
     GREY,
     LITERAL,
+    MAX_NAMED,
     MAX_VECTOR_POINTS,
     Entry,
     PlainNumbers,
+    bounds,
+    colour_of,
     draw_marks,
     floats,
     font_points,
-    palette,
-    size_in_points,
+    name_a_few,
     round_ticks,
+    size_in_points,
 )
-from pmdecide.display.charts import Intervals, Series
+from pmdecide.display.charts import Intervals
 from pmdecide.display.labels import shorten
 
 LABEL_WIDTH = 28
@@ -52,7 +55,7 @@ def draw_intervals(chart: Intervals, ax: Axes) -> list[Entry]:
     _name_rows(ax, labels, highlighted, room)
     ax.xaxis.set_major_formatter(PlainNumbers())
     ax.xaxis.set_major_locator(round_ticks(ax.xaxis))
-    return (entries if len(entries) > 1 else []) + marks
+    return (name_a_few(entries) if len(entries) > 1 else []) + marks
 
 
 def _row_points() -> float:
@@ -71,48 +74,39 @@ def _rows(chart: Intervals, index: int) -> NDArray[np.floating]:
     return np.arange(len(chart.labels)) + offset
 
 
-def _colour(index: int) -> str:
-    return palette()[index % len(palette())]
-
-
 def _draw_series(
     chart: Intervals, index: int, order: NDArray[np.intp], scale: float, ax: Axes
 ) -> Entry:
     series = chart.series[index]
     values, rows = floats(series.value)[order], _rows(chart, index)
+    named = index < MAX_NAMED
     (points,) = ax.plot(
         values,
         rows,
         linestyle="none",
-        marker=_MARKERS[index % len(_MARKERS)],
+        marker=_MARKERS[index] if named else ".",
         markersize=mpl.rcParams["lines.markersize"] * scale,
         markeredgewidth=0,
-        color=_colour(index),
-        zorder=3,
+        color=colour_of(index),
+        zorder=3 if named else 1.5,
         rasterized=len(order) > MAX_VECTOR_POINTS,
     )
     for infinity, edge, arrow in [(-np.inf, 0.015, "<"), (np.inf, 0.985, ">")]:
         for row in rows[values == infinity]:
-            ax.plot(edge, row, arrow, color=_colour(index), transform=ax.get_yaxis_transform())
-    for bound in _bounds(series):
+            ax.plot(edge, row, arrow, color=colour_of(index), transform=ax.get_yaxis_transform())
+    for bound in bounds(series.value, series.lower, series.upper):
         ax.update_datalim(np.column_stack([bound[order], rows]))
     return points, series.name
-
-
-def _bounds(series: Series) -> list[NDArray[np.float64]]:
-    if series.lower is None and series.upper is None:
-        return []
-    return [floats(series.value if end is None else end) for end in (series.lower, series.upper)]
 
 
 def _draw_intervals(chart: Intervals, order: NDArray[np.intp], scale: float, ax: Axes) -> None:
     """Drawn once the axis is settled, so that an unbounded interval can run to its edge."""
     ax.autoscale_view()
     limits = ax.get_xlim()
-    for index, series in enumerate(chart.series):
-        if bounds := _bounds(series):
-            lower, upper = (np.clip(bound[order], *limits) for bound in bounds)
-            _bars(ax, _rows(chart, index), lower, upper, _colour(index), 1.6 * scale)
+    for index, series in enumerate(chart.series[: MAX_NAMED + 1]):
+        if ends := bounds(series.value, series.lower, series.upper):
+            lower, upper = (np.clip(bound[order], *limits) for bound in ends)
+            _bars(ax, _rows(chart, index), lower, upper, colour_of(index), 1.6 * scale)
     ax.set_xlim(limits, auto=None)
 
 
@@ -125,7 +119,7 @@ def _bars(
         upper,
         color=colour,
         linewidth=width,
-        alpha=0.55,
+        alpha=0.7,
         rasterized=len(rows) > MAX_VECTOR_POINTS,
     )
 
@@ -147,6 +141,8 @@ def _name_rows(ax: Axes, labels: list[str], highlighted: NDArray[np.bool_], room
     for row, text in zip(named, ax.get_yticklabels(), strict=True):
         if highlighted[row]:
             text.set_fontweight("bold")
-            ax.axhspan(row - 0.5, row + 0.5, color=_colour(0), alpha=0.12, linewidth=0, zorder=0.8)
+            ax.axhspan(
+                row - 0.5, row + 0.5, color=colour_of(0), alpha=0.12, linewidth=0, zorder=0.8
+            )
     margin = max(0.6, 0.02 * count)
     ax.set_ylim(max(count, 1) - 1 + margin, -margin)

@@ -65,6 +65,16 @@ def test_a_legend_names_a_few_of_many_curves_and_counts_the_rest():
     assert legend(ax) == [*STORES[:7], "293 others"]
 
 
+def test_a_legend_names_a_few_of_many_series():
+    ax = draw(Intervals(["a", "b"], [Series(name, [1, 2], 0, 3) for name in STORES[:20]], "x"))
+    assert legend(ax) == [*STORES[:7], "13 others"]
+
+
+def test_a_log_axis_is_used_only_if_something_can_be_shown_on_it():
+    ax = draw(Curves([Curve("", [1, 2], [0, 0])], "x", "y", log_x=True, log_y=True))
+    assert (ax.get_xscale(), ax.get_yscale()) == ("log", "linear")
+
+
 @pytest.mark.parametrize("kind", [rows, lines])
 def test_awkward_labels_stay_text_and_inside_the_figure(kind):
     chart = replace(kind(AWKWARD), title=" ".join(AWKWARD))
