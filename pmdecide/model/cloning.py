@@ -1,0 +1,35 @@
+"""Copy a model's graph piece by piece, with some variables replaced on the way."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pytensor.tensor as pt
+from pymc.model.fgraph import deepcopy_shared_variable
+from pytensor.compile import SharedVariable
+from pytensor.graph.traversal import graph_inputs, toposort
+
+
+def cloned(outputs: Sequence[Any], memo: dict[Any, Any]) -> list[Any]:
+    """Copies of `outputs`, built on the replacements in `memo`, which gains every copy made.
+
+    Shared variables are copied too, so that neither graph can change the other's data or seeds.
+    """
+    for source in graph_inputs(outputs, blockers=memo):
+        if source not in memo:
+            is_shared = isinstance(source, SharedVariable)
+            memo[source] = deepcopy_shared_variable(source) if is_shared else source.clone()
+    for node in toposort(outputs, blockers=list(memo)):
+        copy = node.clone_with_new_inputs([memo[x] for x in node.inputs])
+        for old, new in zip(node.outputs, copy.outputs, strict=True):
+            memo.setdefault(old, new)
+    return [memo[output] for output in outputs]
+
+
+def typed_like(variable: Any, value: Any) -> Any:
+    """An array or tensor in the kind and dtype of `variable`, which may be of `pymc.dims`."""
+    tensor = pt.as_tensor(value).astype(variable.type.dtype)
+    if not hasattr(variable.type, "dims"):
+        return tensor
+    from pytensor.xtensor import as_xtensor
+
+    return as_xtensor(tensor, dims=variable.type.dims)

@@ -1,0 +1,227 @@
+"""A new model in which some variables, or some of their elements, are fixed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.tensor.random.op import RandomVariable
+
+from pmdecide.errors import InputError, ModelError
+from pmdecide.model.cloning import cloned, typed_like
+from pmdecide.model.collapse import Collapse, find_collapses, nudged
+from pmdecide.model.elements import read_values
+from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor
+from pmdecide.model.resolve import pymc_model
+from pmdecide.model.space import Space
+from pmdecide.model.variables import Labels, parents
+
+ELEMENTWISE_TRANSFORMS = ("log", "logodds", "interval", "log_exp_m1", "circular")
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A derived model, which shares no data or seeds with the original.
+
+    Attributes
+    ----------
+    model
+        A PyMC model. Fixed and collapsed variables are Deterministics under their own names.
+    values
+        The values of each fixed variable, masked where it is still free.
+    collapsed
+        Variables whose prior shrank to a point, wholly or in some elements.
+    remainders
+        For a variable that is only partly fixed: the name of the free variable that holds the
+        rest, and the index that picks that from the whole.
+    potentials
+        The declarations that were passed in, less the Potentials that were dropped.
+    """
+
+    model: Any
+    values: Mapping[str, np.ma.MaskedArray]
+    collapsed: tuple[str, ...]
+    remainders: Mapping[str, tuple[str, Any]]
+    potentials: Mapping[str, str]
+
+    def free_values(self, whole: Mapping[str, Any]) -> dict[str, Any]:
+        """From arrays (points, ...) of the original's variables to those of this model's."""
+        parts = {rest: whole[name][:, index] for name, (rest, index) in self.remainders.items()}
+        return {rv.name: {**whole, **parts}[rv.name] for rv in self.model.free_RVs}
+
+
+def fix(
+    model: Any, values: Mapping[str, Any], potentials: Mapping[str, str] | None = None
+) -> Fixed:
+    """Fix free variables or set `pm.Data`, and leave every other prior as it is written.
+
+    `values` takes the forms of `read_values`. A Potential that `potentials` declares as "prior"
+    and that depends on fixed variables alone is part of their prior, and is dropped with it.
+    """
+    model = pymc_model(model)
+    data_names = {variable.name for variable in model.data_vars}
+    data = {name: value for name, value in values.items() if name in data_names}
+    fixed, collapses, typical = {}, {}, {}
+    with GRAPH_LOCK:
+        if rest := {name: value for name, value in values.items() if name not in data}:
+            model = fix(model, data).model if data else model
+            _refuse_other_roles(model, rest)
+            typical = typical_values(model)
+            fixed = read_values(rest, Labels.of(model, typical))
+            collapses = find_collapses(model, fixed, typical)
+        builder = _Builder(model, {} if rest else data)
+        for rv in model.free_RVs:
+            builder.add_free(rv, fixed.get(rv.name), collapses.get(rv.name), typical.get(rv.name))
+        kept = builder.add_others(dict(potentials or {}))
+    return Fixed(builder.model, fixed, tuple(collapses), builder.remainders, kept)
+
+
+def typical_values(model: Any) -> dict[str, Any]:
+    """A value of each free variable inside its support, away from the symmetric initial point."""
+    space = Space(model)
+    is_smooth = ~np.isin(list(space.layout.shapes), space.discrete_names)
+    jitter = np.random.default_rng(0).uniform(0.1, 0.4, space.layout.size)
+    values = space.constrain(space.start + jitter * is_smooth[space.layout.blocks])
+    return {name: value[0] for name, value in values.items()}
+
+
+def _refuse_other_roles(model: Any, values: Mapping[str, Any]) -> None:
+    free = model.free_RVs
+    for key in values:
+        name = key if key in model.named_vars else str(key).partition("[")[0]
+        variable = model.named_vars.get(name)
+        if variable in model.deterministics:
+            sources = sorted(source.name for source in parents(variable, free))
+            raise ModelError(
+                f"'{name}' is a Deterministic, computed from {sources}, so it has no prior of its "
+                f"own to replace. Rewrite the model with '{name}' as a free variable and derive "
+                "one of the others from it: for a difference d = b - a, give a and d priors and "
+                "set b = pm.Deterministic('b', a + d)."
+            )
+        if variable is not None and variable not in free:
+            names = [rv.name for rv in free]
+            raise InputError(f"'{name}' is not a free variable. Choose from {names}.")
+
+
+class _Builder:
+    """Adds the original's variables to an empty model, parents first."""
+
+    def __init__(self, original: Any, data: Mapping[str, Any]) -> None:
+        self.original, self.remainders = original, dict[str, tuple[str, Any]]()
+        self.model = pm.Model(model=None, check_bounds=original.check_bounds)
+        self._memo: dict[Any, Any] = {}
+        self._near: dict[Any, Any] = {}
+        for dim, length in original.dim_lengths.items():
+            # A length that is read off a variable's shape has to wait for that variable.
+            self.model.add_coord(dim, original.coords[dim], length=length)
+        for variable in original.data_vars:
+            copy = self._copy(variable)
+            if variable.name in data:
+                copy.set_value(np.array(data[variable.name], dtype=copy.type.dtype))
+            self.model.register_data_var(copy, self._dims(variable))
+
+    def add_free(self, rv: Any, fixed: Any, collapse: Collapse | None, typical: Any) -> None:
+        new = self._copy(rv)
+        if fixed is None and collapse is None:
+            self._register(rv, new, rv.name, self._dims(rv), self._initval(rv))
+            return
+        fixed = np.ma.masked_all(typical.shape) if fixed is None else fixed
+        _check_whole_numbers(rv, fixed)
+        is_free = np.ma.getmaskarray(fixed)
+        value, near = (pt.constant(nudged(fixed, typical, share)) for share in (0.0, 1e-15))
+        if collapse is not None:
+            is_free, centre = is_free & ~collapse.mask, self._centre(collapse)
+            value = pt.where(collapse.mask, pt.where(collapse.is_zero, 0.0, centre), value)
+            near = pt.where(collapse.mask, centre, near)
+        if is_free.any():
+            rest = self._remainder(rv, new, is_free, collapse is not None)
+            value, near = pt.where(is_free, rest, value), pt.where(is_free, rest, near)
+        whole = pm.Deterministic(rv.name, typed_like(rv, value), self.model, self._dims(rv))
+        self._memo[rv], self._near[rv] = whole, near.astype(rv.type.dtype)
+
+    def add_others(self, potentials: dict[str, str]) -> dict[str, str]:
+        original, model = self.original, self.model
+        for rv in original.observed_RVs:
+            new, data = self._copy(rv), self._copy(original.rvs_to_values[rv])
+            new.name, new.tag.observations = rv.name, data
+            transform = original.rvs_to_transforms[rv]
+            model.create_value_var(new, transform=transform, default_transform=None, value_var=data)
+            model.observed_RVs.append(new)
+            model.add_named_variable(new, self._dims(rv))
+        for term in original.potentials:
+            new = self._copy(term)
+            if potentials.get(term.name) == "prior" and not parents(new, model.free_RVs):
+                del potentials[term.name]
+            else:
+                pm.Potential(term.name, new, model, self._dims(term))
+        for variable in original.deterministics:
+            new = self._copy(variable)
+            new.name = variable.name
+            model.deterministics.append(new)
+            model.add_named_variable(new, self._dims(variable))
+        model.dim_lengths.update({d: self._copy(n) for d, n in original.dim_lengths.items()})
+        return potentials
+
+    def _centre(self, collapse: Collapse) -> Any:
+        given = {
+            stand_in: self._near.get(parent, as_tensor(self._memo[parent]))
+            for stand_in, parent in collapse.parents.items()
+        }
+        return cloned([collapse.centre], {**self._memo, **given})[0]
+
+    def _remainder(self, rv: Any, new: Any, is_free: Any, has_collapsed: bool) -> Any:
+        """A free variable for the elements that are not fixed, spread to the whole's shape."""
+        transform, op = self.original.rvs_to_transforms[rv], new.owner.op
+        if transform is not None and transform.name not in ELEMENTWISE_TRANSFORMS:
+            raise ModelError(
+                f"The elements of '{rv.name}' constrain each other ({transform.name}), so some "
+                "cannot be fixed while the rest keep their prior. Fix all of it, or write the "
+                "elements in question as a variable of their own."
+            )
+        name, initval = f"{rv.name}_free", self._initval(rv)
+        while name in self.original.named_vars:
+            name += "_"
+        if isinstance(op, RandomVariable) and not op.ndim_supp and not any(op.ndims_params):
+            parameters = [pt.broadcast_to(p, is_free.shape) for p in op.dist_params(new.owner)]
+            rng, size = op.rng_param(new.owner), (int(is_free.sum()),)
+            rest = op.make_node(rng, size, *(p[is_free] for p in parameters)).outputs[1]
+            if isinstance(initval, np.ndarray):
+                initval = initval[is_free]
+            self._register(rv, rest, name, None, initval)
+            self.remainders[rv.name] = name, is_free
+            return pt.zeros(is_free.shape, rest.dtype)[is_free].set(rest)
+        if has_collapsed:
+            raise ModelError(
+                f"The fixed values leave some elements of '{rv.name}' with no spread. Write it in "
+                "non-centred form, as a Deterministic that scales standard normal variables."
+            )
+        # The whole stays free and its fixed elements go unused: the rest keep their marginal prior.
+        self._register(rv, new, name, self._dims(rv), initval)
+        self.remainders[rv.name] = name, ...
+        return as_tensor(new)
+
+    def _register(self, rv: Any, new: Any, name: str, dims: Any, initval: Any) -> None:
+        transform = self.original.rvs_to_transforms[rv]
+        self.model.register_rv(
+            new, name, dims=None, default_transform=None, transform=transform, initval=initval
+        )
+        if dims is not None:
+            self.model.named_vars_to_dims[name] = dims
+
+    def _initval(self, rv: Any) -> Any:
+        initval = self.original.rvs_to_initial_values[rv]
+        return self._copy(initval) if isinstance(initval, Variable) else initval
+
+    def _dims(self, variable: Any) -> Any:
+        return self.original.named_vars_to_dims.get(variable.name)
+
+    def _copy(self, variable: Any) -> Any:
+        return cloned([variable], self._memo)[0]
+
+
+def _check_whole_numbers(rv: Any, fixed: np.ma.MaskedArray) -> None:
+    if not rv.type.dtype.startswith("float") and (fixed.compressed() % 1).any():
+        raise InputError(f"'{rv.name}' is discrete, so it can only be fixed at whole numbers.")
