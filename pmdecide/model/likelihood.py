@@ -1,0 +1,75 @@
+"""The log likelihood of many data sets at many parameter values."""
+
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.logprob import conditional_logp
+
+from pmdecide.errors import ModelError
+from pmdecide.model.graph.function import BatchedFunction
+from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, stand_in, substituted
+from pmdecide.model.simulate import Simulator
+from pmdecide.model.variables import Values, parents
+from pmdecide.numerics.batches import MEMORY_ELEMENTS
+
+
+class Likelihood:
+    """log p(data | parameters), with all constants, for the observed variables of a simulator.
+
+    Attributes
+    ----------
+    parameters
+        The fixed and free variables that it reads.
+    """
+
+    def __init__(self, simulator: Simulator, backend: str | None = None) -> None:
+        model, self.observed = simulator.model, simulator.observed
+        named = {*model.basic_RVs, *(model[name] for name in simulator.fixed)}
+        read = {v.name for rv in model.observed_RVs for v in parents(rv, named)}
+        self.parameters = tuple(sorted(read - set(self.observed)))
+        examples = {name: simulator.examples[name] for name in (*self.parameters, *self.observed)}
+        with GRAPH_LOCK:
+            pairs = {model[name]: stand_in(model[name], x.shape) for name, x in examples.items()}
+            typed = {variable: pair[1] for variable, pair in pairs.items()}
+            terms = [_log_density(rv, typed) for rv in model.observed_RVs]
+        inputs = [tensor for tensor, _ in pairs.values()]
+        total = pt.add(pt.zeros((), "float64"), *terms)
+        self._function = BatchedFunction(inputs, [total], list(examples.values()), backend)
+        self._width = sum(example.size for example in examples.values())
+
+    def paired(self, parameters: Values, data: Values) -> Any:
+        """One value for each row of parameters with the same row of data."""
+        values = [*(parameters[n] for n in self.parameters), *(data[n] for n in self.observed)]
+        (log_likelihood,) = self._function(*values)
+        return np.where(np.isnan(log_likelihood), -np.inf, log_likelihood)
+
+    def table(self, parameters: Values, data: Values) -> Any:
+        """Shaped (points, data sets), from parameters shaped (points, data sets or 1, ...)."""
+        points = max((len(value) for value in parameters.values()), default=1)
+        count = len(data[self.observed[0]])
+        table = np.empty((points, count))
+        columns = min(count, max(1, MEMORY_ELEMENTS // self._width))
+        rows = max(1, MEMORY_ELEMENTS // (self._width * columns))
+        arrays = {name: parameters[name] for name in self.parameters}
+        arrays |= {name: data[name][None] for name in self.observed}
+        arrays = {n: np.broadcast_to(x, (points, count, *x.shape[2:])) for n, x in arrays.items()}
+        for row in range(0, points, rows):
+            for column in range(0, count, columns):
+                part = np.s_[row : row + rows, column : column + columns]
+                size = table[part].size
+                flat = {name: x[part].reshape(size, *x.shape[2:]) for name, x in arrays.items()}
+                table[part] = self.paired(flat, flat).reshape(table[part].shape)
+        return table
+
+
+def _log_density(rv: Any, typed: dict[Any, Any]) -> Any:
+    (cut,) = substituted([rv], {v: value for v, value in typed.items() if v is not rv})
+    try:
+        (term,) = conditional_logp({cut: typed[rv]}).values()
+    except (NotImplementedError, RuntimeError) as error:
+        raise ModelError(
+            f"The observed variable {rv.name!r} has no likelihood that PyMC can evaluate. Give "
+            "its CustomDist logp=; risk() and bayes_risk() can do without."
+        ) from error
+    return as_tensor(term).sum()

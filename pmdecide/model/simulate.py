@@ -1,0 +1,209 @@
+"""Simulate many data sets from a model, with some of its variables held fixed."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+from pymc.distributions.transforms import _default_transform
+from pytensor.graph.traversal import ancestors
+
+from pmdecide.errors import InputError, ModelError
+from pmdecide.model.forward import Forward
+from pmdecide.model.graph.function import check_backend, evaluate
+from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor
+from pmdecide.model.resolve import pymc_model
+from pmdecide.model.space import Space
+from pmdecide.model.variables import Labels, Values, on_stand_ins, parents
+
+SUPPORT_DRAWS = 4000
+
+
+class Simulator:
+    """The model run forwards. Fixing a variable cuts it from its parents, as `pm.do` does.
+
+    Parameters
+    ----------
+    fixed
+        The names whose values every call will give: free variables, Deterministics or `pm.Data`.
+
+    Attributes
+    ----------
+    observed
+        The names of the observed variables.
+    parameters
+        Every other variable that can be simulated, the fixed ones included.
+    examples
+        One value of each variable, which gives its shape and type.
+    """
+
+    def __init__(self, model: Any, fixed: Collection[str] = (), backend: str | None = None) -> None:
+        check_backend(backend)
+        self.model, self.fixed = pymc_model(model), tuple(fixed)
+        self.observed = tuple(rv.name for rv in self.model.observed_RVs)
+        self._check_names()
+        self._steps: dict[str, Forward] = {}
+        self._parents: dict[str, list[str]] = {}
+        self._faults: dict[str, str] = {}
+        with GRAPH_LOCK:
+            self.space = Space(self.model)
+            self.examples = self._starting_examples()
+            self._build(backend)
+        self.labels = Labels.of(self.model, self.examples)
+        self._find_potentials()
+        self.require(self.observed)
+        self.parameters = tuple(
+            name
+            for name in self._parents
+            if not {*self.observed, *self._faults} & set(self.upstream([name]))
+        )
+
+    @property
+    def width(self) -> int:
+        """The number of values in one simulation of everything."""
+        return sum(example.size for example in self.examples.values())
+
+    def upstream(self, names: Iterable[str]) -> list[str]:
+        """The names and all that they are computed from, parents first."""
+        needed = set(names)
+        for name in reversed(self._parents):
+            if name in needed:
+                needed.update(self._parents[name])
+        return [name for name in self._parents if name in needed]
+
+    def sources(self, names: Iterable[str]) -> list[str]:
+        """The variables whose randomness reaches the names."""
+        steps = self._steps
+        unfixed = (name for name in self.upstream(names) if name not in self.fixed)
+        return [name for name in unfixed if name not in steps or steps[name].is_random]
+
+    def require(self, names: Iterable[str]) -> None:
+        """Refuse unless the names can be drawn from the distribution that the model states."""
+        for name in self.upstream(names):
+            if name in self._faults:
+                raise ModelError(self._faults[name])
+
+    def check_transforms(self, fixed: Values) -> None:
+        """Refuse a prior that a transform cuts down: simulation would ignore the cut."""
+        transforms = self.model.rvs_to_transforms
+        suspects = [
+            rv.name
+            for rv in self.model.free_RVs
+            if rv.name in self.sources(self.parameters)
+            and transforms[rv] is not None
+            and not _is_default(transforms[rv], rv)
+        ]
+        if not suspects:
+            return
+        rng = np.random.default_rng(0)
+        rows = {name: v[rng.integers(len(v), size=SUPPORT_DRAWS)] for name, v in fixed.items()}
+        drawn = self.draw(rows, SUPPORT_DRAWS, rng, self.parameters)
+        starts = {name: value[None] for name, value in self.space.constrained_start.items()}
+        back = self.space.constrain(self.space.unconstrain(starts | drawn))
+        for name in suspects:
+            inside = np.isclose(back[name], drawn[name], rtol=1e-4, atol=1e-6)
+            if not inside.all():
+                raise ModelError(
+                    f"The transform of {name!r} restricts its prior, and simulation would ignore "
+                    "that. State the restriction in the distribution (pm.Truncated, or sorted "
+                    f"values in a pm.Deterministic), or fix {name!r} with at=."
+                )
+
+    def draw(
+        self, given: Values, count: int, rng: np.random.Generator, names: Iterable[str]
+    ) -> dict[str, Any]:
+        """Each named variable for `count` rows. One that is the same in all may have one row."""
+        values, names = dict(given), list(names)
+        for name in self.upstream(name for name in names if name not in given):
+            if name not in values:
+                arguments = [values[parent] for parent in self._parents[name]]
+                try:
+                    values[name] = self._steps[name](arguments, count, rng)
+                except (ValueError, FloatingPointError) as error:
+                    raise _invalid(name, self._parents[name], str(error)) from error
+                if name in self.observed and not np.isfinite(values[name]).all():
+                    raise _invalid(name, self._parents[name], "it is NaN or infinite")
+        return {name: values[name] for name in names}
+
+    def _check_names(self) -> None:
+        model = self.model
+        if not self.observed:
+            raise ModelError(
+                "The model has no observed variable, so there are no data to simulate. Give the "
+                "likelihood observed= (any values of the right shape), and not as a Potential."
+            )
+        known = [v.name for v in [*model.free_RVs, *model.deterministics, *model.data_vars]]
+        for name in self.fixed:
+            if name not in known:
+                raise InputError(f"{name!r} is not a parameter of the model. It has {known}.")
+        for rv in model.observed_RVs:
+            if any("Minibatch" in type(v.owner.op).__name__ for v in ancestors([rv]) if v.owner):
+                raise ModelError(
+                    f"{rv.name!r} uses Minibatch or total_size, so its likelihood is not that of "
+                    "the data it would simulate. Build the model on the whole data set."
+                )
+
+    def _starting_examples(self) -> dict[str, Any]:
+        model = self.model
+        data = [v for v in model.data_vars if v.name in self.fixed]
+        stored = [*(model.rvs_to_values[rv] for rv in model.observed_RVs), *data]
+        values = evaluate([as_tensor(v) for v in stored])
+        names = [*self.observed, *(v.name for v in data)]
+        self._parents.update({v.name: [] for v in data})
+        return self.space.constrained_start | dict(zip(names, values, strict=True))
+
+    def _build(self, backend: str | None) -> None:
+        model = self.model
+        named = {*model.basic_RVs, *model.deterministics, *(model[name] for name in self.fixed)}
+        for variable in (v for v in model.named_vars.values() if v in named):
+            name = variable.name
+            if name in self.fixed and name in self.examples:
+                self._parents[name] = []
+                continue
+            above = parents(variable, named)
+            self._parents[name] = [] if name in self.fixed else [v.name for v in above]
+            inputs, (output,) = on_stand_ins([variable], above, self.examples)
+            examples = [self.examples[v.name] for v in above]
+            try:
+                self._steps[name] = Forward(inputs, output, examples, backend)
+            except NotImplementedError as error:
+                self._faults[name] = _undrawable(name, name in self.observed, error)
+            else:
+                self.examples.setdefault(name, self._steps[name].example)
+
+    def _find_potentials(self) -> None:
+        """A Potential changes the distribution of every random variable that it depends on."""
+        named = {self.model[name] for name in self._parents}
+        for potential in self.model.potentials:
+            for name in self.sources(v.name for v in parents(potential, named)):
+                remedy = "" if name in self.observed else f", or fix {name!r} with at="
+                self._faults.setdefault(
+                    name,
+                    f"The Potential {potential.name!r} changes the distribution of {name!r}, and "
+                    "simulation would ignore it. State it as a distribution, such as "
+                    f"pm.Truncated{remedy}.",
+                )
+
+
+def _is_default(transform: Any, rv: Any) -> bool:
+    """Intervals are told apart only by their bounds, so they are always tried."""
+    default = _default_transform(rv.owner.op, rv)
+    return type(transform) is type(default) and transform.name not in ("interval", "chain")
+
+
+def _undrawable(name: str, observed: bool, error: Exception) -> str:
+    if observed:
+        return (
+            f"The observed variable {name!r} cannot be simulated ({error}). Give its CustomDist "
+            "dist= or random=."
+        )
+    return (
+        f"The prior of {name!r} is improper or cannot be drawn from ({error}). Give it a proper "
+        "prior, or use risk() and fix it with at=."
+    )
+
+
+def _invalid(name: str, above: list[str], cause: str) -> ModelError:
+    return ModelError(
+        f"{name!r} cannot be simulated at some values of {above}: {cause}. Keep at= and the "
+        "priors within the range that its distribution allows."
+    )

@@ -1,0 +1,64 @@
+"""A model's named variables: their shapes, their labels and which depend on which."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from pytensor.graph.traversal import ancestors
+
+from pmdecide.model.graph.rewriting import as_tensor, stand_in, substituted
+
+Values = Mapping[str, Any]
+"""For each name an array shaped (rows, ...), or (1, ...) to be shared by all rows."""
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The dimensions of each variable, named as ArviZ names them, and their coordinates."""
+
+    dims: Mapping[str, tuple[str, ...]]
+    coords: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, model: Any, examples: Mapping[str, Any]) -> "Labels":
+        dims, coords = {}, {}
+        for name, example in examples.items():
+            given = model.named_vars_to_dims.get(name) or [None] * example.ndim
+            dims[name] = tuple(dim or f"{name}_dim_{i}" for i, dim in enumerate(given))
+            for dim, length in zip(dims[name], example.shape, strict=True):
+                labels = model.coords.get(dim)
+                coords[dim] = np.arange(length) if labels is None else _index(labels)
+        return cls(dims, coords)
+
+    def dataset(self, values: Values, leading: Mapping[str, int]) -> xr.Dataset:
+        """Label arrays whose first axes broadcast to the sizes in `leading`."""
+        arrays, sizes = {}, tuple(leading.values())
+        for name, value in values.items():
+            own = self.dims[name]
+            shape = (*sizes, *value.shape[value.ndim - len(own) :])
+            arrays[name] = ((*leading, *own), np.broadcast_to(value, shape))
+        used = {dim for name in values for dim in self.dims[name]}
+        return xr.Dataset(arrays, {dim: self.coords[dim] for dim in self.coords if dim in used})
+
+
+def _index(labels: Sequence[Any]) -> Any:
+    if len(labels) and isinstance(labels[0], tuple):
+        return np.fromiter(labels, dtype=object)
+    return np.asarray(labels)
+
+
+def parents(variable: Any, named: Collection[Any]) -> list[Any]:
+    """The nearest of the `named` variables that `variable` is computed from."""
+    inputs = variable.owner.inputs if variable.owner else []
+    return [v for v in ancestors(inputs, blockers=named) if v in named]
+
+
+def on_stand_ins(
+    outputs: Sequence[Any], variables: Iterable[Any], examples: Mapping[str, Any]
+) -> tuple[list[Any], list[Any]]:
+    """New inputs in the place of named variables, and the outputs as tensors of those."""
+    pairs = {v: stand_in(v, examples[v.name].shape) for v in variables}
+    replaced = substituted(outputs, {v: typed for v, (_, typed) in pairs.items()})
+    return [tensor for tensor, _ in pairs.values()], [as_tensor(v) for v in replaced]

@@ -1,0 +1,124 @@
+"""Weighted nodes for the posteriors of many data sets at once.
+
+Each posterior gets a centre and a scale by Newton's method, and the same standard nodes are
+moved there: a grid in one dimension, and Student-t quasi-random points in more.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from scipy import special, stats
+
+from pmdecide.numerics.target import Array, Indices
+
+LogJoint = Callable[[Array, Indices], Array]
+"""From points shaped (nodes, rows, size), and the rows' data sets, to values (nodes, rows)."""
+
+NEWTON_STEPS = 50
+STENCIL = 0.5
+STEP_LENGTHS = np.array([0, 0.02, 0.2, 1, 4])
+
+
+@dataclass(frozen=True)
+class Frames:
+    """For each data set, the map `centre + scale @ z` from standard nodes to parameters."""
+
+    centre: Array
+    scale: Array
+
+    def __getitem__(self, rows: Indices) -> "Frames":
+        return Frames(self.centre[rows], self.scale[rows])
+
+    def place(self, nodes: Array) -> Array:
+        moved = nodes @ self.scale.reshape(-1, nodes.shape[1]).T
+        return self.centre + moved.reshape(len(nodes), *self.centre.shape)
+
+    def standardise(self, points: Array) -> Array:
+        """The inverse of `place`, for one point a data set."""
+        return np.linalg.solve(self.scale, (points - self.centre)[..., None])[..., 0]
+
+    def matched(self, nodes: Array, weights: Array) -> "Frames":
+        """Move towards the weighted moments, as far as the effective number of nodes supports."""
+        size = nodes.shape[1]
+        mean = weights.T @ nodes
+        spread = np.stack([(weights * nodes[:, [i]]).T @ nodes for i in range(size)], axis=1)
+        spread -= mean[:, :, None] * mean[:, None, :]
+        trust = (1 / (1 + 2 * size * (weights**2).sum(axis=0)))[:, None, None]
+        factor = np.linalg.cholesky(trust * spread + (1 - trust) * np.eye(size))
+        return Frames(self.centre + (self.scale @ mean[..., None])[..., 0], self.scale @ factor)
+
+
+def find_frames(log_joint: LogJoint, count: int, pool: Array) -> Frames:
+    """Climb from the best point of `pool`, with derivatives by differences at the current scale."""
+    size, rows = pool.shape[1], np.arange(count)
+    starts = log_joint(np.broadcast_to(pool[:, None], (len(pool), count, size)), rows)
+    centre = pool[starts.argmax(axis=0)]
+    spread = np.subtract(*np.quantile(pool, [0.75, 0.25], axis=0))
+    scale = np.tile(np.diag(0.1 * np.clip(spread, 1e-8, None)), (count, 1, 1))
+    for _ in range(NEWTON_STEPS):
+        frames = Frames(centre[rows], scale[rows])
+        slope, bend, usable = _differences(log_joint(frames.place(_stencil(size)), rows), size)
+        curvature, axes = np.linalg.eigh(-bend)
+        curvature = np.clip(abs(curvature), 1 / 16, 1e8)
+        root = axes / np.sqrt(curvature)[:, None, :]
+        move = (frames.scale @ root @ (root.mT @ slope[..., None]))[..., 0]
+        tried = frames.centre + STEP_LENGTHS[:, None, None] * move
+        values = log_joint(tried, rows)
+        centre[rows] = tried[values.argmax(axis=0), np.arange(len(rows))]
+        # The symmetric root keeps the nodes' orientation, so that actions vary smoothly with data.
+        scale[rows] = frames.scale @ root @ axes.mT
+        with np.errstate(invalid="ignore"):
+            settled = (values.max(axis=0) - values[0] < 0.05) & (abs(np.log(curvature)) < 1).all(1)
+        rows = rows[~(settled & usable) & np.isfinite(values[0])]
+        if not len(rows):
+            break
+    return Frames(centre, scale)
+
+
+def _stencil(size: int) -> Array:
+    first, second = np.triu_indices(size, 1)
+    unit = np.eye(size)
+    steps = np.vstack([unit, unit[first] + unit[second]])
+    return STENCIL * np.vstack([np.zeros(size), steps, -steps])
+
+
+def _differences(values: Array, size: int) -> tuple[Array, Array, Array]:
+    """The gradient and Hessian. Where the stencil leaves the support, they say to shrink it."""
+    usable = np.isfinite(values).all(axis=0)
+    values = np.where(usable, values, 0.0).clip(-1e150)
+    ahead, behind = np.split(values[1:] - values[0], 2)
+    second = ((ahead + behind) / STENCIL**2).T
+    i, j = np.triu_indices(size, 1)
+    bend = np.zeros((values.shape[1], size, size))
+    bend[:, i, j] = bend[:, j, i] = (second[:, size:] - second[:, i] - second[:, j]) / 2
+    bend[:, range(size), range(size)] = np.where(usable[:, None], second[:, :size], -16.0)
+    return (ahead - behind)[:size].T / (2 * STENCIL), bend, usable
+
+
+def log_reference(nodes: Array) -> Array:
+    """The Student-t density that standard nodes are judged against."""
+    size = nodes.shape[1]
+    return stats.multivariate_t(np.zeros(size), df=_freedom(size)).logpdf(nodes)
+
+
+def _freedom(size: int) -> int:
+    return size + 4
+
+
+@lru_cache(maxsize=16)
+def standard_nodes(size: int, count: int) -> tuple[Array, Array]:
+    """Nodes and the log of the volume that each stands for. Even and odd ones each form a rule."""
+    if size == 1:
+        steps, spacing = np.linspace(-1, 1, count, retstep=True)
+        reach = 0.75 * np.log2(count) - 0.25
+        volume = 1.5 * np.cosh(reach * steps) * reach * spacing
+        return 1.5 * np.sinh(reach * steps)[:, None], np.log(volume)
+    nodes = np.empty((count, size))
+    for half in (0, 1):
+        cube = stats.qmc.Sobol(size + 1, rng=half).random(count // 4)
+        radius = np.sqrt(_freedom(size) / stats.chi2.ppf(cube[:, :1], _freedom(size)))
+        points = radius * special.ndtri(cube[:, 1:])
+        nodes[half::2] = np.vstack([points, -points])
+    return nodes, -log_reference(nodes) - np.log(count)

@@ -1,0 +1,118 @@
+"""A conditional mean learnt from simulations, as simple as held-out error allows."""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import combinations_with_replacement
+from math import comb
+from typing import Any
+
+import numpy as np
+from scipy import linalg, sparse
+from scipy.interpolate import NdBSpline
+from scipy.spatial import KDTree
+
+from pmdecide.numerics.target import Array
+
+MAX_TERMS = 1200
+NEIGHBOUR_ROWS = 20_000
+
+
+@dataclass(frozen=True)
+class Surface:
+    """A sum of fitted parts on standardised inputs.
+
+    Attributes
+    ----------
+    error
+        The mean squared distance from the true conditional mean, as a share of the variance that
+        is left about it: the noise of the fit, and any misfit that neighbouring residuals show.
+    """
+
+    centre: Array
+    spread: Array
+    parts: tuple[tuple[Any, Array], ...]
+    form: str
+    error: float = 0.0
+
+    def __call__(self, inputs: Array) -> Array:
+        unit = (inputs - self.centre) / self.spread
+        return sum(basis(unit) @ coefficients for basis, coefficients in self.parts)
+
+
+def fit_surface(inputs: Array, values: Array) -> Surface:
+    """Regress `values` (rows, outputs) on `inputs` (rows, size): a plane, or else something more."""
+    centre, spread = inputs.mean(axis=0), np.where(np.ptp(inputs, axis=0), inputs.std(axis=0), 1)
+    unit, half = (inputs - centre) / spread, len(inputs) // 2
+    plane = partial(_polynomial, degree=1)
+    trend = _coefficients(plane(unit), values)
+    residuals = values - plane(unit) @ trend
+    best, chosen = (residuals[half:] ** 2).sum(axis=1), None
+    for form, basis in _candidates(unit):
+        fitted = basis(unit[half:]) @ _coefficients(basis(unit[:half]), residuals[:half])
+        errors = ((residuals[half:] - fitted) ** 2).sum(axis=1)
+        gain = best - errors
+        if gain.mean() > 2 * gain.std() / np.sqrt(len(gain)):
+            best, chosen = errors, (form, basis)
+    parts, form = [(plane, trend)], "linear"
+    if chosen:
+        form, basis = chosen
+        parts.append((basis, _coefficients(basis(unit), residuals)))
+        residuals = residuals - basis(unit) @ parts[1][1]
+    error = len(parts[-1][1]) / len(inputs) + _misfit(unit, residuals)
+    return Surface(centre, spread, tuple(parts), form, error)
+
+
+def _candidates(unit: Array) -> list[tuple[str, Any]]:
+    size = unit.shape[1]
+    found: list[tuple[str, Any]] = [
+        (f"polynomial of degree {degree}", partial(_polynomial, degree=degree))
+        for degree in (2, 3)
+        if comb(size + degree, degree) <= 60
+    ]
+    for count in (4, 8, 16, 48, 128, 512):
+        if (2 * count) ** size <= MAX_TERMS:
+            knots = tuple(_knots(column, count) for column in unit.T)
+            found.append(("piecewise linear", partial(_hats, knots=knots)))
+    return found
+
+
+def _knots(column: Array, count: int) -> Array:
+    """Half follow the inputs' quantiles and half their range; all are values that occur."""
+    ordered = np.sort(column)
+    even = np.searchsorted(ordered, np.linspace(ordered[0], ordered[-1], count))
+    places = np.append(np.linspace(0, len(column) - 1, count).astype(int), even)
+    knots = np.unique(ordered[places.clip(max=len(column) - 1)])
+    knots = knots if len(knots) > 1 else knots + np.array([0.0, 1.0])
+    return np.concatenate([knots[:1], knots, knots[-1:]])
+
+
+def _polynomial(unit: Array, degree: int) -> Array:
+    columns = np.vstack([np.ones(len(unit)), unit.T])
+    terms = combinations_with_replacement(range(len(columns)), degree)
+    return np.column_stack([columns[list(term)].prod(axis=0) for term in terms])
+
+
+def _hats(unit: Array, knots: tuple[Array, ...]) -> Any:
+    inside = unit.clip([k[0] for k in knots], [k[-1] for k in knots])
+    design = NdBSpline.design_matrix(inside, knots, 1)
+    shape = (len(unit), int(np.prod([len(k) - 2 for k in knots])))
+    return sparse.csr_array((design.data, design.indices, design.indptr), shape=shape)
+
+
+def _coefficients(design: Any, values: Array) -> Array:
+    gram = design.T @ design
+    gram = gram.toarray() if sparse.issparse(gram) else gram
+    ridge = np.diag(1e-11 * np.diag(gram) + 1e-6)
+    return linalg.cho_solve(linalg.cho_factor(gram + ridge), design.T @ values)
+
+
+def _misfit(unit: Array, residuals: Array) -> float:
+    """The correlation of neighbours' residuals, if it is beyond chance."""
+    unit, residuals = unit[:NEIGHBOUR_ROWS], residuals[:NEIGHBOUR_ROWS]
+    # Ties would all get one and the same neighbour.
+    unit = unit + 1e-9 * np.random.default_rng(0).standard_normal(unit.shape)
+    neighbours = KDTree(unit).query(unit, k=2, eps=1.0)[1][:, 1]
+    products = (residuals * residuals[neighbours]).sum(axis=1)
+    if products.mean() <= 6 * products.std() / np.sqrt(len(products)):
+        return 0.0
+    return float(products.mean() / (residuals**2).sum(axis=1).mean())

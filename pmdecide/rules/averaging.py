@@ -1,0 +1,134 @@
+"""Average the rules' losses over data sets: by an exact sum, or by simulation in batches."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pmdecide.display.progress import Advance
+from pmdecide.errors import LimitError, LossError, PmdecideError
+from pmdecide.model.simulate import Simulator
+from pmdecide.model.variables import Values
+from pmdecide.numerics.moments import Moments, tail_length
+from pmdecide.numerics.parallel import map_jobs
+from pmdecide.numerics.target import Array
+from pmdecide.rules.calling import Caller
+from pmdecide.rules.rows import Rows, describe
+from pmdecide.rules.sample_space import SampleSpace
+from pmdecide.rules.scoring import Scoring
+
+BATCH_VALUES, BATCH_ROWS = 2**20, 2**16
+
+
+def losses_of(
+    caller: Caller, scoring: Scoring, choices: Sequence[Any], values: Values, possible: Any = True
+) -> Array:
+    """A rule's loss averaged over its choices, shaped (parameter values, data sets)."""
+    total = 0.0
+    for chance, action in choices:
+        try:
+            losses = scoring.table(values, scoring.checked(action, values))
+        except (PmdecideError, TypeError, ValueError, AttributeError, IndexError) as error:
+            raise caller.refusal(f"cannot be scored: {str(error).rstrip('.')}") from error
+        total = total + chance * np.where(possible & (chance > 0), losses, 0.0)
+    if not np.isfinite(total).all():
+        point, row = np.argwhere(~np.isfinite(total))[0]
+        where = {n: v[point % v.shape[0], row % v.shape[1]] for n, v in list(values.items())[:4]}
+        raise caller.refusal(
+            f"has a loss of {np.asarray(total)[point, row]} at {describe(where)}, for the action "
+            f"{choices[0][1].values[row]!s}, so its risk is infinite or undefined. Bound the loss, "
+            "or keep the rule away from that action"
+        )
+    return np.asarray(total)
+
+
+def summed(
+    callers: Sequence[Caller], scoring: Scoring, states: Values, space: SampleSpace, grid: Rows
+) -> Array:
+    """Exact risks, shaped (rules, points)."""
+    risks, beyond = np.zeros((2, len(callers), len(grid)))
+    peaks = space.probability.max(axis=0)
+    rim = peaks <= min(1e-9, 1e3 * peaks.min())
+    width = sum(value[0].size for value in states.values())
+    step = max(1, BATCH_VALUES // (len(space) * max(width, 1)))
+    for index, caller in enumerate(callers):
+        choices = caller(space.data, np.random.default_rng(0))
+        for start in range(0, len(grid), step):
+            part = slice(start, start + step)
+            values = {name: (v if len(v) == 1 else v[part])[:, None] for name, v in states.items()}
+            chances = space.probability[part]
+            shares = chances * losses_of(caller, scoring, choices, values, chances > 0)
+            risks[index, part], beyond[index, part] = shares.sum(1), abs(shares[:, rim]).sum(1)
+        if beyond[index].max() > 1e-4 * abs(risks[index]).max() > 1e-12:
+            raise no_expectation(caller, grid.describe(int(beyond[index].argmax())))
+    return risks
+
+
+def no_expectation(caller: Caller, where: str) -> LossError:
+    return caller.refusal(
+        f"seems to have an infinite risk{' at ' * bool(where)}{where}: ever rarer data give ever "
+        "larger losses, and their average does not settle. Use a bounded loss, or temper the rule"
+    )
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """Cuts the work into batches that depend on the seed alone, whoever runs them."""
+
+    simulator: Simulator
+    scoring: Scoring
+    callers: Sequence[Caller]
+    grid: Rows
+    draws: int
+    seed: int
+
+    def batches(self) -> Iterator[tuple[int, int, int, int]]:
+        """The first and last point of each, how many data sets each has had, and how many more."""
+        most = int(
+            np.clip(BATCH_VALUES // (self.simulator.width + len(self.callers)), 1, BATCH_ROWS)
+        )
+        step = max(1, most // self.draws)
+        for first in range(0, len(self.grid), step):
+            for done in range(0, self.draws, most):
+                yield first, min(first + step, len(self.grid)), done, min(most, self.draws - done)
+
+    def __call__(self, batch: tuple[int, int, int, int]) -> Moments:
+        first, last, done, count = batch
+        simulator, rows = self.simulator, np.repeat(np.arange(first, last), count)
+        streams = np.random.SeedSequence(self.seed, spawn_key=(first, done)).spawn(2)
+        names = [*simulator.parameters, *simulator.observed]
+        drawn = simulator.draw(
+            self.grid.take(rows), len(rows), np.random.default_rng(streams[0]), names
+        )
+        data = {name: drawn[name] for name in simulator.observed}
+        values = {name: drawn[name][None] for name in simulator.parameters}
+        # Randomised rules, too, all get the same random numbers.
+        losses = [
+            losses_of(caller, self.scoring, caller(data, np.random.default_rng(streams[1])), values)
+            for caller in self.callers
+        ]
+        by_point = np.reshape(losses, (len(losses), last - first, count)).swapaxes(0, 1)
+        return Moments.of(by_point, tail_length(self.draws))
+
+    def run(self, executor: Executor | None, advance: Advance) -> Iterator[Moments]:
+        """The moments of all the data sets, for a few points at a time."""
+        total, finished = None, 0
+        for moments in map_jobs(self, self.batches(), executor):
+            total = moments if total is None else total.merged(moments)
+            finished += moments.count * len(moments.mean)
+            advance("simulating", finished / (self.draws * len(self.grid)))
+            if total.count == self.draws:
+                yield total
+                total = None
+
+
+def check_work(points: int, draws: int, width: int, rules: int, max_values: float) -> None:
+    """Before anything is simulated. The rules' joint errors count too, at their cost in memory."""
+    if (values := points * max(draws * (width + rules), 100 * rules**2)) > max_values:
+        raise LimitError(
+            f"{points:,} points x {draws:,} data sets x {rules} rules would simulate {values:.2g} "
+            f"values, past max_values={max_values:.2g}. Use fewer points, draws or rules, or raise "
+            "max_values."
+        )

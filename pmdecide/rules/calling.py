@@ -1,0 +1,114 @@
+"""Call a user's rule on a batch of data sets, and refuse what it must not return."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pmdecide.errors import LossError
+from pmdecide.model.variables import Labels, Values
+from pmdecide.rules.base import AnyRule, ModelRule, choices_of
+from pmdecide.rules.rows import describe
+
+TRIAL_ROWS, TRIAL_CALLS = 37, 8
+REPEAT_VALUES = 2**16
+
+
+@dataclass(frozen=True)
+class Caller:
+    """A named rule, and the labels of the data that it is given."""
+
+    name: Any
+    rule: AnyRule
+    labels: Labels
+
+    def __call__(self, data: Values, rng: np.random.Generator) -> list[tuple[Any, xr.DataArray]]:
+        """Pairs of a probability for each row, and an action whose first dimension is `draw`."""
+        count = len(next(iter(data.values())))
+        try:
+            choices = choices_of(self.rule, self.labels.dataset(data, {"draw": count}), rng)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise self.refusal(
+                f"failed with {type(error).__name__}: {str(error).rstrip('.')}. It is given a "
+                f"Dataset of {list(data)} with many data sets along 'draw', so it must work on "
+                "arrays (xr.where in place of if)"
+            ) from error
+        return [
+            (np.broadcast_to(chance, count), self._checked(action, data, count))
+            for chance, action in choices
+        ]
+
+    def refusal(self, cause: str) -> LossError:
+        return LossError(f"The rule {self.name!r} {cause}.")
+
+    def _checked(self, action: Any, data: Values, count: int) -> xr.DataArray:
+        if action is None or isinstance(action, xr.Dataset | dict):
+            raise self.refusal(f"returned a {type(action).__name__}. Return an array of actions")
+        if not isinstance(action, xr.DataArray):
+            action = np.asarray(action)
+            each = action.shape[:1] == (count,)
+            own = [f"action_dim_{i}" for i in range(action.ndim - each)]
+            action = xr.DataArray(action, dims=["draw"] * each + own)
+        if "draw" not in action.dims:
+            action = action.expand_dims(draw=count)
+        if action.sizes["draw"] != count:
+            raise self.refusal(
+                f"returned {action.sizes['draw']} actions for {count} data sets. Return one for each"
+            )
+        action = action.transpose("draw", ...).reset_coords(drop=True)
+        values = action.values.reshape(count, -1)
+        bad = ~np.isfinite(values) if values.dtype.kind == "f" else xr.DataArray(values).isnull()
+        if bad.any():
+            row = int(np.asarray(bad).any(axis=1).argmax())
+            found = "NaN" if xr.DataArray(values[row]).isnull().any() else "an infinite action"
+            raise self.refusal(
+                f"returned {found} for the data {describe({n: v[row] for n, v in data.items()})}. "
+                "It must give an action for every data set that the model can produce"
+            )
+        return action.drop_vars("draw", errors="ignore")
+
+    def vet(self, data: Values) -> None:
+        """Refuse a rule whose action for one data set depends on the others in its batch."""
+        if isinstance(self.rule, ModelRule):
+            return
+        rows = np.arange(TRIAL_ROWS) % len(next(iter(data.values())))
+        if self.is_random({name: value[rows] for name, value in data.items()}):
+            return
+        first = self._flat(data, rows, 0)
+        if not all(_same(first, self._flat(data, rows, seed)) for seed in range(1, TRIAL_CALLS)):
+            raise self.refusal(
+                "draws one random number for a whole batch. Draw one for each data set, as in "
+                "rng.random(data.sizes['draw'])"
+            )
+        for part in np.array_split(np.arange(TRIAL_ROWS), [2, 13]):
+            if not _same([column[part] for column in first], self._flat(data, rows[part], 0)):
+                raise self.refusal(
+                    "gives a data set an action that depends on the other data sets in the batch. "
+                    "Reduce over the data's own dimensions only, never over 'draw'"
+                )
+
+    def is_random(self, data: Values) -> bool:
+        """Whether copies of a data set get different actions, beyond the choices that it lists."""
+        if isinstance(self.rule, ModelRule):
+            return False
+        count = len(next(iter(data.values())))
+        copies = max(2, REPEAT_VALUES // sum(value.size for value in data.values()))
+        rows = np.tile(np.arange(count), copies)
+        repeated = self._flat(data, rows, 0)
+        return not _same(repeated, [column[rows] for column in repeated])
+
+    def _flat(self, data: Values, rows: Any, seed: int) -> list[Any]:
+        choices = self({name: v[rows] for name, v in data.items()}, np.random.default_rng(seed))
+        return [np.asarray(column) for choice in choices for column in choice]
+
+
+def _same(first: list[Any], second: list[Any]) -> bool:
+    def close(a: Any, b: Any) -> bool:
+        if a.shape != b.shape or a.dtype.kind != "f" or b.dtype.kind != "f":
+            return np.array_equal(a, b)
+        return np.allclose(a, b, rtol=1e-5, atol=1e-7 * np.abs(a).max())
+
+    return len(first) == len(second) and all(map(close, first, second))

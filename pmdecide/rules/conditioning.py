@@ -1,0 +1,122 @@
+"""Rao-Blackwellisation: a rule averaged over the data sets that share a sufficient statistic."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pmdecide.errors import InputError
+from pmdecide.model.likelihood import Likelihood
+from pmdecide.model.simulate import Simulator
+from pmdecide.model.variables import Labels, Values
+from pmdecide.numerics.target import Array
+from pmdecide.results import RandomSeed, resolve_seed
+from pmdecide.rules.base import AnyRule, ModelRule
+from pmdecide.rules.calling import Caller
+from pmdecide.rules.conditional_means import Conditioning, by_regression, by_summation
+from pmdecide.rules.rows import grid_names, read_grid
+
+PILOT_ROWS = 20_000
+
+
+@dataclass(frozen=True)
+class _Flat:
+    """A function of labelled data, as one of plain rows with values shaped (rows, size)."""
+
+    function: Callable[[xr.Dataset], Any]
+    labels: Labels
+
+    def __call__(self, data: Values) -> Array:
+        count = len(next(iter(data.values())))
+        found = self.function(self.labels.dataset(data, {"draw": count}))
+        found = list(found.values()) if isinstance(found, Mapping) else found
+        parts = found if isinstance(found, list | tuple) else [found]
+        if not all("draw" in getattr(p, "dims", ["draw"]) and np.ndim(p) for p in parts):
+            raise InputError(
+                "The statistic must keep 'draw': reduce over the data's own dimensions."
+            )
+        arrays = [p.transpose("draw", ...) if isinstance(p, xr.DataArray) else p for p in parts]
+        return np.hstack([np.asarray(array, float).reshape(count, -1) for array in arrays])
+
+
+class RaoBlackwell(ModelRule):
+    """The mean of a rule's action given a sufficient statistic."""
+
+    def __init__(
+        self, simulator: Simulator, action: xr.DataArray, mean: Callable[[Values], Array]
+    ) -> None:
+        super().__init__(simulator, {dim: action[dim].values for dim in action.dims[1:]})
+        self._mean, self._shape = mean, action.shape[1:]
+
+    def choose(self, data: Values) -> tuple[Any, Any]:
+        means = self._mean(data)
+        return np.ones((1, len(means))), means.reshape(1, len(means), *self._shape)
+
+
+def rao_blackwell(
+    rule: AnyRule,
+    statistic: Callable[[xr.Dataset], Any],
+    *,
+    at: Mapping[str, Any] | None = None,
+    draws: int = 400_000,
+    model: Any = None,
+    random_seed: RandomSeed = None,
+    backend: str | None = None,
+) -> RaoBlackwell:
+    """Replace a rule by its mean given a sufficient statistic, which a convex loss never regrets.
+
+    The mean is an exact sum where the data are few and discrete. Otherwise it is a regression on
+    simulated data sets, and its error is checked.
+
+    Parameters
+    ----------
+    rule
+        A rule with numeric actions. It may be randomised.
+    statistic
+        A function of the observed data. It may return several arrays in a list, dict or Dataset.
+    at
+        As for `risk`: the parameter values over which the statistic must be sufficient and the
+        rule is learnt. The others are drawn from their priors. One value makes a parameter known.
+    draws
+        The number of simulated data sets for the regression.
+    model, random_seed, backend
+        As for `risk`.
+
+    Returns
+    -------
+    RaoBlackwell
+        A rule.
+
+    Raises
+    ------
+    InputError
+        If the statistic is not sufficient.
+    """
+    at = {} if at is None else at
+    simulator = Simulator(model, grid_names(at), backend)
+    grid = read_grid(at, simulator)
+    simulator.check_transforms(grid.values)
+    problem = Conditioning(
+        simulator,
+        Likelihood(simulator, backend),
+        grid,
+        Caller("rule", rule, simulator.labels),
+        _Flat(statistic, simulator.labels),
+        np.random.default_rng(resolve_seed(random_seed)),
+    )
+    pilot = problem.simulate(min(PILOT_ROWS, problem.step))
+    if not any(np.ptp(pilot[name], axis=0).any() for name in problem.likelihood.parameters):
+        raise InputError("at= leaves one distribution of the data. Give a range of values.")
+    data = problem.data(pilot)
+    problem.caller.vet(data)
+    action = problem.caller(data, problem.rng)[0][1]
+    if action.dtype.kind not in "fiub":
+        raise problem.caller.refusal(
+            "returns labels, which have no mean. Return 0 and 1 for a test"
+        )
+    mean, checks = by_summation(problem, pilot) or by_regression(problem, pilot, draws)
+    conditioned = RaoBlackwell(simulator, action, mean)
+    conditioned.checks = checks
+    return conditioned

@@ -1,0 +1,166 @@
+"""The most powerful test of one simple hypothesis against another."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pmdecide.display.content import Check
+from pmdecide.errors import InputError
+from pmdecide.model.likelihood import Likelihood
+from pmdecide.model.simulate import Simulator
+from pmdecide.model.variables import Values
+from pmdecide.numerics.batches import MEMORY_ELEMENTS
+from pmdecide.numerics.target import Array
+from pmdecide.results import RandomSeed, resolve_seed
+from pmdecide.rules import sample_space
+from pmdecide.rules.base import ModelRule
+from pmdecide.rules.rows import grid_names, read_grid
+
+TIE = 1e-9
+LINE_NODES = 500_000
+MIN_REJECTIONS = 100
+
+
+class NeymanPearson(ModelRule):
+    """Rejects where the likelihood ratio of alternative to null is above a threshold.
+
+    Attributes
+    ----------
+    log_threshold
+        The log of that threshold.
+    tie_probability
+        The probability of rejecting where the ratio equals it.
+    size_mcse
+        The Monte Carlo error of the size: zero unless the threshold was simulated.
+    """
+
+    def __init__(
+        self, simulator: Simulator, likelihood: Likelihood, states: Values, actions: Sequence[Any]
+    ) -> None:
+        super().__init__(simulator, {})
+        self._likelihood, self._states, self._actions = likelihood, states, np.asarray(actions)
+        self.log_threshold = self.tie_probability = self.size_mcse = 0.0
+
+    def log_ratio(self, data: Values) -> Array:
+        """Data that neither hypothesis can give are no evidence for the alternative."""
+        states = {name: value[:, None] for name, value in self._states.items()}
+        null, alternative = self._likelihood.table(states, data)
+        return alternative - np.where(np.isneginf(alternative), 0.0, null)
+
+    def calibrate(self, ratios: Array, null_probability: Array, size: float) -> None:
+        order = np.argsort(-ratios)
+        place = np.searchsorted(np.cumsum(null_probability[order]), size).clip(max=len(order) - 1)
+        self.log_threshold = float(ratios[order[place]])
+        above, tied = (null_probability[where].sum() for where in self._compare(ratios))
+        self.tie_probability = float(np.clip((size - above) / tied, 0, 1))
+
+    def _compare(self, ratios: Array) -> tuple[Any, Any]:
+        tied = np.isclose(ratios, self.log_threshold, rtol=TIE, atol=TIE)
+        return (ratios > self.log_threshold) & ~tied, tied
+
+    def choose(self, data: Values) -> tuple[Any, Any]:
+        above, tied = self._compare(self.log_ratio(data))
+        rejection = above + self.tie_probability * tied
+        return np.stack([1 - rejection, rejection]), np.repeat(self._actions[:, None], len(tied), 1)
+
+
+def neyman_pearson(
+    null: Mapping[str, Any],
+    alternative: Mapping[str, Any],
+    *,
+    size: float = 0.05,
+    actions: Sequence[Any] = ("accept", "reject"),
+    draws: int = 1_000_000,
+    model: Any = None,
+    random_seed: RandomSeed = None,
+    backend: str | None = None,
+) -> NeymanPearson:
+    """The most powerful test of a given size, randomised on ties so that the size is exact.
+
+    Parameters
+    ----------
+    null, alternative
+        One value of each parameter that the data depend on.
+    size
+        The probability of rejecting when the null is true.
+    actions
+        What the rule returns to accept the null, and to reject it.
+    draws
+        Where the data are neither few and discrete nor one number, the threshold comes from this
+        many data sets simulated under the null.
+    model, random_seed, backend
+        As for `risk`.
+
+    Returns
+    -------
+    NeymanPearson
+        A rule. `risk` sums over its randomisation exactly.
+    """
+    if not 0 < size < 1:
+        raise InputError(f"size must be between 0 and 1, not {size}.")
+    if len(actions) != 2:
+        raise InputError("actions must be a pair: what to return to accept, and to reject.")
+    if set(grid_names(null, "null")) != set(grid_names(alternative, "alternative")):
+        raise InputError(
+            f"null fixes {list(null)} and alternative {list(alternative)}: fix the same."
+        )
+    simulator = Simulator(model, list(null), backend)
+    hypotheses = [read_grid(values, simulator) for values in (null, alternative)]
+    if (loose := sample_space.unfixed(simulator)) or any(len(h) != 1 for h in hypotheses):
+        raise InputError(
+            "A Neyman-Pearson test compares two simple hypotheses. Give null and alternative "
+            f"exactly one value of each of {[*null, *loose]}."
+        )
+    states = {name: np.concatenate([h.values[name] for h in hypotheses]) for name in null}
+    likelihood = Likelihood(simulator, backend)
+    test = NeymanPearson(simulator, likelihood, states, actions)
+    if space := _listed(simulator, likelihood, states):
+        test.calibrate(test.log_ratio(space.data), space.probability[0], size)
+        how = "by summation" if space.edges is None else "by quadrature"
+    else:
+        ratios = _simulated(test, simulator, hypotheses[0].values, size, draws, random_seed)
+        test.calibrate(ratios, np.full(draws, 1 / draws), size)
+        test.size_mcse = float(np.sqrt(size * (1 - size) / draws))
+        how = f"± {test.size_mcse:.1g}, from {draws:,} simulated data sets"
+    test.checks = (Check("size", True, f"{size:g} {how}"),)
+    return test
+
+
+def _listed(
+    simulator: Simulator, likelihood: Likelihood, states: Values
+) -> sample_space.SampleSpace | None:
+    if sample_space.is_discrete(simulator):
+        return sample_space.finite_space(simulator, likelihood, states)
+    if not sample_space.is_line(simulator):
+        return None
+    space = sample_space.line_space(simulator, likelihood, states)
+    if space is None or space.edges is None:
+        return None
+    # The threshold falls inside a cell, so the size is only as exact as cells are light.
+    places = np.linspace(0, len(space.edges) - 1, LINE_NODES // len(space) * (len(space) // 2) + 1)
+    edges = np.interp(places, np.arange(len(space.edges)), space.edges)
+    return sample_space.on_cells(edges, likelihood, states, sample_space.layout_of(space.data))
+
+
+def _simulated(
+    test: NeymanPearson,
+    simulator: Simulator,
+    null: Values,
+    size: float,
+    draws: int,
+    seed: RandomSeed,
+) -> Array:
+    if min(size, 1 - size) * draws < MIN_REJECTIONS:
+        raise InputError(
+            f"draws={draws:,} is too few to set a size of {size:g}. Raise it to at least "
+            f"{MIN_REJECTIONS / min(size, 1 - size):,.0f}."
+        )
+    rng, step = (
+        np.random.default_rng(resolve_seed(seed)),
+        max(1, MEMORY_ELEMENTS // simulator.width),
+    )
+    counts = (min(step, draws - start) for start in range(0, draws, step))
+    return np.concatenate(
+        [test.log_ratio(simulator.draw(null, count, rng, simulator.observed)) for count in counts]
+    )

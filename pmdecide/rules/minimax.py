@@ -1,0 +1,286 @@
+"""Minimax over all rules, where the data are few and discrete, or one number."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pmdecide.display.content import Check, Estimate, Sentence
+from pmdecide.display.progress import progress
+from pmdecide.errors import ConvergenceError, InputError, LimitError, LossError, ModelError
+from pmdecide.model.likelihood import Likelihood
+from pmdecide.model.simulate import Simulator
+from pmdecide.model.variables import Values
+from pmdecide.numerics.least_favourable import Game, Solution, solve_by_programme, solve_smooth
+from pmdecide.numerics.outcomes import halved
+from pmdecide.numerics.target import Array
+from pmdecide.results import RandomSeed
+from pmdecide.rules import sample_space
+from pmdecide.rules.base import ModelRule
+from pmdecide.rules.best_actions import BestActions
+from pmdecide.rules.rows import Rows, grid_names, read_grid
+from pmdecide.rules.sample_space import MAX_CELLS, SampleSpace
+from pmdecide.rules.scoring import Scoring
+from pmdecide.rules.solution import Minimax
+from pmdecide.rules.table import RiskTable
+
+GOOD_GAP, WORST_GAP = 1e-3, 0.05
+SMOOTH_GAP = 1e-5
+
+
+class TableRule(ModelRule):
+    """Looks up each data set's outcome. A smooth rule on a line is interpolated between nodes."""
+
+    def __init__(
+        self, simulator: Simulator, problem: "Problem", solution: Solution, smooth: bool
+    ) -> None:
+        super().__init__(simulator, problem.best.coords)
+        self._space = replace(problem.space, probability=problem.space.probability[:0])
+        self._actions, self._chances = solution.actions, solution.chances
+        self._interpolate = smooth and problem.space.edges is not None
+
+    def choose(self, data: Values) -> tuple[Any, Any]:
+        if not self._interpolate:
+            outcomes = self._space.locate(data)
+            return self._chances[:, outcomes], self._actions[:, outcomes]
+        (nodes,), (x,) = (
+            [v.ravel() for v in values.values()] for values in (self._space.data, data)
+        )
+        actions = np.apply_along_axis(lambda column: np.interp(x, nodes, column), 1, self._actions)
+        return np.ones((1, len(x))), actions
+
+
+@dataclass(frozen=True)
+class Problem:
+    """States of nature, outcomes and a loss."""
+
+    states: Values
+    space: SampleSpace
+    best: BestActions
+    regret: bool
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        return {name: value[:, None] for name, value in self.states.items()}
+
+    @cached_property
+    def floor(self) -> Array:
+        """For regret, the least loss in each state."""
+        count = len(self.space.probability)
+        if not self.regret:
+            return np.zeros(count)
+        own = {name: value[None] for name, value in self.states.items()}
+        sure = np.ones((1, count))
+        return self.best.expected(own, sure, np.nan_to_num(self.best(own, sure)))
+
+    def respond(self, prior: Array) -> Any:
+        # A trace of every state gives an action for outcomes that the prior rules out.
+        weights = (prior[:, None] + 1e-200) * self.space.probability + 1e-300
+        return self.best(self.values, weights / weights.sum(axis=0))
+
+    def losses(self, actions: Any) -> Array:
+        losses = self.best.losses(self.values, actions) - self.floor[:, None]
+        losses = np.where(self.space.probability > 0, losses, 0.0)
+        if not np.isfinite(losses).all():
+            raise LossError(
+                "The loss is infinite or NaN for some action and grid point, so a worst risk is "
+                "undefined. Keep the grid and the actions away from where that happens."
+            )
+        return losses
+
+    @property
+    def game(self) -> Game:
+        return Game(self.space.probability, self.respond, self.losses)
+
+    def risks(self, chances: Array, actions: Any) -> Array:
+        pairs = zip(chances, actions, strict=True)
+        return sum(
+            (self.game.contributions(action) * chance).sum(axis=1) for chance, action in pairs
+        )
+
+
+def minimax(
+    loss: Any,
+    actions: Any = None,
+    *,
+    at: Mapping[str, Any],
+    regret: bool = False,
+    max_cells: int = MAX_CELLS,
+    model: Any = None,
+    random_seed: RandomSeed = None,
+    progressbar: bool = True,
+    backend: str | None = None,
+) -> Minimax:
+    """Among all rules, the one whose worst risk over a grid of parameter values is least.
+
+    The data must be discrete with few outcomes, or one real number, such as a sufficient statistic.
+
+    Parameters
+    ----------
+    loss, actions
+        As for `rules.bayes`.
+    at
+        As for `risk`. It must fix every parameter that the data and the loss depend on.
+    regret
+        Minimise the worst regret: the risk less the loss of the best action for the true value.
+    max_cells
+        A limit on the number of grid points times that of outcomes, or of grid points again.
+    model, progressbar, backend
+        As for `risk`.
+    random_seed
+        Has no effect: nothing here is left to chance.
+
+    Returns
+    -------
+    Minimax
+        The rule, the least favourable prior, and bounds that certify both.
+    """
+    simulator = Simulator(model, grid_names(at), backend)
+    grid = read_grid(at, simulator, max_cells)
+    if loose := sample_space.unfixed(simulator):
+        raise InputError(f"minimax uses no prior, so at= must give values of {loose} too.")
+    if len(grid) ** 2 > max_cells:
+        raise LimitError(
+            f"A grid of {len(grid):,} points needs {len(grid) ** 2:,} cells, past max_cells="
+            f"{max_cells:,}. Use a coarser grid, or raise max_cells."
+        )
+    likelihood, states = Likelihood(simulator, backend), _states(simulator, grid.values, len(grid))
+    scoring = Scoring(loss, actions, simulator.labels, {n: v[None, :1] for n, v in states.items()})
+    space = _sample_space(simulator, likelihood, grid.values, max_cells)
+    problem = Problem(states, space, BestActions(scoring), regret)
+    with progress("Minimax", progressbar) as advance:
+        solution, smooth = _solve(problem, lambda done: advance("closing the bounds", done))
+    rule = TableRule(simulator, problem, solution, smooth)
+    method = f"Summed exactly over {len(space):,} outcomes."
+    if space.edges is not None:
+        solution = _on_finer_nodes(problem, solution, rule, likelihood)
+        method = f"Solved on {len(space):,} quadrature nodes; the bounds use twice as many."
+    value, count = float(solution.risks.max()), len(grid)
+    return Minimax(
+        value=value,
+        mcse=0.0,
+        lower_bound=min(solution.lower, value),
+        upper_bound=value,
+        rule=rule,
+        prior=grid.label(solution.prior),
+        risk=grid.label(solution.risks),
+        weights=None,
+        regret=regret,
+        table=RiskTable(
+            ("minimax rule",), grid, solution.risks[None], np.zeros((count, 1, 1)), method
+        ),
+        would_change=[_between_points(simulator, likelihood, grid, problem, rule)],
+        checks=(_certificate(solution),),
+    )
+
+
+def _states(simulator: Simulator, fixed: Values, count: int) -> dict[str, Any]:
+    settled = [name for name in simulator.parameters if not simulator.sources([name])]
+    drawn = simulator.draw(fixed, count, np.random.default_rng(0), settled)
+    return {name: np.broadcast_to(v, (count, *v.shape[1:])) for name, v in drawn.items()}
+
+
+def _sample_space(
+    simulator: Simulator, likelihood: Likelihood, states: Values, max_cells: int
+) -> SampleSpace:
+    names = list(simulator.observed)
+    if sample_space.is_discrete(simulator):
+        if space := sample_space.finite_space(simulator, likelihood, states, max_cells):
+            return space
+        raise LimitError(
+            f"{names} have too many outcomes for max_cells={max_cells:,} on this grid. Observe a "
+            "sufficient statistic, such as a Binomial total, use a coarser grid, or raise max_cells."
+        )
+    if not sample_space.is_line(simulator):
+        raise ModelError(
+            f"minimax needs discrete data or one real number, and {names} are neither. Observe a "
+            "sufficient statistic, such as the mean, or mix given rules with risk(...).minimax()."
+        )
+    if space := sample_space.line_space(simulator, likelihood, states, max_cells):
+        return space
+    raise ModelError(
+        f"The density of {names[0]!r} does not integrate to 1 within max_cells={max_cells:,}: it "
+        "has an atom, or the grid is very wide. Narrow the grid, or use risk(...).minimax()."
+    )
+
+
+def _solve(problem: Problem, advance: Any) -> tuple[Solution, bool]:
+    """The solution, and whether its action varies smoothly with the data."""
+    bounds, options = problem.best.bounds, problem.best.options
+    if bounds is not None:
+        solution = solve_smooth(problem.game, *bounds)
+        if solution is not None and solution.gap <= SMOOTH_GAP:
+            return solution, True
+    few = options is not None and len(options) <= 4
+    starts = (
+        [np.repeat(options[[i]], len(problem.space)) for i in range(len(options))] if few else []
+    )
+    solution = solve_by_programme(problem.game, starts, advance)
+    if bounds is not None:
+        # Under a convex loss the mean of a random action is no worse, and needs no coin.
+        mean = np.einsum("co,co...->o...", solution.chances, solution.actions)
+        risks = problem.game.risks(mean)
+        if risks.max() <= solution.risks.max() + 1e-12 * solution.scale:
+            solution = replace(
+                solution, actions=mean[None], chances=np.ones((1, len(mean))), risks=risks
+            )
+    return solution, False
+
+
+def _on_finer_nodes(
+    problem: Problem, solution: Solution, rule: TableRule, likelihood: Likelihood
+) -> Solution:
+    """Judge the rule and the prior on nodes that neither was fitted to."""
+    space = problem.space
+    assert space.edges is not None
+    layout = sample_space.layout_of(space.data)
+    finer = sample_space.on_cells(halved(space.edges), likelihood, problem.states, layout)
+    problem = replace(problem, space=finer or space)
+    lower = solution.prior @ problem.game.risks(problem.respond(solution.prior))
+    return replace(
+        solution, risks=problem.risks(*rule.choose(problem.space.data)), lower=float(lower)
+    )
+
+
+def _certificate(solution: Solution) -> Check:
+    if not solution.gap <= WORST_GAP:
+        raise ConvergenceError(
+            f"The minimax bounds did not close: {solution.lower:.6g} to {solution.risks.max():.6g}. "
+            "Use a coarser grid, or a list of actions."
+        )
+    gap = max(solution.gap, 0.0)
+    return Check("bounds", gap <= GOOD_GAP, f"they differ by {gap:.1g} of the risk")
+
+
+def _between_points(
+    simulator: Simulator, likelihood: Likelihood, grid: Rows, problem: Problem, rule: TableRule
+) -> Sentence:
+    """The bounds hold on the grid, so say how the rule does halfway between its points."""
+    varying = [name for name, value in grid.values.items() if np.ptp(value, axis=0).any()]
+    off_grid = "Parameter values off the grid, which the bounds do not cover"
+    if (
+        len(varying) != 1
+        or len(grid) < 5
+        or grid.values[varying[0]][0].shape
+        or grid.values[varying[0]].dtype.kind != "f"
+    ):
+        return f"{off_grid}."
+    ordered = grid.take(np.argsort(grid.values[varying[0]]))
+    halfway = {
+        name: (v[:-1] + v[1:]) / 2 if name in varying else v[1:] for name, v in ordered.items()
+    }
+    table = likelihood.table({name: v[:, None] for name, v in halfway.items()}, problem.space.data)
+    weights = 1.0 if problem.space.edges is None else np.repeat(np.diff(problem.space.edges) / 2, 2)
+    probability = np.exp(table) * weights
+    if not abs(probability.sum(axis=1) - 1).max() < 1e-4:
+        return f"{off_grid}."
+    space = replace(problem.space, probability=probability)
+    between = replace(problem, states=_states(simulator, halfway, len(grid) - 1), space=space)
+    worst = between.risks(*rule.choose(space.data)).max()
+    return [
+        f"{off_grid}. Halfway between its points, the worst is ",
+        Estimate(float(worst), in_units=True),
+        ".",
+    ]

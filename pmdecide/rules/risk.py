@@ -1,0 +1,180 @@
+"""The risk of decision rules over a grid of parameter values."""
+
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmdecide.display.charts import Chart
+from pmdecide.display.content import Content, Estimate, Sentence, Table
+from pmdecide.display.progress import progress
+from pmdecide.errors import InputError
+from pmdecide.model.simulate import Simulator
+from pmdecide.results import RandomSeed, Result, resolve_seed
+from pmdecide.rules.averaging import check_work
+from pmdecide.rules.base import AnyRule
+from pmdecide.rules.comparison import Comparison, check_draws, named_rules
+from pmdecide.rules.dominance import Dominance, find_dominance
+from pmdecide.rules.mixture import minimax_mixture
+from pmdecide.rules.rows import MAX_POINTS, grid_names, read_grid
+from pmdecide.rules.solution import Minimax
+from pmdecide.rules.table import RiskTable, listed
+
+METHODS = ("auto", "exact", "simulate")
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Risk(Result):
+    """The expected loss of each rule over all the data that each parameter value could give.
+
+    Attributes
+    ----------
+    value, mcse
+        The risk and its Monte Carlo error, along `rule` and the grid's dimensions. An exact sum
+        has an error of zero.
+    rules
+        The rules, by name.
+    """
+
+    value: xr.DataArray
+    mcse: xr.DataArray
+    rules: Mapping[Any, AnyRule]
+    table: RiskTable
+
+    def difference(self, rule: Any, baseline: Any) -> xr.Dataset:
+        """The `value` of one rule's risk less another's, and its `mcse` from the paired data."""
+        return self.table.difference(rule, baseline)
+
+    def dominance(self) -> Dominance:
+        """Which rules are dominated, by which rule or mixture; and the priors of the others."""
+        return find_dominance(self.table, self.checks, self.random_seed)
+
+    def minimax(self, *, regret: bool = False) -> Minimax:
+        """The mixture of these rules whose worst risk on the grid is least.
+
+        With `regret`, each risk is first reduced by that of the best rule at its point.
+        """
+        return minimax_mixture(self.table, self.rules, regret, self.checks, self.random_seed)
+
+    def content(self) -> Content:
+        table, single = self.table, len(self.table.grid) == 1
+        worst = table.worst()
+        rows = []
+        for index in np.argsort([estimate.value for estimate in worst], kind="stable"):
+            risks, errors = table.value[index], table.mcse[index]
+            least = Estimate(risks.min(), errors[risks.argmin()], in_units=True)
+            more = [table.grid.describe(int(risks.argmax())), least]
+            rows.append([str(table.names[index]), worst[index], *([] if single else more)])
+        columns = ["Rule", "Risk"] if single else ["Rule", "Worst risk", "Worst at", "Least risk"]
+        return Content(
+            title="Risk",
+            conclusion=self._conclusion(worst),
+            tables=[Table(columns, rows)],
+            assumptions=[table.method],
+            checks=self.checks,
+            would_change=[
+                "Parameter values off the grid. dominance() and minimax() compare whole curves."
+            ][: not single],
+        )
+
+    def _conclusion(self, worst: list[Estimate]) -> Sentence:
+        table, count = self.table, len(self.table.grid)
+        leaders = table.leaders()
+        least = min(worst, key=lambda estimate: estimate.value)
+        what = "risk" if count == 1 else "worst risk"
+        where = (
+            f"Over {count:,} grid points"
+            if count > 1
+            else f"At {table.grid.describe(0) or 'the prior'}"
+        )
+        if len(table.names) == 1:
+            return [f"{where}, the {what} of {listed(leaders)} is ", least, "."]
+        verb = "has" if len(leaders) == 1 else "tie for"
+        return [f"{where}, {listed(leaders)} {verb} the least {what}: ", least, "."]
+
+    def chart(self) -> Chart:
+        return self.table.chart("Risk")
+
+    def summary(self) -> pd.DataFrame:
+        return self.datasets()["risk"].to_dataframe(self.value.dims)
+
+    def datasets(self) -> dict[str, xr.Dataset]:
+        return {"risk": xr.Dataset({"value": self.value, "mcse": self.mcse})}
+
+
+def risk(
+    rules: Mapping[Any, AnyRule] | AnyRule,
+    loss: Any,
+    *,
+    at: Mapping[str, Any],
+    actions: Any = None,
+    draws: int = 10_000,
+    method: Literal["auto", "exact", "simulate"] = "auto",
+    executor: Executor | None = None,
+    max_points: int = MAX_POINTS,
+    max_values: float = 1e10,
+    model: Any = None,
+    random_seed: RandomSeed = None,
+    progressbar: bool = True,
+    backend: str | None = None,
+) -> Risk:
+    """The expected loss of each rule, over the data that the model gives at each parameter value.
+
+    Parameters
+    ----------
+    rules
+        Functions by name. Each takes a Dataset of the observed variables, with many data sets
+        along `draw`, and returns an action for each. A randomised rule takes `rng` as well.
+    loss
+        As for `decide`. A ready-made loss is summed over the elements of a vector.
+    at
+        Values of parameters, Deterministics or `pm.Data`, by name. Lists are crossed; DataArrays
+        that share a dimension are paired. Other variables are drawn from their priors.
+    actions
+        An action set that every rule must keep to.
+    draws
+        The number of data sets to simulate at each point.
+    method
+        "auto" sums exactly over few, discrete outcomes, and otherwise simulates.
+    executor
+        A `concurrent.futures.Executor` for the simulation. It does not change the result.
+    max_points, max_values
+        Limits on the size of the grid, and on the number of values simulated.
+    model
+        A PyMC or Bambi model; by default the context model. Its data give only their shape.
+    random_seed, progressbar
+        As in PyMC.
+    backend
+        None evaluates the model in NumPy, with no compiler; or "numba", "c" or "jax".
+
+    Returns
+    -------
+    Risk
+    """
+    rules, draws, seed = named_rules(rules), check_draws(draws), resolve_seed(random_seed)
+    if method not in METHODS:
+        raise InputError(f"method={method!r} is unknown. Use one of {METHODS}.")
+    simulator = Simulator(model, grid_names(at), backend)
+    grid = read_grid(at, simulator, max_points)
+    check_work(len(grid), draws, simulator.width, len(rules), max_values)
+    comparison = Comparison.of(rules, loss, actions, simulator, grid)
+    table = "simulation was asked for" if method == "simulate" else comparison.exact(backend)
+    checks, used_seed = comparison.checks, None
+    if isinstance(table, str):
+        if method == "exact":
+            raise InputError(f"The risk cannot be summed exactly: {table}. Use method='auto'.")
+        with progress("Risk", progressbar) as advance:
+            table, tails = comparison.simulated(draws, seed, executor, advance)
+        checks, used_seed = (*checks, *tails), seed
+    return Risk(
+        value=table.label(table.value),
+        mcse=table.label(table.mcse),
+        rules=rules,
+        table=table,
+        checks=checks,
+        random_seed=used_seed,
+    )

@@ -1,0 +1,105 @@
+"""James-Stein rules."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+
+from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.errors import InputError
+
+FORMS = ("positive_part", "plain", "maximum_likelihood")
+
+
+def james_stein(
+    estimate: str | Callable[[xr.Dataset], xr.DataArray] | None = None,
+    *,
+    sigma: Any = 1.0,
+    towards: Any = 0.0,
+    form: Literal["positive_part", "plain", "maximum_likelihood"] = "positive_part",
+    dim: str | None = None,
+) -> Callable[[xr.Dataset], xr.DataArray]:
+    """A rule that shrinks p normal estimates towards a point, or towards their mean.
+
+    With S the sum of squared standardised distances from the centre, each distance is multiplied
+    by 1 - c / S.
+
+    Parameters
+    ----------
+    estimate
+        The observed variable to shrink, or a function of the data that gives the estimates, such
+        as group means. By default, the only observed variable.
+    sigma
+        The known standard error of each estimate: a number, or one for each. With unequal errors
+        the rule is sure to dominate only for squared loss weighted by 1 / sigma².
+    towards
+        A number, one for each estimate, or "mean" for their precision-weighted mean.
+    form
+        "plain" has c = p - 2, or p - 3 towards the mean. "positive_part" also stops the multiplier
+        at zero. "maximum_likelihood" is the empirical Bayes rule, with c = p and the same stop; it
+        need not dominate the estimates.
+    dim
+        The dimension to shrink along. By default, all but `chain` and `draw`.
+
+    Returns
+    -------
+    rule
+        A function from observed data to the shrunk estimates.
+    """
+    if form not in FORMS:
+        raise InputError(f"form={form!r} is unknown. Use one of {FORMS}.")
+    to_mean = isinstance(towards, str)
+    if to_mean and towards != "mean":
+        raise InputError(f"towards must be a point or 'mean', not {towards!r}.")
+    if not (np.isfinite(np.asarray(sigma)) & (np.asarray(sigma) > 0)).all():
+        raise InputError("sigma must be positive and finite.")
+
+    def rule(data: xr.Dataset) -> xr.DataArray:
+        x = _estimates(data, estimate)
+        dims = [dim] if dim else [d for d in x.dims if d not in SAMPLE_DIMS]
+        count = int(np.prod([x.sizes[d] for d in dims]))
+        constant = count if form == "maximum_likelihood" else count - 2 - to_mean
+        if constant <= 0:
+            raise InputError(
+                f"James-Stein needs at least {3 + to_mean} estimates along {dims}, and there are "
+                f"{count}. With fewer, no such rule improves on the estimates themselves."
+            )
+        precision = _like(sigma, "sigma", x, dims) ** -2.0
+        if to_mean:
+            centre = x.dot(precision, dim=dims) / precision.sum(dims)
+        else:
+            centre = _like(towards, "towards", x, dims)
+        distance = x - centre
+        total = (distance**2).dot(precision, dim=dims)
+        kept = 1 - constant / total.where(total > 0, np.inf)
+        return distance * (kept if form == "plain" else kept.clip(0)) + centre
+
+    return rule
+
+
+def _estimates(data: xr.Dataset, estimate: Any) -> xr.DataArray:
+    if callable(estimate):
+        return estimate(data)
+    names = list(data.data_vars)
+    if estimate in names or (estimate is None and len(names) == 1):
+        return data[estimate or names[0]]
+    raise InputError(f"Tell james_stein which observed variable to shrink: one of {names}.")
+
+
+def _like(value: Any, name: str, x: xr.DataArray, dims: list[Any]) -> xr.DataArray:
+    """One value for each estimate, matched by label where there are labels."""
+    one = x.isel({d: 0 for d in x.dims if d not in dims}, drop=True)
+    if hasattr(value, "to_xarray") and one.ndim == 1:
+        value = xr.DataArray(value.to_numpy(), {dims[0]: list(value.index)})
+    try:
+        if isinstance(value, xr.DataArray):
+            value = (
+                value.sel({d: one[d] for d in value.indexes}).variable.set_dims(one.sizes).values
+            )
+        return one.copy(data=np.broadcast_to(np.asarray(value, float), one.shape))
+    except (KeyError, ValueError) as error:
+        raise InputError(
+            f"{name} must be a number, or have the estimates' dimensions {dict(one.sizes)} and "
+            "their labels."
+        ) from error
