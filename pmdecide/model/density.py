@@ -1,6 +1,6 @@
 """A model's log density and its gradient, in the sampler's coordinates, for batches of points."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -31,15 +31,24 @@ class Density:
     without
         Names of terms to leave out. A free variable loses its prior and Jacobian and stays a
         coordinate.
+    terms
+        Tensors to add up in place of the model's own terms.
     """
 
     def __init__(
-        self, space: Space, *, without: Collection[str] = (), backend: str | None = None
+        self,
+        space: Space,
+        *,
+        without: Collection[str] = (),
+        terms: Sequence[Any] | None = None,
+        backend: str | None = None,
     ) -> None:
         check_backend(backend)
         self.space, self._backend = space, backend
-        terms = [term.sum() for name, term in log_terms(space).items() if name not in without]
-        (self._total,) = rewritten([pt.add(pt.zeros((), "float64"), *terms)], BEFORE_GRADIENT)
+        if terms is None:
+            terms = [term for name, term in log_terms(space).items() if name not in without]
+        total = pt.add(pt.zeros((), "float64"), *(term.sum() for term in terms))
+        (self._total,) = rewritten([total], BEFORE_GRADIENT)
 
     @property
     def blocks(self) -> Indices:
