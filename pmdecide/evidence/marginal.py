@@ -1,0 +1,212 @@
+"""The marginal likelihood of a model, from the draws that its user already has."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import combinations
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmdecide.display.charts import Curve, Curves, Mark
+from pmdecide.display.content import Content, Estimate, Sentence, Table
+from pmdecide.display.progress import progress
+from pmdecide.errors import InputError
+from pmdecide.evidence.estimate import log_evidence
+from pmdecide.evidence.points import doubt_about, posterior_points
+from pmdecide.model.audited import audit
+from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
+from pmdecide.model.snapshot import Fingerprint
+from pmdecide.numerics.integral import MAX_EVALUATIONS
+from pmdecide.numerics.target import Array
+from pmdecide.results import RandomSeed, Result, resolve_seed
+
+_BINS = 40
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class MarginalLikelihood(Result):
+    """The probability of the data under a model, on the log scale.
+
+    Attributes
+    ----------
+    log_marginal_likelihood, mcse
+        The estimate and its Monte Carlo standard error.
+    target_mcse
+        The error that was asked for. `mcse` is larger only if the limit on work was reached.
+    log_prior_mass
+        The log of what PyMC's own prior density integrates to. It has been divided out.
+    overlap
+        How much of the proposal and the posterior coincide, from 0 to 1.
+    evaluations
+        How many times the density was evaluated.
+    method
+        The estimator and its proposal, in words.
+    assumptions
+        What was corrected in the model's density, and what was taken on trust.
+    posterior_log_ratio, proposal_log_ratio
+        The log ratio of posterior to proposal density, at the draws of each.
+    idata
+        The draws that were passed in.
+    observed
+        A fingerprint of the data, by which models of different data are told apart.
+    """
+
+    log_marginal_likelihood: float
+    mcse: float
+    target_mcse: float
+    log_prior_mass: float
+    overlap: float
+    evaluations: int
+    method: str
+    assumptions: tuple[str, ...]
+    posterior_log_ratio: Array
+    proposal_log_ratio: Array
+    idata: Any
+    observed: Fingerprint
+
+    def content(self) -> Content:
+        estimate = Estimate(self.log_marginal_likelihood, self.mcse)
+        rows: list[list[Any]] = [["Method", self.method], ["Density evaluations", self.evaluations]]
+        if abs(self.log_prior_mass) > 1e-9:
+            rows.append(["Log prior mass, divided out", round(self.log_prior_mass, 3)])
+        would_change: list[Sentence] = [
+            "The width of the priors, even where it hardly moves the posterior. Compare only with "
+            "models of the same data."
+        ]
+        if self.mcse > self.target_mcse:
+            would_change.append("More draws, or a higher max_evaluations, would narrow the error.")
+        return Content(
+            title="Marginal likelihood",
+            conclusion=["The log marginal likelihood is ", estimate, "."],
+            tables=[Table(["", "Value"], rows)],
+            assumptions=self.assumptions,
+            checks=self.checks,
+            would_change=would_change,
+        )
+
+    def chart(self) -> Curves:
+        samples = {"Posterior": self.posterior_log_ratio, "Proposal": self.proposal_log_ratio}
+        pooled = np.concatenate([*samples.values(), [-1e-3, 1e-3]])
+        low, high = np.quantile(pooled[np.isfinite(pooled)], [0.005, 0.995])
+        edges = np.linspace(min(low, -1e-3), max(high, 1e-3), _BINS + 1)
+        curves = []
+        for name, sample in samples.items():
+            height = np.histogram(sample, edges)[0] / (len(sample) * (edges[1] - edges[0]))
+            steps = np.repeat(edges, 2)[1:-1], np.repeat(height, 2)
+            curves.append(Curve(f"{name} draws", *steps, style="filled"))
+        return Curves(
+            curves,
+            x_label="log(posterior density / proposal density)",
+            y_label="Density",
+            title=f"Proposal and posterior overlap by {self.overlap:.0%}",
+            x_marks=[Mark("Equal density", 0.0)],
+        )
+
+    def summary(self) -> pd.DataFrame:
+        names = ["log_marginal_likelihood", "mcse", "log_prior_mass", "overlap", "evaluations"]
+        return pd.DataFrame([{name: getattr(self, name) for name in names}])
+
+    def datasets(self) -> dict[str, xr.Dataset]:
+        numbers = {name: column.iloc[0] for name, column in self.summary().items()}
+        return {"marginal_likelihood": xr.Dataset(numbers)}
+
+
+def marginal_likelihood(
+    idata: Any,
+    *,
+    target_mcse: float = 0.01,
+    potentials: Mapping[str, str] | None = None,
+    model: Any = None,
+    max_evaluations: int = MAX_EVALUATIONS,
+    max_discrete_terms: int = MAX_DISCRETE_TERMS,
+    random_seed: RandomSeed = None,
+    progressbar: bool = True,
+    backend: str | None = None,
+) -> MarginalLikelihood:
+    """Estimate the log marginal likelihood of a model by bridge sampling.
+
+    Parameters
+    ----------
+    idata
+        Posterior draws of the model: the result of `pm.sample`, or a Dataset of its draws.
+    target_mcse
+        The Monte Carlo standard error to work towards, on the log scale.
+    potentials
+        For each `pm.Potential`, whether it is part of the ``"likelihood"`` or of the ``"prior"``.
+    model
+        A PyMC or Bambi model. By default, the one whose ``with`` block the call is in.
+    max_evaluations
+        The most evaluations of the density to spend. At this limit the error may exceed its target.
+    max_discrete_terms
+        The most terms that summing out discrete variables may take at one point.
+    random_seed
+        The same seed gives the same result.
+    progressbar
+        Whether to show progress during long work.
+    backend
+        ``"numba"``, ``"c"`` or ``"jax"`` to compile the density. By default NumPy evaluates it.
+
+    Returns
+    -------
+    MarginalLikelihood
+
+    Raises
+    ------
+    ModelError
+        If the model has no marginal likelihood, as with an improper prior.
+    DrawsError
+        If the draws are not posterior draws of the model as it now stands.
+    ConvergenceError
+        If no estimate passes its checks.
+    """
+    for name, limit in [("target_mcse", target_mcse), ("max_evaluations", max_evaluations)]:
+        if not isinstance(limit, Real) or not 0 < limit < np.inf:
+            raise InputError(f"{name} is {limit!r}. Pass a finite number above 0.")
+    seed = resolve_seed(random_seed)
+    with progress("Marginal likelihood", progressbar) as advance:
+        advance("checking the model and its draws", 0.0)
+        audited = audit(
+            model, potentials=potentials, backend=backend, max_discrete_terms=max_discrete_terms
+        )
+        evidence = log_evidence(
+            audited,
+            posterior_points(audited, idata),
+            np.random.default_rng(seed),
+            target_mcse=target_mcse,
+            max_evaluations=int(max_evaluations),
+            advance=advance,
+            doubt=doubt_about(idata),
+        )
+    integral = evidence.integral
+    estimator = "annealed bridge sampling" if integral.annealed else "bridge sampling"
+    return MarginalLikelihood(
+        log_marginal_likelihood=evidence.log_value,
+        mcse=evidence.mcse,
+        target_mcse=target_mcse,
+        log_prior_mass=audited.log_exact_mass + evidence.mass.log_value,
+        overlap=integral.overlap,
+        evaluations=integral.evaluations,
+        method=f"{estimator}, {integral.family} proposal" if audited.layout.size else "exact sum",
+        assumptions=evidence.notes,
+        posterior_log_ratio=integral.posterior_log_ratio - integral.log_value,
+        proposal_log_ratio=integral.proposal_log_ratio - integral.log_value,
+        idata=idata,
+        observed=audited.observed,
+        checks=evidence.checks,
+        random_seed=seed,
+    )
+
+
+def check_same_data(results: Mapping[Any, MarginalLikelihood]) -> None:
+    """Refuse to compare marginal likelihoods of different observations."""
+    for (first, one), (second, other) in combinations(results.items(), 2):
+        if one.observed.differs_from(other.observed):
+            raise InputError(
+                f"{first!r} and {second!r} were fitted to different observed data "
+                f"({one.observed.count} and {other.observed.count} values), so their marginal "
+                "likelihoods can't be compared. Give both the same observations on the same scale: "
+                "model y with a LogNormal, for example, and not log(y) with a Normal."
+            )

@@ -1,0 +1,89 @@
+"""From the user's draws to points of an audited model."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pmdecide.draws import SAMPLE_DIMS, group, in_sampling_order, posterior
+from pmdecide.errors import DrawsError
+from pmdecide.evidence.belonging import check_belongs, check_sampled
+from pmdecide.evidence.labels import by_label
+from pmdecide.model import bambi
+from pmdecide.model.audited import Audited
+from pmdecide.model.variables import Labels
+from pmdecide.numerics.target import Array
+
+
+def posterior_points(audited: Audited, idata: Any, *, check: bool = True) -> Array:
+    """Points shaped (chain, draw, size). `check` refuses draws of any other distribution."""
+    draws = posterior(idata)
+    if check:
+        check_sampled(audited, idata, draws)
+    values = _values(audited, draws)
+    chains, length = (draws.sizes[dim] for dim in SAMPLE_DIMS)
+    if not audited.layout.size:
+        return np.empty((chains, length, 0))
+    points = _with_stored(audited, audited.unconstrain(values), idata, draws)
+    if (lost := ~np.isfinite(points)).any():
+        name = audited.layout.name_of(lost.any(axis=0).argmax())
+        raise DrawsError(
+            f"{lost.any(axis=1).sum()} draws of {name!r} are outside its support or were rounded "
+            "to its edge. If they are from this model, keep them in double precision and sample "
+            "with idata_kwargs={'include_transformed': True}, or give it a prior with less weight "
+            "at the edge."
+        )
+    points = points.reshape(chains, length, -1)
+    if check:
+        check_belongs(audited, idata, draws, values, points)
+    return points
+
+
+def _values(audited: Audited, draws: xr.Dataset) -> dict[str, Any]:
+    examples = dict(audited.space.constrained_start)
+    missing = [name for name in examples if name not in draws and name not in audited.discrete]
+    offsets = [n for n in missing if audited.bambi and bambi.effect_of(n, audited.model) in draws]
+    if lacking := [name for name in missing if name not in offsets]:
+        raise DrawsError(
+            f"The draws lack the free variable {', '.join(map(repr, lacking))}. Pass draws of this "
+            "model, sampled without var_names= or with every free variable in it."
+        )
+    effects = {bambi.effect_of(name, audited.model) or "": examples[name] for name in offsets}
+    examples = {name: x for name, x in (examples | effects).items() if name in draws}
+    labels = Labels.of(audited.model, examples)
+    values = {name: by_label(draws[name], labels.dims[name], labels) for name in examples}
+    for name, value in values.items():
+        if not np.isfinite(value).all():
+            raise DrawsError(f"The draws of {name!r} hold NaN or infinity. Drop unfinished chains.")
+    values = {name: value.astype(float) for name, value in values.items()}
+    if audited.bambi:
+        values = bambi.centred(audited.bambi, values)
+    return bambi.with_offsets(audited.space, values, offsets) if offsets else values
+
+
+def _with_stored(audited: Audited, points: Array, idata: Any, draws: xr.Dataset) -> Array:
+    """Take the sampler's own coordinates, where it kept them and they give the same values."""
+    extra = group(idata, "unconstrained_posterior")
+    stored = draws if extra is None else in_sampling_order(extra)
+    for name, part in audited.layout.slices.items():
+        value_name = audited.value_name(name)
+        if value_name == name or value_name not in stored or name in audited.findings.circular:
+            continue
+        array = stored[value_name].reindex({d: draws[d] for d in SAMPLE_DIMS if d in draws.indexes})
+        if array.size == points[:, part].size:
+            own = array.to_numpy().reshape(len(points), -1)
+            # Rounding loses digits towards the edge of the support, and nowhere else.
+            near = np.isclose(own, points[:, part], rtol=0.1, atol=1e-2) | ~np.isfinite(
+                points[:, part]
+            )
+            if near.all():
+                points[:, part] = own
+    return points
+
+
+def doubt_about(idata: Any) -> str:
+    """Why the sampler itself distrusts its draws, or "" if it does not."""
+    stats = group(idata, "sample_stats")
+    if stats is None or "diverging" not in stats or not (count := int(stats["diverging"].sum())):
+        return ""
+    return f"the sampler had {count} divergence{'s' * (count > 1)}"

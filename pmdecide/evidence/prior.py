@@ -1,0 +1,155 @@
+"""The prior that the sampler saw: its mass, and draws from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from pmdecide.errors import ConvergenceError, ModelError
+from pmdecide.model.audited import Audited
+from pmdecide.numerics.batches import MEMORY_ELEMENTS
+from pmdecide.numerics.integral import log_integral
+from pmdecide.numerics.pinned import Pinned
+from pmdecide.numerics.sampler import CHAINS_RETURNED, sample
+from pmdecide.numerics.target import Array
+
+PILOT_DRAWS = 4000
+MAX_DRAWS = 4_000_000
+# Weighted draws that are worth less than this share of their number give way to MCMC.
+LEAST_EFFICIENCY = 0.01
+# An estimate of exactly 1 only says that any missing mass is rarer than this.
+LEAST_DRAWS = 20_000
+
+
+@dataclass(frozen=True)
+class Mass:
+    """The log of the part of the prior's mass that has no closed form, with its error."""
+
+    log_value: float = 0.0
+    mcse: float = 0.0
+
+
+def log_prior_mass(
+    audited: Audited, rng: np.random.Generator, target_mcse: float = 0.005, at: Array | None = None
+) -> Mass:
+    """What to subtract from a log integral of `audited.target`.
+
+    `at` is a point that gives the values of the pinned coordinates.
+    """
+    names = audited.findings.weighted
+    if not names:
+        return Mass()
+    point = audited.start[0] if at is None else at
+    efficiency = _efficiency(audited, names, point, rng)
+    if efficiency >= LEAST_EFFICIENCY:
+        wanted = (1 / efficiency - 1) / (0.8 * target_mcse) ** 2
+        count = int(np.clip(wanted, LEAST_DRAWS, MAX_DRAWS))
+        batches = [_forward(audited, names, point, n, rng)[1] for n in _batches(audited, count)]
+        log_weights = np.concatenate(batches)
+        error = np.std(count * softmax(log_weights)) / np.sqrt(count)
+        return Mass(float(logsumexp(log_weights) - np.log(count)), float(error))
+    target, draws = _sampled(audited, names, point, 4000, rng)
+    try:
+        integral = log_integral(target, draws, rng, target_mcse=target_mcse)
+    except ConvergenceError as error:
+        raise _unreachable(names, error) from None
+    return Mass(integral.log_value, integral.mcse)
+
+
+def prior_points(
+    audited: Audited, rng: np.random.Generator, draws: int = 4000, at: Array | None = None
+) -> Array:
+    """Draws shaped (chain, draw, size), with transforms and prior Potentials in force.
+
+    Pinned coordinates, and variables with an improper prior, are held at `at`.
+    """
+    findings = audited.findings
+    if findings.improper and at is None:
+        raise ModelError(
+            f"The prior of {findings.improper[0]!r} is improper, so it has no draws and gives no "
+            "prior probabilities. Give it a proper prior."
+        )
+    point = audited.start[0] if at is None else at
+    count = CHAINS_RETURNED * -(-draws // CHAINS_RETURNED)
+    held = {*audited.pinned, *findings.improper}
+    names = [rv.name for rv in audited.model.free_RVs if rv.name not in held]
+    awkward = [n for n in names if n in findings.cut or not audited.ancestral.can_draw(n)]
+    above = findings.above([*findings.weighted, *awkward])
+    first = [name for name in names if name in above]
+    points = _weighted_points(audited, first, point, count, rng)
+    rest = [name for name in names if name not in above]
+    points = audited.from_space(audited.ancestral.draw(rest, points, count, rng)[0])
+    return points.reshape(CHAINS_RETURNED, count // CHAINS_RETURNED, audited.layout.size)
+
+
+def _weighted_points(
+    audited: Audited, names: Sequence[str], point: Array, count: int, rng: np.random.Generator
+) -> Array:
+    """Points of the whole space, by rejection where that is quick and by MCMC otherwise."""
+    if not names:
+        return audited.in_space(point[None])
+    if _efficiency(audited, names, point, rng) >= LEAST_EFFICIENCY:
+        kept, margins, ceiling = np.empty((0, audited.space.layout.size)), np.empty(0), -np.inf
+        for size in _batches(audited, max(MAX_DRAWS, 200 * count)):
+            points, log_weights = _forward(audited, names, point, size, rng)
+            # A higher weight raises the ceiling, and the draws so far face the new one too.
+            ceiling = max(ceiling, log_weights.max())
+            margins = np.concatenate([margins, log_weights + rng.exponential(size=size)])
+            kept, margins = (
+                np.concatenate([kept, points])[margins > ceiling],
+                margins[margins > ceiling],
+            )
+            if len(kept) >= count:
+                return kept[:count]
+    target, draws = _sampled(audited, names, point, count, rng)
+    return audited.in_space(target.filled(draws).reshape(count, -1), rng, prior=True)
+
+
+def _batches(audited: Audited, count: int) -> list[int]:
+    size = min(LEAST_DRAWS, max(1, MEMORY_ELEMENTS // audited.space.layout.size))
+    return [min(size, count - start) for start in range(0, count, size)]
+
+
+def _forward(
+    audited: Audited, names: Sequence[str], point: Array, count: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    return audited.ancestral.draw(names, audited.in_space(point[None]), count, rng)
+
+
+def _efficiency(
+    audited: Audited, names: Sequence[str], point: Array, rng: np.random.Generator
+) -> float:
+    """The effective share of weighted forward draws, or 0 if there can be none."""
+    if not all(map(audited.ancestral.can_draw, names)):
+        return 0.0
+    try:
+        batches = [
+            _forward(audited, names, point, n, rng)[1] for n in _batches(audited, PILOT_DRAWS)
+        ]
+    except (ValueError, NotImplementedError):
+        # NumPy's samplers raise on an invalid parameter, where the density is only zero.
+        return 0.0
+    log_weights = np.concatenate(batches)
+    if not np.isfinite(log_weights.max()):
+        return 0.0
+    return float(1 / np.sum(softmax(log_weights) ** 2) / PILOT_DRAWS)
+
+
+def _sampled(
+    audited: Audited, names: Sequence[str], point: Array, count: int, rng: np.random.Generator
+) -> tuple[Pinned, Array]:
+    whole = audited.prior_of([*names, *audited.findings.potentials])
+    target = Pinned(whole, point, audited.columns(names))
+    try:
+        return target, sample(target, point[None, target.free], rng, draws=count).points
+    except ConvergenceError as error:
+        raise _unreachable(names, error) from None
+
+
+def _unreachable(names: Sequence[str], error: Exception) -> ConvergenceError:
+    return ConvergenceError(
+        f"The prior of {', '.join(map(repr, names))} is not normalised, and its mass could not be "
+        "estimated. State the restriction in the distribution, for example with pm.Truncated or "
+        f"pm.ZeroSumNormal. Sampling the prior gave: {error}"
+    )

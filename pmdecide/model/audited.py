@@ -1,0 +1,266 @@
+"""A model whose density has been audited, as a continuous target that is ready to integrate."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pmdecide.errors import InputError
+from pmdecide.model import bambi
+from pmdecide.model.circular import OnePeriod
+from pmdecide.model.density import Density
+from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS, SummedOut
+from pmdecide.model.graph.function import check_backend
+from pmdecide.model.graph.rewriting import GRAPH_LOCK
+from pmdecide.model.layout import Layout
+from pmdecide.model.priors.ancestral import Ancestral
+from pmdecide.model.priors.findings import Findings
+from pmdecide.model.priors.potentials import roles_of
+from pmdecide.model.priors.refusals import check_likelihood
+from pmdecide.model.resolve import given_or_context, is_bambi, pymc_model
+from pmdecide.model.snapshot import Fingerprint, state_of
+from pmdecide.model.space import Space, SpaceFunction
+from pmdecide.model.variables import Labels, Values
+from pmdecide.numerics.target import Array, Indices, Target
+
+CACHED_AUDITS = 8
+_cache: OrderedDict[Hashable, "Audited"] = OrderedDict()
+
+
+def audit(
+    model: Any = None,
+    *,
+    potentials: Mapping[str, str] | None = None,
+    improper: Collection[str] = (),
+    without: Collection[str] = (),
+    data_names: Sequence[str] = (),
+    backend: str | None = None,
+    max_discrete_terms: int = MAX_DISCRETE_TERMS,
+) -> "Audited":
+    """Audit a model, or return the last audit if nothing in it has changed since.
+
+    Parameters
+    ----------
+    improper
+        The variables whose prior may be improper.
+    without, data_names
+        Free variables whose own prior is left out, and `pm.Data`. Both are coordinates that the
+        caller pins: they are not integrated over.
+    """
+    check_backend(backend)
+    given = given_or_context(model)
+    built = pymc_model(given)
+    roles = roles_of(built, potentials)
+    options = (
+        frozenset(improper),
+        frozenset(without),
+        tuple(data_names),
+        backend,
+        max_discrete_terms,
+    )
+    with GRAPH_LOCK:
+        key = (id(given), state_of(built), tuple(roles.items()), options)
+        if key not in _cache:
+            _cache[key] = Audited(given, roles, *options)
+            if len(_cache) > CACHED_AUDITS:
+                _cache.popitem(last=False)
+        _cache.move_to_end(key)
+        return _cache[key]
+
+
+class Audited:
+    """A model's corrected density, and the way between its coordinates and the user's draws.
+
+    Attributes
+    ----------
+    layout, start
+        The continuous coordinates, and the initial point shaped (1, size).
+    findings
+        What is wrong with the model's own density.
+    """
+
+    def __init__(
+        self,
+        given: Any,
+        potentials: dict[str, str],
+        improper: Collection[str],
+        without: Collection[str],
+        data_names: Sequence[str],
+        backend: str | None,
+        max_discrete_terms: int,
+    ) -> None:
+        self.model, self.bambi = pymc_model(given), given if is_bambi(given) else None
+        self.potentials, self.pinned = potentials, {*without, *data_names}
+        self._backend, self._max_discrete_terms = backend, max_discrete_terms
+        check_likelihood(self.model)
+        if self.bambi:
+            bambi.check_weights(self.bambi)
+        self.space = Space(self.model, data_names)
+        self.discrete = self.space.discrete_names
+        if fixed := sorted(self.pinned.intersection(self.discrete)):
+            raise InputError(
+                f"{fixed[0]!r} holds whole numbers, so it can't be varied smoothly. If it is "
+                "pm.Data, give it a float value."
+            )
+        shapes = self.space.layout.shapes
+        self.layout = Layout({n: shape for n, shape in shapes.items() if n not in self.discrete})
+        self.start = self.from_space(self.space.start)
+        self.findings = Findings(self.space, potentials, improper, self.pinned)
+        self.mass_depends_on = self.findings.mass_depends_on
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        summed = [f"The discrete variable {name!r} is summed out." for name in self.discrete]
+        angles = [f"The angle {name!r} counts over one turn." for name in self.findings.circular]
+        return (*self.findings.notes, *summed, *angles)
+
+    @cached_property
+    def observed(self) -> Fingerprint:
+        return Fingerprint.of(self.model, "likelihood" not in self.potentials.values())
+
+    @cached_property
+    def target(self) -> Target:
+        """The posterior times the marginal likelihood, and times any mass still to estimate."""
+        return self._target(self.findings.terms)
+
+    @property
+    def periodic(self) -> Target:
+        """`target` as the user's sampler saw it, with no window on its angles."""
+        return self.target.periodic if isinstance(self.target, OnePeriod) else self.target
+
+    def fitted_to(self, points: Array) -> tuple[Target, Array]:
+        """`target` with its angles centred on these draws, and the draws as points of it."""
+        if isinstance(self.periodic, SummedOut) and points.size:
+            flat = points.reshape(-1, points.shape[-1])
+            self.periodic.check_covers(flat[:: -(-len(flat) // 100)])
+        if not isinstance(self.target, OnePeriod):
+            return self.target, points
+        target = self.target.about(points)
+        return target, target.lift(points)
+
+    @property
+    def log_exact_mass(self) -> float:
+        """The log of the closed forms that were divided out of the prior, at the start."""
+        masses = list(self.findings.log_masses.values())
+        return float(np.sum(self.space.function(masses)(self.space.start))) if masses else 0.0
+
+    def value_name(self, name: str) -> str:
+        """What samplers call the unconstrained form of a variable."""
+        return str(self.model.rvs_to_values.get(self.model[name], self.model[name]).name)
+
+    @cached_property
+    def ancestral(self) -> Ancestral:
+        return Ancestral(self.findings)
+
+    @cached_property
+    def prior(self) -> Target:
+        return self.prior_of(self.findings.prior_terms)
+
+    def prior_of(self, names: Iterable[str]) -> Target:
+        """The terms of these free variables and prior Potentials, where all checks pass."""
+        terms = {name: self.findings.prior_terms[name] for name in names}
+        return self._target(terms | {"": self.findings.validity_terms})
+
+    def columns(self, names: Collection[str]) -> Indices:
+        """The coordinates of these variables. Discrete ones have none."""
+        chosen = np.array([name in names for name in self.layout.shapes], dtype=bool)
+        return np.flatnonzero(chosen[self.layout.blocks])
+
+    def _target(self, terms: Mapping[str, list[Any]]) -> Target:
+        target: Target
+        if self.discrete:
+            target = self._summed(
+                terms, droppable=set(self.discrete) - {*self.findings.unnormalised}
+            )
+        else:
+            flat = [term for group in terms.values() for term in group]
+            target = Density(self.space, terms=flat, backend=self._backend)
+        angles = self.columns([name for name in self.findings.circular if name in terms])
+        return OnePeriod.about_peak(target, angles, self.start) if len(angles) else target
+
+    def _summed(self, terms: Mapping[str, list[Any]], droppable: Collection[str] = ()) -> SummedOut:
+        return SummedOut(self.space, terms, droppable, self._backend, self._max_discrete_terms)
+
+    @cached_property
+    def _posterior_states(self) -> SummedOut:
+        return self._summed(self.findings.terms)
+
+    @cached_property
+    def _prior_states(self) -> SummedOut:
+        return self._summed(self.findings.prior_terms)
+
+    def from_space(self, points: Array) -> Array:
+        """The continuous coordinates of points of `space`."""
+        return self.layout.join(self.space.layout.split(points))
+
+    def in_space(
+        self, points: Array, rng: np.random.Generator | None = None, *, prior: bool = False
+    ) -> Array:
+        """The inverse of `from_space`. With `rng`, discrete variables are drawn given the rest."""
+        if not self.discrete:
+            return points
+        if rng is not None:
+            return (self._prior_states if prior else self._posterior_states).draw(points, rng)
+        return self.space.layout.join(
+            self.space.layout.split(np.tile(self.space.start, (len(points), 1)))
+            | self.layout.split(points)
+        )
+
+    def constrain(
+        self,
+        points: Array,
+        rng: np.random.Generator | None = None,
+        *,
+        deterministics: bool = False,
+        prior: bool = False,
+    ) -> dict[str, Any]:
+        """The value of each variable. With `rng`, discrete ones are drawn given the others."""
+        full = self.in_space(points, rng, prior=prior)
+        values = self.space.constrain(full)
+        values |= {n: x for n, x in self.layout.split(points).items() if n not in values}
+        if deterministics and self._deterministics:
+            values.update(zip(self._deterministics, self._to_deterministics(full), strict=True))
+        return values
+
+    def unconstrain(self, values: Values) -> Array:
+        """The inverse of `constrain`. A value outside its support gives NaN or infinity."""
+        if not self.layout.size:
+            return np.empty((max(map(len, values.values()), default=1), 0))
+        starts = {name: self.space.constrained_start[name][None] for name in self.discrete}
+        points = self.from_space(self.space.unconstrain({**starts, **values}))
+        if self.findings.circular and isinstance(self.target, OnePeriod):
+            return self.target.lift(points)
+        return points
+
+    def dataset(
+        self, points: Array, rng: np.random.Generator, *, prior: bool = False
+    ) -> xr.Dataset:
+        """Points shaped (chain, draw, size) as labelled draws, with their Deterministics."""
+        chains, draws, size = points.shape
+        flat = points.reshape(chains * draws, size)
+        return self.labelled(self.constrain(flat, rng, deterministics=True, prior=prior), chains)
+
+    def labelled(self, values: Values, chains: int) -> xr.Dataset:
+        """Arrays shaped (chains * draws, ...) as the sampler, or Bambi, would store them."""
+        values = bambi.as_stored(self.bambi, values) if self.bambi else values
+        labels = Labels.of(self.model, {name: value[0] for name, value in values.items()})
+        sizes = {"chain": chains, "draw": max(map(len, values.values()), default=0) // chains}
+        arrays = {
+            name: value if len(value) == 1 else value.reshape(*sizes.values(), *value.shape[1:])
+            for name, value in values.items()
+        }
+        coords = {dim: np.arange(size) for dim, size in sizes.items()}
+        return labels.dataset(arrays, sizes).assign_coords(coords).copy(deep=True)
+
+    @cached_property
+    def _deterministics(self) -> list[str]:
+        left_out = bambi.per_observation(self.bambi) if self.bambi else ()
+        return [v.name for v in self.model.deterministics if v.name not in left_out]
+
+    @cached_property
+    def _to_deterministics(self) -> SpaceFunction:
+        variables = [self.model[name] for name in self._deterministics]
+        return self.space.function(self.space.symbolic(variables))

@@ -1,0 +1,135 @@
+"""Variable elimination on a junction tree, for many points at once.
+
+Tables are shaped (elements, one axis for each colour, points). Row e is the clique in which e is
+eliminated, and it is constant along the colours that are not in that clique.
+"""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from pmdecide.numerics.target import Array, Indices
+
+
+def log_sum(values: Array, axis: int) -> Array:
+    """Like SciPy's `logsumexp` with `keepdims`, and several times as fast."""
+    peak = np.nan_to_num(values.max(axis=axis, keepdims=True), neginf=0.0)
+    with np.errstate(divide="ignore"):
+        return peak + np.log(np.exp(values - peak).sum(axis=axis, keepdims=True))
+
+
+def _eliminate(scopes: set[tuple[int, ...]], count: int) -> Iterator[tuple[int, set[int]]]:
+    """Each element with its remaining neighbours, always taking the one that has fewest."""
+    neighbours: list[set[int]] = [set() for _ in range(count)]
+    for scope in scopes:
+        for element in scope:
+            neighbours[element].update(set(scope) - {element})
+    waiting, done = [(len(near), e) for e, near in enumerate(neighbours)], set()
+    heapq.heapify(waiting)
+    while waiting:
+        degree, element = heapq.heappop(waiting)
+        if element in done or degree != len(near := neighbours[element]):
+            continue
+        done.add(element)
+        yield element, near
+        for other in near:
+            neighbours[other] |= near - {other}
+            neighbours[other].discard(element)
+            heapq.heappush(waiting, (len(neighbours[other]), other))
+
+
+def _summing(rows: Indices, count: int) -> Any:
+    """The matrix that adds entry i into row `rows[i]`."""
+    entries = np.arange(len(rows))
+    return sparse.csr_array((np.ones(len(rows)), (rows, entries)), shape=(count, len(rows)))
+
+
+class JunctionTree:
+    """The order of elimination, and a colouring in which no clique has a colour twice.
+
+    Parameters
+    ----------
+    scopes
+        For each element of the log density, the discrete elements that it reads.
+    counts
+        The number of states of each discrete element.
+    """
+
+    def __init__(self, scopes: Sequence[tuple[int, ...]], counts: Indices) -> None:
+        steps = list(_eliminate(set(scopes), len(counts)))
+        position = {element: i for i, (element, _) in enumerate(steps)}
+        self.colour = self._coloured(steps, counts)
+        self.colours = int(self.colour.max()) + 1
+        self._parent = np.full(len(counts), -1)
+        height = np.zeros(len(counts), dtype=int)
+        groups: dict[tuple[int, int, bool], list[int]] = {}
+        for element, near in steps:
+            groups.setdefault((height[element], self.colour[element], not near), []).append(element)
+            if near:
+                parent = self._parent[element] = min(near, key=position.__getitem__)
+                height[parent] = max(height[parent], height[element] + 1)
+        self._groups = [(np.array(groups[key]), key[1] + 1, key[2]) for key in sorted(groups)]
+        # A term that reads no discrete element is constant in any clique.
+        self.home = np.array([min(s, key=position.__getitem__, default=0) for s in scopes])
+        self._collect = _summing(self.home, len(counts))
+
+    @staticmethod
+    def _coloured(steps: list[tuple[int, set[int]]], counts: Indices) -> Indices:
+        colour, sizes = np.empty(len(counts), dtype=np.intp), []
+        for element, near in reversed(steps):
+            taken, count = {colour[other] for other in near}, counts[element]
+            if not (free := [c for c in range(len(sizes)) if c not in taken]):
+                free = [len(sizes)]
+                sizes.append(count)
+            colour[element] = min(free, key=lambda c: (sizes[c] < count, abs(sizes[c] - count)))
+            sizes[colour[element]] = max(sizes[colour[element]], count)
+        return colour
+
+    def shape(self, counts: Indices) -> tuple[int, ...]:
+        """The number of states along each colour."""
+        return tuple(int(counts[self.colour == c].max()) for c in range(self.colours))
+
+    def upward(self, terms: Array, counts: Indices) -> tuple[Array, Array]:
+        """The log of the sum, and the log probability of each element given its clique."""
+        tables = self._collect @ terms.reshape(len(terms), -1)
+        tables = tables.reshape(-1, *terms.shape[1:])
+        total = np.zeros(terms.shape[-1])
+        for elements, axis, are_roots in self._groups:
+            table = tables[elements]
+            beyond = np.arange(table.shape[axis]) >= counts[elements, None]
+            np.moveaxis(table, axis, 1)[beyond] = -np.inf
+            message = log_sum(table, axis)
+            tables[elements] = table - np.where(np.isfinite(message), message, 0.0)
+            if are_roots:
+                total += message[(slice(None), *(0,) * self.colours)].sum(axis=0)
+            else:
+                np.add.at(tables, self._parent[elements], message)
+        return total, tables
+
+    def downward(self, conditionals: Array) -> Array:
+        """The log probability of each clique's states. Each row adds up to 1."""
+        joint = conditionals.copy()
+        for elements, axis, are_roots in reversed(self._groups):
+            if are_roots:
+                above = np.full(joint.shape[1:-1], -np.inf)
+                above[tuple(slice(None) if i + 1 == axis else 0 for i in range(self.colours))] = 0
+                joint[elements] += above[..., None]
+            else:
+                joint[elements] += log_sum(joint[self._parent[elements]], axis)
+        return joint
+
+    def draw(self, conditionals: Array, rng: np.random.Generator) -> Indices:
+        """One state for each element and point, shaped (elements, points)."""
+        count, points = len(conditionals), np.arange(conditionals.shape[-1])
+        states: Any = np.zeros((self.colours, count, len(points)), dtype=np.intp)
+        for elements, axis, are_roots in reversed(self._groups):
+            if not are_roots:
+                states[:, elements] = states[:, self._parent[elements]]
+            index = [state[..., None] for state in states[:, elements]]
+            index[axis - 1] = np.arange(conditionals.shape[axis])
+            log_odds = conditionals[(elements[:, None, None], *index, points[:, None])]
+            states[axis - 1, elements] = (log_odds + rng.gumbel(size=log_odds.shape)).argmax(-1)
+        return states[self.colour, np.arange(count)]

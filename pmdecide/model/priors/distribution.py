@@ -1,0 +1,119 @@
+"""What a variable's distribution is made of, nested distributions included."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.random.type import RandomType
+
+from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, rewritten, substituted
+from pmdecide.model.variables import parents
+
+IMPROPER = {"FlatRV", "HalfFlatRV"}
+WITH_ATOMS = {"CensoredRV", "_HurdleRV", "DiracDeltaRV"}
+# Their densities live on a surface, which only the matching transform parameterises.
+ON_A_SURFACE = {"DirichletRV", "StickBreakingWeightsRV", "ZeroSumNormalRV", "WishartRV"}
+_FLATTENING = {"Clip", "Maximum", "Minimum", "ScalarMaximum", "ScalarMinimum", "Switch"}
+_ROUNDING = {"Floor", "Ceil", "Trunc", "RoundHalfToEven", "RoundHalfAwayFromZero"}
+_LIBRARIES = {"pymc", "pytensor", "pymc_extras"}
+
+
+def kinds(thing: Any) -> set[str]:
+    """The names of its classes: the classes themselves move between modules across versions."""
+    return {cls.__name__ for cls in type(thing).__mro__}
+
+
+def random_nodes(outputs: Sequence[Any]) -> list[Any]:
+    nodes = toposort(outputs)
+    return [node for node in nodes if any(isinstance(v.type, RandomType) for v in node.inputs)]
+
+
+def _nested(outputs: Sequence[Any]) -> Iterator[Any]:
+    for node in random_nodes(outputs):
+        yield node
+        yield from _nested(getattr(node.op, "inner_outputs", []))
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """One random variable of a model, cut off from the other ones."""
+
+    model: Any
+    rv: Any
+
+    @property
+    def name(self) -> str:
+        return str(self.rv.name)
+
+    @property
+    def is_discrete(self) -> bool:
+        return np.dtype(self.rv.type.dtype).kind != "f"
+
+    @cached_property
+    def node(self) -> Any:
+        """The node that draws it. Its parameters are the model's own, unless it has named dims."""
+        if not hasattr(self.rv.type, "dims"):
+            return self.rv.owner
+        return random_nodes([self._cut])[-1]
+
+    @cached_property
+    def parts(self) -> list[Any]:
+        """The random nodes of its own graph: components, innovations and itself."""
+        return list(_nested([self._cut]))
+
+    def has(self, names: set[str]) -> bool:
+        return any(kinds(node.op) & names for node in self.parts)
+
+    @property
+    def has_own_logp(self) -> bool:
+        """Whether the user wrote any of its density, so that its constant is unknown."""
+        return any(_is_users(node.op) for node in self.parts)
+
+    @property
+    def has_atoms(self) -> bool:
+        """Whether a continuous variable takes some values with positive probability."""
+        if self.is_discrete:
+            return False
+        custom = [node.op for node in self.parts if "CustomSymbolicDistRV" in kinds(node.op)]
+        return self.has(WITH_ATOMS) or any(
+            op.inline_logprob and _flattens(op.inner_outputs) for op in custom
+        )
+
+    @cached_property
+    def _cut(self) -> Any:
+        above = parents(self.rv, set(self.model.basic_RVs))
+        with GRAPH_LOCK:
+            (cut,) = substituted([self.rv], {v: v.type(name=v.name) for v in above})
+            if hasattr(cut.type, "dims"):
+                (cut,) = rewritten([as_tensor(cut)], ["lower_xtensor"])
+        return cut
+
+
+def _is_users(op: Any) -> bool:
+    if any(kind.endswith("CustomSymbolicDistRV") for kind in kinds(op)):
+        return not op.inline_logprob
+    return "CustomDistRV" in kinds(op) or type(op).__module__.partition(".")[0] not in _LIBRARIES
+
+
+def _flattens(outputs: Sequence[Any]) -> bool:
+    """Whether draws pass through a function that is constant somewhere, or none is continuous."""
+    sources = random_nodes(outputs)
+    drawn = {v for node in sources for v in node.outputs if not isinstance(v.type, RandomType)}
+    if not any(np.dtype(v.type.dtype).kind == "f" for v in drawn):
+        return True
+    for node in toposort(outputs):
+        names = kinds(getattr(node.op, "scalar_op", None))
+        if names & (_FLATTENING | _ROUNDING) and drawn & set(ancestors(node.inputs)):
+            branches = node.inputs[1:] if "Switch" in names else None
+            if branches is None or not all(drawn & set(ancestors([b])) for b in branches):
+                return True
+    return False
+
+
+def improper_variables(model: Any) -> list[str]:
+    """The free variables whose prior is flat, or written by the user and so perhaps improper."""
+    distributions = [Distribution(model, rv) for rv in model.free_RVs]
+    return [d.name for d in distributions if d.has(IMPROPER) or d.has_own_logp]

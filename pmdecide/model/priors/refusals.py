@@ -1,0 +1,69 @@
+"""Constructs for which no correction gives a marginal likelihood."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pytensor.graph.traversal import ancestors
+
+from pmdecide.errors import ModelError
+from pmdecide.model.priors.distribution import ON_A_SURFACE, Distribution, kinds, random_nodes
+
+
+def check_likelihood(model: Any) -> None:
+    """Refuse observed variables whose log density is not that of the data."""
+    for variable in [*model.observed_RVs, *model.potentials]:
+        roots = [variable, model.rvs_to_values.get(variable, variable)]
+        found = set().union(*(kinds(v.owner.op) for v in ancestors(roots) if v.owner))
+        if any("Minibatch" in kind for kind in found):
+            raise ModelError(
+                f"{variable.name!r} uses Minibatch or total_size, so its log density is a rescaled "
+                "part of the likelihood. Build the model on the whole data set, without total_size."
+            )
+        if "SimulatorRV" in found:
+            raise ModelError(
+                f"{variable.name!r} is a Simulator, whose log density is random and is not a "
+                "likelihood. Write the likelihood as a distribution."
+            )
+        if model.rvs_to_transforms.get(variable) is not None:
+            raise ModelError(
+                f"The observed variable {variable.name!r} has a transform, so PyMC reads its data "
+                "as unconstrained values. Remove transform= and sample again."
+            )
+
+
+def check_deterministic(terms: Mapping[str, Any]) -> None:
+    for name, term in terms.items():
+        if random_nodes([term]):
+            raise ModelError(
+                f"The log density of {name!r} is random: it draws from a .dist() that is not a "
+                "variable of the model. Give that distribution a name, or remove it."
+            )
+
+
+def check_free(distribution: Distribution) -> None:
+    """Refuse a free variable that has no density on the space that the sampler explores."""
+    name = distribution.name
+    imputed = "PartialObservedRV" in kinds(distribution.node.op) or name.endswith("_unobserved")
+    if imputed and (distribution.has_atoms or _is_cut_from_a_surface(distribution)):
+        raise ModelError(
+            f"{name!r} imputes missing values of a distribution that has atoms or a sum "
+            "constraint, and PyMC's density for them does not integrate to 1. Leave the "
+            "incomplete observations out, or add up their missing parts, and sample again."
+        )
+    if distribution.has({"DiracDeltaRV"}) and not distribution.has({"_HurdleRV"}):
+        if not distribution.is_discrete:
+            raise ModelError(
+                f"The prior of {name!r} has a DiracDelta spike, to which a continuous sampler gives "
+                "probability 0. Keep only the slab in the model, and add the spike with "
+                f"bayes_factor(idata, {{{name!r}: 0}}) or spike_and_slab(idata, [{name!r}])."
+            )
+    elif distribution.has_atoms:
+        raise ModelError(
+            f"The prior of {name!r} is censored, clipped or has a hurdle, so it has atoms, which a "
+            "continuous sampler never visits. Use pm.Truncated, or clip a continuous variable in "
+            "a pm.Deterministic. To test an atom, use bayes_factor."
+        )
+
+
+def _is_cut_from_a_surface(distribution: Distribution) -> bool:
+    return "PartialObservedRV" in kinds(distribution.node.op) and distribution.has(ON_A_SURFACE)
