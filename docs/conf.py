@@ -19,6 +19,7 @@ myst_dmath_allow_digits = False
 myst_dmath_allow_space = False
 myst_fence_as_directive = ["math"]
 
+add_module_names = False
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_google_docstring = False
@@ -26,21 +27,33 @@ napoleon_use_ivar = True
 napoleon_use_rtype = False
 
 API = """
-## Reference
+## Functions and classes
 
 ```{eval-rst}
 .. automodule:: pmdecide
    :members:
    :imported-members:
    :exclude-members: content, chart, datasets
+```
 
+## Methods of every result
+
+```{eval-rst}
 .. autoclass:: pmdecide.results.Result()
    :members: summary, plot, to_datatree
+```
 
+## `dec.losses`
+
+```{eval-rst}
 .. automodule:: pmdecide.decisions.losses
    :members:
    :imported-members:
+```
 
+## `dec.rules`
+
+```{eval-rst}
 .. automodule:: pmdecide.rules
    :members:
    :imported-members:

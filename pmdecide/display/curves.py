@@ -49,7 +49,8 @@ def draw_curves(chart: Curves, ax: Axes) -> list[Entry]:
         _write_masses(masses, mass_ax)
     marks = draw_marks(ax, chart.x_marks, "x") + draw_marks(ax, chart.y_marks, "y")
     if masses and not chart.log_y and ax.dataLim.y0 >= 0:
-        ax.set_ylim(bottom=0)
+        # Both axes start at zero. The headroom keeps a flat curve off the top edge.
+        ax.set_ylim(0, 1.08 * ax.dataLim.y1 if 0 < ax.dataLim.y1 < np.inf else None)
     _format_ticks(ax.xaxis)
     _format_ticks(ax.yaxis)
     entries = name_a_few([(tuple(artists), name) for name, artists in handles.items()])

@@ -12,6 +12,7 @@ from pmdecide.display.labels import printable, shorten
 
 MAX_ROWS = 12
 MAX_COLUMNS = 9
+MAX_ASIDE = 16
 
 T = TypeVar("T")
 
@@ -35,7 +36,10 @@ class Column:
 
     @property
     def is_numeric(self) -> bool:
-        return any(cell.is_number for cell in self.cells)
+        """Numbers align right, even beside a few words such as "baseline"."""
+        numbers = sum(cell.is_number for cell in self.cells)
+        words = [cell.text for cell in self.cells if not cell.is_number]
+        return numbers > 0 and all(len(text) <= MAX_ASIDE for text in words)
 
     @property
     def error_width(self) -> int:

@@ -96,6 +96,12 @@ def test_a_mass_has_a_probability_axis_whose_zero_is_that_of_the_density():
     assert legend(density) == ["Prior", "Posterior"]
 
 
+def test_a_flat_risk_curve_above_a_prior_is_clear_of_the_top_edge():
+    risk = Curve("Risk", [0, 1], [0.0144, 0.0144 + 1e-9])
+    ax = draw(Curves([risk, Curve("Prior", [0.5], [1], style="mass")], "p", "Risk"))
+    assert ax.get_ylim()[1] > 1.05 * 0.0144
+
+
 def test_unbounded_values_run_to_the_edge():
     series = Series("", [1, 2, np.inf, np.nan], [0, -np.inf, 1, np.nan], [np.inf, 3, np.inf, 1])
     ax = laid_out(Intervals(list("abcd"), [series], "x", marks=[Mark("flat", 2, np.inf)]))

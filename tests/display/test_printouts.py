@@ -81,6 +81,12 @@ def test_lines_break_between_estimates_and_not_inside_them():
     assert sum(line.count("1.23 ± 0.05") for line in lines) == 30
 
 
+def test_an_estimate_keeps_its_error_in_a_column_of_prose():
+    content = table(["Value"], [["bridge sampling, normal proposal"], [Estimate(1.234, 0.05)]])
+    assert text.render(content).endswith("\n  1.23 ± 0.05")
+    assert "<td>1.23 ± 0.05</td>" in html.render(content)
+
+
 def test_wide_characters_keep_columns_aligned():
     lines = text.render(table(["Store", "n"], [["東京都", 1], ["Oslo", 2]])).splitlines()[3:]
     assert len({cell_len(line) for line in lines}) == 1
