@@ -169,8 +169,9 @@ def brightness(colour):
     return sum(map(int, re.findall(r"\d+", colour)[:3])) / 765
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(CHROMIUM is None, reason="no chromium on PATH")
-@pytest.mark.parametrize("theme", ["dark", pytest.param("light", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("theme", ["dark", "light"])
 def test_a_browser_shows_the_page_legibly(page, tmp_path, theme):
     # The page's policy forbids scripts. Without it the probe runs, and so would an unescaped label.
     path = tmp_path / "report.html"

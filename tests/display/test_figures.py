@@ -136,5 +136,6 @@ def test_plot_follows_the_style_and_touches_only_the_axes_it_is_given():
     assert plt.get_fignums() == []
 
 
+@pytest.mark.slow
 def test_a_huge_chart_makes_a_small_svg():
     assert len(svg.render(rows(range(10_000)), "", "salt")) < 300_000

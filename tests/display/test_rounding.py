@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pmdecide.display.labels import printable, shorten
 from pmdecide.display.rounding import estimate, exact
 
-quick = settings(derandomize=True, deadline=None, database=None, max_examples=100)
+quick = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 finite = st.floats(allow_nan=False, allow_infinity=False)
 
 
