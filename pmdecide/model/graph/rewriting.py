@@ -41,7 +41,7 @@ def as_tensor(variable: Any) -> Any:
 
 def stand_in(variable: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
     """A new input of known shape, and the same in a type that can replace `variable`."""
-    tensor = pt.tensor(variable.name, dtype=variable.type.dtype, shape=shape)
+    tensor = pt.TensorType(variable.type.dtype, shape)(variable.name)
     if not hasattr(variable.type, "dims"):
         return tensor, tensor
     from pytensor.xtensor import as_xtensor
