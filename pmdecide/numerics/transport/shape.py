@@ -1,0 +1,123 @@
+"""One-dimensional shapes: skew, heavy tails and shoulders.
+
+The slope of a log density (its score) is fitted as a broken line, by least squares on the
+target's gradients. Integrating it gives the distribution, and so the map from a standard normal.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri_exp
+
+from pmdecide.numerics.target import Array, Indices
+
+_POSITIVE_KNOTS = np.array([0.5, 1, 1.5, 2, 3, 4, 6, 10, 20, 50, 200])
+KNOTS = np.concatenate([-_POSITIVE_KNOTS[::-1], [0.0], _POSITIVE_KNOTS])
+_WIDTHS = np.diff(KNOTS)
+_SEGMENT_OF_HALF_STEP = np.searchsorted(KNOTS, np.arange(-200, 200, 0.5), side="right") - 1
+_BENDS = np.diff(np.diff(np.eye(len(KNOTS)), axis=0) / _WIDTHS[:, None], axis=0)
+_ROUGHNESS = _BENDS.T @ _BENDS
+_GRID = np.interp(np.arange(0, len(KNOTS) - 0.99, 1 / 8), np.arange(len(KNOTS)), KNOTS)
+_ON_GRID = np.array([np.interp(_GRID, KNOTS, row) for row in np.eye(len(KNOTS))])
+
+NORMAL_STEP = 0.25
+NORMAL_KNOTS = np.arange(-5, 5.01, NORMAL_STEP)
+
+# The expected change in the score's slope from one segment to the next.
+TYPICAL_BEND = 0.2
+
+
+def fit_score(values: Array, slopes: Array, trust: Array, noise: Array) -> tuple[Array, Array]:
+    """Each row's score at `KNOTS`, and at its own values.
+
+    `trust` in [0, 1] is the weight of the gradients against plain score matching on the draws,
+    and `noise` is the variance that one draw adds to the fit.
+    """
+    rows, count = len(values), len(KNOTS)
+    clipped = np.clip(values, KNOTS[0], KNOTS[-1] - 1e-9)
+    segment = _SEGMENT_OF_HALF_STEP[(2 * clipped + len(_SEGMENT_OF_HALF_STEP) / 2).astype(np.intp)]
+    right = (clipped - KNOTS[segment]) / _WIDTHS[segment]
+    cell = segment + count * np.arange(rows)[:, None]
+
+    def total(weights: Array | None) -> Array:
+        flat = None if weights is None else weights.ravel()
+        return np.bincount(cell.ravel(), flat, rows * count).reshape(rows, count)[:, :-1]
+
+    members, first, second = total(None), total(right), total(right * right)
+    upper = trust * total(slopes * right) - (1 - trust) * members / _WIDTHS
+    gram = np.zeros((rows, count, count))
+    left, next_ = np.arange(count - 1), np.arange(1, count)
+    gram[:, left, left] = members - 2 * first + second
+    gram[:, next_, next_] += second
+    gram[:, left, next_] = gram[:, next_, left] = first - second
+    moments = np.pad(trust * total(slopes) - upper, ((0, 0), (0, 1)))
+    moments[:, 1:] += upper
+    gram += (noise[..., None] + 1e-3) / TYPICAL_BEND**2 * _ROUGHNESS + 1e-12 * np.eye(count)
+    score = _falling_tails(np.linalg.solve(gram, moments[..., None])[..., 0])
+    flat = score.ravel()
+    return score, flat[cell] + right * (flat[cell + 1] - flat[cell])
+
+
+def _falling_tails(score: Array) -> Array:
+    """Keep the tails no heavier than a Cauchy's, so that the density has an integral."""
+    far = np.abs(KNOTS) >= 4
+    inward = np.clip(-score[:, far] * np.sign(KNOTS[far]), 1.8 / np.abs(KNOTS[far]), 1e4)
+    score[:, far] = -inward * np.sign(KNOTS[far])
+    return score
+
+
+@dataclass(frozen=True)
+class Shape:
+    """For each row, an increasing quadratic spline with knots `NORMAL_KNOTS` and linear ends."""
+
+    values: Array
+    slopes: Array
+
+    @classmethod
+    def from_score(cls, score: Array) -> "Shape":
+        on_grid, steps = score @ _ON_GRID, np.diff(_GRID)
+        rises = (on_grid[:, 1:] + on_grid[:, :-1]) / 2 * steps
+        log_density = np.pad(np.cumsum(rises, axis=1), ((0, 0), (1, 0)))
+        drop = np.maximum(np.abs(rises), 1e-9)
+        cells = np.maximum(log_density[:, 1:], log_density[:, :-1])
+        cells += np.log(-np.expm1(-drop) / drop * steps)
+        tails = log_density[:, [0, -1]] - np.log(np.abs(on_grid[:, [0, -1]]))
+        below = np.logaddexp.accumulate(np.hstack([tails[:, :1], cells]), axis=1)
+        above = np.logaddexp.accumulate(np.hstack([cells, tails[:, 1:]])[:, ::-1], axis=1)[:, ::-1]
+        total = np.logaddexp(below, above)
+        normal = ndtri_exp(np.minimum(below, above) - total) * np.where(below < above, 1, -1)
+        log_slope = -0.5 * (normal**2 + np.log(2 * np.pi)) - (log_density - total)
+        slopes = np.exp(
+            [np.interp(NORMAL_KNOTS, *row) for row in zip(normal, log_slope, strict=True)]
+        )
+        median = np.array([[np.interp(0, row, _GRID)] for row in normal])
+        rises = (slopes[:, 1:] + slopes[:, :-1]) / 2 * NORMAL_STEP
+        values = np.pad(np.cumsum(rises, axis=1), ((0, 0), (1, 0)))
+        return cls(values - values[:, [len(NORMAL_KNOTS) // 2]] + median, slopes)
+
+    def _segments(self, knot: Indices) -> tuple[Array, Array, Array]:
+        cell = knot + len(NORMAL_KNOTS) * np.arange(len(knot))[:, None]
+        slope = self.slopes.take(cell)
+        return self.values.take(cell), slope, (self.slopes.take(cell + 1) - slope) / NORMAL_STEP
+
+    def forward(self, normal: Array) -> tuple[Array, Array, Array]:
+        """The values, with their first and second derivatives."""
+        inside = np.fmax(np.fmin(normal, NORMAL_KNOTS[-1] - 1e-12), NORMAL_KNOTS[0])
+        knot = ((inside - NORMAL_KNOTS[0]) / NORMAL_STEP).astype(np.intp)
+        start, slope, bend = self._segments(knot)
+        offset = inside - NORMAL_KNOTS.take(knot)
+        rise = bend * offset
+        start += offset * (slope + 0.5 * rise)
+        slope += rise
+        return start + slope * (normal - inside), slope, bend
+
+    def inverse(self, values: Array) -> tuple[Array, Array]:
+        """The normal values, and the first derivative of `forward` at them."""
+        knot = np.array(
+            [np.searchsorted(k[1:-1], v) for k, v in zip(self.values, values, strict=True)]
+        )
+        start, slope, bend = self._segments(knot)
+        inside = np.clip(values, self.values[:, :1], self.values[:, -1:])
+        here = np.sqrt(slope**2 + 2 * bend * (inside - start))
+        normal = NORMAL_KNOTS.take(knot) + 2 * (inside - start) / (slope + here)
+        return normal + (values - inside) / here, here

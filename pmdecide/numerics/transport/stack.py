@@ -1,0 +1,96 @@
+"""A proposal: a standard normal pushed through a stack of layers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from pmdecide.numerics.batches import batch_size, map_batches
+from pmdecide.numerics.target import Array, Target
+
+PullBack = Callable[[Array], None]
+
+
+class Layer(Protocol):
+    """Both directions work in place, and give log |d output / d input| of `forward`."""
+
+    def forward(self, state: Array) -> tuple[Array | float, PullBack]:
+        """Move towards the target's space.
+
+        Also returns the function that turns, in place, the gradient of a log density on the
+        output into that of the same distribution's log density on the input.
+        """
+
+    def inverse(self, state: Array) -> Array | float: ...
+
+
+def log_normal(state: Array) -> Array:
+    return -0.5 * (np.einsum("ij,ij->j", state, state) + len(state) * np.log(2 * np.pi))
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A normalised density that can be drawn from. Points are shaped (points, size).
+
+    `layers` run from the target's space towards the normal.
+    """
+
+    size: int
+    layers: tuple[Layer, ...]
+    family: str
+
+    def draw(self, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
+        """Independent points, and the log density of each."""
+        return self.from_normal(rng.standard_normal((self.size, count)).T)
+
+    def log_density(self, points: Array) -> Array:
+        return self.to_normal(points)[1]
+
+    def from_normal(self, normals: Array) -> tuple[Array, Array]:
+        """The image of each normal point, and the proposal's log density there."""
+
+        def run(state: Array) -> Array:
+            return log_normal(state) - sum(layer.forward(state)[0] for layer in self.layers[::-1])
+
+        return self._in_batches(run, normals)
+
+    def to_normal(self, points: Array) -> tuple[Array, Array]:
+        """The inverse of `from_normal`, and the proposal's log density at each point."""
+
+        def run(state: Array) -> Array:
+            log_volume = sum(layer.inverse(state) for layer in self.layers)
+            return log_normal(state) - log_volume
+
+        return self._in_batches(run, points)
+
+    def mismatch(self, target: Target, normals: Array) -> tuple[Array, Array, Array]:
+        """For normals shaped (size, points): their images, log p - log q, and its gradient."""
+
+        def run(part: slice) -> tuple[Array, Array, Array]:
+            state = normals[:, part].copy()
+            with np.errstate(all="ignore"):
+                log_ratio = -log_normal(state)
+                steps = [layer.forward(state) for layer in self.layers[::-1]]
+                value, gradient = target.value_and_gradient(state.T)
+                gradient = np.array(gradient.T, order="C")
+                for log_volume, pull_back in steps[::-1]:
+                    log_ratio += log_volume
+                    pull_back(gradient)
+                return state, log_ratio + value, gradient + normals[:, part]
+
+        parts = map_batches(run, normals.shape[1], batch_size(self.size))
+        points, log_ratio, gradient = (np.concatenate(p, axis=-1) for p in zip(*parts, strict=True))
+        return points, log_ratio, gradient
+
+    def _in_batches(self, step: Callable[[Array], Array], given: Array) -> tuple[Array, Array]:
+        moved, log_density = np.empty((self.size, len(given))), np.empty(len(given))
+
+        def run(part: slice) -> None:
+            state = np.array(given[part].T, dtype=float, order="C")
+            with np.errstate(all="ignore"):
+                log_density[part] = step(state)
+            moved[:, part] = state
+
+        map_batches(run, len(given), batch_size(self.size))
+        return moved.T, log_density
