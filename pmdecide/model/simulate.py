@@ -28,8 +28,8 @@ class Simulator:
 
     Attributes
     ----------
-    observed
-        The names of the observed variables.
+    observed, free
+        The names of the observed and of the free variables.
     parameters
         Every other variable that can be simulated, the fixed ones included.
     examples
@@ -40,6 +40,7 @@ class Simulator:
         check_backend(backend)
         self.model, self.fixed = pymc_model(model), tuple(fixed)
         self.observed = tuple(rv.name for rv in self.model.observed_RVs)
+        self.free = tuple(rv.name for rv in self.model.free_RVs)
         self._check_names()
         self._steps: dict[str, Forward] = {}
         self._parents: dict[str, list[str]] = {}

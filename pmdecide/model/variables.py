@@ -14,6 +14,10 @@ Values = Mapping[str, Any]
 """For each name an array shaped (rows, ...), or (1, ...) to be shared by all rows."""
 
 
+def take(values: Values, rows: Any) -> dict[str, Any]:
+    return {name: value[rows] for name, value in values.items()}
+
+
 @dataclass(frozen=True)
 class Labels:
     """The dimensions of each variable, named as ArviZ names them, and their coordinates."""

@@ -16,7 +16,7 @@ from pmdecide.numerics.target import Array, Indices
 LogJoint = Callable[[Array, Indices], Array]
 """From points shaped (nodes, rows, size), and the rows' data sets, to values (nodes, rows)."""
 
-NEWTON_STEPS = 50
+NEWTON_STEPS, PATIENCE = 50, 8
 STENCIL = 0.5
 STEP_LENGTHS = np.array([0, 0.02, 0.2, 1, 4])
 
@@ -57,6 +57,7 @@ def find_frames(log_joint: LogJoint, count: int, pool: Array) -> Frames:
     centre = pool[starts.argmax(axis=0)]
     spread = np.subtract(*np.quantile(pool, [0.75, 0.25], axis=0))
     scale = np.tile(np.diag(0.1 * np.clip(spread, 1e-8, None)), (count, 1, 1))
+    idle = np.zeros(count)
     for _ in range(NEWTON_STEPS):
         frames = Frames(centre[rows], scale[rows])
         slope, bend, usable = _differences(log_joint(frames.place(_stencil(size)), rows), size)
@@ -70,8 +71,10 @@ def find_frames(log_joint: LogJoint, count: int, pool: Array) -> Frames:
         # The symmetric root keeps the nodes' orientation, so that actions vary smoothly with data.
         scale[rows] = frames.scale @ root @ axes.mT
         with np.errstate(invalid="ignore"):
-            settled = (values.max(axis=0) - values[0] < 0.05) & (abs(np.log(curvature)) < 1).all(1)
-        rows = rows[~(settled & usable) & np.isfinite(values[0])]
+            idle[rows] = np.where(values.max(axis=0) - values[0] < 0.05, idle[rows] + 1, 0)
+        settled = (idle[rows] > 0) & usable & (abs(np.log(curvature)) < 1).all(axis=1)
+        # At a kink or an edge of the support the curvature never settles.
+        rows = rows[~settled & (idle[rows] < PATIENCE) & np.isfinite(values[0])]
         if not len(rows):
             break
     return Frames(centre, scale)
@@ -100,7 +103,7 @@ def _differences(values: Array, size: int) -> tuple[Array, Array, Array]:
 def log_reference(nodes: Array) -> Array:
     """The Student-t density that standard nodes are judged against."""
     size = nodes.shape[1]
-    return stats.multivariate_t(np.zeros(size), df=_freedom(size)).logpdf(nodes)
+    return stats.multivariate_t(np.zeros(size), df=_freedom(size)).logpdf(nodes).reshape(-1)
 
 
 def _freedom(size: int) -> int:

@@ -37,16 +37,16 @@ class Moments:
         mean = self.mean + gap * other.count / count
         return Moments(count, mean, self.scatter + other.scatter + between, extremes, self.tail)
 
-    def tail_index(self) -> Array:
+    def tail_index(self, share: int = 1) -> Array:
         """Hill's estimate: the mean is infinite from 1 on, and the variance from 0.5.
 
         One wide gap, as between ordinary losses and those of a rare event, is not a heavy tail,
-        so each spacing is capped at a multiple of their median.
+        so each spacing is capped at a multiple of their median. `share` divides the tail's length.
         """
-        if self.tail < 25:
+        if (length := self.tail // share) < 25:
             return np.zeros_like(self.mean)
-        logs = np.log(np.sort(self.extremes)[..., ::-1].clip(1e-300))
-        spacings = -np.diff(logs) * np.arange(1, self.tail + 1)
+        logs = np.log(np.sort(self.extremes)[..., ::-1][..., : length + 1].clip(1e-300))
+        spacings = -np.diff(logs) * np.arange(1, length + 1)
         return np.minimum(spacings, 10 * np.median(spacings, axis=-1, keepdims=True)).mean(axis=-1)
 
     def has_no_mean(self) -> Array:

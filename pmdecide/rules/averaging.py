@@ -1,5 +1,6 @@
 """Average the rules' losses over data sets: by an exact sum, or by simulation in batches."""
 
+import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -31,7 +32,9 @@ def losses_of(
         try:
             losses = scoring.table(values, scoring.checked(action, values))
         except (PmdecideError, TypeError, ValueError, AttributeError, IndexError) as error:
-            raise caller.refusal(f"cannot be scored: {str(error).rstrip('.')}") from error
+            # Some remedies of `decide` have no place here.
+            cause = re.sub(r", or (pass per|add the variable with predict)=.*|\.$", "", str(error))
+            raise caller.refusal(f"cannot be scored: {cause}") from error
         total = total + chance * np.where(possible & (chance > 0), losses, 0.0)
     if not np.isfinite(total).all():
         point, row = np.argwhere(~np.isfinite(total))[0]

@@ -104,7 +104,7 @@ def bayes_risk(
     """
     rules, draws, seed = named_rules(rules), check_draws(draws), resolve_seed(random_seed)
     simulator = Simulator(model, (), backend)
-    simulator.require(simulator.space.layout.shapes)
+    simulator.require(simulator.free)
     check_work(1, draws, simulator.width, len(rules), max_values)
     comparison = Comparison.of(rules, loss, actions, simulator, read_grid({}, simulator))
     with progress("Bayes risk", progressbar) as advance:
