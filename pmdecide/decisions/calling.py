@@ -1,0 +1,160 @@
+"""Call a user's loss on many actions at once where that is safe, and check what it returns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pmdecide.decisions.labels import Layout, listed, refuse_dropped_labels
+from pmdecide.decisions.spaces import ACTION, Space
+from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.errors import LossError, PmdecideError
+
+LossFunction = Callable[[xr.Dataset, Any], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Caller:
+    """A loss as a function of points, which returns an array shaped (sample, unit, point).
+
+    One action at a time defines the loss. `probed` allows many at once only if that gives the
+    same numbers, which ``action.sum()``, for one, does not.
+    """
+
+    loss: LossFunction
+    space: Space
+    units: Layout = field(default_factory=lambda: Layout({}))
+    sample_dims: tuple[str, ...] = SAMPLE_DIMS
+    noun: str = "loss"
+    batched: bool = False
+
+    def probed(self, draws: xr.Dataset, points: np.ndarray) -> "Caller":
+        """Try the loss on a few points, for mismatched labels and for many actions at once."""
+        known = {**draws.indexes, **getattr(self.space, "layout", self.units).indexes}
+        refuse_dropped_labels(lambda: [self._one(draws, point) for point in points], known)
+        alone = replace(self, batched=False)(draws, points)
+        try:
+            together = self._many(draws, points)
+        except Exception:  # Any failure means that the loss wants one action at a time.
+            return replace(self, batched=False)
+        return replace(self, batched=same_numbers(alone, together))
+
+    def __call__(self, draws: xr.Dataset, points: np.ndarray) -> np.ndarray:
+        if self.batched and len(points) > 1:
+            try:
+                return self._many(draws, points)
+            except Exception:  # One at a time either works, or names the action at fault.
+                pass
+        columns = [self._one(draws, point) for point in points]
+        return columns[0] if len(columns) == 1 else np.concatenate(columns, axis=2)
+
+    def _many(self, draws: xr.Dataset, points: np.ndarray) -> np.ndarray:
+        actions = self.space.many(points)
+        if actions is None or ACTION in draws.dims:
+            raise LossError("These actions cannot be given at once.")
+        with np.errstate(all="ignore"):
+            result = self.loss(draws, actions)
+        return self._conform(result, draws, {ACTION: len(points)})
+
+    def _one(self, draws: xr.Dataset, point: np.ndarray) -> np.ndarray:
+        action = self.space.one(point)
+        try:
+            result = self._call(draws, action)
+        except PmdecideError:
+            raise
+        except (OverflowError, ZeroDivisionError):
+            result = self._call(draws, np.float64(action))
+        except KeyError as error:
+            raise LossError(
+                f"The {self.noun} looked up a name or label that does not exist, at action "
+                f"{self.space.label(point)!r}: {error}. The draws hold {listed(draws, 12)}. "
+                "Correct the name, or add the variable with predict=."
+            ) from error
+        result = self._labelled(result, draws, point)
+        if not set(result.dims) >= set(self.sample_dims):
+            self._refuse_average(result, draws, point)
+        return self._conform(result, draws, {})[..., None]
+
+    def _call(self, draws: xr.Dataset, action: Any) -> Any:
+        with np.errstate(all="ignore"):
+            try:
+                return self.loss(draws, action)
+            except AttributeError as error:
+                # A loss written for many actions may use the methods of a DataArray.
+                if error.obj is not action or not isinstance(action, str | int | float):
+                    raise
+                return self.loss(draws, xr.DataArray(action))
+
+    def _labelled(self, result: Any, draws: xr.Dataset, point: np.ndarray) -> xr.DataArray:
+        if isinstance(result, xr.Dataset) and len(result) == 1:
+            (result,) = result.values()
+        if not isinstance(result, xr.DataArray | xr.Dataset):
+            values = np.asarray(result)
+            shape = tuple(draws.sizes[dim] for dim in self.sample_dims) + self.units.shape
+            if values.shape in (shape, (prod(shape) // self.units.size, *self.units.shape)):
+                result = xr.DataArray(
+                    values.reshape(shape), dims=self.sample_dims + self.units.dims
+                )
+            elif not values.shape:
+                result = xr.DataArray(values)
+        if not isinstance(result, xr.DataArray) or result.dtype.kind not in "biuf":
+            kind = f"{type(result).__name__} of shape {getattr(result, 'shape', '?')}"
+            raise LossError(
+                f"The {self.noun} returned a {kind} for action {self.space.label(point)!r}. It "
+                "must return a DataArray of real numbers, with one for each draw."
+            )
+        return result
+
+    def _refuse_average(self, result: xr.DataArray, draws: xr.Dataset, point: np.ndarray) -> None:
+        """A constant, such as the loss of doing nothing, is the same on any draws."""
+        for position in (0, -1):
+            single = draws.isel({dim: [position] for dim in self.sample_dims})
+            again = self._call(single, self.space.one(point))
+            again = self._labelled(again, single, point)
+            if again.shape != result.shape or not same_numbers(again.values, result.values):
+                lost = [dim for dim in self.sample_dims if dim not in result.dims]
+                raise LossError(
+                    f"The {self.noun} of action {self.space.label(point)!r} is already averaged "
+                    f"or summed over {listed(lost)}. Return one value for each draw, and name "
+                    'the dimension in any reduction, as in .sum("store").'
+                )
+
+    def _conform(self, result: xr.DataArray, draws: xr.Dataset, extra: Mapping) -> np.ndarray:
+        samples = Layout.of(draws, self.sample_dims)
+        sizes = dict(
+            zip(samples.dims + self.units.dims, samples.shape + self.units.shape, strict=True)
+        )
+        sizes.update(extra)
+        if leftover := [dim for dim in result.dims if dim not in sizes and result.sizes[dim] != 1]:
+            raise LossError(
+                f"The {self.noun} has a leftover dimension {listed(leftover)}. Sum or select over "
+                f"it, or pass per={leftover[0]!r} to give each label its own action."
+            )
+        lost = [dim for dim in self.units.dims if dim not in result.dims]
+        if lost and result.ndim > len(extra):
+            raise LossError(
+                f"The {self.noun} has no dimension {listed(lost)}, which per= needs. Do not sum "
+                "over it, or drop per=."
+            )
+        for layout in (samples, self.units):
+            result = layout.ordered(result, f"the {self.noun}", LossError)
+        variable = result.variable.squeeze([dim for dim in result.dims if dim not in sizes])
+        values = np.asarray(variable.set_dims(sizes).values, dtype=float)
+        return values.reshape(samples.size, self.units.size, *extra.values())
+
+
+def same_numbers(first: np.ndarray, second: np.ndarray) -> bool:
+    """Equal but for rounding, on the scale of the numbers themselves."""
+    first, second = np.asarray(first, float), np.asarray(second, float)
+    scale = np.abs(first).mean(axis=0) if first.ndim else np.abs(first)
+    with np.errstate(invalid="ignore"):
+        close = np.abs(first - second) <= 1e-6 * np.where(np.isfinite(scale), scale, 0)
+    return bool(np.all(close | (first == second) | (np.isnan(first) & np.isnan(second))))
+
+
+def spaced(points: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` rows, from the first to the last."""
+    return points[np.unique(np.linspace(0, len(points) - 1, count).round().astype(int))]

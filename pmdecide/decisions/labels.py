@@ -1,0 +1,148 @@
+"""Match values to labelled elements by label, never by position."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from xarray.indexes import PandasIndex
+
+from pmdecide.errors import InputError, LossError, PmdecideError
+
+
+def listed(labels: Iterable[Any], most: int = 5) -> str:
+    """The first few labels, for a message."""
+    labels = list(labels)
+    shown = ", ".join(repr(plain(label)) for label in labels[:most])
+    return shown + (f" and {len(labels) - most} more" if len(labels) > most else "")
+
+
+def plain(value: Any) -> Any:
+    """A NumPy or xarray scalar as a Python one, and anything else as it is."""
+    is_scalar = isinstance(value, np.generic | np.ndarray | xr.DataArray) and value.ndim == 0
+    return value.item() if is_scalar and value.dtype.kind not in "mM" else value
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """The dimensions and labels of an array that is handled flat. With none, it is a scalar."""
+
+    indexes: Mapping[str, pd.Index]
+
+    @classmethod
+    def of(cls, source: xr.Dataset | xr.DataArray, dims: Iterable[Any]) -> "Layout":
+        return cls({dim: source.get_index(dim) for dim in dims})
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return tuple(self.indexes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(index) for index in self.indexes.values())
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @cached_property
+    def coords(self) -> xr.Coordinates:
+        return xr.Dataset(coords={dim: (dim, index) for dim, index in self.indexes.items()}).coords
+
+    def array(self, flat: Any, leading: tuple[str, ...] = ()) -> xr.DataArray:
+        """Label the last axis of `flat`."""
+        values = np.asarray(flat)
+        values = values.reshape(values.shape[: len(leading)] + self.shape)
+        return xr.DataArray(values, dims=leading + self.dims, coords=self.coords)
+
+    def wrap(self, flat: Any) -> Any:
+        """A DataArray, or a Python scalar if there are no dimensions."""
+        return self.array(flat) if self.dims else np.asarray(flat).item()
+
+    def label(self, position: int) -> str:
+        where = np.unravel_index(position, self.shape)
+        return ", ".join(str(ix[i]) for ix, i in zip(self.indexes.values(), where, strict=True))
+
+    def where(self, position: int) -> str:
+        """Words that name an element in a message, with a space before them."""
+        return f" for {', '.join(self.dims)} {self.label(position)!r}" if self.dims else ""
+
+    def ordered(self, values: Any, what: str, error: type[PmdecideError] = InputError) -> Any:
+        """A DataArray or Dataset with our labels in our order, along the dimensions it shares."""
+        for dim, index in self.indexes.items():
+            if dim not in values.dims:
+                continue
+            theirs = values.get_index(dim)
+            if theirs.equals(index) or (dim not in values.indexes and len(theirs) == len(index)):
+                continue
+            if len(theirs) != len(index) or not index.isin(theirs).all():
+                raise error(
+                    f"The labels of {dim!r} in {what} do not match: "
+                    f"{_difference(index, theirs)}. Use the same labels in both."
+                )
+            values = values.isel({dim: theirs.get_indexer(index)})
+        return values
+
+    def flat(self, values: Any, what: str) -> np.ndarray:
+        """One value for each element, from a scalar, DataArray, Series, dict or list."""
+        if isinstance(values, Mapping):
+            values = pd.Series(values)
+        if isinstance(values, pd.Series) and len(self.dims) == 1:
+            values = xr.DataArray(values.to_numpy(), coords=[(self.dims[0], values.index)])
+        if isinstance(values, xr.DataArray):
+            if extra := set(values.dims) - set(self.dims):
+                raise InputError(
+                    f"There is a dimension {listed(extra)} in {what} that the action does not "
+                    "have. Remove it, or add it to the action's coords."
+                )
+            sizes = dict(zip(self.dims, self.shape, strict=True))
+            values = self.ordered(values, what).variable.set_dims(sizes).values
+        if np.shape(values) not in ((), self.shape):
+            raise InputError(
+                f"The shape of {what} is {np.shape(values)}, but that of the action is "
+                f"{self.shape}. Give one value, or one for each label in coords."
+            )
+        return np.broadcast_to(values, self.shape).ravel()
+
+
+def _difference(ours: pd.Index, theirs: pd.Index) -> str:
+    missing, extra = ours[~ours.isin(theirs)], theirs[~theirs.isin(ours)]
+    parts = [f"{listed(missing)} missing"] * bool(len(missing))
+    parts += [f"{listed(extra)} not expected"] * bool(len(extra))
+    return "; ".join(parts) or "some are repeated"
+
+
+def refuse_dropped_labels(call: Callable[[], Any], known: Mapping[Any, pd.Index]) -> None:
+    """Run `call`, and refuse if xarray's arithmetic silently dropped a label on the way.
+
+    xarray's own switch for this is global, and also rejects equal labels in another order. So the
+    joins are watched instead, in a thread of their own where no other profiler is disturbed.
+    """
+    joins: list[tuple[PandasIndex, PandasIndex]] = []
+
+    def watch(frame: FrameType, event: str, _: Any) -> None:
+        if event == "call" and frame.f_code is PandasIndex.join.__code__:
+            arguments = frame.f_locals
+            if arguments["how"] == "inner":
+                joins.append((arguments["self"], arguments["other"]))
+
+    with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(watch,)) as thread:
+        thread.submit(call).exception()  # The caller meets any exception again, in its own thread.
+    for left, right in joins:
+        small, large = sorted((left.index, right.index), key=len)
+        ours = known.get(left.dim, large[:0])
+        is_lookup = small.isin(large).all() and not large.isin(ours).all()
+        if not is_lookup and not large.isin(small).all():
+            odd = [*large[~large.isin(small)], *small[~small.isin(large)]]
+            raise LossError(
+                f"The loss combines arrays whose labels of {left.dim!r} do not match, so xarray "
+                f"would silently drop {listed(odd)}. Correct the labels, or pick the ones you "
+                "mean with .sel()."
+            )

@@ -1,0 +1,152 @@
+"""What every ready-made loss can do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, ClassVar
+
+import numpy as np
+import xarray as xr
+
+from pmdecide.decisions.labels import Layout, listed
+from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.errors import InputError, LossError
+from pmdecide.numerics.means import Array
+
+Quantity = str | Callable[[xr.Dataset], xr.DataArray]
+"""The name of a variable, or a function of the draws."""
+
+
+def quantity(draws: xr.Dataset, source: Any) -> xr.DataArray:
+    """The values of a name, of a function of the draws, or of a constant."""
+    if isinstance(source, str):
+        if source not in draws.variables:
+            raise InputError(
+                f"There is no variable {source!r} in the draws, which hold {listed(draws, 12)}."
+            )
+        return draws[source]
+    values = source(draws) if callable(source) else source
+    if not isinstance(values, xr.DataArray) and np.ndim(values):
+        raise InputError(
+            f"A ready-made loss needs labelled values, but got a {type(values).__name__}. Use "
+            "xarray operations on the draws, which keep their dimensions."
+        )
+    return values if isinstance(values, xr.DataArray) else xr.DataArray(values)
+
+
+def require(condition: Any, name: str, value: Any, needs: str) -> None:
+    """Refuse an argument of a loss."""
+    if not np.all(condition):
+        raise InputError(f"{name} must be {needs}, not {value!r}.")
+
+
+@dataclass(frozen=True, eq=False)
+class Loss(ABC):
+    """A loss with an exact solution. Call it as ``loss(draws, action)``, or pass it to `decide`."""
+
+    var_name: Quantity
+    weight: Any = None
+
+    part_dim: ClassVar[str | None] = None
+    """The dimension of an action that has several parts for each element."""
+
+    is_joint: ClassVar[bool] = False
+    """Whether `minimise` decides all the elements on its last axis but one together."""
+
+    @abstractmethod
+    def pointwise(self, values: Any, action: Any) -> Any:
+        """The unweighted loss, for NumPy or xarray arrays. An action's parts come first."""
+
+    @abstractmethod
+    def minimise(self, values: Array, weights: Array | None) -> Array:
+        """The best actions. The draws are on the last axis, and the other axes broadcast."""
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """The loss and its solution, in words."""
+
+    @property
+    def subject(self) -> str:
+        return self.var_name if isinstance(self.var_name, str) else "the quantity"
+
+    def values(self, draws: xr.Dataset) -> xr.DataArray:
+        """What the loss is about."""
+        return quantity(draws, self.var_name)
+
+    def weights(self, draws: xr.Dataset) -> xr.DataArray | None:
+        """The weight w(θ) on each draw's loss."""
+        if self.weight is None:
+            return None
+        return self.checked_weights(quantity(draws, self.weight), self.values(draws))
+
+    def checked_weights(self, weights: xr.DataArray, values: xr.DataArray) -> xr.DataArray:
+        if not ((weights >= 0) & (weights < np.inf)).all():
+            raise LossError(
+                f"The weight or cost in the loss for {self.subject} is negative, infinite or NaN "
+                "in some draws. It must be a finite number, at least zero."
+            )
+        return Layout.of(values, values.dims).ordered(weights, "the weight or cost", LossError)
+
+    def joint_dims(self, values: xr.DataArray, sample_dims: Sequence[str]) -> list[Any]:
+        """The dimensions along which elements are decided together, not one by one."""
+        return [dim for dim in values.dims if dim not in sample_dims] if self.is_joint else []
+
+    def encode(self, action: Any) -> Any:
+        """An action as users write it, in the form that `pointwise` takes."""
+        return action
+
+    def decode(self, action: xr.DataArray) -> xr.DataArray:
+        """What `minimise` found, as users write it."""
+        return action
+
+    def __call__(self, draws: xr.Dataset, action: Any) -> xr.DataArray:
+        loss = self.pointwise(self.values(draws), self.encode(action))
+        weights = self.weights(draws)
+        return loss if weights is None else loss * weights
+
+    def solve(
+        self,
+        draws: xr.Dataset,
+        weights: xr.DataArray | None = None,
+        sample_dims: Sequence[str] = SAMPLE_DIMS,
+    ) -> xr.DataArray:
+        """The action of least expected loss, for each element.
+
+        Parameters
+        ----------
+        draws
+            Any Dataset with the dimensions `sample_dims`.
+        weights
+            Weights on the draws, of any scale. Their other dimensions are kept in the result, so
+            that many reweighted problems are solved at once.
+        sample_dims
+            The dimensions to average over.
+        """
+        if (own := self.weights(draws)) is not None:
+            weights = own if weights is None else own * weights
+        values = self.values(draws)
+        arrays = [values] if weights is None else [values, weights]
+        joint = self.joint_dims(values, sample_dims)
+        sizes = {**{d: values.sizes[d] for d in joint}, **{d: draws.sizes[d] for d in sample_dims}}
+        arrays = [
+            a.expand_dims({d: n for d, n in sizes.items() if d not in a.dims}) for a in arrays
+        ]
+        together = [values.sizes[dim] for dim in joint]
+        core = (prod(together),) * self.is_joint + (prod(sizes.values()) // prod(together),)
+
+        def minimise(*given: np.ndarray) -> np.ndarray:
+            flat = [np.asarray(a, float).reshape(a.shape[: -len(sizes)] + core) for a in given]
+            action = self.minimise(flat[0], flat[1] if flat[1:] else None)
+            if self.is_joint:
+                return action.reshape(*action.shape[:-1], *together)
+            return np.moveaxis(action, 0, -1) if self.part_dim else action
+
+        action = xr.apply_ufunc(
+            minimise,
+            *arrays,
+            input_core_dims=[list(sizes)] * len(arrays),
+            output_core_dims=[[self.part_dim] if self.part_dim else joint],
+        )
+        return self.decode(action)

@@ -1,0 +1,137 @@
+"""Losses whose best action is a point estimate."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pmdecide.decisions.losses.base import Loss, Quantity, require
+from pmdecide.numerics import location
+from pmdecide.numerics.means import Array
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Power(Loss):
+    exponent: float
+
+    def __post_init__(self) -> None:
+        require(0 < self.exponent < np.inf, "exponent", self.exponent, "a positive number")
+
+    @property
+    def description(self) -> str:
+        named = {1: "absolute error (the median)", 2: "squared error (the mean)"}
+        return named.get(self.exponent, f"error to the power {self.exponent:g}")  # type: ignore[call-overload]
+
+    def pointwise(self, values: Any, action: Any) -> Any:
+        error = values - action
+        return error * error if self.exponent == 2 else abs(error) ** self.exponent
+
+    def minimise(self, values: Array, weights: Array | None) -> Array:
+        if self.exponent == 2:
+            return location.mean(values, weights)
+        if self.exponent == 1:
+            return location.quantile(values, weights, 0.5)
+        solver = location.power_centre if self.exponent > 1 else location.concave_power_centre
+        return solver(values, weights, self.exponent)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pinball(Loss):
+    quantile: float
+
+    def __post_init__(self) -> None:
+        require(0 < self.quantile < 1, "quantile", self.quantile, "between 0 and 1")
+
+    @property
+    def description(self) -> str:
+        return f"pinball loss (the {self.quantile:g} quantile)"
+
+    def pointwise(self, values: Any, action: Any) -> Any:
+        error = values - action
+        return np.maximum(self.quantile * error, (self.quantile - 1) * error)
+
+    def minimise(self, values: Array, weights: Array | None) -> Array:
+        return location.quantile(values, weights, self.quantile)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Linex(Loss):
+    asymmetry: float
+
+    def __post_init__(self) -> None:
+        require(0 < abs(self.asymmetry) < np.inf, "asymmetry", self.asymmetry, "finite and not 0")
+
+    @property
+    def description(self) -> str:
+        return f"LINEX loss with asymmetry {self.asymmetry:g}"
+
+    def pointwise(self, values: Any, action: Any) -> Any:
+        scaled = self.asymmetry * (action - values)
+        return np.expm1(scaled) - scaled
+
+    def minimise(self, values: Array, weights: Array | None) -> Array:
+        return location.tilted_mean(values, weights, -self.asymmetry)
+
+
+def squared(var_name: Quantity, *, weight: Any = None) -> Loss:
+    """The loss w(θ) (θ - a)². The best action is the posterior mean, or E[wθ] / E[w].
+
+    Parameters
+    ----------
+    var_name
+        The name of θ in the draws, or a function of the draws that returns it.
+    weight
+        w(θ): a function of the draws, the name of a variable, or a constant.
+    """
+    return Power(var_name, weight, exponent=2)
+
+
+def absolute(var_name: Quantity, *, weight: Any = None) -> Loss:
+    """The loss w(θ) abs(θ - a). The best action is the (weighted) posterior median.
+
+    Parameters
+    ----------
+    var_name, weight
+        As in `squared`.
+    """
+    return Power(var_name, weight, exponent=1)
+
+
+def power(var_name: Quantity, exponent: float, *, weight: Any = None) -> Loss:
+    """The loss w(θ) abs(θ - a) ** exponent.
+
+    Parameters
+    ----------
+    var_name, weight
+        As in `squared`.
+    exponent
+        Any positive number. Below 1 the loss is not convex, and the minimum is still global.
+    """
+    return Power(var_name, weight, exponent=exponent)
+
+
+def pinball(var_name: Quantity, quantile: float, *, weight: Any = None) -> Loss:
+    """A cost of `quantile` for each unit too low, and of ``1 - quantile`` for each too high.
+
+    Parameters
+    ----------
+    var_name, weight
+        As in `squared`.
+    quantile
+        The posterior quantile that is the best action. For costs `under` and `over` it is
+        ``under / (under + over)``.
+    """
+    return Pinball(var_name, weight, quantile=quantile)
+
+
+def linex(var_name: Quantity, asymmetry: float, *, weight: Any = None) -> Loss:
+    """The loss exp(c (a - θ)) - c (a - θ) - 1. The best action is -log(E[exp(-c θ)]) / c.
+
+    Parameters
+    ----------
+    var_name, weight
+        As in `squared`.
+    asymmetry
+        c. If it is positive, too high costs exponentially and too low about linearly.
+    """
+    return Linex(var_name, weight, asymmetry=asymmetry)

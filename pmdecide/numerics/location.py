@@ -1,0 +1,155 @@
+"""Means, quantiles and windows of weighted draws.
+
+The draws lie along the last axis. `weights` may be None, and otherwise broadcasts with `values`.
+"""
+
+import numpy as np
+
+from pmdecide.numerics.means import Array
+
+
+def mean(values: Array, weights: Array | None) -> Array:
+    if weights is None:
+        return values.mean(axis=-1)
+    return np.einsum("...n,...n->...", values, weights) / weights.sum(axis=-1)
+
+
+def _sorted_with_shares(values: Array, weights: Array | None) -> tuple[Array, Array]:
+    """The sorted draws, and the share of the weight up to and including each."""
+    if weights is None:
+        count = values.shape[-1]
+        return np.sort(values), np.broadcast_to(np.arange(1, count + 1) / count, values.shape)
+    shape = np.broadcast_shapes(values.shape, weights.shape)
+    order = np.broadcast_to(np.argsort(values), shape)
+    shares = np.take_along_axis(np.broadcast_to(weights, shape), order, -1).cumsum(axis=-1)
+    return np.broadcast_to(np.sort(values), shape), shares / shares[..., -1:]
+
+
+def _at(values: Array, position: np.ndarray) -> Array:
+    return np.take_along_axis(values, np.asarray(position)[..., None], -1)[..., 0]
+
+
+def quantile(values: Array, weights: Array | None, level: float) -> Array:
+    """A minimiser of the pinball loss: where a whole interval is as good, its middle."""
+    ordered, shares = _sorted_with_shares(values, weights)
+    if weights is None:
+        shares = shares[(0,) * (shares.ndim - 1)].reshape((1,) * (shares.ndim - 1) + (-1,))
+    last = ordered.shape[-1] - 1
+    low, high = (np.minimum((shares < level + e).sum(axis=-1), last) for e in (-1e-12, 1e-12))
+    return (_at(ordered, low) + _at(ordered, high)) / 2
+
+
+def power_centre(values: Array, weights: Array | None, exponent: float) -> Array:
+    """The minimiser of the mean of |value - a| ** exponent, for an exponent above 1."""
+    low, high = values.min(axis=-1), values.max(axis=-1)
+    scale = np.where(high > low, high - low, 1.0)
+    centre = mean(values, weights)
+    moved = scale
+    for _ in range(100):
+        gap = (values - centre[..., None]) / scale[..., None]
+        bend = np.maximum(np.abs(gap), 1e-14) ** (exponent - 2)
+        pull = mean(gap * bend, weights)
+        low, high = np.where(pull >= 0, centre, low), np.where(pull <= 0, centre, high)
+        step = scale * pull / ((exponent - 1) * mean(bend, weights))
+        if (settled := np.minimum(np.abs(step), high - low) <= 1e-13 * scale).all():
+            break
+        # Newton's step while it stays in the bracket and shrinks; bisection otherwise.
+        newton = (centre + step >= low) & (centre + step <= high) & (np.abs(step) < moved / 2)
+        step = np.where(settled, 0.0, np.where(newton, step, (low + high) / 2 - centre))
+        centre, moved = centre + step, np.abs(step)
+    return centre
+
+
+def concave_power_centre(values: Array, weights: Array | None, exponent: float) -> Array:
+    """The same for an exponent below 1, where the minimum lies on one of the draws."""
+    ordered, shares = _sorted_with_shares(values, weights)
+    mass = np.diff(shares, prepend=0.0)
+    result = np.empty(ordered.shape[:-1])
+    for row in np.ndindex(result.shape):
+        result[row] = _best_draw(ordered[row], mass[row], exponent)
+    return result
+
+
+def _best_draw(ordered: Array, mass: Array, exponent: float) -> float:
+    """Branch and bound. Between two draws, the loss from all draws outside them is concave."""
+    spans = np.array([[0, len(ordered) - 1]])
+    best, least = ordered[0], np.inf
+    while len(spans):
+        spans, batch = spans[64:], spans[:64]
+        terms = np.abs(ordered[batch][..., None] - ordered) ** exponent * mass
+        ends = terms.sum(axis=-1)
+        if ends.min() < least:
+            best, least = ordered[batch.flat[ends.argmin()]], ends.min()
+        index = np.arange(len(ordered))
+        outside = (index <= batch[:, :1]) | (index >= batch[:, 1:])
+        bound = (terms * outside[:, None]).sum(axis=-1).min(axis=-1)
+        first, last = batch[(bound < least) & (np.diff(batch)[:, 0] > 1)].T
+        middle = (first + last) // 2
+        spans = np.concatenate([spans, np.c_[first, middle], np.c_[middle, last]])
+    return float(best)
+
+
+def tilted_mean(values: Array, weights: Array | None, rate: float) -> Array:
+    """log(mean(exp(rate * value))) / rate, without overflow, and accurate for a tiny rate."""
+    scaled = rate * values
+    if weights is not None:
+        scaled = np.where(weights > 0, scaled, -np.inf)
+    top = scaled.max(axis=-1, keepdims=True)
+    excess = mean(np.expm1(scaled - top), weights)
+    with np.errstate(divide="ignore"):
+        far = np.log(mean(np.exp(scaled - top), weights))
+        return (top[..., 0] + np.where(excess > -0.5, np.log1p(excess), far)) / rate
+
+
+def likeliest_window(values: Array, weights: Array | None, half_width: float) -> Array:
+    """The centre of the closed window of this half-width that holds the most weight."""
+    ordered, shares = _sorted_with_shares(values, weights)
+    result = np.empty(ordered.shape[:-1])
+    for row in np.ndindex(result.shape):
+        draws, upto = ordered[row], np.r_[0.0, shares[row]]
+        ends = np.searchsorted(draws, draws + 2 * half_width, side="right")
+        held = upto[ends] - upto[:-1]
+        best = np.flatnonzero(held >= held.max() - 1e-12)
+        first = best[len(best) // 2]
+        result[row] = (draws[first] + draws[ends[first] - 1]) / 2
+    return result
+
+
+def mode(values: Array, weights: Array | None) -> Array:
+    """The likeliest value of whole numbers or of draws with an atom, or else a density's peak."""
+    ordered, shares = _sorted_with_shares(values, weights)
+    result = np.empty(ordered.shape[:-1])
+    for row in np.ndindex(result.shape):
+        draws, mass = ordered[row], np.diff(shares[row], prepend=0.0)
+        if has_atoms(draws):
+            result[row] = likeliest_window(draws, mass, 0.0)
+        else:
+            result[row] = _density_peak(draws, mass)
+    return result
+
+
+def has_atoms(ordered: Array) -> bool:
+    """Whether values repeat more often than a sampler's rejections would explain."""
+    counts = np.unique_counts(ordered).counts
+    few_values = len(counts) <= len(ordered) / 20
+    lumpy = counts.max() >= max(0.02 * len(ordered), 20 * counts.mean())
+    return bool(few_values or lumpy or (ordered == np.round(ordered)).all())
+
+
+def _density_peak(ordered: Array, mass: Array) -> float:
+    """The peak of a Gaussian kernel estimate, reflected at the ends so that it may lie on one."""
+    from scipy.ndimage import gaussian_filter1d
+
+    low, first, middle, third, high = np.interp([0, 0.25, 0.5, 0.75, 1], mass.cumsum(), ordered)
+    shares = mass.cumsum()
+    # The shortest quarter measures the width of the peak itself, even if there are several.
+    ends = np.searchsorted(shares, shares[shares <= 0.75] + 0.25 - 1e-12)
+    spread = (ordered[ends] - ordered[: len(ends)]).min(initial=third - first) / 0.637
+    width = 0.8 * spread * (mass**2).sum() ** (1 / 7)
+    if not width > 0:
+        return float(middle)
+    span = max(low, first - 40 * spread), min(high, third + 40 * spread)
+    bins = int(np.clip(40 * (span[1] - span[0]) / width, 64, 2**14))
+    counts, edges = np.histogram(ordered, bins, span, weights=mass)
+    density = gaussian_filter1d(counts, width / (edges[1] - edges[0]), mode="reflect")
+    return float(edges[density.argmax() : density.argmax() + 2].mean())
