@@ -50,14 +50,14 @@ def check_belongs(
     if mismatch == 0:
         return
     if mismatch is not None:
+        cause = cause or "A prior, the likelihood or the data have changed since sampling. "
         raise DrawsError(
             f"These are not draws of this model: its log density differs from the one that the "
-            f"sampler stored, by about {mismatch:.2g}. "
-            f"{cause or 'A prior, the likelihood or the data have changed since sampling. '}{_REMEDY}"
+            f"sampler stored, by about {mismatch:.2g}. {cause}{_REMEDY}"
         )
     if changed:
         raise DrawsError(f"These are not draws of this model. {cause}{_REMEDY}")
-    if points.shape[1] < 16:
+    if points.shape[1] < 16 or not points.size:
         return
     worst = imbalance(audited.target, points)
     if worst.surprise > MAX_SURPRISE:
@@ -83,7 +83,7 @@ def _changed_data(audited: Audited, idata: Any) -> str | None:
 
 def _stored_density(audited: Audited, idata: Any, draws: xr.Dataset) -> Any:
     stats = group(idata, "sample_stats")
-    if stats is None or audited.discrete or "draw" not in stats.dims:
+    if stats is None or audited.discrete or not audited.layout.size or "draw" not in stats.dims:
         return None
     name = next((name for name in ("lp", "logp") if name in stats), None)
     if not name or not _NUTS_STATS & {*stats} or _OTHER_STEP_STATS & {*stats}:

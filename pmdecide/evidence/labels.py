@@ -59,9 +59,8 @@ def _positions(array: xr.DataArray, dim: str, wanted: Any) -> Any:
     ]:
         if candidate.equals(known):
             return slice(None)
-        if candidate.is_unique and known.is_unique:
-            if (positions := candidate.get_indexer(known)).min() >= 0:
-                return positions
+        if candidate.is_unique and known.is_unique and known.isin(candidate).all():
+            return candidate.get_indexer(known)
     if not expected.is_unique:
         raise DrawsError(
             f"The labels along {dim!r} repeat, and the draws of {array.name!r} do not have them in "
@@ -70,8 +69,8 @@ def _positions(array: xr.DataArray, dim: str, wanted: Any) -> Any:
     if expected.equals(pd.RangeIndex(len(expected))):
         return slice(None)
     raise DrawsError(
-        f"The draws of {array.name!r} have the labels {list(found[:5])} along {dim!r}, but the model "
-        f"has {list(expected[:5])}. Pass the draws of this model."
+        f"The draws of {array.name!r} have the labels {list(found[:5])} along {dim!r}, but the "
+        f"model has {list(expected[:5])}. Pass the draws of this model."
     )
 
 

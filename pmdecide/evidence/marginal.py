@@ -132,6 +132,7 @@ def marginal_likelihood(
     ----------
     idata
         Posterior draws of the model: the result of `pm.sample`, or a Dataset of its draws.
+        A model with no continuous parameter needs none, and takes None.
     target_mcse
         The Monte Carlo standard error to work towards, on the log scale.
     potentials

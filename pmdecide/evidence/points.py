@@ -17,14 +17,16 @@ from pmdecide.numerics.target import Array
 
 def posterior_points(audited: Audited, idata: Any, *, check: bool = True) -> Array:
     """Points shaped (chain, draw, size). `check` refuses draws of any other distribution."""
+    if idata is None and not audited.layout.size:
+        return np.empty((1, 1, 0))
     draws = posterior(idata)
     if check:
         check_sampled(audited, idata, draws)
     values = _values(audited, draws)
     chains, length = (draws.sizes[dim] for dim in SAMPLE_DIMS)
-    if not audited.layout.size:
-        return np.empty((chains, length, 0))
-    points = _with_stored(audited, audited.unconstrain(values), idata, draws)
+    points = np.empty((chains * length, 0))
+    if audited.layout.size:
+        points = _with_stored(audited, audited.unconstrain(values), idata, draws)
     if (lost := ~np.isfinite(points)).any():
         name = audited.layout.name_of(lost.any(axis=0).argmax())
         raise DrawsError(
@@ -33,7 +35,7 @@ def posterior_points(audited: Audited, idata: Any, *, check: bool = True) -> Arr
             "with idata_kwargs={'include_transformed': True}, or give it a prior with less weight "
             "at the edge."
         )
-    points = points.reshape(chains, length, -1)
+    points = points.reshape(chains, length, audited.layout.size)
     if check:
         check_belongs(audited, idata, draws, values, points)
     return points

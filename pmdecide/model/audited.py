@@ -241,7 +241,8 @@ class Audited:
         """Points shaped (chain, draw, size) as labelled draws, with their Deterministics."""
         chains, draws, size = points.shape
         flat = points.reshape(chains * draws, size)
-        return self.labelled(self.constrain(flat, rng, deterministics=True, prior=prior), chains)
+        values = self.constrain(flat, rng, deterministics=True, prior=prior)
+        return self.labelled(values, chains).assign_coords(draw=np.arange(draws))
 
     def labelled(self, values: Values, chains: int) -> xr.Dataset:
         """Arrays shaped (chains * draws, ...) as the sampler, or Bambi, would store them."""

@@ -66,7 +66,7 @@ class OnePeriod:
         return value + log_window, gradient
 
     def _window(self, points: Array) -> tuple[Array, Array]:
-        """The chance that an angle, blurred by normal noise, is within half a turn of the centre."""
+        """The chance that an angle, blurred by normal noise, is within half a turn of centre."""
         offset = points[:, self.columns] - self.centre
         ends = (np.array([np.pi, -np.pi])[:, None, None] - np.abs(offset)) / _SOFTNESS
         with np.errstate(all="ignore"):

@@ -85,5 +85,5 @@ class Ancestral:
         terms = [term.sum() for name in findings.potentials for term in findings.terms[name]]
         total = pt.add(pt.zeros((), "float64"), *terms, *findings.validity_terms)
         cut = findings.cut
-        masses = [-mass * (name in cut) for name, mass in findings.log_masses.items()]
+        masses = [-mass * float(name in cut) for name, mass in findings.log_masses.items()]
         return self._space.function([total, *masses])

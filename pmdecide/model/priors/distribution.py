@@ -27,8 +27,13 @@ def kinds(thing: Any) -> set[str]:
 
 
 def random_nodes(outputs: Sequence[Any]) -> list[Any]:
-    nodes = toposort(outputs)
-    return [node for node in nodes if any(isinstance(v.type, RandomType) for v in node.inputs)]
+    """Censoring and point masses use no generator, and are distributions all the same."""
+    return [
+        node
+        for node in toposort(outputs)
+        if "SymbolicRandomVariable" in kinds(node.op)
+        or any(isinstance(v.type, RandomType) for v in node.inputs)
+    ]
 
 
 def _nested(outputs: Sequence[Any]) -> Iterator[Any]:

@@ -53,8 +53,8 @@ def check_free(distribution: Distribution) -> None:
     if distribution.has({"DiracDeltaRV"}) and not distribution.has({"_HurdleRV"}):
         if not distribution.is_discrete:
             raise ModelError(
-                f"The prior of {name!r} has a DiracDelta spike, to which a continuous sampler gives "
-                "probability 0. Keep only the slab in the model, and add the spike with "
+                f"The prior of {name!r} has a DiracDelta spike, to which a continuous sampler "
+                "gives probability 0. Keep only the slab in the model, and add the spike with "
                 f"bayes_factor(idata, {{{name!r}: 0}}) or spike_and_slab(idata, [{name!r}])."
             )
     elif distribution.has_atoms:

@@ -74,6 +74,8 @@ def steps_of(transform: Any) -> list[Any]:
 
 def default_transform(node: Any) -> Any:
     """Read from a scratch model, which is the public way to ask for it."""
+    if "PartialObservedRV" in kinds(node.op):
+        return None
     rv = node.clone().default_output()
     with warnings.catch_warnings(), pm.Model(model=None) as scratch:
         warnings.simplefilter("ignore")
@@ -127,7 +129,7 @@ def _check_steps(distribution: Distribution, images: list[Any], default: str | N
 def _surface_error(name: str, surface: str | None) -> ModelError:
     return ModelError(
         f"The transform of {name!r} confines it to a surface ({surface}) on which its prior has no "
-        "probability. Use pm.ZeroSumNormal, pm.Dirichlet or an LKJ prior with its default transform."
+        "probability. Use ZeroSumNormal, Dirichlet or an LKJ prior with its default transform."
     )
 
 
@@ -147,6 +149,8 @@ def _same_image(step: Any, default: Any, distribution: Distribution) -> bool:
 def log_mass_between_bounds(distribution: Distribution, base: Any, integrated: set[Any]) -> Any:
     """log P(the variable is in the image of `base`), or None if that has no closed form."""
     rv = distribution.rv
+    if image(base) == "packed factor":
+        rv, base = rv.owner.inputs[-1], transforms.log
     if hasattr(rv.type, "dims") or image(base) not in _ELEMENTWISE or rv.owner.op.ndim_supp:
         return None
     if image(base) == "interval":

@@ -1,0 +1,43 @@
+"""What the tests of evidence share."""
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+import pmdecide as dec
+from pmdecide.model.audited import audit
+from pmdecide.numerics.sampler import sample
+
+
+def build(builder, **options):
+    with pm.Model(**options) as model:
+        builder()
+    return model
+
+
+def as_draws(**arrays):
+    """A Dataset from arrays shaped (chain, draw, ...), with ArviZ's default dimension names."""
+    return xr.Dataset(
+        {
+            name: (("chain", "draw", *(f"{name}_dim_{i}" for i in range(x.ndim - 2))), x)
+            for name, x in arrays.items()
+        }
+    )
+
+
+def sampled(model, potentials=None, draws=2000):
+    """Posterior draws from the library's own sampler, which needs no compiler."""
+    audited, rng = audit(model, potentials=potentials), np.random.default_rng(0)
+    return audited.dataset(sample(audited.target, audited.start, rng, draws=draws).points, rng)
+
+
+def evidence(model, draws=None, potentials=None, **options):
+    draws = sampled(model, potentials) if draws is None else draws
+    return dec.marginal_likelihood(
+        draws, model=model, potentials=potentials, random_seed=1, progressbar=False, **options
+    )
+
+
+def assert_right(result, exact, known_to=1e-5):
+    assert result.mcse <= 0.01
+    assert abs(result.log_marginal_likelihood - exact) <= 4 * result.mcse + known_to

@@ -1,0 +1,145 @@
+"""Discrete variables are summed out exactly."""
+
+from itertools import product
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from scipy import stats
+from scipy.special import gammaln, logsumexp
+
+import pmdecide as dec
+from pmdecide.model.audited import audit
+from pmdecide.model.density import Density
+from tests.evidence.common import as_draws, assert_right, build, evidence
+
+N = pm.Normal
+Y = np.array([-1.2, 0.3, 2.2, 1.9, -0.4])
+COUNTS = np.array([4, 5, 3, 6, 1, 0, 1, 2])
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+
+
+def labels():
+    label = pm.Categorical("z", pm.Dirichlet("w", np.ones(3)), shape=5)
+    N("y", N("mu", [-1, 0, 1], shape=3)[label], observed=Y)
+
+
+def markov_chain():
+    z = pm.Bernoulli("z", 0.5, shape=5)
+    pm.Potential(
+        "p", pt.log(pt.switch(pt.eq(z[1:], z[:-1]), stay := pm.Beta("s", 2, 2), 1 - stay)).sum()
+    )
+    N("y", N("mu") * z, observed=Y)
+
+
+def two_switch_points():
+    first = pm.DiscreteUniform("z", 1, 4)
+    second = pm.DiscreteUniform("z2", first, 6)
+    rate = pm.Gamma("rate", 2, 1, shape=3)
+    pm.Poisson("y", rate[(np.arange(8) >= first) * 1 + (np.arange(8) >= second)], observed=COUNTS)
+
+
+def occupancy():
+    present = pm.Bernoulli("z", pm.Beta("psi", 2, 2), shape=4)
+    pm.Binomial("y", 3, present * pm.Beta("detect", 2, 2), observed=[0, 2, 0, 1])
+
+
+def indicators():
+    design = np.random.default_rng(0).normal(size=(5, 3))
+    chosen = pm.Bernoulli("z", 0.5, shape=3)
+    N("y", design @ (chosen * N("beta", shape=3)), 1 + pm.Binomial("z2", 2, 0.3), observed=Y)
+
+
+def uneven_ranges():
+    z = pm.DiscreteUniform("z", [-2, 0, 1], [0, 0, 4])
+    N("y", z * N("slope"), observed=Y[:3])
+
+
+RANGES = {
+    labels: [range(3)] * 5,
+    markov_chain: [range(2)] * 5,
+    two_switch_points: [range(8)] * 2,
+    occupancy: [range(2)] * 4,
+    indicators: [range(3)] * 4,
+    uneven_ranges: [range(-3, 6)] * 3,
+}
+
+
+@pytest.mark.parametrize("builder", RANGES)
+def test_sum_gradient_and_draws_agree_with_enumeration(builder):
+    model = build(builder)
+    audited = audit(model, potentials={p.name: "likelihood" for p in model.potentials})
+    rng, space = np.random.default_rng(0), audited.space
+    points = audited.start + rng.normal(size=(3, audited.layout.size))
+    states = np.array(list(product(*RANGES[builder])))
+    discrete = np.isin(space.layout.blocks, [list(space.inputs).index(n) for n in audited.discrete])
+    every = np.repeat(audited.in_space(points), len(states), axis=0)
+    every[:, discrete] = np.tile(states, (3, 1))
+    joint = np.nan_to_num(Density(space).log_density(every), nan=-np.inf).reshape(3, -1)
+
+    value, gradient = audited.target.value_and_gradient(points)
+    np.testing.assert_allclose(value, logsumexp(joint, axis=1), rtol=1e-9)
+    step = 1e-6 * rng.normal(size=audited.layout.size)
+    change = audited.target.log_density(points + step) - audited.target.log_density(points - step)
+    np.testing.assert_allclose(gradient @ step, change / 2, rtol=1e-5)
+
+    drawn = audited.in_space(np.repeat(points[:1], 4000, axis=0), rng)[:, discrete]
+    moments = (states.T * np.exp(joint[0] - value[0])) @ states
+    np.testing.assert_allclose(drawn.T @ drawn / 4000, moments, rtol=0.06, atol=0.06)
+
+
+def test_a_switch_point():
+    with pm.Model() as model:
+        rate = pm.Gamma("rate", 2, [1, 2])
+        pm.Poisson("y", rate[(np.arange(8) >= pm.DiscreteUniform("z", 0, 8)) * 1], observed=COUNTS)
+
+    def part(y, b):
+        return 2 * np.log(b) + gammaln(2 + y.sum()) - (2 + y.sum()) * np.log(b + len(y))
+
+    each = [part(COUNTS[:z], 1) + part(COUNTS[z:], 2) for z in range(9)]
+    result = evidence(model)
+    assert_right(result, logsumexp(each) - np.log(9) - gammaln(COUNTS + 1).sum())
+    assert "'z' is summed out" in repr(result)
+
+
+def test_many_labels_cost_no_more_states_than_one():
+    y = np.random.default_rng(0).normal(size=700)
+    model = build(lambda: N("y", N("mu") * pm.Bernoulli("z", 0.3, shape=700), observed=y))
+    direct = np.log(0.7 * stats.norm.pdf(y) + 0.3 * stats.norm.pdf(y, 1.5)).sum()
+    value = audit(model, max_discrete_terms=2 * 1400).target.log_density(np.array([[1.5]]))
+    assert value[0] == pytest.approx(direct + stats.norm.logpdf(1.5))
+
+
+def test_imputed_counts_drop_out():
+    data = np.ma.masked_less([3, -1, 5, -1], 0)
+    model = build(lambda: pm.Poisson("y", pm.Gamma("rate", 2, 1), observed=data))
+    draws = as_draws(rate=np.random.default_rng(0).gamma(10, 1 / 3, (4, 500)))
+    assert_right(evidence(model, draws), gammaln(10) - 10 * np.log(3) - gammaln([4, 6]).sum())
+
+
+@pytest.mark.parametrize("scale", [1, 40])
+def test_an_unbounded_count_is_summed_as_far_as_it_reaches(scale):
+    caught = scale * np.array([3, 0, 6])
+    with pm.Model() as model:
+        population = pm.Poisson("n", pm.LogNormal("rate"), shape=3)
+        pm.Binomial("y", population, 0.4, observed=caught)
+    log_rates = np.log(scale * np.array([0.1, 8, 30]))
+    thinned = stats.poisson.logpmf(caught, 0.4 * np.exp(log_rates)[:, None]).sum(axis=1)
+    value = audit(model).target.log_density(log_rates[:, None])
+    np.testing.assert_allclose(value, thinned + stats.norm.logpdf(log_rates), atol=1e-6)
+
+
+def test_a_count_with_a_second_mode_far_away():
+    model = build(lambda: N("y", pm.ZeroInflatedPoisson("n", 0.01, 300), 500, observed=0.0))
+    n = np.arange(1000)
+    chances = (0.99 * (n == 0) + 0.01 * stats.poisson.pmf(n, 300)) * stats.norm.pdf(0, n, 500)
+    assert_right(evidence(model, as_draws(n=np.zeros((2, 50)))), np.log(chances.sum()), 1e-7)
+
+
+@pytest.mark.parametrize("size", [25, 60])
+def test_a_sum_past_the_limit_is_refused(size):
+    model = build(lambda: N("y", pm.Bernoulli("z", 0.5, shape=size).sum() + N("m"), observed=1.0))
+    with pytest.raises(dec.LimitError, match=r"'z'.*max_discrete_terms.*spike_and_slab"):
+        _ = audit(model).target
