@@ -1,0 +1,131 @@
+"""The Bayes test: accept or reject a null hypothesis, given what each error costs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmdecide.display.charts import Curve, Curves, Mark
+from pmdecide.display.content import Content, Estimate, Sentence, Table
+from pmdecide.hypotheses import wording
+from pmdecide.results import Result
+
+ACTIONS = ["accept", "reject"]
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class BayesTest(Result):
+    """The action with the smaller posterior expected loss.
+
+    Attributes
+    ----------
+    action
+        ``"accept"`` or ``"reject"``, said of H0.
+    expected_loss, mcse
+        The expected loss of each action, and its Monte Carlo error.
+    tied
+        The actions that can't be told from the best, itself included.
+    threshold
+        H0 is accepted when its posterior probability is above this.
+    """
+
+    null: str
+    false_rejection: float
+    false_acceptance: float
+    log_bf10: float
+    log_bf10_mcse: float
+    log_prior_odds: float
+
+    @property
+    def threshold(self) -> float:
+        return self.false_acceptance / (self.false_rejection + self.false_acceptance)
+
+    @property
+    def _log_critical_bf10(self) -> float:
+        return self.log_prior_odds + float(np.log(self.false_rejection / self.false_acceptance))
+
+    @property
+    def action(self) -> str:
+        return ACTIONS[self.log_bf10 >= self._log_critical_bf10]
+
+    @property
+    def tied(self) -> tuple[str, ...]:
+        is_close = abs(self.log_bf10 - self._log_critical_bf10) <= wording.TIE * self.log_bf10_mcse
+        return tuple(ACTIONS) if is_close else (self.action,)
+
+    def _probability(self, sign: int = 1) -> Estimate:
+        return wording.probability(sign * (self.log_prior_odds - self.log_bf10), self.log_bf10_mcse)
+
+    def _by_action(self, wrongly_accept: float, wrongly_reject: float) -> xr.DataArray:
+        values = [self.false_acceptance * wrongly_accept, self.false_rejection * wrongly_reject]
+        return xr.DataArray(values, {"action": ACTIONS}, "action")
+
+    @property
+    def expected_loss(self) -> xr.DataArray:
+        return self._by_action(self._probability(-1).value, self._probability().value)
+
+    @property
+    def mcse(self) -> xr.DataArray:
+        return self._by_action(self._probability().mcse, self._probability().mcse)
+
+    def content(self) -> Content:
+        verdict = f"{self.action.capitalize()} H0 ({self.null})"
+        side = "above" if self.action == "accept" else "below"
+        if len(self.tied) > 1:
+            verdict, side = (
+                f"Too close to call between accepting and rejecting H0 ({self.null})",
+                "at",
+            )
+        rows = self.summary().sort_values("expected_loss").itertuples()
+        odds = self.log_prior_odds - self.log_bf10
+        would_change: list[Sentence] = [
+            ["The action turns at BF10 = ", wording.factor(self._log_critical_bf10, 0.0), "."],
+            [
+                "It also turns if a false acceptance costs ",
+                wording.factor(odds, self.log_bf10_mcse),
+                " times as much as a false rejection.",
+            ],
+        ]
+        return Content(
+            title="Bayes test",
+            conclusion=[
+                f"{verdict}. Its posterior probability is ",
+                self._probability(),
+                f", {side} the threshold of {self.threshold:.3g}.",
+            ],
+            tables=[
+                Table(
+                    ["Action", "Expected loss"],
+                    [[f"{name} H0", Estimate(loss, error, True)] for name, loss, error in rows],
+                )
+            ],
+            assumptions=[
+                [
+                    "A false rejection costs ",
+                    Estimate(self.false_rejection, in_units=True),
+                    ", and a false acceptance ",
+                    Estimate(self.false_acceptance, in_units=True),
+                    ".",
+                ]
+            ],
+            checks=self.checks,
+            would_change=would_change,
+            is_recommendation=True,
+        )
+
+    def chart(self) -> Curves:
+        curves = [
+            Curve("Accept H0", [0, 1], [self.false_acceptance, 0]),
+            Curve("Reject H0", [0, 1], [0, self.false_rejection]),
+        ]
+        marks = [Mark("After the data", self._probability().value)]
+        return Curves(curves, "P(H0)", "Expected loss", "Bayes test", marks, in_units=True)
+
+    def summary(self) -> pd.DataFrame:
+        return self.datasets()["bayes_test"].to_dataframe()
+
+    def datasets(self) -> dict[str, xr.Dataset]:
+        numbers = {"expected_loss": self.expected_loss, "mcse": self.mcse}
+        attributes = {"action": self.action, "threshold": self.threshold}
+        return {"bayes_test": xr.Dataset(numbers, attrs=attributes)}

@@ -1,0 +1,132 @@
+"""The figure of a test: what it is about, before and after the data."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.ndimage import gaussian_filter1d
+
+from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Series
+from pmdecide.errors import ConvergenceError
+from pmdecide.evidence.prior import prior_points
+from pmdecide.hypotheses.comparison import NAMES, Comparison
+from pmdecide.hypotheses.sides import reader
+from pmdecide.model.elements import element_names
+from pmdecide.model.variables import Labels
+from pmdecide.numerics.batches import MEMORY_ELEMENTS
+from pmdecide.numerics.target import Array
+
+BINS = 300
+PRIOR_DRAWS = 20_000
+
+
+@dataclass(frozen=True)
+class Picture:
+    """For each side, draws of the tested elements shaped (draws, elements). An atom has one.
+
+    `priors` has None where they could not be drawn, or would not be shown.
+    """
+
+    labels: list[str]
+    posteriors: list[Array]
+    priors: list[Array | None]
+
+    @classmethod
+    def of(cls, comparison: Comparison, rng: np.random.Generator) -> "Picture":
+        full, sides = comparison.full, comparison.sides
+        regions = [region for region in comparison.regions if region]
+        names = list(dict.fromkeys(name for side in sides for name in side.atom))
+        names = names or list(dict.fromkeys(name for r in regions for name in r.reads))
+        examples = {n: x[0] for n, x in reader(full, names)(full.start, None, False).items()}
+        tested = np.concatenate([_tested(comparison, name, examples[name]) for name in names])
+        labels = [each for n in names for each in element_names(n, Labels.of(full.model, examples))]
+
+        def elements(audited: Any, points: Array, prior: bool = False) -> Array:
+            flat = points.reshape(points.shape[0] * points.shape[1], -1)
+            flat = flat[:: 1 + len(flat) * len(tested) // MEMORY_ELEMENTS]
+            values = reader(audited, names)(flat, rng, prior).values()
+            return np.hstack([value.reshape(len(flat), -1) for value in values])[:, tested]
+
+        posteriors = [elements(side.audited, side.points) for side in sides]
+        posteriors = [x[:1] if (x == x[0]).all() else x for x in posteriors]
+        priors: list[Array | None] = [x if len(x) == 1 else None for x in posteriors]
+        if tested.sum() == 1 and (drawn := _prior_draws(comparison, names, rng)) is not None:
+            for i, region in enumerate(comparison.regions):
+                inside = region.holds(drawn, rng, prior=True) if region else slice(None)
+                if not sides[i].atom and len(drawn[inside]) >= 50:
+                    priors[i] = elements(full, drawn[None, inside], prior=True)
+        return cls([str(label) for label in np.array(labels)[tested]], posteriors, priors)
+
+    def chart(self, prior_null: float, posterior_null: float) -> Chart:
+        if len(self.labels) > 1:
+            series = [_series(name, x) for name, x in zip(NAMES, self.posteriors, strict=True)]
+            title = f"P(H0) goes from {prior_null:.2g} to {posterior_null:.2g}"
+            return Intervals(self.labels, series[::-1], "Posterior median and 94% interval", title)
+        edges = self._edges()
+        curves = [
+            *_curves("Posterior", self.posteriors, posterior_null, edges, "filled"),
+            *_curves("Prior", self.priors, prior_null, edges, "dashed"),
+        ]
+        return Curves(curves, self.labels[0], "Density", "Prior and posterior")
+
+    def _edges(self) -> Array:
+        """Wide enough for every posterior and atom, and for the middle of the prior if it's near."""
+        ends = np.concatenate([np.quantile(x, [0.002, 0.98]) for x in self.posteriors])
+        margin = np.ptp(ends) or 1.0
+        low, high = ends.min() - 0.15 * margin, ends.max() + 0.15 * margin
+        for x in self.priors:
+            if x is not None:
+                first, last = np.quantile(x, [0.1, 0.9])
+                low = min(low, max(first, ends.min() - margin))
+                high = max(high, min(last, ends.max() + margin))
+        return np.linspace(low, high, BINS + 1)
+
+
+def _tested(comparison: Comparison, name: str, example: Any) -> Any:
+    masks = [~np.ma.getmaskarray(s.atom[name]) for s in comparison.sides if name in s.atom]
+    return np.any(masks, axis=0).ravel() if masks else np.ones(example.size, bool)
+
+
+def _prior_draws(comparison: Comparison, names: list[str], rng: np.random.Generator) -> Any:
+    full = comparison.full
+    if full.findings.above(names).intersection(full.findings.improper):
+        return None
+    count = min(PRIOR_DRAWS, max(400, MEMORY_ELEMENTS // full.space.layout.size))
+    try:
+        points = prior_points(full, rng, 4000 if full.findings.weighted else count, full.start[0])
+    except (ConvergenceError, ValueError, NotImplementedError):
+        # A prior that can't be drawn from costs the figure a curve, and the answer nothing.
+        return None
+    return points.reshape(points.shape[0] * points.shape[1], -1)
+
+
+def _series(name: str, draws: Array) -> Series:
+    lower, middle, upper = np.quantile(draws, [0.03, 0.5, 0.97], axis=0)
+    return Series(f"Under {name}", middle, lower, upper)
+
+
+def _curves(name: str, samples: Any, null_share: float, edges: Array, style: Any) -> list[Curve]:
+    curves, density = [], np.zeros(BINS)
+    for draws, share in zip(samples, (null_share, 1 - null_share), strict=True):
+        if draws is not None and (len(draws) == 1 or not (draws % 1).any()):
+            values, counts = np.unique(draws, return_counts=True)
+            shown = (edges[0] <= values) & (values <= edges[-1])
+            curves.append(
+                Curve(name, values[shown], share * counts[shown] / len(draws), style="mass")
+            )
+        elif draws is not None:
+            density += share * _density(draws.ravel(), edges)
+    if density.any():
+        curves.insert(0, Curve(name, (edges[1:] + edges[:-1]) / 2, density, style=style))
+    return curves
+
+
+def _density(draws: Array, edges: Array) -> Array:
+    """Smoothed only within the range of the draws, so that a bound stays a sharp edge."""
+    width = edges[1] - edges[0]
+    heights = np.histogram(draws, edges)[0] / (len(draws) * width)
+    first, last = np.clip(np.searchsorted(edges, [draws.min(), draws.max()]) - 1, 0, BINS - 1)
+    spread = min(np.subtract(*np.quantile(draws, [0.75, 0.25])), BINS * width)
+    bandwidth = max(0.8 * spread * len(draws) ** -0.2 / width, 0.5)
+    heights[first : last + 1] = gaussian_filter1d(heights[first : last + 1], bandwidth)
+    return heights

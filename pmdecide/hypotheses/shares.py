@@ -1,0 +1,253 @@
+"""How much of a prior or a posterior lies in each of two regions.
+
+Draws are counted where that reaches the precision. A region that holds too few of them is sampled
+on its own, and integrated by the bridge.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pmdecide.errors import ConvergenceError, ModelError
+from pmdecide.evidence.prior import log_prior_mass, prior_points
+from pmdecide.hypotheses.regions import Region
+from pmdecide.hypotheses.sides import Settings
+from pmdecide.model.audited import Audited
+from pmdecide.numerics.batches import MEMORY_ELEMENTS
+from pmdecide.numerics.integral import Integral
+from pmdecide.numerics.means import mean_error
+from pmdecide.numerics.onward import onward
+from pmdecide.numerics.pinned import Pinned
+from pmdecide.numerics.reach import find_points
+from pmdecide.numerics.sampler import CHAINS_RETURNED
+from pmdecide.numerics.target import Array
+from pmdecide.numerics.truncated import truncated_integral
+
+KEPT_DRAWS = 4000
+FEWEST_HITS = 100
+# Below this share, integrating a posterior's region costs less than counting.
+RARE = 0.1
+# Precision beyond the target is taken until this many numbers have been worked through.
+CHEAP_WORK = 50_000_000
+MAX_DISAGREEMENT = 5.0
+
+Regions = Sequence[Region | None]
+"""None stands for the whole space."""
+
+
+@dataclass(frozen=True)
+class Shares:
+    """The log share of each region, the error of their difference, and draws inside each."""
+
+    log_values: list[float]
+    mcse: float
+    points: list[Array]
+    integrated: list[bool]
+
+
+def posterior_shares(
+    audited: Audited,
+    whole: Integral,
+    regions: Regions,
+    settings: Settings,
+    rng: np.random.Generator,
+) -> Shares:
+    target, draws = audited.fitted_to(whole.points)
+    if draws.shape[2]:
+        batches = onward(target, whole.proposal, draws, rng)
+    else:
+        batches = iter(lambda: (np.empty((KEPT_DRAWS, 0)), KEPT_DRAWS), None)
+    tally = _Tally(regions, rng, prior=False)
+    cheap = CHEAP_WORK / (audited.observed.count + audited.layout.size + 1)
+    target_mcse = settings.target_mcse
+    tally.count(
+        batches, 0.4 * target_mcse, 0.7 * target_mcse, cheap, settings.max_evaluations, RARE
+    )
+    everything = Pinned(target, audited.start[0], np.arange(audited.layout.size))
+    return tally.finish(everything, lambda: (whole.log_value, whole.mcse), settings, 0.5)
+
+
+def prior_shares(
+    audited: Audited, regions: Regions, at: Array, settings: Settings, rng: np.random.Generator
+) -> Shares:
+    """`at` is a point that gives values to variables with an improper prior."""
+    findings, size = audited.findings, max(1, audited.space.layout.size)
+    for region in filter(None, regions):
+        _check_proper(audited, region, at)
+    count = CHAINS_RETURNED * max(KEPT_DRAWS // 4, min(16_000, MEMORY_ELEMENTS // size // 4))
+
+    def batches() -> Iterator[tuple[Array, int]]:
+        while True:
+            yield prior_points(audited, rng, count, at).reshape(count, -1), count
+
+    tally, target_mcse = _Tally(regions, rng, prior=True), settings.target_mcse
+    cheap, most = CHEAP_WORK / 4 / size, settings.max_evaluations
+    tally.count(batches(), 0.25 * target_mcse, 0.5 * target_mcse, cheap, most, RARE / 4)
+    involved = findings.above(findings.weighted).union(*(r.sources for r in regions if r))
+    names = [name for name in findings.prior_terms if name in involved - {*findings.improper}]
+    target = Pinned(audited.prior_of([*names, *findings.potentials]), at, audited.columns(names))
+
+    def log_total() -> tuple[float, float]:
+        mass = log_prior_mass(audited, rng, 0.25 * target_mcse)
+        return mass.log_value, mass.mcse
+
+    return tally.finish(target, log_total, settings, 0.4)
+
+
+def _check_proper(audited: Audited, region: Region, at: Array) -> None:
+    """A region may involve an improper variable that can't move a draw across its edge."""
+    for name in region.sources.intersection(audited.findings.improper):
+        columns, verdicts = audited.columns([name]), []
+        for shift in (0.0, 3.0, -3.0, 20.0, -20.0, 1e4, -1e4):
+            if abs(shift) > 100 and audited.value_name(name) != name:
+                continue
+            point, rng = np.array(at), np.random.default_rng(0)
+            point[columns] += shift * (1 + abs(at[columns])) ** (abs(shift) > 100)
+            point[columns[0]] += shift
+            points = prior_points(audited, rng, 400, point).reshape(400, -1)
+            verdicts.append(region.holds(points, rng, prior=True))
+        if (np.array(verdicts) != verdicts[0]).any() or name in region.reads:
+            raise ModelError(
+                f"The region depends on {name!r}, whose prior is improper, so it has no prior "
+                f"probability and no Bayes factor. Give {name!r} a proper prior, or test on the "
+                "posterior alone, with decide and losses.hypothesis."
+            )
+
+
+class _Tally:
+    """The draws that fell in each region, counted for each of many chains."""
+
+    def __init__(self, regions: Regions, rng: np.random.Generator, *, prior: bool) -> None:
+        self._regions, self._rng, self._prior = regions, rng, prior
+        self._kept: list[list[Array]] = [[] for _ in regions]
+        self._hits, self._batches = np.zeros((len(regions), 1)), 0
+
+    def count(
+        self,
+        batches: Iterator[tuple[Array, int]],
+        wanted: float,
+        needed: float,
+        cheap: float,
+        most: float,
+        rare: float,
+    ) -> None:
+        """Until the error is `wanted`, or `needed` once the work is no longer `cheap`."""
+        spent = 0
+        for points, evaluations in batches:
+            self._add(points)
+            spent += evaluations
+            can_integrate = [not (region and region.is_random) for region in self._regions]
+            self.counted = (self._shares >= rare) | ~np.array(can_integrate)
+            error = self._error()
+            has_draws = self._prior or (self._hits.sum(axis=1) >= KEPT_DRAWS)[self.counted].all()
+            if spent >= most or (has_draws and error <= (wanted if spent < cheap else needed)):
+                return
+
+    def _add(self, points: Array) -> None:
+        if not self._batches:
+            self._first = points[:KEPT_DRAWS]
+        verdicts: dict[int, Array] = {}
+        inside = np.ones((len(self._regions), len(points)), bool)
+        for row, region, kept in zip(inside, self._regions, self._kept, strict=True):
+            if region is not None:
+                # A region and its complement must see the same discrete draws.
+                key = id(region.function)
+                if key not in verdicts:
+                    plain = replace(region, is_complement=False)
+                    verdicts[key] = plain.holds(points, self._rng, prior=self._prior)
+                row[:] = verdicts[key] != region.is_complement
+            if sum(map(len, kept)) < KEPT_DRAWS:
+                kept.append(points[row])
+        self._hits, self._batches = self._hits + inside, self._batches + 1
+
+    @property
+    def _shares(self) -> Array:
+        return self._hits.mean(axis=1) / self._batches
+
+    def _error(self, chosen: Array | None = None) -> float:
+        """Of the difference of the log shares, from the regions that are counted."""
+        chosen = self.counted if chosen is None else chosen
+        if (self._hits.sum(axis=1)[chosen] < FEWEST_HITS).any():
+            return np.inf
+        signs = np.array([1.0, -1.0])[: len(chosen)][chosen]
+        influence = signs @ (self._hits[chosen] / self._hits[chosen].mean(axis=1, keepdims=True))
+        # Neighbouring chains started from neighbouring draws.
+        return float(mean_error(influence[None, :]))
+
+    def finish(
+        self,
+        target: Pinned,
+        log_total: Callable[[], tuple[float, float]],
+        settings: Settings,
+        share_of_error: float,
+    ) -> Shares:
+        with np.errstate(divide="ignore"):
+            values = np.log(self._shares)
+        points, errors = [_as_chains(np.vstack(kept)) for kept in self._kept], []
+        for i, region in enumerate(self._regions):
+            alone = self._error(np.arange(len(values)) == i)
+            if region is None or (self.counted[i] and np.isfinite(alone)):
+                continue
+            self.counted[i] = False
+            found = self._integrate(region, target, settings, share_of_error)
+            total, total_error = log_total()
+            value, error = found.log_value - total, np.hypot(found.mcse, total_error)
+            if abs(value - values[i]) > MAX_DISAGREEMENT * np.hypot(error, alone):
+                raise ConvergenceError(
+                    f"Counting draws gives {region.name} a {self._kind} probability of "
+                    f"{np.exp(values[i]):.3g}, but integrating gives {np.exp(value):.3g}. If it "
+                    "has separate parts, test each of them as a region of its own."
+                )
+            values[i], points[i] = min(value, 0.0), target.filled(found.points)
+            errors.append(error)
+        mcse = float(np.hypot(self._error(), np.linalg.norm(errors)))
+        return Shares(values.tolist(), mcse, points, (~self.counted).tolist())
+
+    @property
+    def _kind(self) -> str:
+        return "prior" if self._prior else "posterior"
+
+    def _integrate(
+        self, region: Region, target: Pinned, settings: Settings, share_of_error: float
+    ) -> Integral:
+        if region.is_random:
+            raise ConvergenceError(
+                f"Fewer than {FEWEST_HITS} {self._kind} draws fell in {region.name}, and one that "
+                "involves a discrete variable can only be counted. Raise max_evaluations, or test "
+                "a single value as an atom: {'name': value}."
+            )
+
+        def inside(points: Array) -> Array:
+            return region.holds(target.filled(points))
+
+        columns = np.flatnonzero(np.isin(target.free, region.audited.columns(region.sources)))
+        kept = np.vstack(self._kept[[r is region for r in self._regions].index(True)])
+        start, walls = find_points(
+            target, inside, self._first[:, target.free], columns, self._rng, kept[:, target.free]
+        )
+        if not len(start):
+            raise ModelError(
+                f"No point of {region.name} was found where the {self._kind} has any density, so "
+                "it is empty, or has probability zero. Check its bounds against the support of "
+                "the prior. To test an exact value, pass it as an atom: {'name': value}."
+            )
+        try:
+            return truncated_integral(
+                target,
+                inside,
+                start,
+                walls,
+                self._rng,
+                target_mcse=share_of_error * settings.target_mcse,
+                max_evaluations=int(settings.max_evaluations),
+            )
+        except ConvergenceError as error:
+            raise ConvergenceError(
+                f"The {self._kind} probability of {region.name} could not be estimated. {error}"
+            ) from None
+
+
+def _as_chains(points: Array) -> Array:
+    length = min(len(points), KEPT_DRAWS) // CHAINS_RETURNED
+    return points[: CHAINS_RETURNED * length].reshape(CHAINS_RETURNED, length, points.shape[1])

@@ -1,0 +1,116 @@
+"""What both sides of a test have in common, whether each is a point, a region or the rest."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from pmdecide.display.content import Check
+from pmdecide.display.progress import Advance
+from pmdecide.errors import InputError
+from pmdecide.evidence.estimate import Evidence, log_evidence
+from pmdecide.model.audited import Audited, audit
+from pmdecide.model.resolve import pymc_model
+from pmdecide.numerics.target import Array
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The user's options, which every model derived from theirs is treated with."""
+
+    potentials: Mapping[str, str] | None
+    backend: str | None
+    target_mcse: float
+    max_evaluations: int
+
+    def __post_init__(self) -> None:
+        check_positive(target_mcse=self.target_mcse, max_evaluations=self.max_evaluations)
+
+    def audit(self, model: Any, **options: Any) -> Audited:
+        """Improper priors pass here. Whoever compares two models checks that they cancel."""
+        options = {"potentials": self.potentials, "backend": self.backend} | options
+        return audit(model, improper=[rv.name for rv in pymc_model(model).free_RVs], **options)
+
+    def evidence(
+        self, audited: Audited, points: Array, rng: np.random.Generator, **options: Any
+    ) -> Evidence:
+        """One of the two integrals of a Bayes factor, to its share of the error."""
+        limits = {
+            "target_mcse": self.target_mcse / np.sqrt(2),
+            "max_evaluations": int(self.max_evaluations),
+        }
+        return log_evidence(audited, points, rng, **limits, **options)
+
+
+@dataclass(frozen=True)
+class Side:
+    """A hypothesis, with its evidence and its posterior.
+
+    Attributes
+    ----------
+    mcse
+        This side's part of the error of the log Bayes factor. The parts add in squares.
+    points
+        Posterior draws in the coordinates of `audited`, shaped (chain, draw, size).
+    atom
+        The value of each fixed variable, masked where it is still free.
+    log_prior_share, log_posterior_share
+        How much of the written model's prior and posterior a region holds.
+    """
+
+    name: str
+    log_evidence: float
+    mcse: float
+    audited: Audited
+    points: Array
+    atom: Mapping[str, np.ma.MaskedArray] = field(default_factory=dict)
+    log_prior_share: float = 0.0
+    log_posterior_share: float = 0.0
+    notes: tuple[str, ...] = ()
+    checks: tuple[Check, ...] = ()
+
+    @classmethod
+    def of(cls, name: str, audited: Audited, evidence: Evidence, **fields: Any) -> "Side":
+        checks = tuple(check for check in evidence.checks if check.name != "Precision")
+        fields = {"notes": evidence.notes, "checks": checks} | fields
+        points = evidence.integral.points
+        return cls(name, evidence.log_value, evidence.mcse, audited, points, **fields)
+
+    def checks_of(self, owner: str) -> list[Check]:
+        return [replace(check, name=f"{check.name}, {owner}") for check in self.checks]
+
+
+def reader(
+    audited: Audited, names: Sequence[str]
+) -> Callable[[Array, np.random.Generator | None, bool], dict[str, Any]]:
+    """From points to the values of some variables, with no work spent on any other."""
+    space = audited.space
+    function = space.function(space.symbolic([audited.model[name] for name in names]))
+
+    def read(points: Array, rng: np.random.Generator | None, prior: bool) -> dict[str, Any]:
+        return dict(zip(names, function(audited.in_space(points, rng, prior=prior)), strict=True))
+
+    return read
+
+
+def during(advance: Advance, what: str, start: float, end: float) -> Advance:
+    """Progress within one part of a longer job."""
+    return lambda stage, done: advance(f"{what}, {stage}", start + (end - start) * done)
+
+
+def check_positive(**numbers: Any) -> None:
+    for name, value in numbers.items():
+        if not isinstance(value, Real) or not 0 < float(value) < np.inf:
+            raise InputError(f"{name} is {value!r}. Pass a finite number above 0.")
+
+
+def log_odds_of(name: str, probability: Any) -> float:
+    """The log odds of a prior probability that the user gave."""
+    if not isinstance(probability, Real) or not 0 < float(probability) < 1:
+        raise InputError(
+            f"{name} is {probability!r}. Pass a probability above 0 and below 1: no data can "
+            "change one of exactly 0 or 1."
+        )
+    return float(np.log(float(probability)) - np.log1p(-float(probability)))
