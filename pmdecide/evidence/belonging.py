@@ -9,7 +9,6 @@ from pmdecide.draws import SAMPLE_DIMS, group, in_sampling_order
 from pmdecide.errors import DrawsError
 from pmdecide.evidence.balance import imbalance
 from pmdecide.model.audited import Audited
-from pmdecide.model.snapshot import data_in_density
 from pmdecide.model.variables import Values
 from pmdecide.numerics.target import Array
 
@@ -72,7 +71,7 @@ def check_belongs(
 def _changed_data(audited: Audited, idata: Any) -> str | None:
     """Values are compared sorted, since their labels may have been reordered."""
     stored = [group(idata, name) or {} for name in ("observed_data", "constant_data")]
-    for name, now in data_in_density(audited.model).items():
+    for name, now in audited.space.data.items():
         for then in (np.ravel(data[name]) for data in stored if name in data):
             if then.size != now.size or not np.allclose(
                 np.sort(then).astype(float), np.sort(now, axis=None), 1e-6, 1e-30, equal_nan=True

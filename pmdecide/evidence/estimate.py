@@ -1,6 +1,6 @@
 """The evidence of an audited model, from points of its posterior."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from pmdecide.display.content import Check
 from pmdecide.display.progress import Advance
 from pmdecide.evidence.prior import Mass, log_prior_mass
 from pmdecide.model.audited import Audited
+from pmdecide.model.fitted import Fitted, fitted
 from pmdecide.numerics.integral import (
     LEAST_OVERLAP,
     MAX_EVALUATIONS,
@@ -20,7 +21,10 @@ from pmdecide.numerics.target import Array
 
 @dataclass(frozen=True)
 class Evidence:
-    """A log marginal likelihood: the log integral less the prior's estimated log mass."""
+    """A log marginal likelihood: the log integral less the prior's estimated log mass.
+
+    `integral.points` are posterior draws. `fit` is what `integral.proposal` was fitted to.
+    """
 
     log_value: float
     mcse: float
@@ -28,6 +32,7 @@ class Evidence:
     mass: Mass
     notes: tuple[str, ...]
     checks: tuple[Check, ...]
+    fit: Fitted
 
 
 def log_evidence(
@@ -47,20 +52,25 @@ def log_evidence(
     mass = log_prior_mass(audited, rng, 0.4 * target_mcse)
     if abs(mass.log_value) > 1e-9:
         notes.append(_mass_note(audited, mass))
-    target, points = audited.fitted_to(points)
+    fit = fitted(audited, points)
+    notes += fit.notes
     left = np.sqrt(max(target_mcse**2 - mass.mcse**2, target_mcse**2 / 2))
     integral = log_integral(
-        target,
-        points,
+        fit.target,
+        fit.points,
         rng,
         target_mcse=float(left),
         max_evaluations=max_evaluations,
         advance=advance,
-        doubt=doubt,
+        doubt=doubt or fit.doubt,
     )
+    fit = replace(fit, points=integral.points, doubt="")
+    integral = replace(integral, points=fit.restored(fit.points, rng, every=False))
     mcse = float(np.hypot(integral.mcse, mass.mcse))
     checks = _checks(integral, mcse, target_mcse)
-    return Evidence(integral.log_value - mass.log_value, mcse, integral, mass, (*notes,), checks)
+    return Evidence(
+        integral.log_value - mass.log_value, mcse, integral, mass, (*notes,), checks, fit
+    )
 
 
 def _mass_note(audited: Audited, mass: Mass) -> str:

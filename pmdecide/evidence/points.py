@@ -14,6 +14,9 @@ from pmdecide.model.audited import Audited
 from pmdecide.model.variables import Labels
 from pmdecide.numerics.target import Array
 
+# A few divergences are left to the bridge's own check for regions that the draws missed.
+MAX_DIVERGING = 0.005
+
 
 def posterior_points(audited: Audited, idata: Any, *, check: bool = True) -> Array:
     """Points shaped (chain, draw, size). `check` refuses draws of any other distribution."""
@@ -86,6 +89,9 @@ def _with_stored(audited: Audited, points: Array, idata: Any, draws: xr.Dataset)
 def doubt_about(idata: Any) -> str:
     """Why the sampler itself distrusts its draws, or "" if it does not."""
     stats = group(idata, "sample_stats")
-    if stats is None or "diverging" not in stats or not (count := int(stats["diverging"].sum())):
+    if stats is None or "diverging" not in stats:
+        return ""
+    count = int(stats["diverging"].sum())
+    if count <= MAX_DIVERGING * stats.sizes.get("chain", 1) * stats.sizes.get("draw", 1):
         return ""
     return f"the sampler had {count} divergence{'s' * (count > 1)}"

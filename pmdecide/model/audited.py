@@ -1,9 +1,9 @@
 """A model whose density has been audited, as a continuous target that is ready to integrate."""
 
-from collections import OrderedDict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import xarray as xr
@@ -21,13 +21,14 @@ from pmdecide.model.priors.findings import Findings
 from pmdecide.model.priors.potentials import roles_of
 from pmdecide.model.priors.refusals import check_likelihood
 from pmdecide.model.resolve import given_or_context, is_bambi, pymc_model
-from pmdecide.model.snapshot import Fingerprint, state_of
-from pmdecide.model.space import Space, SpaceFunction
+from pmdecide.model.snapshot import Fingerprint, FrozenSpace, state_of
+from pmdecide.model.space import SpaceFunction
 from pmdecide.model.variables import Labels, Values
 from pmdecide.numerics.target import Array, Indices, Target
 
-CACHED_AUDITS = 8
-_cache: OrderedDict[Hashable, "Audited"] = OrderedDict()
+CACHED_AUDITS = 4
+# For each model that is still alive: its state, and what was built for it in that state.
+_cache: WeakKeyDictionary[Any, tuple[Hashable, dict[Hashable, Any]]] = WeakKeyDictionary()
 
 
 def audit(
@@ -62,13 +63,17 @@ def audit(
         max_discrete_terms,
     )
     with GRAPH_LOCK:
-        key = (id(given), state_of(built), tuple(roles.items()), options)
-        if key not in _cache:
-            _cache[key] = Audited(given, roles, *options)
-            if len(_cache) > CACHED_AUDITS:
-                _cache.popitem(last=False)
-        _cache.move_to_end(key)
-        return _cache[key]
+        state = state_of(built)
+        if built not in _cache or _cache[built][0] != state:
+            _cache[built] = state, {}
+        audits, key = _cache[built][1], (is_bambi(given), tuple(roles.items()), options)
+        audited = Audited(given, audits.pop(key, {}))
+        if not vars(audited):
+            audited.build(roles, *options)
+        audits[key] = vars(audited)
+        if len(audits) > CACHED_AUDITS:
+            del audits[next(iter(audits))]
+        return audited
 
 
 class Audited:
@@ -76,15 +81,23 @@ class Audited:
 
     Attributes
     ----------
+    model, bambi
+        The user's PyMC model, and the Bambi model or None. Later changes to them change nothing.
     layout, start
         The continuous coordinates, and the initial point shaped (1, size).
     findings
         What is wrong with the model's own density.
     """
 
-    def __init__(
+    # The user's models stay out of the cached attributes, which would keep them alive for ever.
+    __slots__ = ("__dict__", "bambi", "model")
+
+    def __init__(self, given: Any, built: dict[str, Any]) -> None:
+        self.__dict__ = built
+        self.model, self.bambi = pymc_model(given), given if is_bambi(given) else None
+
+    def build(
         self,
-        given: Any,
         potentials: dict[str, str],
         improper: Collection[str],
         without: Collection[str],
@@ -92,13 +105,12 @@ class Audited:
         backend: str | None,
         max_discrete_terms: int,
     ) -> None:
-        self.model, self.bambi = pymc_model(given), given if is_bambi(given) else None
         self.potentials, self.pinned = potentials, {*without, *data_names}
         self._backend, self._max_discrete_terms = backend, max_discrete_terms
         check_likelihood(self.model)
         if self.bambi:
             bambi.check_weights(self.bambi)
-        self.space = Space(self.model, data_names)
+        self.space = FrozenSpace(self.model, data_names)
         self.discrete = self.space.discrete_names
         if fixed := sorted(self.pinned.intersection(self.discrete)):
             raise InputError(
@@ -119,7 +131,7 @@ class Audited:
 
     @cached_property
     def observed(self) -> Fingerprint:
-        return Fingerprint.of(self.model, "likelihood" not in self.potentials.values())
+        return Fingerprint.of(self.space.observed, "likelihood" not in self.potentials.values())
 
     @cached_property
     def target(self) -> Target:
@@ -133,13 +145,27 @@ class Audited:
 
     def fitted_to(self, points: Array) -> tuple[Target, Array]:
         """`target` with its angles centred on these draws, and the draws as points of it."""
-        if isinstance(self.periodic, SummedOut) and points.size:
-            flat = points.reshape(-1, points.shape[-1])
-            self.periodic.check_covers(flat[:: -(-len(flat) // 100)])
         if not isinstance(self.target, OnePeriod):
             return self.target, points
-        target = self.target.about(points)
+        target = OnePeriod.about(self.periodic, self.target.columns, points)
         return target, target.lift(points)
+
+    def own_priors(self, points: Array) -> dict[str, Array]:
+        """Each continuous variable's own term of the density."""
+        return dict(zip(self._integrated, self._own_priors(self.in_space(points)), strict=True))
+
+    def own_prior(self, names: Collection[str]) -> Target:
+        """The sum of these continuous variables' own terms."""
+        return self._smooth({name: self.findings.terms[name] for name in names})
+
+    @property
+    def _integrated(self) -> list[str]:
+        return [name for name in self.layout.shapes if name not in self.pinned]
+
+    @cached_property
+    def _own_priors(self) -> SpaceFunction:
+        terms = self.findings.terms
+        return self.space.function([terms[name][0].sum() for name in self._integrated])
 
     @property
     def log_exact_mass(self) -> float:
@@ -149,7 +175,8 @@ class Audited:
 
     def value_name(self, name: str) -> str:
         """What samplers call the unconstrained form of a variable."""
-        return str(self.model.rvs_to_values.get(self.model[name], self.model[name]).name)
+        variable = self.space.model[name]
+        return str(self.space.model.rvs_to_values.get(variable, variable).name)
 
     @cached_property
     def ancestral(self) -> Ancestral:
@@ -170,16 +197,15 @@ class Audited:
         return np.flatnonzero(chosen[self.layout.blocks])
 
     def _target(self, terms: Mapping[str, list[Any]]) -> Target:
-        target: Target
-        if self.discrete:
-            target = self._summed(
-                terms, droppable=set(self.discrete) - {*self.findings.unnormalised}
-            )
-        else:
-            flat = [term for group in terms.values() for term in group]
-            target = Density(self.space, terms=flat, backend=self._backend)
+        target = self._smooth(terms)
         angles = self.columns([name for name in self.findings.circular if name in terms])
         return OnePeriod.about_peak(target, angles, self.start) if len(angles) else target
+
+    def _smooth(self, terms: Mapping[str, list[Any]]) -> Target:
+        if self.discrete:
+            return self._summed(terms, set(self.discrete) - {*self.findings.unnormalised})
+        flat = [term for group in terms.values() for term in group]
+        return Density(self.space, terms=flat, backend=self._backend)
 
     def _summed(self, terms: Mapping[str, list[Any]], droppable: Collection[str] = ()) -> SummedOut:
         return SummedOut(self.space, terms, droppable, self._backend, self._max_discrete_terms)
@@ -247,7 +273,7 @@ class Audited:
     def labelled(self, values: Values, chains: int) -> xr.Dataset:
         """Arrays shaped (chains * draws, ...) as the sampler, or Bambi, would store them."""
         values = bambi.as_stored(self.bambi, values) if self.bambi else values
-        labels = Labels.of(self.model, {name: value[0] for name, value in values.items()})
+        labels = Labels.of(self.space.model, {name: value[0] for name, value in values.items()})
         sizes = {"chain": chains, "draw": max(map(len, values.values()), default=0) // chains}
         arrays = {
             name: value if len(value) == 1 else value.reshape(*sizes.values(), *value.shape[1:])
@@ -259,9 +285,9 @@ class Audited:
     @cached_property
     def _deterministics(self) -> list[str]:
         left_out = bambi.per_observation(self.bambi) if self.bambi else ()
-        return [v.name for v in self.model.deterministics if v.name not in left_out]
+        return [v.name for v in self.space.model.deterministics if v.name not in left_out]
 
     @cached_property
     def _to_deterministics(self) -> SpaceFunction:
-        variables = [self.model[name] for name in self._deterministics]
+        variables = [self.space.model[name] for name in self._deterministics]
         return self.space.function(self.space.symbolic(variables))

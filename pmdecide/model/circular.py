@@ -1,7 +1,7 @@
 """Angles, whose density repeats along the whole real line and so has infinite mass there."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import log_ndtr
@@ -34,10 +34,11 @@ class OnePeriod:
             centre[i] = _GRID[np.argmax(height - 1e-6 * _GRID**2)]
         return cls(periodic, columns, centre)
 
-    def about(self, points: Array) -> "OnePeriod":
+    @classmethod
+    def about(cls, periodic: Target, columns: Indices, points: Array) -> "OnePeriod":
         """Centre each angle on the circular mean of the points."""
-        angles = points[..., self.columns].reshape(-1, len(self.columns))
-        return replace(self, centre=np.angle(np.exp(1j * angles).mean(axis=0)))
+        angles = points[..., columns].reshape(-1, len(columns))
+        return cls(periodic, columns, np.angle(np.exp(1j * angles).mean(axis=0)))
 
     def lift(self, points: Array) -> Array:
         """Shift draws of angles by whole periods, so that they are draws of this target."""

@@ -1,17 +1,21 @@
-"""What tells one state of a model from another, and one data set from another."""
+"""A model as it stands now, and what tells its states and its data sets apart."""
 
 import hashlib
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from inspect import ismethod
 from typing import Any
 
 import numpy as np
+from pymc.model.fgraph import deepcopy_shared_variable
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.type import RandomType
 from scipy import sparse
 
 from pmdecide.model.graph.function import evaluate
-from pmdecide.model.graph.rewriting import as_tensor
+from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, substituted
+from pmdecide.model.space import Space
 
 
 def _digest(arrays: Iterable[Any]) -> str:
@@ -42,17 +46,48 @@ def state_of(model: Any) -> Hashable:
     )
 
 
-def observed_values(model: Any) -> dict[str, Any]:
-    """The data as PyMC sees them: counts rounded down, and missing values left out."""
-    values = evaluate([as_tensor(model.rvs_to_values[rv]) for rv in model.observed_RVs])
-    return dict(zip((rv.name for rv in model.observed_RVs), values, strict=True))
+def _twin(model: Any) -> Any:
+    """Another model of the same variables, which does not grow with this one or keep it alive."""
+    twin = object.__new__(type(model))
+    for name, value in vars(model).items():
+        if not ismethod(value) and name != "_cache":
+            plain = next((kind for kind in (list, dict) if isinstance(value, kind)), None)
+            vars(twin)[name] = plain(value) if plain else value
+    return twin
 
 
-def data_in_density(model: Any) -> dict[str, Any]:
-    """The observations, and the `pm.Data` that the density reads: not those only for prediction."""
-    read = set(graph_inputs([*model.basic_RVs, *model.potentials, *model.rvs_to_values.values()]))
-    data = {v.name: v.get_value() for v in model.data_vars if v in read and hasattr(v, "get_value")}
-    return data | observed_values(model)
+class FrozenSpace(Space):
+    """A space whose functions keep today's data, even if they are built after `pm.set_data`."""
+
+    def __init__(self, model: Any, data_names: Sequence[str] = ()) -> None:
+        self._copies = {v: deepcopy_shared_variable(v) for v in stored_inputs(model)}
+        super().__init__(_twin(model), data_names)
+        if self._copies and self.layout.size:
+            # This one function does not pass through `on_inputs`, so it is built now.
+            self.unconstrain(self.constrain(self.start))
+
+    def frozen(self, graphs: Sequence[Any]) -> list[Any]:
+        with GRAPH_LOCK:
+            return substituted(graphs, self._copies) if self._copies else list(graphs)
+
+    def on_inputs(self, value_graphs: Sequence[Any]) -> list[Any]:
+        return self.frozen(super().on_inputs(value_graphs))
+
+    @cached_property
+    def observed(self) -> dict[str, Any]:
+        """The data as PyMC sees them: counts rounded down, and missing values left out."""
+        variables = self.model.observed_RVs
+        data = self.frozen([as_tensor(self.model.rvs_to_values[rv]) for rv in variables])
+        return dict(zip((rv.name for rv in variables), evaluate(data), strict=True))
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """The observations, and the `pm.Data` that the density reads: not those for prediction."""
+        model = self.model
+        read = {*graph_inputs([*model.basic_RVs, *model.potentials, *model.rvs_to_values.values()])}
+        stored = read.intersection(self._copies)
+        named = {v.name: self._copies[v].get_value() for v in model.data_vars if v in stored}
+        return named | self.observed
 
 
 @dataclass(frozen=True)
@@ -74,8 +109,8 @@ class Fingerprint:
     complete: bool
 
     @classmethod
-    def of(cls, model: Any, complete: bool) -> "Fingerprint":
-        parts = [np.ravel(value) for value in observed_values(model).values()]
+    def of(cls, observed: Mapping[str, Any], complete: bool) -> "Fingerprint":
+        parts = [np.ravel(value) for value in observed.values()]
         # Adding zero turns -0.0 into 0.0.
         values = np.sort(np.concatenate([np.empty(0), *parts])).astype(np.float32) + 0
         return cls(len(values), _digest([values]), complete)

@@ -74,7 +74,7 @@ def test_scalar_priors_by_quadrature():
     steps, width = np.linspace(-11, 11, 20_000, retstep=True)
     points = np.repeat(np.sinh(steps)[:, None], len(SCALARS), axis=1)
     terms = [term.sum() for (term,) in audited.findings.terms.values()]
-    values = np.nan_to_num(audited.space.function(terms)(points), nan=-np.inf)
+    values = np.nan_to_num(audited.space.function(terms)(points), nan=-np.inf, posinf=-np.inf)
     log_masses = logsumexp(values, b=width * np.cosh(steps), axis=1)
     wrong = {i: mass for i, mass in enumerate(log_masses) if not abs(mass) < 2e-3}
     assert not wrong

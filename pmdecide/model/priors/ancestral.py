@@ -11,7 +11,6 @@ from pmdecide.model.forward import Forward
 from pmdecide.model.graph.rewriting import GRAPH_LOCK
 from pmdecide.model.priors.distribution import Distribution, kinds
 from pmdecide.model.priors.findings import Findings
-from pmdecide.model.snapshot import observed_values
 from pmdecide.model.space import SpaceFunction
 from pmdecide.model.variables import Values, on_stand_ins, parents
 from pmdecide.numerics.target import Array
@@ -25,7 +24,7 @@ class Ancestral:
 
     def __init__(self, findings: Findings) -> None:
         self._findings, self._space, self._model = findings, findings.space, findings.model
-        self._observed = {name: value[None] for name, value in observed_values(self._model).items()}
+        self._observed = {name: value[None] for name, value in self._space.observed.items()}
         self._steps: dict[str, tuple[list[str], Forward]] = {}
 
     def can_draw(self, name: str) -> bool:
@@ -72,7 +71,7 @@ class Ancestral:
         examples = {key: value[0] for key, value in starts.items()}
         above = parents(model[name], {model[key] for key in examples})
         inputs, (output,) = on_stand_ins([model[name]], above, examples)
-        names = [parent.name for parent in above]
+        names, (output,) = [parent.name for parent in above], space.frozen([output])
         return names, Forward(inputs, output, [examples[key] for key in names], None)
 
     def _log_weights(self, points: Array) -> dict[str, Array]:

@@ -14,7 +14,7 @@ from pmdecide.model.priors import constants, refusals, transforms, validity
 from pmdecide.model.priors.distribution import IMPROPER, Distribution, kinds
 from pmdecide.model.priors.potentials import likelihood_note
 from pmdecide.model.priors.propriety import unbounded
-from pmdecide.model.space import Space
+from pmdecide.model.snapshot import FrozenSpace
 from pmdecide.model.variables import parents
 
 
@@ -39,7 +39,11 @@ class Findings:
     """
 
     def __init__(
-        self, space: Space, roles: Mapping[str, str], allowed: Collection[str], pinned: set[str]
+        self,
+        space: FrozenSpace,
+        roles: Mapping[str, str],
+        allowed: Collection[str],
+        pinned: set[str],
     ) -> None:
         self.space, self.model, self._pinned = space, space.model, pinned
         model = space.model
