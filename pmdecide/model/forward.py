@@ -102,7 +102,13 @@ class _Distribution:
             size = np.broadcast_shapes(*(p.shape[1 : p.ndim - core] for p, core in pairs))
         parameters = [p[:1] if (p == p[:1]).all() else p for p in parameters]
         if not self._is_users:
-            return np.asarray(op.rng_fn(rng, *parameters, (count, *size)), op.dtype)
+            try:
+                drawn = op.rng_fn(rng, *parameters, (count, *size))
+            except TypeError:
+                # NumPy wants a number of trials as an integer, and pm.Data(10) is a float.
+                whole = [p.astype(np.int64) if (p % 1 == 0).all() else p for p in parameters]
+                drawn = op.rng_fn(rng, *whole, (count, *size))
+            return np.asarray(drawn, op.dtype)
         asked = size if self._has_size else None
         rows = (op.rng_fn(rng, *(p[i % len(p)] for p in parameters), asked) for i in range(count))
         return np.array(list(rows), op.dtype)

@@ -30,6 +30,8 @@ class Simulator:
     ----------
     observed, free
         The names of the observed and of the free variables.
+    design
+        The fixed names that are `pm.Data`: known to the experimenter, unlike a parameter.
     parameters
         Every other variable that can be simulated, the fixed ones included.
     examples
@@ -41,6 +43,7 @@ class Simulator:
         self.model, self.fixed = pymc_model(model), tuple(fixed)
         self.observed = tuple(rv.name for rv in self.model.observed_RVs)
         self.free = tuple(rv.name for rv in self.model.free_RVs)
+        self.design = tuple(v.name for v in self.model.data_vars if v.name in self.fixed)
         self._check_names()
         self._steps: dict[str, Forward] = {}
         self._parents: dict[str, list[str]] = {}
@@ -57,6 +60,11 @@ class Simulator:
             for name in self._parents
             if not {*self.observed, *self._faults} & set(self.upstream([name]))
         )
+
+    @property
+    def visible(self) -> tuple[str, ...]:
+        """What a decision rule may see."""
+        return (*self.observed, *self.design)
 
     @property
     def width(self) -> int:
@@ -119,11 +127,17 @@ class Simulator:
                 arguments = [values[parent] for parent in self._parents[name]]
                 try:
                     values[name] = self._steps[name](arguments, count, rng)
-                except (ValueError, FloatingPointError) as error:
+                except (ValueError, TypeError, FloatingPointError) as error:
                     raise _invalid(name, self._parents[name], str(error)) from error
                 if name in self.observed and not np.isfinite(values[name]).all():
                     raise _invalid(name, self._parents[name], "it is NaN or infinite")
         return {name: values[name] for name in names}
+
+    def settled(self, fixed: Values, count: int) -> dict[str, Any]:
+        """The parameters that the fixed values determine, each with `count` rows."""
+        names = [name for name in self.parameters if not self.sources([name])]
+        drawn = self.draw(fixed, count, np.random.default_rng(0), names)
+        return {name: np.broadcast_to(v, (count, *v.shape[1:])) for name, v in drawn.items()}
 
     def _check_names(self) -> None:
         model = self.model
@@ -145,12 +159,11 @@ class Simulator:
 
     def _starting_examples(self) -> dict[str, Any]:
         model = self.model
-        data = [v for v in model.data_vars if v.name in self.fixed]
+        data = [model[name] for name in self.design]
         stored = [*(model.rvs_to_values[rv] for rv in model.observed_RVs), *data]
         values = evaluate([as_tensor(v) for v in stored])
-        names = [*self.observed, *(v.name for v in data)]
-        self._parents.update({v.name: [] for v in data})
-        return self.space.constrained_start | dict(zip(names, values, strict=True))
+        self._parents.update({name: [] for name in self.design})
+        return self.space.constrained_start | dict(zip(self.visible, values, strict=True))
 
     def _build(self, backend: str | None) -> None:
         model = self.model

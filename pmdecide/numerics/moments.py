@@ -1,11 +1,13 @@
 """Means, covariances and tails of independent values that arrive in batches."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from pmdecide.numerics.target import Array
 
+MIN_TAIL = 25
 HEAVY = 0.4
 """From about this tail index on, the sample variance understates the error of a mean."""
 
@@ -37,28 +39,49 @@ class Moments:
         mean = self.mean + gap * other.count / count
         return Moments(count, mean, self.scatter + other.scatter + between, extremes, self.tail)
 
-    def tail_index(self, share: int = 1) -> Array:
-        """Hill's estimate: the mean is infinite from 1 on, and the variance from 0.5.
+    @cached_property
+    def tail_index(self) -> Array:
+        """The mean is infinite from 1 on, and the variance from 0.5.
 
-        One wide gap, as between ordinary losses and those of a rare event, is not a heavy tail,
-        so each spacing is capped at a multiple of their median. `share` divides the tail's length.
+        Hill's estimate is precise for a power law, but takes a light tail that starts near zero
+        for a heavy one. So it is capped by a noisier estimate that no shift changes.
         """
-        if (length := self.tail // share) < 25:
+        if self.tail < MIN_TAIL:
             return np.zeros_like(self.mean)
-        logs = np.log(np.sort(self.extremes)[..., ::-1][..., : length + 1].clip(1e-300))
-        spacings = -np.diff(logs) * np.arange(1, length + 1)
-        return np.minimum(spacings, 10 * np.median(spacings, axis=-1, keepdims=True)).mean(axis=-1)
+        descending = np.sort(self.extremes)[..., ::-1]
+        return np.minimum(_hill(descending), _growth_of_gaps(descending).clip(0))
 
     def has_no_mean(self) -> Array:
         """Judged so that an index of 2/3, James-Stein's for three means, is safely let through."""
-        return self.tail_index() > max(0.9, 2 / 3 * (1 + 5 / np.sqrt(max(self.tail, 1))))
+        return self.tail_index > max(0.9, 2 / 3 * (1 + 5 / np.sqrt(max(self.tail, 1))))
 
     def covariance(self) -> Array:
         """Of the means. A heavy tail adds what it is likely to hold beyond the largest value."""
-        index = self.tail_index().clip(max=0.9)
+        index = self.tail_index.clip(max=0.9)
         unseen = self.extremes.min(axis=-1) * self.tail**index / self.count * index / (1 - index)
-        added = np.where(index > HEAVY, unseen**2, 0.0)[..., None] * np.eye(index.shape[-1])
-        return self.scatter / (self.count * (self.count - 1)) + added
+        spread = np.sqrt(np.einsum("...ii->...i", self.scatter))
+        # What is unseen is taken to be as correlated as what was seen.
+        share = np.where(index > HEAVY, unseen / spread.clip(1e-300), 0.0)
+        added = share[..., :, None] * share[..., None, :]
+        return self.scatter * (1 / (self.count * (self.count - 1)) + added)
+
+
+def _hill(descending: Array) -> Array:
+    """One wide gap, as below the losses of a rare event, is no heavy tail, so gaps are capped."""
+    gaps = -np.diff(np.log(descending.clip(1e-300))) * np.arange(1, descending.shape[-1])
+    return np.minimum(gaps, 10 * np.median(gaps, axis=-1, keepdims=True)).mean(axis=-1)
+
+
+def _growth_of_gaps(descending: Array) -> Array:
+    """The i-th gap times i falls as i ** -index. This fits that slope, and adds its error."""
+    ranks = np.arange(1, descending.shape[-1])
+    gaps = -np.diff(descending) * ranks
+    used = gaps > 0
+    x = np.log(ranks) * used
+    x = (x - x.sum(axis=-1, keepdims=True) / used.sum(axis=-1, keepdims=True).clip(1)) * used
+    information = (x**2).sum(axis=-1).clip(1e-9)
+    slope = -(x * np.log(np.where(used, gaps, 1.0))).sum(axis=-1) / information
+    return slope + np.pi / np.sqrt(6 * information)
 
 
 def _largest(values: Array, tail: int) -> Array:

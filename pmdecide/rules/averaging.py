@@ -11,7 +11,7 @@ import numpy as np
 from pmdecide.display.progress import Advance
 from pmdecide.errors import LimitError, LossError, PmdecideError
 from pmdecide.model.simulate import Simulator
-from pmdecide.model.variables import Values
+from pmdecide.model.variables import Values, take
 from pmdecide.numerics.moments import Moments, tail_length
 from pmdecide.numerics.parallel import map_jobs
 from pmdecide.numerics.target import Array
@@ -48,24 +48,25 @@ def losses_of(
 
 
 def summed(
-    callers: Sequence[Caller], scoring: Scoring, states: Values, space: SampleSpace, grid: Rows
+    callers: Sequence[Caller], scoring: Scoring, states: Values, space: SampleSpace
 ) -> Array:
-    """Exact risks, shaped (rules, points)."""
-    risks, beyond = np.zeros((2, len(callers), len(grid)))
+    """Exact risks, shaped (rules, states)."""
+    count = len(space.probability)
+    risks, beyond = np.zeros((2, len(callers), count))
     peaks = space.probability.max(axis=0)
     rim = peaks <= min(1e-9, 1e3 * peaks.min())
     width = sum(value[0].size for value in states.values())
     step = max(1, BATCH_VALUES // (len(space) * max(width, 1)))
     for index, caller in enumerate(callers):
         choices = caller(space.data, np.random.default_rng(0))
-        for start in range(0, len(grid), step):
+        for start in range(0, count, step):
             part = slice(start, start + step)
-            values = {name: (v if len(v) == 1 else v[part])[:, None] for name, v in states.items()}
+            values = take(states, (part, None))
             chances = space.probability[part]
             shares = chances * losses_of(caller, scoring, choices, values, chances > 0)
             risks[index, part], beyond[index, part] = shares.sum(1), abs(shares[:, rim]).sum(1)
         if beyond[index].max() > 1e-4 * abs(risks[index]).max() > 1e-12:
-            raise no_expectation(caller, grid.describe(int(beyond[index].argmax())))
+            raise no_expectation(caller, describe(take(states, beyond[index].argmax())))
     return risks
 
 
@@ -105,7 +106,7 @@ class Simulation:
         drawn = simulator.draw(
             self.grid.take(rows), len(rows), np.random.default_rng(streams[0]), names
         )
-        data = {name: drawn[name] for name in simulator.observed}
+        data = {name: drawn[name] for name in simulator.visible}
         values = {name: drawn[name][None] for name in simulator.parameters}
         # Randomised rules, too, all get the same random numbers.
         losses = [

@@ -49,8 +49,8 @@ class BayesRule(ModelRule):
         rows = np.flatnonzero(~np.isin(firsts, pending))
         if len(rows) < least * len(firsts):
             raise ConvergenceError(
-                f"The Bayes rule could not find the posterior for {describe(take(data, pending[0]))}"
-                ". These data may be impossible under the prior, or the posterior too hard for "
+                f"The Bayes rule found no posterior for {describe(take(data, pending[0]))}. "
+                "These data may be impossible under the prior, or the posterior too hard for "
                 "it. Raise max_draws, give the priors lighter tails, or write the rule yourself."
             )
         solved = Solved.joined(parts)

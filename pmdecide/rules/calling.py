@@ -1,33 +1,36 @@
 """Call a user's rule on a batch of data sets, and refuse what it must not return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from pmdecide.errors import LossError
-from pmdecide.model.variables import Labels, Values
+from pmdecide.model.variables import Labels, Values, take
 from pmdecide.rules.base import AnyRule, ModelRule, choices_of
 from pmdecide.rules.rows import describe
 
-TRIAL_ROWS, TRIAL_CALLS = 37, 8
+TRIAL_ROWS, SHORT_TRIAL, TRIAL_CALLS = 37, 13, 8
 REPEAT_VALUES = 2**16
 
 
 @dataclass(frozen=True)
 class Caller:
-    """A named rule, and the labels of the data that it is given."""
+    """A named rule, and the labels of its data. The `design` variables become coordinates."""
 
     name: Any
     rule: AnyRule
     labels: Labels
+    design: tuple[str, ...] = ()
+    action_shape: tuple[int, ...] | None = None
 
     def __call__(self, data: Values, rng: np.random.Generator) -> list[tuple[Any, xr.DataArray]]:
         """Pairs of a probability for each row, and an action whose first dimension is `draw`."""
         count = len(next(iter(data.values())))
+        labelled = self.labels.dataset(data, {"draw": count}).set_coords(self.design)
         try:
-            choices = choices_of(self.rule, self.labels.dataset(data, {"draw": count}), rng)
+            choices = choices_of(self.rule, labelled, rng)
         except MemoryError:
             raise
         except Exception as error:
@@ -49,14 +52,14 @@ class Caller:
             raise self.refusal(f"returned a {type(action).__name__}. Return an array of actions")
         if not isinstance(action, xr.DataArray):
             action = np.asarray(action)
-            each = action.shape[:1] == (count,)
+            each = action.shape[:1] == (count,) and action.shape != self.action_shape
             own = [f"action_dim_{i}" for i in range(action.ndim - each)]
             action = xr.DataArray(action, dims=["draw"] * each + own)
         if "draw" not in action.dims:
             action = action.expand_dims(draw=count)
         if action.sizes["draw"] != count:
             raise self.refusal(
-                f"returned {action.sizes['draw']} actions for {count} data sets. Return one for each"
+                f"returned {action.sizes['draw']} actions for {count} data sets. Give each one"
             )
         action = action.transpose("draw", ...).reset_coords(drop=True)
         values = action.values.reshape(count, -1)
@@ -65,25 +68,36 @@ class Caller:
             row = int(np.asarray(bad).any(axis=1).argmax())
             found = "NaN" if xr.DataArray(values[row]).isnull().any() else "an infinite action"
             raise self.refusal(
-                f"returned {found} for the data {describe({n: v[row] for n, v in data.items()})}. "
+                f"returned {found} for the data {describe(take(data, row))}. "
                 "It must give an action for every data set that the model can produce"
             )
         return action.drop_vars("draw", errors="ignore")
 
-    def vet(self, data: Values) -> None:
-        """Refuse a rule whose action for one data set depends on the others in its batch."""
+    def vetted(self, data: Values) -> "Caller":
+        """This caller with its action's shape known, once the rule has passed a trial."""
         if isinstance(self.rule, ModelRule):
-            return
+            return self
         rows = np.arange(TRIAL_ROWS) % len(next(iter(data.values())))
-        if self.is_random({name: value[rows] for name, value in data.items()}):
-            return
+        many, few = (self._flat(data, part, 0)[1].shape[1:] for part in (rows, rows[:SHORT_TRIAL]))
+        if many != few:
+            raise self.refusal(
+                f"returned the shape {many} for {TRIAL_ROWS} data sets and {few} for "
+                f"{SHORT_TRIAL}. Return one action for each data set, along the first axis"
+            )
+        caller = replace(self, action_shape=many)
+        if not caller.is_random(take(data, rows)):
+            caller._refuse_leaks(data, rows)
+        return caller
+
+    def _refuse_leaks(self, data: Values, rows: Any) -> None:
+        """One data set's action must not depend on the others in its batch."""
         first = self._flat(data, rows, 0)
         if not all(_same(first, self._flat(data, rows, seed)) for seed in range(1, TRIAL_CALLS)):
             raise self.refusal(
                 "draws one random number for a whole batch. Draw one for each data set, as in "
                 "rng.random(data.sizes['draw'])"
             )
-        for part in np.array_split(np.arange(TRIAL_ROWS), [2, 13]):
+        for part in np.array_split(np.arange(TRIAL_ROWS), [2, SHORT_TRIAL]):
             if not _same([column[part] for column in first], self._flat(data, rows[part], 0)):
                 raise self.refusal(
                     "gives a data set an action that depends on the other data sets in the batch. "
@@ -101,7 +115,7 @@ class Caller:
         return not _same(repeated, [column[rows] for column in repeated])
 
     def _flat(self, data: Values, rows: Any, seed: int) -> list[Any]:
-        choices = self({name: v[rows] for name, v in data.items()}, np.random.default_rng(seed))
+        choices = self(take(data, rows), np.random.default_rng(seed))
         return [np.asarray(column) for choice in choices for column in choice]
 
 

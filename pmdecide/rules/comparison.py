@@ -12,6 +12,7 @@ from pmdecide.display.progress import Advance
 from pmdecide.errors import InputError, LossError, ModelError
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
+from pmdecide.model.variables import take
 from pmdecide.rules import averaging, sample_space
 from pmdecide.rules.base import AnyRule, checks_of
 from pmdecide.rules.calling import TRIAL_ROWS, Caller
@@ -50,9 +51,11 @@ class Comparison:
         trial = simulator.draw(grid.take(rows), TRIAL_ROWS, rng, names)
         example = {name: trial[name][None, :1] for name in simulator.parameters}
         scoring = Scoring(loss, actions, simulator.labels, example)
-        callers = tuple(Caller(name, rule, simulator.labels) for name, rule in rules.items())
-        for caller in callers:
-            caller.vet({name: trial[name] for name in simulator.observed})
+        data = {name: trial[name] for name in simulator.visible}
+        callers = tuple(
+            Caller(name, rule, simulator.labels, simulator.design).vetted(data)
+            for name, rule in rules.items()
+        )
         return cls(simulator, grid, scoring, callers)
 
     def _table(self, value: Any, covariance: Any, method: str) -> RiskTable:
@@ -77,16 +80,19 @@ class Comparison:
             return str(error)
         if space is None:
             return "the data have too many outcomes"
-        if random := [caller.name for caller in self.callers if caller.is_random(space.data)]:
-            return f"the rule {listed(random)} draws random numbers"
-        settled = [name for name in simulator.parameters if not simulator.sources([name])]
-        states = simulator.draw(grid.values, len(grid), np.random.default_rng(0), settled)
-        try:
-            value = averaging.summed(self.callers, self.scoring, states, space, grid)
-        except (LossError, InputError) as error:
-            if len(settled) < len(simulator.parameters) and error.__cause__ is not None:
-                return "the loss reads a variable that at= does not fix"
-            raise
+        states = simulator.settled(grid.values, len(grid))
+        value = np.empty((len(self.callers), len(grid)))
+        for points, own in space.by_design({name: grid.values[name] for name in simulator.design}):
+            if random := [caller.name for caller in self.callers if caller.is_random(own.data)]:
+                return f"the rule {listed(random)} draws random numbers"
+            try:
+                value[:, points] = averaging.summed(
+                    self.callers, self.scoring, take(states, points), own
+                )
+            except LossError as error:
+                if len(states) < len(simulator.parameters) and error.__cause__ is not None:
+                    return "the loss reads a variable that at= does not fix"
+                raise
         covariance = np.broadcast_to(0.0, (len(grid), len(value), len(value)))
         return self._table(value, covariance, f"Summed exactly over {len(space):,} outcomes.")
 
@@ -100,7 +106,7 @@ class Comparison:
         for moments in job.run(executor, advance):
             for point, rule in np.argwhere(moments.has_no_mean())[:1]:
                 raise averaging.no_expectation(self.callers[rule], self.grid.describe(done + point))
-            parts.append((moments.mean, moments.covariance(), moments.tail_index()))
+            parts.append((moments.mean, moments.covariance(), moments.tail_index))
             done += len(moments.mean)
         mean, covariance, tails = (np.concatenate(part) for part in zip(*parts, strict=True))
         each = " at each point" if len(self.grid) > 1 else ""

@@ -1,7 +1,7 @@
 """Rao-Blackwellisation: a rule averaged over the data sets that share a sufficient statistic."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -110,7 +110,7 @@ def rao_blackwell(
     if not any(np.ptp(pilot[name], axis=0).any() for name in problem.likelihood.parameters):
         raise InputError("at= leaves one distribution of the data. Give a range of values.")
     data = problem.data(pilot)
-    problem.caller.vet(data)
+    problem = replace(problem, caller=problem.caller.vetted(data))
     action = problem.caller(data, problem.rng)[0][1]
     if action.dtype.kind not in "fiub":
         raise problem.caller.refusal(

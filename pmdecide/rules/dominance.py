@@ -151,10 +151,11 @@ def _dominating(table: RiskTable, index: int) -> Array | None:
     for allowance in (0, worse / 4, worse / 2, worse) if error.any() else (0,):
         slack = allowance * error + ROUNDING / 2 * abs(table.value[index])
         found = best_safe_mixture(gains, ((excess - slack) / scale).T)
-        if found is not None and dominates(weights := np.insert(found / found.sum(), index, 0)):
-            # A gain within what the slack itself could buy is rounding, not dominance.
-            if (found @ excess / scale).min() < -1e-6:
-                return weights
+        # A gain within what the slack itself could buy is rounding, not dominance.
+        if found is None or (found @ excess / scale).min() >= -1e-6:
+            continue
+        if dominates(weights := np.insert(found / found.sum(), index, 0)):
+            return weights
     return None
 
 

@@ -146,7 +146,7 @@ def minimax(
             f"A grid of {len(grid):,} points needs {len(grid) ** 2:,} cells, past max_cells="
             f"{max_cells:,}. Use a coarser grid, or raise max_cells."
         )
-    likelihood, states = Likelihood(simulator, backend), _states(simulator, grid.values, len(grid))
+    likelihood, states = Likelihood(simulator, backend), simulator.settled(grid.values, len(grid))
     scoring = Scoring(loss, actions, simulator.labels, {n: v[None, :1] for n, v in states.items()})
     space = _sample_space(simulator, likelihood, grid.values, max_cells)
     problem = Problem(states, space, BestActions(scoring), regret)
@@ -176,12 +176,6 @@ def minimax(
     )
 
 
-def _states(simulator: Simulator, fixed: Values, count: int) -> dict[str, Any]:
-    settled = [name for name in simulator.parameters if not simulator.sources([name])]
-    drawn = simulator.draw(fixed, count, np.random.default_rng(0), settled)
-    return {name: np.broadcast_to(v, (count, *v.shape[1:])) for name, v in drawn.items()}
-
-
 def _sample_space(
     simulator: Simulator, likelihood: Likelihood, states: Values, max_cells: int
 ) -> SampleSpace:
@@ -191,7 +185,7 @@ def _sample_space(
             return space
         raise LimitError(
             f"{names} have too many outcomes for max_cells={max_cells:,} on this grid. Observe a "
-            "sufficient statistic, such as a Binomial total, use a coarser grid, or raise max_cells."
+            "sufficient statistic, such as a Binomial total, thin the grid, or raise max_cells."
         )
     if not sample_space.is_line(simulator):
         raise ModelError(
@@ -247,7 +241,7 @@ def _on_finer_nodes(
 def _certificate(solution: Solution) -> Check:
     if not solution.gap <= WORST_GAP:
         raise ConvergenceError(
-            f"The minimax bounds did not close: {solution.lower:.6g} to {solution.risks.max():.6g}. "
+            f"The minimax bounds stayed apart: {solution.lower:.6g} to {solution.risks.max():.6g}. "
             "Use a coarser grid, or a list of actions."
         )
     gap = max(solution.gap, 0.0)
@@ -277,7 +271,7 @@ def _between_points(
     if not abs(probability.sum(axis=1) - 1).max() < 1e-4:
         return f"{off_grid}."
     space = replace(problem.space, probability=probability)
-    between = replace(problem, states=_states(simulator, halfway, len(grid) - 1), space=space)
+    between = replace(problem, states=simulator.settled(halfway, len(grid) - 1), space=space)
     worst = between.risks(*rule.choose(space.data)).max()
     return [
         f"{off_grid}. Halfway between its points, the worst is ",

@@ -60,7 +60,7 @@ def grid_names(at: Any, argument: str = "at") -> list[str]:
 
 
 def read_grid(at: Mapping[str, Any], simulator: Simulator, max_points: int = MAX_POINTS) -> Rows:
-    """A list runs along a dimension named after its variable; dimensions that are shared pair up."""
+    """A list runs along a dimension named after its variable. Shared dimensions pair up."""
     arrays = {name: _labelled(at[name], name, name, simulator.labels) for name in at}
     grid = _rows(arrays, simulator.labels, max_points)
     for name, value in grid.values.items():

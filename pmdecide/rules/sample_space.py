@@ -1,6 +1,6 @@
 """The data sets that a model can give, listed: all of them, or the nodes of a quadrature."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,8 +11,8 @@ from scipy.spatial import KDTree
 from pmdecide.model.layout import Layout
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
-from pmdecide.model.variables import Values
-from pmdecide.numerics.outcomes import cell_nodes, halved, line_cells, list_outcomes
+from pmdecide.model.variables import Values, take
+from pmdecide.numerics.outcomes import NEGLIGIBLE, cell_nodes, halved, line_cells, list_outcomes
 from pmdecide.numerics.target import Array
 
 MAX_CELLS = 10_000_000
@@ -33,6 +33,17 @@ class SampleSpace:
 
     def __len__(self) -> int:
         return self.probability.shape[1]
+
+    def by_design(self, design: Values) -> Iterator[tuple[Any, "SampleSpace"]]:
+        """The states that share each design, and their own outcomes with that design added."""
+        if not design:
+            yield slice(None), self
+            return
+        group = np.unique(layout_of(design).join(design), axis=0, return_inverse=True)[1]
+        for states in (np.flatnonzero(group == g) for g in range(group.max() + 1)):
+            possible = np.flatnonzero(self.probability[states].max(axis=0) > NEGLIGIBLE)
+            data = take(self.data, possible) | take(design, np.full(len(possible), states[0]))
+            yield states, SampleSpace(data, self.probability[np.ix_(states, possible)])
 
     def locate(self, data: Values) -> Any:
         """The outcome that stands for each data set: itself, its cell's node, or the nearest."""

@@ -109,7 +109,7 @@ class RiskTable:
 
 
 def largest(values: Array, errors: Array) -> Estimate:
-    """The largest of noisy values is too high, the more so the more are near it: its error says so."""
+    """The largest of noisy values is too high, more so with many near it. Its error says so."""
     top = values.argmax()
     rivals = np.sum(values >= values[top] - 3 * np.hypot(errors, errors[top]))
     bias = special.ndtri((rivals - 0.375) / (rivals + 0.25))

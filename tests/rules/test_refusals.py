@@ -1,0 +1,155 @@
+"""What `risk` and `bayes_risk` must not answer."""
+
+import tracemalloc
+
+import numpy as np
+import pymc as pm
+import pytest
+import xarray as xr
+from scipy import special
+
+import pmdecide as dec
+from tests.rules.common import binomial, normal, normal_means, normal_sample, poisson
+
+SQUARED = dec.losses.squared("theta")
+
+
+def mean(d):
+    return d["x"].mean("obs")
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (lambda d: d["x"], "shape"),
+        (lambda d: mean(d)[:-1], "actions for"),
+        (lambda d: mean(d).values[:-1], "shape"),
+        (lambda d: mean(d).where(mean(d) < 1.2), "NaN for the data x = "),
+        (lambda d: mean(d) / 0.0, "infinite"),
+        (lambda d: None, "NoneType"),
+        (lambda d: d, "Dataset"),
+        (lambda d: d["x"].mean(), "other data sets"),
+        (lambda d: mean(d) - d["x"].mean(), "other data sets"),
+        (lambda d, rng: mean(d) + rng.normal(), "one random number"),
+        (lambda d: 1.0 if mean(d) > 0 else 0.0, "xr.where"),
+        (lambda d: xr.where(mean(d) > 0, "high", "low"), "cannot be scored"),
+    ],
+)
+def test_a_faulty_rule_is_named(rule, message):
+    with pytest.raises(dec.LossError, match=f"(?s)The rule 'faulty' .*{message}"):
+        dec.risk(
+            {"sound": mean, "faulty": rule},
+            SQUARED,
+            at={"theta": [0.0]},
+            model=normal_sample(),
+            random_seed=0,
+        )
+
+
+@pytest.mark.parametrize(
+    ("actions", "rule"),
+    [
+        ([0, 0.5, 1], lambda d: d["x"] / 10),
+        (dec.Continuous(0, 1), lambda d: d["x"] / 9.9),
+        (dec.Integer(0, 1), lambda d: d["x"] / 10),
+        (["a", "b"], lambda d: xr.where(d["x"] < 10, "a", "c")),
+    ],
+)
+@pytest.mark.parametrize("method", ["exact", "simulate"])
+def test_an_action_outside_the_set_is_refused(actions, rule, method):
+    options = {"at": {"p": [0.8]}, "actions": actions, "method": method, "model": binomial()}
+    with pytest.raises(dec.LossError, match=r"The rule 'stray' .*(not one of|does not keep to)"):
+        dec.risk({"stray": rule}, lambda d, a: d["p"] * (a == 1), random_seed=0, **options)
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda d, a: (d["theta"] - a) ** 2, "leftover dimension"),
+        (lambda d, a: ((d["theta"] - a) ** 2).sum(), "already averaged"),
+        (lambda d, a: np.log(d["theta"] - a).sum("unit", skipna=False), "nan"),
+        (lambda d, a: d["mu"] - a, "does not exist"),
+    ],
+)
+def test_a_faulty_loss_is_refused(loss, message):
+    with pytest.raises(dec.LossError, match=message):
+        dec.risk(lambda d: d["x"], loss, at={"theta": [1, 2, 3]}, model=normal_means(3))
+
+
+@pytest.mark.parametrize(
+    ("at", "error", "message"),
+    [
+        ({"q": [0.5]}, dec.InputError, "'q' is not a parameter"),
+        ({"x": [1]}, dec.InputError, "'x' is not a parameter"),
+        ([0.5], dec.InputError, "must map"),
+        ({"p": []}, dec.InputError, "finite numbers"),
+        ({"p": [0.5, np.nan]}, dec.InputError, "finite numbers"),
+        ({"p": [[0.5, 0.6]]}, dec.InputError, "has shape"),
+        ({"p": [0.5, 1.5]}, dec.ModelError, "cannot be simulated"),
+    ],
+)
+def test_a_faulty_grid_is_refused(at, error, message):
+    with pytest.raises(error, match=message):
+        dec.risk(lambda d: d["x"] / 10, dec.losses.squared("p"), at=at, model=binomial())
+
+
+def test_a_value_that_numpy_would_simulate_but_the_model_forbids_is_refused():
+    with pm.Model() as model:
+        pm.Bernoulli("x", pm.Uniform("p"), observed=0)
+        pm.StudentT("y", 3, sigma=pm.HalfNormal("sd"), observed=0.0)
+    with pytest.raises(dec.ModelError, match="'[xy]' cannot be simulated"):
+        dec.risk(lambda d: d["y"], lambda d, a: a > 0, at={"p": 0.5, "sd": -1.0}, model=model)
+
+
+def test_an_improper_prior_is_refused_wherever_it_would_be_drawn_from():
+    with pm.Model():
+        pm.Normal("x", pm.Flat("theta"), observed=0.0)
+        for call in (
+            lambda: dec.bayes_risk(lambda d: d["x"], SQUARED),
+            lambda: dec.risk(lambda d: d["x"], SQUARED, at={}),
+            lambda: dec.rules.bayes(SQUARED),
+        ):
+            with pytest.raises(dec.ModelError, match="'theta' is improper"):
+                call()
+
+
+def test_an_infinite_risk_is_refused():
+    with pytest.raises(dec.LossError, match="infinite risk"):
+        dec.risk(lambda d: 1 / d["x"], SQUARED, at={"theta": 1.0}, model=normal(), random_seed=0)
+    with pm.Model() as model:
+        pm.Normal("x", pm.Cauchy("theta", 0, 1), observed=0.0)
+    with pytest.raises(dec.LossError, match="infinite risk"):
+        dec.bayes_risk(lambda d: d["x"] / 2, SQUARED, model=model, random_seed=0)
+    with pytest.raises(dec.LossError, match="infinite"):
+        dec.risk(
+            lambda d: special.factorial(d["x"]),
+            dec.losses.squared("rate"),
+            at={"rate": 1.0},
+            model=poisson(),
+        )
+
+
+def test_exact_says_why_it_cannot():
+    with pytest.raises(dec.InputError, match="continuous"):
+        dec.risk(lambda d: d["x"], SQUARED, at={"theta": 0}, method="exact", model=normal())
+
+
+def test_requests_past_a_limit_allocate_nothing():
+    with pm.Model() as model:
+        pm.Normal("x", pm.Flat("theta") + pm.Flat("a") + pm.Flat("b"), observed=0.0)
+    line = np.linspace(0, 1, 1000)
+    calls = [
+        lambda: dec.risk(mean, SQUARED, at={"theta": line, "a": line, "b": line}, model=model),
+        lambda: dec.risk(mean, SQUARED, at={"theta": line}, draws=10**9, model=normal_sample()),
+        lambda: dec.bayes_risk(mean, SQUARED, draws=10**12, model=normal_sample()),
+        lambda: dec.minimax(SQUARED, at={"theta": np.linspace(0, 1, 50_000)}, model=normal()),
+        lambda: dec.minimax(SQUARED, dec.Integer(0, 10**9), at={"theta": [0, 1]}, model=normal()),
+    ]
+    tracemalloc.start()
+    try:
+        for call in calls:
+            with pytest.raises(dec.LimitError):
+                call()
+        assert tracemalloc.get_traced_memory()[1] < 50e6
+    finally:
+        tracemalloc.stop()
