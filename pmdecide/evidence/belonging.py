@@ -40,9 +40,12 @@ def check_sampled(audited: Audited, idata: Any, draws: xr.Dataset) -> None:
 
 
 def check_belongs(
-    audited: Audited, idata: Any, draws: xr.Dataset, values: Values, points: Array
+    audited: Audited, idata: Any, draws: xr.Dataset, values: Values, points: Array, doubt: str
 ) -> None:
-    """By the sampler's stored log density where that is valid, and otherwise by a balance test."""
+    """By the sampler's stored log density where that is valid, and otherwise by a balance test.
+
+    Draws that are in `doubt` are expected to miss a part, and only start further sampling.
+    """
     changed = _changed_data(audited, idata)
     cause = f"The data {changed!r} have changed since sampling. " if changed else ""
     mismatch = _stored_density_mismatch(audited, idata, draws, values, points)
@@ -59,11 +62,11 @@ def check_belongs(
     if points.shape[1] < 16 or not points.size:
         return
     worst = imbalance(audited.target, points)
-    if worst.surprise > MAX_SURPRISE:
+    if worst.surprise > (limit := MAX_SURPRISE * (3 if doubt else 1)):
         raise DrawsError(
             f"These are not posterior draws of this model: those of "
             f"{audited.layout.name_of(worst.coordinate)!r} are out of balance with its density by "
-            f"{worst.surprise:.0f} standard errors (limit {MAX_SURPRISE:.0f}). They may be prior, "
+            f"{worst.surprise:.0f} standard errors (limit {limit:.0f}). They may be prior, "
             f"variational or unconverged draws, or the model has changed. {_REMEDY}"
         )
 

@@ -163,7 +163,12 @@ def marginal_likelihood(
     ConvergenceError
         If no estimate passes its checks.
     """
-    for name, limit in [("target_mcse", target_mcse), ("max_evaluations", max_evaluations)]:
+    limits = {
+        "target_mcse": target_mcse,
+        "max_evaluations": max_evaluations,
+        "max_discrete_terms": max_discrete_terms,
+    }
+    for name, limit in limits.items():
         if not isinstance(limit, Real) or not 0 < limit < np.inf:
             raise InputError(f"{name} is {limit!r}. Pass a finite number above 0.")
     seed = resolve_seed(random_seed)

@@ -40,22 +40,24 @@ def posterior_points(audited: Audited, idata: Any, *, check: bool = True) -> Arr
         )
     points = points.reshape(chains, length, audited.layout.size)
     if check:
-        check_belongs(audited, idata, draws, values, points)
+        check_belongs(audited, idata, draws, values, points, doubt_about(idata))
     return points
 
 
 def _values(audited: Audited, draws: xr.Dataset) -> dict[str, Any]:
     examples = dict(audited.space.constrained_start)
     missing = [name for name in examples if name not in draws and name not in audited.discrete]
-    offsets = [n for n in missing if audited.bambi and bambi.effect_of(n, audited.model) in draws]
+    offsets = [
+        n for n in missing if audited.bambi and bambi.effect_of(n, audited.space.model) in draws
+    ]
     if lacking := [name for name in missing if name not in offsets]:
         raise DrawsError(
             f"The draws lack the free variable {', '.join(map(repr, lacking))}. Pass draws of this "
             "model, sampled without var_names= or with every free variable in it."
         )
-    effects = {bambi.effect_of(name, audited.model) or "": examples[name] for name in offsets}
+    effects = {bambi.effect_of(name, audited.space.model) or "": examples[name] for name in offsets}
     examples = {name: x for name, x in (examples | effects).items() if name in draws}
-    labels = Labels.of(audited.model, examples)
+    labels = Labels.of(audited.space.model, examples)
     values = {name: by_label(draws[name], labels.dims[name], labels) for name in examples}
     for name, value in values.items():
         if not np.isfinite(value).all():

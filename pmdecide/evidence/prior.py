@@ -73,7 +73,7 @@ def prior_points(
     point = audited.start[0] if at is None else at
     count = CHAINS_RETURNED * -(-draws // CHAINS_RETURNED)
     held = {*audited.pinned, *findings.improper}
-    names = [rv.name for rv in audited.model.free_RVs if rv.name not in held]
+    names = [rv.name for rv in audited.space.model.free_RVs if rv.name not in held]
     awkward = [n for n in names if n in findings.cut or not audited.ancestral.can_draw(n)]
     above = findings.above([*findings.weighted, *awkward])
     first = [name for name in names if name in above]
