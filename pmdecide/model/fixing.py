@@ -68,11 +68,11 @@ def fix(
     with GRAPH_LOCK:
         if rest := {name: value for name, value in values.items() if name not in data}:
             model = fix(model, data).model if data else model
-            _refuse_other_roles(model, rest)
+            refuse_other_roles(model, rest)
             typical = typical_values(model)
             fixed = read_values(rest, Labels.of(model, typical))
             collapses = find_collapses(model, fixed, typical)
-        builder = _Builder(model, {} if rest else data)
+        builder = Builder(model, {} if rest else data)
         for rv in model.free_RVs:
             builder.add_free(rv, fixed.get(rv.name), collapses.get(rv.name), typical.get(rv.name))
         kept = builder.add_others(dict(potentials or {}))
@@ -88,7 +88,13 @@ def typical_values(model: Any) -> dict[str, Any]:
     return {name: value[0] for name, value in values.items()}
 
 
-def _refuse_other_roles(model: Any, values: Mapping[str, Any]) -> None:
+def unused_name(model: Any, name: str) -> str:
+    while name in model.named_vars:
+        name += "_"
+    return name
+
+
+def refuse_other_roles(model: Any, values: Mapping[str, Any]) -> None:
     free = model.free_RVs
     for key in values:
         name = key if key in model.named_vars else str(key).partition("[")[0]
@@ -106,7 +112,7 @@ def _refuse_other_roles(model: Any, values: Mapping[str, Any]) -> None:
             raise InputError(f"'{name}' is not a free variable. Choose from {names}.")
 
 
-class _Builder:
+class Builder:
     """Adds the original's variables to an empty model, parents first."""
 
     def __init__(self, original: Any, data: Mapping[str, Any]) -> None:
@@ -141,6 +147,13 @@ class _Builder:
             value, near = pt.where(is_free, rest, value), pt.where(is_free, rest, near)
         whole = pm.Deterministic(rv.name, typed_like(rv, value), self.model, self._dims(rv))
         self._memo[rv], self._near[rv] = whole, near.astype(rv.type.dtype)
+
+    def add_switched(self, rv: Any, slab_name: str, is_free: Any, value: Any) -> None:
+        """The variable is `value` wherever the tensor `is_free` is false, and else its slab."""
+        slab = self._copy(rv)
+        self._register(rv, slab, slab_name, self._dims(rv), self._initval(rv))
+        whole = typed_like(rv, pt.where(is_free, as_tensor(slab), value))
+        self._memo[rv] = pm.Deterministic(rv.name, whole, self.model, self._dims(rv))
 
     def add_others(self, potentials: dict[str, str]) -> dict[str, str]:
         original, model = self.original, self.model
@@ -181,9 +194,7 @@ class _Builder:
                 "cannot be fixed while the rest keep their prior. Fix all of it, or write the "
                 "elements in question as a variable of their own."
             )
-        name, initval = f"{rv.name}_free", self._initval(rv)
-        while name in self.original.named_vars:
-            name += "_"
+        name, initval = unused_name(self.original, f"{rv.name}_free"), self._initval(rv)
         if isinstance(op, RandomVariable) and not op.ndim_supp and not any(op.ndims_params):
             parameters = [pt.broadcast_to(p, is_free.shape) for p in op.dist_params(new.owner)]
             rng, size = op.rng_param(new.owner), (int(is_free.sum()),)

@@ -1,0 +1,137 @@
+"""Two ways through the sub-models: all of them in one switched model, or each as its own."""
+
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from pmdecide.display.progress import Advance
+from pmdecide.evidence.prior import prior_points
+from pmdecide.hypotheses import mixing
+from pmdecide.hypotheses.atoms import Atom, starting_values
+from pmdecide.hypotheses.averaging import probability_errors
+from pmdecide.hypotheses.comparison import check_improper_cancel
+from pmdecide.hypotheses.inclusion import Elements
+from pmdecide.hypotheses.sides import Settings, Side, reader
+from pmdecide.model.audited import Audited
+from pmdecide.model.masking import Masked
+from pmdecide.numerics.parallel import map_jobs
+from pmdecide.numerics.selection.frames import Spikes
+from pmdecide.numerics.selection.prior import Included, InclusionPrior, every_submodel
+from pmdecide.numerics.selection.survey import TOP_MODELS, Survey, survey
+from pmdecide.numerics.target import Array
+
+
+@dataclass(frozen=True)
+class Averaged:
+    """The posterior over sub-models, and model-averaged values shaped (chains * draws, ...)."""
+
+    survey: Survey
+    values: dict[str, Any]
+    included: Included
+    method: str
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A spike-and-slab problem. `points` are posterior draws of the full model."""
+
+    full: Audited
+    points: Array
+    elements: Elements
+    prior: InclusionPrior
+    settings: Settings
+    names: list[str]
+    doubt: str
+
+    def switched(
+        self,
+        masked: Masked,
+        enumerate_all: bool,
+        rng: np.random.Generator,
+        advance: Advance,
+        executor: Executor | None,
+    ) -> Averaged:
+        flat, count = self.points.reshape(-1, self.points.shape[2]), self.elements.count
+        found, points = survey(
+            self._spikes(masked, flat, rng),
+            flat,
+            self.prior,
+            rng,
+            enumerate_all=enumerate_all,
+            target_mcse=self.settings.target_mcse,
+            describe=self.elements.names.__getitem__,
+            advance=advance,
+            executor=executor,
+        )
+        points = points.reshape(-1, points.shape[2])
+        values = reader(masked.audited, self.names)(points, rng, False)
+        method = "enumeration" if enumerate_all else "search"
+        return Averaged(found, values, points[:, -count:] > 0.5, method)
+
+    def _spikes(self, masked: Masked, flat: Array, rng: np.random.Generator) -> Spikes:
+        full, columns = self.full, masked.columns
+        middle = np.median(flat, axis=0)
+        typical = {name: value[0] for name, value in full.constrain(middle[None]).items()}
+        at = np.empty(0)
+        for name, spike in self.elements.spikes.items():
+            chosen = ~np.ma.getmaskarray(spike)
+            values = typical | {name: np.where(chosen, spike.filled(0.0), typical[name])}
+            point = full.unconstrain({n: np.asarray(x)[None] for n, x in values.items()})
+            own = point[0, full.columns([name])][chosen.ravel()]
+            # A spike beyond the slab's bounds is approached as the nearer bound is.
+            beyond = np.where((spike.filled(0.0) < typical[name])[chosen], -np.inf, np.inf)
+            at = np.append(at, np.where(np.isnan(own), beyond, own))
+        centre, scale = middle[columns], np.zeros(len(columns))
+        if not masked.is_ignored.all():
+            idle = prior_points(full, rng, 1000, middle)[..., columns]
+            low, centre, high = np.quantile(idle, [0.16, 0.5, 0.84], axis=(0, 1))
+            scale = np.where(masked.is_ignored, 0.0, (high - low) / 2)
+        return Spikes(masked.audited.target, columns, at, centre, scale)
+
+    def one_by_one(
+        self, rng: np.random.Generator, advance: Advance, executor: Executor | None
+    ) -> Averaged:
+        """Each sub-model is derived, sampled and integrated as `bayes_factor` would do it."""
+        models, sides = every_submodel(self.elements.count), []
+        jobs = zip(models, rng.spawn(len(models)), strict=True)
+        for side in map_jobs(self._fit, jobs, executor):
+            sides.append(side)
+            advance("fitting each sub-model", len(sides) / len(models))
+        heights = np.array([s.log_evidence for s in sides]) + self.prior.log_probability(models)
+        errors = np.array([side.mcse for side in sides])
+        chosen = mixing.allot(softmax(heights), mixing.FEWEST_DRAWS, rng)
+        values = mixing.mixture_values(sides, [None] * len(sides), chosen, self.names, rng)
+        return Averaged(_summed(models, heights, errors), values, models[chosen], "one by one")
+
+    def _fit(self, job: tuple[Included, np.random.Generator]) -> Side:
+        included, rng = job
+        full, settings = self.full, self.settings
+        if included.all():
+            return Side.of("", full, settings.evidence(full, self.points, rng, doubt=self.doubt))
+        values = self.elements.spread(np.ma.array(self.elements.values, mask=included))
+        atom = Atom(full, {name: x for name, x in values.items() if x.count()}, settings)
+        check_improper_cancel([full, atom.audited], [])
+        return atom.fit(starting_values(full, self.points, rng), rng)
+
+
+def _summed(models: Included, heights: Array, errors: Array) -> Survey:
+    """From the log posterior of every sub-model, up to a constant, with independent errors."""
+    sides = [np.where(own, heights[:, None], -np.inf) for own in (models, ~models)]
+    log_odds = logsumexp(sides[0], axis=0) - logsumexp(sides[1], axis=0)
+    influence = softmax(sides[0], axis=0) - softmax(sides[1], axis=0)
+    log_odds_mcse = np.linalg.norm(influence * errors[:, None], axis=0)
+    shares = softmax(heights)
+    probability, rest = shares @ models, shares @ ~models
+    top = np.argsort(-heights, kind="stable")[:TOP_MODELS]
+    return Survey(
+        probability,
+        probability * rest * log_odds_mcse,
+        log_odds,
+        log_odds_mcse,
+        models[top],
+        shares[top],
+        probability_errors(shares, errors)[top],
+    )
