@@ -38,6 +38,13 @@ class Choices:
             return np.array(self.items)
         return np.fromiter(self.items, dtype=object, count=len(self.items))
 
+    @property
+    def index(self) -> np.ndarray:
+        """Labels for a table: the actions themselves if they are strings or numbers."""
+        if self.values.dtype != object:
+            return self.values
+        return np.array([self.label(point) for point in self.points])
+
     def one(self, point: np.ndarray) -> Any:
         return self.items[int(point[0])]
 

@@ -3,6 +3,8 @@
 The draws lie along the last axis. `weights` may be None, and otherwise broadcasts with `values`.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from pmdecide.numerics.means import Array
@@ -31,12 +33,35 @@ def _at(values: Array, position: np.ndarray) -> Array:
 
 def quantile(values: Array, weights: Array | None, level: float) -> Array:
     """A minimiser of the pinball loss: where a whole interval is as good, its middle."""
+    return _quantiles(values, weights)(level)
+
+
+def _quantiles(values: Array, weights: Array | None) -> Callable[[Array | float], Array]:
+    """Sort once, for any number of levels. Each row may have a level of its own."""
     ordered, shares = _sorted_with_shares(values, weights)
-    if weights is None:
-        shares = shares[(0,) * (shares.ndim - 1)].reshape((1,) * (shares.ndim - 1) + (-1,))
-    last = ordered.shape[-1] - 1
-    low, high = (np.minimum((shares < level + e).sum(axis=-1), last) for e in (-1e-12, 1e-12))
-    return (_at(ordered, low) + _at(ordered, high)) / 2
+    count = ordered.shape[-1]
+
+    def below(level: Array) -> np.ndarray:
+        if weights is None:
+            return np.ceil(level * count).astype(int) - 1
+        return (shares < level[..., None]).sum(axis=-1)
+
+    def at_level(level: Array | float) -> Array:
+        levels = np.broadcast_to(level, ordered.shape[:-1])
+        low, high = (below(levels + e).clip(0, count - 1) for e in (-1e-12, 1e-12))
+        return _at(ordered, low) / 2 + _at(ordered, high) / 2
+
+    return at_level
+
+
+def quantile_with_error(
+    values: Array, weights: Array | None, level: float, error: Callable[[np.ndarray], Array]
+) -> tuple[Array, Array]:
+    """The error of the share of draws below the quantile, carried over to the quantile."""
+    at_level = _quantiles(values, weights)
+    found = at_level(level)
+    share = error(values <= found[..., None])
+    return found, (at_level(level + 2 * share) - at_level(level - 2 * share)) / 4
 
 
 def power_centre(values: Array, weights: Array | None, exponent: float) -> Array:

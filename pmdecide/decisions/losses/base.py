@@ -62,6 +62,16 @@ class Loss(ABC):
     def minimise(self, values: Array, weights: Array | None) -> Array:
         """The best actions. The draws are on the last axis, and the other axes broadcast."""
 
+    def assess(
+        self, values: Array, weights: Array | None, error: Callable[[np.ndarray], Array]
+    ) -> tuple[Array, Array | None]:
+        """The best actions and their Monte Carlo errors, if the loss has a formula for those.
+
+        `error` takes a value for each draw, whose weighted mean is zero at the best action, and
+        returns the error of that mean.
+        """
+        return self.minimise(values, weights), None
+
     @property
     @abstractmethod
     def description(self) -> str:

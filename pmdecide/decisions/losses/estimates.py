@@ -1,5 +1,6 @@
 """Losses whose best action is a point estimate."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,21 @@ class Power(Loss):
         solver = location.power_centre if self.exponent > 1 else location.concave_power_centre
         return solver(values, weights, self.exponent)
 
+    def assess(
+        self, values: Array, weights: Array | None, error: Callable[[np.ndarray], Array]
+    ) -> tuple[Array, Array | None]:
+        if self.exponent == 1:
+            return location.quantile_with_error(values, weights, 0.5, error)
+        action = self.minimise(values, weights)
+        if self.exponent < 1.5:  # The curvature has no variance, so it cannot be estimated.
+            return action, None
+        gaps = values - action[..., None]
+        scale = np.abs(gaps).max(axis=-1).clip(min=1e-300)
+        gaps /= scale[..., None]
+        bend = np.maximum(np.abs(gaps), 1e-6) ** (self.exponent - 2)
+        slope = (self.exponent - 1) * location.mean(bend, weights)
+        return action, scale * error(gaps * bend) / slope
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pinball(Loss):
@@ -53,6 +69,11 @@ class Pinball(Loss):
     def minimise(self, values: Array, weights: Array | None) -> Array:
         return location.quantile(values, weights, self.quantile)
 
+    def assess(
+        self, values: Array, weights: Array | None, error: Callable[[np.ndarray], Array]
+    ) -> tuple[Array, Array | None]:
+        return location.quantile_with_error(values, weights, self.quantile, error)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Linex(Loss):
@@ -71,6 +92,13 @@ class Linex(Loss):
 
     def minimise(self, values: Array, weights: Array | None) -> Array:
         return location.tilted_mean(values, weights, -self.asymmetry)
+
+    def assess(
+        self, values: Array, weights: Array | None, error: Callable[[np.ndarray], Array]
+    ) -> tuple[Array, Array | None]:
+        action = self.minimise(values, weights)
+        pull = np.expm1(self.asymmetry * (action[..., None] - values))
+        return action, error(pull) / abs(self.asymmetry)
 
 
 def squared(var_name: Quantity, *, weight: Any = None) -> Loss:

@@ -1,5 +1,6 @@
 """Losses about whether the truth falls in a window."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +54,13 @@ class Interval(Loss):
     def minimise(self, values: Array, weights: Array | None) -> Array:
         tail = (1 - self.prob) / 2
         return np.stack([location.quantile(values, weights, level) for level in (tail, 1 - tail)])
+
+    def assess(
+        self, values: Array, weights: Array | None, error: Callable[[np.ndarray], Array]
+    ) -> tuple[Array, Array | None]:
+        tail = (1 - self.prob) / 2
+        ends = [location.quantile_with_error(values, weights, p, error) for p in (tail, 1 - tail)]
+        return np.stack([end for end, _ in ends]), np.stack([spread for _, spread in ends])
 
     def encode(self, action: Any) -> Any:
         if not isinstance(action, xr.DataArray):

@@ -1,0 +1,103 @@
+"""Refuse a decision whose expected loss does not exist, or about which the chains disagree."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pmdecide.decisions.objective import Goal, Objective
+from pmdecide.display.content import Check
+from pmdecide.errors import DrawsError, LossError
+from pmdecide.numerics import tails
+from pmdecide.numerics.batch_means import weighted
+from pmdecide.numerics.comparison import dissent
+from pmdecide.numerics.means import Array
+
+MOST_COLUMNS = 32
+FEW_EFFECTIVE_DRAWS = 100
+
+
+def suspects(series: Array, first: np.ndarray | None = None) -> np.ndarray:
+    """The flat positions of the columns whose tails deserve a look, starting with `first`."""
+    share = tails.dominance(series).ravel()
+    if first is not None:
+        share[first] += 1
+    return np.argsort(-share, kind="stable")[:MOST_COLUMNS]
+
+
+def judge_tails(
+    columns: Array, weights: Array | None, among: int, name: Callable[[int], str]
+) -> tuple[Array, Check]:
+    """From losses shaped (chain, draw, column), the factor that widens each column's error."""
+    with np.errstate(invalid="ignore"):
+        columns = weighted(columns - np.median(columns, axis=(0, 1)), weights)
+    index = np.array([tails.tail_index(columns[..., i]) for i in range(columns.shape[2])])
+    limits = np.full(len(index), tails.index_limit(columns[..., 0].size, among))
+    worst = int((index - limits).argmax())
+    if index[worst] > limits[worst]:
+        raise LossError(
+            f"The expected {name(worst)} does not exist, or a few extreme draws decide it: its "
+            f"tail has Pareto index {index[worst]:.2f}, and a mean needs one clearly below 1. Use "
+            "a loss that is bounded or grows more slowly, or a prior with lighter tails."
+        )
+    top = index.max()
+    detail = "light enough for the errors to hold"
+    if top > 0.5:
+        detail = f"heavy (Pareto index {top:.2f}), so the errors were widened"
+    return tails.widening(index), Check("Tails", bool(top <= 0.7), detail)
+
+
+def check_tails(
+    goal: Goal, points: np.ndarray, series: Array, chosen: np.ndarray
+) -> tuple[Array, Check]:
+    """The widening of each (unit, point) of a series. Each unit's chosen point comes first."""
+    count, units = series.shape[3], np.arange(series.shape[2])
+    unit, column = np.divmod(suspects(series, units * count + chosen), count)
+    factors, checks = np.ones(series.shape[2:]), []
+    for part in goal.parts:
+        values = _columns(part, points, unit, column, pooled=part.units.size != len(units))
+
+        def name(i: int, part: Objective = part) -> str:
+            action = part.space.label(points[column[i]])
+            return f"{part.caller.noun} of action {action!r}{goal.units.where(unit[i])}"
+
+        found, check = judge_tails(values, part.sample.weights, len(units), name)
+        factors[unit, column] = np.maximum(factors[unit, column], found)
+        checks.append(check)
+    return factors, min(checks, key=lambda check: check.passed)
+
+
+def _columns(
+    part: Objective, points: np.ndarray, unit: np.ndarray, column: np.ndarray, pooled: bool
+) -> Array:
+    wanted, place = np.unique(column, return_inverse=True)
+    values = np.empty((*part.sample.shape, len(unit)))
+    for start, shown, tile in part.scores(points[wanted]):
+        tile = tile.sum(axis=2, keepdims=True) if pooled else tile
+        here = np.flatnonzero((place >= shown.start) & (place < shown.stop))
+        rows = slice(start, start + tile.shape[1])
+        values[:, rows, here] = tile[:, :, unit[here], place[here] - shown.start]
+    return values
+
+
+def check_chains(gaps: Array, prefers: Callable[[int], str], compared: int = 1) -> Check:
+    """`gaps` holds, for each flat column, the loss of some other action less the chosen one's."""
+    doubt, chain = (np.ravel(found) for found in dissent(gaps, compared))
+    if doubt.size and doubt[worst := int(doubt.argmax())] > 1:
+        who = f"the chain at position {chain[worst]}"
+        if len(gaps) == 1:
+            who = f"the {('first', 'second')[chain[worst]]} half of the chain"
+        raise DrawsError(
+            f"The chains disagree about the decision: {who} prefers {prefers(worst)}, by far more "
+            "than its own Monte Carlo error. The sampler has not converged, or the posterior has "
+            "several modes. Sample for longer, or reparameterise the model."
+        )
+    return Check("Chains", True, "they agree about the decision")
+
+
+def check_mixing(series: Array) -> Check:
+    """Chains may agree about the action and still differ about its loss."""
+    centred = series - series.mean(axis=(0, 1))
+    if max(dissent(centred)[0].max(), dissent(-centred)[0].max()) > 1:
+        detail = "they agree about the action but not about its loss; sample for longer"
+        return Check("Chains", False, detail)
+    return Check("Chains", True, "they agree about the decision")

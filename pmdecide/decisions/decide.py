@@ -1,0 +1,313 @@
+"""Choose the action of least posterior expected loss."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmdecide.decisions import charting, presenting
+from pmdecide.decisions.criteria import CVaR
+from pmdecide.decisions.labels import Layout
+from pmdecide.decisions.losses.base import Loss
+from pmdecide.decisions.parameters import is_uncertain
+from pmdecide.decisions.predict import Outcomes, Predict
+from pmdecide.decisions.problem import MAX_CELLS, Problem
+from pmdecide.decisions.sample import read_draws, read_weights
+from pmdecide.decisions.solving import Solved, solve
+from pmdecide.decisions.sweep import Sweep, sweep
+from pmdecide.display.charts import Chart
+from pmdecide.display.content import Content, Estimate
+from pmdecide.display.progress import progress
+from pmdecide.errors import InputError
+from pmdecide.numerics.batch_means import average, error
+from pmdecide.results import RandomSeed, Result, resolve_seed
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """The score of one action. With ``per=``, each field has a value for each unit.
+
+    Attributes
+    ----------
+    expected_loss, expected_utility, mcse
+        As in `Decision`.
+    regret, regret_mcse
+        By how much it is worse than the chosen action, and the paired error of that.
+    """
+
+    expected_loss: Any
+    expected_utility: Any
+    mcse: Any
+    regret: Any
+    regret_mcse: Any
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Decision(Result):
+    """The best action, and how sure the draws are of it.
+
+    With ``per=``, or a ready-made loss on a labelled variable, the numbers are DataArrays with a
+    value for each unit.
+
+    Attributes
+    ----------
+    action
+        An item of the list, a number, or a DataArray.
+    expected_loss, expected_utility
+        What was optimised, at `action` and free of selection bias; one is minus the other. Under
+        `cvar` it is the mean of the worst draws, and for candidate losses the worst-case regret.
+    mcse
+        Its Monte Carlo standard error.
+    total
+        Its sum over the units, with ``.value`` and ``.mcse``, as a loss or utility as was given.
+    tied
+        For a list: the actions that are too close to call, and nothing if one is clearly best.
+        Otherwise whether the baseline or another distinct action is as good.
+    action_mcse
+        The Monte Carlo error of an action that is a number.
+    as_good
+        The range of actions that the draws cannot tell from the best, along ``bound``.
+    gain
+        What `action` gains over the baseline, with ``.value`` and ``.mcse``.
+    optimum
+        ``"exact"`` if no action can be better on these draws, and ``"local"`` if a search found
+        it and nothing nearby is better.
+    constraints
+        For each constraint: whether it is ``binding``, its ``shadow_price`` (the gain from one
+        more unit of slack) and the ``mcse`` of that.
+    table
+        For a list, each action's expected loss or utility, ``mcse``, ``regret``, ``regret_mcse``,
+        ``prob_best`` and ``tied``. For a number, the points that were ``tried``.
+    """
+
+    action: Any
+    expected_loss: Any
+    expected_utility: Any
+    mcse: Any
+    total: Estimate
+    tied: Any
+    action_mcse: Any
+    as_good: xr.DataArray | None
+    gain: Estimate | None
+    optimum: Literal["exact", "local"]
+    constraints: pd.DataFrame
+    table: xr.Dataset
+    solved: Solved = field(metadata={"doc": "The problem and its solution, for follow-up work."})
+
+    @property
+    def is_utility(self) -> bool:
+        """Whether a utility was given, and not a loss."""
+        return self.solved.problem.is_utility
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether anything is too close to call."""
+        return bool(self.tied.any() if isinstance(self.tied, xr.DataArray) else self.tied)
+
+    @property
+    def draws(self) -> xr.Dataset:
+        """What the loss was given, but for predictions that depend on the action."""
+        return self.solved.problem.draws
+
+    def evaluate(self, action: Any) -> Evaluation:
+        """Score any action on the same draws, beside the chosen one.
+
+        Parameters
+        ----------
+        action
+            In the form of `action`. A vector may also be a dict, a Series or one number for all.
+        """
+        series, gaps = self.solved.against(action)
+        values = average(series), -average(series), error(series), average(gaps), error(gaps)
+        return Evaluation(*map(self.solved.solution.units.wrap, values))
+
+    def repeat(self, idata: Any = None, *, weights: Any = None, model: Any = None) -> "Decision":
+        """The same problem on other draws, or on these draws reweighted.
+
+        Parameters
+        ----------
+        idata
+            The other draws.
+        weights
+            As in `decide`. Those of this decision are not carried over to other draws.
+        model
+            The model that predicts from the other draws, if it is not the same.
+        """
+        problem = self.solved.problem
+        stored = problem.stored if idata is None else read_draws(idata)
+        new = read_weights(weights, stored)
+        if idata is None and problem.weights is not None:
+            new = read_weights(problem.weights * (1 if new is None else new), stored)
+        outcomes = problem.outcomes
+        if outcomes is not None and model is not None:
+            outcomes = Outcomes(outcomes.request, model, outcomes.backend)
+        return _decision(replace(problem, stored=stored, weights=new, outcomes=outcomes), False)
+
+    def sweep(self, *, progressbar: bool = True, **values: Iterable[float]) -> Sweep:
+        """Decide again at each value of one parameter of the loss.
+
+        Parameters
+        ----------
+        progressbar
+            Show a bar during long work.
+        **values
+            One name and its values, as in ``sweep(willingness=np.linspace(0, 5e4, 51))``. The name
+            is a keyword of the loss, one of ``parameters``, or an argument of a ready-made loss.
+        """
+        return sweep(self.solved, values, self.random_seed, progressbar)
+
+    def content(self) -> Content:
+        return presenting.content(self.solved)
+
+    def chart(self) -> Chart:
+        return charting.chart(self.solved)
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each action of a list, best first, or else for each unit or component."""
+        return presenting.summary(self.solved)
+
+    def datasets(self) -> dict[str, xr.Dataset]:
+        groups = {"decision": presenting.numbers(self.solved), "actions": self.table}
+        groups["constraints"] = self.constraints.to_xarray()
+        return {
+            name: group for name, group in groups.items() if all(group.sizes.values()) and group
+        }
+
+
+def decide(
+    idata: Any,
+    loss: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
+    actions: Any = None,
+    *,
+    utility: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
+    per: str | Sequence[str] | None = None,
+    predict: Predict | None = None,
+    criterion: CVaR | None = None,
+    baseline: Any = None,
+    parameters: Mapping[str, Any] | None = None,
+    weights: Any = None,
+    model: Any = None,
+    random_seed: RandomSeed = None,
+    progressbar: bool = True,
+    backend: str | None = None,
+    max_cells: float = MAX_CELLS,
+) -> Decision:
+    """Choose the action of least posterior expected loss, or of greatest expected utility.
+
+    Parameters
+    ----------
+    idata
+        A DataTree, InferenceData or Dataset of draws. Draws backed by Dask are streamed.
+    loss, utility
+        One of them: a function ``loss(draws, action)`` on xarray objects that returns a value for
+        each draw, or one of `losses`. An infinite loss rules its action out. A dict of candidate
+        functions gives the action of least worst-case regret.
+    actions
+        A list, `Continuous` or `Integer`. A ready-made loss needs none.
+    per
+        The dimensions along which each unit gets its own action. The loss keeps them.
+    predict
+        The posterior predictive variables to put in the draws: a `Predict`.
+    criterion
+        What to minimise in place of the mean, such as ``cvar(0.95)``.
+    baseline
+        The action that is kept unless another is clearly better.
+    parameters
+        Values for the loss, as keywords if it takes them and in the draws. One that is uncertain
+        is averaged over: a SciPy or PyMC distribution, a list of equally likely values, or a dict
+        of values and their probabilities.
+    weights
+        Importance weights on the draws, shaped (chain, draw).
+    model, backend
+        The PyMC or Bambi model for `predict`, by default the context's, and how to evaluate it.
+    random_seed
+        The seed of predictions and of uncertain parameters.
+    progressbar
+        Show a bar during long work.
+    max_cells
+        Refuse a table of draws x units x actions with this many cells or more.
+
+    Returns
+    -------
+    Decision
+
+    Raises
+    ------
+    LossError
+        If the loss is NaN, has labels or dimensions that do not fit, or has no expectation.
+    ActionError
+        If no action is feasible, or the optimum is unbounded.
+    DrawsError
+        If the chains disagree about the decision.
+
+    Examples
+    --------
+    >>> draws = xr.Dataset({"lift": (("chain", "draw"), np.linspace(-1, 3, 400).reshape(100, 4).T)})
+    >>> decide(draws, utility=lambda d, ship: ship * d["lift"], actions=[0, 1]).action
+    1
+    """
+    stored, parameters = read_draws(idata), dict(parameters or {})
+    if criterion is not None and not isinstance(criterion, CVaR):
+        raise InputError(f"criterion must be dec.cvar(level) or None, not {criterion!r}.")
+    if isinstance(actions, Iterable) and iter(actions) is actions:
+        actions = list(actions)
+    problem = Problem(
+        stored=stored,
+        weights=read_weights(weights, stored),
+        candidates=_candidates(loss, utility),
+        is_utility=utility is not None,
+        actions=actions,
+        per=None if per is None else (per,) if isinstance(per, str) else tuple(per),
+        outcomes=None if predict is None else Outcomes(predict, model, backend),
+        criterion=criterion,
+        baseline=baseline,
+        parameters=parameters,
+        seed=resolve_seed(random_seed),
+        max_cells=max_cells,
+    )
+    return _decision(problem, progressbar)
+
+
+def _candidates(loss: Any, utility: Any) -> dict[str, Callable[..., Any]]:
+    if (loss is None) == (utility is None):
+        raise InputError("Give either loss (less is better) or utility (more is better).")
+    given = loss if utility is None else utility
+    candidates = dict(given) if isinstance(given, Mapping) else {"": given}
+    if not candidates or not all(map(callable, candidates.values())):
+        raise InputError(
+            f"The loss or utility must be a function of the draws and the action, or a dict of "
+            f"such functions, not {given!r}."
+        )
+    if utility is not None and any(isinstance(f, Loss) for f in candidates.values()):
+        raise InputError("A ready-made loss was given as a utility. Pass it as loss.")
+    return candidates
+
+
+def _decision(problem: Problem, progressbar: bool) -> Decision:
+    with progress("Deciding", progressbar) as advance:
+        solved = solve(problem, advance)
+    solution = solved.solution
+    units: Layout = solution.units
+    is_random = problem.outcomes is not None or any(map(is_uncertain, problem.parameters.values()))
+    prices = [(p.name, p.binding, p.value, p.mcse) for p in solution.prices]
+    columns = ["constraint", "binding", "shadow_price", "mcse"]
+    return Decision(
+        action=solution.action,
+        expected_loss=units.wrap(solution.value),
+        expected_utility=units.wrap(np.negative(solution.value)),
+        mcse=units.wrap(solution.mcse),
+        total=presenting.total(solved),
+        tied=solution.tied,
+        action_mcse=solution.action_mcse,
+        as_good=solution.as_good,
+        gain=solution.gain,
+        optimum=solution.optimum,
+        constraints=pd.DataFrame(prices, columns=columns).set_index("constraint"),
+        table=presenting.table(solved),
+        solved=solved,
+        checks=tuple(solution.checks),
+        random_seed=problem.seed if is_random else None,
+    )

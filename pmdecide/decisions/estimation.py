@@ -1,0 +1,218 @@
+"""Solve a ready-made loss whose action is a number for each element, and give its error."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pmdecide.decisions.checks import check_chains, judge_tails, suspects
+from pmdecide.decisions.labels import Layout
+from pmdecide.decisions.losses.base import Loss
+from pmdecide.decisions.losses.estimates import Power
+from pmdecide.decisions.sample import Sample
+from pmdecide.decisions.solution import Solution, scored
+from pmdecide.display.content import Check
+from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.errors import LossError
+from pmdecide.numerics.batch_means import Batches, average, error, replicates
+from pmdecide.numerics.means import Array
+
+LOADED_CELLS = 2**23
+CACHED_CELLS = 2**17
+
+
+def elements(loss: Loss, sample: Sample) -> Layout:
+    """The labels of what the loss is about."""
+    values = loss.values(sample.first())
+    if not set(SAMPLE_DIMS) <= set(values.dims):
+        raise LossError(
+            f"The loss is about {loss.subject}, which has dimensions {values.dims}: it is "
+            "constant or already averaged. It needs a value for each chain and draw."
+        )
+    return Layout.of(values, [dim for dim in values.dims if dim not in SAMPLE_DIMS])
+
+
+def on_elements(values: xr.DataArray, draws: xr.Dataset, units: Layout) -> np.ndarray:
+    """Shaped (chain, draw, element), with no copy where none is needed."""
+    sizes = {dim: draws.sizes[dim] for dim in SAMPLE_DIMS}
+    sizes.update(zip(units.dims, units.shape, strict=True))
+    if extra := set(values.dims) - set(sizes):
+        raise LossError(
+            f"A weight or cost has the dimension {extra.pop()!r}, which the loss's subject lacks. "
+            "Select or sum over it."
+        )
+    flat = values.variable.set_dims(sizes).values
+    return flat.reshape(*flat.shape[:2], -1)
+
+
+def refuse_undefined(means: Array, loss: Loss, units: Layout) -> None:
+    if len(bad := np.flatnonzero(~np.isfinite(means))):
+        raise LossError(
+            f"The loss is undefined: {loss.subject}{units.where(bad[0])} is NaN or infinite in "
+            "some draws, or its weight is zero in all. Correct or leave out that element."
+        )
+
+
+@dataclass
+class _Estimates:
+    """`pulls` are series whose mean is zero at the action, so that chains can be compared."""
+
+    action: Array
+    action_mcse: Array
+    series: Array
+    pulls: Array
+
+
+def solve_estimate(loss: Loss, sample: Sample) -> Solution:
+    units = elements(loss, sample)
+    batches = sample.batches(units.size)
+    is_mean = isinstance(loss, Power) and loss.exponent == 2 and loss.weight is None
+    with np.errstate(all="ignore"):
+        found = (_means if is_mean else _by_element)(loss, sample, units, batches)
+    refuse_undefined(average(found.series), loss, units)
+    widening, tail_check = _check_tails(loss, sample, units, found)
+    check_chains(
+        found.pulls, lambda i: f"another value of {loss.subject}{units.where(i % units.size)}"
+    )
+    # The error of an estimate has a tail as heavy as the root of a squared loss.
+    spread = found.action_mcse * (1 if is_mean else widening)
+    return Solution(
+        action=_labelled(loss, units, found.action),
+        units=units,
+        **scored(found.series, widening),
+        tied=units.wrap(np.zeros(units.size, bool)),
+        optimum="exact",
+        method=f"The loss is {loss.description}.",
+        checks=[tail_check, Check("Chains", True, "they agree about the decision")],
+        action_mcse=_labelled(loss, units, spread),
+    )
+
+
+def _labelled(loss: Loss, units: Layout, flat: Array) -> Any:
+    if loss.part_dim:
+        return loss.decode(units.array(flat, (loss.part_dim,)).transpose(..., loss.part_dim))
+    return units.wrap(flat)
+
+
+def _means(loss: Loss, sample: Sample, units: Layout, batches: Batches) -> _Estimates:
+    """Two sums give all that squared error needs, in one reading of the draws."""
+    first, second = batches.zeros(units.size), batches.zeros(units.size)
+    origin: Any = None
+    for start, block in sample.blocks():
+        values = on_elements(loss.values(block), block, units)
+        if origin is None:
+            # Squares lose their digits only if the draws lie far from zero for their spread.
+            few = values[0, :: max(1, values.shape[1] // 8)].astype(float)
+            origin = np.where(np.abs(few[0]) > 1e3 * np.ptp(few, axis=0), few[0], 0.0)
+        step = max(1, LOADED_CELLS // 8 // values[:, 0].size)
+        for at in range(0, values.shape[1], step):
+            part = values[:, at : at + step] - origin if origin.any() else values[:, at : at + step]
+            batches.add(first, part, start + at)
+            batches.add(second, part, start + at, square=True)
+    first, second = batches.finish(first), batches.finish(second)
+    mean = average(first)
+    first -= mean
+    second -= 2 * mean * first + mean**2
+    return _Estimates(mean + origin, error(first), second, first)
+
+
+def _by_element(loss: Loss, sample: Sample, units: Layout, batches: Batches) -> _Estimates:
+    parts = [_solve(loss, *block, batches) for block in _element_blocks(loss, sample, units)]
+    joined = (np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True))
+    action, spread, series, pulls = joined
+    return _Estimates(action, spread, series, pulls)
+
+
+def _element_blocks(
+    loss: Loss, sample: Sample, units: Layout
+) -> Iterator[tuple[Array, Array | None]]:
+    """All the draws of a few elements, and the loss's own weights, shaped (element, sample)."""
+    draws, arrays = sample.draws, [loss.values(sample.draws), loss.weights(sample.draws)]
+    outer = units.shape[0] if units.dims else 1
+    step = max(1, LOADED_CELLS * outer // (sample.size * units.size))
+    for start in range(0, outer, step):
+        where = {dim: slice(start, start + step) for dim in units.dims[:1]}
+        own = Layout({d: ix[where.get(d, slice(None))] for d, ix in units.indexes.items()})
+        loaded = [
+            on_elements(a.isel(where, missing_dims="ignore"), draws, own).reshape(sample.size, -1)
+            for a in arrays
+            if a is not None
+        ]
+        width = max(1, CACHED_CELLS // sample.size)
+        for first in range(0, own.size, width):
+            values, *weights = (
+                np.array(a[:, first : first + width].T, float, order="C") for a in loaded
+            )
+            yield values, weights[0] if weights else None
+
+
+def _solve(
+    loss: Loss, values: Array, own: Array | None, batches: Batches
+) -> tuple[Array, Array, Array, Array]:
+    weights = own
+    if batches.weights is not None:
+        weights = batches.weights.ravel() * (1 if own is None else own)
+    pulls = []
+
+    def series(terms: np.ndarray) -> Array:
+        terms = terms if own is None else terms * own
+        return batches.series(np.moveaxis(terms.reshape(-1, batches.chains, batches.draws), 0, -1))
+
+    def error_of(terms: np.ndarray) -> Array:
+        found = series(terms)
+        scale = 1.0 if own is None else series(np.ones_like(own))
+        found -= scale * (average(found) / (1.0 if own is None else average(scale)))  # type: ignore[arg-type]
+        pulls.append(found if own is None else found / average(scale))  # type: ignore[arg-type]
+        return error(pulls[-1])
+
+    action, spread = loss.assess(values, weights, error_of)
+    if spread is None:
+        spread = _bootstrap_error(loss, values, weights, batches, action)
+        error_of(values <= action[:, None])
+    losses = loss.pointwise(values, action[..., None])
+    # A comparison takes NaN for false, so a window's loss would hide it.
+    return action, spread, series(losses) + 0 * values.sum(axis=-1), pulls[0]
+
+
+def _bootstrap_error(
+    loss: Loss, values: Array, weights: Array | None, batches: Batches, action: Array
+) -> Array:
+    """Solve again on random halves of the blocks of draws, which vary as the whole does."""
+    blocks = Batches(batches.chains, batches.draws, min(batches.draws, -(-32 // batches.chains)))
+    count = blocks.chains * blocks.count
+    rounds = 32 if batches.count == batches.draws else 8
+    signs = replicates(np.eye(count).reshape(blocks.chains, -1, count), rounds) > 1 / count
+    keep = np.repeat(signs.reshape(rounds, blocks.chains, -1), np.diff(blocks.edges), axis=2)
+    again = [
+        loss.minimise(values[:, rows], None if weights is None else weights[..., rows])
+        for rows in keep.reshape(rounds, -1)
+        if rows.any()
+    ]
+    return np.sqrt(np.nanmean((np.array(again) - action) ** 2, axis=0))
+
+
+def _check_tails(
+    loss: Loss, sample: Sample, units: Layout, found: _Estimates
+) -> tuple[Array, Check]:
+    which = suspects(found.series)
+    where = dict(zip(units.dims, np.unravel_index(which, units.shape or (1,)), strict=False))
+    where = {dim: xr.Variable("element", positions) for dim, positions in where.items()}
+    few, columns = Layout({"element": range(len(which))}), []  # type: ignore[dict-item]
+    for _, block in sample.blocks():
+        values, *weights = (
+            on_elements(a.isel(where, missing_dims="ignore"), block, few)
+            for a in (loss.values(block), loss.weights(block))
+            if a is not None
+        )
+        losses = loss.pointwise(values, found.action[..., which])
+        columns.append(losses * weights[0] if weights else losses)
+    widening = np.ones(units.size)
+    widening[which], check = judge_tails(
+        np.hstack(columns),
+        sample.weights,
+        units.size,
+        lambda i: f"loss of estimating {loss.subject}{units.where(which[i])}",
+    )
+    return widening, check

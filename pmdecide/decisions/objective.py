@@ -1,0 +1,217 @@
+"""What a decision minimises, as a function of points, evaluated tile by tile in bounded memory."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pmdecide.decisions.calling import Caller
+from pmdecide.decisions.criteria import CVaR
+from pmdecide.decisions.labels import Layout
+from pmdecide.decisions.sample import Sample
+from pmdecide.decisions.spaces import Space
+from pmdecide.errors import LossError
+from pmdecide.numerics.batch_means import Batches, average, weighted
+from pmdecide.numerics.means import Array
+
+TILE_CELLS = 2**20
+
+Watcher = Callable[[int, slice, Array], None]
+"""Is shown each tile of losses, with its first draw and its points."""
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """One loss on one sample. Results are shaped (..., unit, point), and less is better.
+
+    Attributes
+    ----------
+    width
+        About how many values the loss works on for one draw and one point.
+    rows
+        The chains and draws to keep, for a loss that has to be given all of them.
+    """
+
+    sample: Sample
+    caller: Caller
+    sign: float = 1.0
+    criterion: CVaR | None = None
+    width: int = 1
+    is_drawwise: bool = True
+    rows: tuple[slice, slice] = (slice(None), slice(None))
+    advance: Callable[[float], None] = lambda _: None
+
+    @property
+    def space(self) -> Space:
+        return self.caller.space
+
+    @property
+    def units(self) -> Layout:
+        return self.caller.units
+
+    @property
+    def parts(self) -> list["Objective"]:
+        return [self]
+
+    def section(self, chain: slice, draw: slice) -> "Objective":
+        """The same on some of the draws. Only its `means` are of use."""
+        if self.is_drawwise:
+            return replace(self, sample=self.sample.part(chain, draw))
+        return replace(self, rows=(chain, draw))
+
+    def losses(self, points: np.ndarray) -> Iterator[tuple[int, slice, Array]]:
+        """Tiles shaped (chain, draw, unit, point), each with its first draw and its points."""
+        chains, draws = self.sample.shape
+        for start, block in self.sample.blocks():
+            length = block.sizes["draw"]
+            step = max(1, TILE_CELLS // (chains * length * self.width))
+            for first in range(0, len(points), step):
+                columns = slice(first, min(first + step, len(points)))
+                tile = self.caller(block, points[columns])
+                tile = tile.reshape(chains, length, *tile.shape[1:])[self.rows]
+                yield start, columns, tile if self.sign > 0 else -tile
+                self.advance((start + length * columns.stop / len(points)) / draws)
+
+    def scores(
+        self, points: np.ndarray, watch: Watcher | None = None
+    ) -> Iterator[tuple[int, slice, Array]]:
+        """Tiles whose weighted mean is the criterion."""
+        if self.criterion is not None and self.sample.streamed:
+            # A quantile needs all the draws of a column at once.
+            step = max(1, 8 * TILE_CELLS // (self.sample.size * self.units.size))
+            groups = (slice(i, min(i + step, len(points))) for i in range(0, len(points), step))
+            tiles = ((0, group, self.whole(points[group])) for group in groups)
+        else:
+            tiles = self.losses(points)  # type: ignore[assignment]
+        for start, columns, tile in tiles:
+            if watch:
+                watch(start, columns, tile)
+            if self.criterion is not None:
+                weights = None if self._weights is None else self._weights.ravel()
+                flat = tile.reshape(-1, *tile.shape[2:])
+                tile = self.criterion.scores(flat, weights).reshape(tile.shape)
+            yield start, columns, tile
+
+    def whole(self, points: np.ndarray) -> Array:
+        """Every draw's loss, shaped (chain, draw, unit, point)."""
+        table = np.empty((*self.sample.shape, self.units.size, len(points)))
+        for start, columns, tile in self.losses(points):
+            table[:, start : start + tile.shape[1], :, columns] = tile
+        return table
+
+    @property
+    def _weights(self) -> Array | None:
+        weights = self.sample.weights
+        return None if weights is None else weights[self.rows] / weights[self.rows].mean()
+
+    def means(self, points: np.ndarray, strict: bool = True) -> Array:
+        sums, weights = np.zeros((self.units.size, len(points))), self._weights
+        for start, columns, tile in self.scores(points):
+            own = None if weights is None else weights[:, start : start + tile.shape[1]]
+            with np.errstate(invalid="ignore", over="ignore"):
+                sums[:, columns] += np.einsum("cdup->up", weighted(tile, own))
+        count = np.broadcast_to(0, self.sample.shape)[self.rows].size
+        return self._defined(sums / count, points, strict)
+
+    def series(
+        self,
+        points: np.ndarray,
+        batches: Batches,
+        strict: bool = True,
+        watch: Watcher | None = None,
+    ) -> Array:
+        """Shaped (chain, batch, unit, point). Unless `strict`, a NaN rules its point out."""
+        sums = batches.zeros(self.units.size, len(points))
+        for start, columns, tile in self.scores(points, watch):
+            batches.add(sums[..., columns], tile, start)
+        return self._defined(batches.finish(sums), points, strict)
+
+    def _defined(self, values: Array, points: np.ndarray, strict: bool) -> Array:
+        """A sum is NaN or minus infinity if any term is, so only the sums need be looked at."""
+        means = values if values.ndim == 2 else values[0, 0]
+        if (means > -np.inf).all():
+            return values
+        if not strict:
+            return np.where(np.isnan(values), np.inf, values)
+        unit, column = np.argwhere(~(means > -np.inf))[0]
+        own = np.hstack([tile[:, :, unit, 0] for *_, tile in self.losses(points[[column]])])
+        fault, count = "NaN", np.isnan(own).sum()
+        if not count:
+            fault, count = "-inf" if self.sign > 0 else "inf", np.isneginf(own).sum()
+        raise LossError(
+            f"The {self.caller.noun} of action {self.space.label(points[column])!r}"
+            f"{self.units.where(unit)} is {fault} in {count:,} of {own.size:,} draws. Make it "
+            "defined there, or leave that action out. To rule an action out, return "
+            f"{'inf' if self.sign > 0 else '-inf'}."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class WorstRegret:
+    """The largest regret under several candidate losses. It stands in for an `Objective`.
+
+    Attributes
+    ----------
+    best
+        For each candidate, the series of its own best action, shaped (chain, batch, unit).
+    is_pooled
+        Whether the units share a constraint, so that only the regret of their sum has a meaning.
+    """
+
+    candidates: Mapping[str, Objective]
+    best: Mapping[str, Callable[[Batches], Array]]
+    least: Array
+    is_pooled: bool
+
+    @property
+    def parts(self) -> list[Objective]:
+        return list(self.candidates.values())
+
+    @property
+    def sample(self) -> Sample:
+        return self.parts[0].sample
+
+    @property
+    def space(self) -> Space:
+        return self.parts[0].space
+
+    @property
+    def units(self) -> Layout:
+        return Layout({}) if self.is_pooled else self.parts[0].units
+
+    def section(self, chain: slice, draw: slice) -> "WorstRegret":
+        parts = {name: part.section(chain, draw) for name, part in self.candidates.items()}
+        draws = self.sample.batches(0)
+        draws = replace(draws, count=draws.draws)
+        least = np.stack([average(best(draws)[chain, draw]) for best in self.best.values()])
+        return replace(self, candidates=parts, least=least)
+
+    def regrets(self, points: np.ndarray, strict: bool = True) -> Array:
+        """Shaped (candidate, unit, point)."""
+        each = np.stack([part.means(points, strict) for part in self.parts]) - self.least[..., None]
+        return each.sum(axis=1, keepdims=True) if self.is_pooled else each
+
+    def means(self, points: np.ndarray, strict: bool = True) -> Array:
+        return self.regrets(points, strict).max(axis=0)
+
+    def each_series(self, points: np.ndarray, batches: Batches, strict: bool = True) -> Array:
+        """Shaped (candidate, chain, batch, unit, point)."""
+        pairs = zip(self.parts, self.best.values(), strict=True)
+        each = np.stack(
+            [p.series(points, batches, strict) - b(batches)[..., None] for p, b in pairs]
+        )
+        return each.sum(axis=3, keepdims=True) if self.is_pooled else each
+
+    def series(
+        self,
+        points: np.ndarray,
+        batches: Batches,
+        strict: bool = True,
+        watch: Watcher | None = None,
+    ) -> Array:
+        each = self.each_series(points, batches, strict)
+        worst = each.mean(axis=(1, 2), keepdims=True).argmax(axis=0, keepdims=True)
+        return np.take_along_axis(each, worst, axis=0)[0]
+
+
+Goal = Objective | WorstRegret

@@ -1,0 +1,96 @@
+"""Posterior predictive variables, put among the draws that a loss is given."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+import xarray as xr
+
+from pmdecide.decisions.calling import LossFunction
+from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.errors import InputError
+from pmdecide.numerics.coupling import CoupledGenerator
+
+
+@dataclass(frozen=True, eq=False)
+class Predict:
+    """The outcomes to simulate from the posterior, which the loss then finds in its draws.
+
+    Parameters
+    ----------
+    var_names
+        Observed variables, Deterministics, or variables that forecast.
+    data
+        New values for `pm.Data`, as a dict, or a function of the action that returns one. For a
+        Bambi model, a DataFrame or a dict of its columns. All actions share their random numbers.
+    coords
+        New labels for dimensions. Parameters keep their draws for the labels that they have, and
+        are drawn given their parents for any others.
+
+    Examples
+    --------
+    >>> next_week = Predict("demand")
+    >>> at_each_price = Predict("sales", data=lambda price: {"price": price})
+    """
+
+    var_names: str | Sequence[str]
+    _: KW_ONLY
+    data: Any = None
+    coords: Mapping[str, Any] | None = None
+
+
+class Outcomes:
+    """A `Predict` and its model. PyMC is imported only here."""
+
+    def __init__(self, request: Predict, model: Any, backend: str | None) -> None:
+        from pmdecide.model.predict import Predictor
+        from pmdecide.model.predict_bambi import BambiPredictor
+        from pmdecide.model.resolve import given_or_context, is_bambi
+
+        if isinstance(request, str | list | tuple):
+            request = Predict(request)
+        if not isinstance(request, Predict):
+            raise InputError(f"predict must be a dec.Predict(...), not {request!r}.")
+        self.request, self.model, self.backend = request, given_or_context(model), backend
+        self.coords = dict(request.coords or {})
+        names = [request.var_names] if isinstance(request.var_names, str) else request.var_names
+        kind = BambiPredictor if is_bambi(self.model) else Predictor
+        self._predictor = kind(self.model, list(names), backend)
+
+    @property
+    def depend_on_action(self) -> bool:
+        return callable(self.request.data)
+
+    @property
+    def assumptions(self) -> list[str]:
+        shared = ", with the same random numbers for every action" * self.depend_on_action
+        return [f"Predicted {', '.join(self._predictor.names)}{shared}.", *self._predictor.notes]
+
+    def predicted(self, draws: xr.Dataset, seed: int, action: Any = None) -> tuple[xr.Dataset, Any]:
+        """The predictions, and the names of the stored variables that they make stale."""
+        kind = CoupledGenerator if self.depend_on_action else np.random.Generator
+        # Each block of draws has numbers of its own, which are the same whenever it comes by.
+        first = str([draws.get_index(dim)[0] for dim in SAMPLE_DIMS])
+
+        def streams(name: str) -> np.random.Generator:
+            return kind(np.random.PCG64([seed, crc32(name.encode()), crc32(first.encode())]))
+
+        data = self.request.data(action) if self.depend_on_action else self.request.data
+        return self._predictor(draws, data, self.coords, streams)
+
+    def added(self, draws: xr.Dataset, seed: int, action: Any = None) -> xr.Dataset:
+        found, stale = self.predicted(draws, seed, action)
+        draws = draws.drop_vars([*stale, *found.data_vars], errors="ignore")
+        for dim, labels in found.indexes.items():
+            if dim in draws.dims and not labels.equals(old := draws.get_index(dim)):
+                is_kept = old.is_unique and labels.isin(old).all()
+                draws = (
+                    draws.isel({dim: old.get_indexer(labels)}) if is_kept else draws.drop_dims(dim)
+                )
+        return draws.assign(found.drop_vars(SAMPLE_DIMS, errors="ignore"))
+
+    def behind(self, loss: Callable[..., Any], seed: int) -> LossFunction:
+        """The loss of an action on the predictions for that action."""
+        return lambda draws, action: loss(self.added(draws, seed, action), action)

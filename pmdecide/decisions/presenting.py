@@ -1,0 +1,278 @@
+"""A decision in words and tables."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmdecide.decisions.labels import plain
+from pmdecide.decisions.losses.selection import Test
+from pmdecide.decisions.parameters import is_uncertain
+from pmdecide.decisions.solving import Solved
+from pmdecide.decisions.spaces import ACTION, Choices
+from pmdecide.display.content import Cell, Content, Estimate, Sentence, Table
+
+MOST_ROWS = 60
+"""More than any display shows."""
+
+
+def _sign(solved: Solved) -> float:
+    """A regret is a loss, even if it is the regret of a utility."""
+    return 1.0 if len(solved.problem.candidates) > 1 else solved.problem.sign
+
+
+def score_name(solved: Solved) -> str:
+    problem = solved.problem
+    if len(problem.candidates) > 1:
+        return "worst-case regret"
+    within = f" {problem.criterion.description}" if problem.criterion else ""
+    return f"expected {problem.noun}{within}"
+
+
+def score_key(solved: Solved) -> str:
+    return "expected_loss" if _sign(solved) > 0 else "expected_utility"
+
+
+def total(solved: Solved) -> Estimate:
+    return replace(solved.solution.total, value=_sign(solved) * solved.solution.total.value + 0.0)
+
+
+def table(solved: Solved) -> xr.Dataset:
+    found = solved.solution.table
+    if "loss" not in found:
+        return found
+    return found.assign(loss=_sign(solved) * found["loss"]).rename(loss=score_key(solved))
+
+
+def is_list(solved: Solved) -> bool:
+    """Whether one action was chosen from a list."""
+    return ACTION in solved.solution.table.dims and not solved.solution.units.dims
+
+
+def name_of(action: Any) -> str:
+    return Choices([plain(action)]).label(np.zeros(1))
+
+
+def numbers(solved: Solved) -> xr.Dataset:
+    """The action and its errors, for each unit or component."""
+    solution, units = solved.solution, solved.solution.units
+    action = solution.action
+    if is_list(solved) and not np.isscalar(action):
+        action = name_of(action)
+    found = {"action": action, "action_mcse": solution.action_mcse}
+    if solution.as_good is not None:
+        for side in ("lower", "upper"):
+            found[f"as_good_{side}"] = solution.as_good.sel(bound=side, drop=True)
+    found |= {k: v for k, v in solution.table.items() if set(v.dims) == set(units.dims)}  # type: ignore[misc]
+    found[score_key(solved)] = units.array(_sign(solved) * solution.value)
+    found["mcse"] = units.array(solution.mcse)
+    found["tied"] = (
+        solution.tied if isinstance(solution.tied, xr.DataArray) else bool(solution.tied)
+    )
+    return xr.Dataset({name: value for name, value in found.items() if value is not None})
+
+
+def summary(solved: Solved) -> pd.DataFrame:
+    if is_list(solved):
+        return table(solved).to_dataframe().sort_values("regret", kind="stable")
+    found = numbers(solved)
+    if "bound" in found.dims:
+        ends = {side: found.sel(bound=side, drop=True) for side in ("lower", "upper")}
+        parts = {side: end["action"] for side, end in ends.items()}
+        parts |= {f"{side}_mcse": end["action_mcse"] for side, end in ends.items()}
+        found = xr.Dataset(parts).merge(found.drop_dims("bound"))
+    if not found.dims:
+        return pd.DataFrame([{name: value.item() for name, value in found.items()}])
+    return found.reset_coords(drop=True).to_dataframe()
+
+
+def content(solved: Solved) -> Content:
+    listed = is_list(solved)
+    conclusion, rows = (_from_list if listed else _from_numbers)(solved)
+    prices = [[p.name, p.binding, Estimate(p.value, p.mcse, True)] for p in solved.solution.prices]
+    return Content(
+        title="Decision",
+        conclusion=conclusion,
+        tables=[rows, Table(["Constraint", "Binding", "Shadow price"], prices, "Constraints")],
+        assumptions=_assumptions(solved),
+        checks=solved.solution.checks,
+        would_change=_rivals(solved) if listed else _slack(solved),
+        is_recommendation=True,
+    )
+
+
+def _in_words(names: list[str], most: int = 4) -> str:
+    if len(names) > most + 1:
+        return f"{', '.join(names[:most])} and {len(names) - most:,} more"
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _outcome(solved: Solved) -> list[Cell]:
+    solution, baseline = solved.solution, solved.problem.baseline
+    summed = " in total" * bool(solution.units.dims)
+    words: list[Cell] = [f" The {score_name(solved)} is ", total(solved), summed]
+    if solution.gain is not None and solution.gain.value > 0:
+        named = f" ({name_of(baseline)})" * (is_list(solved) or np.isscalar(baseline))
+        words += [", which is ", solution.gain, f" better than the baseline{named}"]
+    return [*words, "."]
+
+
+def _from_list(solved: Solved) -> tuple[Sentence, Table]:
+    solution, frame = solved.solution, summary(solved)
+    chosen = name_of(solution.action)
+    headline = f"Choose {chosen}."
+    if solution.tied:
+        tied = _in_words([name_of(label) for label in frame.index[frame["tied"]]])
+        verdict = (
+            f"Keep the baseline, {chosen}." if solution.kept_baseline else f"{chosen} is ahead."
+        )
+        headline = f"Too close to call between {tied}. {verdict}"
+    elif solved.problem.baseline is not None and not solution.gain.value:  # type: ignore[union-attr]
+        headline = f"Keep the baseline, {chosen}."
+    rows = []
+    for label, row in frame.head(MOST_ROWS).iterrows():
+        cells: list[Cell] = [name_of(label), "ruled out", None]
+        if np.isfinite(row["regret"]):
+            cells[1] = Estimate(row[score_key(solved)], row["mcse"], True)
+            cells[2] = Estimate(row["regret"], row["regret_mcse"], True)
+        if "prob_best" in row:
+            cells.append(Estimate(row["prob_best"], row["prob_best_mcse"]))
+        rows.append(cells + [bool(row["tied"])] * bool(solution.tied))
+    columns = ["Action", _heading(solved), "Regret"]
+    columns += ["P(best)"] * ("prob_best" in frame) + ["Tied"] * bool(solution.tied)
+    return [headline, *_outcome(solved)], Table(columns, rows, "Actions", len(frame) - len(rows))
+
+
+def _heading(solved: Solved) -> str:
+    problem = solved.problem
+    if problem.criterion and len(problem.candidates) == 1:
+        return f"{problem.noun.capitalize()} {problem.criterion.description.replace('the ', '')}"
+    return score_name(solved).capitalize()
+
+
+def _from_numbers(solved: Solved) -> tuple[Sentence, Table]:
+    solution, frame = solved.solution, summary(solved)
+    shown = frame.sort_values("tied", ascending=False, kind="stable").head(MOST_ROWS)
+    is_whole = frame.get("action", frame["tied"]).dtype.kind in "iu"
+    columns: dict[str, list[Cell]] = {}
+
+    def add(heading: str, key: str, error: str, in_units: bool = False) -> None:
+        if key in shown and error in shown and not (is_whole and key == "action"):
+            pairs = zip(shown[key], shown[error], strict=True)
+            columns[heading] = [Estimate(value, mcse, in_units) for value, mcse in pairs]
+        elif key in shown:
+            columns[heading] = [
+                v if isinstance(v, int) else name_of(v) for v in shown[key].tolist()
+            ]
+
+    for key in ("action", "lower", "upper"):
+        add(key.capitalize(), key, f"{key}_mcse")
+    if "as_good_lower" in shown:
+        ends = zip(shown["as_good_lower"], shown["as_good_upper"], strict=True)
+        columns["As good"] = [_range(low, high, is_whole) for low, high in ends]
+    add("P(null)", "prob_null", "prob_null_mcse")
+    add("Expected rank", "expected_rank", "expected_rank_mcse")
+    if not frame.index.names[0]:
+        return _one_number(solved, columns), Table([], [])
+    if solution.units.dims:
+        add(_heading(solved), score_key(solved), "mcse", in_units=True)
+        if frame["tied"].any():
+            columns["Tied"] = shown["tied"].tolist()
+    labels = [", ".join(map(str, x)) if isinstance(x, tuple) else str(x) for x in shown.index]
+    dims = ", ".join(map(str, frame.index.names))
+    rows = list(zip(labels, *columns.values(), strict=True))
+    conclusion = [*_many_numbers(solved, frame, dims), *_outcome(solved)]
+    return conclusion, Table([dims, *columns], rows, "Actions", len(frame) - len(shown))
+
+
+def _range(low: float, high: float, is_whole: bool) -> str:
+    """Both ends, to the second digit of the distance between them."""
+    if high - low <= 1e-7 * abs(high):
+        return f"{low:,.0f}" if is_whole else f"{low:.6g}"
+    places = 0 if is_whole else int(max(0, 1 - np.floor(np.log10(high - low))))
+    form = f",.{places}f" if places < 8 else ".6g"
+    return f"{low:{form}} to {high:{form}}"
+
+
+def _one_number(solved: Solved, columns: dict[str, list[Cell]]) -> Sentence:
+    solution = solved.solution
+    words: list[Cell] = ["Choose ", *columns.get("Action", [])]
+    if "Lower" in columns:
+        words = ["Choose the interval from ", *columns["Lower"], " to ", *columns["Upper"]]
+    if solution.kept_baseline:
+        words = [f"Too close to call. Keep the baseline, {name_of(solution.action)}"]
+    elif solution.tied:
+        words = ["Too close to call. Ahead is ", *words[1:]]
+    if " to " in str(as_good := columns.get("As good", [""])[0]):
+        words.append(
+            f"; the draws cannot tell the best from others between {as_good}".replace(
+                " to ", " and "
+            )
+        )
+    return [*words, ".", *_outcome(solved)]
+
+
+def _many_numbers(solved: Solved, frame: pd.DataFrame, dims: str) -> list[Cell]:
+    solution, count, ties = solved.solution, len(frame), int(frame["tied"].sum())
+    words: list[Cell] = [f"Choose the action below for each {dims}."]
+    if isinstance(solved.problem.ready_made, Test):
+        rejected = int((frame["action"] == "reject").sum())
+        words = [f"Reject the null hypothesis for {rejected:,} of {count:,} ({dims})."]
+    for name, fact in solution.facts.items():
+        words += [f" The {name} is ", fact, "."]
+    kept = ", so the baseline is kept" * solution.kept_baseline
+    if ties and solution.units.dims:
+        words.append(f" For {ties:,} of {count:,} it is too close to call{kept}.")
+    elif ties:
+        words.append(f" It is too close to call against another action{kept}.")
+    return words
+
+
+def _assumptions(solved: Solved) -> list[Sentence]:
+    problem, solution = solved.problem, solved.solution
+    chains, draws = (problem.stored.sizes[dim] for dim in ("chain", "draw"))
+    weighted = " weighted" * (problem.weights is not None)
+    found = [f"From {chains * draws:,}{weighted} draws in {chains:,} chain{'s' * (chains > 1)}."]
+    found.append(f"The optimum is {solution.optimum}. {solution.method}")
+    if len(problem.candidates) > 1:
+        found.append(
+            f"The {problem.noun} is one of {_in_words(list(map(str, problem.candidates)))}."
+        )
+    if uncertain := [name for name, value in problem.parameters.items() if is_uncertain(value)]:
+        found.append(f"Averaged over the uncertain {_in_words(uncertain)}.")
+    if problem.outcomes is not None:
+        found += problem.outcomes.assumptions
+    return list(found)
+
+
+def _rivals(solved: Solved) -> list[Sentence]:
+    solution, frame = solved.solution, summary(solved)
+    if solution.tied:
+        close = frame[frame["tied"] & (frame["regret_mcse"] > 0)]
+        if close.empty:
+            return ["The tied actions score the same in every draw, so more draws cannot help."]
+        return ["More draws would separate the tied actions, unless they are equally good."]
+    rivals = frame[np.isfinite(frame["regret"])].iloc[1:2]
+    better = "higher" if _sign(solved) < 0 else "lower"
+    return [
+        [
+            f"{name_of(label)} would win if its {score_name(solved)} were ",
+            Estimate(row["regret"], row["regret_mcse"], True),
+            f" {better}.",
+        ]
+        for label, row in rivals.iterrows()
+    ]
+
+
+def _slack(solved: Solved) -> list[Sentence]:
+    return [
+        [
+            f"One more unit of {p.name} would {'gain' if p.value > 0 else 'lose'} ",
+            Estimate(abs(p.value), p.mcse, True),
+            ".",
+        ]
+        for p in solved.solution.prices
+        if p.binding and p.value
+    ]

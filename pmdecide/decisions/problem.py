@@ -1,0 +1,186 @@
+"""A decision problem as the user stated it, and the objects that solve it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pmdecide.decisions.actions import Continuous
+from pmdecide.decisions.calling import Caller, spaced
+from pmdecide.decisions.criteria import CVaR
+from pmdecide.decisions.estimation import elements
+from pmdecide.decisions.labels import Layout, listed
+from pmdecide.decisions.losses.base import Loss
+from pmdecide.decisions.losses.selection import Hypothesis
+from pmdecide.decisions.objective import Objective
+from pmdecide.decisions.parameters import bound, with_parameters
+from pmdecide.decisions.predict import Outcomes
+from pmdecide.decisions.probing import check_loss
+from pmdecide.decisions.sample import Sample, is_drawwise
+from pmdecide.decisions.spaces import Box, Choices, Space, action_space
+from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.errors import InputError, LimitError
+from pmdecide.numerics.means import Array
+
+MAX_CELLS = 10**9
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Problem:
+    """`candidates` holds the loss or utility, or several by name if it is not known which."""
+
+    stored: xr.Dataset
+    weights: Array | None
+    candidates: Mapping[str, Callable[..., Any]]
+    is_utility: bool
+    actions: Any
+    per: tuple[str, ...] | None
+    outcomes: Outcomes | None
+    criterion: CVaR | None
+    baseline: Any
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    seed: int
+    max_cells: float
+
+    @property
+    def sign(self) -> float:
+        return -1.0 if self.is_utility else 1.0
+
+    @property
+    def noun(self) -> str:
+        return "utility" if self.is_utility else "loss"
+
+    @property
+    def ready_made(self) -> Loss | None:
+        """The loss, if its own exact solution answers the problem."""
+        (loss, *others) = self.candidates.values()
+        is_plain = not others and self.actions is None and self.criterion is None
+        return loss if is_plain and isinstance(loss, Loss) else None
+
+    @cached_property
+    def predicted(self) -> xr.Dataset:
+        """The draws with the predictions that do not depend on the action."""
+        if self.outcomes is None or self.outcomes.depend_on_action:
+            return self.stored
+        return self.outcomes.added(self.stored, self.seed)
+
+    @cached_property
+    def draws(self) -> xr.Dataset:
+        return with_parameters(self.predicted, self.parameters, self.seed)
+
+    @cached_property
+    def sample(self) -> Sample:
+        """The sample for a ready-made loss."""
+        loss: Any = next(iter(self.candidates.values()))
+
+        def read(draws: xr.Dataset) -> np.ndarray:
+            loss.weights(draws)
+            values = loss.values(draws).transpose(*SAMPLE_DIMS, ..., missing_dims="ignore")
+            return values.values.reshape(draws.sizes["chain"] * draws.sizes["draw"], -1)
+
+        return Sample(self.draws, self.weights).read_by(read)
+
+    @cached_property
+    def units(self) -> Layout:
+        """The labels along which each unit has an action of its own."""
+        first = next(iter(self.candidates.values()))
+        if self.per is None and isinstance(first, Loss):
+            return elements(first, self.sample)
+        stated = getattr(self.actions, "coords", None) or {}
+        known = dict(self.outcomes.coords) if self.outcomes is not None else {}
+        indexes = {}
+        for dim in self.per or ():
+            source = next((s for s in (stated, known) if dim in s), None)
+            if source is None and (dim not in self.draws.dims or dim in SAMPLE_DIMS):
+                raise InputError(
+                    f"per={dim!r} is not a dimension of the draws or of the action's coords. The "
+                    f"draws have {listed(d for d in self.draws.dims if d not in SAMPLE_DIMS) or 'none'}."
+                )
+            labelled = (
+                self.draws
+                if source is None
+                else xr.Dataset(coords={dim: list(np.asarray(source[dim]))})
+            )
+            indexes[dim] = labelled.get_index(dim)
+        return Layout(indexes)
+
+    @cached_property
+    def space(self) -> Space:
+        actions, losses = self.actions, self.candidates.values()
+        if actions is None:
+            if all(isinstance(loss, Hypothesis) for loss in losses):
+                actions = ["accept", "reject"]
+            elif all(isinstance(f, Loss) and type(f).decode is Loss.decode for f in losses):
+                actions = Continuous(None, None)
+            else:
+                raise InputError(
+                    "No actions were given. Pass a list, dec.Continuous(...) or dec.Integer(...). "
+                    "A ready-made loss needs none, unless it ranks, selects or gives an interval "
+                    "and is combined with a criterion or with other losses."
+                )
+        return action_space(actions, self.units)
+
+    def objectives(self, space: Space, probes: np.ndarray | None = None) -> dict[str, Objective]:
+        """Each candidate, tried on a few points of `space` and ready for many."""
+        if isinstance(space, Choices):
+            self.check_size(len(space.items))
+        probes = _probes(space) if probes is None else probes
+        return {name: self._objective(f, space, probes) for name, f in self.candidates.items()}
+
+    def check_size(self, actions: float) -> None:
+        size = self.stored.sizes["chain"] * self.stored.sizes["draw"]
+        if (cells := size * self.units.size * actions) >= self.max_cells:
+            units = f" x {self.units.size:,} units" * bool(self.units.dims)
+            raise LimitError(
+                f"{size:,} draws{units} x {actions:,} actions make a table of {cells:.3g} cells, "
+                f"and the limit is {self.max_cells:.3g}. Use Continuous or Integer for actions "
+                "that are numbers, thin the draws, or raise max_cells."
+            )
+
+    def _objective(self, function: Any, space: Space, probes: np.ndarray) -> Objective:
+        loss, is_random = bound(function, self.parameters), False
+        if self.outcomes is not None and self.outcomes.depend_on_action:
+            loss, is_random = self.outcomes.behind(loss, self.seed), True
+        caller = Caller(loss, space, self.units, noun=self.noun)
+
+        def tried(draws: xr.Dataset) -> np.ndarray:
+            return caller(draws, probes[:1])
+
+        sample = Sample(self.draws, self.weights).read_by(tried)
+        few = sample.first()
+        width = max(
+            self.units.size, probes.shape[1], _widest(sample.draws) if len(probes) > 1 else 1
+        )
+        if few.sizes["draw"] > 8 and (drawwise := is_drawwise(tried, few.isel(draw=slice(8)))):
+            few = few.isel(draw=slice(8))
+        else:
+            drawwise = is_random or is_drawwise(tried, few)
+        caller = check_loss(caller, few, probes, batched=not is_random)
+        return Objective(sample, caller, self.sign, self.criterion, width, drawwise)
+
+    def changed(self, **changes: Any) -> "Problem":
+        """The problem with another loss, on the same draws and predictions."""
+        other = replace(self, **changes)
+        other.__dict__["predicted"] = self.predicted
+        return other
+
+
+def _widest(draws: xr.Dataset) -> int:
+    """A loss may work on a whole variable before it sums. Past a point that no longer matters."""
+    size = draws.sizes["chain"] * draws.sizes["draw"]
+    return min(max((v.size // size for v in draws.values()), default=1), 8)
+
+
+def _probes(space: Space) -> np.ndarray:
+    """A few different actions from within the set."""
+    if not isinstance(space, Box):
+        count = len(space.items)
+        return spaced(np.unique([0, (count - 1) // 2, count - 1])[:, None], 3)
+    region, centre = space.region, space.region.centre()
+    width = np.where(np.isfinite(region.upper - region.lower), region.upper - region.lower, 1.0)
+    moves = np.random.default_rng(0).uniform(-0.4, 0.4, (2, region.size)) * width
+    moves = np.ceil(np.abs(moves)) * np.sign(moves) if region.integer else moves
+    return region.clip(np.vstack([centre, centre + moves[0], centre - moves[0] / 2 + moves[1] / 4]))

@@ -1,0 +1,134 @@
+"""The draws that a decision averages over: weighted or not, in memory or streamed from a store."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pmdecide.decisions.calling import same_numbers
+from pmdecide.decisions.labels import Layout
+from pmdecide.draws import SAMPLE_DIMS, group, in_sampling_order, posterior
+from pmdecide.errors import DrawsError, InputError
+from pmdecide.numerics.batch_means import Batches
+from pmdecide.numerics.means import Array
+
+RESIDENT_BYTES = 2**26
+"""Draws larger than this are read a block at a time."""
+
+BLOCK_BYTES = 2**25
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """`weights` is shaped (chain, draw) and has a mean of one.
+
+    Attributes
+    ----------
+    streamed
+        The variables that are loaded block by block. Any other stays as it is stored.
+    """
+
+    draws: xr.Dataset
+    weights: Array | None = None
+    streamed: tuple[Any, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.draws.sizes["chain"], self.draws.sizes["draw"]
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    def batches(self, width: int) -> Batches:
+        return Batches.of(*self.shape, width, self.weights)
+
+    def read_by(self, function: Callable[[xr.Dataset], Any]) -> "Sample":
+        """Load what `function` reads, or plan to stream it if it is large."""
+        if self.draws.nbytes <= RESIDENT_BYTES:
+            return replace(self, draws=self.draws.compute())
+        few = self.draws.isel(draw=slice(2)).compute()
+        read = [name for name in few.data_vars if _fails(function, few.drop_vars(name))]
+        if self.draws[read].nbytes > RESIDENT_BYTES and is_drawwise(function, few):
+            return replace(self, streamed=tuple(read))
+        return replace(self, draws=self.draws.assign(self.draws[read].compute()))
+
+    def blocks(self) -> Iterator[tuple[int, xr.Dataset]]:
+        """Consecutive draws of all chains, each block with the position of its first."""
+        if not self.streamed:
+            yield 0, self.draws
+            return
+        stored = self.draws[list(self.streamed)]
+        step = max(1, BLOCK_BYTES * self.shape[1] // stored.nbytes)
+        chunk = max(v.chunksizes.get("draw", (1,))[0] for v in stored.values())
+        if chunk <= 4 * step:  # Whole chunks are read only once.
+            step = chunk * max(1, step // chunk)
+        for start in range(0, self.shape[1], step):
+            block = self.draws.isel(draw=slice(start, start + step))
+            yield start, block.assign(block[list(self.streamed)].compute())
+
+    def first(self) -> xr.Dataset:
+        """Draws that are cheap to try a function on."""
+        return self.draws.isel(draw=slice(4)).compute() if self.streamed else self.draws
+
+    def part(self, chain: slice, draw: slice) -> "Sample":
+        weights = None if self.weights is None else self.weights[chain, draw]
+        if weights is not None:
+            weights = weights / weights.mean() if weights.any() else None
+        return replace(self, draws=self.draws.isel(chain=chain, draw=draw), weights=weights)
+
+
+def _fails(function: Callable[[xr.Dataset], Any], draws: xr.Dataset) -> bool:
+    try:
+        function(draws)
+    except Exception:
+        return True
+    return False
+
+
+def is_drawwise(function: Callable[[xr.Dataset], Any], draws: xr.Dataset) -> bool:
+    """Whether each draw's result stays the same without the other draws beside it."""
+    count = max(1, draws.sizes["draw"] // 2)
+    try:
+        whole, part = function(draws), function(draws.isel(chain=slice(1), draw=slice(count)))
+    except Exception:
+        return False
+    return same_numbers(whole[: len(part)], part)
+
+
+def read_weights(weights: Any, draws: xr.Dataset) -> Array | None:
+    """Weights on the draws, matched by label where they have labels."""
+    if weights is None:
+        return None
+    samples = Layout.of(draws, SAMPLE_DIMS)
+    if isinstance(weights, xr.DataArray) and set(weights.dims) == set(SAMPLE_DIMS):
+        weights = samples.ordered(weights, "the weights", DrawsError).transpose(*SAMPLE_DIMS)
+    values = np.asarray(weights, dtype=float)
+    if values.shape not in (samples.shape, (samples.size,)):
+        raise InputError(
+            f"The weights have shape {values.shape}, and the draws {samples.shape}. Give one "
+            "weight for each chain and draw."
+        )
+    if not (np.isfinite(values).all() and (values >= 0).all() and values.any()):
+        raise InputError("The weights must be finite, at least zero and not all zero: not logs.")
+    values = values.reshape(samples.shape) / values.max()
+    return values / values.mean()
+
+
+def read_draws(idata: Any) -> xr.Dataset:
+    """The posterior, with the stored predictions that belong to the same draws."""
+    draws = posterior(idata)
+    groups = [group(idata, name) for name in ("posterior_predictive", "predictions")]
+    stored = [in_sampling_order(g) for g in groups if g is not None and "draw" in g.dims]
+    for own in stored:
+        for name, values in own.items():
+            shared = [dim for dim in values.dims if dim in draws.dims]
+            fits = all(values.get_index(dim).equals(draws.get_index(dim)) for dim in shared)
+            # A name in both groups could mean either.
+            if fits and name not in draws.variables and sum(name in g for g in stored) == 1:
+                draws = draws.assign({name: values})
+    # Blocks of draws are told apart by their labels.
+    unlabelled = [dim for dim in SAMPLE_DIMS if dim not in draws.indexes]
+    return draws.assign_coords({dim: np.arange(draws.sizes[dim]) for dim in unlabelled})

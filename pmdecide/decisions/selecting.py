@@ -1,0 +1,118 @@
+"""Solve the ready-made losses that accept, reject or rank, from the means of a few statistics."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pmdecide.decisions.checks import check_chains, judge_tails, suspects
+from pmdecide.decisions.estimation import elements, on_elements, refuse_undefined
+from pmdecide.decisions.finite import choose, with_chances
+from pmdecide.decisions.labels import Layout
+from pmdecide.decisions.losses.base import Loss, quantity
+from pmdecide.decisions.losses.selection import FalseDiscovery, Hypothesis
+from pmdecide.decisions.sample import Sample
+from pmdecide.decisions.solution import Solution, scored
+from pmdecide.decisions.spaces import Choices
+from pmdecide.display.content import Check, Estimate
+from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.numerics.batch_means import average, error, replicates
+from pmdecide.numerics.means import Array
+
+VERDICTS = Choices(["accept", "reject"])
+
+
+def _series(
+    statistic: Callable[[xr.Dataset], xr.DataArray], sample: Sample, units: Layout
+) -> Array:
+    batches = sample.batches(2 * units.size)
+    sums = batches.zeros(units.size)
+    for start, block in sample.blocks():
+        batches.add(sums, on_elements(statistic(block), block, units), start)
+    return batches.finish(sums)
+
+
+def solve_test(loss: Hypothesis, sample: Sample, baseline: Any) -> Solution:
+    units, first = elements(loss, sample), sample.first()
+    null = _series(loss.values, sample, units)
+    costs = [quantity(first, cost) for cost in (loss.false_acceptance, loss.false_rejection)]
+    is_uncertain = any(set(cost.dims) & set(SAMPLE_DIMS) for cost in costs)
+    if is_uncertain:
+        each = [_series(lambda d, a=a: loss(d, a), sample, units) for a in VERDICTS.items]  # type: ignore[misc]
+    else:
+        fixed = [units.flat(cost, "a cost") for cost in costs]
+        each = [(1 - null) * fixed[0], null * fixed[1]]
+    series = np.stack(each, axis=-1)
+
+    def tails(_: np.ndarray) -> tuple[Array, Check]:
+        widening = np.ones(series.shape[2:])
+        if not is_uncertain:
+            return widening, Check("Tails", True, "the loss is bounded")
+        which = suspects(series.sum(axis=3))
+        drawn = [on_elements(loss.weights(d), d, units)[..., which] for _, d in sample.blocks()]
+        found, check = judge_tails(
+            np.hstack(drawn), sample.weights, units.size, lambda i: f"cost{units.where(which[i])}"
+        )
+        widening[which] = found[:, None]
+        return widening, check
+
+    position = None if baseline is None else VERDICTS.position(baseline, "The baseline")
+    solution = choose(series, VERDICTS, units, position, tails)
+    solution = with_chances(solution, np.stack([null, 1 - null], axis=-1))
+    chances = solution.table.sel(action="accept", drop=True)
+    table = solution.table.assign(
+        prob_null=chances.prob_best, prob_null_mcse=chances.prob_best_mcse
+    )
+    return replace(solution, table=table, method=f"The loss is {loss.description}.")
+
+
+def solve_joint(loss: Loss, sample: Sample) -> Solution:
+    """Ranks, or discoveries under a limit on their false share."""
+    units = elements(loss, sample)
+    series = _series(loss.values, sample, units)
+    mean, errors = average(series), error(series)
+    refuse_undefined(mean, loss, units)
+    joint = loss.joint_dims(loss.values(sample.first()), SAMPLE_DIMS)
+
+    def solved(means: Array) -> Array:
+        """The actions for each row of means."""
+        array = units.array(means, ("copy",)).transpose(..., *joint)
+        flat = array.values.reshape(*array.shape[: array.ndim - len(joint)], -1, 1)
+        found = array.copy(data=loss.minimise(flat, None).reshape(array.shape))
+        return found.transpose("copy", *units.dims).values.reshape(len(means), -1)
+
+    action = solved(mean[None])[0]
+    again = solved(replicates(series, 40 if units.size <= 10_000 else 8))
+    _check_chains(loss, units, series, solved(series.mean(axis=1)) != action)
+    if isinstance(loss, FalseDiscovery):
+        name, losses = "prob_null", (1 - series) * (1 - action)
+        rate = series @ action / max(action.sum(), 1)
+        facts = {"false discovery rate": Estimate(float(average(rate)), float(error(rate)))}
+    else:
+        squares = _series(lambda block: loss.values(block) ** 2, sample, units)
+        name, losses, facts = "expected_rank", squares - 2 * action * series + action**2, {}
+    decoded = loss.decode(units.array(action))
+    return Solution(
+        action=decoded if units.dims else decoded.item(),
+        units=units,
+        **scored(losses),
+        tied=units.wrap((again != action).mean(axis=0) > 0.03),
+        optimum="exact",
+        method=f"The loss is {loss.description}.",
+        checks=[Check("Chains", True, "they agree about the decision")],
+        table=xr.Dataset({name: units.array(mean), f"{name}_mcse": units.array(errors)}),
+        facts=facts,
+    )
+
+
+def _check_chains(loss: Loss, units: Layout, series: Array, differs: np.ndarray) -> None:
+    """A chain may differ about an element's statistic, as long as its verdict is the same."""
+    disputed = np.flatnonzero(differs.any(axis=0) | (len(series) == 1))
+    centred = series[..., disputed] - average(series)[disputed]
+    check_chains(
+        centred,
+        lambda i: f"another verdict on {loss.subject}{units.where(disputed[i])}",
+        compared=units.size,
+    )

@@ -1,0 +1,147 @@
+"""New values for a model's `pm.Data` and coordinates, matched by label. The model is not changed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmdecide.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class NewData:
+    """The data to predict from.
+
+    Attributes
+    ----------
+    labels
+        Those of each dimension that is computed on other labels than the model's.
+    unrelated
+        The dimensions that only have a new length, so that no element is one of the old ones.
+    shown
+        The labels to pick from the results, where those are computed on the model's own.
+    """
+
+    values: Mapping[str, np.ndarray]
+    labels: Mapping[str, pd.Index]
+    unrelated: frozenset[str]
+    shown: Mapping[str, pd.Index]
+
+    @property
+    def form(self) -> Any:
+        """What a graph that is built for these data depends on."""
+        shapes = tuple((name, value.shape) for name, value in self.values.items())
+        return shapes, tuple((dim, tuple(index)) for dim, index in self.labels.items())
+
+
+def model_labels(model: Any, dim: str) -> pd.Index:
+    labels = model.coords[dim]
+    if labels is not None:
+        return pd.Index(labels, tupleize_cols=False)
+    length = model.dim_lengths[dim]
+    return pd.RangeIndex(int(length.get_value() if hasattr(length, "get_value") else length.eval()))
+
+
+def dims_of(model: Any, name: str) -> tuple[str | None, ...]:
+    return tuple(model.named_vars_to_dims.get(name) or [None] * model[name].type.ndim)
+
+
+def read_new_data(model: Any, data: Any, coords: Mapping[str, Any]) -> NewData:
+    if not isinstance(data, Mapping | pd.DataFrame):
+        raise InputError(f"data must be a dict of pm.Data names and values, not {data!r}.")
+    known = [variable.name for variable in model.data_vars if hasattr(variable, "get_value")]
+    for what, given, allowed in [("pm.Data", data, known), ("dimension", coords, model.coords)]:
+        if unknown := [name for name in given if name not in allowed]:
+            raise InputError(f"The model has no {what} {unknown[0]!r}. It has {list(allowed)}.")
+    labels = {dim: pd.Index(list(np.asarray(c)), tupleize_cols=False) for dim, c in coords.items()}
+    arrays = {name: _labelled(model, name, value) for name, value in data.items()}
+    unrelated = set()
+    for array in arrays.values():
+        for dim in [d for d in array.dims if d in model.coords and d not in labels]:
+            old, new = model_labels(model, dim), array.get_index(dim)
+            if dim not in array.indexes and len(new) != len(old):
+                unrelated.add(dim)
+            if len(new) != len(old) or (dim in array.indexes and not old.isin(new).all()):
+                labels[dim] = new
+    arrays = {name: _in_order(model, name, array, labels) for name, array in arrays.items()}
+    # Constants and stored indices follow the model's order, so keep to that where possible.
+    shown = {}
+    if not any(_may_index(model, name) for name in arrays):
+        along = {dim for array in arrays.values() for dim in array.dims}
+        for dim in set(labels) - unrelated:
+            old, new = model_labels(model, dim), labels[dim]
+            if new.is_unique and new.isin(old).all() and (dim not in along or len(new) == len(old)):
+                shown[dim] = labels.pop(dim)
+                order = {dim: new.get_indexer(old)}
+                arrays = {k: a.isel(order, missing_dims="ignore") for k, a in arrays.items()}
+    labels = {d: ix for d, ix in labels.items() if not ix.equals(model_labels(model, d))}
+    values = {name: _filled(model, name, array, labels) for name, array in arrays.items()}
+    return NewData(values, labels, frozenset(unrelated), shown)
+
+
+def _may_index(model: Any, name: str) -> bool:
+    return np.dtype(model[name].type.dtype).kind in "iu"
+
+
+def _axes(model: Any, name: str) -> list[str]:
+    return [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(dims_of(model, name))]
+
+
+def _labelled(model: Any, name: str, value: Any) -> xr.DataArray:
+    axes = _axes(model, name)
+    if isinstance(value, Mapping):
+        value = pd.Series(value)
+    if isinstance(value, xr.DataArray) and set(value.dims) <= set(axes):
+        return value
+    array = np.asarray(value)
+    has_names = isinstance(value, xr.DataArray) and any(dims_of(model, name))
+    if has_names or array.ndim > len(axes) or array.dtype.kind not in "biuf":
+        raise InputError(
+            f"The new {name!r} has dimensions {getattr(value, 'dims', array.shape)} and type "
+            f"{array.dtype}, but the model's are {tuple(axes)}. Give numbers along those."
+        )
+    axes = axes[len(axes) - array.ndim :]
+    indexes = zip(axes, getattr(value, "axes", ()), strict=False)
+    coords = {
+        dim: (dim, index.to_flat_index())
+        for dim, index in indexes
+        if model.coords.get(dim) is not None and not isinstance(index, pd.RangeIndex)
+    }
+    return xr.DataArray(array, coords, axes)
+
+
+def _in_order(
+    model: Any, name: str, array: xr.DataArray, labels: Mapping[str, pd.Index]
+) -> xr.DataArray:
+    for dim in [str(d) for d in array.dims if d in model.coords]:
+        wanted, own = labels.get(dim, model_labels(model, dim)), array.get_index(dim)
+        is_labelled = dim in array.indexes and not own.equals(wanted)
+        if len(own) != len(wanted) or (is_labelled and not wanted.isin(own).all()):
+            raise InputError(
+                f"The new {name!r} has {len(own)} labels of {dim!r} ({list(own[:4])}), which do "
+                f"not match the {len(wanted)} to predict for ({list(wanted[:4])})."
+            )
+        if is_labelled:
+            array = array.isel({dim: own.get_indexer(wanted)})
+    return array
+
+
+def _filled(
+    model: Any, name: str, array: xr.DataArray, labels: Mapping[str, pd.Index]
+) -> np.ndarray:
+    """A value that lacks some dimensions, such as one price for all rows, is repeated."""
+    old = model[name].get_value(borrow=True)
+    sizes = {
+        dim: array.sizes.get(dim, len(labels[dim]) if dim in labels else length)
+        for dim, length in zip(_axes(model, name), old.shape, strict=True)
+    }
+    values = array.variable.set_dims(sizes).values
+    if _may_index(model, name) and (values != np.round(values)).any():
+        raise InputError(
+            f"{name!r} holds whole numbers in the model, and would round {values.flat[0]:g}. "
+            "Create it from floats, as in pm.Data(name, 10.0)."
+        )
+    return values.astype(old.dtype)

@@ -1,0 +1,121 @@
+"""Long chains cut down to the means of consecutive batches, which keep their Monte Carlo error.
+
+A series is shaped (chain, batch, ...). Its mean is the estimate, and sums and differences of
+series give the errors of sums and differences of estimates.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pmdecide.numerics.means import Array, mean_error
+
+SERIES_CELLS = 2**18
+FEWEST_BATCHES = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Batches:
+    """`count` batches in each chain. `weights` is shaped (chain, draw) and has a mean of one."""
+
+    chains: int
+    draws: int
+    count: int
+    weights: Array | None = None
+
+    @classmethod
+    def of(cls, chains: int, draws: int, width: int, weights: Array | None = None) -> "Batches":
+        """As many batches as `width` columns leave room for."""
+        room = SERIES_CELLS // (chains * max(width, 1))
+        fewest = FEWEST_BATCHES * (2 if width <= 2**14 else 1)
+        count = draws if room >= draws else max(min(room, 128), -(-fewest // chains), 2)
+        return cls(chains, draws, min(count, draws), weights)
+
+    @cached_property
+    def edges(self) -> np.ndarray:
+        return np.arange(self.count + 1) * self.draws // self.count
+
+    def zeros(self, *shape: int) -> Array:
+        return np.zeros((self.chains, self.count, *shape))
+
+    def add(self, sums: Array, values: np.ndarray, start: int = 0, square: bool = False) -> None:
+        """Add values shaped (chain, draw, ...), which begin at draw `start`, or their squares."""
+        stop = start + values.shape[1]
+        if square and (self.weights is not None or self.count == self.draws):
+            values, square = np.square(values, dtype=float), False
+        values = weighted(values, None if self.weights is None else self.weights[:, start:stop])
+        if self.count == self.draws:
+            sums[:, start:stop] += values
+            return
+        ends = self.edges.clip(start, stop) - start
+        with np.errstate(invalid="ignore", over="ignore"):
+            for batch in np.flatnonzero(np.diff(ends)):
+                part = values[:, ends[batch] : ends[batch + 1]]
+                sums[:, batch] += (
+                    np.einsum("cd...,cd...->c...", part, part, dtype=float)
+                    if square
+                    else np.einsum("cd...->c...", part, dtype=float)
+                )
+
+    def finish(self, sums: Array) -> Array:
+        """Turn sums into a series, in place. An infinite mean fills its whole column."""
+        sizes = np.diff(self.edges)[None]
+        if self.weights is not None:
+            sizes = np.add.reduceat(self.weights, self.edges[:-1], axis=1)
+        length = self.draws / self.count
+        with np.errstate(invalid="ignore", over="ignore"):
+            sums /= length
+            mean = sums.mean(axis=(0, 1))
+            if (sizes != length).any():
+                sums += np.multiply.outer(1 - sizes / length, mean)
+        if not np.isfinite(mean).all():
+            np.copyto(sums, mean, where=~np.isfinite(mean))
+        return sums
+
+    def series(self, values: np.ndarray) -> Array:
+        sums = self.zeros(*values.shape[2:])
+        self.add(sums, values)
+        return self.finish(sums)
+
+
+def weighted(values: np.ndarray, weights: Array | None) -> np.ndarray:
+    """Values times the weights of their leading axes. A draw of no weight counts for nothing."""
+    if weights is None:
+        return values
+    weights = weights.reshape(weights.shape + (1,) * (values.ndim - weights.ndim))
+    return weights * (values if weights.all() else np.where(weights > 0, values, 0.0))
+
+
+def average(series: Array) -> Array:
+    return series.mean(axis=(0, 1))
+
+
+def error(series: Array) -> Array:
+    """The standard error of a series' mean; zero where that mean is infinite."""
+    chains, count = series.shape[:2]
+    with np.errstate(all="ignore"):
+        if series.size <= SERIES_CELLS or count > 32:
+            return np.nan_to_num(mean_error(series), nan=0.0, posinf=np.inf)
+        # Batches this long are nearly independent, so one lag describes what is left.
+        centred = series - average(series)
+        squares = np.einsum("cb...,cb...->...", centred, centred)
+        lagged = np.einsum("cb...,cb...->...", centred[:, 1:], centred[:, :-1])
+        correlation = (lagged / squares * count / max(count - 1, 1)).clip(0, 0.9)
+        variance = squares / (chains * count - 1) * (1 + correlation) / (1 - correlation)
+        return np.nan_to_num(np.sqrt(variance / (chains * count)), nan=0.0, posinf=np.inf)
+
+
+def replicates(series: Array, count: int) -> Array:
+    """Means that scatter about the series' own as its own does about the truth.
+
+    They are shaped (count, ...), and come from a fixed set of random signs on long blocks.
+    """
+    chains, length = series.shape[:2]
+    blocks = Batches(chains, length, min(length, -(-FEWEST_BATCHES // chains)))
+    mean = average(series)
+    with np.errstate(invalid="ignore"):
+        centred = np.nan_to_num(blocks.series(series) - mean).reshape(chains * blocks.count, -1)
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (count, len(centred)))
+    shifts = signs @ centred / np.sqrt(len(centred) * max(len(centred) - 1, 1))
+    return mean + shifts.reshape(count, *mean.shape)

@@ -1,0 +1,230 @@
+"""Descend to a local minimum under constraints, in units that the problem itself sets.
+
+SLSQP stops at once, and reports success, when the loss or the action is in small or large units.
+So each coordinate is scaled by its curvature, and each constraint by its slope.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import minimize
+
+from pmdecide.numerics.means import Array
+from pmdecide.numerics.region import Region
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A function of points shaped (count, size).
+
+    `changes(point, targets)` says how it changes when each coordinate alone moves to its target,
+    for targets shaped (count, size). That may be much cheaper than one point for each.
+    """
+
+    at: Callable[[Array], Array]
+    changes: Callable[[Array, Array], Array]
+
+    def __call__(self, point: Array) -> float:
+        return float(self.at(point[None])[0])
+
+
+def one_by_one(at: Callable[[Array], Array]) -> Callable[[Array, Array], Array]:
+    """`changes` for a function about whose structure nothing is known."""
+
+    def changes(point: Array, targets: Array) -> Array:
+        rows, columns = np.nonzero(targets != point)
+        points = np.tile(point, (len(rows) + 1, 1))
+        points[np.arange(len(rows)), columns] = targets[rows, columns]
+        values = at(points)
+        found = np.zeros((*targets.shape, *values.shape[1:]))
+        with np.errstate(invalid="ignore"):
+            found[rows, columns] = values[:-1] - values[-1]
+        return found
+
+    return changes
+
+
+class Slacks:
+    """All the constraints as one vector. The linear ones are found out, and not called again."""
+
+    def __init__(self, region: Region, width: Array, rng: np.random.Generator) -> None:
+        self._region, self._origin = region, region.centre()
+        origin, constraints = self._origin, region.all_constraints
+        first = [c.slack(origin) for c in constraints]
+        self.owner = np.repeat(np.arange(len(first)), [len(s) for s in first])
+        self.is_equality = np.array([constraints[i].equality for i in self.owner], bool)
+        self.is_switch = np.array([first[i].dtype == bool for i in self.owner], bool)
+        self._level, self._matrix = self._called(origin), None
+        steps = np.maximum(np.round(width / 8), 1) if region.integer else width / 8
+        matrix = self.slopes(origin, steps)
+        trials = region.clip(origin + width * rng.uniform(-0.5, 0.5, (4, region.size)))
+        trials = np.vstack(
+            [trials, *(b for b in (region.lower, region.upper) if np.isfinite(b).all())]
+        )
+        with np.errstate(invalid="ignore"):
+            misses = [self._called(x) - self._level - matrix @ (x - origin) for x in trials]
+            rounding = 1e-12 * (np.abs(self._level) + np.abs(matrix) @ width)
+            if (np.abs(misses) <= rounding).all() and not self.is_switch.any():
+                self._matrix = matrix
+
+    @property
+    def is_linear(self) -> bool:
+        return self._matrix is not None
+
+    def _called(self, point: Array) -> Array:
+        found = [c.slack(point) for c in self._region.all_constraints]
+        return np.concatenate([[], *(s - 0.5 if s.dtype == bool else s for s in found)])
+
+    def __call__(self, point: Array) -> Array:
+        if self._matrix is None:
+            return self._called(point)
+        return self._level + self._matrix @ (point - self._origin)
+
+    def changes(self, point: Array, targets: Array) -> Array:
+        """Shaped (count, size, constraint)."""
+        if self._matrix is not None:
+            return (targets - point)[..., None] * self._matrix.T
+        return one_by_one(lambda points: np.stack([self(x) for x in points]))(point, targets)
+
+    def slopes(self, point: Array, steps: Array) -> Array:
+        """Shaped (constraint, size)."""
+        if self._matrix is not None:
+            return self._matrix
+        targets = inward(self._region, point, steps)
+        moved = np.where(targets != point, targets - point, 1.0)
+        return (self.changes(point, targets[None])[0] / moved[:, None]).T
+
+    def allows(self, point: Array) -> bool:
+        if self._matrix is None:
+            return self._region.broken(point) is None
+        slack = self(point)
+        rounding = 1e-12 * (np.abs(self._matrix) @ np.abs(point))
+        return bool((np.where(self.is_equality, np.abs(slack), -slack) <= rounding).all())
+
+    def restored(self, point: Array, scale: Array) -> Array | None:
+        """A feasible point near `point`, by Newton's method on the broken constraints."""
+        region, held = self._region, self.is_equality.copy()
+        point = region.clip(point)
+        for _ in range(12 + region.size // 4):
+            if self.allows(point):
+                return point
+            if region.integer or not np.isfinite(slack := self(point)).all():
+                break
+            held |= slack < 0
+            slopes = self.slopes(point, 1e-7 * scale)[held] * scale
+            lengths = np.linalg.norm(slopes, axis=1).clip(min=1e-300)
+            slopes, wanted = slopes / lengths[:, None], -slack[held] / lengths
+            if not np.isfinite(slopes).all() or not np.isfinite(wanted).all():
+                break
+            move = np.linalg.lstsq(slopes, wanted, rcond=1e-10)[0]
+            stuck = np.where(move > 0, point >= region.upper, point <= region.lower)
+            move = np.linalg.lstsq(slopes * ~stuck, wanted, rcond=1e-10)[0]
+            point = region.clip(point + scale * move)
+        return None
+
+
+def inward(region: Region, point: Array, steps: Array) -> Array:
+    """Each coordinate a step up, or down where there is more room for it."""
+    up, down = region.clip(point + steps), region.clip(point - steps)
+    return np.where(up - point >= 0.99 * (point - down), up, down)
+
+
+def quadratic(cost: Cost, region: Region, point: Array, steps: Array) -> tuple[Array, Array]:
+    """Each coordinate's slope and curvature, from two points that keep to the bounds."""
+    steps = np.minimum(steps, (region.upper - region.lower) / 4)
+    first = inward(region, point, steps) - point
+    second = np.where(region.clip(point - first) == point - first, -first, 2 * first)
+    rises = cost.changes(point, point + np.stack([first, second]))
+    with np.errstate(all="ignore"):
+        bend = 2 * (rises[0] / first - rises[1] / second) / (first - second)
+        slope = rises[0] / first - bend * first / 2
+    return np.nan_to_num(slope, posinf=0, neginf=0), np.nan_to_num(bend, posinf=0, neginf=0)
+
+
+@dataclass(frozen=True)
+class Units:
+    """A move of `scale` in any one coordinate changes the cost by about `level`."""
+
+    scale: Array
+    level: float
+
+    @classmethod
+    def at(cls, cost: Cost, region: Region, point: Array, width: Array) -> "Units":
+        near = np.minimum(point - region.lower, region.upper - point)
+        reach = np.clip(np.where(near > 0, near, np.inf), 1e-4 * width, width / 4)
+        slope, bend = quadratic(cost, region, point, reach / 8)
+        bend = np.maximum(np.abs(bend), 0.05 * np.abs(slope) / width)
+        typical = bend[bend > 0] * reach[bend > 0] ** 2
+        level = float(np.median(typical)) if len(typical) else 1.0
+        with np.errstate(divide="ignore"):
+            return cls(np.minimum(np.sqrt(level / bend), 10 * width), level)
+
+
+def descend(
+    cost: Cost, slacks: Slacks, region: Region, start: Array, units: Units, tolerance: float
+) -> Array | None:
+    """Where SLSQP ends, made feasible. The caller judges whether that is any better."""
+    free = region.upper > region.lower
+    scale, base = units.scale[free], cost(start)
+    steps = np.maximum(
+        np.clip(np.sqrt(tolerance) / 100, 1e-7, 1e-3) * units.scale, 1e-12 * np.abs(start)
+    )
+
+    def placed(z: Array) -> Array:
+        point = start.copy()
+        point[free] += scale * z
+        return region.clip(point)
+
+    def value(z: Array) -> float:
+        return float(np.nan_to_num((cost(placed(z)) - base) / units.level, nan=1e12, posinf=1e12))
+
+    def gradient(z: Array) -> Array:
+        point = placed(z)
+        targets = inward(region, point, steps)
+        rises = cost.changes(point, targets[None])[0][free] / (targets - point)[free]
+        return np.nan_to_num(rises * scale / units.level, posinf=0, neginf=0).clip(-1e8, 1e8)
+
+    slopes = slacks.slopes(start, steps)[:, free] * scale
+    lengths = np.linalg.norm(slopes, axis=1)
+    lengths = np.where(lengths > 0, lengths, np.abs(slacks(start)).clip(min=1e-300))
+    usable = independent(slopes / lengths[:, None], slacks.is_equality) & ~slacks.is_switch
+    constraints = [
+        {
+            "type": kind,
+            "fun": lambda z, rows=rows: (slacks(placed(z)) / lengths)[rows],
+            "jac": lambda z, rows=rows: (
+                slacks.slopes(placed(z), steps)[:, free] * scale / lengths[:, None]
+            )[rows],
+        }
+        for kind, rows in [
+            ("eq", usable & slacks.is_equality),
+            ("ineq", usable & ~slacks.is_equality),
+        ]
+        if rows.any()
+    ]
+    if not free.any() or not np.isfinite(base):
+        return slacks.restored(start, units.scale)
+    bounds = [(bound - start)[free] / scale for bound in (region.lower, region.upper)]
+    with np.errstate(all="ignore"):
+        found = minimize(
+            value,
+            np.zeros(len(scale)),
+            jac=gradient,
+            method="SLSQP",
+            bounds=list(zip(*bounds, strict=True)),
+            constraints=constraints,
+            options={"ftol": tolerance, "maxiter": 60 + 2 * len(scale)},
+        )
+    return slacks.restored(placed(np.nan_to_num(found.x)), units.scale)
+
+
+def independent(slopes: Array, among: np.ndarray) -> np.ndarray:
+    """Every row but those of `among` that repeat the ones before them."""
+    keep = np.ones(len(slopes), bool)
+    for row in np.flatnonzero(among):
+        rows = (among & keep)[: row + 1]
+        keep[row] = (
+            np.linalg.matrix_rank(np.nan_to_num(slopes[: row + 1][rows]), 1e-6) == rows.sum()
+        )
+    return keep

@@ -1,0 +1,61 @@
+"""Whether draws have so heavy a tail that their mean does not exist."""
+
+import numpy as np
+
+from pmdecide.numerics.means import Array
+
+NO_MEAN = 0.85
+"""The mean ends at an index of 1. A few thousand draws can't tell this one from 1."""
+
+SHORTEST_TAIL = 20
+
+
+def _tail_length(count: int) -> int:
+    return int(min(count / 5, 3 * np.sqrt(count)))
+
+
+def tail_index(values: Array) -> float:
+    """The Pareto index of the distance from the median: the variance is infinite from 0.5 on.
+
+    A generalised Pareto fit takes the gap between ordinary losses and those of a rare event for
+    a heavy tail, so the spacings of the largest values must bear it out.
+    """
+    distances = np.abs(values - np.median(values)).ravel()
+    length = _tail_length(len(distances))
+    # A sampler's rejections repeat values, and so does a loss with few outcomes.
+    tail = np.unique(np.partition(distances, -length - 1)[-length - 1 :])
+    tail = tail[tail > 0]
+    if len(tail) <= SHORTEST_TAIL or not np.isfinite(tail[-1]):
+        return 0.0
+    spacings = -np.diff(np.log(tail[::-1])) * np.arange(1, len(tail))
+    hill = np.minimum(spacings, 10 * np.median(spacings)).mean()
+    return float(min(_pareto_shape(tail[1:] - tail[0]), 1.05 * hill, 1.8 * spacings[:16].mean()))
+
+
+def _pareto_shape(excess: Array) -> float:
+    """The estimate of Zhang and Stephens (2009), from sorted excesses over a threshold."""
+    excess, count = excess / excess[-1], len(excess)
+    grid = np.arange(1, 31 + int(np.sqrt(count)))
+    rates = 1 + (1 - np.sqrt(len(grid) / (grid - 0.5))) / (3 * excess[count // 4])
+    shapes = np.log1p(-rates[:, None] * excess).mean(axis=1)
+    fit = count * (np.log(-rates / shapes) - shapes - 1)
+    return float(np.log1p(-np.average(rates, weights=np.exp(fit - fit.max())) * excess).mean())
+
+
+def index_limit(draws: int, columns: int) -> float:
+    """The index past which a mean is refused. It allows for few draws and for many columns."""
+    noise = 1 / np.sqrt(max(_tail_length(draws), 1))
+    return float(NO_MEAN + 2 * max(noise - 0.075, 0) + noise * np.sqrt(2 * np.log(columns)))
+
+
+def widening(index: Array) -> Array:
+    """The factor by which a standard error understates the error of a heavy-tailed mean."""
+    return 1 + 5 * np.clip(index - 0.45, 0, None)
+
+
+def dominance(series: Array) -> Array:
+    """The share of each column's variance that its most extreme batch holds: a cheap screen."""
+    with np.errstate(all="ignore"):
+        centred = series - series.mean(axis=(0, 1))
+        largest = np.maximum(centred.max(axis=(0, 1)), -centred.min(axis=(0, 1)))
+        return np.nan_to_num(largest**2 / np.einsum("cb...,cb...->...", centred, centred))
