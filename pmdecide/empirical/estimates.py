@@ -1,0 +1,145 @@
+"""From a maximum in the optimiser's coordinates to estimates, errors and intervals."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri
+
+from pmdecide.empirical.hyperparameters import Hyperparameters
+from pmdecide.numerics.marginal.joint import Mask
+from pmdecide.numerics.marginal.profile import Peak, Profile
+from pmdecide.numerics.target import Array
+
+# Along a boundary's direction, exp and its kin have reached their limits in floating point here.
+INFINITY = 2000.0
+Elements = Callable[[Array], Array]
+
+
+class Estimates:
+    """The elements' values at a peak, with those on a boundary taken to their limits.
+
+    Attributes
+    ----------
+    near
+        The values at the peak's own point, which is just short of any boundary.
+    coordinate_of
+        For each element that one coordinate alone settles, that coordinate.
+    """
+
+    def __init__(self, hyperparameters: Hyperparameters, peak: Peak) -> None:
+        self.hyperparameters, self.peak = hyperparameters, peak
+        self._elements = hyperparameters.elements
+        self.near = self._elements(peak.hyper[None])[0]
+        self._jacobian = self._jacobian_at(peak.hyper)
+        self.value, self.at_boundary = self._limits()
+        reads = self._jacobian_at(peak.hyper - 3 * self._outward + 0.01 * self._steps) != 0
+        self.is_constant = (
+            ~reads.any(axis=1)
+            | (np.abs(self._jacobian).sum(axis=1) < 1e-9 * np.abs(self.near)) & ~self.at_boundary
+        )
+        self.coordinate_of = {
+            int(e): int(reads[e].argmax()) for e in np.flatnonzero(reads.sum(axis=1) == 1)
+        }
+
+    @property
+    def _outward(self) -> Array:
+        return sum(self.peak.limits.values(), np.zeros(len(self.peak.hyper)))
+
+    @property
+    def _steps(self) -> Array:
+        errors = np.linalg.norm(self.peak.basis, axis=1)
+        return np.where(self.hyperparameters.joint.logarithmic | (errors == 0), 1.0, errors)
+
+    def _jacobian_at(self, hyper: Array) -> Array:
+        """Shaped (elements, coordinates), for a move of `_steps` in each."""
+        moves = 1e-3 * np.diag(self._steps)
+        with np.errstate(invalid="ignore"):
+            return (self._elements(hyper + moves) - self._elements(hyper - moves)).T / 2e-3
+
+    def _limits(self) -> tuple[Array, Mask]:
+        """An element is on the boundary if it runs away there, or stops responding."""
+        if not self.peak.limits:
+            return self.near, np.zeros(len(self.near), bool)
+        hyper, outward = self.peak.hyper, self._outward
+        far, further, limit = self._elements(hyper + np.outer([10, 20, INFINITY], outward))
+        response = np.linalg.norm(self._jacobian, axis=1)
+        stops = np.linalg.norm(self._jacobian_at(hyper + 10 * outward), axis=1) < 0.1 * response
+        runs = ~stops & (np.abs(further - far) > 0.5 * response) & (response > 1e-9 * np.abs(far))
+        value = np.where(
+            stops, limit, np.where(runs, np.copysign(np.inf, further - far), self.near)
+        )
+        layout = self.hyperparameters.layout
+        for near, exact in zip(
+            layout.split(self.near[None]).values(), layout.split(value[None]).values(), strict=True
+        ):
+            if near.ndim > 1 and (near > 0).all() and np.allclose(near.sum(axis=-1), 1, rtol=1e-9):
+                exact /= exact.sum(axis=-1, keepdims=True)
+        return value, stops | runs
+
+    def table(
+        self,
+        errors: Array,
+        profiles: Mapping[str, pd.DataFrame],
+        ends: Mapping[int, tuple[float, float]],
+        level: float,
+    ) -> pd.DataFrame:
+        """A row for each element. Without a profile, its interval is the image of Wald's."""
+        slopes = self._jacobian / self._steps
+        along = slopes @ self.peak.basis
+        standard_error = np.linalg.norm(along, axis=1)
+        moves = (
+            ndtri((1 + level) / 2)
+            * (along / (standard_error[:, None] + 1e-300))
+            @ self.peak.basis.T
+        )
+        wald = np.sort(
+            [np.diag(self._elements(self.peak.hyper + side * moves)) for side in (-1, 1)], axis=0
+        )
+        wald[:, self.at_boundary] = np.nan
+        for element, pair in ends.items():
+            wald[:, element] = pair
+        names = self.hyperparameters.element_names
+        layout = self.hyperparameters.layout
+        columns = {
+            "estimate": self.value,
+            "standard_error": np.where(self.at_boundary, np.nan, standard_error),
+            "mcse": np.where(self.at_boundary, 0.0, np.linalg.norm(slopes @ errors, axis=1)),
+            "lower": wald[0],
+            "upper": wald[1],
+            "interval": ["profile" if name in profiles else "Wald" for name in names],
+            "at_boundary": self.at_boundary,
+            "derived": ~np.isin(
+                np.array(list(layout.shapes))[layout.blocks], self.hyperparameters.names
+            ),
+        }
+        return pd.DataFrame(columns, index=pd.Index(names, name="element"))
+
+    def curve(self, element: int, profile: Profile, top: float) -> pd.DataFrame:
+        hypers, roots = profile.curve
+        values = self._elements(hypers)[:, element]
+        if self.at_boundary[element] and np.isfinite(self.value[element]):
+            values, roots = np.append(values, self.value[element]), np.append(roots, 0.0)
+        columns = {"value": values, "log_marginal_likelihood": top - roots**2 / 2}
+        return pd.DataFrame(columns).sort_values("value", ignore_index=True)
+
+    def interval(self, element: int, profile: Profile, level: float) -> tuple[float, float]:
+        """An end that the profile levels off short of is the end of the element's range."""
+        ends = []
+        for side, ending in zip((-1, 1), profile.endings, strict=True):
+            if (hyper := profile.end(side * ndtri((1 + level) / 2))) is not None:
+                ends.append(self._elements(hyper[None])[0, element])
+            elif ending != "level":
+                ends.append(np.nan)
+            else:
+                ends.append(self._range_end(element, profile, side))
+        rises = np.subtract(*self._elements(profile.hypers[[-1, 0]])[:, element]) >= 0
+        return (ends[0], ends[1]) if rises else (ends[1], ends[0])
+
+    def _range_end(self, element: int, profile: Profile, side: int) -> float:
+        if self.at_boundary[element] and profile.roots[0 if side < 0 else -1] == 0:
+            return float(self.value[element])
+        last, before = profile.hypers[[0, 1] if side < 0 else [-1, -2]]
+        way = (last - before) / abs(last - before)[profile.j]
+        far, further = self._elements(last + np.outer([INFINITY, 2 * INFINITY], way))[:, element]
+        return float(far if far == further else np.copysign(np.inf, further - far))

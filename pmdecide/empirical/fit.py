@@ -1,0 +1,301 @@
+"""Empirical Bayes: maximise the marginal likelihood in some variables, and integrate out the rest."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmdecide.display.content import Check
+from pmdecide.display.progress import Advance, progress
+from pmdecide.draws import posterior
+from pmdecide.empirical.effects import effect_names, effects, raw_estimates
+from pmdecide.empirical.estimates import Estimates
+from pmdecide.empirical.hyperparameters import Hyperparameters
+from pmdecide.empirical.profiles import profiles_of, requested
+from pmdecide.empirical.pseudo_posterior import as_idata, pseudo_posterior
+from pmdecide.empirical.result import EmpiricalBayes
+from pmdecide.errors import DrawsError, InputError, LimitError, ModelError
+from pmdecide.evidence.points import posterior_points
+from pmdecide.evidence.prior import log_prior_mass
+from pmdecide.model.audited import Audited, audit
+from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
+from pmdecide.model.priors import improper_variables
+from pmdecide.model.priors.potentials import roles_of
+from pmdecide.model.resolve import given_or_context, pymc_model
+from pmdecide.model.roles import estimable
+from pmdecide.numerics.integral import log_integral
+from pmdecide.numerics.marginal.joint import Given
+from pmdecide.numerics.marginal.moved import Batchwise, Moved
+from pmdecide.numerics.marginal.profile import Profile
+from pmdecide.numerics.marginal.solution import Solution, off_boundary, solve
+from pmdecide.numerics.marginal.uncertainty import (
+    Measure,
+    Together,
+    Uncertain,
+    draw_with_uncertainty,
+)
+from pmdecide.numerics.sampler import CHAINS_RETURNED, sample
+from pmdecide.numerics.target import Array
+from pmdecide.results import RandomSeed, resolve_seed
+
+MAX_VALUES = 300_000_000
+FEWEST_DRAWS = 100
+
+
+def empirical_bayes(
+    var_names: str | Sequence[str],
+    *,
+    idata: Any = None,
+    model: Any = None,
+    potentials: Mapping[str, str] | None = None,
+    draws: int = 1000,
+    level: float = 0.95,
+    profile: bool | str | Sequence[str] | None = None,
+    target_mcse: float = 0.008,
+    executor: Executor | None = None,
+    max_values: int = MAX_VALUES,
+    max_discrete_terms: int = MAX_DISCRETE_TERMS,
+    random_seed: RandomSeed = None,
+    progressbar: bool = True,
+    backend: str | None = None,
+) -> EmpiricalBayes:
+    """Maximise the marginal likelihood in the named variables, with all others integrated out.
+
+    The named variables' own priors are ignored, except for their range. Leaving a mean unnamed
+    under a flat prior gives REML. With nothing left to integrate, this is maximum likelihood.
+
+    Parameters
+    ----------
+    var_names
+        Free variables or `pm.Data` to estimate.
+    idata
+        Posterior draws of the full model. They give a start, which changes only the time taken,
+        and a hierarchical fit to compare with.
+    model
+        A PyMC or Bambi model. By default, the one whose ``with`` block the call is in.
+    potentials
+        For each `pm.Potential`, whether it is part of the ``"likelihood"`` or of the ``"prior"``.
+    draws
+        The draws to return in each of four chains.
+    level
+        The probability of the intervals.
+    profile
+        The variables or elements to profile, or True for all. Scales and other bounded variables
+        are always profiled. By default the rest are too, if they are few and the integral exact.
+    target_mcse
+        Where Monte Carlo is needed, the error to work towards: in standard errors for the
+        estimates, and on the log scale for the marginal likelihood.
+    executor
+        A `concurrent.futures.Executor` that computes the profiles. It does not change the result.
+    max_values
+        The most numbers that one set of draws may hold.
+    max_discrete_terms
+        The most terms that summing out discrete variables may take at one point.
+    random_seed
+        The same seed gives the same result.
+    progressbar
+        Whether to show progress during long work.
+    backend
+        ``"numba"``, ``"c"`` or ``"jax"`` to compile the density. By default NumPy evaluates it.
+
+    Returns
+    -------
+    EmpiricalBayes
+
+    Raises
+    ------
+    InputError
+        If a name is unknown or observed.
+    ModelError
+        If a variable can't be estimated, or the marginal likelihood is flat or unbounded.
+    ConvergenceError
+        If no maximum passes its checks.
+    """
+    _check_options(draws, level, target_mcse)
+    seed = resolve_seed(random_seed)
+    rng = np.random.default_rng(seed)
+    with progress("Empirical Bayes", progressbar) as advance:
+        advance("checking the model", 0.0)
+        given = given_or_context(model)
+        built = pymc_model(given)
+        names = estimable(built, var_names, roles_of(built, potentials))
+        data = [variable.name for variable in built.data_vars if variable.name in names]
+        options: dict[str, Any] = {"potentials": potentials, "improper": improper_variables(built)}
+        options |= {"backend": backend, "max_discrete_terms": max_discrete_terms}
+        audited = audit(given, without=set(names) - set(data), data_names=data, **options)
+        _check_size(audited, draws, max_values)
+        hyperparameters = Hyperparameters(audited, names, backend)
+        elements = requested(hyperparameters, profile)
+        hierarchical, start, notes = _full_fit(idata, audited, given, options)
+
+        if audited.mass_depends_on:
+            raise ModelError("The prior's mass depends on the named variables.")
+        solution = solve(
+            hyperparameters.joint,
+            hyperparameters.starts(start),
+            rng,
+            draws=CHAINS_RETURNED * draws,
+            target_mcse=target_mcse,
+            advance=advance,
+        )
+        top, top_error = _log_maximum(hyperparameters, solution, rng, target_mcse)
+        estimates = Estimates(hyperparameters, solution.peak)
+        profiles = profiles_of(estimates, solution, elements, seed, executor, advance)
+        advance("drawing", 0.8)
+        pseudo = pseudo_posterior(estimates, solution.draws[:, :draws], rng)
+        uncertain = _uncertain(solution, profiles, CHAINS_RETURNED * draws, rng, advance)
+        points = hyperparameters.points(uncertain.hypers, uncertain.latent)
+        widened = audited.dataset(points.reshape(CHAINS_RETURNED, draws, -1), rng)
+        advance("summarising", 0.95)
+        inside = off_boundary(solution.surface, solution.peak)
+        raw = raw_estimates(hyperparameters, solution.guide, inside, widened)
+        latent = effect_names(hyperparameters, widened)
+        tables = effects(latent, pseudo.draws, widened, raw, hierarchical, level)
+
+    by_element = {e: profiles[j] for e, j in estimates.coordinate_of.items() if j in profiles}
+    order = sorted(
+        by_element, key=lambda e: not solution.surface.joint.logarithmic[by_element[e].j]
+    )
+    curves = {
+        hyperparameters.element_names[e]: estimates.curve(e, by_element[e], top) for e in order
+    }
+    ends = {e: estimates.interval(e, each, level) for e, each in by_element.items()}
+    table = estimates.table(solution.errors, curves, ends, level)
+    columns = ["estimate", "standard_error", "mcse", "at_boundary", "lower", "upper"]
+    datasets: dict[str, Any] = {c: _dataset(hyperparameters, table[c].to_numpy()) for c in columns}
+    repeats = table["derived"] & (
+        table.duplicated(["estimate", "standard_error"]) | estimates.is_constant
+    )
+    return EmpiricalBayes(
+        **datasets,
+        log_marginal_likelihood=top,
+        log_marginal_likelihood_mcse=top_error,
+        model=pseudo.model,
+        idata=as_idata(audited, pseudo.draws),
+        idata_with_uncertainty=as_idata(audited, widened),
+        profiles=curves,
+        effects=tables,
+        other_maxima=_other_maxima(hyperparameters, solution, top),
+        level=level,
+        method=_method(solution),
+        assumptions=(*audited.notes, *hyperparameters.notes, *pseudo.notes, *notes),
+        checks=_checks(solution, table, top_error, target_mcse, uncertain),
+        random_seed=seed,
+        _table=table[~repeats],
+    )
+
+
+def _check_options(draws: Any, level: Any, target_mcse: Any) -> None:
+    if not isinstance(draws, Integral) or not int(draws) >= FEWEST_DRAWS:
+        raise InputError(f"draws is {draws!r}. Pass a whole number of at least {FEWEST_DRAWS}.")
+    if not isinstance(level, Real) or not 0 < float(level) <= 0.999:
+        raise InputError(f"level is {level!r}. Pass a probability up to 0.999, such as 0.95.")
+    if not isinstance(target_mcse, Real) or not 0 < float(target_mcse) < np.inf:
+        raise InputError(f"target_mcse is {target_mcse!r}. Pass a finite number above 0.")
+
+
+def _check_size(audited: Audited, draws: int, limit: int) -> None:
+    values = audited.constrain(audited.start, deterministics=True)
+    if (count := CHAINS_RETURNED * draws * sum(value.size for value in values.values())) > limit:
+        largest = max(values, key=lambda name: values[name].size)
+        raise LimitError(
+            f"{CHAINS_RETURNED} chains of {draws:,} draws would hold {count:,} numbers, most of them "
+            f"in {largest!r}, and max_values is {limit:,}. Ask for fewer draws, or raise max_values."
+        )
+
+
+def _full_fit(
+    idata: Any, audited: Audited, given: Any, options: dict[str, Any]
+) -> tuple[xr.Dataset | None, Array | None, list[str]]:
+    """The user's draws, labelled as ours are and as points. The fit does not rest on them."""
+    if idata is None:
+        return None, None, []
+    posterior(idata)
+    try:
+        whole = audit(given, **options)
+        points = posterior_points(whole, idata)
+    except (DrawsError, ModelError) as error:
+        return None, None, [f"idata is left out of the comparison. {error}"]
+    flat = points.reshape(-1, points.shape[2])
+    few = whole.layout.split(flat[:: max(1, len(flat) // 200)])
+    start = audited.layout.join(audited.layout.split(audited.start) | few)
+    return whole.dataset(points, np.random.default_rng(0)), start[None], []
+
+
+def _log_maximum(
+    hyperparameters: Hyperparameters, solution: Solution, rng: np.random.Generator, target: float
+) -> tuple[float, float]:
+    value, error = solution.peak.value, solution.value_error
+    if solution.method == "sampled":
+        latent = Given(hyperparameters.joint, solution.peak.hyper)
+        integral = log_integral(latent, solution.draws, rng, target_mcse=target)
+        value, error = integral.log_value, integral.mcse
+    point = hyperparameters.points(solution.peak.hyper, solution.draws[0, :1])[0]
+    mass = log_prior_mass(hyperparameters.audited, rng, 0.4 * target, at=point)
+    return float(value - mass.log_value), float(np.hypot(error, mass.mcse))
+
+
+def _uncertain(
+    solution: Solution,
+    profiles: Mapping[int, Profile],
+    count: int,
+    rng: np.random.Generator,
+    advance: Advance,
+) -> Uncertain:
+    surface, peak = solution.surface, solution.peak
+    measure, size = Measure(surface.joint, peak, profiles), solution.draws.shape[2]
+    share = max(2, count // (500 if size <= 100 and solution.method != "sampled" else 250))
+    if isinstance(surface, Moved):
+        surface = Batchwise(surface, solution.draws[..., 0].size, rng)
+    if found := draw_with_uncertainty(surface, measure, count, share, rng):
+        return found
+    latent = solution.draws.reshape(solution.draws[..., :1].size or count, size)
+    hypers = peak.hyper + 0.1 * rng.standard_normal((len(latent), len(peak.hyper))) * np.clip(
+        measure.scale, 1e-3 * (measure.scale == 0), None
+    )
+    points = sample(
+        Together(surface.joint, measure), np.hstack([hypers, latent]), rng, draws=count
+    ).points
+    hypers, latent = np.split(points.reshape(count, -1), [len(peak.hyper)], axis=1)
+    return Uncertain(hypers, latent, 0.1 * count)
+
+
+def _dataset(hyperparameters: Hyperparameters, column: Any) -> xr.Dataset:
+    values = hyperparameters.layout.split(column[None])
+    named = {name: values[name][0] for name in hyperparameters.names}
+    return hyperparameters.labels.dataset(named, {}).copy(deep=True)
+
+
+def _other_maxima(hyperparameters: Hyperparameters, solution: Solution, top: float) -> pd.DataFrame:
+    rows = [[top + p.value, *hyperparameters.elements(p.hyper[None])[0]] for p in solution.others]
+    return pd.DataFrame(rows, columns=["log_marginal_likelihood", *hyperparameters.element_names])
+
+
+def _method(solution: Solution) -> str:
+    return {
+        "direct": "No continuous variable is left to integrate, so this is maximum likelihood.",
+        "normal": "The latent variables are normal, and are integrated out exactly.",
+        "quadrature": f"Each group is integrated out by quadrature on {solution.effort} points.",
+        "sampled": f"The latent variables are integrated out by Monte Carlo, on {solution.effort:,} draws.",
+    }[solution.method]
+
+
+def _checks(
+    solution: Solution, table: pd.DataFrame, top_error: float, target: float, uncertain: Uncertain
+) -> tuple[Check, ...]:
+    named = table[~table["derived"]]
+    worst = float((named["mcse"] / named["standard_error"]).fillna(0).max())
+    precision = (
+        f"error {worst:.1g} standard errors, and {top_error:.1g} in the log; target {target:g}"
+    )
+    count = len(solution.others)
+    close = [point for point in solution.others if point.value > -2]
+    maxima = f"{count} more found, {len(close)} within 2 of its log" if count else "no other found"
+    return (
+        Check("Precision", max(worst, top_error) <= 1.2 * target, precision),
+        Check("One maximum", not close, maxima),
+    )

@@ -1,0 +1,162 @@
+"""The named variables: between the optimiser's coordinates and the values that the user knows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pmdecide.model import bambi
+from pmdecide.model.audited import Audited
+from pmdecide.model.conditioned import conditioned
+from pmdecide.model.elements import element_names
+from pmdecide.model.layout import Layout
+from pmdecide.model.roles import are_logs, derived_from
+from pmdecide.model.variables import Labels
+from pmdecide.numerics.marginal.joint import Joint, Mask
+from pmdecide.numerics.marginal.methods import choose
+from pmdecide.numerics.marginal.support import Ranges, Within
+from pmdecide.numerics.target import Array
+
+MAX_DERIVED_SIZE = 16
+
+
+class Hyperparameters:
+    """Elements are those of the named variables, then those of Deterministics of them.
+
+    Attributes
+    ----------
+    joint
+        The model, in coordinates that are free of all bounds.
+    layout, labels, element_names
+        Of the elements.
+    """
+
+    def __init__(self, audited: Audited, names: Sequence[str], backend: str | None) -> None:
+        self.audited, self.names = audited, list(names)
+        self.conditioned = conditioned(audited, names, backend)
+        space, self.notes = audited.space, list[str]()
+        wanted = [*names, *derived_from(space.model, names)]
+        function = space.function(space.symbolic([space.model[name] for name in wanted]))
+        self._function, self._wanted = function, wanted
+        start = audited.start[0, self.conditioned.held]
+        examples = {n: x[0] for n, x in self._own_values(start[None]).items()}
+        kept = {n: x for n, x in examples.items() if n in names or x.size <= MAX_DERIVED_SIZE}
+        self.layout = Layout({name: x.shape for name, x in kept.items()})
+        self.labels = Labels.of(space.model, kept)
+        self.element_names = [e for name in kept for e in element_names(name, self.labels)]
+        self._uncentre = self._can_uncentre(examples)
+
+        is_linear = self._are_linear(start)
+        outer = self.conditioned.outer
+        read_as_logs = np.isin(self.conditioned.labels, list(are_logs(space.model, names)))
+        self.conditioned.logarithmic = ~is_linear | read_as_logs
+        self.conditioned.labels = [
+            label if self.layout.shapes[name] == outer.shapes[name] else name
+            for name in names
+            for label, _ in zip(
+                element_names(name, self.labels),
+                range(outer.size)[outer.slices[name]],
+                strict=False,
+            )
+        ]
+        self._start = self._valid_start(start, is_linear)
+        self.ranges = Ranges.probed(self.conditioned, self._start, is_linear)
+        signless = [
+            j for j in np.flatnonzero(is_linear & ~self.ranges.bounded) if self._is_signless(j)
+        ]
+        self.ranges = replace(self.ranges, lower=self.ranges.lower.copy())
+        self.ranges.lower[signless] = 0
+        self.joint: Joint = (
+            Within(self.conditioned, self.ranges) if self.ranges.bounded.any() else self.conditioned
+        )
+
+    def starts(self, draws: Array | None) -> list[Array]:
+        """The median of any draws, the model's own start, and a neutral one.
+
+        All are jittered, since PyMC's gradients can be wrong at round values.
+        """
+        given = [] if draws is None else [np.median(draws[..., self.conditioned.held], axis=(0, 1))]
+        starts = [self.ranges.freed(start) for start in (*given, self._start)]
+        if np.abs(starts[-1][self.joint.logarithmic]).max(initial=0.0) > 3:
+            starts.append(np.where(self.joint.logarithmic, 0.0, starts[-1]))
+        jitter = np.random.default_rng(0).uniform(0.01, 0.03, len(self._start))
+        return [
+            s + jitter * np.where(self.joint.logarithmic, 1, 0.1 * np.abs(s) + 1e-9) for s in starts
+        ]
+
+    def points(self, hypers: Array, latent: Array) -> Array:
+        """Points of the audited model."""
+        return self.conditioned.filled(self.ranges.inside(hypers), latent)
+
+    def elements(self, hypers: Array) -> Array:
+        """From (points, coordinates) to (points, elements)."""
+        values = self._own_values(self.ranges.inside(hypers))
+        return self.layout.join(
+            bambi.as_stored(self.audited.bambi, values) if self._uncentre else values
+        )
+
+    def for_model(self, elements: Array) -> dict[str, Any]:
+        """The values of the named variables in the PyMC model, from one row of elements."""
+        values = self.layout.split(elements[None])
+        values = bambi.centred(self.audited.bambi, values) if self._uncentre else values
+        return {name: values[name][0] for name in self.names}
+
+    def _own_values(self, held: Array) -> dict[str, Any]:
+        latent = np.broadcast_to(self.conditioned.start, (len(held), len(self.conditioned.start)))
+        points = self.audited.in_space(self.conditioned.filled(held, latent))
+        return dict(zip(self._wanted, self._function(points), strict=True))
+
+    def _can_uncentre(self, examples: dict[str, Any]) -> bool:
+        """Bambi's intercept is that of centred predictors, until the slopes turn it back."""
+        if not self.audited.bambi:
+            return False
+        try:
+            bambi.as_stored(self.audited.bambi, {name: x[None] for name, x in examples.items()})
+        except KeyError:
+            self.notes.append(
+                "The intercept that is estimated is that at the predictors' means, since not all "
+                "of their slopes are named."
+            )
+            return False
+        return True
+
+    def _are_linear(self, start: Array) -> Mask:
+        """The coordinates that no transform bends."""
+        moves = np.eye(len(start))
+        named = Layout({name: self.layout.shapes[name] for name in self.names})
+        low, middle, high = (
+            named.join(self._own_values(side * moves + 0.1)) for side in (-1, 0, 2)
+        )
+        return np.isclose(high - middle, 2 * (middle - low), atol=1e-9, rtol=1e-4).all(axis=1)
+
+    def _valid_start(self, start: Array, is_linear: Mask) -> Array:
+        """A scale with a flat prior starts at zero, where the model has no density."""
+        for fill in (None, 0.5):
+            tried = start if fill is None else np.where(is_linear & (start <= 0), fill, start)
+            if np.isfinite(self.conditioned.log_density(tried, self.conditioned.start[None])[0]):
+                return tried
+        return start
+
+    def _is_signless(self, j: int) -> bool:
+        """Whether it is a scale that multiplies symmetric latent values, so that its sign is idle."""
+        joint, tilted = self.conditioned, self.conditioned.with_likelihood_power(2.0)
+        if tilted is None or not len(joint.start):
+            return False
+
+        def at(value: float) -> Array:
+            return np.where(np.arange(len(self._start)) == j, value, self._start + 0.1)
+
+        def unfelt(value: float) -> int:
+            slopes = [
+                each.value_and_gradient(at(value), joint.start[None] + 0.1)[1]
+                for each in (joint, tilted)
+            ]
+            return int(np.count_nonzero(slopes[0] == slopes[1]))
+
+        size = abs(self._start[j]) or 1.0
+        if unfelt(0.0) <= unfelt(size) or (method := choose(joint, at(size), None, None)) is None:
+            return False
+        return bool(
+            np.isclose(method.rough.value(at(size)), method.rough.value(at(-size)), rtol=1e-9)
+        )

@@ -1,0 +1,313 @@
+"""An empirical-Bayes fit, and how it shows itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.special import ndtri
+
+from pmdecide.display import rounding
+from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
+from pmdecide.display.content import Cell, Content, Estimate, Sentence, Table
+from pmdecide.errors import InputError
+from pmdecide.results import Result
+
+MAX_IN_HEADLINE = 4
+MAX_ROWS = 12
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class EmpiricalBayes(Result):
+    """The values that maximise the marginal likelihood, and the posterior that they give.
+
+    Attributes
+    ----------
+    estimate, standard_error
+        Of each named variable. A standard error is NaN on a boundary, where it has no meaning.
+    mcse
+        The numerical error of `estimate`, from Monte Carlo or from quadrature.
+    at_boundary
+        Whether the maximum is at the end of a variable's range.
+    lower, upper
+        The ends of the intervals. `summary` says which are profile intervals and which are Wald's.
+    log_marginal_likelihood, log_marginal_likelihood_mcse
+        The maximum, with all constants, and its numerical error.
+    model
+        A PyMC model in which the named variables are fixed at `estimate`.
+    idata
+        Draws of that model's posterior, with the fixed values among its variables.
+    idata_with_uncertainty
+        Draws in which the named variables vary as the marginal likelihood allows. Use these for
+        intervals and for decisions that depend on spread.
+    profiles
+        For each profiled element, its values and the log marginal likelihood at each.
+    effects
+        For each latent variable, what `shrinkage` tabulates.
+    other_maxima
+        A row for each lower maximum that was found.
+    level
+        The probability of the intervals.
+    method, assumptions
+        How the latent variables were integrated out, and what was corrected or taken on trust.
+    """
+
+    estimate: xr.Dataset
+    standard_error: xr.Dataset
+    mcse: xr.Dataset
+    at_boundary: xr.Dataset
+    lower: xr.Dataset
+    upper: xr.Dataset
+    log_marginal_likelihood: float
+    log_marginal_likelihood_mcse: float
+    model: Any
+    idata: Any
+    idata_with_uncertainty: Any
+    profiles: Mapping[str, pd.DataFrame]
+    effects: Mapping[str, xr.Dataset]
+    other_maxima: pd.DataFrame
+    level: float
+    method: str
+    assumptions: tuple[str, ...]
+    _table: pd.DataFrame
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each element of the named variables, and of Deterministics of them alone."""
+        return self._table.copy()
+
+    def shrinkage(self, var_name: str | None = None) -> pd.DataFrame:
+        """Raw against shrunken estimates, with a row for each element of a latent variable.
+
+        Parameters
+        ----------
+        var_name
+            One of `effects`. By default, the first.
+
+        Returns
+        -------
+        pandas.DataFrame
+            ``raw`` maximises the likelihood alone, and ``shrunken`` is the mean of `idata`. ``sd``,
+            ``lower`` and ``upper`` are from `idata_with_uncertainty`. If draws of the full model
+            were given, the ``hierarchical`` columns summarise them.
+        """
+        table = self.effects[_chosen(var_name, self.effects, "latent variable")]
+        return (
+            table
+            if table.dims
+            else table.expand_dims(element=[var_name or next(iter(self.effects))])
+        ).to_dataframe()[list(table)]
+
+    def profile(self, element: str | None = None) -> pd.DataFrame:
+        """The profile log marginal likelihood of an element, such as ``"tau"`` or ``"beta[age]"``."""
+        return self.profiles[_chosen(element, self.profiles, "profile")].copy()
+
+    def plot(
+        self,
+        ax: Any = None,
+        *,
+        kind: Literal["shrinkage", "profile"] | None = None,
+        var_name: str | None = None,
+        units: str = "",
+    ) -> Any:
+        """Draw the shrinkage of a latent variable, or the profile likelihood of a named one.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. By default, those of a new figure.
+        kind
+            By default the one that fits `var_name`, or shrinkage if there are latent values.
+        var_name
+            One of `effects` or of `profiles`. By default, the first.
+        units
+            Unused, since no axis shows a loss.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        from pmdecide.display.figures import draw
+
+        return draw(self.chart(kind, var_name), ax, units)
+
+    def chart(self, kind: str | None = None, var_name: str | None = None) -> Chart:
+        if kind not in (None, "shrinkage", "profile"):
+            raise InputError(f"kind is {kind!r}. Pass 'shrinkage' or 'profile'.")
+        if kind is None and not self.effects and not self.profiles:
+            table = self._table
+            series = Series("Estimate", table["estimate"], table["lower"], table["upper"])
+            return Intervals(
+                list(table.index), [series], "Value", f"Estimates and {self._percent} intervals"
+            )
+        if kind == "profile" or (
+            kind is None and (var_name in self._table.index or not self.effects)
+        ):
+            return self._profile_chart(_chosen(var_name, self.profiles, "profile"))
+        return self._shrinkage_chart(_chosen(var_name, self.effects, "latent variable"))
+
+    def datasets(self) -> dict[str, xr.Dataset]:
+        names = ["estimate", "standard_error", "mcse", "at_boundary", "lower", "upper"]
+        scalars = ["log_marginal_likelihood", "log_marginal_likelihood_mcse", "level"]
+        groups = {name: getattr(self, name) for name in names}
+        groups["maximum"] = xr.Dataset({name: getattr(self, name) for name in scalars})
+        groups |= {f"shrinkage_{name}": table for name, table in self.effects.items()}
+        curves = {name: curve.rename_axis("point") for name, curve in self.profiles.items()}
+        return groups | {f"profile_{name}": curve.to_xarray() for name, curve in curves.items()}
+
+    def content(self) -> Content:
+        tables = [self._estimates_table(), *([self._shrinkage_table()] if self.effects else [])]
+        return Content(
+            title="Empirical Bayes",
+            conclusion=self._conclusion(),
+            tables=tables,
+            assumptions=[self.method, *self.assumptions],
+            checks=self.checks,
+            would_change=self._would_change(),
+        )
+
+    @property
+    def _percent(self) -> str:
+        return f"{100 * self.level:g}%"
+
+    def _conclusion(self) -> Sentence:
+        named = self._table[~self._table["derived"]]
+        shown = (
+            named
+            if len(named) <= MAX_IN_HEADLINE
+            else named[named["at_boundary"]][:MAX_IN_HEADLINE]
+        )
+        parts = [
+            f"{name} = {_to_scale(row['estimate'], row['standard_error'])}"
+            + " (on its boundary)" * row["at_boundary"]
+            for name, row in shown.iterrows()
+        ]
+        where = (
+            ", ".join(parts)
+            if len(shown) == len(named)
+            else f"the {len(named)} values below" + (", with " if parts else "") + ", ".join(parts)
+        )
+        maximum = Estimate(self.log_marginal_likelihood, self.log_marginal_likelihood_mcse)
+        return [f"The marginal likelihood is highest at {where}. Its log there is ", maximum, "."]
+
+    def _estimates_table(self) -> Table:
+        rows: list[list[Cell]] = []
+        for name, row in self._table.iterrows():
+            error = row["standard_error"]
+            scale = (
+                min(abs(x - row["estimate"]) or np.inf for x in (row["lower"], row["upper"])) / 2
+            )
+            interval = _interval(row["lower"], row["upper"], scale)
+            kind = "" if row["interval"] == "profile" or not interval else " (Wald)"
+            spread = "boundary" if row["at_boundary"] else _to_scale(error, error)
+            rows.append(
+                [str(name), Estimate(row["estimate"], row["mcse"]), spread, interval + kind]
+            )
+        return Table(["", "Estimate", "Standard error", f"{self._percent} profile interval"], rows)
+
+    def _shrinkage_table(self) -> Table:
+        name = next(iter(self.effects))
+        table = self.shrinkage(name)
+        title = f"Shrinkage of {name}"
+        if len(table) > MAX_ROWS:
+            moved = ((table["raw"] - table["shrunken"]).abs() / table["sd"]).replace(np.inf, np.nan)
+            table = table.iloc[np.argsort(-moved.fillna(-1).round(1).to_numpy(), kind="stable")]
+            title += ", the greatest first" * bool(moved.notna().any())
+        columns = [
+            c for c in ("raw", "shrunken", "hierarchical") if c in table and table[c].notna().any()
+        ]
+        rows: list[list[Cell]] = []
+        for label, row in table[:MAX_ROWS].iterrows():
+            cells = [_to_scale(row[column], row["sd"] * 3) for column in columns]
+            cells.insert(
+                columns.index("shrunken") + 1, _interval(row["lower"], row["upper"], row["sd"] * 3)
+            )
+            rows.append([_label(label), *cells])
+        headings = [column.capitalize() for column in columns]
+        headings.insert(columns.index("shrunken") + 1, f"{self._percent} interval")
+        return Table(["", *headings], rows, title, len(table) - len(rows))
+
+    def _would_change(self) -> list[Sentence]:
+        sentences: list[Sentence] = []
+        if self.effects:
+            sentences.append(
+                "The intervals above allow for the uncertainty of the estimates, and .idata does "
+                "not. For a decision that depends on spread, use .idata_with_uncertainty."
+            )
+        if len(self.other_maxima):
+            rival = self.other_maxima.iloc[0]
+            gap = self.log_marginal_likelihood - rival["log_marginal_likelihood"]
+            values = ", ".join(
+                f"{n} = {x:.3g}" for n, x in list(rival.items())[1 : MAX_IN_HEADLINE + 1]
+            )
+            height = "just as high" if gap < 0.01 else f"lower by {gap:.2g}"
+            sentences.append(f"There is another maximum, {height}, at {values}.")
+        return sentences
+
+    def _shrinkage_chart(self, name: str) -> Intervals:
+        table = self.shrinkage(name)
+        series = [
+            Series(
+                f"Shrunken, {self._percent} interval",
+                table["shrunken"],
+                table["lower"],
+                table["upper"],
+            )
+        ]
+        if table["raw"].notna().any():
+            series.append(Series("Raw", table["raw"]))
+        if "hierarchical" in table:
+            ends = table["hierarchical_lower"], table["hierarchical_upper"]
+            series.insert(1, Series("Hierarchical", table["hierarchical"], *ends))
+        labels = [_label(label) for label in table.index]
+        return Intervals(
+            labels, series, name, f"Shrinkage of {name}", linked="hierarchical" not in table
+        )
+
+    def _profile_chart(self, name: str) -> Curves:
+        curve, row = self.profiles[name], self._table.loc[name]
+        fall = curve["log_marginal_likelihood"] - self.log_marginal_likelihood
+        cut = -(ndtri((1 + self.level) / 2) ** 2) / 2
+        shown = curve["value"][fall > cut - 3]
+        x, y = curve["value"][shown.index], fall[shown.index]
+        marks = [Mark("Estimate", row["estimate"])] if np.isfinite(row["estimate"]) else []
+        if not np.isnan([row["lower"], row["upper"]]).any():
+            ends = np.clip([row["lower"], row["upper"]], x.min(), x.max())
+            marks.append(Mark(f"{self._percent} interval", *ends))
+        return Curves(
+            [Curve("Profile", x, y)],
+            x_label=name,
+            y_label="Log marginal likelihood, less its maximum",
+            title=f"Profile likelihood of {name}",
+            x_marks=marks,
+            y_marks=[Mark(f"{self._percent} cut-off", cut)],
+            log_x=bool(x.min() > 0 and row["lower"] > 0 and x.max() > 100 * x.min()),
+        )
+
+
+def _chosen(name: str | None, options: Mapping[str, Any], kind: str) -> str:
+    if name is None and options:
+        return next(iter(options))
+    if name is None or name not in options:
+        remedy = " Ask for it with empirical_bayes(..., profile=)." * (kind == "profile")
+        which = f"no {kind}" + (f" {name!r}" if name else "")
+        raise InputError(f"This fit has {which}. It has {list(options)}.{remedy}")
+    return name
+
+
+def _label(label: Any) -> str:
+    return ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
+
+
+def _to_scale(value: float, scale: float) -> str:
+    """To about a hundredth of a statistical error."""
+    if not value or not np.isfinite([value, scale]).all():
+        return rounding.exact(float(f"{value:.3g}"))
+    return rounding.estimate(value, scale / 30)[0]
+
+
+def _interval(lower: float, upper: float, scale: float) -> str:
+    if np.isnan([lower, upper]).all():
+        return ""
+    return f"{_to_scale(lower, scale)} to {_to_scale(upper, scale)}"

@@ -1,0 +1,110 @@
+"""Split latent values into small independent groups and a border that they all may touch.
+
+The number of evaluations grows with the log of the number of groups at most.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pmdecide.numerics.marginal.joint import Joint, Mask
+from pmdecide.numerics.target import Array, Indices
+
+MAX_GROUP = 24
+MAX_BORDER = 1500
+# Each probe moves a random share of the coordinates. Large groups need the small shares.
+SHARES = np.repeat([0.5, 0.25, 0.1, 0.03], [32, 16, 8, 8])
+
+
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """`members` is shaped (groups, width), and a short group is padded with `size`."""
+
+    size: int
+    members: Indices
+    border: Indices
+
+    @property
+    def colours(self) -> int:
+        """How many directions reveal the whole Hessian."""
+        return self.members.shape[1] + len(self.border)
+
+    def gather(self, values: Array, padding: float = 0.0) -> Array:
+        """From (size, ...) to (groups, width, ...)."""
+        return np.concatenate([values, np.full((1, *values.shape[1:]), padding)])[self.members]
+
+    def scatter(self, grouped: Array, border: Array | float = 0.0) -> Array:
+        values = np.empty((self.size + 1, *grouped.shape[2:]))
+        values[self.members], values[self.border] = grouped, border
+        return values[:-1]
+
+    def same_as(self, other: "Groups") -> bool:
+        return np.array_equal(self.members, other.members)
+
+
+def find_groups(joint: Joint, hyper: Array, point: Array, step: Array) -> Groups | None:
+    """The split with the fewest colours, as whole variables join the border, smallest first."""
+    size, blocks = len(point), joint.blocks
+    best = Groups(size, np.empty((0, 0), np.intp), np.arange(size))
+    inside = np.ones(size, bool)
+    for block in sorted(np.unique(blocks), key=lambda b: np.count_nonzero(blocks == b)):
+        border = np.flatnonzero(~inside)
+        if len(border) >= min(best.colours, MAX_BORDER):
+            break
+        members = _components(joint, hyper, point, step, inside)
+        if members is not None and members.shape[1] + len(border) <= best.colours:
+            best = Groups(size, members, border)
+            if not len(border) and best.colours <= 3:
+                break
+        inside = inside & (blocks != block)
+    return best if len(best.border) <= MAX_BORDER else None
+
+
+def _components(
+    joint: Joint, hyper: Array, point: Array, step: Array, inside: Mask
+) -> Indices | None:
+    """Grow random sets until they touch nothing else. A group is then in each set or out of it."""
+    rng = np.random.default_rng(0)
+    moved = (rng.random((len(SHARES), len(point))) < SHARES[:, None]) & inside
+    for _ in range(5):
+        points = point + moved * step * rng.uniform(0.5, 1, moved.shape)
+        gradients = joint.value_and_gradient(hyper, np.vstack([point, points]))[1]
+        grown = (moved | _changed(gradients)) & inside
+        if (grown == moved).all():
+            break
+        moved = grown
+    else:
+        return None
+    _, first, label, counts = np.unique(
+        _signatures(moved[:, inside]), return_index=True, return_inverse=True, return_counts=True
+    )
+    if counts.max() > MAX_GROUP:
+        return None
+    order = np.argsort(label, kind="stable")
+    members = np.full((len(counts), counts.max()), len(point))
+    members[np.arange(counts.max()) < counts[:, None]] = np.flatnonzero(inside)[order]
+    return members[np.argsort(first)]
+
+
+def owners_of_elements(
+    joint: Joint, groups: Groups, hyper: Array, point: Array, step: Array
+) -> Indices | None:
+    """The one group that each element of the density depends on, or None if any has several."""
+    count = len(groups.members)
+    bits = (np.arange(count) >> np.arange(max(1, (count - 1).bit_length()))[:, None]) & 1
+    moved = groups.scatter(np.vstack([bits, 1 - bits]).T[:, None, :].astype(float)).T
+    elements = joint.elements(hyper, np.vstack([point, point + moved * step]))
+    ones, zeros = np.split(_changed(elements, 1e-14), 2)
+    if (ones & zeros).any() or not np.isfinite(elements).all():
+        return None
+    return (ones << np.arange(len(bits))[:, None]).sum(axis=0)
+
+
+def _changed(rows: Array, rounding: float = 1e-11) -> Mask:
+    """Whether each later row differs from the first. NaN counts as a change."""
+    with np.errstate(invalid="ignore"):
+        return ~(np.abs(rows[1:] - rows[0]) <= rounding * np.abs(rows).max(axis=0))
+
+
+def _signatures(moved: Mask) -> Array:
+    return np.ascontiguousarray(np.packbits(moved, axis=0).T).view(np.uint64)[:, 0]

@@ -1,0 +1,72 @@
+"""What empirical Bayes knows of a model: a density of latent values, given hyperparameters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pmdecide.numerics.target import Array, Indices
+
+Mask = NDArray[np.bool_]
+
+
+class Joint(Protocol):
+    """log p(data, latent | hyper). `latent` is shaped (points, size).
+
+    `hyper` is one vector for all the points, or has a row for each.
+
+    Attributes
+    ----------
+    start
+        One point of the latent values.
+    logarithmic
+        The hyperparameters that have no units, such as logs, so that a step of 1 is a large one.
+    blocks, names
+        As for a `Target`, of the latent values.
+    labels
+        The name of each hyperparameter, for messages.
+    has_elements
+        Whether `elements` is available.
+    """
+
+    start: Array
+    logarithmic: Mask
+    blocks: Indices
+    names: Sequence[str]
+    labels: Sequence[str]
+    has_elements: bool
+
+    def log_density(self, hyper: Array, latent: Array) -> Array: ...
+
+    def value_and_gradient(self, hyper: Array, latent: Array) -> tuple[Array, Array]:
+        """The gradient is in the latent values."""
+
+    def elements(self, hyper: Array, latent: Array) -> Array:
+        """The terms that add up to the log density, shaped (points, elements)."""
+
+    def slopes(self, hyper: Array, latent: Array, weights: Array | None = None) -> Array:
+        """At each point, the gradient in the hyperparameters of the weighted elements' sum."""
+
+
+@dataclass(frozen=True)
+class Given:
+    """The `Target` of the latent values at one value of the hyperparameters."""
+
+    joint: Joint
+    hyper: Array
+
+    @property
+    def blocks(self) -> Indices:
+        return self.joint.blocks
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.joint.names
+
+    def log_density(self, points: Array) -> Array:
+        return self.joint.log_density(self.hyper, points)
+
+    def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
+        return self.joint.value_and_gradient(self.hyper, points)

@@ -1,0 +1,170 @@
+"""Normal approximations to the latent values, which follow the hyperparameters smoothly."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from pmdecide.numerics.marginal.gaussian import Gaussian
+from pmdecide.numerics.marginal.groups import Groups
+from pmdecide.numerics.marginal.joint import Joint
+from pmdecide.numerics.marginal.surface import Integrated
+from pmdecide.numerics.target import Array
+
+LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
+# The Hessian is a difference of gradients, this many standard deviations either side.
+STEP = 0.01
+MAX_ITERATIONS = 60
+CONVERGED = 1e-13
+ROUNDING = 2e-5
+
+
+@dataclass(frozen=True)
+class Fit:
+    """`value` approximates the log marginal likelihood. If it is finite, there is a `gaussian`."""
+
+    value: float
+    gaussian: Gaussian | None = None
+
+
+class Guide(Integrated):
+    """Each fit starts from the last one that succeeded."""
+
+    def __init__(self, joint: Joint) -> None:
+        super().__init__(joint)
+        self.last: Gaussian | None = None
+        self._cached: tuple[bytes, Fit] = (b"", Fit(np.nan))
+
+    @abstractmethod
+    def _fit(self, hyper: Array) -> Fit: ...
+
+    def fit(self, hyper: Array) -> Fit:
+        if self._cached[0] != hyper.tobytes():
+            with np.errstate(all="ignore"):
+                self._cached = hyper.tobytes(), self._fit(hyper)
+            self.last = self._cached[1].gaussian or self.last
+        return self._cached[1]
+
+    def gaussian(self, hyper: Array) -> Gaussian:
+        """The fit at a point whose value is known to be finite."""
+        gaussian = self.fit(hyper).gaussian or self.last
+        assert gaussian is not None
+        return gaussian
+
+    def value(self, hyper: Array) -> float:
+        return self.fit(hyper).value
+
+    def draw(self, hyper: Array, count: int, rng: np.random.Generator) -> Array:
+        """In opposite pairs, which makes the mean exact."""
+        half = rng.standard_normal((len(self.joint.start), (count + 1) // 2, 1))
+        normals = (half * [1, -1]).reshape(len(half), -1)[:, :count]
+        return self.gaussian(hyper).points(normals.T)
+
+    def is_exact(self, hyper: Array) -> bool:
+        """Whether the latent values are normal, judged near the mode and far from it."""
+        gaussian = self.gaussian(hyper)
+        normals = np.random.default_rng(0).standard_normal((12, len(gaussian.mean)))
+        normals *= np.repeat([0.0, 1.0, 4.0, 30.0], 3)[:, None]
+        squares = (normals**2).sum(axis=1) / 2
+        heights = self.joint.log_density(hyper, gaussian.points(normals)) + squares
+        with np.errstate(invalid="ignore"):
+            return bool((np.abs(heights - heights[0]) < 1e-4 + 1e-7 * squares).all())
+
+
+class Laplace(Guide):
+    """Newton's method to the mode, and the curvature there. Exact for normal latent values."""
+
+    def __init__(self, joint: Joint, groups: Groups, converged: float = CONVERGED) -> None:
+        super().__init__(joint)
+        self.groups, self._converged = groups, converged
+
+    def _fit(self, hyper: Array) -> Fit:
+        point, scale = self.joint.start, np.ones(len(self.joint.start))
+        if self.last is not None:
+            heights = self.joint.log_density(hyper, np.stack([self.last.mean, point]))
+            scale = self.last.conditional_scale
+            if not heights[1] > heights[0] and np.isfinite(heights[0]):
+                point = self._polished(hyper, self.last, self.last.mean)
+        for _ in range(MAX_ITERATIONS):
+            value, gradient, gaussian, rounding = self._expand(hyper, point, STEP * scale)
+            if gaussian is None:
+                if not np.isfinite(value) or scale.max() < 1e-9:
+                    return Fit(-np.inf if value == -np.inf else np.nan)
+                scale = scale / 100
+                continue
+            step, decrement = _newton(gaussian, gradient)
+            fitting = np.abs(np.log(gaussian.conditional_scale / scale)).max() < 0.5
+            scale = np.clip(gaussian.conditional_scale, scale / 1e4, scale * 1e4)
+            if (STEP * scale < 1e-11 * np.abs(point)).any():
+                break
+            if decrement < self._converged * max(1, len(point) / 100):
+                if not fitting:
+                    continue
+                if not gaussian.regular or not rounding < ROUNDING * max(1, len(point) / 100):
+                    break
+                height = value + decrement / 2 + gaussian.log_volume + len(point) * LOG_ROOT_TWO_PI
+                return Fit(height, gaussian.about(point + step))
+            length = 1.0 if decrement < 1e-4 else self._length(hyper, point, step, value, decrement)
+            if not length:
+                break
+            point = self._polished(hyper, gaussian, point + length * step)
+        return Fit(np.nan)
+
+    def _expand(
+        self, hyper: Array, point: Array, step: Array
+    ) -> tuple[float, Array, Gaussian | None, float]:
+        """The value, gradient and curvature, and how far the values contradict the gradients."""
+        groups, width = self.groups, self.groups.members.shape[1]
+        step = (point + step) - point
+        moves = np.zeros((groups.colours, groups.size + 1))
+        moves[np.arange(width), groups.members] = 1
+        moves[np.arange(width, groups.colours), groups.border] = 1
+        moves = moves[:, :-1] * step
+        points = np.vstack([point, point + moves, point - moves])
+        values, gradients = self.joint.value_and_gradient(hyper, points)
+        if not (np.isfinite(values).all() and np.isfinite(gradients).all() and step.all()):
+            return values[0], gradients[0], None, np.inf
+        up, down = np.split(gradients[1:], 2)
+        change = (down - up).T / 2
+        within = groups.gather(change[:, :width]) / groups.gather(step, 1.0)[:, None, :]
+        within += np.eye(width) * (groups.members == groups.size)[..., None]
+        across = change[:, width:] / step[groups.border]
+        gaussian = Gaussian.from_precision(
+            groups, point, within, groups.gather(across), across[groups.border]
+        )
+        bends = values[1:].reshape(2, -1).sum(axis=0) - 2 * values[0] + (change.T * moves).sum(1)
+        return values[0], gradients[0], gaussian, np.abs(bends).max() - 1e-14 * abs(values[0])
+
+    def _length(self, hyper: Array, point: Array, step: Array, value: float, slope: float) -> float:
+        def height(length: float) -> float:
+            return self.joint.log_density(hyper, (point + length * step)[None])[0]
+
+        length, reached = 1.0, height(1.0)
+        if reached > value + 0.6 * slope:
+            while length < 1e3 and (further := height(2 * length)) > reached:
+                length, reached = 2 * length, further
+            return length
+        for _ in range(40):
+            if reached >= value + 0.1 * length * slope:
+                return length
+            length /= 3
+            reached = height(length)
+        return 0.0
+
+    def _polished(self, hyper: Array, stale: Gaussian, point: Array) -> Array:
+        """Steps with an old curvature, which are far cheaper than a new one when it is large."""
+        best, least = point, np.inf
+        for _ in range(min(self.groups.colours // 3, 20)):
+            gradient = self.joint.value_and_gradient(hyper, point[None])[1][0]
+            step, decrement = _newton(stale, gradient)
+            if not decrement < least / 2:
+                break
+            best, least, point = point, decrement, point + step
+            if decrement < self._converged / 10:
+                break
+        return best
+
+
+def _newton(gaussian: Gaussian, gradient: Array) -> tuple[Array, float]:
+    pulled = gaussian.pulled(gradient[:, None])
+    return gaussian.spread(pulled)[:, 0], float((pulled**2).sum())

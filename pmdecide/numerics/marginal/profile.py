@@ -1,0 +1,189 @@
+"""Follow the ridge of a surface: move one coordinate, and maximise over the others."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from scipy.interpolate import CubicSpline, PchipInterpolator
+
+from pmdecide.numerics.marginal.climb import Point, climb, with_axes
+from pmdecide.numerics.marginal.surface import Surface
+from pmdecide.numerics.target import Array, Indices
+
+Ending = Literal["falls", "level", "lost", "rises"]
+STRIDE = 0.8
+FURTHEST = 3.8
+
+
+@dataclass(frozen=True)
+class Peak(Point):
+    """A maximum. A coordinate in `limits` is on a boundary, which its direction there leads to.
+
+    `hyper` is so far along those directions that going further changes nothing.
+    """
+
+    limits: Mapping[int, Array] = field(default_factory=dict)
+
+    @property
+    def free(self) -> Indices:
+        return np.setdiff1d(np.arange(len(self.hyper)), list(self.limits))
+
+
+def walk(
+    surface: Surface,
+    start: Peak,
+    j: int,
+    step: float,
+    *,
+    until: float,
+    precision: float,
+    patient: bool = False,
+) -> tuple[list[Point], Ending]:
+    """Points along the ridge, until the signed root of the deviance reaches `until`.
+
+    A `patient` walk does not take a level stretch for the end.
+    """
+    is_log = surface.joint.logarithmic[j]
+    others = start.free[start.free != j]
+    tangent, point = _conditioned(surface, start, j, others)
+    points, top, root, levels, first = list[Point](), start.value, 0.0, 0, min(abs(step), 1.0)
+    longest = 1.0 if is_log or j in start.limits else abs(step) * 2.0**13
+    for _ in range(70 if is_log else 30):
+        step = float(np.clip(step, -longest, longest))
+        new = _step(surface, point, step * tangent, j, start, precision)
+        fallen = np.sqrt(2 * max(top - new.value, 0)) if np.isfinite(new.value) else np.inf
+        if np.isnan(new.value) and surface.extend(point.hyper):
+            continue
+        if fallen - root > 2 * STRIDE:
+            longest = abs(step) / 2 if np.isinf(fallen) else longest
+            if longest < 0.02 * max(abs(point.hyper[j] - start.hyper[j]), first):
+                return points, "lost"
+            step *= max(STRIDE / (fallen - root), 0.25)
+            continue
+        is_level = abs(new.value - point.value) < surface.tolerance / 5 * min(
+            abs(step) + (not is_log), 1
+        )
+        levels = levels + 1 if is_level else 0
+        tangent, point, top = (new.hyper - point.hyper) / step, new, max(top, new.value)
+        points.append(point)
+        if fallen >= until:
+            return points, "falls"
+        if (levels >= 2 and not patient) or (levels >= 15 and not is_log and j not in start.limits):
+            return points, "level"
+        step *= np.clip(STRIDE / max(fallen - root, 1e-9), 0.5, 2)
+        root = fallen
+    return points, "level" if levels else "rises" if points and root == 0 else "lost"
+
+
+def _conditioned(surface: Surface, start: Peak, j: int, others: Indices) -> tuple[Array, Point]:
+    """The ridge's direction, and the start with a basis that leaves this coordinate alone."""
+    if j in start.limits:
+        return start.limits[j] / start.limits[j][j], start
+    row = start.basis[j]
+    basis = start.basis @ np.linalg.qr(row[:, None], mode="complete")[0][:, 1:]
+    basis[j] = 0
+    point = Point(start.hyper, start.value, basis)
+    if surface.reach(basis).max(initial=0.0) > 3:
+        point = with_axes(surface, point, others)
+    return start.basis @ row / (row @ row), point
+
+
+def _step(
+    surface: Surface, last: Point, move: Array, j: int, peak: Peak, precision: float
+) -> Point:
+    hyper = last.hyper + move
+    value = surface.value(hyper)
+    if not value > last.value - 3:
+        alone = np.where(np.arange(len(move)) == j, hyper, last.hyper)
+        if not value >= (plain := surface.value(alone)):
+            hyper, value = alone, plain
+    point = climb(surface, Point(hyper, value, last.basis), precision)
+    for k, direction in peak.limits.items():
+        # Away from the maximum, what was on a boundary may come off it.
+        if k != j and not point.basis[k].any() and not direction[j]:
+            point = _released(surface, point, k, direction, precision)
+    return point
+
+
+def _released(surface: Surface, point: Point, k: int, outward: Array, precision: float) -> Point:
+    best, hyper = point, point.hyper
+    for _ in range(20):
+        hyper = hyper - outward
+        if not (value := surface.value(hyper)) > best.value - surface.tolerance:
+            break
+        best = Point(hyper, value, point.basis) if value > best.value else best
+    if best.value < point.value + surface.tolerance:
+        return point
+    free = np.union1d(np.flatnonzero(point.basis.any(axis=1)), [k])
+    return climb(surface, with_axes(surface, best, free), precision)
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Points on the ridge, in order of coordinate `j`, and the fall of the surface at each.
+
+    `endings` says why it stops, below and above. A side that is "level" stays so for ever.
+    """
+
+    j: int
+    hypers: Array
+    falls: Array
+    centre: float
+    endings: tuple[Ending, Ending]
+
+    @property
+    def positions(self) -> Array:
+        return self.hypers[:, self.j]
+
+    @property
+    def roots(self) -> Array:
+        """The signed root of the deviance, which is standard normal in large samples."""
+        return np.sign(self.positions - self.centre) * np.sqrt(2 * np.maximum(self.falls, 0))
+
+    @cached_property
+    def curve(self) -> tuple[Array, Array]:
+        """The same ridge on a fine grid: its points, and the signed root at each."""
+        if len(self.falls) < 2:
+            return self.hypers, self.roots
+        knots = np.arange(len(self.falls))
+        grid = np.interp(np.linspace(0, knots[-1], 16 * knots[-1] + 1), knots, self.positions)
+        spline = CubicSpline if (np.diff(self.roots) > -0.05).all() else PchipInterpolator
+        hypers = PchipInterpolator(self.positions, self.hypers)(grid)
+        return hypers, spline(self.positions, self.roots)(grid)
+
+    def end(self, root: float) -> Array | None:
+        """The outermost point at which the signed root has this value, if it gets there."""
+        hypers, roots = (values[:: 1 if root > 0 else -1] for values in self.curve)
+        last = np.flatnonzero(roots / root < 1)[-1]
+        if last == len(roots) - 1:
+            return None
+        share = (root - roots[last]) / (roots[last + 1] - roots[last])
+        return hypers[last] + share * (hypers[last + 1] - hypers[last])
+
+
+def profile(surface: Surface, peak: Peak, j: int) -> Profile:
+    """The result does not depend on what the surface was used for before, or is used for after."""
+    peak = replace(peak, value=surface.fork().value(peak.hyper))
+    outward = np.sign(peak.limits[j][j]) if j in peak.limits else 0
+    step = 1.0 if outward else STRIDE * np.linalg.norm(peak.basis[j])
+    precision = 5 * surface.tolerance
+    (below, lower), (above, upper) = (
+        walk(
+            surface.fork(),
+            peak,
+            j,
+            side * step,
+            until=FURTHEST,
+            precision=precision,
+            patient=outward != 0,
+        )
+        if side != outward
+        else ([], "level")
+        for side in (-1, 1)
+    )
+    points = [*below[::-1], peak, *above]
+    falls = peak.value - np.array([point.value for point in points])
+    hypers = np.array([point.hyper for point in points])
+    return Profile(j, hypers, falls, peak.hyper[j], (lower, upper))

@@ -1,0 +1,159 @@
+"""Adaptive quadrature for independent groups, all of them in each evaluation of the density."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy import sparse
+
+from pmdecide.numerics.batches import MEMORY_ELEMENTS
+from pmdecide.numerics.marginal.gaussian import Gaussian
+from pmdecide.numerics.marginal.laplace import LOG_ROOT_TWO_PI, Laplace
+from pmdecide.numerics.marginal.surface import Integrated
+from pmdecide.numerics.target import Array, Indices
+
+# The spacing of a grid, and how many standard deviations it reaches.
+LEVELS = ((1.1, 5.5), (0.85, 7), (0.65, 10), (0.45, 20), (0.3, 50), (0.2, 150), (0.1, 500))
+LEVELS += ((0.05, 2000), (0.02, 5000), (0.008, 10_000))
+MAX_NODES = 20_000
+# Beyond this many standard deviations the nodes spread out geometrically, for heavy tails.
+STRETCH = 3.0
+BURN_IN = 6
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Nodes shaped (nodes, width) in standard units. A rule with no `spacing` is for normals."""
+
+    nodes: Array
+    log_weights: Array
+    spacing: float = 0.0
+
+    @classmethod
+    def for_normal(cls, width: int) -> "Rule":
+        nodes = np.sqrt(width) * np.vstack([np.eye(width), -np.eye(width)])
+        return cls(nodes, np.full(2 * width, width * (0.5 + LOG_ROOT_TWO_PI) - np.log(2 * width)))
+
+    @classmethod
+    def at_level(cls, level: int, width: int) -> "Rule | None":
+        """The trapezoid rule, whose error falls exponentially, or None if it is too large."""
+        if level >= len(LEVELS):
+            return None
+        spacing, radius = LEVELS[level]
+        last = int(np.ceil(_unstretched(np.float64(radius)) / spacing))
+        if (2 * last + 1) ** width > 4 * MAX_NODES:
+            return None
+        grid = spacing * (np.indices([2 * last + 1] * width).reshape(width, -1).T - last)
+        grid = grid[(grid**2).sum(axis=1) <= (spacing * last) ** 2 + 1e-9]
+        nodes, log_slopes = _stretched(grid)
+        rule = cls(nodes, log_slopes.sum(axis=1) + width * np.log(spacing), spacing)
+        return rule if len(grid) <= MAX_NODES else None
+
+
+def _stretched(grid: Array) -> tuple[Array, Array]:
+    return STRETCH * np.sinh(grid / STRETCH), np.log(np.cosh(grid / STRETCH))
+
+
+def _unstretched(nodes: Array | np.float64) -> Array:
+    return STRETCH * np.arcsinh(nodes / STRETCH)
+
+
+class Quadrature(Integrated):
+    """`owners` gives the group of each element of the density."""
+
+    def __init__(self, laplace: Laplace, owners: Indices, rule: Rule) -> None:
+        super().__init__(laplace.joint)
+        self.laplace, self.owners, self.rule = laplace, owners, rule
+        self._groups = laplace.groups
+        shape = (len(self._groups.members), len(owners))
+        self._sum = sparse.csr_array(
+            (np.ones(len(owners)), (owners, np.arange(len(owners)))), shape
+        )
+        self._cached: tuple[bytes, float, Array] = (b"", np.nan, np.empty(0))
+
+    def fork(self) -> Self:
+        twin = super().fork()
+        twin.laplace = self.laplace.fork()
+        return twin
+
+    def with_rule(self, rule: Rule) -> "Quadrature":
+        return Quadrature(self.laplace, self.owners, rule)
+
+    def value(self, hyper: Array) -> float:
+        return self._integrate(hyper)[0]
+
+    def gradient(self, hyper: Array) -> Array | None:
+        """Fisher's identity: the mean, over the latent values, of the joint density's gradient."""
+        value, shares = self._integrate(hyper)
+        if not np.isfinite(value):
+            return None
+        gaussian, total = self.laplace.gaussian(hyper), np.zeros(len(hyper))
+        counts = shares > 1e-15
+        used = np.flatnonzero(counts.any(axis=0))
+        for part in self._parts(len(used)):
+            # A node of no weight goes to the mode, since its gradient may be NaN.
+            nodes = self.rule.nodes[used[part]].T * counts[:, None, used[part]]
+            weights = shares[:, used[part]][self.owners].T
+            total += self.joint.slopes(hyper, self._points(gaussian, nodes), weights).sum(axis=0)
+        return total
+
+    def draw(self, hyper: Array, count: int, rng: np.random.Generator) -> Array:
+        """A Metropolis chain in each group, which proposes from the cells about the nodes."""
+        if not self.rule.spacing:
+            return self.laplace.draw(hyper, count, rng)
+        shares, gaussian = self._integrate(hyper)[1], self.laplace.gaussian(hyper)
+        groups, width = self._groups.members.shape
+        ladder = (shares.cumsum(axis=1) + np.arange(groups)[:, None]).ravel()
+        state, height = np.zeros((groups, width)), np.full(groups, -np.inf)
+        draws = np.empty((count + BURN_IN, self._groups.size))
+        for part in self._parts(len(draws)):
+            size = (groups, part.stop - part.start)
+            picks = np.searchsorted(ladder, rng.random(size) + np.arange(groups)[:, None])
+            picks = np.minimum(picks, shares.size - 1)
+            grid = _unstretched(self.rule.nodes)[picks % shares.shape[1]].swapaxes(1, 2)
+            nodes, log_slopes = _stretched(
+                grid + self.rule.spacing * rng.uniform(-0.5, 0.5, grid.shape)
+            )
+            ratios = self._heights(hyper, gaussian, nodes) + log_slopes.sum(axis=1)
+            ratios -= np.log(shares.ravel()[picks])
+            for i, (ratio, luck) in enumerate(
+                zip(ratios.T, rng.exponential(size=size).T, strict=True)
+            ):
+                taken = ratio + luck > height
+                height = np.where(taken, ratio, height)
+                nodes[..., i] = state = np.where(taken[:, None], nodes[..., i], state)
+            draws[part] = self._points(gaussian, nodes)
+        return draws[BURN_IN:]
+
+    def _integrate(self, hyper: Array) -> tuple[float, Array]:
+        """The value, and each node's share of its group's integral, shaped (groups, nodes)."""
+        if self._cached[0] == hyper.tobytes():
+            return self._cached[1:]
+        fit, nodes = self.laplace.fit(hyper), self.rule.nodes
+        if fit.gaussian is None:
+            return fit.value, np.empty(0)
+        shape = (len(self._groups.members), nodes.shape[1], len(nodes))
+        nodes = np.broadcast_to(nodes.T, shape)
+        heights = [self._heights(hyper, fit.gaussian, nodes[..., p]) for p in self._parts(shape[2])]
+        with np.errstate(all="ignore"):
+            shares = np.hstack(heights) + self.rule.log_weights
+            top = shares.max(axis=1, keepdims=True)
+            shares = np.exp(shares - top)
+            totals = shares.sum(axis=1, keepdims=True)
+            value = float((top + np.log(totals)).sum()) + fit.gaussian.log_volume
+            self._cached = hyper.tobytes(), value, shares / totals
+        return self._cached[1:]
+
+    def _points(self, gaussian: Gaussian, nodes: Array) -> Array:
+        return gaussian.points(self._groups.scatter(nodes).T)
+
+    def _heights(self, hyper: Array, gaussian: Gaussian, nodes: Array) -> Array:
+        """Each group's log density at its own nodes, which are shaped (groups, width, nodes)."""
+        heights = self._sum @ self.joint.elements(hyper, self._points(gaussian, nodes)).T
+        if (padding := self._groups.members == self._groups.size).any():
+            heights -= ((nodes**2 / 2 + LOG_ROOT_TWO_PI) * padding[..., None]).sum(axis=1)
+        return np.where(heights < np.inf, heights, -np.inf)
+
+    def _parts(self, count: int) -> list[slice]:
+        size = max(1, MEMORY_ELEMENTS // len(self.owners))
+        return [slice(start, min(start + size, count)) for start in range(0, count, size)]

@@ -1,0 +1,146 @@
+"""Draws of the latent values that allow for the hyperparameters being estimated.
+
+The hyperparameters are drawn in proportion to the marginal likelihood. The measure is flat for a
+location, and for a scale or a probability it is flat in the signed root of the profile deviance.
+That is the same however the scale is written, and is proper even where the likelihood levels off.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import gammaincinv, logsumexp, ndtri
+from scipy.stats import qmc
+
+from pmdecide.numerics.marginal.joint import Joint
+from pmdecide.numerics.marginal.profile import Peak, Profile
+from pmdecide.numerics.marginal.surface import Integrated
+from pmdecide.numerics.target import Array, Indices
+
+PILOT = 32
+WIDER = 1.1
+
+
+class Measure:
+    """The hyperparameters as a function of scores, in which the measure is flat."""
+
+    def __init__(self, joint: Joint, peak: Peak, profiles: Mapping[int, Profile]) -> None:
+        self.peak = peak
+        self.scale = np.linalg.norm(peak.basis, axis=1)
+        dragged = {k for j, way in peak.limits.items() for k in np.flatnonzero(way) if k != j}
+        self._curves = {}
+        for j, profile in profiles.items():
+            if j in peak.limits or (joint.logarithmic[j] and j not in dragged):
+                hypers, roots = profile.curve
+                roots = np.maximum.accumulate(roots) + 1e-9 * np.arange(len(roots))
+                self._curves[j] = roots, hypers[:, j]
+        unit = peak.basis / np.where(self.scale > 0, self.scale, 1)[:, None]
+        self.root = np.hstack([unit, np.eye(len(unit))[:, list(peak.limits)]])
+
+    def hyper(self, scores: Array) -> Array | None:
+        """None for scores beyond those that the profiles reach."""
+        hyper = self.peak.hyper + self.scale * scores
+        for j, (roots, positions) in self._curves.items():
+            outward = self.peak.limits.get(j)
+            score = scores[j] if outward is None else -outward[j] * abs(scores[j])
+            if not roots[0] <= score <= roots[-1]:
+                return None
+            position = np.interp(score, roots, positions)
+            if outward is None:
+                hyper[j] += position - self.peak.hyper[j] - self.scale[j] * score
+            else:
+                hyper += outward / outward[j] * (position - self.peak.hyper[j])
+        return hyper
+
+    def log_density(self, hypers: Array) -> tuple[Array, Array]:
+        """The measure's log density in the hyperparameters, smoothed, and its gradient."""
+        total, gradient = np.zeros(len(hypers)), np.zeros_like(hypers)
+        for j, (roots, positions) in self._curves.items():
+            knots = np.append(positions[:-1:16], positions[-1])
+            middles = (knots[1:] + knots[:-1]) / 2
+            levels = np.log(np.diff(np.interp(knots, positions, roots)) / np.diff(knots))
+            # Beyond the profile it falls steeply.
+            middles = np.r_[
+                knots[0] - 1e3 * np.ptp(knots),
+                knots[0],
+                middles,
+                knots[-1],
+                knots[-1] + 1e3 * np.ptp(knots),
+            ]
+            levels = np.r_[levels[0] - 2e4, levels[0], levels, levels[-1], levels[-1] - 2e4]
+            total += np.interp(hypers[:, j], middles, levels)
+            cell = np.clip(np.searchsorted(middles, hypers[:, j]) - 1, 0, len(middles) - 2)
+            gradient[:, j] = (np.diff(levels) / np.diff(middles))[cell]
+        return total, gradient
+
+
+@dataclass(frozen=True)
+class Uncertain:
+    """Rows of hyperparameters and latent values. The former are worth `worth` independent draws."""
+
+    hypers: Array
+    latent: Array
+    worth: float
+
+
+def draw_with_uncertainty(
+    surface: Integrated, measure: Measure, count: int, share: int, rng: np.random.Generator
+) -> Uncertain | None:
+    """Importance sampling, in which each hyperparameter value gets latent draws by its weight.
+
+    It gets `share` of them on average. None if the weights are too uneven.
+    """
+    proposals = _proposals(measure, rng)
+    pilot = np.array(
+        [surface.value(h) - q for (h, q), _ in zip(proposals, range(PILOT), strict=False)]
+    )
+    level = logsumexp(np.nan_to_num(pilot, nan=-np.inf, neginf=-np.inf)) - np.log(PILOT)
+    hypers, latent = (
+        np.empty((count, len(measure.scale))),
+        np.empty((count, len(surface.joint.start))),
+    )
+    done, squares, owed = 0, 0, rng.random()
+    for (hyper, log_proposal), _ in zip(proposals, range(4 * count // share + 100), strict=False):
+        with np.errstate(all="ignore"):
+            owed += min(
+                np.nan_to_num(share * np.exp(surface.value(hyper) - log_proposal - level)), count
+            )
+        if size := min(int(owed), count - done):
+            hypers[done : done + size] = hyper
+            latent[done : done + size] = surface.draw(hyper, size, rng)
+            done, squares, owed = done + size, squares + size**2, owed % 1
+        if done == count:
+            worth = count**2 / squares
+            return Uncertain(hypers, latent, worth) if worth > 0.15 * count / share else None
+    return None
+
+
+def _proposals(measure: Measure, rng: np.random.Generator) -> Iterator[tuple[Array, float]]:
+    """Quasi-random points of a Student t in the scores, with their log densities."""
+    size = len(measure.scale)
+    freedom, sequence = max(6, size), qmc.Sobol(size + 1, rng=rng)
+    for _ in range(200):
+        uniform = np.clip(sequence.random(256), 1e-12, 1 - 1e-12)
+        stretch = np.sqrt(freedom / 2 / gammaincinv(freedom / 2, uniform[:, -1:]))
+        for point in ndtri(uniform[:, :-1]) * stretch:
+            if (hyper := measure.hyper(WIDER * measure.root @ point)) is not None:
+                yield hyper, -(freedom + size) / 2 * np.log1p(point @ point / freedom)
+
+
+class Together:
+    """The `Target` of hyperparameters and latent values, for when importance sampling fails."""
+
+    def __init__(self, joint: Joint, measure: Measure) -> None:
+        self._joint, self._measure, self._count = joint, measure, len(measure.scale)
+        self.names: Sequence[str] = [*joint.names, *joint.labels]
+        self.blocks: Indices = np.append(len(joint.names) + np.arange(self._count), joint.blocks)
+
+    def log_density(self, points: Array) -> Array:
+        hypers, latent = np.split(points, [self._count], axis=1)
+        return self._joint.log_density(hypers, latent) + self._measure.log_density(hypers)[0]
+
+    def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
+        hypers, latent = np.split(points, [self._count], axis=1)
+        value, gradient = self._joint.value_and_gradient(hypers, latent)
+        more, slopes = self._measure.log_density(hypers)
+        return value + more, np.hstack([self._joint.slopes(hypers, latent) + slopes, gradient])
