@@ -236,7 +236,7 @@ BAMBI = {
     "bambi_categorical": ("arm ~ x + w", "categorical", {"w": 0}, ["Intercept"]),
     "bambi_beta": ("share ~ bs(x, df=4)", "beta", {"kappa": 5}, ["kappa"]),
     "bambi_survival": ("censored(time, state) ~ x", "weibull", {"x": 0}, ["alpha"]),
-    "bambi_process": ("series ~ hsgp(step, m=12, c=1.5)", "gaussian", {"Intercept": 0}, ["sigma"]),
+    "bambi_distributional": ("y ~ x; sigma ~ x + w", "t", {"sigma_w": 0}, ["nu"]),
 }
 
 NAMES = [*(builder.__name__ for builder in PYMC), *BAMBI]
@@ -252,9 +252,8 @@ def case(name):
             grade=pd.Categorical(TABLE["grade"], ordered=True),
             state=np.where(TABLE["time"] > 2, "right", "none"),
             time=TABLE["time"].clip(upper=2),
-            step=np.linspace(0, 4, 120),
         )
-        model = bambi.Model(formula, table, family=family)
+        model = bambi.Model(bambi.Formula(*formula.split("; ")), table, family=family)
         model.build()
         return model, *rest
     with pm.Model() as model:

@@ -1,10 +1,11 @@
 """NumPy forms of PyTensor's scalar operations."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
+from pytensor.graph.traversal import toposort
 from scipy import special
 
 
@@ -36,11 +37,58 @@ def numpy_form(scalar_op: Any) -> Callable[..., Any] | None:
     """The function on arrays, or None if the operation exists for scalars only."""
     if (function := _BY_CLASS.get(type(scalar_op).__name__)) is not None:
         return function
+    if type(scalar_op).__name__ == "Composite":
+        body = _inner_graph(scalar_op)
+        return body and (body if scalar_op.nout > 1 else lambda *values: body(*values)[0])
+    if type(scalar_op).__name__ == "ScalarLoop":
+        body = _inner_graph(scalar_op)
+        return body and partial(_loop, scalar_op, body)
     spec = getattr(scalar_op, "nfunc_spec", None)
     if spec is None:
         return None
     module, _, name = spec[0].rpartition(".")
     return getattr(special if module.endswith("special") else np, name, None)
+
+
+def _inner_graph(scalar_op: Any) -> Callable[..., list[Any]] | None:
+    """Small powers, for one, are rewritten into a graph of scalar operations."""
+    steps = [(node, numpy_form(node.op)) for node in toposort(scalar_op.outputs)]
+    if not all(function for _, function in steps):
+        return None
+    used = [*scalar_op.outputs, *(v for node, _ in steps for v in node.inputs)]
+    constants = {v: np.asarray(v.data, working_dtype(v)) for v in used if hasattr(v, "data")}
+
+    def run(*values: Any) -> list[Any]:
+        known = constants | dict(zip(scalar_op.inputs, values, strict=True))
+        for node, function in steps:
+            results = function(*(known[v] for v in node.inputs))  # type: ignore[misc]
+            for v, x in zip(node.outputs, results if node.nout > 1 else [results], strict=True):
+                known[v] = np.asarray(x, working_dtype(v))
+        return [known[v] for v in scalar_op.outputs]
+
+    return run
+
+
+def _loop(scalar_op: Any, body: Callable[..., list[Any]], *values: Any) -> Any:
+    """A series, as in the gradient of a gamma or beta CDF. Elements leave it as they converge."""
+    arrays = np.broadcast_arrays(*values)
+    most, *state = (array.ravel() for array in arrays)
+    carried = scalar_op.nout - scalar_op.is_while
+    results = [*(x.copy() for x in state[:carried]), np.zeros(len(most), bool)][: scalar_op.nout]
+    # A NaN would never converge.
+    running = np.flatnonzero((most > 0) & ~np.isnan(state).any(axis=0))
+    state, step = [x[running] for x in state], 0
+    while len(running):
+        step += 1
+        updates = [np.broadcast_to(x, running.shape) for x in body(*state)]
+        state[:carried] = updates[:carried]
+        done = (most[running] <= step) | np.isnan(updates[0]) | (scalar_op.is_while and updates[-1])
+        if done.any():
+            for result, update in zip(results, updates, strict=True):
+                result[running[done]] = update[done]
+            running, state = running[~done], [x[~done] for x in state]
+    shaped = [result.reshape(arrays[0].shape) for result in results]
+    return shaped if len(shaped) > 1 else shaped[0]
 
 
 def working_dtype(variable: Any) -> np.dtype[Any]:

@@ -80,6 +80,8 @@ def _elementwise(site: Site) -> Kernel | None:
         if any(site.batched):
             raise NeedsCompilerError
         return None
+    if len(site.node.outputs) > 1:
+        return function
     dtype = working_dtype(site.node.outputs[0])
     kinds = {working_dtype(variable).kind for variable in site.node.inputs}
     if dtype.kind != "b" and function is not np.where and "f" not in kinds:

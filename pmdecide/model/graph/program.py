@@ -12,11 +12,11 @@ from pmdecide.model.graph.elementwise import working_dtype
 from pmdecide.model.graph.kernels import (
     BUILDERS,
     Kernel,
-    NeedsCompilerError,
     Site,
     is_array,
     point_by_point,
 )
+from pmdecide.model.graph.loops import scan
 
 
 class Program:
@@ -109,7 +109,7 @@ def _unused_inputs(node: Any) -> set[int]:
 def _kernel(site: Site) -> Kernel:
     classes = [cls.__name__ for cls in type(site.op).__mro__]
     if "Scan" in classes and any(site.batched):
-        raise NeedsCompilerError
+        return scan(site, Program)
     if "Scan" in classes or "IfElse" in classes:
         return _lazy(site)
     if "Blockwise" in classes:

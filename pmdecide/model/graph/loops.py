@@ -1,0 +1,88 @@
+"""A short `scan`, run step by step on the whole batch."""
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from pytensor.graph.traversal import toposort
+
+from pmdecide.model.graph.elementwise import working_dtype
+from pmdecide.model.graph.kernels import Kernel, NeedsCompilerError, Site, is_array
+from pmdecide.model.graph.rewriting import BEFORE_EVALUATION, rewritten
+
+# Beyond about this length, compiling the loop repays its cost.
+MAX_STEPS = 500
+_SIZING = {"Alloc", "AllocEmpty", "ARange", "Reshape", "Nonzero"}
+
+
+def scan(site: Site, make_program: Callable[..., Any]) -> Kernel:
+    """The inputs are a length, sequences, buffers, the lengths of new outputs, and constants."""
+    info, steps = site.op.info, int(site.examples[0].item())
+    graph = site.op.fgraph.unfreeze() if hasattr(site.op.fgraph, "unfreeze") else site.op.fgraph
+    stepwise = graph.inputs[: len(graph.inputs) - info.n_non_seqs]
+    plain = not (info.as_while or info.n_untraced_sit_sot or site.batched[0])
+    if not plain or not 0 < steps <= MAX_STEPS or _changes_shape(graph.outputs, stepwise):
+        raise NeedsCompilerError
+    reads, start = info.tap_array, 1 + info.n_seqs
+    lengths = start + len(reads)
+    shared = lengths + info.n_nit_sot
+    # A buffer starts with the earlier values that its first step reads.
+    offsets = [-min(0, *taps) for taps in reads]
+    writes = [*info.mit_mot_out_slices, *[(0,)] * (len(site.node.outputs) - info.n_mit_mot)]
+    sizes = [len(x) for x in site.examples[start:lengths]]
+    sizes += [int(x.item()) for x in site.examples[lengths:shared]]
+    places = [*offsets, *[0] * info.n_nit_sot]
+    if (np.subtract(sizes, places)[info.n_mit_mot :] != steps).any():
+        raise NeedsCompilerError
+
+    def arguments(values: Sequence[Any], buffers: Sequence[Any], step: int) -> list[Any]:
+        earlier = zip(buffers, offsets, reads, strict=False)
+        return [
+            *(sequence[step] for sequence in values[1:start]),
+            *(buffer[step + offset + tap] for buffer, offset, taps in earlier for tap in taps),
+            *values[shared:],
+        ]
+
+    first = arguments(site.examples, site.examples[start:lengths], 0)
+    varies = [*[True] * len(stepwise), *site.batched[shared:]]
+    inner = make_program(graph.inputs, rewritten(graph.outputs, BEFORE_EVALUATION), first, varies)
+    shapes = [x.shape[1:-1] for x in site.examples[start:lengths]]
+    shapes += [x.shape[:-1] for x in inner(*first)[len(graph.outputs) - info.n_nit_sot :]]
+    dtypes = [working_dtype(variable) for variable in site.node.outputs]
+
+    def run(*values: Any) -> Any:
+        batch = max(x.shape[-1] for x, batched in zip(values, site.batched, strict=True) if batched)
+        spread = [np.broadcast_to(x, (*x.shape[:-1], batch)) for x in values[:start]]
+        values = (*spread, *values[start:])
+        forms = zip(sizes, shapes, dtypes, strict=True)
+        buffers = [np.empty((size, *shape, batch), dtype) for size, shape, dtype in forms]
+        for buffer, initial in zip(buffers, values[start:lengths], strict=False):
+            buffer[:] = initial
+        for step in range(steps):
+            results = iter([np.array(x) for x in inner(*arguments(values, buffers, step))])
+            for buffer, place, taps in zip(buffers, places, writes, strict=True):
+                for tap, result in zip(taps, islice(results, len(taps)), strict=True):
+                    buffer[step + place + tap] = result
+        return buffers if len(buffers) > 1 else buffers[0]
+
+    return run
+
+
+def _changes_shape(outputs: Sequence[Any], stepwise: Sequence[Any]) -> bool:
+    """Whether a shape may differ between steps, as that of `x[:t]` does."""
+    changing = set(stepwise)
+    for node in toposort(outputs):
+        name = type(node.op).__name__
+        if name in ("Shape", "Shape_i") or not changing.intersection(node.inputs):
+            continue
+        sliced = any(isinstance(entry, slice) for entry in getattr(node.op, "idx_list", ()))
+        counts = [v for v in node.inputs if v in changing and not _is_float(v)]
+        if counts and (sliced or name in _SIZING):
+            return True
+        changing.update(node.outputs)
+    return False
+
+
+def _is_float(variable: Any) -> bool:
+    return is_array(variable) and working_dtype(variable).kind == "f"
