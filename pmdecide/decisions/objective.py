@@ -99,6 +99,13 @@ class Objective:
             table[:, start : start + tile.shape[1], :, columns] = tile
         return table
 
+    def flat(self, points: np.ndarray) -> Array:
+        """The same for a section, shaped (sample, unit, point) in no particular order of draws."""
+        blocks: dict[int, list[Array]] = {}
+        for start, _, tile in self.losses(points):
+            blocks.setdefault(start, []).append(tile.reshape(-1, *tile.shape[2:]))
+        return np.vstack([np.concatenate(tiles, axis=2) for tiles in blocks.values()])
+
     @property
     def _weights(self) -> Array | None:
         weights = self.sample.weights

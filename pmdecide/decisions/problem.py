@@ -149,7 +149,7 @@ class Problem:
         def tried(draws: xr.Dataset) -> np.ndarray:
             return caller(draws, probes[:1])
 
-        sample = Sample(self.draws, self.weights).read_by(tried)
+        sample = Sample(self.draws, self.weights).read_by(tried, drawwise=is_random)
         few = sample.first()
         width = max(
             self.units.size, probes.shape[1], _widest(sample.draws) if len(probes) > 1 else 1

@@ -45,13 +45,13 @@ class Sample:
     def batches(self, width: int) -> Batches:
         return Batches.of(*self.shape, width, self.weights)
 
-    def read_by(self, function: Callable[[xr.Dataset], Any]) -> "Sample":
+    def read_by(self, function: Callable[[xr.Dataset], Any], drawwise: bool = False) -> "Sample":
         """Load what `function` reads, or plan to stream it if it is large."""
         if self.draws.nbytes <= RESIDENT_BYTES:
             return replace(self, draws=self.draws.compute())
         few = self.draws.isel(draw=slice(2)).compute()
         read = [name for name in few.data_vars if _fails(function, few.drop_vars(name))]
-        if self.draws[read].nbytes > RESIDENT_BYTES and is_drawwise(function, few):
+        if self.draws[read].nbytes > RESIDENT_BYTES and (drawwise or is_drawwise(function, few)):
             return replace(self, streamed=tuple(read))
         return replace(self, draws=self.draws.assign(self.draws[read].compute()))
 

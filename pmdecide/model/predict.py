@@ -214,8 +214,10 @@ class _Plan:
             lacking = wanted[where < 0]
             if len(lacking) and (
                 dim not in self._asked
-                or (lacking.isin(model_labels(self._model, str(dim))).any()
-                and dim in self._new_labels)
+                or (
+                    lacking.isin(model_labels(self._model, str(dim))).any()
+                    and dim in self._new_labels
+                )
             ):
                 raise DrawsError(
                     f"The draws of {name!r} lack the labels {list(lacking[:5])} of {dim!r}. Pass "

@@ -58,7 +58,7 @@ def fit_surface(inputs: Array, values: Array) -> Surface:
         form, basis = chosen
         parts.append((basis, _coefficients(basis(unit), residuals)))
         residuals = residuals - basis(unit) @ parts[1][1]
-    error = len(parts[-1][1]) / len(inputs) + _misfit(unit, residuals)
+    error = len(parts[-1][1]) / len(inputs) + misfit(unit, residuals)
     return Surface(centre, spread, tuple(parts), form, error)
 
 
@@ -106,13 +106,15 @@ def _coefficients(design: Any, values: Array) -> Array:
     return linalg.cho_solve(linalg.cho_factor(gram + ridge), design.T @ values)
 
 
-def _misfit(unit: Array, residuals: Array) -> float:
+def misfit(unit: Array, residuals: Array) -> float:
     """The correlation of neighbours' residuals, if it is beyond chance."""
     unit, residuals = unit[:NEIGHBOUR_ROWS], residuals[:NEIGHBOUR_ROWS]
     # Ties would all get one and the same neighbour.
     unit = unit + 1e-9 * np.random.default_rng(0).standard_normal(unit.shape)
     neighbours = KDTree(unit).query(unit, k=2, eps=1.0)[1][:, 1]
     products = (residuals * residuals[neighbours]).sum(axis=1)
-    if products.mean() <= 6 * products.std() / np.sqrt(len(products)):
+    # Rows that are close in a chain are alike whatever the fit.
+    products = products[np.abs(neighbours - np.arange(len(unit))) > min(50, len(unit) // 50)]
+    if not len(products) or products.mean() <= 6 * products.std() / np.sqrt(len(products)):
         return 0.0
     return float(products.mean() / (residuals**2).sum(axis=1).mean())

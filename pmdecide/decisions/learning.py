@@ -1,0 +1,122 @@
+"""What is gained by acting on a regression of the losses on something that could be learnt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pmdecide.decisions.options import Options
+from pmdecide.errors import ConvergenceError, LossError
+from pmdecide.numerics.batch_means import weighted
+from pmdecide.numerics.means import Array, effective_size
+from pmdecide.numerics.splines import fit_splines
+from pmdecide.numerics.surface import misfit
+
+FOLDS = 4
+MOST_ROWS = 32_000
+ROWS_PER_INPUT = 15
+
+
+@dataclass(frozen=True)
+class Learnt:
+    """Each draw's gain, and the error that the regression adds to that of their mean."""
+
+    gains: Array
+    doubt: float
+
+
+def learn(options: Options, signals: Sequence[Array], what: str) -> Learnt:
+    """`signals` holds one or more simulations of what would be seen, each (sample, input).
+
+    The gain of acting on the fit is too high on the draws that made the fit, and too low on
+    others. The truth lies between, and their distance says how good the fit is.
+    """
+    sample = options.objective.sample
+    regrets = _finite(options, options.table - options.current[..., None])
+    if (inputs := signals[0].shape[1]) * ROWS_PER_INPUT > sample.size:
+        raise ConvergenceError(
+            f"{what} has {inputs:,} values, too many to regress on with {sample.size:,} draws. "
+            "Give a function that summarises them, or use more draws."
+        )
+    repeats = _repeats(regrets.reshape(*sample.shape, -1), signals)
+    fold = np.arange(sample.size) * FOLDS // sample.size
+    everything = _fitted(options, regrets, signals, np.ones(sample.size, bool), None, repeats)
+    seen = _gains(options, everything, regrets)
+    unseen = np.empty_like(seen)
+    for k in range(FOLDS):
+        fitted = _fitted(options, regrets, signals, fold != k, fold == k, repeats)
+        unseen[fold == k] = _gains(options, fitted, regrets[fold == k])
+    gap = float(options.mean(seen - unseen))
+    # The folds fit on fewer draws, so they fall short by more than the whole overshoots.
+    gains = seen - (seen - unseen) * (FOLDS - 1) / (2 * FOLDS - 1)
+    return Learnt(
+        gains, float(np.hypot(gap / 3, _unfitted(options, signals[0], everything[0], regrets)))
+    )
+
+
+def _finite(options: Options, regrets: Array) -> Array:
+    """An action that some draws rule out gets a penalty in them that no gain makes up for."""
+    weights = options.objective.sample.weights
+    if weights is not None:
+        regrets[weights.ravel() == 0] = 0
+    if np.isfinite(regrets).all():
+        return regrets
+    always = np.isinf(regrets).all(axis=0)
+    if np.isnan(regrets).any() or (np.isinf(regrets).any(axis=0) & ~always).any():
+        raise LossError(
+            "Some action has an infinite loss in only some draws, and a regression cannot learn "
+            "when it is safe. Use a finite penalty."
+        )
+    regrets[:, always] = 1 + np.abs(regrets[:, ~always]).max()
+    return regrets
+
+
+def _repeats(regrets: Array, signals: Sequence[Array]) -> float:
+    """How many rows tell as much as an independent one: draws are correlated, and used again."""
+    widest = regrets[..., np.argsort(regrets[:, :50].std(axis=(0, 1)))[-3:]]
+    time = max(widest[..., 0].size / effective_size(widest).min(), 1.0)
+    if len(signals) == 1:
+        return float(time)
+    first, second = (s - s.mean(axis=0) for s in signals[:2])
+    shared = ((first * second).sum(axis=0) / (first**2).sum(axis=0).clip(min=1e-300)).max()
+    return float(1 + np.clip(shared, 0, 1) * (len(signals) * time - 1))
+
+
+def _fitted(
+    options: Options,
+    regrets: Array,
+    signals: Sequence[Array],
+    train: np.ndarray,
+    test: np.ndarray | None,
+    repeats: float,
+) -> list[Array]:
+    """For each simulation, the expected regrets given the signals of the test rows."""
+    rows = np.flatnonzero(train)
+    step = -(-len(rows) * len(signals) // MOST_ROWS)
+    rows, weights = rows[::step], options.objective.sample.weights
+    inputs = np.vstack([signal[rows] for signal in signals])
+    weights = None if weights is None else np.tile(weights.ravel()[rows], len(signals))
+    fits = [
+        fit_splines(inputs, np.tile(own[rows], (len(signals), 1)), weights, max(repeats / step, 1))
+        for own in np.moveaxis(regrets, 1, 0)
+    ]
+    shown = [signal if test is None else signal[test] for signal in signals]
+    return [np.stack([fit(signal) for fit in fits], axis=1) for signal in shown]
+
+
+def _gains(options: Options, fitted: list[Array], regrets: Array) -> Array:
+    return -np.mean([options.choice(f).mixed(regrets).sum(axis=1) for f in fitted], axis=0)
+
+
+def _unfitted(options: Options, signal: Array, fitted: Array, regrets: Array) -> float:
+    """What the pattern that is left in the residuals, if there is one, might be worth."""
+    residuals = regrets - fitted
+    flat = residuals.reshape(len(signal), -1)
+    flat = flat[:, np.linspace(0, flat.shape[1] - 1, min(flat.shape[1], 64)).astype(int)]
+    spread = signal.std(axis=0).clip(min=1e-300)
+    if signal.shape[1] > 12 or not (share := misfit(signal / spread, flat)):
+        return 0.0
+    richer = fitted + np.sqrt(share) * residuals
+    weights = options.objective.sample.weights
+    gain = (options.choice(fitted).mixed(richer) - options.choice(richer).mixed(richer)).sum(axis=1)
+    return float(weighted(gain, None if weights is None else weights.ravel()).mean())

@@ -1,0 +1,175 @@
+"""The actions that someone who knew more might take, and each draw's loss under them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pmdecide.decisions.actions import Continuous
+from pmdecide.decisions.losses.base import Loss
+from pmdecide.decisions.losses.selection import Hypothesis
+from pmdecide.decisions.objective import Objective
+from pmdecide.decisions.solving import Solved, solve
+from pmdecide.decisions.spaces import Box, Choices
+from pmdecide.errors import ActionError, InputError, LimitError
+from pmdecide.numerics.allocation import Allocation, allocate, at
+from pmdecide.numerics.batch_means import weighted
+from pmdecide.numerics.means import Array
+
+GRID = 129
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    """`points` are the rows that the objective takes.
+
+    Attributes
+    ----------
+    is_grid
+        Whether they only stand in for a continuum.
+    """
+
+    objective: Objective
+    points: np.ndarray
+    is_grid: bool
+    max_cells: float
+
+    @classmethod
+    def of(cls, solved: Solved, max_cells: float) -> "Options":
+        if (loss := solved.problem.ready_made) is not None:
+            solved = _with_actions(solved, loss)
+        goal, solution = solved.goal, solved.solution
+        assert isinstance(goal, Objective)
+        if isinstance(goal.space, Choices):
+            return cls(goal, goal.space.points, False, max_cells)
+        if "tried" not in solution.table:
+            raise InputError(
+                "The value of information needs the best action for every draw, which is too much "
+                "for a vector whose components interact. Decide with per=, or among a list of "
+                "candidate vectors."
+            )
+        tried = solution.table["tried"].values.reshape(goal.units.size, -1).T
+        region = goal.space.region
+        if region.integer and (region.upper - region.lower).max() < len(tried):
+            return cls(
+                goal, tried[region.allows(tried) if region.constraints else ...], False, max_cells
+            )
+        assert solution.point is not None
+        return cls(goal, _grid(cls(goal, tried, True, max_cells), solution.point), True, max_cells)
+
+    @property
+    def is_coupled(self) -> bool:
+        space = self.objective.space
+        return isinstance(space, Box) and space.region.total is not None and space.region.size > 1
+
+    def choice(self, losses: Array, among: slice = slice(None)) -> Allocation:
+        """The best options for losses shaped (..., unit, option)."""
+        if not self.is_coupled:
+            return allocate(np.zeros(losses.shape[-2:]), losses, None, False)
+        region = self.objective.space.region  # type: ignore[union-attr]
+        return allocate(self.points[among].T, losses, region.total, region.total_is_exact, 24)
+
+    @cached_property
+    def table(self) -> Array:
+        """Shaped (sample, unit, option)."""
+        sample, units = self.objective.sample, self.objective.units
+        if (cells := sample.size * units.size * len(self.points)) > self.max_cells:
+            raise LimitError(
+                f"This needs a table of {cells:.3g} losses in memory, and the limit is "
+                f"{self.max_cells:.3g}. Use fewer draws, units or actions, or raise max_cells."
+            )
+        return self.objective.whole(self.points).reshape(sample.size, units.size, -1)
+
+    def mean(self, values: Array) -> Array:
+        """Over the first axis, with the draws' weights."""
+        weights = self.objective.sample.weights
+        return weighted(values, None if weights is None else weights.ravel()).mean(axis=0)
+
+    @cached_property
+    def current(self) -> Array:
+        """Each draw's loss under the action that is best today, shaped (sample, unit)."""
+        best = self.choice(self.mean(self.table)[None])
+        same = (np.broadcast_to(side, self.table.shape[:2]) for side in (best.less, best.more))
+        return Allocation(best.price, *same, best.share).mixed(self.table)  # type: ignore[call-arg, arg-type]
+
+    def perfect(self) -> tuple[Array, float]:
+        """Each draw's gain from being known, and a bound on what the grid of actions misses."""
+        if not self.is_grid and not self.is_coupled:
+            return self._streamed(), 0.0
+        levels = [slice(None, None, step) for step in ((1, 2, 4) if self.is_grid else (1,))]
+        least = [
+            self.choice(self.table[..., s], s).mixed(self.table[..., s]).sum(1) for s in levels
+        ]
+        gains = self.current.sum(axis=1) - least[0]
+        if not self.is_grid:
+            return gains, 0.0
+        # Halving the gaps halves the shortfall at a kink, and quarters it where the loss is smooth.
+        fine, coarse = np.diff([self.mean(values) for values in least])
+        missed = fine / (np.clip(coarse / fine, 2, 4) - 1) if 0 < fine < np.inf else 0.0
+        return gains + missed, float(missed / 2)
+
+    def _streamed(self) -> Array:
+        """The table is never held whole: one pass finds today's best, and one the gains."""
+        goal = self.objective
+        best = goal.means(self.points).argmin(axis=1)
+        gains = np.zeros(goal.sample.shape)
+        for start, columns, tile in goal.losses(self.points):
+            if not columns.start:
+                least, current = np.full(tile.shape[:3], np.inf), np.zeros(tile.shape[:3])
+            np.minimum(least, tile.min(axis=3), out=least)
+            here = np.flatnonzero((best >= columns.start) & (best < columns.stop))
+            current[:, :, here] = tile[:, :, here, best[here] - columns.start]
+            if columns.stop == len(self.points):
+                gains[:, start : start + tile.shape[1]] = (current - least).sum(axis=2)
+        return gains.ravel()
+
+
+def _with_actions(solved: Solved, loss: Loss) -> Solved:
+    if type(loss).decode is not Loss.decode and not isinstance(loss, Hypothesis):
+        raise InputError(
+            "Only the value of perfect information is defined for ranks, intervals and a false "
+            "discovery rate. Use a loss on single elements, or a list of actions."
+        )
+    actions = ["accept", "reject"] if isinstance(loss, Hypothesis) else Continuous(None, None)
+    return solve(solved.problem.changed(actions=actions, baseline=None), lambda *_: None)
+
+
+def _grid(options: Options, chosen: Array) -> Array:
+    """Points that follow where single draws have their optimum, and crowd near today's."""
+    goal = options.objective
+    assert isinstance(goal.space, Box)
+    region, points = goal.space.region, options.points
+    count = int(
+        np.clip(options.max_cells / (goal.sample.size * region.size) // 8 * 4 + 1, 33, GRID)
+    )
+    few = goal.section(slice(None), slice(None, None, max(1, goal.sample.size // 1000)))
+    for _ in range(3):
+        points = points[region.allows(points)] if region.constraints else points
+        table = few.flat(points)
+        best = Options(goal, points, True, np.inf).choice(
+            np.nan_to_num(table, nan=np.inf, posinf=np.inf)
+        )
+        _refuse_endless(best.less, points, goal.space)
+        # Each optimum is somewhere between the points on either side of the best one.
+        ends = [at(points.T, (best.less + way).clip(0, len(points) - 1)) for way in (-1, 0, 1)]
+        optima = np.vstack([ends[1], *((ends[1] + end) / 2 for end in ends[::2])])
+        low, high = ends[0].min(axis=0), ends[2].max(axis=0)
+        share = (count - 1) // 4
+        quantiles = np.quantile(optima, (np.arange(share) + 0.5) / share, axis=0)
+        even = np.linspace(low, high, 2 * share)
+        points = np.vstack([even, quantiles, chosen + (quantiles - chosen) / 4, chosen])
+        points = np.sort(region.clip(points), axis=0)
+    return points[region.allows(points)] if region.constraints else points
+
+
+def _refuse_endless(best: np.ndarray, points: Array, box: Box) -> None:
+    region = box.region
+    for end, bound in [(0, region.lower), (len(points) - 1, region.upper)]:
+        is_far = np.abs(points[end] - np.median(points, axis=0)) > 4 * np.ptp(
+            np.quantile(points, [0.1, 0.9], axis=0), axis=0
+        )
+        if len(open_ := np.flatnonzero((best == end).any(axis=0) & np.isinf(bound) & is_far)):
+            raise ActionError(
+                f"Knowing some draws, the best action{box.layout.where(open_[0])} would be "
+                "unbounded, and so would the value of information. Give the action finite bounds."
+            )

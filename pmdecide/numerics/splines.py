@@ -1,0 +1,154 @@
+"""Regression on products of hinges that are chosen one at a time (Friedman's MARS).
+
+It finds the few inputs and interactions that matter among many, which a fixed basis cannot.
+"""
+
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from pmdecide.numerics.means import Array
+
+MOST_TERMS = 60
+SHORTLIST = 48
+HIGHEST_DEGREE = 5
+COMPONENTS = 4
+BENT_INPUTS = 24
+
+
+@dataclass(frozen=True)
+class Splines:
+    """A plane in all the inputs, plus `terms`: products of the features at these positions.
+
+    A feature is ``max(side * (direction - knot), 0)``, or the direction itself where side is 0.
+    """
+
+    centre: Array
+    spread: Array
+    directions: Array
+    features: Array
+    terms: tuple[tuple[int, ...], ...] = ()
+    coefficients: Array | None = None
+
+    def unit(self, inputs: Array) -> Array:
+        return (inputs - self.centre) / self.spread
+
+    def feature_values(self, unit: Array, which: np.ndarray | slice = slice(None)) -> Array:
+        """Shaped (feature, row)."""
+        direction, knot, side = self.features[which].T
+        along = (self.directions @ unit.T)[direction.astype(int)] - knot[:, None]
+        return np.where(side[:, None] == 0, along, np.maximum(side[:, None] * along, 0))
+
+    def design(self, inputs: Array) -> Array:
+        unit = self.unit(inputs)
+        products = [self.feature_values(unit, np.array(term)).prod(axis=0) for term in self.terms]
+        return np.vstack([np.ones(len(unit)), unit.T, *products]).T
+
+    def __call__(self, inputs: Array) -> Array:
+        return self.design(inputs) @ self.coefficients
+
+
+def fit_splines(inputs: Array, values: Array, weights: Array | None, repeats: float) -> Splines:
+    """Regress `values` (rows, outputs) on `inputs` (rows, size).
+
+    `repeats` is how many rows tell as much as one independent row does.
+    """
+    root = np.ones(len(inputs)) if weights is None else np.sqrt(weights / weights.mean())
+    centre, spread = inputs.mean(axis=0), np.where(np.ptp(inputs, axis=0), inputs.std(axis=0), 1)
+    unit = (inputs - centre) / spread
+    plane = np.column_stack([np.ones(len(unit)), unit]) * root[:, None]
+    targets = _components(values - values.mean(axis=0)) * root[:, None]
+    basis, sizes, turn = np.linalg.svd(plane, full_matrices=False)
+    rank = sizes > 1e-7 * sizes[0]
+    slopes = (turn[rank].T @ (basis[:, rank].T @ targets / sizes[rank, None]))[1:]
+    directions = _directions(unit, slopes, targets)
+    shell = Splines(centre, spread, directions, _features(directions @ unit.T))
+    terms = _choose_terms(shell, unit, basis[:, rank].T, targets, root, repeats)
+    shell = Splines(centre, spread, directions, shell.features, terms)
+    design = shell.design(inputs) * root[:, None]
+    lengths = np.linalg.norm(design, axis=0).clip(min=1e-300)
+    design /= lengths
+    gram = design.T @ design + 1e-11 * np.eye(len(lengths))
+    solved = np.linalg.solve(gram, design.T @ (values * root[:, None])) / lengths[:, None]
+    return Splines(centre, spread, directions, shell.features, terms, solved)
+
+
+def _components(centred: Array) -> Array:
+    """A few combinations that hold most of the outputs' variation, which choose the terms."""
+    centred = centred / (np.abs(centred).max() or 1.0)
+    if centred.shape[1] > 200:
+        centred = centred[:, np.linspace(0, centred.shape[1] - 1, 200).astype(int)]
+    variances, axes = np.linalg.eigh(centred.T @ centred)
+    kept = np.flatnonzero(variances >= 1e-6 * variances[-1])[::-1][:COMPONENTS]
+    return centred @ axes[:, kept]
+
+
+def _directions(unit: Array, slopes: Array, targets: Array) -> Array:
+    """The inputs that seem to matter most, and the directions in which the plane rises."""
+    size = unit.shape[1]
+    bent = np.arange(size)
+    if size > BENT_INPUTS:
+        probes = np.column_stack([targets, (targets**2).sum(axis=1)])
+        probes = (probes - probes.mean(axis=0)) / probes.std(axis=0).clip(min=1e-300)
+        signal = sum(((x.T @ probes) ** 2).max(axis=1) for x in (unit, np.abs(unit)))
+        bent = np.argsort(-signal)[:BENT_INPUTS]
+    rising = slopes.T[:2] / (unit @ slopes[:, :2]).std(axis=0).clip(min=1e-300)[:, None]
+    return np.vstack([np.eye(size)[bent], *([rising] if size > 1 else [])])
+
+
+def _features(along: Array) -> Array:
+    """Rows of (direction, knot, side)."""
+    count = int(np.clip(40 // len(along), 3, 21))
+    levels = (
+        np.r_[0.02, np.arange(1, count + 1) / (count + 1), 0.98] if count > 3 else [0.1, 0.5, 0.9]
+    )
+    rows = [(i, 0.0, 0) for i in range(len(along))]
+    for i, values in enumerate(along):
+        knots = np.unique(np.quantile(values, levels, method="nearest"))
+        inner = knots[(knots > values.min()) & (knots < values.max())]
+        rows += [(i, knot, side) for knot in inner for side in (-1, 1)]
+    return np.array(rows, float)
+
+
+def _choose_terms(
+    shell: Splines, unit: Array, basis: Array, targets: Array, root: Array, repeats: float
+) -> tuple[tuple[int, ...], ...]:
+    """Add the product that explains most, until the best is no better than the best of noise."""
+    features, straight = shell.feature_values(unit), range(len(shell.directions))
+    # Pairs are there to be extended, in case only a product of three inputs shows any effect.
+    pairs = combinations(range(unit.shape[1]), 2) if unit.shape[1] <= 6 else ()
+    parents: list[tuple[int, ...]] = [(), *((i,) for i in straight), *pairs]
+    columns = np.stack([features[list(parent)].prod(axis=0) * root for parent in parents])
+    quick, squares = features.astype(np.float32), (features**2).astype(np.float32)
+    sizes = (columns**2).astype(np.float32) @ squares.T
+    residuals = targets - basis.T @ (basis @ targets)
+    terms: list[tuple[int, ...]] = []
+    while len(terms) < min(MOST_TERMS, len(unit) / repeats / 20):
+        if (residuals**2).sum() <= 1e-6 * (targets**2).sum():
+            break
+        rough = sum(((columns * r).astype(np.float32) @ quick.T) ** 2 for r in residuals.T)
+        rough = np.nan_to_num(rough / sizes.clip(min=1e-30))
+        best = np.argsort(-rough, axis=None)[:SHORTLIST]
+        parent, feature = np.divmod(
+            np.union1d(best, np.argsort(-rough[0])[:SHORTLIST]), len(features)
+        )
+        offers = columns[parent] * features[feature]
+        before = np.einsum("kn,kn->k", offers, offers)
+        offers -= offers @ basis.T @ basis
+        lengths = np.einsum("kn,kn->k", offers, offers)
+        lengths = np.where(lengths > 1e-9 * before, lengths, np.inf)
+        gains = ((offers @ residuals) ** 2).sum(axis=1) / lengths
+        # Noise is judged where each term lives, since the outputs' variance is rarely even.
+        noise = repeats * (offers**2 @ (residuals**2).sum(axis=1)) / lengths
+        gains[gains <= 2 * np.log(rough.size / 4 + 4) * noise] = 0
+        if not gains[pick := gains.argmax()] > 0:
+            break
+        terms.append((*parents[parent[pick]], int(feature[pick])))
+        added = offers[pick] / np.sqrt(lengths[pick])
+        basis, residuals = np.vstack([basis, added]), residuals - np.outer(added, added @ residuals)
+        if len(terms[-1]) < HIGHEST_DEGREE:
+            column = columns[parent[pick]] * features[feature[pick]]
+            parents, columns = [*parents, terms[-1]], np.vstack([columns, column])
+            sizes = np.vstack([sizes, (column**2).astype(np.float32) @ squares.T])
+    return tuple(terms)
