@@ -212,7 +212,7 @@ def _undrawable(name: str, observed: bool, error: Exception) -> str:
         )
     return (
         f"The prior of {name!r} is improper or cannot be drawn from ({error}). Give it a proper "
-        "prior, or use risk() and fix it with at=."
+        "prior, or fix it in a call that takes at=, such as risk()."
     )
 
 

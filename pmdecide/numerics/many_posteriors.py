@@ -7,6 +7,7 @@ moved there: a grid in one dimension, and Student-t quasi-random points in more.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from scipy import special, stats
@@ -18,7 +19,7 @@ LogJoint = Callable[[Array, Indices], Array]
 
 NEWTON_STEPS, PATIENCE = 50, 8
 STENCIL = 0.5
-STEP_LENGTHS = np.array([0, 0.02, 0.2, 1, 4])
+NEWTON_LENGTHS, DAMPED_LENGTHS = np.array([0, 0.2, 1, 4]), np.array([0.1, 1, 5])
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,12 @@ class Frames:
     centre: Array
     scale: Array
 
-    def __getitem__(self, rows: Indices) -> "Frames":
+    def __getitem__(self, rows: Any) -> "Frames":
         return Frames(self.centre[rows], self.scale[rows])
+
+    @property
+    def log_volume(self) -> Array:
+        return np.linalg.slogdet(self.scale)[1]
 
     def place(self, nodes: Array) -> Array:
         moved = nodes @ self.scale.reshape(-1, nodes.shape[1]).T
@@ -37,7 +42,12 @@ class Frames:
 
     def standardise(self, points: Array) -> Array:
         """The inverse of `place`, for one point a data set."""
-        return np.linalg.solve(self.scale, (points - self.centre)[..., None])[..., 0]
+        # In the neck of a funnel the scale is singular.
+        return np.einsum("rij,rj->ri", np.linalg.pinv(self.scale), points - self.centre)
+
+    def misfit(self, points: Array, heights: Array, peaks: Array) -> Array:
+        """Log densities at one point a data set, less those of normals with the same peaks."""
+        return heights - peaks + (self.standardise(points) ** 2).sum(axis=1) / 2
 
     def matched(self, nodes: Array, weights: Array) -> "Frames":
         """Move towards the weighted moments, as far as the effective number of nodes supports."""
@@ -51,27 +61,44 @@ class Frames:
 
 
 def find_frames(log_joint: LogJoint, count: int, pool: Array) -> Frames:
-    """Climb from the best point of `pool`, with derivatives by differences at the current scale."""
-    size, rows = pool.shape[1], np.arange(count)
-    starts = log_joint(np.broadcast_to(pool[:, None], (len(pool), count, size)), rows)
-    centre = pool[starts.argmax(axis=0)]
+    """Climb from the best point of `pool`."""
+    size = pool.shape[1]
+    starts = log_joint(np.broadcast_to(pool[:, None], (len(pool), count, size)), np.arange(count))
     spread = np.subtract(*np.quantile(pool, [0.75, 0.25], axis=0))
     scale = np.tile(np.diag(0.1 * np.clip(spread, 1e-8, None)), (count, 1, 1))
+    return climb(log_joint, Frames(pool[starts.argmax(axis=0)], scale))
+
+
+def climb(log_joint: LogJoint, start: Frames) -> Frames:
+    """Newton's method, with derivatives by differences at the current scale."""
+    centre, scale = start.centre.copy(), start.scale.copy()
+    (count, size), rows = centre.shape, np.arange(len(centre))
     idle = np.zeros(count)
     for _ in range(NEWTON_STEPS):
         frames = Frames(centre[rows], scale[rows])
         slope, bend, usable = _differences(log_joint(frames.place(_stencil(size)), rows), size)
         curvature, axes = np.linalg.eigh(-bend)
         curvature = np.clip(abs(curvature), 1 / 16, 1e8)
-        root = axes / np.sqrt(curvature)[:, None, :]
-        move = (frames.scale @ root @ (root.mT @ slope[..., None]))[..., 0]
-        tried = frames.centre + STEP_LENGTHS[:, None, None] * move
+        slope, turned = np.einsum("ri,rij->rj", slope, axes), frames.scale @ axes
+        # Where the curvature nearly vanishes Newton overshoots, so a short step is tried too.
+        newton, damped = (
+            np.einsum("rij,rj->ri", turned, slope / (curvature + damping))
+            for damping in (0, abs(slope).max(axis=1, keepdims=True))
+        )
+        moves = [
+            np.multiply.outer(NEWTON_LENGTHS, newton),
+            np.multiply.outer(DAMPED_LENGTHS, damped),
+        ]
+        tried = frames.centre + np.concatenate(moves)
         values = log_joint(tried, rows)
         centre[rows] = tried[values.argmax(axis=0), np.arange(len(rows))]
+        with np.errstate(invalid="ignore", over="ignore"):
+            gain, promised = values.max(axis=0) - values[0], (slope**2 / curvature).sum(axis=1) / 2
+            idle[rows] = np.where(gain < 0.05, idle[rows] + 1, 0)
+        misled = (idle[rows] > 0) & (promised > 2)
+        curvature[misled] = curvature[misled].clip(4)
         # The symmetric root keeps the nodes' orientation, so that actions vary smoothly with data.
-        scale[rows] = frames.scale @ root @ axes.mT
-        with np.errstate(invalid="ignore"):
-            idle[rows] = np.where(values.max(axis=0) - values[0] < 0.05, idle[rows] + 1, 0)
+        scale[rows] = turned / np.sqrt(curvature)[:, None, :] @ axes.mT
         settled = (idle[rows] > 0) & usable & (abs(np.log(curvature)) < 1).all(axis=1)
         # At a kink or an edge of the support the curvature never settles.
         rows = rows[~settled & (idle[rows] < PATIENCE) & np.isfinite(values[0])]
@@ -111,9 +138,9 @@ def _freedom(size: int) -> int:
 
 
 @lru_cache(maxsize=16)
-def standard_nodes(size: int, count: int) -> tuple[Array, Array]:
+def standard_nodes(size: int, count: int, *, quadrature: bool) -> tuple[Array, Array]:
     """Nodes and the log of the volume that each stands for. Even and odd ones each form a rule."""
-    if size == 1:
+    if quadrature:
         steps, spacing = np.linspace(-1, 1, count, retstep=True)
         reach = 0.75 * np.log2(count) - 0.25
         volume = 1.5 * np.cosh(reach * steps) * reach * spacing

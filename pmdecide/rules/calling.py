@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pmdecide.errors import LossError
+from pmdecide.errors import LossError, PmdecideError
 from pmdecide.model.variables import Labels, Values, take
 from pmdecide.rules.base import AnyRule, ModelRule, choices_of
 from pmdecide.rules.rows import describe
@@ -33,6 +33,8 @@ class Caller:
             choices = choices_of(self.rule, labelled, rng)
         except MemoryError:
             raise
+        except PmdecideError as error:
+            raise type(error)(f"The rule {self.name!r} gave no action. {error}") from error
         except Exception as error:
             raise self.refusal(
                 f"failed with {type(error).__name__}: {str(error).rstrip('.')}. It is given a "

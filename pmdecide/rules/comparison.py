@@ -9,7 +9,7 @@ import numpy as np
 
 from pmdecide.display.content import Check
 from pmdecide.display.progress import Advance
-from pmdecide.errors import InputError, LossError, ModelError
+from pmdecide.errors import ConvergenceError, InputError, LossError, ModelError
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import take
@@ -83,9 +83,9 @@ class Comparison:
         states = simulator.settled(grid.values, len(grid))
         value = np.empty((len(self.callers), len(grid)))
         for points, own in space.by_design({name: grid.values[name] for name in simulator.design}):
-            if random := [caller.name for caller in self.callers if caller.is_random(own.data)]:
-                return f"the rule {listed(random)} draws random numbers"
             try:
+                if random := [caller.name for caller in self.callers if caller.is_random(own.data)]:
+                    return f"the rule {listed(random)} draws random numbers"
                 value[:, points] = averaging.summed(
                     self.callers, self.scoring, take(states, points), own
                 )
@@ -93,6 +93,9 @@ class Comparison:
                 if len(states) < len(simulator.parameters) and error.__cause__ is not None:
                     return "the loss reads a variable that at= does not fix"
                 raise
+            except (InputError, ConvergenceError) as error:
+                # A sum asks about outcomes far rarer than any that a rule was built to meet.
+                return str(error).rstrip(".")
         covariance = np.broadcast_to(0.0, (len(grid), len(value), len(value)))
         return self._table(value, covariance, f"Summed exactly over {len(space):,} outcomes.")
 

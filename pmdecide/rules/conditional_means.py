@@ -12,7 +12,7 @@ from pmdecide.display.content import Check
 from pmdecide.errors import ConvergenceError, InputError
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
-from pmdecide.model.variables import Values
+from pmdecide.model.variables import Values, take
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.surface import fit_surface
 from pmdecide.numerics.target import Array
@@ -78,7 +78,8 @@ def by_summation(problem: Conditioning, pilot: Values) -> Mean | None:
     mass = weights.sum(axis=1)
     means = weights @ problem.action(space.data) / mass[:, None]
     # Where the list of outcomes was cut short, the rarest groups lack some of their members.
-    whole = mass > (1e-6 if _is_cut(space, likelihood, states) else 0)
+    on_cut = weights @ _on_cut(space, likelihood, states)
+    whole = (on_cut <= 1e-8 * mass) & (mass > (1e-30 if on_cut.any() else 0))
     tree, means, statistic = KDTree(values[first][whole] / unit), means[whole], problem.statistic
 
     def mean(data: Values) -> Array:
@@ -91,13 +92,13 @@ def by_summation(problem: Conditioning, pilot: Values) -> Mean | None:
     return mean, (Check("sufficiency", True, detail),)
 
 
-def _is_cut(space: sample_space.SampleSpace, likelihood: Likelihood, states: Values) -> bool:
+def _on_cut(space: sample_space.SampleSpace, likelihood: Likelihood, states: Values) -> Any:
+    """The outcomes that have the largest listed value of a count that could be larger still."""
     layout = sample_space.layout_of(space.data)
     points = layout.join(space.data)
     beyond = layout.split(points[points.argmax(axis=0)] + np.eye(layout.size))
-    return bool(
-        np.isfinite(likelihood.table({n: v[:, None] for n, v in states.items()}, beyond)).any()
-    )
+    is_cut = np.isfinite(likelihood.table(take(states, np.s_[:, None]), beyond)).any(axis=0)
+    return (points == points.max(axis=0))[:, is_cut].any(axis=1)
 
 
 def by_regression(problem: Conditioning, pilot: Values, draws: int) -> Mean:

@@ -9,7 +9,8 @@ import xarray as xr
 from scipy import stats
 
 from pmdecide.display.content import Check
-from pmdecide.numerics.games import solve_game
+from pmdecide.numerics.games import best_safe_mixture, solve_game
+from pmdecide.numerics.target import Array
 from pmdecide.rules.base import AnyRule, Choices, Rule, checks_of, choices_of
 from pmdecide.rules.solution import Minimax
 from pmdecide.rules.table import RiskTable
@@ -47,7 +48,8 @@ def minimax_mixture(
         table = _regrets(table)
     game = solve_game(table.value.T)
     (count, points), prior = table.value.shape, game.prior
-    widened = _with_mixture(table, game.weights)
+    weights = _best_elsewhere(table.value, game.weights)
+    widened = _with_mixture(table, weights)
     worst, risks, errors = widened.worst()[0], widened.value[0], widened.mcse[0]
     # The weights and prior were chosen on these same errors, so allow for every point and rule.
     allowance = stats.norm.isf(MISS / (points * count))
@@ -56,16 +58,25 @@ def minimax_mixture(
         mcse=worst.mcse,
         lower_bound=min(worst.value, float(((table.value - allowance * table.mcse) @ prior).min())),
         upper_bound=float((risks + allowance * errors).max()),
-        rule=Mixture(rules, dict(zip(table.names, game.weights, strict=True))),
+        rule=Mixture(rules, dict(zip(table.names, weights, strict=True))),
         prior=table.grid.label(prior),
         risk=table.grid.label(risks),
-        weights=xr.DataArray(game.weights, {"rule": list(table.names)}),
+        weights=xr.DataArray(weights, {"rule": list(table.names)}),
         regret=regret,
         table=widened,
         would_change=["Other rules, or parameter values off the grid."],
         checks=checks,
         random_seed=seed,
     )
+
+
+def _best_elsewhere(risks: Array, weights: Array) -> Array:
+    """Of the mixtures with this worst risk, that of least mean risk, so not a dominated one."""
+    excess = risks - (weights @ risks).max()
+    excess /= abs(excess).max() or 1.0
+    better = best_safe_mixture(-excess.mean(axis=1), excess.T)
+    is_gain = better is not None and ((weights - better) @ excess).mean() > 1e-6
+    return better / better.sum() if better is not None and is_gain else weights
 
 
 def _regrets(table: RiskTable) -> RiskTable:

@@ -10,15 +10,21 @@ from pmdecide.errors import InputError
 from pmdecide.model.density import Density
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
-from pmdecide.model.variables import Values
+from pmdecide.model.variables import Values, take
 from pmdecide.numerics.outcomes import list_outcomes
+from pmdecide.numerics.target import Array
 from pmdecide.rules.best_actions import BestActions
+from pmdecide.rules.joint import Joint
 from pmdecide.rules.local_posteriors import Local
+from pmdecide.rules.nested_posteriors import Nested
 from pmdecide.rules.posteriors import Discrete, Method, Sampled
+from pmdecide.rules.sample_space import layout_of
 
 LINE_TOLERANCE, TOLERANCE = 1e-4, 2e-3
 MAX_MISSED = 0.006
-MAX_LOCAL_SIZE, MAX_DISCRETE = 100, 20_000
+MAX_LOCAL_SIZE, MAX_SLICED_SIZE, MAX_DISCRETE = 100, 40, 20_000
+MAX_SCALES, FIT_ROWS, FUNNEL = 4, 100, 3.0
+FEW_DATA_SETS = 40
 VALUES_PER_DRAW = 32
 POOL = 12
 # Past this in unconstrained space, a constrained value rounds to its bound.
@@ -38,6 +44,9 @@ def choose_methods(
     _refuse_mode(best, trial)
     likelihood, names = Likelihood(simulator, backend), _names_read(best, trial, simulator)
     methods: list[Method] = []
+    # Where the same few data sets keep coming, each is solved once, and precision is cheap.
+    seen = {name: trial[name] for name in simulator.observed}
+    share = 0.1 if len(np.unique(layout_of(seen).join(seen), axis=0)) <= FEW_DATA_SETS else 1.0
     if set(simulator.sources(names)) == set(simulator.free):
         prior = Density(simulator.space, without=simulator.observed, backend=backend)
         if listed := _listed(simulator, prior, names, trial):
@@ -45,17 +54,43 @@ def choose_methods(
         if found := _unconstrained(simulator, trial):
             rows, points = found
             ends = points[np.unique([points.argmin(axis=0)[:2], points.argmax(axis=0)[:2]])]
-            pool = np.vstack([points[:POOL], ends])
-            own = tolerance or (LINE_TOLERANCE if points.shape[1] == 1 else TOLERANCE)
-            local = Local(simulator, likelihood, prior, best, names, pool, own)
-            if local.missed({n: trial[n][rows] for n in simulator.observed}, points) <= MAX_MISSED:
-                methods.append(local)
+            joint = Joint(simulator, likelihood, prior, names, np.vstack([points[:POOL], ends]))
+            own = tolerance or share * (LINE_TOLERANCE if joint.size == 1 else TOLERANCE)
+            data = {name: trial[name][rows] for name in simulator.observed}
+            methods = _about_modes(joint, best, own, data, points)
     drawn = dict.fromkeys([*likelihood.parameters, *names])
     width = sum(simulator.examples[name].size for name in drawn)
     draws = simulator.draw(
         {}, max_draws * VALUES_PER_DRAW // max(width, VALUES_PER_DRAW), rng, drawn
     )
-    return [*methods, Sampled(likelihood, best, draws, tolerance or TOLERANCE)]
+    return [*methods, Sampled(likelihood, best, draws, tolerance or share * TOLERANCE)]
+
+
+def _about_modes(
+    joint: Joint, best: BestActions, tolerance: float, data: Values, truth: Array
+) -> list[Method]:
+    """Slices along a scale come first if the whole posterior is much further from normal."""
+    local, simulator = Local(joint, best, tolerance), joint.simulator
+    columns = simulator.space.layout.slices
+    scales = [
+        n for n in simulator.free if _is_bounded(simulator, n) and simulator.examples[n].size == 1
+    ]
+    sliced = [Nested(joint, best, tolerance, n, columns[n].start) for n in scales[:MAX_SCALES]]
+    candidates: list[Local | Nested] = [local]
+    if sliced and 1 < joint.size <= MAX_SLICED_SIZE:
+
+        def misfit(method: Local | Nested) -> float:
+            found = method.misfit(take(data, slice(FIT_ROWS)), truth[:FIT_ROWS])
+            return float(np.quantile(np.nan_to_num(abs(found), nan=1e300), 0.9))
+
+        least, place = min((misfit(method), place) for place, method in enumerate(sliced))
+        is_funnel = misfit(local) > max(2 * least, FUNNEL)
+        candidates = [sliced[place]] if is_funnel else [local, sliced[place]]
+    return [method for method in candidates if method.missed(data, truth) <= MAX_MISSED]
+
+
+def _is_bounded(simulator: Simulator, name: str) -> bool:
+    return simulator.model.rvs_to_transforms[simulator.model[name]] is not None
 
 
 def _refuse_mode(best: BestActions, trial: Values) -> None:
@@ -108,8 +143,7 @@ def _unconstrained(simulator: Simulator, trial: Values) -> tuple[Any, Any] | Non
     if space.discrete_names or space.layout.size > MAX_LOCAL_SIZE:
         return None
     points = space.unconstrain({name: trial[name] for name in simulator.free})
-    transforms = [simulator.model.rvs_to_transforms[simulator.model[n]] for n in simulator.free]
-    bounded = np.array([transform is not None for transform in transforms])[space.layout.blocks]
+    bounded = np.array([_is_bounded(simulator, n) for n in simulator.free])[space.layout.blocks]
     # A very vague prior puts draws on a bound by rounding, and then others come close to it.
     extreme = bounded & ~(abs(points) < SATURATED)
     rounded = extreme & (extreme & np.isfinite(points)).any(axis=0)

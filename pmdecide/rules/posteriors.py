@@ -14,6 +14,7 @@ from pmdecide.rules.best_actions import BestActions
 CHUNK_VALUES = 2**19
 MIN_EFFECTIVE, AMPLE_EFFECTIVE = 50, 2000
 MAX_ERROR = 0.02
+SPACE_NODES = (256, 1024, 4096, 16_384, 65_536)
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,12 @@ class Solved:
     def where(self, kept: Any) -> "Solved":
         return Solved(self.rows[kept], self.action[kept], self.expected[kept], self.error[kept])
 
-    def good(self, tolerance: float, effective: Array, is_last: bool) -> Any:
-        """A loss that hardly varies makes any error look large, so ample nodes count too."""
+    def good(self, tolerance: float, effective: Any, is_last: bool) -> Any:
+        """Two halves can agree by luck, so nodes too few for the tolerance must agree closely."""
         if is_last:
+            # A loss that hardly varies makes any error look large, so ample nodes count too.
             return (self.error <= MAX_ERROR) | (effective >= AMPLE_EFFECTIVE)
-        return self.error <= tolerance
+        return self.error <= tolerance * np.minimum(effective * tolerance, 1) ** 2
 
 
 class Method(Protocol):

@@ -67,7 +67,7 @@ class Risk(Result):
         for index in np.argsort([estimate.value for estimate in worst], kind="stable"):
             risks, errors = table.value[index], table.mcse[index]
             least = Estimate(risks.min(), errors[risks.argmin()], in_units=True)
-            more = [table.grid.describe(int(risks.argmax())), least]
+            more = [table.worst_at(int(index)), least]
             rows.append([str(table.names[index]), worst[index], *([] if single else more)])
         columns = ["Rule", "Risk"] if single else ["Rule", "Worst risk", "Worst at", "Least risk"]
         return Content(

@@ -36,14 +36,21 @@ class Rows:
         return xr.DataArray(array, {**self.frame.coords, **coords}, (*self.frame.dims, *coords))
 
     def describe(self, row: int) -> str:
-        return describe(self.take(row))
+        """By its values, or by the frame's labels where those stand for whole vectors."""
+        values, indexes = self.take(row), self.frame.indexes
+        if not any(map(np.ndim, values.values())) or not indexes or len(indexes) < self.frame.ndim:
+            return describe(values)
+        places = zip(self.frame.dims, np.unravel_index(row, self.frame.shape), strict=True)
+        return describe({dim: indexes[dim][place] for dim, place in places})
 
 
-def describe(values: Mapping[str, Any]) -> str:
+def describe(values: Mapping[Any, Any]) -> str:
     """Such as "p = 0.3, theta = [0, 1, 2, ...]"."""
 
     def short(value: Any) -> str:
-        numbers = [f"{x:.4g}" for x in np.ravel(value)[:5]]
+        numbers = [
+            f"{x:.4g}" if isinstance(x, np.floating) else str(x) for x in np.ravel(value)[:5]
+        ]
         more = ", ..." if np.size(value) > len(numbers) else ""
         return f"[{', '.join(numbers)}{more}]" if np.ndim(value) else numbers[0]
 

@@ -1,8 +1,10 @@
 """A minimax rule with its certificate."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -64,16 +66,16 @@ class Minimax(Result):
             )
         prior = prior_words(self.prior.values.ravel(), grid)
         bounds = [
-            ["Lower: the prior's Bayes " + what, Estimate(self.lower_bound, in_units=True)],
-            ["Upper: the rule's worst " + what, Estimate(self.upper_bound, in_units=True)],
+            [f"Lower: the prior's Bayes {what}", self._bound(self.lower_bound, np.floor)],
+            [f"Upper: the rule's worst {what}", self._bound(self.upper_bound, np.ceil)],
         ]
-        tables = [Table(["Bound", "Value"], bounds)]
+        tables = [Table(["Bound", "At 99% confidence" if self.mcse else "Value"], bounds)]
         if self.weights is not None:
             rows = zip(
                 self.table.names[1:], self.weights.values, self.table.worst()[1:], strict=True
             )
             ranked = sorted(rows, key=lambda row: (-row[1], row[2].value))
-            cells = [[str(name), float(weight), worst] for name, weight, worst in ranked]
+            cells = [[str(name), round(float(weight), 3), worst] for name, weight, worst in ranked]
             tables.append(Table(["Rule", "Weight", f"Worst {what} alone"], cells))
         return Content(
             title="Minimax regret" if self.regret else "Minimax",
@@ -84,6 +86,11 @@ class Minimax(Result):
             would_change=self.would_change,
         )
 
+    def _bound(self, value: float, outwards: Callable[[float], float]) -> Estimate:
+        """A simulated bound keeps no digit that its error would change."""
+        unit = 10.0 ** np.floor(np.log10(self.mcse)) if self.mcse else 0.0
+        return Estimate(outwards(value / unit) * unit if unit else value, in_units=True)
+
     def _winners(self) -> str:
         assert self.weights is not None
         weights = dict(zip(self.table.names[1:], self.weights.values, strict=True))
@@ -92,8 +99,10 @@ class Minimax(Result):
         return f"{choice} ties with {listed(tied)} for" if tied else f"{choice} has"
 
     def chart(self) -> Chart:
+        weights = [] if self.weights is None else self.weights.values
         return self.table.chart(
             f"Minimax {self._quantity}",
+            first=list(compress(self.table.names, [True, *weights])),
             prior=self.prior.values.ravel(),
             level=Mark("Lower bound", self.lower_bound),
             quantity=self._quantity.capitalize(),

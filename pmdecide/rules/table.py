@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from pmdecide.numerics.target import Array
 from pmdecide.rules.rows import Rows
 
 PRIOR = "Least favourable prior"
+FEW_RULES = 6
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class RiskTable:
     covariance: Array
     method: str
 
-    @property
+    @cached_property
     def mcse(self) -> Array:
         return np.sqrt(np.einsum("gii->ig", self.covariance).clip(0))
 
@@ -56,6 +58,11 @@ class RiskTable:
         """Each rule's largest risk on the grid."""
         return [largest(*curve) for curve in zip(self.value, self.mcse, strict=True)]
 
+    def worst_at(self, index: int) -> str:
+        risks = self.value[index]
+        is_flat = np.ptp(risks) <= 1e-9 * abs(risks).max()
+        return "every point" if is_flat else self.grid.describe(int(risks.argmax()))
+
     def leaders(self) -> list[Any]:
         """The rule whose worst risk is least, then any within two errors of it."""
         worst = self.worst()
@@ -75,15 +82,23 @@ class RiskTable:
         title: str,
         *,
         dashed: Collection[Any] = (),
+        first: Collection[Any] = (),
         prior: Array | None = None,
         level: Mark | None = None,
         quantity: str = "Risk",
     ) -> Chart:
-        """Curves along the grid's longest dimension, at the worst of any others."""
-        frame, names = self.grid.frame, [str(name) for name in self.names]
-        marks = [level] if level else []
+        """Curves along the grid's longest dimension, at the worst of any others.
+
+        Only a few curves get a colour, so many are ranked: those in `first`, then by worst risk.
+        """
+        frame, ranked = self.grid.frame, np.arange(len(self.names))
+        if len(ranked) > FEW_RULES:
+            late = [name not in first for name in self.names]
+            ranked = np.lexsort([self.value.max(axis=1), late])
+        marks, mcse = [level] if level else [], self.mcse
         if len(self.grid) == 1:
-            value, band = self.value[:, 0], 2 * self.mcse[:, 0]
+            names = [str(self.names[index]) for index in ranked]
+            value, band = self.value[ranked, 0], 2 * mcse[ranked, 0]
             series = [Series(quantity, value, value - band, value + band)]
             return Intervals(names, series, quantity, title, marks, in_units=True)
         along = int(np.argmax(frame.shape))
@@ -92,13 +107,13 @@ class RiskTable:
         cells = np.moveaxis(np.arange(len(self.grid)).reshape(frame.shape), along, 0)
         cells = cells.reshape(len(x), -1)[order]
         curves = []
-        for name, label, risks, errors in zip(
-            self.names, names, self.value, self.mcse, strict=True
-        ):
+        for index in ranked:
+            name, risks, errors = self.names[index], self.value[index], mcse[index]
             worst = cells[np.arange(len(x)), risks[cells].argmax(axis=1)]
             y, band = risks[worst], 2 * errors[worst]
             ends = (y - band, y + band) if band.any() else (None, None)
-            curves.append(Curve(label, x[order], y, *ends, "dashed" if name in dashed else "line"))
+            style: Any = "dashed" if name in dashed else "line"
+            curves.append(Curve(str(name), x[order], y, *ends, style))
         if prior is not None:
             mass = prior[cells].sum(axis=1)
             mass = np.where(mass > 1e-4 * mass.max(), mass, 0.0)

@@ -1,4 +1,4 @@
-"""Small models whose risks are known, and the one tolerance that all simulated risks are held to."""
+"""Small models whose risks are known, and the tolerance that simulated risks are held to."""
 
 from functools import cache
 

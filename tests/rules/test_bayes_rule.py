@@ -105,11 +105,16 @@ def test_a_spike_and_slab_prior():
     np.testing.assert_allclose(rule(data(x=x)), slab / (slab + spike) * 0.8 * x, atol=0.05)
 
 
-def test_eight_schools():
+@pytest.mark.parametrize("centred", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_eight_schools(centred):
     y, sigma = np.array([28.0, 8, -3, 7, -1, 1, 18, 12]), np.array([15, 10, 16, 11, 9, 11, 10, 18])
     with pm.Model(coords={"school": list("ABCDEFGH")}):
-        mu, tau, z = pm.Normal("mu", 0, 5), pm.HalfCauchy("tau", 5), pm.Normal("z", dims="school")
-        theta = pm.Deterministic("theta", mu + tau * z, dims="school")
+        mu, tau = pm.Normal("mu", 0, 5), pm.HalfCauchy("tau", 5)
+        if centred:
+            theta = pm.Normal("theta", mu, tau, dims="school")
+        else:
+            theta = pm.Normal("z", dims="school")
+            theta = pm.Deterministic("theta", mu + tau * theta, dims="school")
         pm.Normal("y", theta, sigma, observed=y, dims="school")
         rule = dec.rules.bayes(dec.losses.squared("theta"), random_seed=11)
     mu, tau = np.linspace(-25, 30, 221)[:, None, None], np.linspace(0.05, 79.95, 800)[:, None]
@@ -117,7 +122,19 @@ def test_eight_schools():
     weights = weights * stats.norm.pdf(mu, 0, 5) * stats.halfcauchy.pdf(tau, scale=5)
     means = (weights * (mu + (y - mu) * tau**2 / (tau**2 + sigma**2))).sum((0, 1)) / weights.sum()
     found = rule(xr.Dataset({"y": ("school", y[::-1])}, {"school": list("HGFEDCBA")}))
-    np.testing.assert_allclose(found.sel(school=list("ABCDEFGH")), means, atol=0.35)
+    np.testing.assert_allclose(found.sel(school=list("ABCDEFGH")), means, atol=0.1)
+    # Schools this far apart leave nothing to pool, and a thin curved ridge for a posterior.
+    np.testing.assert_allclose(rule({"y": 1e4 * y}), 1e4 * y, atol=0.5)
+    assert rule.checks[0].passed
+
+
+def test_a_mean_and_a_spread_that_the_data_pin_down():
+    with pm.Model():
+        pm.Normal("x", pm.Normal("theta", 0, 10), pm.HalfNormal("sd", 3), observed=np.zeros(50))
+        rule = dec.rules.bayes(dec.losses.squared("theta"), random_seed=14)
+    rng = np.random.default_rng(15)
+    x = rng.normal(rng.normal(0, 10, (300, 1)), np.geomspace(1e-3, 0.3, 300)[:, None], (300, 50))
+    np.testing.assert_array_less(abs(rule({"x": x}) - x.mean(1)), 0.05 * x.std(1) / np.sqrt(50))
 
 
 def test_its_own_check_catches_a_sampler_that_is_not_the_density():

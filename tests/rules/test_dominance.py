@@ -81,6 +81,11 @@ def test_the_minimax_mixture_and_its_prior():
     assert abs(float((taken == "a").mean()) - 1 / 3) < 4 * np.sqrt(2 / 9 / 9000)
 
 
+def test_of_two_minimax_rules_the_dominated_one_is_not_chosen():
+    for curves in ({"good": (3, 1), "bad": (3, 2)}, {"bad": (3, 2), "good": (3, 1)}):
+        assert with_risks(**curves).minimax().weights.sel(rule="good") == 1
+
+
 def test_minimax_regret_can_choose_another_rule():
     risks = with_risks(safe=(10, 9), bold=(11, 0))
     assert risks.minimax().weights.values.tolist() == [1, 0]

@@ -59,6 +59,8 @@ def test_the_chance_of_no_event_from_poisson_counts():
     with pm.Model(coords={"obs": range(3)}):
         pm.Poisson("x", pm.Gamma("rate", 4, 4), observed=np.zeros(3, int), dims="obs")
         rule = dec.rules.rao_blackwell(lambda d: first(d) == 0, total, random_seed=4)
+        mean = dec.risk(rule, lambda d, a: a, at={"rate": [1, 3]}, random_seed=4)
+    assert_within_error(mean, np.exp([-1, -3]), cap=0.003)
     found = rule(sample([0, 0, 0], [1, 0, 1], [2, 3, 1]))
     np.testing.assert_allclose(found, (2 / 3) ** np.array([0, 2, 6]), rtol=1e-6)
 

@@ -97,7 +97,7 @@ def test_a_value_that_numpy_would_simulate_but_the_model_forbids_is_refused():
     with pm.Model() as model:
         pm.Bernoulli("x", pm.Uniform("p"), observed=0)
         pm.StudentT("y", 3, sigma=pm.HalfNormal("sd"), observed=0.0)
-    with pytest.raises(dec.ModelError, match="'[xy]' cannot be simulated"):
+    with pytest.raises(dec.ModelError, match=r"'[xy]' cannot be simulated"):
         dec.risk(lambda d: d["y"], lambda d, a: a > 0, at={"p": 0.5, "sd": -1.0}, model=model)
 
 
