@@ -1,15 +1,14 @@
 """The latent values, raw and shrunken, with intervals that allow for the hyperparameters."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
 
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.empirical.hyperparameters import Hyperparameters
+from pmdecide.model.conditioned import Elementwise
 from pmdecide.model.roles import effects_of
-from pmdecide.numerics.marginal.laplace import Guide, Laplace
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.marginal.laplace import Laplace
+from pmdecide.numerics.marginal.solution import Solution, off_boundary
 
 # The likelihood is raised to these powers, until the prior no longer matters.
 POWERS = (1e2, 1e4, 1e6)
@@ -58,15 +57,16 @@ def _spread(draws: xr.DataArray, level: float, prefix: str) -> dict[str, xr.Data
 
 
 def raw_estimates(
-    hyperparameters: Hyperparameters, guide: Guide | None, hyper: Array, uncertain: xr.Dataset
+    hyperparameters: Hyperparameters, solution: Solution, uncertain: xr.Dataset
 ) -> xr.Dataset | None:
     """What each group's own data say: infinite if they are all on one side, NaN if it has none."""
-    if not isinstance(guide, Laplace) or not hyperparameters.conditioned.has_elements:
+    guide, whole = solution.guide, hyperparameters.conditioned
+    if not isinstance(guide, Laplace) or not isinstance(whole, Elementwise):
         return None
+    hyper = off_boundary(solution.surface, solution.peak)
     held, last, means = hyperparameters.ranges.inside(hyper), guide.gaussian(hyper), []
     for power in POWERS:
-        joint: Any = hyperparameters.conditioned.with_likelihood_power(power)
-        unpooled = Laplace(joint, guide.groups, converged=1e-8)
+        unpooled = Laplace(whole.with_likelihood_power(power), guide.groups, converged=1e-8)
         unpooled.last = last
         if (found := unpooled.fit(held).gaussian) is None:
             return None

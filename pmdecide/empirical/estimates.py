@@ -8,7 +8,7 @@ from scipy.special import ndtri
 
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.numerics.marginal.joint import Mask
-from pmdecide.numerics.marginal.profile import Peak, Profile
+from pmdecide.numerics.marginal.profile import Peak
 from pmdecide.numerics.target import Array
 
 # Along a boundary's direction, exp and its kin have reached their limits in floating point here.
@@ -23,6 +23,8 @@ class Estimates:
     ----------
     near
         The values at the peak's own point, which is just short of any boundary.
+    is_shown
+        Whether an element is worth a row.
     coordinate_of
         For each element that one coordinate alone settles, that coordinate.
     """
@@ -33,14 +35,23 @@ class Estimates:
         self.near = self._elements(peak.hyper[None])[0]
         self._jacobian = self._jacobian_at(peak.hyper)
         self.value, self.at_boundary = self._limits()
-        reads = self._jacobian_at(peak.hyper - 3 * self._outward + 0.01 * self._steps) != 0
-        self.is_constant = (
-            ~reads.any(axis=1)
-            | (np.abs(self._jacobian).sum(axis=1) < 1e-9 * np.abs(self.near)) & ~self.at_boundary
-        )
+        inside = peak.hyper - 3 * self._outward + 0.01 * self._steps
+        reads = np.abs(self._jacobian_at(inside)) > 1e-11 * np.abs(self.near)[:, None]
+        self.is_shown = self._is_named | self._says_more(reads)
         self.coordinate_of = {
             int(e): int(reads[e].argmax()) for e in np.flatnonzero(reads.sum(axis=1) == 1)
         }
+
+    @property
+    def _is_named(self) -> Mask:
+        layout = self.hyperparameters.layout
+        return np.isin(np.array(list(layout.shapes))[layout.blocks], self.hyperparameters.names)
+
+    def _says_more(self, reads: Mask) -> Mask:
+        """Not a constant or a repeat, as the diagonal and half of a correlation matrix are."""
+        rows = np.column_stack([self.hyperparameters.layout.blocks, self.near])
+        is_repeat = pd.DataFrame(np.hstack([rows, self._jacobian])).astype("float32").duplicated()
+        return reads.any(axis=1) & ~is_repeat.to_numpy()
 
     @property
     def _outward(self) -> Array:
@@ -78,11 +89,7 @@ class Estimates:
         return value, stops | runs
 
     def table(
-        self,
-        errors: Array,
-        profiles: Mapping[str, pd.DataFrame],
-        ends: Mapping[int, tuple[float, float]],
-        level: float,
+        self, errors: Array, intervals: Mapping[int, tuple[float, float]], level: float
     ) -> pd.DataFrame:
         """A row for each element. Without a profile, its interval is the image of Wald's."""
         slopes = self._jacobian / self._steps
@@ -97,49 +104,17 @@ class Estimates:
             [np.diag(self._elements(self.peak.hyper + side * moves)) for side in (-1, 1)], axis=0
         )
         wald[:, self.at_boundary] = np.nan
-        for element, pair in ends.items():
+        for element, pair in intervals.items():
             wald[:, element] = pair
         names = self.hyperparameters.element_names
-        layout = self.hyperparameters.layout
         columns = {
             "estimate": self.value,
             "standard_error": np.where(self.at_boundary, np.nan, standard_error),
             "mcse": np.where(self.at_boundary, 0.0, np.linalg.norm(slopes @ errors, axis=1)),
             "lower": wald[0],
             "upper": wald[1],
-            "interval": ["profile" if name in profiles else "Wald" for name in names],
+            "interval": ["profile" if e in intervals else "Wald" for e in range(len(names))],
             "at_boundary": self.at_boundary,
-            "derived": ~np.isin(
-                np.array(list(layout.shapes))[layout.blocks], self.hyperparameters.names
-            ),
+            "derived": ~self._is_named,
         }
         return pd.DataFrame(columns, index=pd.Index(names, name="element"))
-
-    def curve(self, element: int, profile: Profile, top: float) -> pd.DataFrame:
-        hypers, roots = profile.curve
-        values = self._elements(hypers)[:, element]
-        if self.at_boundary[element] and np.isfinite(self.value[element]):
-            values, roots = np.append(values, self.value[element]), np.append(roots, 0.0)
-        columns = {"value": values, "log_marginal_likelihood": top - roots**2 / 2}
-        return pd.DataFrame(columns).sort_values("value", ignore_index=True)
-
-    def interval(self, element: int, profile: Profile, level: float) -> tuple[float, float]:
-        """An end that the profile levels off short of is the end of the element's range."""
-        ends = []
-        for side, ending in zip((-1, 1), profile.endings, strict=True):
-            if (hyper := profile.end(side * ndtri((1 + level) / 2))) is not None:
-                ends.append(self._elements(hyper[None])[0, element])
-            elif ending != "level":
-                ends.append(np.nan)
-            else:
-                ends.append(self._range_end(element, profile, side))
-        rises = np.subtract(*self._elements(profile.hypers[[-1, 0]])[:, element]) >= 0
-        return (ends[0], ends[1]) if rises else (ends[1], ends[0])
-
-    def _range_end(self, element: int, profile: Profile, side: int) -> float:
-        if self.at_boundary[element] and profile.roots[0 if side < 0 else -1] == 0:
-            return float(self.value[element])
-        last, before = profile.hypers[[0, 1] if side < 0 else [-1, -2]]
-        way = (last - before) / abs(last - before)[profile.j]
-        far, further = self._elements(last + np.outer([INFINITY, 2 * INFINITY], way))[:, element]
-        return float(far if far == further else np.copysign(np.inf, further - far))

@@ -1,4 +1,4 @@
-"""Empirical Bayes: maximise the marginal likelihood in some variables, and integrate out the rest."""
+"""Maximise the marginal likelihood in some variables, and integrate out the rest."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
@@ -6,39 +6,30 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
-from pmdecide.display.content import Check
-from pmdecide.display.progress import Advance, progress
+from pmdecide.display.progress import progress
 from pmdecide.draws import posterior
+from pmdecide.empirical.checks import checks_of, method_of, other_maxima
 from pmdecide.empirical.effects import effect_names, effects, raw_estimates
 from pmdecide.empirical.estimates import Estimates
 from pmdecide.empirical.hyperparameters import Hyperparameters
+from pmdecide.empirical.maximise import maximise
 from pmdecide.empirical.profiles import profiles_of, requested
 from pmdecide.empirical.pseudo_posterior import as_idata, pseudo_posterior
-from pmdecide.empirical.result import EmpiricalBayes
+from pmdecide.empirical.result import COLUMNS, EmpiricalBayes
 from pmdecide.errors import DrawsError, InputError, LimitError, ModelError
 from pmdecide.evidence.points import posterior_points
-from pmdecide.evidence.prior import log_prior_mass
 from pmdecide.model.audited import Audited, audit
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
 from pmdecide.model.priors import improper_variables
 from pmdecide.model.priors.potentials import roles_of
 from pmdecide.model.resolve import given_or_context, pymc_model
 from pmdecide.model.roles import estimable
-from pmdecide.numerics.integral import log_integral
-from pmdecide.numerics.marginal.joint import Given
-from pmdecide.numerics.marginal.moved import Batchwise, Moved
-from pmdecide.numerics.marginal.profile import Profile
-from pmdecide.numerics.marginal.solution import Solution, off_boundary, solve
 from pmdecide.numerics.marginal.uncertainty import (
-    Measure,
-    Together,
-    Uncertain,
-    draw_with_uncertainty,
+    with_uncertainty,
 )
-from pmdecide.numerics.sampler import CHAINS_RETURNED, sample
+from pmdecide.numerics.sampler import CHAINS_RETURNED
 from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, resolve_seed
 
@@ -132,60 +123,43 @@ def empirical_bayes(
         elements = requested(hyperparameters, profile)
         hierarchical, start, notes = _full_fit(idata, audited, given, options)
 
-        if audited.mass_depends_on:
-            raise ModelError("The prior's mass depends on the named variables.")
-        solution = solve(
-            hyperparameters.joint,
-            hyperparameters.starts(start),
-            rng,
-            draws=CHAINS_RETURNED * draws,
-            target_mcse=target_mcse,
-            advance=advance,
+        count = CHAINS_RETURNED * draws
+        solution = maximise(
+            hyperparameters, start, rng, draws=count, target_mcse=target_mcse, advance=advance
         )
-        top, top_error = _log_maximum(hyperparameters, solution, rng, target_mcse)
         estimates = Estimates(hyperparameters, solution.peak)
-        profiles = profiles_of(estimates, solution, elements, seed, executor, advance)
+        ridges, profiles = profiles_of(estimates, solution, elements, seed, executor, advance)
         advance("drawing", 0.8)
         pseudo = pseudo_posterior(estimates, solution.draws[:, :draws], rng)
-        uncertain = _uncertain(solution, profiles, CHAINS_RETURNED * draws, rng, advance)
-        points = hyperparameters.points(uncertain.hypers, uncertain.latent)
+        points = hyperparameters.points(*with_uncertainty(solution, ridges, count, rng))
         widened = audited.dataset(points.reshape(CHAINS_RETURNED, draws, -1), rng)
         advance("summarising", 0.95)
-        inside = off_boundary(solution.surface, solution.peak)
-        raw = raw_estimates(hyperparameters, solution.guide, inside, widened)
+        raw = raw_estimates(hyperparameters, solution, widened)
         latent = effect_names(hyperparameters, widened)
         tables = effects(latent, pseudo.draws, widened, raw, hierarchical, level)
 
-    by_element = {e: profiles[j] for e, j in estimates.coordinate_of.items() if j in profiles}
-    order = sorted(
-        by_element, key=lambda e: not solution.surface.joint.logarithmic[by_element[e].j]
+    intervals = {e: each.interval(level) for e, each in profiles.items()}
+    table, others = (
+        estimates.table(solution.errors, intervals, level),
+        other_maxima(estimates, solution),
     )
-    curves = {
-        hyperparameters.element_names[e]: estimates.curve(e, by_element[e], top) for e in order
-    }
-    ends = {e: estimates.interval(e, each, level) for e, each in by_element.items()}
-    table = estimates.table(solution.errors, curves, ends, level)
-    columns = ["estimate", "standard_error", "mcse", "at_boundary", "lower", "upper"]
-    datasets: dict[str, Any] = {c: _dataset(hyperparameters, table[c].to_numpy()) for c in columns}
-    repeats = table["derived"] & (
-        table.duplicated(["estimate", "standard_error"]) | estimates.is_constant
-    )
+    datasets: dict[str, Any] = {c: hyperparameters.dataset(table[c].to_numpy()) for c in COLUMNS}
     return EmpiricalBayes(
         **datasets,
-        log_marginal_likelihood=top,
-        log_marginal_likelihood_mcse=top_error,
+        log_marginal_likelihood=solution.log_value,
+        log_marginal_likelihood_mcse=solution.value_error,
         model=pseudo.model,
         idata=as_idata(audited, pseudo.draws),
         idata_with_uncertainty=as_idata(audited, widened),
-        profiles=curves,
+        profiles={table.index[e]: each.curve(solution.log_value) for e, each in profiles.items()},
         effects=tables,
-        other_maxima=_other_maxima(hyperparameters, solution, top),
+        other_maxima=others,
         level=level,
-        method=_method(solution),
+        method=method_of(solution),
         assumptions=(*audited.notes, *hyperparameters.notes, *pseudo.notes, *notes),
-        checks=_checks(solution, table, top_error, target_mcse, uncertain),
+        checks=checks_of(solution, table, others, target_mcse),
         random_seed=seed,
-        _table=table[~repeats],
+        _table=table[estimates.is_shown],
     )
 
 
@@ -203,8 +177,8 @@ def _check_size(audited: Audited, draws: int, limit: int) -> None:
     if (count := CHAINS_RETURNED * draws * sum(value.size for value in values.values())) > limit:
         largest = max(values, key=lambda name: values[name].size)
         raise LimitError(
-            f"{CHAINS_RETURNED} chains of {draws:,} draws would hold {count:,} numbers, most of them "
-            f"in {largest!r}, and max_values is {limit:,}. Ask for fewer draws, or raise max_values."
+            f"{CHAINS_RETURNED} chains of {draws:,} draws would hold {count:,} numbers, the most "
+            f"in {largest!r}, and max_values is {limit:,}. Lower draws, or raise max_values."
         )
 
 
@@ -224,78 +198,3 @@ def _full_fit(
     few = whole.layout.split(flat[:: max(1, len(flat) // 200)])
     start = audited.layout.join(audited.layout.split(audited.start) | few)
     return whole.dataset(points, np.random.default_rng(0)), start[None], []
-
-
-def _log_maximum(
-    hyperparameters: Hyperparameters, solution: Solution, rng: np.random.Generator, target: float
-) -> tuple[float, float]:
-    value, error = solution.peak.value, solution.value_error
-    if solution.method == "sampled":
-        latent = Given(hyperparameters.joint, solution.peak.hyper)
-        integral = log_integral(latent, solution.draws, rng, target_mcse=target)
-        value, error = integral.log_value, integral.mcse
-    point = hyperparameters.points(solution.peak.hyper, solution.draws[0, :1])[0]
-    mass = log_prior_mass(hyperparameters.audited, rng, 0.4 * target, at=point)
-    return float(value - mass.log_value), float(np.hypot(error, mass.mcse))
-
-
-def _uncertain(
-    solution: Solution,
-    profiles: Mapping[int, Profile],
-    count: int,
-    rng: np.random.Generator,
-    advance: Advance,
-) -> Uncertain:
-    surface, peak = solution.surface, solution.peak
-    measure, size = Measure(surface.joint, peak, profiles), solution.draws.shape[2]
-    share = max(2, count // (500 if size <= 100 and solution.method != "sampled" else 250))
-    if isinstance(surface, Moved):
-        surface = Batchwise(surface, solution.draws[..., 0].size, rng)
-    if found := draw_with_uncertainty(surface, measure, count, share, rng):
-        return found
-    latent = solution.draws.reshape(solution.draws[..., :1].size or count, size)
-    hypers = peak.hyper + 0.1 * rng.standard_normal((len(latent), len(peak.hyper))) * np.clip(
-        measure.scale, 1e-3 * (measure.scale == 0), None
-    )
-    points = sample(
-        Together(surface.joint, measure), np.hstack([hypers, latent]), rng, draws=count
-    ).points
-    hypers, latent = np.split(points.reshape(count, -1), [len(peak.hyper)], axis=1)
-    return Uncertain(hypers, latent, 0.1 * count)
-
-
-def _dataset(hyperparameters: Hyperparameters, column: Any) -> xr.Dataset:
-    values = hyperparameters.layout.split(column[None])
-    named = {name: values[name][0] for name in hyperparameters.names}
-    return hyperparameters.labels.dataset(named, {}).copy(deep=True)
-
-
-def _other_maxima(hyperparameters: Hyperparameters, solution: Solution, top: float) -> pd.DataFrame:
-    rows = [[top + p.value, *hyperparameters.elements(p.hyper[None])[0]] for p in solution.others]
-    return pd.DataFrame(rows, columns=["log_marginal_likelihood", *hyperparameters.element_names])
-
-
-def _method(solution: Solution) -> str:
-    return {
-        "direct": "No continuous variable is left to integrate, so this is maximum likelihood.",
-        "normal": "The latent variables are normal, and are integrated out exactly.",
-        "quadrature": f"Each group is integrated out by quadrature on {solution.effort} points.",
-        "sampled": f"The latent variables are integrated out by Monte Carlo, on {solution.effort:,} draws.",
-    }[solution.method]
-
-
-def _checks(
-    solution: Solution, table: pd.DataFrame, top_error: float, target: float, uncertain: Uncertain
-) -> tuple[Check, ...]:
-    named = table[~table["derived"]]
-    worst = float((named["mcse"] / named["standard_error"]).fillna(0).max())
-    precision = (
-        f"error {worst:.1g} standard errors, and {top_error:.1g} in the log; target {target:g}"
-    )
-    count = len(solution.others)
-    close = [point for point in solution.others if point.value > -2]
-    maxima = f"{count} more found, {len(close)} within 2 of its log" if count else "no other found"
-    return (
-        Check("Precision", max(worst, top_error) <= 1.2 * target, precision),
-        Check("One maximum", not close, maxima),
-    )

@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from pmdecide.model import bambi
 from pmdecide.model.audited import Audited
-from pmdecide.model.conditioned import conditioned
+from pmdecide.model.conditioned import Elementwise, conditioned
 from pmdecide.model.elements import element_names
 from pmdecide.model.layout import Layout
 from pmdecide.model.roles import are_logs, derived_from
@@ -96,6 +97,12 @@ class Hyperparameters:
             bambi.as_stored(self.audited.bambi, values) if self._uncentre else values
         )
 
+    def dataset(self, elements: Any) -> xr.Dataset:
+        """The named variables, labelled, from one row of elements."""
+        values = self.layout.split(elements[None])
+        named = {name: values[name][0] for name in self.names}
+        return self.labels.dataset(named, {}).copy(deep=True)
+
     def for_model(self, elements: Array) -> dict[str, Any]:
         """The values of the named variables in the PyMC model, from one row of elements."""
         values = self.layout.split(elements[None])
@@ -139,10 +146,11 @@ class Hyperparameters:
         return start
 
     def _is_signless(self, j: int) -> bool:
-        """Whether it is a scale that multiplies symmetric latent values, so that its sign is idle."""
-        joint, tilted = self.conditioned, self.conditioned.with_likelihood_power(2.0)
-        if tilted is None or not len(joint.start):
+        """Whether it is a scale of symmetric latent values, so that its sign is idle."""
+        joint = self.conditioned
+        if not isinstance(joint, Elementwise) or not len(joint.start):
             return False
+        tilted = joint.with_likelihood_power(2.0)
 
         def at(value: float) -> Array:
             return np.where(np.arange(len(self._start)) == j, value, self._start + 0.1)

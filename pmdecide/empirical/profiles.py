@@ -1,24 +1,69 @@
-"""Choose the elements to profile, and profile them, here or on an executor."""
+"""Profile likelihoods of the elements, computed here or on an executor."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Executor
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from scipy.special import expit, logit, ndtri
 
 from pmdecide.display.progress import Advance
-from pmdecide.empirical.estimates import Estimates
+from pmdecide.empirical.estimates import INFINITY, Estimates
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.errors import InputError
+from pmdecide.numerics.marginal.along import Along
 from pmdecide.numerics.marginal.moved import Moved
 from pmdecide.numerics.marginal.profile import Peak, Profile, profile
 from pmdecide.numerics.marginal.solution import Solution
 from pmdecide.numerics.marginal.surface import Surface
 from pmdecide.numerics.parallel import map_jobs
+from pmdecide.numerics.target import Array
 
 MAX_BY_DEFAULT = 12
 PATH_DRAWS = 500
+# For each range of values: a function that frees it, and its inverse.
+LINKS: dict[tuple[float, float], tuple[Callable, Callable]] = {
+    (0, 1): (logit, expit),
+    (-1, 1): (np.arctanh, np.tanh),
+    (0, np.inf): (np.log, np.exp),
+    (-np.inf, np.inf): (np.positive, np.positive),
+}
+
+
+@dataclass(frozen=True)
+class ElementProfile:
+    """`value_at` gives the element's value at rows of the profile's coordinates."""
+
+    profile: Profile
+    value_at: Callable[[Array], Array]
+    boundary: float | None
+
+    def curve(self, top: float) -> pd.DataFrame:
+        hypers, roots = self.profile.curve
+        values = self.value_at(hypers)
+        if self.boundary is not None and np.isfinite(self.boundary):
+            values, roots = np.append(values, self.boundary), np.append(roots, 0.0)
+        columns = {"value": values, "log_marginal_likelihood": top - roots**2 / 2}
+        return pd.DataFrame(columns).sort_values("value", ignore_index=True)
+
+    def interval(self, level: float) -> tuple[float, float]:
+        ends = [self._end(side, ndtri((1 + level) / 2)) for side in (-1, 1)]
+        rises = np.subtract(*self.value_at(self.profile.hypers[[-1, 0]])) >= 0
+        return (ends[0], ends[1]) if rises else (ends[1], ends[0])
+
+    def _end(self, side: int, root: float) -> float:
+        """If the profile levels off short of it, the end of the element's range."""
+        if (hyper := self.profile.end(side * root)) is not None:
+            return float(self.value_at(hyper[None])[0])
+        if self.profile.endings[side > 0] != "level":
+            return np.nan
+        way = side * (np.arange(self.profile.hypers.shape[1]) == self.profile.j)
+        with np.errstate(over="ignore"):
+            far, further = self.value_at(self.profile.hypers[0] + np.outer([INFINITY, 1e300], way))
+        return float(far if far == further else np.copysign(np.inf, further - far))
 
 
 def requested(hyperparameters: Hyperparameters, names: Any) -> list[int] | None:
@@ -32,11 +77,8 @@ def requested(hyperparameters: Hyperparameters, names: Any) -> list[int] | None:
             raise InputError(
                 f"profile names {name!r}. Pass True, False or some of {list(layout.shapes)}."
             )
-        chosen += (
-            range(layout.size)[layout.slices[name]]
-            if name in layout.shapes
-            else [elements.index(name)]
-        )
+        is_whole = name in layout.shapes
+        chosen += range(layout.size)[layout.slices[name]] if is_whole else [elements.index(name)]
     return chosen
 
 
@@ -47,24 +89,73 @@ def profiles_of(
     seed: int,
     executor: Executor | None,
     advance: Advance,
-) -> dict[int, Profile]:
-    """By coordinate. Scales and boundaries are always among them: the intervals need those."""
-    peak, logarithmic = solution.peak, solution.surface.joint.logarithmic
-    errors = np.linalg.norm(peak.basis, axis=1)
-    skewed = [j for j in np.argsort(-errors, kind="stable") if logarithmic[j] and j in peak.free]
-    wanted = {*peak.limits, *skewed[:MAX_BY_DEFAULT]}
-    if elements is not None:
-        wanted |= {estimates.coordinate_of[e] for e in elements if e in estimates.coordinate_of}
-    elif solution.method != "sampled" and len(errors) <= MAX_BY_DEFAULT:
-        wanted = set(range(len(errors)))
-    found, coordinates = {}, sorted(map(int, wanted))
-    for result in map_jobs(partial(_profile, solution.surface, peak, seed), coordinates, executor):
-        found[result.j] = result
-        advance("profiling", 0.65 + 0.15 * len(found) / len(coordinates))
-    return found
+) -> tuple[dict[int, Profile], dict[int, ElementProfile]]:
+    """By coordinate, and by element with the bounded ones first.
 
-
-def _profile(surface: Surface, peak: Peak, seed: int, j: int) -> Profile:
+    Scales and boundaries are always among them, since the draws with uncertainty need those.
+    """
+    peak, surface = solution.peak, solution.surface
+    logarithmic, owners = surface.joint.logarithmic, estimates.coordinate_of
+    if elements is None:
+        is_cheap = solution.method != "sampled" and len(peak.hyper) <= MAX_BY_DEFAULT
+        elements = range(len(estimates.value) * is_cheap)[: 2 * MAX_BY_DEFAULT]
+    wanted = [
+        e for e in np.flatnonzero(estimates.is_shown) if e in elements or estimates.at_boundary[e]
+    ]
+    widest = np.argsort(-np.linalg.norm(peak.basis, axis=1), kind="stable")
+    scales = [j for j in widest if logarithmic[j]][:MAX_BY_DEFAULT]
+    coordinates = sorted({*peak.limits, *scales, *(owners[e] for e in wanted if e in owners)})
     if isinstance(surface, Moved):
-        surface = surface.thinned(PATH_DRAWS, seed + 1000 * j)
-    return profile(surface, peak, j)
+        surface = surface.thinned(PATH_DRAWS, seed)
+    links = {e: _link(estimates, e) for e in wanted if e not in owners}
+    mixed = [
+        Along(
+            surface,
+            peak,
+            partial(_freed, estimates.hyperparameters, e, free),
+            free is not np.positive,
+        )
+        for e, (free, _) in links.items()
+    ]
+    jobs: list[tuple[Surface, Peak, int]] = [(surface, peak, int(j)) for j in coordinates]
+    jobs += [(along, along.peak, along.j) for along in mixed]
+    found = []
+    for result in map_jobs(_profile, jobs, executor):
+        found.append(result)
+        advance("profiling", 0.65 + 0.15 * len(found) / len(jobs))
+
+    def described(e: int, each: Profile, value_at: Callable[[Array], Array]) -> ElementProfile:
+        return ElementProfile(
+            each, value_at, estimates.value[e] if estimates.at_boundary[e] else None
+        )
+
+    by_coordinate, by_element = dict(zip(map(int, coordinates), found, strict=False)), {}
+    for e in sorted(owners, key=lambda e: not logarithmic[owners[e]]):
+        if owners[e] in by_coordinate and estimates.is_shown[e]:
+            value_at = partial(_freed, estimates.hyperparameters, e, np.positive)
+            by_element[e] = described(e, by_coordinate[owners[e]], value_at)
+    for (e, (_, bound)), each in zip(links.items(), found[len(coordinates) :], strict=True):
+        by_element[e] = described(e, each, partial(_bounded, bound, each.j))
+    return by_coordinate, by_element
+
+
+def _profile(job: tuple[Surface, Peak, int]) -> Profile:
+    return profile(*job)
+
+
+def _link(estimates: Estimates, element: int) -> tuple[Callable, Callable]:
+    """The element's range is told from its values at points far and wide."""
+    hyper = estimates.peak.hyper
+    far = 5 * (1 + np.abs(hyper)) * np.random.default_rng(0).standard_normal((200, len(hyper)))
+    values = estimates.hyperparameters.elements(np.vstack([hyper, far]))[:, element]
+    low, high = np.nanmin(values), np.nanmax(values)
+    return next(link for (a, b), link in LINKS.items() if a - 1e-9 <= low and high <= b + 1e-9)
+
+
+def _freed(hyperparameters: Hyperparameters, element: int, link: Callable, hypers: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return link(hyperparameters.elements(hypers)[:, element])
+
+
+def _bounded(inverse: Callable, j: int, hypers: Array) -> Array:
+    return inverse(hypers[:, j])

@@ -17,6 +17,7 @@ from pmdecide.results import Result
 
 MAX_IN_HEADLINE = 4
 MAX_ROWS = 12
+COLUMNS = ("estimate", "standard_error", "mcse", "at_boundary", "lower", "upper")
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -100,7 +101,7 @@ class EmpiricalBayes(Result):
         ).to_dataframe()[list(table)]
 
     def profile(self, element: str | None = None) -> pd.DataFrame:
-        """The profile log marginal likelihood of an element, such as ``"tau"`` or ``"beta[age]"``."""
+        """The profile log likelihood of an element, such as ``"tau"`` or ``"beta[age]"``."""
         return self.profiles[_chosen(element, self.profiles, "profile")].copy()
 
     def plot(
@@ -148,9 +149,8 @@ class EmpiricalBayes(Result):
         return self._shrinkage_chart(_chosen(var_name, self.effects, "latent variable"))
 
     def datasets(self) -> dict[str, xr.Dataset]:
-        names = ["estimate", "standard_error", "mcse", "at_boundary", "lower", "upper"]
         scalars = ["log_marginal_likelihood", "log_marginal_likelihood_mcse", "level"]
-        groups = {name: getattr(self, name) for name in names}
+        groups = {name: getattr(self, name) for name in COLUMNS}
         groups["maximum"] = xr.Dataset({name: getattr(self, name) for name in scalars})
         groups |= {f"shrinkage_{name}": table for name, table in self.effects.items()}
         curves = {name: curve.rename_axis("point") for name, curve in self.profiles.items()}

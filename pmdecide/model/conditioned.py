@@ -20,8 +20,6 @@ from pmdecide.numerics.target import Array
 class Conditioned:
     """A `Joint` made from a whole `Target`, which serves any model."""
 
-    has_elements = False
-
     def __init__(
         self,
         whole: Any,
@@ -63,10 +61,6 @@ class Conditioned:
         slopes = self._whole.value_and_gradient(self.filled(hyper, latent))[1][:, self.held]
         return slopes if weights is None else slopes * weights
 
-    def with_likelihood_power(self, power: float) -> "Conditioned | None":
-        """The prior times a power of the likelihood, if the two can be told apart."""
-        return None
-
 
 class Elementwise(Conditioned):
     """One made from the terms of the density, which shows how groups contribute to it.
@@ -74,8 +68,6 @@ class Elementwise(Conditioned):
     What depends on the hyperparameters alone, such as a Cholesky factor, is computed only once for
     all points, and is not differentiated for the latent values' sake.
     """
-
-    has_elements = True
 
     def __init__(self, graphs: "_Graphs", *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -105,6 +97,7 @@ class Elementwise(Conditioned):
         return function(*self._values(hyper, latent), *parts, count=len(latent))[0]
 
     def with_likelihood_power(self, power: float) -> "Elementwise":
+        """The prior times a power of the likelihood."""
         twin = copy(self)
         twin._power = np.array([power])
         return twin

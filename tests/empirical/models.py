@@ -102,7 +102,7 @@ def sleepstudy(read=None):
 def random_intercepts(design, group, successes, trials=1, *, centred=False):
     with pm.Model() as model:
         beta, sd = pm.Normal("beta", 0, 5, shape=design.shape[1]), pm.HalfNormal("sd", 3)
-        count = group.max() + 1
+        count = int(group.max()) + 1
         if centred:
             effect = pm.Normal("effect", 0, sd, shape=count)
         else:

@@ -30,7 +30,7 @@ class Gaussian:
     def from_precision(
         cls, groups: Groups, mean: Array, within: Array, across: Array, border: Array
     ) -> "Gaussian":
-        """The parts are shaped (groups, width, width), (groups, width, border), (border, border)."""
+        """Shapes: (groups, width, width), (groups, width, border) and (border, border)."""
         roots, regular = _root(within)
         coupling = (_inverted(roots) @ across).reshape(groups.members.size, len(border))
         corner, also_regular = _root(border - coupling.T @ coupling)

@@ -1,6 +1,6 @@
 """What empirical Bayes knows of a model: a density of latent values, given hyperparameters."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -27,8 +27,6 @@ class Joint(Protocol):
         As for a `Target`, of the latent values.
     labels
         The name of each hyperparameter, for messages.
-    has_elements
-        Whether `elements` is available.
     """
 
     start: Array
@@ -36,7 +34,6 @@ class Joint(Protocol):
     blocks: Indices
     names: Sequence[str]
     labels: Sequence[str]
-    has_elements: bool
 
     def log_density(self, hyper: Array, latent: Array) -> Array: ...
 
@@ -48,6 +45,13 @@ class Joint(Protocol):
 
     def slopes(self, hyper: Array, latent: Array, weights: Array | None = None) -> Array:
         """At each point, the gradient in the hyperparameters of the weighted elements' sum."""
+
+
+def listed(joint: Joint, coordinates: Iterable[int] | None = None) -> str:
+    """The names of some hyperparameters, or of all, for a message."""
+    chosen = joint.labels if coordinates is None else [joint.labels[j] for j in coordinates]
+    labels = list(dict.fromkeys(map(repr, chosen)))
+    return ", ".join(labels[:6]) + ", ..." * (len(labels) > 6)
 
 
 @dataclass(frozen=True)

@@ -78,27 +78,35 @@ class Laplace(Guide):
         super().__init__(joint)
         self.groups, self._converged = groups, converged
 
+    def loosened(self, converged: float) -> "Laplace":
+        """A copy that stops once the mode is within the root of this many standard deviations."""
+        twin = self.fork()
+        twin._converged = max(converged, self._converged)
+        return twin
+
     def _fit(self, hyper: Array) -> Fit:
         point, scale = self.joint.start, np.ones(len(self.joint.start))
         if self.last is not None:
-            heights = self.joint.log_density(hyper, np.stack([self.last.mean, point]))
+            point = self._polished(hyper, self.last, self.last.mean)
             scale = self.last.conditional_scale
-            if not heights[1] > heights[0] and np.isfinite(heights[0]):
-                point = self._polished(hyper, self.last, self.last.mean)
-        for _ in range(MAX_ITERATIONS):
+        for iteration in range(MAX_ITERATIONS):
             value, gradient, gaussian, rounding = self._expand(hyper, point, STEP * scale)
+            step, decrement = _newton(gaussian, gradient) if gaussian else (point, np.inf)
+            is_far = not iteration and self.last is not None and not decrement < 100 * len(point)
+            if is_far and self._start_height(hyper) > np.fmax(value, -np.inf):
+                point = self.joint.start
+                continue
             if gaussian is None:
                 if not np.isfinite(value) or scale.max() < 1e-9:
                     return Fit(-np.inf if value == -np.inf else np.nan)
                 scale = scale / 100
                 continue
-            step, decrement = _newton(gaussian, gradient)
-            fitting = np.abs(np.log(gaussian.conditional_scale / scale)).max() < 0.5
+            misjudged = np.abs(np.log(gaussian.conditional_scale / scale)).max()
             scale = np.clip(gaussian.conditional_scale, scale / 1e4, scale * 1e4)
             if (STEP * scale < 1e-11 * np.abs(point)).any():
                 break
             if decrement < self._converged * max(1, len(point) / 100):
-                if not fitting:
+                if misjudged > (0.5 if self._converged < 1e-3 else 3):
                     continue
                 if not gaussian.regular or not rounding < ROUNDING * max(1, len(point) / 100):
                     break
@@ -109,6 +117,9 @@ class Laplace(Guide):
                 break
             point = self._polished(hyper, gaussian, point + length * step)
         return Fit(np.nan)
+
+    def _start_height(self, hyper: Array) -> float:
+        return self.joint.log_density(hyper, self.joint.start[None])[0]
 
     def _expand(
         self, hyper: Array, point: Array, step: Array

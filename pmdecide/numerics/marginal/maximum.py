@@ -1,12 +1,13 @@
 """Find the highest maximum of a surface, and say what kind it is: interior, boundary or none."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from pmdecide.errors import ConvergenceError, ModelError
 from pmdecide.numerics.marginal.climb import FURTHEST_LOG, Point, ascend, climb, with_axes
+from pmdecide.numerics.marginal.joint import listed
 from pmdecide.numerics.marginal.profile import Ending, Peak, walk
 from pmdecide.numerics.marginal.surface import Surface
 from pmdecide.numerics.target import Array
@@ -23,7 +24,7 @@ def highest(surface: Surface, starts: Sequence[Array]) -> Point:
     if not np.isfinite(values.max()):
         raise ConvergenceError(
             f"The marginal likelihood can't be computed at any starting value of "
-            f"{_listed(surface, range(len(starts[0])))}. Check that the data are possible under "
+            f"{listed(surface.joint)}. Check that the data are possible under "
             "the model and that all else in it has a proper posterior, or pass idata= or give "
             "these variables an initval."
         )
@@ -144,7 +145,7 @@ def _curved(surface: Surface, peak: Peak) -> tuple[Peak, bool]:
 
 
 def _weak(surface: Surface, peak: Peak, is_regular: bool) -> list[int]:
-    """Coordinates along whose ridge the surface does not fall as its curvature says, worst first."""
+    """Coordinates whose ridge does not fall as the curvature says, the worst first."""
     doubts = {}
     for j in peak.free:
         error = np.linalg.norm(peak.basis[j])
@@ -233,36 +234,33 @@ def _polished(surface: Surface, peak: Peak) -> Peak:
     return replace(peak, hyper=hyper, value=surface.value(hyper))
 
 
-def _listed(surface: Surface, coordinates: Sequence[int] | np.ndarray) -> str:
-    labels = list(dict.fromkeys(repr(surface.joint.labels[j]) for j in coordinates))
-    return ", ".join(labels[:6]) + ", ..." * (len(labels) > 6)
-
-
 def _flat(surface: Surface, peak: Peak, j: int, move: Array) -> ModelError:
     scales = np.abs(with_axes(surface, peak, peak.free).basis).max(axis=1)
     partners = [k for k in peak.free if k != j and abs(move[k]) > 0.1 * min(scales[k], 1e6)]
     given = (
-        f"With {_listed(surface, list(peak.limits))} on a boundary, the" if peak.limits else "The"
+        f"With {listed(surface.joint, list(peak.limits))} on a boundary, the"
+        if peak.limits
+        else "The"
     )
-    along = f", if {_listed(surface, partners)} moves with it" if partners else ""
+    along = f", if {listed(surface.joint, partners)} moves with it" if partners else ""
     return ModelError(
-        f"{given} marginal likelihood is flat in {_listed(surface, [j])}{along}, so the data do not "
-        "identify it and there is no one maximum. Leave it out of var_names, so that its prior "
-        "settles it, or fix it in the model."
+        f"{given} marginal likelihood is flat in {listed(surface.joint, [j])}{along}, so the "
+        "data do not identify it and there is no one maximum. Leave it out of var_names, so that "
+        "its prior settles it, or fix it in the model."
     )
 
 
 def _unbounded(surface: Surface, j: int) -> ModelError:
     return ModelError(
-        f"The marginal likelihood is unbounded: it keeps rising as {_listed(surface, [j])} goes to "
-        "the end of its range, as when a scale can shrink about data that are fitted exactly. "
-        "Leave that variable out of var_names, or bound it in the model."
+        f"The marginal likelihood is unbounded: it keeps rising as {listed(surface.joint, [j])} "
+        "goes to the end of its range, as when a scale can shrink about data that are fitted "
+        "exactly. Leave that variable out of var_names, or bound it in the model."
     )
 
 
-def _unconverged(surface: Surface, coordinates: Sequence[int] | np.ndarray) -> ConvergenceError:
+def _unconverged(surface: Surface, coordinates: Iterable[int]) -> ConvergenceError:
     return ConvergenceError(
-        f"No smooth maximum was found in {_listed(surface, coordinates)}. The marginal likelihood "
-        "has a kink there, or is still rising where it can no longer be computed. State any bound "
-        "in the variable's distribution, or leave the variable out of var_names."
+        f"No smooth maximum was found in {listed(surface.joint, coordinates)}. The marginal "
+        "likelihood has a kink there, or is still rising where it can no longer be computed. State "
+        "any bound in the variable's distribution, or leave the variable out of var_names."
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pmdecide.numerics.marginal.climb import Point
-from pmdecide.numerics.marginal.groups import find_groups, owners_of_elements
+from pmdecide.numerics.marginal.groups import Groups, find_groups, owners_of_elements
 from pmdecide.numerics.marginal.joint import Joint
 from pmdecide.numerics.marginal.laplace import Laplace
 from pmdecide.numerics.marginal.quadrature import Quadrature, Rule
@@ -13,6 +13,8 @@ from pmdecide.numerics.marginal.surface import Direct, Integrated
 from pmdecide.numerics.target import Array
 
 MAX_WIDTH = 3
+# Newton's method is exact for a normal, from any point near enough that rounding does no harm.
+ONE_STEP = 1e3
 # In nats and in standard errors: for the search and the profiles, and for the estimate.
 ROUGH, FINE = 0.02, 0.002
 # A rule that is fine and wide enough to see a second mode, which is cheap in one dimension.
@@ -52,14 +54,16 @@ def choose(joint: Joint, hyper: Array, basis: Array | None, last: Method | None)
     point = point + (near.mean if near else joint.start)
     if (groups := find_groups(joint, hyper, point, step)) is None:
         return None
-    laplace = Laplace(joint, groups)
-    laplace.last = near
+    owners = None if len(groups.border) else owners_of_elements(joint, groups, hyper, point, step)
+    if owners is None and groups.size <= MAX_WIDTH:
+        groups = Groups(groups.size, np.arange(groups.size)[None], np.empty(0, np.intp))
+        owners = owners_of_elements(joint, groups, hyper, point, step)
+    laplace, width = Laplace(joint, groups), groups.members.shape[1]
+    laplace.last = near if near and near.groups.same_as(groups) else None
     if laplace.fit(hyper).gaussian is None:
         return None
-    owners, width = None, groups.members.shape[1]
-    if joint.has_elements and not len(groups.border):
-        owners = owners_of_elements(joint, groups, hyper, point, step)
     if laplace.is_exact(hyper):
+        laplace = laplace.loosened(ONE_STEP)
         exact = laplace if owners is None else Quadrature(laplace, owners, Rule.for_normal(width))
         return Method("normal", exact, exact, laplace=laplace)
     if owners is None or width > MAX_WIDTH:

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal
 
 import numpy as np
-from scipy.interpolate import CubicSpline, PchipInterpolator
+from scipy.interpolate import PchipInterpolator, make_interp_spline
 
 from pmdecide.numerics.marginal.climb import Point, climb, with_axes
 from pmdecide.numerics.marginal.surface import Surface
@@ -149,7 +149,8 @@ class Profile:
             return self.hypers, self.roots
         knots = np.arange(len(self.falls))
         grid = np.interp(np.linspace(0, knots[-1], 16 * knots[-1] + 1), knots, self.positions)
-        spline = CubicSpline if (np.diff(self.roots) > -0.05).all() else PchipInterpolator
+        quintic = partial(make_interp_spline, k=min(5, knots[-1]))
+        spline = quintic if (np.diff(self.roots) > -0.05).all() else PchipInterpolator
         hypers = PchipInterpolator(self.positions, self.hypers)(grid)
         return hypers, spline(self.positions, self.roots)(grid)
 

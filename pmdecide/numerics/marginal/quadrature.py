@@ -76,11 +76,14 @@ class Quadrature(Integrated):
         twin.laplace = self.laplace.fork()
         return twin
 
-    def with_rule(self, rule: Rule) -> "Quadrature":
-        return Quadrature(self.laplace, self.owners, rule)
+    def hasty(self) -> Self:
+        """The nodes need not be centred exactly, except for the value to be smooth."""
+        twin = self.fork()
+        twin.laplace = self.laplace.loosened(0.5)
+        return twin
 
     def value(self, hyper: Array) -> float:
-        return self._integrate(hyper)[0]
+        return self._integrate(hyper)[0] if self.rule.spacing else self.laplace.value(hyper)
 
     def gradient(self, hyper: Array) -> Array | None:
         """Fisher's identity: the mean, over the latent values, of the joint density's gradient."""

@@ -8,7 +8,7 @@ import numpy as np
 from pmdecide.errors import ConvergenceError, ModelError
 from pmdecide.numerics.marginal.chains import LatentChains
 from pmdecide.numerics.marginal.climb import Point, climb, with_axes
-from pmdecide.numerics.marginal.joint import Joint
+from pmdecide.numerics.marginal.joint import Joint, listed
 from pmdecide.numerics.marginal.laplace import Guide
 from pmdecide.numerics.marginal.maximum import settle
 from pmdecide.numerics.marginal.moved import Moved, efficiency
@@ -97,7 +97,7 @@ class SampledSearch:
                     start = with_axes(surface.thinned(200), start, everything)
         if np.isinf(self.noise):
             raise ModelError(
-                f"The range of a latent variable depends on {', '.join(map(repr, self.joint.labels[:4]))} "
+                f"The range of a latent variable depends on {listed(self.joint)} "
                 "in a way that its transform does not follow. State the bounds in its "
                 "distribution, and keep the default transform."
             )
@@ -139,7 +139,7 @@ class SampledSearch:
 
     def _too_noisy(self, symptom: str) -> ConvergenceError:
         return ConvergenceError(
-            f"The maximum in {', '.join(map(repr, self.joint.labels[:4]))} could not be located by "
+            f"The maximum in {listed(self.joint)} could not be located by "
             f"Monte Carlo: {symptom}. The marginal likelihood may be nearly flat. Name fewer "
             "variables, or also name any scale that is now integrated out."
         )

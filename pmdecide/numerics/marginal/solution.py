@@ -1,6 +1,7 @@
 """The maximum of a marginal likelihood, by the most exact method that the model allows."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,8 +31,9 @@ class Solution:
     Attributes
     ----------
     method
-        "direct", "normal", "quadrature" or "sampled". If sampled, the peak's value is relative,
-        and the integral itself is still to be estimated from the draws.
+        "direct", "normal", "quadrature" or "sampled".
+    log_value
+        The maximum. If sampled, it is NaN: it is still to be estimated from the draws.
     errors, value_error
         Numerical errors: a root of their covariance in the hyperparameters, and that of the value.
     others
@@ -42,6 +44,7 @@ class Solution:
 
     method: str
     peak: Peak
+    log_value: float
     errors: Array
     value_error: float
     surface: Integrated
@@ -63,10 +66,8 @@ def solve(
     """`target_mcse` is in standard errors."""
     advance("maximising", 0.1)
     method, found = None, None
-    try:
+    with suppress(_Inexact):
         method, found = _by_structure(joint, starts)
-    except _Inexact:
-        pass
     if method and method.exact and found:
         return _exact(method, *found, rng, draws)
     guides: list[Guide] = [method.laplace] if method and method.laplace and found else []
@@ -83,6 +84,7 @@ def solve(
     return Solution(
         "sampled",
         sampled.peak,
+        np.nan,
         errors,
         0.0,
         sampled.surface,
@@ -150,6 +152,7 @@ def _exact(
     return Solution(
         method.name,
         peak,
+        peak.value,
         errors,
         value_error,
         method.rough,

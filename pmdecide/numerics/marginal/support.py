@@ -71,7 +71,7 @@ class Within:
     def __init__(self, joint: Joint, ranges: Ranges) -> None:
         self._joint, self._ranges = joint, ranges
         self.start, self.blocks, self.names = joint.start, joint.blocks, joint.names
-        self.labels, self.has_elements = joint.labels, joint.has_elements
+        self.labels = joint.labels
         self.logarithmic = joint.logarithmic | ranges.bounded
 
     def log_density(self, hyper: Array, latent: Array) -> Array:

@@ -82,6 +82,10 @@ class Surface(ABC):
 class Integrated(Surface):
     """A surface that can also draw the latent values."""
 
+    def hasty(self) -> Self:
+        """A copy for drawing, which may be quicker at the price of a little noise in its values."""
+        return self.fork()
+
     @abstractmethod
     def draw(self, hyper: Array, count: int, rng: np.random.Generator) -> Array:
         """Draws shaped (count, size), in the order of a chain."""

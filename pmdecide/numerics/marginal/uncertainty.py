@@ -6,18 +6,24 @@ That is the same however the scale is written, and is proper even where the like
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import gammaincinv, logsumexp, ndtri
 from scipy.stats import qmc
 
 from pmdecide.numerics.marginal.joint import Joint
+from pmdecide.numerics.marginal.moved import Batchwise, Moved
 from pmdecide.numerics.marginal.profile import Peak, Profile
+from pmdecide.numerics.marginal.solution import Solution, off_boundary
 from pmdecide.numerics.marginal.surface import Integrated
+from pmdecide.numerics.sampler import sample
 from pmdecide.numerics.target import Array, Indices
 
-PILOT = 32
+PILOT = 16
+# The mean number of latent draws at each value of the hyperparameters, and the fewest of those.
+SHARE = 14
+FEWEST_VALUES = 200
+LEAST_EFFICIENCY = 0.2
 WIDER = 1.1
 
 
@@ -74,18 +80,30 @@ class Measure:
         return total, gradient
 
 
-@dataclass(frozen=True)
-class Uncertain:
-    """Rows of hyperparameters and latent values. The former are worth `worth` independent draws."""
+def with_uncertainty(
+    solution: Solution, profiles: Mapping[int, Profile], count: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """`count` rows of hyperparameters and of latent values, in the order of a chain."""
+    surface, peak = solution.surface.hasty(), solution.peak
+    measure = Measure(surface.joint, peak, profiles)
+    if isinstance(surface, Moved):
+        surface = Batchwise(surface, solution.draws[..., 0].size, rng)
+    share = min(SHARE, count / FEWEST_VALUES)
+    if found := _by_importance(surface, measure, count, share, rng):
+        return found
+    latent = np.concatenate(solution.draws)
+    spread = np.where(surface.joint.logarithmic, 0.05, 0.05 * measure.scale)
+    hypers = off_boundary(solution.surface, peak) + spread * rng.standard_normal(
+        (len(latent), len(spread))
+    )
+    points = sample(Together(surface.joint, measure), np.hstack([hypers, latent]), rng, draws=count)
+    hypers, latent = np.split(np.concatenate(points.points), [len(spread)], axis=1)
+    return hypers, latent
 
-    hypers: Array
-    latent: Array
-    worth: float
 
-
-def draw_with_uncertainty(
-    surface: Integrated, measure: Measure, count: int, share: int, rng: np.random.Generator
-) -> Uncertain | None:
+def _by_importance(
+    surface: Integrated, measure: Measure, count: int, share: float, rng: np.random.Generator
+) -> tuple[Array, Array] | None:
     """Importance sampling, in which each hyperparameter value gets latent draws by its weight.
 
     It gets `share` of them on average. None if the weights are too uneven.
@@ -100,7 +118,7 @@ def draw_with_uncertainty(
         np.empty((count, len(surface.joint.start))),
     )
     done, squares, owed = 0, 0, rng.random()
-    for (hyper, log_proposal), _ in zip(proposals, range(4 * count // share + 100), strict=False):
+    for (hyper, log_proposal), _ in zip(proposals, range(int(4 * count / share)), strict=False):
         with np.errstate(all="ignore"):
             owed += min(
                 np.nan_to_num(share * np.exp(surface.value(hyper) - log_proposal - level)), count
@@ -110,8 +128,9 @@ def draw_with_uncertainty(
             latent[done : done + size] = surface.draw(hyper, size, rng)
             done, squares, owed = done + size, squares + size**2, owed % 1
         if done == count:
-            worth = count**2 / squares
-            return Uncertain(hypers, latent, worth) if worth > 0.15 * count / share else None
+            return (
+                (hypers, latent) if count**2 / squares > LEAST_EFFICIENCY * count / share else None
+            )
     return None
 
 
