@@ -12,6 +12,7 @@ from pmdecide.hypotheses.sides import Settings, Side
 from pmdecide.model.audited import Audited
 from pmdecide.model.collapse import nudged
 from pmdecide.model.elements import element_names
+from pmdecide.model.fitted import fitted
 from pmdecide.model.fixing import Fixed, fix, typical_values
 from pmdecide.model.variables import Labels
 from pmdecide.numerics.sampler import sample
@@ -19,6 +20,10 @@ from pmdecide.numerics.target import Array
 
 STARTS = 512
 MAX_NAMED = 4
+
+
+class ImpossibleError(ModelError):
+    """The data have no probability under an atom."""
 
 
 class Atom:
@@ -55,13 +60,10 @@ class Atom:
     ) -> Side:
         """`values` are some draws of the user's variables, which the sampler starts from."""
         audited = self.audited
-        start = audited.unconstrain(self.fixed.free_values(values))
-        start = np.where(np.isfinite(start), start, audited.start)
-        if not np.isfinite(audited.target.log_density(start)).any():
-            start = audited.start
+        start = starting_points(audited, self.fixed.free_values(values))
         self._check_improper_are_used(start)
         try:
-            points = sample(audited.target, start, rng, advance=advance).points
+            points = sampled(audited, start, rng, advance)
             evidence = self._settings.evidence(audited, points, rng, advance=advance)
         except ConvergenceError as error:
             if np.isfinite(audited.target.log_density(start)).any():
@@ -73,7 +75,7 @@ class Atom:
         return Side.of(self.name, audited, evidence, atom=self.fixed.values, notes=notes)
 
     def _impossible(self) -> ModelError:
-        return ModelError(
+        return ImpossibleError(
             f"With {self.name} the data are impossible, or a distribution has an invalid "
             "parameter, so there is no finite Bayes factor. Choose a value under which the data "
             "could have been observed."
@@ -82,11 +84,6 @@ class Atom:
     def _check_improper_are_used(self, start: Array) -> None:
         audited = self.audited
         for name in audited.findings.improper:
-            if name not in audited.findings.above(_scoring(audited)):
-                raise ModelError(
-                    f"With {self.name} nothing depends on {name!r}, whose prior is improper, so "
-                    f"the model has no posterior. Give {name!r} a proper prior."
-                )
             moved = np.array(start[:8])
             before = audited.target.log_density(moved)
             moved[:, audited.columns([name])[0]] += 1.0
@@ -97,9 +94,22 @@ class Atom:
                 )
 
 
-def _scoring(audited: Audited) -> list[str]:
-    likelihoods = [name for name, role in audited.potentials.items() if role == "likelihood"]
-    return [*(rv.name for rv in audited.model.observed_RVs), *likelihoods]
+def sampled(
+    audited: Audited, start: Array, rng: np.random.Generator, advance: Advance | None = None
+) -> Array:
+    """Posterior draws shaped (chain, draw, size), from the draws of a similar model."""
+    fit = fitted(audited, start)
+    return fit.restored(
+        sample(fit.target, fit.points, rng, advance=advance).points, rng, every=False
+    )
+
+
+def starting_points(audited: Audited, values: Mapping[str, Any]) -> Array:
+    """Another model's values as points of this one, as far as they are possible in it."""
+    start = audited.unconstrain(values)
+    start = np.where(np.isfinite(start), start, audited.start)
+    is_possible = np.isfinite(audited.periodic.log_density(start))
+    return start[is_possible] if is_possible.any() else audited.start
 
 
 def starting_values(audited: Audited, points: Array, rng: np.random.Generator) -> dict[str, Any]:

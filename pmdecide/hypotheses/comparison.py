@@ -64,9 +64,9 @@ class Hypotheses:
         doubt: str = "",
         known: Mapping[int, Side] | None = None,
     ) -> Comparison:
-        """From posterior draws of the written model. `known` atoms are not fitted again."""
+        """From posterior draws of the written model. `known` sides are not fitted again."""
         sides, regions = dict(known or {}), self._regions(points, rng)
-        if written := [i for i in range(2) if i not in self._atoms]:
+        if written := [i for i in range(2) if i not in self._atoms and i not in sides]:
             report = during(advance, "the written model", 0.05, 0.5 if self._atoms else 1.0)
             found = self._parts([regions[i] for i in written], points, rng, report, doubt)
             sides.update(zip(written, found, strict=True))
@@ -109,7 +109,7 @@ class Hypotheses:
         if not any(regions):
             return [whole]
         advance("the posterior probability of the region", 0.6)
-        posterior = posterior_shares(full, evidence.integral, regions, settings, rng)
+        posterior = posterior_shares(full, evidence, regions, settings, rng)
         errors = [prior.mcse, posterior.mcse, whole.mcse * (len(regions) == 1)]
         note = "Within a region the prior is the written one, cut down to it and scaled up to 1."
         return [

@@ -18,7 +18,8 @@ from pmdecide.hypotheses.comparison import NAMES, Comparison, Hypotheses
 from pmdecide.hypotheses.costs import BayesTest
 from pmdecide.hypotheses.picture import Picture
 from pmdecide.hypotheses.regions import RegionFunction
-from pmdecide.hypotheses.sides import Settings, check_positive, log_odds_of
+from pmdecide.hypotheses.sides import Settings
+from pmdecide.hypotheses.checks import check_positive, log_odds_of
 from pmdecide.numerics.integral import MAX_EVALUATIONS
 from pmdecide.results import RandomSeed, Result, resolve_seed
 

@@ -1,7 +1,7 @@
 """A region that the user states as a function of labelled draws, as a test of points."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -52,6 +52,10 @@ class Region:
         if name == "<lambda>":
             name = f"a region of {', '.join(reads[:3])}{', …' * (len(reads) > 3)}"
         return cls(name, audited, function, reads, sources, reader(audited, needed))
+
+    def on(self, audited: Audited) -> "Region":
+        """The same region in another audit of the same variables."""
+        return replace(self, audited=audited, read=reader(audited, self.reads))
 
     def holds(
         self, points: Array, rng: np.random.Generator | None = None, *, prior: bool = False

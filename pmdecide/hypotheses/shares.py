@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pmdecide.errors import ConvergenceError, ModelError
+from pmdecide.evidence.estimate import Evidence
 from pmdecide.evidence.prior import log_prior_mass, prior_points
 from pmdecide.hypotheses.regions import Region
 from pmdecide.hypotheses.sides import Settings
@@ -48,24 +49,31 @@ class Shares:
 
 def posterior_shares(
     audited: Audited,
-    whole: Integral,
+    evidence: Evidence,
     regions: Regions,
     settings: Settings,
     rng: np.random.Generator,
 ) -> Shares:
-    target, draws = audited.fitted_to(whole.points)
-    if draws.shape[2]:
-        batches = onward(target, whole.proposal, draws, rng)
-    else:
-        batches = iter(lambda: (np.empty((KEPT_DRAWS, 0)), KEPT_DRAWS), None)
-    tally = _Tally(regions, rng, prior=False)
-    cheap = CHEAP_WORK / (audited.observed.count + audited.layout.size + 1)
-    target_mcse = settings.target_mcse
-    tally.count(
-        batches, 0.4 * target_mcse, 0.7 * target_mcse, cheap, settings.max_evaluations, RARE
+    fit, whole = evidence.fit, evidence.integral
+
+    def batches() -> Iterator[tuple[Array, int]]:
+        while not audited.layout.size:
+            yield np.empty((KEPT_DRAWS, 0)), KEPT_DRAWS
+        for points, evaluations in onward(fit.target, whole.proposal, fit.points, rng):
+            yield fit.restored(points, rng), evaluations
+
+    relabelled = {name for fold in fit.folds for name in fold.symmetry.names}
+    tally, target_mcse = _Tally(regions, rng, relabelled, prior=False), settings.target_mcse
+    cheap, most = (
+        CHEAP_WORK / (audited.observed.count + audited.layout.size + 1),
+        settings.max_evaluations,
     )
-    everything = Pinned(target, audited.start[0], np.arange(audited.layout.size))
-    return tally.finish(everything, lambda: (whole.log_value, whole.mcse), settings, 0.5)
+    tally.count(batches(), 0.4 * target_mcse, 0.7 * target_mcse, cheap, most, RARE)
+    target = Pinned(fit.target, audited.start[0], np.arange(audited.layout.size))
+    typical = fit.points.reshape(fit.points.shape[0] * fit.points.shape[1], -1)
+    found = tally.finish(target, typical, lambda: (whole.log_value, whole.mcse), settings, 0.5)
+    pairs = zip(found.points, found.integrated, strict=True)
+    return replace(found, points=[fit.restored(x, rng) if folded else x for x, folded in pairs])
 
 
 def prior_shares(
@@ -81,7 +89,7 @@ def prior_shares(
         while True:
             yield prior_points(audited, rng, count, at).reshape(count, -1), count
 
-    tally, target_mcse = _Tally(regions, rng, prior=True), settings.target_mcse
+    tally, target_mcse = _Tally(regions, rng, set(), prior=True), settings.target_mcse
     cheap, most = CHEAP_WORK / 4 / size, settings.max_evaluations
     tally.count(batches(), 0.25 * target_mcse, 0.5 * target_mcse, cheap, most, RARE / 4)
     involved = findings.above(findings.weighted).union(*(r.sources for r in regions if r))
@@ -92,22 +100,21 @@ def prior_shares(
         mass = log_prior_mass(audited, rng, 0.25 * target_mcse)
         return mass.log_value, mass.mcse
 
-    return tally.finish(target, log_total, settings, 0.4)
+    return tally.finish(target, tally.first, log_total, settings, 0.4)
 
 
 def _check_proper(audited: Audited, region: Region, at: Array) -> None:
     """A region may involve an improper variable that can't move a draw across its edge."""
-    for name in region.sources.intersection(audited.findings.improper):
+    for name in sorted(region.sources.intersection(audited.findings.improper)):
         columns, verdicts = audited.columns([name]), []
-        for shift in (0.0, 3.0, -3.0, 20.0, -20.0, 1e4, -1e4):
-            if abs(shift) > 100 and audited.value_name(name) != name:
-                continue
+        for shift in (0.0, 3.0, -3.0, 30.0, -30.0, 1e12, -1e12):
             point, rng = np.array(at), np.random.default_rng(0)
-            point[columns] += shift * (1 + abs(at[columns])) ** (abs(shift) > 100)
-            point[columns[0]] += shift
-            points = prior_points(audited, rng, 400, point).reshape(400, -1)
-            verdicts.append(region.holds(points, rng, prior=True))
-        if (np.array(verdicts) != verdicts[0]).any() or name in region.reads:
+            point[columns] += shift * np.linspace(1, 2, len(columns))
+            # So far out, a scale overflows or vanishes.
+            if not shift or np.isfinite(audited.periodic.log_density(point[None]))[0]:
+                points = prior_points(audited, rng, 400, point).reshape(400, -1)
+                verdicts.append(region.holds(points, rng, prior=True))
+        if name in region.reads or (np.array(verdicts) != verdicts[0]).any():
             raise ModelError(
                 f"The region depends on {name!r}, whose prior is improper, so it has no prior "
                 f"probability and no Bayes factor. Give {name!r} a proper prior, or test on the "
@@ -118,7 +125,13 @@ def _check_proper(audited: Audited, region: Region, at: Array) -> None:
 class _Tally:
     """The draws that fell in each region, counted for each of many chains."""
 
-    def __init__(self, regions: Regions, rng: np.random.Generator, *, prior: bool) -> None:
+    def __init__(
+        self, regions: Regions, rng: np.random.Generator, relabelled: set[str], *, prior: bool
+    ) -> None:
+        # A point of the integrated density fixes neither discrete variables nor mixture labels.
+        self._only_counts = np.array(
+            [bool(r and (r.is_random or relabelled & r.sources)) for r in regions]
+        )
         self._regions, self._rng, self._prior = regions, rng, prior
         self._kept: list[list[Array]] = [[] for _ in regions]
         self._hits, self._batches = np.zeros((len(regions), 1)), 0
@@ -137,8 +150,7 @@ class _Tally:
         for points, evaluations in batches:
             self._add(points)
             spent += evaluations
-            can_integrate = [not (region and region.is_random) for region in self._regions]
-            self.counted = (self._shares >= rare) | ~np.array(can_integrate)
+            self.counted = (self._shares >= rare) | self._only_counts
             error = self._error()
             has_draws = self._prior or (self._hits.sum(axis=1) >= KEPT_DRAWS)[self.counted].all()
             if spent >= most or (has_draws and error <= (wanted if spent < cheap else needed)):
@@ -146,7 +158,7 @@ class _Tally:
 
     def _add(self, points: Array) -> None:
         if not self._batches:
-            self._first = points[:KEPT_DRAWS]
+            self.first = points[:KEPT_DRAWS]
         verdicts: dict[int, Array] = {}
         inside = np.ones((len(self._regions), len(points)), bool)
         for row, region, kept in zip(inside, self._regions, self._kept, strict=True):
@@ -178,6 +190,7 @@ class _Tally:
     def finish(
         self,
         target: Pinned,
+        typical: Array,
         log_total: Callable[[], tuple[float, float]],
         settings: Settings,
         share_of_error: float,
@@ -190,7 +203,7 @@ class _Tally:
             if region is None or (self.counted[i] and np.isfinite(alone)):
                 continue
             self.counted[i] = False
-            found = self._integrate(region, target, settings, share_of_error)
+            found = self._integrate(i, region, target, typical, settings, share_of_error)
             total, total_error = log_total()
             value, error = found.log_value - total, np.hypot(found.mcse, total_error)
             if abs(value - values[i]) > MAX_DISAGREEMENT * np.hypot(error, alone):
@@ -209,22 +222,29 @@ class _Tally:
         return "prior" if self._prior else "posterior"
 
     def _integrate(
-        self, region: Region, target: Pinned, settings: Settings, share_of_error: float
+        self,
+        i: int,
+        region: Region,
+        target: Pinned,
+        typical: Array,
+        settings: Settings,
+        share_of_error: float,
     ) -> Integral:
-        if region.is_random:
+        if self._only_counts[i]:
             raise ConvergenceError(
                 f"Fewer than {FEWEST_HITS} {self._kind} draws fell in {region.name}, and one that "
-                "involves a discrete variable can only be counted. Raise max_evaluations, or test "
-                "a single value as an atom: {'name': value}."
+                "involves a discrete variable or a mixture's labels can only be counted. Raise "
+                "max_evaluations, or test a single value as an atom: {'name': value}."
             )
 
         def inside(points: Array) -> Array:
             return region.holds(target.filled(points))
 
         columns = np.flatnonzero(np.isin(target.free, region.audited.columns(region.sources)))
-        kept = np.vstack(self._kept[[r is region for r in self._regions].index(True)])
+        kept = np.vstack(self._kept[i])[:, target.free]
+        kept = kept[np.isfinite(target.log_density(kept))] if len(kept) else kept
         start, walls = find_points(
-            target, inside, self._first[:, target.free], columns, self._rng, kept[:, target.free]
+            target, inside, typical[:KEPT_DRAWS, target.free], columns, self._rng, kept
         )
         if not len(start):
             raise ModelError(

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from pmdecide.display.content import Check
 from pmdecide.display.progress import Advance
-from pmdecide.errors import InputError
 from pmdecide.evidence.estimate import Evidence, log_evidence
+from pmdecide.hypotheses.checks import check_positive
 from pmdecide.model.audited import Audited, audit
 from pmdecide.model.resolve import pymc_model
+from pmdecide.numerics.integral import MAX_EVALUATIONS
 from pmdecide.numerics.target import Array
 
 
@@ -23,7 +23,7 @@ class Settings:
     potentials: Mapping[str, str] | None
     backend: str | None
     target_mcse: float
-    max_evaluations: int
+    max_evaluations: int = MAX_EVALUATIONS
 
     def __post_init__(self) -> None:
         check_positive(target_mcse=self.target_mcse, max_evaluations=self.max_evaluations)
@@ -87,7 +87,7 @@ def reader(
 ) -> Callable[[Array, np.random.Generator | None, bool], dict[str, Any]]:
     """From points to the values of some variables, with no work spent on any other."""
     space = audited.space
-    function = space.function(space.symbolic([audited.model[name] for name in names]))
+    function = space.function(space.symbolic([space.model[name] for name in names]))
 
     def read(points: Array, rng: np.random.Generator | None, prior: bool) -> dict[str, Any]:
         return dict(zip(names, function(audited.in_space(points, rng, prior=prior)), strict=True))
@@ -98,19 +98,3 @@ def reader(
 def during(advance: Advance, what: str, start: float, end: float) -> Advance:
     """Progress within one part of a longer job."""
     return lambda stage, done: advance(f"{what}, {stage}", start + (end - start) * done)
-
-
-def check_positive(**numbers: Any) -> None:
-    for name, value in numbers.items():
-        if not isinstance(value, Real) or not 0 < float(value) < np.inf:
-            raise InputError(f"{name} is {value!r}. Pass a finite number above 0.")
-
-
-def log_odds_of(name: str, probability: Any) -> float:
-    """The log odds of a prior probability that the user gave."""
-    if not isinstance(probability, Real) or not 0 < float(probability) < 1:
-        raise InputError(
-            f"{name} is {probability!r}. Pass a probability above 0 and below 1: no data can "
-            "change one of exactly 0 or 1."
-        )
-    return float(np.log(float(probability)) - np.log1p(-float(probability)))

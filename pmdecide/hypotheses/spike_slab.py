@@ -17,10 +17,10 @@ from pmdecide.errors import ConvergenceError, InputError, LimitError, ModelError
 from pmdecide.evidence.points import doubt_about, posterior_points
 from pmdecide.hypotheses import mixing, wording
 from pmdecide.hypotheses.inclusion import Elements
-from pmdecide.hypotheses.sides import Settings, check_positive
+from pmdecide.hypotheses.sides import Settings
+from pmdecide.hypotheses.checks import check_positive
 from pmdecide.hypotheses.submodels import Averaged, Selection
 from pmdecide.model.masking import Masked
-from pmdecide.numerics.integral import MAX_EVALUATIONS
 from pmdecide.numerics.sampler import CHAINS_RETURNED
 from pmdecide.numerics.selection.survey import Survey
 from pmdecide.results import RandomSeed, Result, resolve_seed
@@ -242,7 +242,7 @@ def spike_and_slab(
     check_positive(max_submodels=max_submodels, max_atoms=max_atoms)
     if method not in METHODS:
         raise InputError(f"method is {method!r}. Use one of {METHODS}.")
-    settings = Settings(potentials, backend, target_mcse, MAX_EVALUATIONS)
+    settings = Settings(potentials, backend, target_mcse)
     seed = resolve_seed(random_seed)
     rng = np.random.default_rng(seed)
     with progress("Spike and slab", progressbar) as advance:

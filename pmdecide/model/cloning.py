@@ -19,7 +19,7 @@ def cloned(outputs: Sequence[Any], memo: dict[Any, Any]) -> list[Any]:
             is_shared = isinstance(source, SharedVariable)
             memo[source] = deepcopy_shared_variable(source) if is_shared else source.clone()
     for node in toposort(outputs, blockers=list(memo)):
-        copy = node.clone_with_new_inputs([memo[x] for x in node.inputs])
+        copy = node.clone_with_new_inputs([memo[x] for x in node.inputs], strict=False)
         for old, new in zip(node.outputs, copy.outputs, strict=True):
             memo.setdefault(old, new)
     return [memo[output] for output in outputs]

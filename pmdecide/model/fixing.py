@@ -126,7 +126,7 @@ class Builder:
         for variable in original.data_vars:
             copy = self._copy(variable)
             if variable.name in data:
-                copy.set_value(np.array(data[variable.name], dtype=copy.type.dtype))
+                copy = self._memo[variable] = _holding(copy, np.array(data[variable.name]))
             self.model.register_data_var(copy, self._dims(variable))
 
     def add_free(self, rv: Any, fixed: Any, collapse: Collapse | None, typical: Any) -> None:
@@ -231,6 +231,15 @@ class Builder:
 
     def _copy(self, variable: Any) -> Any:
         return cloned([variable], self._memo)[0]
+
+
+def _holding(data: Any, value: Any) -> Any:
+    """``pm.Data("width", 1)`` holds integers, and has to be remade if it is to hold 0.5."""
+    if data.type.dtype.startswith("float") or not (value % 1).any():
+        data.set_value(value.astype(data.type.dtype))
+        return data
+    remade = data.type.clone(dtype="float64")
+    return type(data)(type=remade, value=value.astype(float), strict=False, name=data.name)
 
 
 def _check_whole_numbers(rv: Any, fixed: np.ma.MaskedArray) -> None:

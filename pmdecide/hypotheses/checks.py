@@ -1,0 +1,24 @@
+"""Checks on the numbers that users pass."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from pmdecide.errors import InputError
+
+
+def check_positive(**numbers: Any) -> None:
+    for name, value in numbers.items():
+        if not isinstance(value, Real) or not 0 < float(value) < np.inf:
+            raise InputError(f"{name} is {value!r}. Pass a finite number above 0.")
+
+
+def log_odds_of(name: str, probability: Any) -> float:
+    """The log odds of a prior probability that the user gave."""
+    if not isinstance(probability, Real) or not 0 < float(probability) < 1:
+        raise InputError(
+            f"{name} is {probability!r}. Pass a probability above 0 and below 1: no data can "
+            "change one of exactly 0 or 1."
+        )
+    return float(np.log(float(probability)) - np.log1p(-float(probability)))

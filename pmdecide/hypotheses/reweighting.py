@@ -1,0 +1,178 @@
+"""Carry a posterior and its evidence to other values of `pm.Data`, where that is safe."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from pmdecide.hypotheses.grid import Setting
+from pmdecide.hypotheses.regions import Region
+from pmdecide.hypotheses.sides import Side
+from pmdecide.model.audited import Audited
+from pmdecide.model.variables import parents
+from pmdecide.numerics.means import mean_error
+from pmdecide.numerics.tails import tail_index
+from pmdecide.numerics.target import Array
+
+MAX_TAIL_INDEX = 0.7
+# Weights that stay within this multiple of their mean have no tail to speak of.
+MILD = 5.0
+# Fresh draws of a prior can look for mass that the old draws miss, in up to this many dimensions.
+MAX_PROBED = 3
+
+
+@dataclass(frozen=True)
+class Reweighted:
+    """A side at another setting, whose `points` need `log_weights`."""
+
+    side: Side
+    log_weights: Array
+    error: float
+
+    def resampled(self, rng: np.random.Generator) -> Side:
+        """With unweighted draws, in their old order."""
+        points = self.side.points
+        edges, count = np.cumsum(softmax(self.log_weights.ravel())), self.log_weights.size
+        rows = np.searchsorted(edges, (np.arange(count) + rng.random()) / count).clip(max=count - 1)
+        return replace(self.side, points=points.reshape(count, -1)[rows].reshape(points.shape))
+
+
+@dataclass(frozen=True)
+class _Probes:
+    """Points with weights of their own, and the log ratio of new to old density at each."""
+
+    points: Array
+    log_weights: Array
+    log_ratio: Array
+
+
+class Reweighter:
+    """`audited` has the data as its last coordinates, so one density serves every setting."""
+
+    def __init__(self, audited: Audited, names: list[str]) -> None:
+        self.audited, self._names = audited, names
+        model, findings = audited.space.model, audited.findings
+        varied = {model[name] for name in names}
+        named = {*model.basic_RVs, *varied}
+        # A Potential can move the edge of the support, and a prior's mass would need new estimates.
+        self.is_possible = not audited.mass_depends_on and not any(
+            varied.intersection(parents(term, named)) for term in model.potentials
+        )
+        moved = [rv.name for rv in model.free_RVs if varied.intersection(parents(rv, named))]
+        is_plain = all(
+            audited.ancestral.can_draw(name)
+            and name not in (*findings.weighted, *findings.cut, *audited.discrete)
+            for name in moved
+        )
+        self._probed = moved if is_plain and 0 < len(audited.columns(moved)) <= MAX_PROBED else []
+        self._own_prior = audited.own_prior(self._probed) if self._probed else None
+
+    def at(self, points: Array, setting: Setting) -> Array:
+        """Points of the model without the data, with the data beside them."""
+        data = np.concatenate([setting[name].ravel() for name in self._names])
+        return np.concatenate([points, np.broadcast_to(data, (*points.shape[:-1], len(data)))], -1)
+
+    def reweighted(
+        self,
+        side: Side,
+        old: Setting,
+        new: Setting,
+        region: Region | None,
+        rng: np.random.Generator,
+    ) -> Reweighted:
+        """The error is infinite where the weights can't be trusted."""
+        shape, density = side.points.shape[:2], self.audited.periodic.log_density
+        flat = side.points.reshape(shape[0] * shape[1], -1)
+        before, points = self.at(flat, old), self.at(flat, new)
+        heights = density(before)
+        log_weights = density(points) - heights
+        if not np.isfinite(log_weights.max()) or (region and _moves(region, before, points)):
+            unmoved = replace(side, audited=self.audited, points=points.reshape(*shape, -1))
+            return Reweighted(unmoved, np.zeros(shape), np.inf)
+        if probes := self._probes(before, points, heights, region, rng):
+            points, log_weights = _joined(points, log_weights, probes, shape, rng)
+        side = replace(
+            side,
+            audited=self.audited,
+            points=points.reshape(*shape, -1),
+            log_evidence=side.log_evidence + _log_mean(log_weights),
+        )
+        return Reweighted(side, log_weights.reshape(shape), _error(log_weights, shape))
+
+    def _probes(
+        self,
+        before: Array,
+        after: Array,
+        heights: Array,
+        region: Region | None,
+        rng: np.random.Generator,
+    ) -> _Probes | None:
+        """The variables whose prior moved are drawn from it afresh, and the rest are kept."""
+        audited = self.audited
+        if self._own_prior is None:
+            return None
+        columns, density = audited.columns(self._probed), audited.periodic.log_density
+        try:
+            drawn = audited.ancestral.draw(self._probed, audited.in_space(after), len(after), rng)
+        except ValueError:
+            # NumPy's samplers raise on an invalid parameter, where the density is only zero.
+            return None
+        fresh, as_before = audited.from_space(drawn[0]), np.array(before)
+        as_before[:, columns] = fresh[:, columns]
+        # The values that were replaced are integrated out, under a normal a little inside them.
+        low, middle, high = np.quantile(before[:, columns], [0.21, 0.5, 0.79], axis=0)
+        scaled = (before[:, columns] - middle) / (high - low) * 2
+        spare = -(scaled**2 / 2 + np.log(np.sqrt(2 * np.pi) * (high - low) / 2)).sum(axis=1)
+        found = density(fresh)
+        with np.errstate(invalid="ignore"):
+            log_weights = found - heights + spare - self._own_prior.log_density(fresh)
+            counts = np.isfinite(log_weights) & (region.holds(fresh, rng) if region else True)
+            return _Probes(
+                fresh, np.where(counts, log_weights, -np.inf), found - density(as_before)
+            )
+
+
+def _joined(
+    points: Array, log_weights: Array, probes: _Probes, shape: Any, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Old draws stand for where the ratio of densities is below a ceiling, and probes for the rest.
+
+    A narrow prior can raise a peak where there are no old draws, and their weights then look mild.
+    """
+
+    def split(ceiling: float) -> Array:
+        return np.stack(
+            [
+                np.where(log_weights <= ceiling, log_weights, -np.inf),
+                np.where(probes.log_ratio > ceiling, probes.log_weights, -np.inf),
+            ]
+        )
+
+    parts, lower = split(log_weights.max()), split(_log_mean(log_weights) + np.log(MILD / 2))
+    total, other = np.logaddexp(*parts), np.logaddexp(*lower)
+    error = _error(total, shape)
+    # Probes that fall short of the old draws have missed something themselves.
+    is_sound = _log_mean(other) > _log_mean(total) - 3 * min(error, 0.1)
+    if is_sound and _error(other, shape) < error / 1.5:
+        parts, total = lower, other
+    is_probe = np.argmax(parts + rng.gumbel(size=parts.shape), axis=0) == 1
+    return np.where(is_probe[:, None], probes.points, points), total
+
+
+def _log_mean(log_weights: Array) -> float:
+    return float(logsumexp(log_weights) - np.log(log_weights.size))
+
+
+def _error(log_weights: Array, shape: Any) -> float:
+    """Of the log of the mean weight."""
+    weights = softmax(log_weights) * log_weights.size
+    if weights.max() > MILD and tail_index(weights) > MAX_TAIL_INDEX:
+        return np.inf
+    return float(mean_error(weights.reshape(shape))) if weights.size > 1 else 0.0
+
+
+def _moves(region: Region, before: Array, after: Array) -> bool:
+    """Whether what the region reads depends on the data, so that draws may cross its edge."""
+    one, other = (region.read(points[:16], None, False) for points in (before, after))
+    return any((one[name] != other[name]).any() for name in one)
