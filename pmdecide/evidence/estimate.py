@@ -7,6 +7,7 @@ import numpy as np
 from pmdecide.display.content import Check
 from pmdecide.display.progress import Advance
 from pmdecide.evidence.prior import Mass, log_prior_mass
+from pmdecide.evidence.underflow import check_computable
 from pmdecide.model.audited import Audited
 from pmdecide.model.fitted import Fitted, fitted
 from pmdecide.numerics.integral import (
@@ -52,6 +53,7 @@ def log_evidence(
     mass = log_prior_mass(audited, rng, 0.4 * target_mcse)
     if abs(mass.log_value) > 1e-9:
         notes.append(_mass_note(audited, mass))
+    check_computable(audited, points)
     fit = fitted(audited, points)
     notes += fit.notes
     left = np.sqrt(max(target_mcse**2 - mass.mcse**2, target_mcse**2 / 2))
@@ -64,6 +66,8 @@ def log_evidence(
         advance=advance,
         doubt=doubt or fit.doubt,
     )
+    if integral.resampled:
+        check_computable(audited, integral.points)
     fit = replace(fit, points=integral.points, doubt="")
     integral = replace(integral, points=fit.restored(fit.points, rng, every=False))
     mcse = float(np.hypot(integral.mcse, mass.mcse))

@@ -20,6 +20,7 @@ from pmdecide.model.priors.ancestral import Ancestral
 from pmdecide.model.priors.findings import Findings
 from pmdecide.model.priors.potentials import roles_of
 from pmdecide.model.priors.refusals import check_likelihood
+from pmdecide.model.priors.transforms import images_of
 from pmdecide.model.resolve import given_or_context, is_bambi, pymc_model
 from pmdecide.model.snapshot import Fingerprint, FrozenSpace, state_of
 from pmdecide.model.space import SpaceFunction
@@ -177,6 +178,11 @@ class Audited:
         """What samplers call the unconstrained form of a variable."""
         variable = self.space.model[name]
         return str(self.space.model.rvs_to_values.get(variable, variable).name)
+
+    def is_squeezed(self, name: str) -> bool:
+        """Whether far coordinates of a variable stand for values next to a bound."""
+        images = images_of(self.space.model.rvs_to_transforms.get(self.space.model[name]))
+        return bool({"positive", "unit", "interval", "simplex"} & {*images})
 
     @cached_property
     def ancestral(self) -> Ancestral:

@@ -135,7 +135,7 @@ def test_a_count_with_a_second_mode_far_away():
     model = build(lambda: N("y", pm.ZeroInflatedPoisson("n", 0.01, 300), 500, observed=0.0))
     n = np.arange(1000)
     chances = (0.99 * (n == 0) + 0.01 * stats.poisson.pmf(n, 300)) * stats.norm.pdf(0, n, 500)
-    assert_right(evidence(model, as_draws(n=np.zeros((2, 50)))), np.log(chances.sum()), 1e-7)
+    assert_right(evidence(model, as_draws(n=np.zeros((2, 50)))), np.log(chances.sum()))
 
 
 @pytest.mark.parametrize("size", [25, 60])

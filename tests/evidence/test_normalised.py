@@ -7,6 +7,8 @@ import pytest
 from scipy import stats
 from scipy.special import logsumexp
 
+import pmdecide as dec
+from pmdecide.evidence.estimate import log_evidence
 from pmdecide.model.audited import audit
 from pmdecide.model.priors.distribution import Distribution
 from pmdecide.model.priors.refusals import check_likelihood
@@ -46,9 +48,7 @@ SCALARS = [
     lambda x: pm.Moyal(x, 0, 2),
     lambda x: pm.ExGaussian(x, mu=0, sigma=1, nu=2),
     lambda x: pm.ExGaussian(x, mu=0, sigma=1, nu=0.04),
-    lambda x: pm.Gamma(x, 0.001, 0.001),
     lambda x: pm.Dirichlet(x, [1.0, 2.0]),
-    lambda x: pm.Dirichlet(x, [0.001, 0.001]),
     lambda x: pm.StickBreakingWeights(x, 2.0, 1),
     lambda x: pm.HalfNormal(x, default_transform=T.log_exp_m1),
     lambda x: pm.VonMises(x, 0.5, 2, default_transform=None),
@@ -78,6 +78,23 @@ def test_scalar_priors_by_quadrature():
     log_masses = logsumexp(values, b=width * np.cosh(steps), axis=1)
     wrong = {i: mass for i, mass in enumerate(log_masses) if not abs(mass) < 2e-3}
     assert not wrong
+
+
+@pytest.mark.parametrize("name", ["Gamma", "Dirichlet"])
+def test_a_prior_that_underflows_is_right_or_refused(name):
+    """PyMC 5 gives zero density to nearly half of each, so its draws stop short."""
+    rng = np.random.default_rng(0)
+    logs = np.log(rng.gamma(1.001, size=(2, 4, 1000))) - rng.exponential(1000, (2, 4, 1000))
+    if name == "Gamma":
+        model, points = build(lambda: pm.Gamma("x", 0.001, 0.001)), logs[0] + np.log(1000)
+    else:
+        model, points = build(lambda: pm.Dirichlet("x", [0.001, 0.001])), (logs[0] - logs[1]) / 2
+    if PYMC_5:
+        with pytest.raises(dec.ModelError, match=r"'x'.*underflows"):
+            log_evidence(audit(model), points[abs(points) < 370].reshape(1, -1, 1), rng)
+    else:
+        found = log_evidence(audit(model), points[..., None], rng)
+        assert abs(found.log_value) <= 4 * found.mcse <= 0.04
 
 
 def named_dimensions():

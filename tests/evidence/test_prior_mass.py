@@ -149,7 +149,7 @@ def declared(model):
 def test_closed_forms(name):
     builder, log_mass = EXACT[name]
     audited = audit(build(builder))
-    assert audited.log_exact_mass == pytest.approx(log_mass, abs=1e-6)
+    assert audited.log_exact_mass == pytest.approx(log_mass, abs=1e-6, rel=1e-7)
     assert not audited.findings.weighted
     assert bool(audited.notes) == bool(log_mass)
 

@@ -9,9 +9,9 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.basic import dfs_rewriter
 from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import toposort
 from pytensor.tensor.rewriting.shape import ShapeFeature
 
 # Building graphs goes through global state in PyTensor and PyMC.
@@ -24,11 +24,14 @@ BEFORE_EVALUATION = (*BEFORE_GRADIENT, "specialize")
 def rewritten(outputs: Sequence[Any], include: Sequence[str]) -> list[Any]:
     """An equivalent graph on the same inputs, in which a failed parameter check gives -inf."""
     graph = FunctionGraph(outputs=list(outputs), clone=True, copy_inputs=False, copy_orphans=False)
-    graph.attach_feature(ShapeFeature())
-    # Asking for these before they are registered would break a later import of pymc.dims.
-    if "pytensor.xtensor" in sys.modules:
-        include = ("lower_xtensor", *include)
     with GRAPH_LOCK, pytensor.config.change_flags(cxx=""):
+        # This comes first, since tracking shapes would bring named dimensions back in.
+        if any(hasattr(variable.type, "dims") for variable in graph.variables):
+            rewrite_graph(graph, include=("lower_xtensor",))
+        graph.attach_feature(ShapeFeature())
+        # Asking for these before they are registered would break a later import of pymc.dims.
+        if "pytensor.xtensor" in sys.modules:
+            include = ("lower_xtensor", *include)
         dfs_rewriter(local_check_parameter_to_ninf_switch).rewrite(graph)
         rewrite_graph(graph, include=include, exclude=("inplace", "fusion", "BlasOpt"))
     return list(graph.outputs)
@@ -51,4 +54,12 @@ def stand_in(variable: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
 
 def substituted(outputs: Sequence[Any], replacements: dict[Any, Any]) -> list[Any]:
     """The outputs with variables replaced; those that do not occur in them are passed over."""
-    return list(graph_replace(list(outputs), replacements, strict=False))
+    # PyTensor 2's `graph_replace` fails where one replaced variable is computed from another.
+    known = {old: old.type.filter_variable(new) for old, new in replacements.items()}
+    for node in toposort(outputs, blockers=list(known)):
+        if any(variable in known for variable in node.inputs):
+            copy = node.clone()
+            copy.inputs = [known.get(variable, variable) for variable in node.inputs]
+            for old, new in zip(node.outputs, copy.outputs, strict=True):
+                known.setdefault(old, new)
+    return [known.get(output, output) for output in outputs]

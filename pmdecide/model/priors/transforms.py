@@ -72,6 +72,10 @@ def steps_of(transform: Any) -> list[Any]:
     return [transform]
 
 
+def images_of(transform: Any) -> list[str | None]:
+    return [image(step) for step in steps_of(transform)]
+
+
 def default_transform(node: Any) -> Any:
     """Read from a scratch model, which is the public way to ask for it."""
     if "PartialObservedRV" in kinds(node.op):

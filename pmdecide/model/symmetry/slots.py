@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pmdecide.model.layout import Layout
-from pmdecide.model.priors.transforms import image, steps_of
+from pmdecide.model.priors.transforms import images_of
 from pmdecide.numerics.target import Array, Indices
 
 MAX_COMPONENTS = 32
@@ -78,7 +78,7 @@ def candidates(model: Any, layout: Layout, names: Sequence[str]) -> list[Slots]:
     found: list[Slots] = []
     alike = defaultdict(list)
     for name in names:
-        images = [image(step) for step in steps_of(model.rvs_to_transforms[model[name]])]
+        images = images_of(model.rvs_to_transforms[model[name]])
         columns = np.arange(layout.size)[layout.slices[name]].reshape(layout.shapes[name])
         if "ordered" in images or not columns.size:
             continue
