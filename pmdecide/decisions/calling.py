@@ -21,7 +21,7 @@ class Caller:
     """A loss as a function of points, which returns an array shaped (sample, unit, point).
 
     One action at a time defines the loss. `probed` allows many at once only if that gives the
-    same numbers, which ``action.sum()``, for one, does not.
+    same numbers, which ``action.sum()``, for one, does not. `on_invalid` hears of any NaN made.
     """
 
     loss: LossFunction
@@ -30,6 +30,7 @@ class Caller:
     sample_dims: tuple[str, ...] = SAMPLE_DIMS
     noun: str = "loss"
     batched: bool = False
+    on_invalid: Callable[..., None] = lambda *_: None
 
     def probed(self, draws: xr.Dataset, points: np.ndarray) -> "Caller":
         """Try the loss on a few points, for mismatched labels and for many actions at once."""
@@ -55,7 +56,7 @@ class Caller:
         actions = self.space.many(points)
         if actions is None or ACTION in draws.dims:
             raise LossError("These actions cannot be given at once.")
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore", invalid="call", call=self.on_invalid):
             result = self.loss(draws, actions)
         return self._conform(result, draws, {ACTION: len(points)})
 
@@ -79,7 +80,7 @@ class Caller:
         return self._conform(result, draws, {})[..., None]
 
     def _call(self, draws: xr.Dataset, action: Any) -> Any:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore", invalid="call", call=self.on_invalid):
             try:
                 return self.loss(draws, action)
             except AttributeError as error:
@@ -98,7 +99,7 @@ class Caller:
                 result = xr.DataArray(
                     values.reshape(shape), dims=self.sample_dims + self.units.dims
                 )
-            elif not values.shape:
+            elif not values.shape and values.dtype.kind in "biuf":
                 result = xr.DataArray(values)
         if not isinstance(result, xr.DataArray) or result.dtype.kind not in "biuf":
             kind = f"{type(result).__name__} of shape {getattr(result, 'shape', '?')}"

@@ -119,22 +119,33 @@ def _difference(ours: pd.Index, theirs: pd.Index) -> str:
     return "; ".join(parts) or "some are repeated"
 
 
+def watched(call: Callable[[], Any], watch: Callable[[FrameType], None]) -> None:
+    """Run `call` and show `watch` each Python call in it, in a thread of its own.
+
+    No other profiler is disturbed there. The caller meets any exception again in its own thread.
+    """
+
+    def profile(frame: FrameType, event: str, _: Any) -> None:
+        if event == "call":
+            watch(frame)
+
+    with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(profile,)) as thread:
+        thread.submit(call).exception()
+
+
 def refuse_dropped_labels(call: Callable[[], Any], known: Mapping[Any, pd.Index]) -> None:
     """Run `call`, and refuse if xarray's arithmetic silently dropped a label on the way.
 
     xarray's own switch for this is global, and also rejects equal labels in another order. So the
-    joins are watched instead, in a thread of their own where no other profiler is disturbed.
+    joins are watched instead.
     """
     joins: list[tuple[PandasIndex, PandasIndex]] = []
 
-    def watch(frame: FrameType, event: str, _: Any) -> None:
-        if event == "call" and frame.f_code is PandasIndex.join.__code__:
-            arguments = frame.f_locals
-            if arguments["how"] == "inner":
-                joins.append((arguments["self"], arguments["other"]))
+    def watch(frame: FrameType) -> None:
+        if frame.f_code is PandasIndex.join.__code__ and frame.f_locals["how"] == "inner":
+            joins.append((frame.f_locals["self"], frame.f_locals["other"]))
 
-    with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(watch,)) as thread:
-        thread.submit(call).exception()  # The caller meets any exception again, in its own thread.
+    watched(call, watch)
     for left, right in joins:
         small, large = sorted((left.index, right.index), key=len)
         ours = known.get(left.dim, large[:0])

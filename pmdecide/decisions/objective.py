@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from pmdecide.decisions.calling import Caller
 from pmdecide.decisions.criteria import CVaR
 from pmdecide.decisions.labels import Layout
+from pmdecide.decisions.missing import skips_nan
 from pmdecide.decisions.sample import Sample
 from pmdecide.decisions.spaces import Space
 from pmdecide.errors import LossError
@@ -67,10 +70,23 @@ class Objective:
             step = max(1, TILE_CELLS // (chains * length * self.width))
             for first in range(0, len(points), step):
                 columns = slice(first, min(first + step, len(points)))
-                tile = self.caller(block, points[columns])
+                tile = self._called(block, points[columns])
                 tile = tile.reshape(chains, length, *tile.shape[1:])[self.rows]
                 yield start, columns, tile if self.sign > 0 else -tile
                 self.advance((start + length * columns.stop / len(points)) / draws)
+
+    def _called(self, draws: xr.Dataset, points: np.ndarray) -> Array:
+        """A point whose loss makes NaN and then skips it in a sum is NaN throughout."""
+        invalid: list[Any] = []
+        tile = replace(self.caller, on_invalid=lambda *_: invalid.append(1))(draws, points)
+        if not invalid or not skips_nan(lambda: self.caller(draws, points)):
+            return tile
+        return np.where([self._skips(draws, point) for point in points], np.nan, tile)
+
+    def _skips(self, draws: xr.Dataset, point: np.ndarray) -> bool:
+        invalid: list[Any] = []
+        caller = replace(self.caller, on_invalid=lambda *_: invalid.append(1))
+        return skips_nan(lambda: caller(draws, point[None])) and bool(invalid)
 
     def scores(
         self, points: np.ndarray, watch: Watcher | None = None
@@ -141,13 +157,18 @@ class Objective:
         if not strict:
             return np.where(np.isnan(values), np.inf, values)
         unit, column = np.argwhere(~(means > -np.inf))[0]
+        action = f"The {self.caller.noun} of action {self.space.label(points[column])!r}"
+        if any(self._skips(block, points[column]) for _, block in self.sample.blocks()):
+            raise LossError(
+                f"{action} is NaN for some elements, which xarray's sum or mean would skip. Make "
+                "it defined there, or say what is meant with .where(condition, 0)."
+            )
         own = np.hstack([tile[:, :, unit, 0] for *_, tile in self.losses(points[[column]])])
         fault, count = "NaN", np.isnan(own).sum()
         if not count:
             fault, count = "-inf" if self.sign > 0 else "inf", np.isneginf(own).sum()
         raise LossError(
-            f"The {self.caller.noun} of action {self.space.label(points[column])!r}"
-            f"{self.units.where(unit)} is {fault} in {count:,} of {own.size:,} draws. Make it "
+            f"{action}{self.units.where(unit)} is {fault} in {count:,} of {own.size:,} draws. Make it "
             "defined there, or leave that action out. To rule an action out, return "
             f"{'inf' if self.sign > 0 else '-inf'}."
         )

@@ -45,15 +45,13 @@ class Options:
         if "tried" not in solution.table:
             raise InputError(
                 "The value of information needs the best action for every draw, which is too much "
-                "for a vector whose components interact. Decide with per=, or among a list of "
-                "candidate vectors."
+                "under general constraints or for components that interact. Decide with per= and "
+                "bounds or a total, or among a list of candidate actions."
             )
         tried = solution.table["tried"].values.reshape(goal.units.size, -1).T
         region = goal.space.region
         if region.integer and (region.upper - region.lower).max() < len(tried):
-            return cls(
-                goal, tried[region.allows(tried) if region.constraints else ...], False, max_cells
-            )
+            return cls(goal, tried, False, max_cells)
         assert solution.point is not None
         return cls(goal, _grid(cls(goal, tried, True, max_cells), solution.point), True, max_cells)
 
@@ -144,7 +142,6 @@ def _grid(options: Options, chosen: Array) -> Array:
     )
     few = goal.section(slice(None), slice(None, None, max(1, goal.sample.size // 1000)))
     for _ in range(3):
-        points = points[region.allows(points)] if region.constraints else points
         table = few.flat(points)
         best = Options(goal, points, True, np.inf).choice(
             np.nan_to_num(table, nan=np.inf, posinf=np.inf)
@@ -159,7 +156,7 @@ def _grid(options: Options, chosen: Array) -> Array:
         even = np.linspace(low, high, 2 * share)
         points = np.vstack([even, quantiles, chosen + (quantiles - chosen) / 4, chosen])
         points = np.sort(region.clip(points), axis=0)
-    return points[region.allows(points)] if region.constraints else points
+    return points
 
 
 def _refuse_endless(best: np.ndarray, points: Array, box: Box) -> None:

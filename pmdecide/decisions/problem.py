@@ -12,7 +12,7 @@ from pmdecide.decisions.actions import Continuous
 from pmdecide.decisions.calling import Caller, spaced
 from pmdecide.decisions.criteria import CVaR
 from pmdecide.decisions.estimation import elements
-from pmdecide.decisions.labels import Layout, listed
+from pmdecide.decisions.labels import Layout, listed, refuse_dropped_labels
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.selection import Hypothesis
 from pmdecide.decisions.objective import Objective
@@ -81,7 +81,11 @@ class Problem:
             values = loss.values(draws).transpose(*SAMPLE_DIMS, ..., missing_dims="ignore")
             return values.values.reshape(draws.sizes["chain"] * draws.sizes["draw"], -1)
 
-        return Sample(self.draws, self.weights).read_by(read)
+        few = self.draws.isel(draw=slice(2)).compute()
+        refuse_dropped_labels(lambda: read(few), few.indexes)
+        # NaN in a named variable shows in the estimate, with no need to look for it.
+        is_named = isinstance(loss.var_name, str) and type(loss).values is Loss.values
+        return Sample(self.draws, self.weights).read_by(read, scan=not is_named)
 
     @cached_property
     def units(self) -> Layout:
@@ -89,15 +93,24 @@ class Problem:
         first = next(iter(self.candidates.values()))
         if self.per is None and isinstance(first, Loss):
             return elements(first, self.sample)
-        stated = getattr(self.actions, "coords", None) or {}
+        bounds = [getattr(self.actions, side, None) for side in ("lower", "upper")]
+        stated = {
+            d: b.get_index(d)
+            for b in bounds
+            if isinstance(b, xr.DataArray)
+            for d in b.dims
+            if d not in self.draws.dims
+        }
+        stated |= getattr(self.actions, "coords", None) or {}
         known = dict(self.outcomes.coords) if self.outcomes is not None else {}
         indexes = {}
         for dim in self.per or ():
             source = next((s for s in (stated, known) if dim in s), None)
             if source is None and (dim not in self.draws.dims or dim in SAMPLE_DIMS):
+                others = listed(d for d in self.draws.dims if d not in SAMPLE_DIMS) or "none"
                 raise InputError(
                     f"per={dim!r} is not a dimension of the draws or of the action's coords. The "
-                    f"draws have {listed(d for d in self.draws.dims if d not in SAMPLE_DIMS) or 'none'}."
+                    f"draws have {others}."
                 )
             labelled = (
                 self.draws
@@ -147,7 +160,7 @@ class Problem:
         caller = Caller(loss, space, self.units, noun=self.noun)
 
         def tried(draws: xr.Dataset) -> np.ndarray:
-            return caller(draws, probes[:1])
+            return caller(draws, probes[:2])
 
         sample = Sample(self.draws, self.weights).read_by(tried, drawwise=is_random)
         few = sample.first()

@@ -1,6 +1,6 @@
 """The draws that a decision averages over: weighted or not, in memory or streamed from a store."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import xarray as xr
 
 from pmdecide.decisions.calling import same_numbers
 from pmdecide.decisions.labels import Layout
+from pmdecide.decisions.missing import refuse_nan_draws
 from pmdecide.draws import SAMPLE_DIMS, group, in_sampling_order, posterior
 from pmdecide.errors import DrawsError, InputError
 from pmdecide.numerics.batch_means import Batches
@@ -28,11 +29,14 @@ class Sample:
     ----------
     streamed
         The variables that are loaded block by block. Any other stays as it is stored.
+    check
+        Is shown each streamed block.
     """
 
     draws: xr.Dataset
     weights: Array | None = None
     streamed: tuple[Any, ...] = ()
+    check: Callable[[xr.Dataset], None] = lambda block: None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -45,15 +49,29 @@ class Sample:
     def batches(self, width: int) -> Batches:
         return Batches.of(*self.shape, width, self.weights)
 
-    def read_by(self, function: Callable[[xr.Dataset], Any], drawwise: bool = False) -> "Sample":
-        """Load what `function` reads, or plan to stream it if it is large."""
-        if self.draws.nbytes <= RESIDENT_BYTES:
-            return replace(self, draws=self.draws.compute())
-        few = self.draws.isel(draw=slice(2)).compute()
-        read = [name for name in few.data_vars if _fails(function, few.drop_vars(name))]
-        if self.draws[read].nbytes > RESIDENT_BYTES and (drawwise or is_drawwise(function, few)):
-            return replace(self, streamed=tuple(read))
-        return replace(self, draws=self.draws.assign(self.draws[read].compute()))
+    def read_by(
+        self, function: Callable[[xr.Dataset], Any], *, drawwise: bool = False, scan: bool = True
+    ) -> "Sample":
+        """Load what `function` reads, or plan to stream it if it is large.
+
+        `drawwise` vouches that the function may be given a block at a time. `scan` looks for NaN.
+        """
+        read, few = list(self.draws.data_vars), None
+        if self.draws.nbytes > RESIDENT_BYTES:
+            few = self.draws.isel(draw=slice(2)).compute()
+            read = [name for name in read if _fails(function, few.drop_vars(name))]
+        checked: set[Any] = set()
+
+        def check(block: xr.Dataset) -> None:
+            if scan and (first := tuple(block.get_index(d)[0] for d in SAMPLE_DIMS)) not in checked:
+                refuse_nan_draws(function, block, read)
+                checked.add(first)
+
+        is_large = few is not None and self.draws[read].nbytes > RESIDENT_BYTES
+        if is_large and (drawwise or is_drawwise(function, few)):  # type: ignore[arg-type]
+            return replace(self, streamed=tuple(read), check=check)
+        check(draws := _loaded(self.draws, read))
+        return replace(self, draws=draws)
 
     def blocks(self) -> Iterator[tuple[int, xr.Dataset]]:
         """Consecutive draws of all chains, each block with the position of its first."""
@@ -66,8 +84,9 @@ class Sample:
         if chunk <= 4 * step:  # Whole chunks are read only once.
             step = chunk * max(1, step // chunk)
         for start in range(0, self.shape[1], step):
-            block = self.draws.isel(draw=slice(start, start + step))
-            yield start, block.assign(block[list(self.streamed)].compute())
+            block = _loaded(self.draws.isel(draw=slice(start, start + step)), self.streamed)
+            self.check(block)
+            yield start, block
 
     def first(self) -> xr.Dataset:
         """Draws that are cheap to try a function on."""
@@ -78,6 +97,11 @@ class Sample:
         if weights is not None:
             weights = weights / weights.mean() if weights.any() else None
         return replace(self, draws=self.draws.isel(chain=chain, draw=draw), weights=weights)
+
+
+def _loaded(draws: xr.Dataset, names: Iterable[Any]) -> xr.Dataset:
+    loaded = draws[list(names)].compute()
+    return draws.assign({name: loaded[name].variable for name in loaded.data_vars})
 
 
 def _fails(function: Callable[[xr.Dataset], Any], draws: xr.Dataset) -> bool:

@@ -30,12 +30,7 @@ def solve_separable(goal: Goal, box: Box, hints: Array) -> Solution:
     batches = goal.sample.batches(region.size * (effort + 100))
 
     def score(points: Array, strict: bool) -> Array:
-        if not region.constraints:
-            return goal.series(points, batches, strict)
-        allowed = region.allows(points)
-        series = np.full((batches.chains, batches.count, 1, len(points)), np.inf)
-        series[..., allowed] = goal.series(points[allowed], batches, strict)
-        return series
+        return goal.series(points, batches, strict)
 
     found = lines.search(score, region, hints, effort)
     points, series = found.lines.points, found.lines.series()
@@ -45,7 +40,7 @@ def solve_separable(goal: Goal, box: Box, hints: Array) -> Solution:
         where = box.layout.where(hopeless[0]) if len(hopeless) else ""
         raise ActionError(
             f"No feasible action with a finite loss was found{where}. Widen the bounds or the "
-            "constraints, or use a finite penalty."
+            "total, or use a finite penalty."
         )
     widening, tail_check = check_tails(goal, found.point[None], own[..., None], chosen * 0)
     moves = points - found.point[:, None]

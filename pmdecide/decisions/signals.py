@@ -46,7 +46,7 @@ def _arrays(found: Any, draws: xr.Dataset, what: str) -> list[Array]:
 
 def _gathered(draws: xr.Dataset, function: Callable[[xr.Dataset], Any], what: str) -> list[Array]:
     """Each part for all the draws, shaped (sample, ...)."""
-    sample = Sample(draws).read_by(function, drawwise=True)
+    sample = Sample(draws).read_by(function, drawwise=True, scan=False)
     blocks = [_arrays(function(block), block, what) for _, block in sample.blocks()]
     parts = (np.concatenate(part, axis=1) for part in zip(*blocks, strict=True))
     return [part.reshape(sample.size, *part.shape[2:]) for part in parts]

@@ -125,9 +125,8 @@ def _minimise(problem: Problem, goal: Goal, space: Space, baseline: Any = None) 
     region, hints = space.region, _hints(goal.parts[0], space)
     if baseline is not None:
         hints = np.vstack([space.point(baseline, "The baseline"), hints])
-    is_one_line = region.size == 1 and not any(c.equality for c in region.constraints)
     try:
-        if region.size == goal.units.size and (is_one_line or not region.constraints):
+        if region.size == goal.units.size and not region.constraints:
             problem.check_size(grid_size(goal))
             return solve_separable(goal, space, hints)
         problem.check_size(2 * region.size // problem.units.size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -88,7 +89,7 @@ class Sweep(Result):
         close = [f" At {ties} of the {len(values)} values it is too close to call."] * bool(ties)
         if flips:
             words: list[Cell] = [f"{flips[0][1]} is best up to {self.name} = ", flips[0][0]]
-            for last, flip in zip(flips, flips[1:3], strict=False):
+            for last, flip in pairwise(flips[:3]):
                 words += [f", then {last[2]} up to ", flip[0]]
             rest = f", then {flips[-1][2]}." if len(flips) <= 3 else ", and more flips follow."
             return [*words, rest, *close]
@@ -233,15 +234,9 @@ def _leader(solved: Solved) -> int:
 def _flips(
     at: Callable[[float], Problem], values: list[float], results: list[Solved]
 ) -> list[tuple[Any, ...]]:
-    """Between two values whose best actions differ, find where they cross; a third may lead there."""
+    """Where two values have different best actions, find the crossing. A third may lead there."""
     found: list[tuple[Any, ...]] = []
-    spans = list(
-        zip(
-            zip(values, results, strict=True),
-            zip(values[1:], results[1:], strict=True),
-            strict=False,
-        )
-    )
+    spans = list(pairwise(zip(values, results, strict=True)))
     spans = [(low, high) for low, high in spans if _leader(low[1]) != _leader(high[1])]
     items = results[0].problem.space.items if results[0].goal else ["accept", "reject"]  # type: ignore[union-attr]
     for _ in range(40 * MOST_FLIPS):

@@ -5,7 +5,7 @@ the action and of the shadow prices, and they give the search on all the draws i
 """
 
 from dataclasses import replace
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 from scipy import special
@@ -54,14 +54,14 @@ def _cost(goal: Goal, box: Box) -> Cost:
 
 
 def _sections(goal: Goal, size: int) -> list[Goal]:
-    """Consecutive parts of the chains, each with enough draws to have an optimum like the whole's."""
+    """Consecutive parts of the chains, each long enough to have an optimum like the whole's."""
     (chains, draws), criterion = goal.sample.shape, goal.parts[0].criterion
     telling = chains * draws * (1 - criterion.level if criterion else 1)
     count = int(np.clip(telling // 20, min(4, chains * draws), 12 if size <= FEW else 8))
     groups = min(chains, count)
     pieces = min(draws, max(1, round(count / groups)))
     cuts = [np.arange(k + 1) * n // k for n, k in [(chains, groups), (draws, pieces)]]
-    rows = product(*([slice(*pair) for pair in zip(c, c[1:], strict=False)] for c in cuts))
+    rows = product(*([slice(*pair) for pair in pairwise(c)] for c in cuts))
     weights = goal.sample.weights
     return [goal.section(*row) for row in rows if weights is None or weights[row].any()]
 
@@ -94,9 +94,7 @@ def solve_vector(goal: Goal, box: Box, hints: Array, rng: np.random.Generator) -
     check_chains(
         _beyond_chance(gaps[..., 1 : 1 + len(ends)], region.size), lambda _: "another action"
     )
-    # A section gains from its own optimum as many times more as the whole has more draws.
-    gains = np.mean([part.cost(point) - part.value for part in parts])
-    optimism = 2 * max(gains, 0.0) / max(len(parts) - 1, 1) / own.shape[2]
+    optimism = _optimism(whole, parts) / own.shape[2]
     spread = _error(ends - point)
     is_close = average(gaps) <= margin(gaps, max(len(others), 1)) * error(gaps) + 1e-9 * abs(
         whole.value
@@ -123,7 +121,7 @@ def solve_vector(goal: Goal, box: Box, hints: Array, rng: np.random.Generator) -
 
 
 def _error(deviations: Array) -> Array:
-    """From the sections' deviations. It is widened so that 1.96 errors cover as Student's t does."""
+    """From the sections' deviations, widened so that 1.96 errors cover as Student's t does."""
     count = max(len(deviations), 2)
     student = -special.stdtrit(count - 1, 0.025) / 1.96
     return student * np.sqrt((deviations**2).sum(axis=0) / (count * (count - 1)))
@@ -168,33 +166,42 @@ def _search(whole: Search, parts: list[Search], hints: Array) -> list[Array]:
     # Many components are explored on one section, which costs a fraction of the whole.
     scout = whole if is_small else parts[0]
     starts = [p for p in map(scout.feasible, [*hints, scout.point]) if p is not None]
-    starts += scout.scattered(40 * whole.region.size if is_small and whole.slacks.is_linear else 24)
+    starts += scout.scattered(40 * whole.region.size if is_small and whole.slacks.is_linear else 16)
     starts = starts or _find_feasible(scout)
     if not starts:
         return []
     values = scout.cost.at(np.array(starts))
     found = []
-    for start in _spread_out(np.array(starts), values, scout.width, 6 if is_small else 2):
+    for start in _spread_out(np.array(starts), values, scout.width, 4 if is_small else 2):
         found.append(replace(scout, point=start, value=scout.cost(start)))
         found[-1].far_moves()
-        found[-1].polish(COARSE, thorough=whole.region.integer)
+        found[-1].settle(COARSE, rescale=True)
     best = min(found, key=lambda search: whole.cost(search.point))
     whole.width, whole.units = best.width, best.units
-    if is_small:
-        whole.offer([best.point])
+    whole.offer([best.point, *starts[:1]])
+    for _ in range(3):
+        for part in parts:
+            part.width, part.units = whole.width, whole.units
+            part.offer([whole.point, *(search.point for search in found)])
+            part.settle(COARSE)
+        ends = [part.point for part in parts]
+        whole.offer([whole.feasible(np.mean(ends, axis=0)), *ends])
+        # A gain that is a sliver of what chance gives is not worth the search.
+        chance, start = _optimism(whole, parts), whole.value
+        whole.noise = chance * (1e-4 if is_small else 1e-2)
         _verify(whole)
-        best = whole
-    for part in parts:
-        part.width, part.units = best.width, best.units
-        part.offer([best.point, *(search.point for search in found)])
-        part.polish(COARSE, thorough=False)
-    if not is_small:
-        mean = np.mean([part.point for part in parts], axis=0)
-        whole.offer([whole.feasible(mean), *starts[:1], *(search.point for search in found)])
-        _verify(whole)
-    if whole.offer([part.point for part in parts]):
-        _verify(whole)
+        if not start - whole.value > len(parts) * chance:
+            break
+    whole.refuse_endless()
     return [search.point for search in found]
+
+
+def _optimism(whole: Search, parts: list[Search]) -> float:
+    """A section gains from its own optimum as many times more as the whole has more draws."""
+    gains = np.nan_to_num(
+        np.mean([part.cost(whole.point) - part.value for part in parts]), posinf=0
+    )
+    return 2 * max(float(gains), 0.0) / max(len(parts) - 1, 1)
 
 
 def _verify(search: Search) -> None:

@@ -1,4 +1,4 @@
-"""New values for a model's `pm.Data` and coordinates, matched by label. The model is not changed."""
+"""New values for a model's `pm.Data` and coordinates, by label. The model is not changed."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -131,7 +131,7 @@ class _Plan:
         self._examples[name] = self._steps[name].example
 
     def _old_data(self, name: str, new: NewData) -> np.ndarray:
-        """Data that were not given, on the new labels. Those that only lend a shape may lack any."""
+        """Data that were not given, on the new labels. One that only lends a shape may lack any."""
         model, variable = self._model, self._model[name]
         values = variable.get_value() if hasattr(variable, "get_value") else variable.data
         for axis, dim in enumerate(dims_of(model, name)):

@@ -55,7 +55,7 @@ def dissent(gaps: Array, compared: int = 1) -> tuple[Array, np.ndarray]:
         half = gaps.shape[1] // 2
         gaps = gaps[0, : 2 * half].reshape(2, half, *gaps.shape[2:])
     chains, count = gaps.shape[:2]
-    if count < 4:
+    if count < 4 or not gaps.size:
         return np.zeros(gaps.shape[2:]), np.zeros(gaps.shape[2:], int)
     with np.errstate(all="ignore"):
         means = gaps.mean(axis=1, keepdims=True)

@@ -50,12 +50,13 @@ class Slacks:
 
     def __init__(self, region: Region, width: Array, rng: np.random.Generator) -> None:
         self._region, self._origin = region, region.centre()
+        self._matrix: Array | None = None
         origin, constraints = self._origin, region.all_constraints
         first = [c.slack(origin) for c in constraints]
         self.owner = np.repeat(np.arange(len(first)), [len(s) for s in first])
         self.is_equality = np.array([constraints[i].equality for i in self.owner], bool)
         self.is_switch = np.array([first[i].dtype == bool for i in self.owner], bool)
-        self._level, self._matrix = self._called(origin), None
+        self._level = self._called(origin)
         steps = np.maximum(np.round(width / 8), 1) if region.integer else width / 8
         matrix = self.slopes(origin, steps)
         trials = region.clip(origin + width * rng.uniform(-0.5, 0.5, (4, region.size)))
@@ -93,35 +94,46 @@ class Slacks:
             return self._matrix
         targets = inward(self._region, point, steps)
         moved = np.where(targets != point, targets - point, 1.0)
-        return (self.changes(point, targets[None])[0] / moved[:, None]).T
+        self._recent = (self.changes(point, targets[None])[0] / moved[:, None]).T
+        self._recent_at = point
+        return self._recent
 
     def allows(self, point: Array) -> bool:
-        if self._matrix is None:
-            return self._region.broken(point) is None
-        slack = self(point)
-        rounding = 1e-12 * (np.abs(self._matrix) @ np.abs(point))
+        return self._holds(self(point), point)
+
+    def _holds(self, slack: Array, point: Array) -> bool:
+        rounding = 1e-12 * np.nan_to_num(np.abs(self._recent) @ np.abs(point), posinf=0)
+        rounding = np.where(self.is_switch, 0, rounding)
         return bool((np.where(self.is_equality, np.abs(slack), -slack) <= rounding).all())
 
     def restored(self, point: Array, scale: Array) -> Array | None:
         """A feasible point near `point`, by Newton's method on the broken constraints."""
-        region, held = self._region, self.is_equality.copy()
-        point = region.clip(point)
-        for _ in range(12 + region.size // 4):
-            if self.allows(point):
+        region, held, before = self._region, self.is_equality.copy(), np.inf
+        point, current = region.clip(point), self._recent
+        for turn in range(16 + region.size // 4):
+            if self._holds(slack := self(point), point):
                 return point
-            if region.integer or not np.isfinite(slack := self(point)).all():
-                break
             held |= slack < 0
-            slopes = self.slopes(point, 1e-7 * scale)[held] * scale
-            lengths = np.linalg.norm(slopes, axis=1).clip(min=1e-300)
-            slopes, wanted = slopes / lengths[:, None], -slack[held] / lengths
-            if not np.isfinite(slopes).all() or not np.isfinite(wanted).all():
+            if region.integer or not np.isfinite(slack).all() or (held & self.is_switch).any():
                 break
+            # Old slopes serve for as long as each step shrinks what is broken a hundredfold.
+            if (size := np.abs(slack[held]).max()) > before / 100 or (
+                not turn and self._is_far(point)
+            ):
+                current = self.slopes(point, 1e-7 * scale)
+            slopes, before = current[held] * scale, size
+            lengths = np.linalg.norm(slopes, axis=1)
+            if not np.isfinite(slopes).all() or not lengths.all():
+                break
+            slopes, wanted = slopes / lengths[:, None], -slack[held] / lengths
             move = np.linalg.lstsq(slopes, wanted, rcond=1e-10)[0]
-            stuck = np.where(move > 0, point >= region.upper, point <= region.lower)
-            move = np.linalg.lstsq(slopes * ~stuck, wanted, rcond=1e-10)[0]
+            if (stuck := np.where(move > 0, point >= region.upper, point <= region.lower)).any():
+                move = np.linalg.lstsq(slopes * ~stuck, wanted, rcond=1e-10)[0]
             point = region.clip(point + scale * move)
         return None
+
+    def _is_far(self, point: Array) -> bool:
+        return bool(np.abs(point - self._recent_at).max() > 0.01 * np.abs(point).max())
 
 
 def inward(region: Region, point: Array, steps: Array) -> Array:
@@ -154,7 +166,7 @@ class Units:
         near = np.minimum(point - region.lower, region.upper - point)
         reach = np.clip(np.where(near > 0, near, np.inf), 1e-4 * width, width / 4)
         slope, bend = quadratic(cost, region, point, reach / 8)
-        bend = np.maximum(np.abs(bend), 0.05 * np.abs(slope) / width)
+        bend = np.maximum(np.abs(bend), 0.05 * np.abs(slope) / width.clip(min=1e-300))
         typical = bend[bend > 0] * reach[bend > 0] ** 2
         level = float(np.median(typical)) if len(typical) else 1.0
         with np.errstate(divide="ignore"):

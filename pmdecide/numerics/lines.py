@@ -15,7 +15,7 @@ from pmdecide.numerics.means import Array
 from pmdecide.numerics.region import Region
 
 Score = Callable[[Array, bool], Array]
-"""From points (count, unit), and whether NaN is an error, to a series (chain, batch, unit, count)."""
+"""From points (count, unit), and whether NaN is an error, to (chain, batch, unit, count)."""
 
 PRECISION = 1e-9
 FARTHEST = 1e30
@@ -132,7 +132,9 @@ def _cover(lines: Lines, hints: Array, effort: int) -> None:
 
 def _refine(lines: Lines, splits: int) -> None:
     shares = np.arange(1, splits)[:, None] / splits
-    smallest = 1e-9 * PRECISION * np.ptp(lines.points, axis=1) + lines.region.integer
+    smallest = (1e-30 if splits > 2 else 1e-18) * np.ptp(
+        lines.points, axis=1
+    ) + lines.region.integer
     for turn in range(200):
         found = lines.allocation()
         costs = lines.costs + float(found.price) * (

@@ -59,7 +59,7 @@ def _variance(centred: Array) -> Array:
 
 def _mean_error(block: Array) -> Array:
     unit, scale = _standardised(block)
-    return scale * np.sqrt(_variance(unit) / _effective_size(unit))
+    return np.abs(scale) * np.sqrt(_variance(unit) / _effective_size(unit))
 
 
 def _effective_size(unit: Array) -> Array:

@@ -18,7 +18,7 @@ def tail_index(values: Array) -> float:
     """The Pareto index of the distance from the median: the variance is infinite from 0.5 on.
 
     A generalised Pareto fit takes the gap between ordinary losses and those of a rare event for
-    a heavy tail, so the spacings of the largest values must bear it out.
+    a heavy tail, so the spacings and the very largest values must both bear it out.
     """
     distances = np.abs(values - np.median(values)).ravel()
     length = _tail_length(len(distances))
@@ -29,7 +29,9 @@ def tail_index(values: Array) -> float:
         return 0.0
     spacings = -np.diff(np.log(tail[::-1])) * np.arange(1, len(tail))
     hill = np.minimum(spacings, 10 * np.median(spacings)).mean()
-    return float(min(_pareto_shape(tail[1:] - tail[0]), 1.05 * hill, 1.8 * spacings[:16].mean()))
+    top = tail[-max(len(tail) // 3, SHORTEST_TAIL) :]
+    farthest = _pareto_shape(top[1:] - top[0]) + 3.5 / np.sqrt(len(top))
+    return float(min(_pareto_shape(tail[1:] - tail[0]), 1.05 * hill, farthest))
 
 
 def _pareto_shape(excess: Array) -> float:
@@ -45,7 +47,7 @@ def _pareto_shape(excess: Array) -> float:
 def index_limit(draws: int, columns: int) -> float:
     """The index past which a mean is refused. It allows for few draws and for many columns."""
     noise = 1 / np.sqrt(max(_tail_length(draws), 1))
-    return float(NO_MEAN + 2 * max(noise - 0.075, 0) + noise * np.sqrt(2 * np.log(columns)))
+    return float(NO_MEAN + 4 * max(noise - 0.075, 0) + noise * np.sqrt(2 * np.log(columns)))
 
 
 def widening(index: Array) -> Array:

@@ -4,13 +4,13 @@ Descent does the smooth work. Moves that use no derivative then try to beat its 
 what solves steps, kinks and whole numbers, and what shows that a point is a minimum.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 from pmdecide.numerics.descent import Cost, Slacks, Units, descend
-from pmdecide.numerics.lines import UnboundedError
+from pmdecide.numerics.lines import UnboundedError, search
 from pmdecide.numerics.means import Array
 from pmdecide.numerics.region import Region
 
@@ -22,7 +22,10 @@ FARTHEST = 1e15
 
 @dataclass
 class Search:
-    """The best feasible point so far. `width` is the range over which each coordinate may matter."""
+    """The best feasible point so far.
+
+    `width` is the range over which each coordinate may matter, and `noise` a gain that does not.
+    """
 
     cost: Cost
     region: Region
@@ -32,6 +35,7 @@ class Search:
     point: Array
     value: float = np.inf
     units: Units | None = None
+    noise: float = 0.0
 
     def offer(self, points: list[Array | None]) -> float:
         """Move to the best of some feasible points if it is better, and return the gain."""
@@ -80,9 +84,9 @@ class Search:
         rises, moves = self.cost.changes(point, targets), targets - point
         shifts = self.slacks.changes(point, targets)
         usable = np.isfinite(rises) & (moves != 0) & np.isfinite(shifts).all(axis=2)
-        if not usable.any():
-            return 0.0
         rows, columns = np.nonzero(usable)
+        if not (rises[usable] < -self._rounding).any():
+            return 0.0
         rises, moves, shifts = rises[usable], moves[usable], shifts[usable]
         offers, most = [], region.size
         while most >= 1:
@@ -92,8 +96,9 @@ class Search:
             move = np.bincount(columns, taken * moves, region.size)
             shares = [1.0] if region.integer else [1.0, 0.5, 0.2]
             offers += [self.feasible(point + share * move) for share in shares]
-            most = int(min(most, np.ceil(taken.sum() - 1e-9)) // 2) if most != 3 else 2
-        for i in np.argsort(rises)[: 2 * FEW if region.size <= FEW else 4]:
+            used = min(most, int(np.ceil(taken.sum() - 1e-9)))
+            most = 0 if used <= 2 else max(used // 3, 2)
+        for i in np.argsort(rises)[: min((rises < 0).sum(), 6)]:
             offers.append(
                 self.feasible(
                     np.where(np.arange(region.size) == columns[i], targets[rows[i]], point)
@@ -131,7 +136,7 @@ class Search:
         points = np.unique(self.region.clip(self.point + single[first] + single[second]), axis=0)
         return self.offer([point for point in points if self.slacks.allows(point)])
 
-    def wander(self, radius: float, turns: int) -> float:
+    def wander(self, radius: float, turns: int, floor: float) -> float:
         """An evolution strategy, which learns the direction of a ridge that no axis follows."""
         size, start = self.region.size, self.value
         shape, centre = np.diag(radius * self.width), self.point
@@ -149,34 +154,53 @@ class Search:
                 self.point, self.value = elite[0], float(values.min())
             spread = np.vstack([0.7 * shape, 0.85 * (elite - centre) / np.sqrt(len(elite))])
             shape, centre = np.linalg.qr(spread, mode="r"), elite.mean(axis=0)
-            if not values.max() - values.min() > 1e-11 * abs(self.value):
+            if not values.max() - values.min() > max(self._rounding, floor):
                 break
         return start - self.value
 
     def far_moves(self) -> float:
-        """Each coordinate across its whole range, and along any open side until that stops paying."""
+        """Each coordinate across its whole range, and along an open side while that pays."""
         count = 8 if self.region.size <= FEW else 2
         shares = np.r_[np.arange(1, count + 1), -np.arange(1, count + 1)][:, None] / count
-        gain, first = self.exchange(self._whole(shares * self.width)), self.width
+        start, first = self.value, self.width
+        self.exchange(self._whole(shares * self.width))
         is_open = np.isinf(self.region.upper - self.region.lower)
         while is_open.any():
             origin, reach = self.point, np.maximum(self.width, np.abs(self.point)) * is_open
-            found = self.exchange(self._whole(np.array([[1], [-1], [30], [-30]]) * reach))
-            found += self.offer(
-                [self.feasible(self.point + k * (self.point - origin)) for k in (1, 30)]
-                if found
-                else []
-            )
-            self.width = np.where(is_open, np.maximum(first, np.abs(self.point)), first)
             if (
-                far := is_open & (np.abs(self.point) > FARTHEST * np.minimum(first, 1))
-            ).any() or self.value == -np.inf:
-                position = int(np.abs(self.point * (far if far.any() else is_open)).argmax())
-                raise UnboundedError(position, int(np.sign(self.point[position])))
-            if not found:
+                self.exchange(self._whole(np.array([[1], [-1], [30], [-30]]) * reach))
+                <= self._rounding
+            ):
                 break
-            gain += found
-        return gain
+            self.offer([self.feasible(self.point + k * (self.point - origin)) for k in (1, 30)])
+            self.width = np.where(is_open, np.maximum(first, np.abs(self.point)), first)
+            far = is_open * np.abs(self.point) / first.clip(min=1e-300)
+            if far.max() > FARTHEST or self.value == -np.inf:
+                raise UnboundedError(int(far.argmax()), int(np.sign(self.point[far.argmax()])))
+        return start - self.value
+
+    def refuse_endless(self) -> None:
+        """A cost that falls towards a limit goes flat, where no move finds any more to gain."""
+        for way, bound in [(-1, self.region.lower), (1, self.region.upper)]:
+            steps = way * 1000 * np.maximum(self.width, np.abs(self.point)) * np.isinf(bound)
+            if steps.any():
+                rises = self.cost.changes(self.point, (self.point + steps)[None])[0]
+                for i in np.flatnonzero((rises <= 0) & (steps != 0)):
+                    if self.slacks.allows(self.point + steps * (np.arange(len(steps)) == i)):
+                        raise UnboundedError(int(i), way)
+
+    def scan(self) -> float:
+        """The very lowest point along each coordinate, which may lie in another valley."""
+        region, point = self.region, self.point
+        lower, upper = (region.clip(point + way * self.width) for way in (-1, 1))
+
+        def score(targets: Array, _: bool) -> Array:
+            rises = self.cost.changes(point, targets)
+            return self.value + np.where(np.isnan(rises), np.inf, rises).T[None, None]
+
+        lines = replace(region, lower=lower, upper=upper, constraints=())
+        steps = search(score, lines, point[None], 65).point - point
+        return self.offer([self.feasible(point + steps)]) + self.exchange(steps[None])
 
     def _whole(self, steps: Array) -> Array:
         return np.sign(steps) * np.ceil(np.abs(steps)) if self.region.integer else steps
@@ -192,31 +216,43 @@ class Search:
 
     @property
     def _rounding(self) -> float:
-        return 1e-14 * abs(self.value)
+        return max(1e-14 * abs(self.value), self.noise) if np.isfinite(self.value) else 0.0
 
-    def polish(self, tolerance: float, thorough: bool = True) -> bool:
+    def settle(self, tolerance: float, rescale: bool = False) -> None:
+        """A quick local search, from a point that is already near the optimum."""
+        if self.region.integer:
+            self._polish_whole_numbers(thorough=False)
+        elif not self.descend(tolerance, rescale) and self.region.size <= FEW:
+            self.near_moves(0.02)  # There may be no slope to follow.
+
+    def polish(self, tolerance: float) -> bool:
         """Alternate descent and moves until none gains. Returns whether that came about."""
         if self.region.integer:
-            return self._polish_whole_numbers(thorough)
-        is_small = self.region.size <= FEW
-        for turn in range(30 if thorough else 3):
-            self.descend(tolerance, rescale=thorough or turn > 0)
+            return self._polish_whole_numbers(thorough=True)
+        for _ in range(30):
+            start = self.value
+            self.descend(tolerance)
             assert self.units is not None
-            enough = 100 * tolerance * self.units.level + self._rounding
-            radii = [0.3, 0.03, 1e-3] if is_small and thorough else [0.02]
-            gain = sum(self.near_moves(radius) for radius in radii) if thorough or is_small else 0.0
-            if is_small and thorough and gain <= enough:
-                gain += self.far_moves()
-                # Random directions cost little where there is nothing to find.
-                if self.wander(1e-3, 1) > enough or gain > enough or not self._has_slope():
-                    gain += self.wander(0.1, 40 + 20 * self.region.size)
-            if gain <= enough:
+            enough = max(100 * tolerance, 1e-9) * self.units.level + self._rounding
+            if self.region.size > FEW:
+                gain = self.near_moves(0.02)
+            else:
+                gain = sum(self.near_moves(radius) for radius in (0.3, 0.03, 1e-3))
+                gain += self.far_moves() + self.scan()
+                # Where descent did the job, a few random directions are enough to show it.
+                if self.wander(1e-4, 2, 0.0) + gain > enough or self._is_rough(enough):
+                    gain += self.wander(0.1, 60 + 20 * self.region.size, enough / 100)
+            if gain <= enough or start - self.value <= enough:
                 return True
         return False
 
-    def _has_slope(self) -> bool:
-        targets = self.region.clip(self.point + np.array([[1e-7], [-1e-7]]) * self.width)
-        return bool(self.cost.changes(self.point, targets).any())
+    def _is_rough(self, enough: float) -> bool:
+        """Whether the point lies on a plateau or a kink, where slopes say nothing."""
+        steps = 1e-6 * np.array([[1], [-1]]) * self.width
+        targets = self.region.clip(self.point + steps)
+        rises = self.cost.changes(self.point, targets)
+        is_inside = (targets == self.point + steps).all(axis=0)
+        return bool(not rises.any() or (rises.sum(axis=0)[is_inside] > 10 * enough).any())
 
     def _polish_whole_numbers(self, thorough: bool) -> bool:
         for _ in range(50):

@@ -1,0 +1,254 @@
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import xarray as xr
+from scipy import stats
+
+import pmdecide as dec
+from pmdecide.decisions import objective
+from pmdecide.numerics.means import mean_error
+from tests.decisions.common import (
+    SAMPLES,
+    SHAPE,
+    assert_within_error,
+    autoregressive,
+    dataset,
+    normal,
+    squared,
+    stock_cost,
+    stores,
+)
+
+
+def arms(means, seed=0, rho=0.0):
+    noise = autoregressive(np.random.default_rng(seed), (*SHAPE, len(means)), rho)
+    return dataset({"arm": np.arange(len(means))}, cost=noise + means)
+
+
+def arm_cost(d, a):
+    return d["cost"].sel(arm=a)
+
+
+def test_the_table_agrees_with_the_obvious_computation():
+    draws = arms([0.0, 0.3, 1.0], rho=0.5)
+    cost, found = draws["cost"].values, dec.decide(draws, arm_cost, [0, 1, 2])
+    assert (found.action, found.tied, found.optimum) == (0, (), "exact")
+    table = found.table
+    np.testing.assert_allclose(table["expected_loss"], cost.mean(axis=(0, 1)))
+    np.testing.assert_allclose(table["mcse"], mean_error(cost))
+    np.testing.assert_allclose(table["regret_mcse"], mean_error(cost - cost[..., :1]))
+    np.testing.assert_allclose(table["prob_best"], np.bincount(cost.argmin(2).ravel()) / 4000)
+    assert found.expected_loss == pytest.approx(cost[..., 0].mean())
+    assert found.evaluate(1).regret == pytest.approx((cost[..., 1] - cost[..., 0]).mean())
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_tiles_and_batches_change_no_mean(monkeypatch, rounded, weighted):
+    draws, actions = normal(shape=(3, 333)), np.linspace(-2, 2, 401)
+    weights = np.random.default_rng(1).random((3, 333)) if weighted else np.ones((3, 333))
+    losses = np.abs(draws["x"].values[..., None] - actions).round(1 if rounded else 15)
+    monkeypatch.setattr(objective, "TILE_CELLS", 2**15)
+    found = dec.decide(
+        draws,
+        lambda d, a: abs(d["x"] - a).round(1 if rounded else 15),
+        actions,
+        weights=weights if weighted else None,
+    )
+    wins = losses == losses.min(axis=2, keepdims=True)
+    for name, values in [("expected_loss", losses), ("prob_best", wins / wins.sum(2)[..., None])]:
+        expected = np.einsum("cd,cda->a", weights / weights.sum(), values)
+        np.testing.assert_allclose(found.table[name], expected, atol=1e-12)
+
+
+def test_a_utility_is_minus_a_loss():
+    draws = arms([0.0, 0.3])
+    found = dec.decide(draws, utility=arm_cost, actions=[0, 1])
+    assert found.action == 1
+    assert found.expected_utility == -found.expected_loss == found.total.value
+    assert_within_error(found.expected_utility, found.mcse, 0.3, cap=0.02)
+
+
+@dataclass
+class Plan:
+    level: float
+
+
+@pytest.mark.parametrize(
+    ("actions", "number"),
+    [
+        (["0", "1", "2"], lambda a: 0.0 if a == "0" else float(a)),
+        ([(0, 0), (0, 1), (1, 1)], sum),
+        ([Plan(0), Plan(1), Plan(2)], lambda a: a.level),
+        ([None, 1, "2"], lambda a: float(a or 0)),
+        ([np.zeros(2), np.array([0.5, 0.5]), np.ones(2)], np.sum),
+        ([0.0, 1.0, 2.0], lambda a: max(a, 0)),
+        (range(3), np.sum),
+    ],
+)
+def test_any_object_is_an_action(actions, number):
+    found = dec.decide(
+        normal(mean=1), lambda d, a: squared(d, number(a)), actions, baseline=actions[0]
+    )
+    assert found.action is actions[1]
+    assert found.evaluate(actions[2]).regret == pytest.approx(1, abs=0.15)
+    assert "Choose" in repr(found)
+    assert "decision" in found.to_datatree().children
+
+
+def test_doing_nothing_may_cost_a_constant():
+    found = dec.decide(normal(mean=1), lambda d, a: d["x"] if a == "act" else 0, ["act", "wait"])
+    assert (found.action, found.expected_loss, found.mcse) == ("wait", 0, 0)
+
+
+def test_a_tie_keeps_the_baseline():
+    found = dec.decide(arms([0.0, 0.001, 0.5]), arm_cost, [0, 1, 2], baseline=1)
+    assert (found.action, found.tied, found.gain.value) == (1, (0, 1), 0)
+    assert dec.decide(arms([0.0, 0.001, 0.5]), arm_cost, [0, 1, 2], baseline=2).action != 2
+
+
+def test_pairing_separates_actions_whose_own_errors_overlap():
+    found = dec.decide(normal(sd=100), lambda d, a: d["x"] + a, [0.0, 0.001])
+    assert (found.action, found.tied) == (0, ())
+
+
+def test_actions_that_differ_only_by_rounding_are_tied():
+    found = dec.decide(normal(mean=9), lambda d, a: d["x"] * a / a, [0.1, 0.3, 0.7], baseline=0.7)
+    assert (found.action, len(found.tied)) == (0.7, 3)
+
+
+def test_the_winner_among_equals_is_not_flattered():
+    runs = [
+        dec.decide(arms(np.zeros(50), s), arm_cost, range(50), baseline=None) for s in range(30)
+    ]
+    scores = np.array([run.expected_loss / run.mcse for run in runs])
+    assert abs(scores.mean()) < 4 / np.sqrt(len(runs))  # The plain minimum gives -2.25.
+    assert np.mean([len(run.tied) for run in runs]) > 45
+
+
+def test_each_unit_gets_its_own_action():
+    draws = stores()
+    found = dec.decide(draws, stock_cost, [25, 45, 65], per="store", baseline=25)
+    assert found.action.to_series().to_dict() == {"s0": 25, "s1": 45, "s2": 65}
+    expected = stock_cost(draws, found.action).mean(SAMPLES)
+    xr.testing.assert_allclose(found.expected_loss, expected)
+    other = found.evaluate({"s2": 25, "s1": 45, "s0": 65})
+    assert (other.regret > 0).values.tolist() == [True, False, True]
+
+
+def test_an_infinite_loss_rules_its_action_out():
+    def loss(d, a):
+        return xr.where(d["x"] * a > 3, np.inf, -a)
+
+    found = dec.decide(normal(), loss, [0.1, 0.5, 5.0])
+    assert (found.action, found.tied) == (0.5, ())
+    assert found.table["expected_loss"].sel(action=5.0) == np.inf
+    assert "ruled out" in repr(found)
+
+
+def test_cvar_is_right_when_losses_tie():
+    ruin = np.tile(np.arange(50) == 0, 80).reshape(SHAPE)
+    found = dec.decide(
+        dataset(ruin=ruin),
+        lambda d, a: 100.0 * d["ruin"] if a == "risk" else 30,
+        ["risk", "insure"],
+        criterion=dec.cvar(0.95),
+    )
+    assert found.action == "insure"
+    assert found.evaluate("risk").expected_loss == pytest.approx(40)
+
+
+def test_cvar_of_a_normal_utility():
+    found = dec.decide(normal(), utility=lambda d, a: d["x"], actions=[0], criterion=dec.cvar(0.9))
+    assert_within_error(found.expected_utility, found.mcse, -stats.norm.pdf(1.28155) / 0.1, 0.04)
+
+
+def test_candidate_losses_give_the_least_worst_regret():
+    losses = {
+        "low": lambda d, a: squared(d, a + 1),
+        "high": lambda d, a: 100 + 4 * squared(d, a - 2),
+    }
+    found = dec.decide(normal(), losses, [-1, 0, 1, 2])
+    assert found.action == 1
+    assert_within_error(found.table["expected_loss"], found.table["mcse"], [36, 16, 4, 9], 0.5)
+    assert_within_error(dec.decide(normal(), losses, dec.Continuous(-9, 9)).action, 0.016, 1, 1)
+
+
+@pytest.mark.parametrize(
+    "price", [stats.uniform(0, 4), [1, 3], {0: 0.5, 4: 0.5}, stats.Normal(mu=2)]
+)
+def test_uncertain_parameters_are_averaged_over(price):
+    def loss(d, a, price):
+        return (price - a) ** 2
+
+    found = dec.decide(
+        normal(), loss, dec.Continuous(0, 9), parameters={"price": price}, random_seed=1
+    )
+    assert_within_error(found.action, found.action_mcse, 2, cap=0.05)
+    assert found.repeat().action == found.action
+
+
+def test_weights_move_the_posterior_and_its_errors():
+    draws = normal()
+    found = dec.decide(draws, squared, [0.0, 0.5, 1.0])
+    tilted = found.repeat(weights=np.exp(draws["x"]).isel(draw=slice(None)).T)
+    assert (found.action, tilted.action) == (0, 1)
+    assert_within_error(tilted.expected_loss, tilted.mcse, 1, cap=0.2)
+    assert tilted.mcse == pytest.approx((6 * np.e / 4000) ** 0.5, rel=0.5)
+    assert found.repeat(normal(mean=0.5)).action == 0.5
+
+
+def test_the_order_of_the_draws_does_not_matter_and_they_are_not_changed():
+    draws = arms([0.0, 0.02], rho=0.9).assign_coords(chain=range(4), draw=range(1000))
+    before, clean = draws.copy(deep=True), dec.decide(draws, arm_cost, [0, 1]).summary()
+    order = np.random.default_rng(0).permutation(1000)
+    tree = xr.DataTree.from_dict({"posterior": draws})
+    for other in [
+        draws.isel(draw=order, arm=[1, 0]).transpose(),
+        draws.stack(sample=SAMPLES),
+        tree,
+    ]:
+        assert dec.decide(other, arm_cost, [0, 1]).summary().equals(clean)
+    assert draws.identical(before)
+
+
+def test_stored_predictions_are_among_the_draws():
+    groups = {"posterior": normal(), "posterior_predictive": normal(mean=5).rename(x="y")}
+    assert (
+        dec.decide(xr.DataTree.from_dict(groups), lambda d, a: (d["y"] - a) ** 2, [0, 5]).action
+        == 5
+    )
+
+
+def test_a_sweep_finds_each_flip_and_the_acceptability():
+    def benefit(d, a, willingness=1.0):
+        return a * willingness * d["x"] - a**2
+
+    draws = normal(mean=2)
+    found = dec.decide(draws, utility=benefit, actions=[0, 1, 2]).sweep(willingness=[0.1, 2, 3])
+    assert found.action.values.tolist() == [0, 2, 2]
+    assert found.flips[["before", "after"]].values.tolist() == [[0, 1], [1, 2]]
+    assert_within_error(found.flips["value"], found.flips["mcse"], [0.5, 1.5], cap=0.02)
+    assert found.acceptability.sel(willingness=2, action=2) == pytest.approx(
+        (draws["x"] > 1.5).mean()
+    )
+
+
+def test_a_sweep_over_the_cost_ratio_of_a_test():
+    test = dec.losses.hypothesis(lambda d: d["x"] < 0)
+    found = dec.decide(normal(mean=1), test).sweep(false_rejection=np.geomspace(1, 100, 5))
+    odds = stats.norm.cdf(1) / stats.norm.cdf(-1)
+    assert_within_error(found.flips["value"], found.flips["mcse"], odds, cap=0.3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rho", "count"), [(0.0, 2), (0.9, 2), (0.98, 2), (0.9, 3000)])
+def test_intervals_for_differences_cover(rho, count):
+    covered = []
+    for seed in range(600):
+        draws = dataset(x=autoregressive(np.random.default_rng(seed), SHAPE, rho))
+        row = dec.decide(draws, squared, np.linspace(0, 3, count)).table.isel(action=-1)
+        best = dec.decide(draws, squared, np.linspace(0, 3, count)).action if count > 2 else 0
+        covered.append(abs(row["regret"] - (9 - best**2)) <= 1.96 * row["regret_mcse"])
+    assert 0.92 <= np.mean(covered) <= 0.98

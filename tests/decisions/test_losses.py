@@ -1,0 +1,134 @@
+import numpy as np
+import pytest
+import xarray as xr
+from scipy import stats
+
+import pmdecide as dec
+from pmdecide import losses
+from tests.decisions.common import (
+    SAMPLES,
+    SHAPE,
+    assert_within_error,
+    autoregressive,
+    dataset,
+    normal,
+)
+
+GAMMA = stats.gamma(3)
+DRAWS = dataset(x=GAMMA.rvs(SHAPE, random_state=0))
+
+
+@pytest.mark.parametrize(
+    ("loss", "truth", "cap"),
+    [
+        (losses.squared("x"), 3, 0.04),
+        (losses.squared("x", weight=lambda d: 1 / d["x"]), 2, 0.06),
+        (losses.absolute("x"), GAMMA.median(), 0.05),
+        (losses.absolute("x", weight="x"), stats.gamma(4).median(), 0.08),
+        (losses.pinball("x", 0.9), GAMMA.ppf(0.9), 0.1),
+        (losses.linex("x", 0.5), 6 * np.log(1.5), 0.04),
+        (losses.zero_one("x", 1.0), 1 / np.tanh(0.5), 0.25),
+        (losses.zero_one("x"), 2, 0.25),
+        (losses.interval("x", 0.8), GAMMA.ppf([0.1, 0.9]), 0.1),
+    ],
+)
+def test_bayes_estimators(loss, truth, cap):
+    found = dec.decide(DRAWS, loss)
+    assert_within_error(found.action, found.action_mcse, truth, cap)
+    assert found.expected_loss == pytest.approx(loss(DRAWS, found.action).mean())
+    assert found.evaluate(found.action).regret == 0
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        *(losses.power("x", p) for p in (0.5, 1, 1.2, 2, 4)),
+        losses.pinball("x", 0.2, weight="x"),
+        losses.linex("x", -0.2),
+        losses.zero_one("x", 0.3),
+    ],
+)
+def test_no_action_beats_the_exact_solution(loss, weighted):
+    draws = DRAWS.isel(draw=slice(60))
+    weights = 1 + draws["x"] * weighted
+    found = dec.decide(draws, loss, weights=weights if weighted else None)
+    others = xr.DataArray(np.r_[np.linspace(0, 8, 801), draws["x"].values.ravel()], dims="k")
+    best, *rest = (loss(draws, a).weighted(weights).mean(SAMPLES) for a in (found.action, others))
+    assert best <= rest[0].min() * (1 + 1e-12)
+    assert found.expected_loss == pytest.approx(best)
+
+
+def test_the_mode_of_counts():
+    counts = dataset(x=np.random.default_rng(0).poisson(2.5, SHAPE))
+    assert dec.decide(counts, losses.zero_one("x")).action == 2
+
+
+@pytest.mark.parametrize(
+    "loss", [losses.squared("x"), losses.absolute("x"), losses.linex("x", 0.3)]
+)
+@pytest.mark.parametrize("elements", [60, 3000])
+def test_errors_allow_for_autocorrelation_in_every_element(loss, elements):
+    x = autoregressive(np.random.default_rng(0), (4, 500, elements // 3, 3), 0.7)
+    found = dec.decide(
+        dataset({"i": range(elements // 3), "j": list("abc")}, x=x).transpose(), loss
+    )
+    scores = (found.action - getattr(loss, "asymmetry", 0) / -2) / found.action_mcse
+    assert set(found.action.dims) == {"i", "j"}
+    assert scores.std() == pytest.approx(1, abs=0.05 + 3 / np.sqrt(2 * elements))
+
+
+def test_a_large_offset_costs_no_digits():
+    found = dec.decide(normal(mean=1e9), losses.squared("x"))
+    assert_within_error(found.expected_loss, found.mcse, 1, cap=0.03)
+
+
+def test_a_ready_made_loss_takes_actions_and_criteria_too():
+    draws = dataset({"i": [1, 2]}, x=np.random.default_rng(0).normal([1.2, 7.0], 1, (*SHAPE, 2)))
+    assert dec.decide(draws, losses.squared("x"), dec.Integer(0, 5)).action.values.tolist() == [
+        1,
+        5,
+    ]
+    careful = dec.decide(DRAWS, losses.squared("x"), criterion=dec.cvar(0.9))
+    assert careful.action > 3.5
+
+
+@pytest.mark.parametrize(("cost", "verdict"), [(19, "reject"), (99, "accept")])
+def test_a_test_rejects_below_the_cost_ratio(cost, verdict):
+    test = losses.hypothesis(lambda d: d["x"] <= 0, false_rejection=cost, false_acceptance=1)
+    found = dec.decide(normal(mean=2), test)
+    assert (found.action, found.tied) == (verdict, ())
+
+
+def test_tests_take_labelled_and_uncertain_costs():
+    draws = dataset({"i": ["a", "b"]}, x=np.random.default_rng(0).normal(1, 1, (*SHAPE, 2)))
+    costs = xr.DataArray([1.0, 50.0], {"i": ["b", "a"]})
+    for cost in (costs, lambda d: costs * (1 + 0 * d["x"].sum("i"))):
+        found = dec.decide(draws, losses.hypothesis(lambda d: d["x"] <= 0, cost))
+        assert found.action.to_series().to_dict() == {"a": "accept", "b": "reject"}
+
+
+def test_discoveries_are_the_most_that_keep_to_the_rate():
+    means = np.random.default_rng(0).uniform(0, 3, 40)
+    draws = dataset({"gene": range(40)}, x=np.random.default_rng(1).normal(means, 1, (*SHAPE, 40)))
+    found = dec.decide(draws, losses.false_discovery(lambda d: d["x"] <= 0, 0.05))
+    null, rejected = (draws["x"] <= 0).mean(SAMPLES), found.action == "reject"
+    assert null[rejected].mean() <= 0.05 < np.mean([*null[rejected], null[~rejected].min()])
+    assert null[rejected].max() <= null[~rejected].min()
+
+
+def test_ranks_follow_expected_ranks_and_not_means():
+    rng = np.random.default_rng(0)
+    x = np.stack(
+        [rng.normal(1, 0.1, SHAPE), 30.0 * (rng.random(SHAPE) < 0.1), rng.normal(2, 0.1, SHAPE)], -1
+    )
+    found = dec.decide(dataset({"i": list("abc")}, x=x), losses.rank("x", descending=True))
+    assert found.action.values.tolist() == [2, 3, 1]
+    assert not found.tied.any()
+
+
+def test_an_estimate_keeps_a_baseline_only_where_it_is_as_good():
+    draws = dataset({"i": [1, 2]}, x=np.random.default_rng(0).normal([0, 1], 1, (*SHAPE, 2)))
+    found = dec.decide(draws, losses.squared("x"), baseline=0.0)
+    assert found.tied.values.tolist() == [True, False]
+    assert (found.action == 0).values.tolist() == [True, False]

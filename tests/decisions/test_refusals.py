@@ -1,0 +1,207 @@
+import numpy as np
+import pytest
+import xarray as xr
+
+import pmdecide as dec
+from tests.decisions.common import (
+    SHAPE,
+    autoregressive,
+    dataset,
+    normal,
+    squared,
+    stock_cost,
+    stores,
+)
+
+PAIR = {"part": ["a", "b"]}
+SMALL = normal(shape=(2, 50))
+STORES = stores(shape=(2, 50))
+MISTYPED = xr.DataArray([1, 2, 3], {"store": ["s0", "s1", "S2"]})
+
+
+def summed(d, a):
+    return stock_cost(d, a).sum("store")
+
+
+@pytest.mark.parametrize(
+    ("draws", "loss", "actions", "options", "message"),
+    [
+        (SMALL, lambda d, a: np.log(d["x"] + a), [9, 1], {}, r"action '1' is NaN in \d+ of 100"),
+        (SMALL, lambda d, a: np.sqrt(d["x"] + a), dec.Continuous(0, 9), {}, "NaN"),
+        (SMALL, lambda d, a: d["x"] - np.inf, ["go"], {}, "'go' is -inf"),
+        (STORES, lambda d, a: np.sqrt(d["demand"] - a).sum("store"), [0, 20], {}, "NaN.*skip"),
+        (STORES.where(STORES["demand"] != 20), summed, [30], {}, "NaN.*skip"),
+        (STORES.where(STORES["demand"] != 20), dec.losses.absolute("demand"), None, {}, "'s0'"),
+        (STORES.where(STORES["demand"] != 20), dec.losses.squared("demand"), None, {}, "'s0'"),
+        (
+            STORES.where(STORES["demand"] != 20),
+            dec.losses.hypothesis(lambda d: d["demand"] > 9),
+            None,
+            {},
+            "NaN",
+        ),
+        (
+            STORES,
+            lambda d, a: (MISTYPED * stock_cost(d, a)).sum("store"),
+            [1],
+            {},
+            "'s2', 'S2'|'S2', 's2'",
+        ),
+        (STORES, dec.losses.squared(lambda d: d["demand"] * MISTYPED), None, {}, "S2"),
+        (STORES, stock_cost, [1, 2], {}, "leftover dimension 'store'"),
+        (STORES, summed, [1, 2], {"per": "store"}, "no dimension 'store'"),
+        (
+            STORES,
+            lambda d, a: stock_cost(d, a) + a.sum("store"),
+            dec.Integer(0, 9),
+            {"per": "store"},
+            "another",
+        ),
+        (SMALL, lambda d, a: squared(d, a).mean(), [1, 2], {}, "already averaged"),
+        (SMALL, lambda d, a: squared(d, a).mean("draw"), [1, 2], {}, "already averaged"),
+        (SMALL, lambda d, a: d["y"] * a, [1, 2], {}, "'y'"),
+        (SMALL, lambda d, a: None, [1, 2], {}, "NoneType"),
+    ],
+)
+def test_a_bad_loss_is_named(draws, loss, actions, options, message):
+    with pytest.raises(dec.LossError, match=message):
+        dec.decide(draws, loss, actions, **options)
+
+
+def test_masking_with_where_is_no_fault():
+    found = dec.decide(
+        STORES, lambda d, a: (d["demand"] - a).where(d["demand"] > a).sum("store"), [0, 99]
+    )
+    assert found.action == 99
+
+
+def falling(d, a):
+    return (0 * d["x"] - a).sum("part")
+
+
+@pytest.mark.parametrize(
+    ("loss", "actions", "message"),
+    [
+        (squared, [], "empty"),
+        (squared, dec.Continuous(2, 1), "between the bounds 2 and 1"),
+        (squared, dec.Integer(0.2, 0.8), "between the bounds"),
+        (falling, dec.Continuous(0, 1, coords=PAIR, total=3), "total is 3"),
+        (
+            falling,
+            dec.Continuous(0, 1, coords=PAIR, constraints={"floor": lambda a: a.sum() - 3}),
+            "floor",
+        ),
+        (
+            falling,
+            dec.Integer(0, 99999, coords=PAIR, constraints=lambda a: -1 - a.sum()),
+            "feasible",
+        ),
+        (squared, dec.Continuous(0, 1, constraints=lambda a: a - 2), "feasible"),
+        (lambda d, a: d["x"] + np.inf, [1, 2], "ruled out"),
+        (lambda d, a: d["x"] - a, dec.Continuous(0, None), "unbounded.*grows"),
+        (lambda d, a: d["x"] + a, dec.Integer(None, 0), "unbounded.*falls"),
+        (lambda d, a: d["x"] + np.exp(-a), dec.Continuous(0, None), "unbounded"),
+        (lambda d, a: d["x"] - np.log(a), dec.Continuous(1, None), "unbounded"),
+        (falling, dec.Continuous(0, None, coords=PAIR), "unbounded.*part"),
+        (
+            lambda d, a: d["x"] + np.exp(-a).sum("part"),
+            dec.Continuous(0, None, coords=PAIR),
+            "unbounded",
+        ),
+        (
+            lambda d, a: d["x"] + a.sel(part="a"),
+            dec.Continuous(None, None, coords=PAIR, total=1),
+            "unbounded",
+        ),
+    ],
+)
+def test_a_bad_action_set_is_named(loss, actions, message):
+    with pytest.raises(dec.ActionError, match=message):
+        dec.decide(SMALL, loss, actions)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"utility": squared}, "either"),
+        ({"actions": None}, "No actions"),
+        ({"per": "shop"}, "'shop'"),
+        ({"baseline": 7}, "baseline 7"),
+        ({"criterion": 0.95}, "cvar"),
+        ({"weights": np.ones(3)}, "shape"),
+        ({"weights": -np.ones(100)}, "not logs"),
+        ({"parameters": {"x": 1}}, "Rename"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises(dec.PmdecideError, match=message):
+        dec.decide(SMALL, **({"loss": squared, "actions": [1, 2]} | options))
+
+
+@pytest.mark.parametrize("actions", [range(250_000), range(10**15)])
+def test_a_billion_cells_are_refused_before_the_loss_is_called(actions):
+    with pytest.raises(dec.LimitError, match="max_cells"):
+        dec.decide(normal(), lambda d, a: pytest.fail("called"), actions)
+
+
+WAYS = [
+    (squared, [0, 1]),
+    (squared, dec.Continuous(-9, 9)),
+    (dec.losses.squared("x"), None),
+    (lambda d, a: squared(d, a).sum("part"), dec.Continuous(-9, 9, coords=PAIR)),
+]
+
+
+@pytest.mark.parametrize(("loss", "actions"), WAYS)
+def test_an_expectation_that_does_not_exist_is_refused(loss, actions):
+    with pytest.raises(dec.LossError, match="does not exist"):
+        dec.decide(dataset(x=np.random.default_rng(0).standard_cauchy((4, 250))), loss, actions)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng: rng.lognormal(0, 1, SHAPE),
+        lambda rng: rng.standard_t(3, SHAPE),
+        lambda rng: rng.normal(size=SHAPE) + 1e6 * (rng.random(SHAPE) < 0.01),
+        lambda rng: rng.exponential(1e6, SHAPE) * (rng.random(SHAPE) < 0.03) + rng.random(SHAPE),
+        lambda rng: rng.poisson(0.01, SHAPE),
+    ],
+)
+def test_skew_and_rare_events_are_not_refused(draw):
+    for seed in range(10):
+        draws = dataset(x=draw(np.random.default_rng(seed)))
+        assert dec.decide(draws, lambda d, a: d["x"] + a, [0, 1]).action == 0
+
+
+@pytest.mark.parametrize(
+    ("loss", "actions"),
+    [
+        *WAYS,
+        (dec.losses.absolute("x"), None),
+        (dec.losses.hypothesis(lambda d: d["x"] < 0.5), None),
+    ],
+)
+def test_chains_that_disagree_are_refused(loss, actions):
+    draws = normal(shape=(4, 250), sd=0.3) + xr.DataArray([0, 0, 0, 1.0], dims="chain")
+    with pytest.raises(dec.DrawsError, match="chains disagree"):
+        dec.decide(draws, loss, actions)
+
+
+def test_chains_that_disagree_about_a_split_are_refused():
+    draws = stores() + xr.DataArray(np.outer([0, 0, 0, 1], [9, 0, -9]), dims=("chain", "store"))
+    with pytest.raises(dec.DrawsError, match="chains disagree"):
+        dec.decide(draws, stock_cost, dec.Integer(0, 90, total=120), per="store")
+
+
+def test_chains_that_differ_but_agree_on_the_action_get_a_wide_error():
+    draws = normal(sd=0.1) + xr.DataArray([5, 5, 5, 6.0], dims="chain")
+    found = dec.decide(draws, lambda d, a: -a * d["x"], [0, 1])
+    assert (found.action, found.mcse > 0.1) == (1, True)
+    assert [check.name for check in found.checks if not check.passed] == ["Chains"]
+
+
+def test_slow_chains_are_not_taken_to_disagree():
+    for seed in range(20):
+        draws = dataset(x=autoregressive(np.random.default_rng(seed), SHAPE, 0.95))
+        assert dec.decide(draws, squared, [-0.1, 0.0, 0.1]).action in (-0.1, 0, 0.1)

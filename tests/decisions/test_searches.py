@@ -1,0 +1,293 @@
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from scipy import optimize, stats
+
+import pmdecide as dec
+from tests.decisions.common import (
+    SAMPLES,
+    assert_within_error,
+    dataset,
+    normal,
+    squared,
+    stock_cost,
+    stores,
+)
+
+FEW = normal(shape=(2, 40))
+PAIR = {"part": ["a", "b"]}
+
+
+def labelled(*values):
+    return xr.DataArray(list(values), {"part": list("abcdefghijklmnop")[: len(values)]})
+
+
+def certain(function):
+    """A loss of the action alone."""
+    return lambda d, a: function(a) + 0 * d["x"]
+
+
+def test_an_interval_gives_the_action_its_error_and_a_flat_range():
+    draws = normal(mean=3)
+    found = dec.decide(draws, squared, dec.Continuous(-10, 10))
+    assert found.action == pytest.approx(draws["x"].values.mean(), abs=1e-6)
+    assert found.action_mcse == pytest.approx(4000**-0.5, rel=0.3)
+    reach = 2 * 1.96 * 4000**-0.5
+    np.testing.assert_allclose(found.as_good - found.action, [-reach, reach], rtol=0.1)
+    assert (found.optimum, found.tied) == ("exact", False)
+
+
+@pytest.mark.parametrize("scale", [1e-9, 1.0, 1e9])
+@pytest.mark.parametrize("bounds", [(None, None), (0, None), (-1e12, 1e12)])
+def test_the_scale_of_the_action_does_not_matter(scale, bounds):
+    found = dec.decide(FEW, lambda d, a: squared(d, a / scale - 7), dec.Continuous(*bounds))
+    assert found.action / scale == pytest.approx(7 + FEW["x"].values.mean(), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("function", "best"),
+    [
+        (lambda a: abs(a - 3.3), 3.3),
+        (lambda a: np.minimum((a + 5) ** 2, 300 * (a - 7.03) ** 2 - 0.01), 7.03),
+        (lambda a: -a + 100 * (a > 4), 4),
+        (lambda a: a**2 / 20 - np.cos(5 * (a - 1)), (1 - 0.4 * np.pi) * 25 / 25.1),
+        (lambda a: xr.where(a < 2, np.inf, a), 2),
+        (lambda a: a, -10),
+    ],
+)
+def test_kinks_steps_and_local_minima(function, best):
+    found = dec.decide(FEW, certain(function), dec.Continuous(-10, 10))
+    assert found.action == pytest.approx(best, abs=1e-5)
+
+
+def test_a_rounded_action_is_found_with_its_whole_step():
+    found = dec.decide(FEW, certain(lambda a: (np.round(a) - 7) ** 2), dec.Continuous(0, 10))
+    assert round(found.action) == 7
+    assert found.tied
+    np.testing.assert_allclose(found.as_good, [6.5, 7.5], atol=0.05)
+
+
+def test_two_equal_minima_are_a_tie():
+    found = dec.decide(normal(), lambda d, a: (a**2 - 4) ** 2 + a * d["x"], dec.Continuous(-3, 3))
+    assert found.tied
+    assert found.as_good[0] < -1.9 < 1.9 < found.as_good[1]
+
+
+@pytest.mark.parametrize("upper", [100, 10**9, None])
+def test_whole_numbers(upper):
+    draws = stores((40,)).squeeze("store", drop=True)
+    found = dec.decide(draws, stock_cost, dec.Integer(0, upper))
+    assert found.action == np.quantile(draws["demand"], 0.75, method="inverted_cdf")
+    assert type(found.action) is int
+
+
+def test_a_baseline_that_is_as_good_is_kept():
+    kept = dec.decide(normal(), squared, dec.Continuous(-1, 1), baseline=0.01)
+    left = dec.decide(normal(), squared, dec.Continuous(-1, 1), baseline=0.5)
+    assert (kept.action, kept.tied, left.tied) == (0.01, True, False)
+    assert_within_error(left.gain.value, left.gain.mcse, 0.25, cap=0.02)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
+@pytest.mark.parametrize("per", [None, "part"])
+def test_an_allocation_does_not_depend_on_units(scale, per):
+    def loss(d, a):
+        parts = -scale * labelled(1, 3) * np.sqrt(a) + 0 * d["x"]
+        return parts if per else parts.sum("part")
+
+    found = dec.decide(FEW, loss, dec.Continuous(0, None, coords=PAIR, total=1e6), per=per)
+    np.testing.assert_allclose(found.action, [1e5, 9e5], rtol=1e-5)
+    price = found.constraints.loc["total", "shadow_price"]
+    assert price == pytest.approx(scale / (2 * np.sqrt(1e5)), rel=1e-3)
+
+
+@pytest.mark.parametrize("per", [None, "part"])
+def test_a_component_fixed_at_zero_under_a_square_root(per):
+    def loss(d, a):
+        parts = -labelled(1, 3, 5) * np.sqrt(a) + 0 * d["x"]
+        return parts if per else parts.sum("part")
+
+    found = dec.decide(FEW, loss, dec.Continuous(0, labelled(10, 10, 0), total=10), per=per)
+    np.testing.assert_allclose(found.action, [1, 9, 0], atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["eq", "ineq"])
+def test_a_constraint_given_twice(kind):
+    twice = [{"type": kind, "fun": lambda a, k=k: k * (10 - a.sum())} for k in (1, 1e6)]
+    actions = dec.Continuous(0, 10, coords=PAIR, constraints=twice)
+    found = dec.decide(FEW, certain(lambda a: -(labelled(1, 3) * np.sqrt(a)).sum("part")), actions)
+    np.testing.assert_allclose(found.action, [1, 9], atol=1e-4)
+    assert found.constraints["binding"].all()
+    np.testing.assert_allclose(found.constraints["shadow_price"], [0.5, 0], atol=1e-3)
+
+
+def test_a_curved_constraint_binds_and_a_slack_one_does_not():
+    limits = {"disc": lambda a: 25 - (a**2).sum(), "cap": lambda a: 100 - a.sum()}
+    actions = dec.Continuous(None, None, coords=PAIR, constraints=limits)
+    found = dec.decide(FEW, certain(lambda a: -(labelled(3, 4) * a).sum("part")), actions)
+    np.testing.assert_allclose(found.action, [3, 4], atol=1e-4)
+    assert found.constraints["binding"].to_dict() == {"disc": True, "cap": False}
+    np.testing.assert_allclose(found.constraints["shadow_price"], [0.5, 0], atol=1e-4)
+
+
+def parts(a):
+    return [a.isel(part=i, drop=True) for i in range(a.sizes["part"])]
+
+
+@pytest.mark.parametrize(
+    ("function", "best", "within"),
+    [
+        (lambda x, y: 10 * abs(x - 2 * y) + abs(x + y - 3), (2, 1), 1e-4),
+        (lambda x, y: (np.round(x) - 3) ** 2 + (np.round(y) + 2) ** 2, (3, -2), 0.5),
+        (lambda x, y: sum((t - 1) ** 2 - 10 * np.cos(6 * (t - 1)) for t in (x, y)), (1, 1), 1e-4),
+        (lambda x, y: 100 * (y - x**2) ** 2 + (1 - x) ** 2, (1, 1), 1e-3),
+        (lambda x, y: -x - y + 100 * (x > 1) + 100 * (y > 2), (1, 2), 1e-4),
+    ],
+)
+def test_vectors_with_ridges_steps_and_local_minima(function, best, within):
+    actions = dec.Continuous(-5, 5, coords=PAIR)
+    found = dec.decide(FEW, certain(lambda a: function(*parts(a))), actions)
+    np.testing.assert_allclose(found.action, best, atol=within)
+    assert found.optimum == "local"
+
+
+def test_a_portfolio_matches_its_closed_form_within_its_errors():
+    means, cov = np.array([0.3, 0.2, 0.1]), np.array([[1, 0.6, 0], [0.6, 1, 0.3], [0, 0.3, 1]])
+    returns = np.random.default_rng(0).multivariate_normal(means, cov, (4, 1000))
+
+    def utility(d, a):
+        gain = (d["r"] * a).sum("part")
+        return gain - gain**2 / 2
+
+    coords = {"part": list("abc")}
+    actions = dec.Continuous(None, None, coords=coords, total=1)
+    found = dec.decide(dataset(coords, r=returns), utility=utility, actions=actions)
+    system = np.block([[cov + np.outer(means, means), np.ones((3, 1))], [np.ones(3), 0]])
+    *best, price = np.linalg.solve(system, [*means, 1])
+    assert_within_error(found.action, found.action_mcse, best, cap=0.04)
+    assert_within_error(*found.constraints.loc["total", ["shadow_price", "mcse"]], price, cap=0.03)
+
+
+def test_a_cvar_portfolio_matches_the_linear_programme():
+    returns = np.random.default_rng(0).normal([0.1, 0.2, 0.3], [0.5, 1, 2], (2, 200, 3))
+    coords = {"part": list("abc")}
+    found = dec.decide(
+        dataset(coords, r=returns),
+        lambda d, a: -(d["r"] * a).sum("part"),
+        dec.Continuous(0, 1, coords=coords, total=1),
+        criterion=dec.cvar(0.8),
+    )
+    exact = optimize.linprog(
+        np.r_[np.zeros(3), 1, np.full(400, 1 / 80)],
+        np.hstack([-returns.reshape(400, 3), -np.ones((400, 1)), -np.eye(400)]),
+        np.zeros(400),
+        [np.r_[np.ones(3), np.zeros(401)]],
+        [1],
+        [(0, 1)] * 3 + [(None, None)] + [(0, None)] * 400,
+    )
+    assert found.evaluate(found.action).expected_loss == pytest.approx(exact.fun, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "limit", [{"total": 17}, {"max_total": 17}, {"max_total": 36}, {"total": 30}]
+)
+@pytest.mark.parametrize("setup", [0, 6])
+def test_a_shared_total_of_whole_numbers_is_exact_convex_or_not(limit, setup):
+    draws = stores((3, 6, 9), shape=(2, 100))
+
+    def loss(d, a):
+        return stock_cost(d, a) + setup * (a > 0) + setup * (a > 4)
+
+    found = dec.decide(draws, loss, dec.Integer(0, 12, **limit), per="store")
+    table = loss(draws, xr.DataArray(np.arange(13), dims="k")).mean(SAMPLES).values
+    ((kind, total),) = limit.items()
+    plans = [
+        p
+        for p in product(range(13), repeat=3)
+        if sum(p) == total or (kind != "total" and sum(p) < total)
+    ]
+    least = min(table[range(3), plan].sum() for plan in plans)
+    assert tuple(found.action.values) in plans
+    assert table[range(3), found.action].sum() == pytest.approx(least)
+    assert found.optimum == "exact"
+
+
+def test_the_shadow_price_is_the_gain_from_one_more():
+    def solved(total):
+        return dec.decide(stores(), stock_cost, dec.Integer(0, 120, max_total=total), per="store")
+
+    tight, looser, free = solved(110), solved(111), solved(300)
+    gain = (
+        tight.evaluate(tight.action).expected_loss - looser.evaluate(looser.action).expected_loss
+    ).sum()
+    assert tight.constraints.loc["max_total", "shadow_price"] == pytest.approx(
+        float(gain), rel=1e-6
+    )
+    assert free.constraints.loc["max_total"].tolist() == [False, 0, 0]
+
+
+def test_s_shaped_returns_are_not_spread_thin():
+    def utility(d, a):
+        return labelled(1, 1.1, 1.2) * a**4 / (a**4 + 5**4) + 0 * d["x"]
+
+    actions = dec.Continuous(0, 9, coords={"part": list("abc")}, total=9)
+    found = dec.decide(FEW, utility=utility, actions=actions, per="part")
+    np.testing.assert_allclose(found.action, [0, 0, 9], atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", [dec.Integer, dec.Continuous])
+def test_a_summed_loss_finds_what_per_does(kind):
+    draws = stores(np.linspace(10, 50, 14), shape=(2, 100))
+    actions = kind(0, 80, coords={"store": draws["store"]}, max_total=380)
+    apart = dec.decide(draws, stock_cost, actions, per="store")
+    together = dec.decide(draws, lambda d, a: stock_cost(d, a).sum("store"), actions)
+    assert together.evaluate(apart.action).regret == pytest.approx(0, abs=0.02)
+
+
+def test_a_budget_on_whole_numbers_solves_the_knapsack():
+    rng = np.random.default_rng(0)
+    coords = {"part": np.arange(25)}
+    value, price = (xr.DataArray(rng.uniform(1, 9, 25), coords) for _ in range(2))
+    actions = dec.Integer(0, 1, coords=coords, constraints=lambda a: 40 - (price * a).sum())
+    found = dec.decide(FEW, utility=certain(lambda a: value * a), actions=actions, per="part")
+    limit = optimize.LinearConstraint(price.values, 0, 40)
+    exact = optimize.milp(-value.values, constraints=limit, integrality=1, bounds=(0, 1))
+    assert found.total.value == pytest.approx(-exact.fun)
+
+
+def test_few_whole_numbers_are_all_scored():
+    actions = dec.Integer(0, 9, coords=PAIR, constraints=lambda a: a.sum() % 7 == 0)
+    found = dec.decide(FEW, certain(lambda a: ((a - labelled(2, 4.2)) ** 2).sum("part")), actions)
+    assert (found.action.values.tolist(), found.optimum) == ([2, 5], "exact")
+
+
+def test_bounds_are_matched_by_label():
+    upper = pd.Series({"s2": 50, "s0": 10, "s1": 100})
+    found = dec.decide(stores(), stock_cost, dec.Integer(0, upper), per="store")
+    assert found.action.sel(store=["s0", "s2"]).values.tolist() == [10, 50]
+
+
+def test_one_number_under_a_constraint_has_a_shadow_price():
+    actions = dec.Continuous(0, 10, constraints={"cap": lambda a: 4 - a**2})
+    found = dec.decide(FEW, certain(lambda a: (a - 5) ** 2), actions)
+    assert found.action == pytest.approx(2)
+    assert found.constraints.loc["cap", "shadow_price"] == pytest.approx(1.5, rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("per", ["store", None])
+def test_the_errors_of_an_allocation_cover(per):
+    means, sds, scores = np.array([20.0, 40, 60]), np.array([2.0, 4, 8]), []
+    best = means + sds * (110 - means.sum()) / sds.sum()
+    coords = {"store": list("abc")}
+    for seed in range(150 if per else 40):
+        draws = dataset(coords, demand=np.random.default_rng(seed).normal(means, sds, (4, 500, 3)))
+        loss = stock_cost if per else lambda d, a: stock_cost(d, a).sum("store")
+        found = dec.decide(draws, loss, dec.Continuous(0, 99, coords=coords, total=110), per=per)
+        price, mcse = found.constraints.loc["total", ["shadow_price", "mcse"]]
+        truth = 3 - 4 * stats.norm.cdf(-10 / 14)
+        scores.append([*((found.action - best) / found.action_mcse).values, (price - truth) / mcse])
+    assert 0.88 <= (np.abs(scores) < 1.96).mean() <= 0.99
