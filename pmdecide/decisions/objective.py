@@ -168,8 +168,8 @@ class Objective:
         if not count:
             fault, count = "-inf" if self.sign > 0 else "inf", np.isneginf(own).sum()
         raise LossError(
-            f"{action}{self.units.where(unit)} is {fault} in {count:,} of {own.size:,} draws. Make it "
-            "defined there, or leave that action out. To rule an action out, return "
+            f"{action}{self.units.where(unit)} is {fault} in {count:,} of {own.size:,} draws. "
+            "Make it defined there, or leave that action out. To rule an action out, return "
             f"{'inf' if self.sign > 0 else '-inf'}."
         )
 

@@ -40,7 +40,7 @@ class Surface:
 
 
 def fit_surface(inputs: Array, values: Array) -> Surface:
-    """Regress `values` (rows, outputs) on `inputs` (rows, size): a plane, or else something more."""
+    """Regress `values` (rows, outputs) on `inputs` (rows, size): a plane, or something more."""
     centre, spread = inputs.mean(axis=0), np.where(np.ptp(inputs, axis=0), inputs.std(axis=0), 1)
     unit, half = (inputs - centre) / spread, len(inputs) // 2
     plane = partial(_polynomial, degree=1)
