@@ -24,8 +24,8 @@ class BayesTest(Result):
         ``"accept"`` or ``"reject"``, said of H0.
     expected_loss, mcse
         The expected loss of each action, and its Monte Carlo error.
-    tied
-        The actions that can't be told from the best, itself included.
+    tied, is_tied
+        Both actions if they are too close to call, and nothing if one is clearly better.
     threshold
         H0 is accepted when its posterior probability is above this.
     """
@@ -50,9 +50,12 @@ class BayesTest(Result):
         return ACTIONS[self.log_bf10 >= self._log_critical_bf10]
 
     @property
+    def is_tied(self) -> bool:
+        return abs(self.log_bf10 - self._log_critical_bf10) <= wording.TIE * self.log_bf10_mcse
+
+    @property
     def tied(self) -> tuple[str, ...]:
-        is_close = abs(self.log_bf10 - self._log_critical_bf10) <= wording.TIE * self.log_bf10_mcse
-        return tuple(ACTIONS) if is_close else (self.action,)
+        return tuple(ACTIONS) * self.is_tied
 
     def _probability(self, sign: int = 1) -> Estimate:
         return wording.probability(sign * (self.log_prior_odds - self.log_bf10), self.log_bf10_mcse)
@@ -72,7 +75,7 @@ class BayesTest(Result):
     def content(self) -> Content:
         verdict = f"{self.action.capitalize()} H0 ({self.null})"
         side = "above" if self.action == "accept" else "below"
-        if len(self.tied) > 1:
+        if self.is_tied:
             verdict, side = (
                 f"Too close to call between accepting and rejecting H0 ({self.null})",
                 "at",

@@ -1,7 +1,7 @@
 """A region that the user states as a function of labelled draws, as a test of points."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,8 @@ from pmdecide.numerics.target import Array
 
 RegionFunction = Callable[[xr.Dataset], Any]
 PROBES = 64
+# Chains ask about this few points thousands of times, so their labels are worth keeping.
+FEW_POINTS = 1024
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Region:
     sources: frozenset[str]
     read: Callable[..., dict[str, Any]]
     is_complement: bool = False
+    _frames: dict[int, xr.Dataset] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -65,7 +68,16 @@ class Region:
             return np.zeros(0, bool)
         values = self.read(points, rng if self.is_random else None, prior)
         with np.errstate(all="ignore"):
-            return _verdicts(self.function, self.audited.labelled(values, 1)) != self.is_complement
+            return _verdicts(self.function, self._labelled(values)) != self.is_complement
+
+    def _labelled(self, values: dict[str, Any]) -> xr.Dataset:
+        count = max(map(len, values.values()))
+        if count in self._frames:
+            return self._frames[count].copy(data={name: x[None] for name, x in values.items()})
+        draws = self.audited.labelled(values, 1)
+        if count <= FEW_POINTS and not self.audited.bambi:
+            self._frames[count] = draws
+        return draws
 
     @property
     def is_random(self) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 
 from pmdecide.errors import ConvergenceError
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.bridge import bridge
+from pmdecide.numerics.bridge import Bridge, bridge
 from pmdecide.numerics.hamiltonian import QUARTER_TURN, Chains, adapted, jittered, move
 from pmdecide.numerics.integral import MAX_EVALUATIONS, Integral, log_integral
 from pmdecide.numerics.means import effective_size
@@ -27,6 +27,11 @@ MAX_ROUNDS = 60
 MAX_STEPS = 16
 MAX_LINES = 4
 ROW = 6
+FIRST_EVALUATIONS = 90_000
+# About how many evaluations one draw takes.
+DRAW_COST = 40
+# Draws inside a region are dear, so the error may pass its target by this factor.
+SLACK = 1.4
 # Long moves cross between the parts of a region, and short ones stay within narrow walls.
 TURNS = (1.0, 0.5, 1.0, 0.2)
 
@@ -127,29 +132,39 @@ def truncated_integral(
         run.refit(points)
         points = run.collect(32, thinning=int(min(6, np.ceil(0.3 / efficiency))))
     truncated, points = Truncated(run.smooth, inside), _end_to_end(points)
-    found = log_integral(
-        truncated, points, rng, target_mcse=target_mcse, max_evaluations=max_evaluations
-    )
-    if found.met_target or found.annealed:
+    # Annealing gains little against a wall, so the first estimate gets no room for it.
+    first = min(max_evaluations, FIRST_EVALUATIONS)
+    found = log_integral(truncated, points, rng, target_mcse=target_mcse, max_evaluations=first)
+    if found.mcse <= SLACK * target_mcse:
         return found
-    # A region in several parts overlaps any one proposal thinly, which more draws make up for.
-    points = _end_to_end(
-        run.collect(int(np.clip(MEMORY_ELEMENTS // start.shape[1] // CHAINS, 32, 128)))
-    )
-    proposal, flat = found.proposal, points.reshape(-1, start.shape[1])
-    at_posterior = (truncated.log_density(flat) - proposal.log_density(flat)).reshape(
-        points.shape[:2]
-    )
-    count = min(20_000, MEMORY_ELEMENTS // start.shape[1])
-    batches = (
-        proposal.draw(rng, count) for _ in range(max(1, min(20, max_evaluations // count // 2)))
-    )
-    at_proposal = np.concatenate([truncated.log_density(x) - log_q for x, log_q in batches])
-    longer = bridge(at_posterior, np.nan_to_num(at_proposal, nan=-np.inf))
+    run.refit(found.points)
+    longer = _longer_bridge(run, SLACK * target_mcse, max_evaluations // 2)
     if longer.mcse > found.mcse:
         return found
     met_target = longer.mcse <= target_mcse
     return replace(found, log_value=longer.log_value, mcse=longer.mcse, met_target=met_target)
+
+
+def _longer_bridge(run: "_Run", target_mcse: float, most: int) -> Bridge:
+    """Corners and separate parts overlap any proposal thinly, which more draws make up for."""
+    truncated, proposal = Truncated(run.smooth, run.inside), run.proposal
+    count = min(20_000, MEMORY_ELEMENTS // proposal.size)
+    at_posterior, at_proposal = np.empty((CHAINS, 0)), np.empty(0)
+    needs_draws = needs_proposals = True
+    while needs_draws or needs_proposals:
+        if needs_draws:
+            flat = run.collect(32).reshape(-1, proposal.size)
+            ratios = truncated.log_density(flat) - proposal.log_density(flat)
+            at_posterior = np.hstack([at_posterior, ratios.reshape(CHAINS, -1)])
+        for _ in range(needs_proposals * (2 + len(at_proposal) // count // 2)):
+            points, log_q = proposal.draw(run.rng, count)
+            ratios = np.nan_to_num(truncated.log_density(points) - log_q, nan=-np.inf)
+            at_proposal = np.append(at_proposal, ratios)
+        found = bridge(at_posterior, at_proposal)
+        enough = target_mcse**2 / 2 if found.mcse > target_mcse else np.inf
+        needs_draws = found.posterior_variance > enough and at_posterior.size * DRAW_COST < most
+        needs_proposals = found.proposal_variance > enough and len(at_proposal) < most
+    return found
 
 
 def _end_to_end(points: Array) -> Array:

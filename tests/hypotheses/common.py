@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pymc as pm
 import xarray as xr
-from scipy import integrate, stats
+from scipy import special, stats
 
 import pmdecide as dec
 from pmdecide.hypotheses.sides import Settings
@@ -63,11 +63,7 @@ def cauchy_mean(z, width=1.0):
 
 
 def cauchy_log_bf10(z, width=1.0):
-    def joint(delta):
-        return stats.norm.pdf(z - delta) * stats.cauchy.pdf(delta, 0, width)
-
-    mass = integrate.quad(joint, min(0, z) - 12, max(0, z) + 12, points=[0, z], limit=200)[0]
-    return np.log(mass) - stats.norm.logpdf(z)
+    return np.log(special.voigt_profile(z, 1, width)) - stats.norm.logpdf(z)
 
 
 def schools_model(centred):
@@ -101,3 +97,24 @@ def sleep_model():
 def sleep():
     model = sleep_model()
     return model, sampled(model)
+
+
+def fit(builder, potentials=None, **options):
+    with pm.Model(**options) as model:
+        builder()
+    return model, sampled(model, potentials)
+
+
+def schools_given_tau(scale=5.0):
+    """Equally probable nodes of tau, with the log likelihood and the posterior of mu at each."""
+    tau = scale * np.tan(np.pi / 2 * (np.arange(20_000) + 0.5) / 20_000)
+    return tau, *schools_at(tau)
+
+
+def schools_at(tau):
+    variance = SCHOOLS_SIGMA**2 + tau[:, None] ** 2
+    precision = 1 / 25 + (1 / variance).sum(axis=1)
+    mean = (SCHOOLS_Y / variance).sum(axis=1) / precision
+    fitted = (SCHOOLS_Y**2 / variance + np.log(2 * np.pi * variance)).sum(axis=1)
+    log_likelihood = (mean**2 * precision - fitted - np.log(25 * precision)) / 2
+    return log_likelihood, stats.norm(mean, precision**-0.5)

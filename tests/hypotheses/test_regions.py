@@ -1,0 +1,164 @@
+"""Region hypotheses, near and far."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import integrate, stats
+from scipy.special import logit, softmax
+
+import pmdecide as dec
+from pmdecide.draws import group, posterior
+from tests.hypotheses import common
+from tests.hypotheses.common import assert_right, factor, fit, normal_mean, normal_posterior
+
+slow = pytest.mark.slow
+
+
+def assert_close(result, log_bf10):
+    """For regions with corners or parts, where the limit on work may come before the target."""
+    assert result.mcse <= 0.025
+    assert abs(result.log_bf10 - log_bf10) <= 4 * result.mcse
+
+
+@pytest.mark.parametrize(
+    "z", [0.5, 8.5, pytest.param(3.0, marks=slow), pytest.param(30.0, marks=slow)]
+)
+def test_one_sided(z):
+    result, after = factor(normal_mean(z), lambda d: d["delta"] < 0), normal_posterior(z, 1)
+    assert_right(result, after.logsf(0) - after.logcdf(0))
+    is_null = group(result.idata, "sample_stats")["hypothesis"] == 0
+    assert ((posterior(result.idata)["delta"] < 0) == is_null).all()
+
+
+@pytest.mark.parametrize(("z", "reach"), [(3.0, 0.1), pytest.param(2.0, 1e-6, marks=slow)])
+def test_an_interval(z, reach):
+    before, after = (
+        np.diff(d.cdf([-reach, reach]))[0] for d in (stats.norm(), normal_posterior(z, 1))
+    )
+    result = factor(normal_mean(z), lambda d: abs(d["delta"]) < reach)
+    assert_right(result, logit(before) - logit(after))
+
+
+def test_an_atom_against_one_side():
+    def positive(draws):
+        return draws["delta"] > 0
+
+    result = factor(common.sleep(), {"delta": 0}, alternative=positive)
+    assert_right(result, np.log(34.41694))
+    assert result.alternative == "positive"
+    assert posterior(result.idata)["delta"].min() == 0
+
+
+def test_a_region_against_an_atom():
+    result = factor(normal_mean(0.5), lambda d: d.delta > 0, alternative={"delta": 0})
+    assert_right(result, -common.normal_log_bf10(0.5) - np.log(2 * normal_posterior(0.5, 1).sf(0)))
+
+
+def test_an_improper_scale_is_refused_only_where_it_moves_the_region():
+    result = factor(common.sleep(), lambda d: d["mean"] < 0)
+    assert_right(result, np.log(34.41694 / (2 * 17.25888 - 34.41694)), known_to=2e-4)
+    with pytest.raises(dec.ModelError, match="'log_s', whose prior is improper"):
+        factor(common.sleep(), lambda d: d["mean"] < 1)
+
+
+def test_overlapping_regions_under_a_prior_that_a_transform_and_a_potential_shape():
+    def build():
+        delta = pm.Normal("delta", transform=pm.distributions.transforms.log, initval=1.0)
+        pm.Potential("tilt", delta - 1)
+        pm.Normal("y", delta, observed=1.0)
+
+    def log_share(first, last):
+        prior, after = stats.norm(1), stats.norm(1, 0.5**0.5)
+        return np.log(np.diff(after.cdf([first, last])) / np.diff(prior.cdf([first, last])))[0]
+
+    options = {"potentials": {"tilt": "prior"}}
+    result = factor(
+        fit(build, **options), lambda d: d.delta < 1.5, alternative=lambda d: d.delta > 1, **options
+    )
+    assert_right(result, log_share(1, np.inf) - log_share(0, 1.5))
+
+
+@slow
+def test_two_regions_that_hold_no_draws():
+    def log_share(first, last):
+        return np.log(np.diff(after.sf([first, last])) / np.diff(stats.norm.sf([first, last])))[0]
+
+    after = normal_posterior(2, 1)
+    result = factor(normal_mean(2.0), lambda d: d.delta < -3.5, alternative=lambda d: d.delta > 5.5)
+    assert_right(result, log_share(5.5, np.inf) - log_share(-np.inf, -3.5))
+
+
+@slow
+def test_a_far_region_in_two_parts():
+    after = normal_posterior(0.1, 1)
+    result = factor(normal_mean(0.1), lambda d: abs(d["delta"]) < 4.3)
+    assert_close(result, logit(after.sf(4.3) + after.cdf(-4.3)) - logit(2 * stats.norm.sf(4.3)))
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        [0, 1, 1.5],
+        pytest.param([12, 8, 4, 0], marks=slow),
+        pytest.param(list(range(10)), marks=slow),
+    ],
+)
+def test_an_order_constraint(y):
+    def build():
+        pm.Normal("y", pm.Normal("m", 0, 10, dims="g"), observed=y)
+
+    grid, below, shrink = np.linspace(-20, 30, 50_001), 1.0, 100 / 101
+    for value in y:
+        density = stats.norm.pdf(grid, shrink * value, shrink**0.5)
+        below = integrate.cumulative_trapezoid(below * density, grid, initial=0)
+    fitted = fit(build, coords={"g": range(len(y))})
+    result = factor(fitted, lambda d: (d["m"].diff("g") > 0).all("g"))
+    assert_close(result, logit(1 / np.prod(np.arange(1, len(y) + 1))) - logit(below[-1]))
+
+
+@slow
+def test_far_regions_of_a_hierarchical_model():
+    tau, log_likelihood, mu = common.schools_given_tau()
+    weights = softmax(log_likelihood)
+    result = factor(common.schools(), lambda d: d["mu"] < -15)
+    assert_close(result, logit(stats.norm.cdf(-3)) - logit(weights @ mu.cdf(-15)))
+    pull = tau**2 / (tau**2 + 15**2)
+    spread = np.sqrt(pull * 15**2 + (1 - pull) ** 2 * mu.var())
+    after = weights @ stats.norm.cdf(-45, pull * 28 + (1 - pull) * mu.mean(), spread)
+    before = stats.norm.cdf(-45, 0, np.hypot(5, tau)).mean()
+    result = factor(common.schools(), lambda d: d["theta"].sel(school="A") < -45)
+    assert_close(result, logit(before) - logit(after))
+
+
+@slow
+def test_chains_that_saw_one_labelling_of_a_mixture_prove_no_order():
+    y = np.random.default_rng(0).normal(np.repeat([-3.0, 3.0], 15))
+    with pm.Model() as model:
+        pm.NormalMixture(
+            "y", [0.5, 0.5], pm.Normal("m", 0, 5, shape=2, initval=[-3, 3]), 1, observed=y
+        )
+    result = factor((model, common.sampled(model)), lambda d: d["m"][..., 0] < d["m"][..., 1])
+    assert_right(result, 0.0)
+
+
+@pytest.mark.parametrize(
+    ("region", "error", "message"),
+    [
+        (lambda d: d["theta"] > 0, dec.InputError, r"\.all\('school'\)"),
+        (lambda d: d["mu"], dec.InputError, "True or False"),
+        (lambda d: True, dec.InputError, "True or False"),
+        (lambda d: d["nu"] > 0, dec.InputError, "could not be evaluated"),
+        (lambda d: d["mu"] > d["mu"].mean(), dec.InputError, "other draws"),
+        (lambda d: d["tau"] < 0, dec.ModelError, "is empty"),
+    ],
+)
+def test_refusals(region, error, message):
+    with pytest.raises(error, match=message):
+        factor(common.schools(), region)
+
+
+@slow
+@pytest.mark.parametrize("region", [lambda d: d["mu"] == 1, lambda d: d["tau"] == 0])
+def test_an_exact_value_is_no_region(region):
+    with pytest.raises(dec.ModelError, match="pass it as an atom"):
+        factor(common.schools(), region)

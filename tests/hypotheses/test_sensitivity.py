@@ -1,0 +1,180 @@
+"""Curves over the prior's parameters, against closed forms."""
+
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import numpy as np
+import pymc as pm
+import pytest
+import xarray as xr
+from scipy import optimize, special, stats
+
+import pmdecide as dec
+from tests.hypotheses import common
+from tests.hypotheses.common import factor, fit, normal_log_bf10, normal_mean, normal_posterior
+
+slow = pytest.mark.slow
+WIDTHS = np.geomspace(0.1, 100, 20)
+
+
+def vary(result, values, **options):
+    return dec.prior_sensitivity(result, values, **common.QUIET | options)
+
+
+def assert_right(result, log_bf10):
+    errors = abs(result.curve["log_bf10"] - log_bf10)
+    assert (errors <= np.minimum(4 * result.curve["mcse"] + 1e-4, 0.03)).all()
+    assert result.curve["mcse"].max() <= 0.015
+
+
+@pytest.mark.parametrize("slab", ["normal", pytest.param("cauchy", marks=slow)])
+def test_lindleys_paradox(slab):
+    fitted, exact = getattr(common, f"{slab}_mean")(2.5), getattr(common, f"{slab}_log_bf10")
+    result = vary(factor(fitted, {"delta": 0}), {"width": WIDTHS})
+    assert_right(result, exact(2.5, WIDTHS))
+    assert set(result.curve["method"].values) == {"reweighted", "refitted"}
+    assert result.curve["posterior_null"][-1] > 0.8
+    (flip,) = result.flips.itertuples()
+    assert (flip.before, flip.after) == ("H1", "H0")
+    assert flip.at == pytest.approx(optimize.brentq(lambda w: exact(2.5, w), 5, 100), rel=0.03)
+    assert result.log_bf10_bound == pytest.approx(2.5**2 / 2, abs=0.005)
+    assert fitted[0]["width"].get_value() == 1
+
+
+def test_a_narrow_prior_that_raises_a_peak_where_there_are_no_draws():
+    widths = np.array([1e-4, 1e-3, 1e-2])
+    result = vary(factor(common.cauchy_mean(4.5), {"delta": 0}), {"width": widths}, bound=False)
+    assert_right(result, common.cauchy_log_bf10(4.5, widths))
+
+
+def test_two_names_one_of_which_holds_an_integer_and_moves_the_null():
+    def build():
+        shift = pm.Normal("shift", 0, pm.Data("spread", 0.5))
+        pm.Normal("y", shift + pm.Normal("delta", 0, pm.Data("width", 1)), observed=2.0)
+
+    result = vary(factor(fit(build), {"delta": 0}), {"width": [0.8, 3], "spread": [0.4, 0.6]})
+    noise = np.hypot(1, result.curve["spread"])
+    assert result.curve["log_bf10"].dims == ("width", "spread")
+    assert_right(result, xr.apply_ufunc(normal_log_bf10, 2 / noise, result.curve["width"] / noise))
+    assert result.log_bf10_bound is None
+
+
+@slow
+def test_the_prior_probability_of_a_region_moves_too():
+    widths = np.array([0.9, 4.0])
+    result = vary(factor(normal_mean(1.28), lambda d: d["delta"] < 0.5), {"width": widths})
+    before, after = stats.norm.cdf(0.5, 0, widths), normal_posterior(1.28, widths).cdf(0.5)
+    assert_right(result, special.logit(before) - special.logit(after))
+
+
+@slow
+def test_a_non_centred_prior_and_a_region_of_its_deterministic():
+    def build():
+        pm.Normal(
+            "y", pm.Deterministic("delta", pm.Data("width", 1.0) * pm.Normal("z")), observed=2.5
+        )
+
+    fitted, widths = fit(build), np.array([0.9, 1.1, 10.0])
+    assert_right(vary(factor(fitted, {"z": 0}), {"width": widths}), normal_log_bf10(2.5, widths))
+    before, after = stats.norm.cdf(1, 0, widths), normal_posterior(2.5, widths).cdf(1)
+    result = vary(factor(fitted, lambda d: d["delta"] < 1), {"width": widths})
+    assert_right(result, special.logit(before) - special.logit(after))
+
+
+@slow
+def test_a_potential_whose_wall_moves():
+    def build():
+        delta = pm.Normal("delta")
+        pm.Potential("wall", pm.math.switch(delta < pm.Data("limit", 1.0), 0, -np.inf))
+        pm.Normal("y", delta, observed=2.5)
+
+    potentials, limits = {"wall": "prior"}, np.array([0.9, 1.3])
+    result = vary(
+        factor(fit(build, potentials), {"delta": 0}, potentials=potentials), {"limit": limits}
+    )
+    cut = normal_posterior(2.5, 1).logcdf(limits) - stats.norm.logcdf(limits)
+    assert_right(result, normal_log_bf10(2.5) + cut)
+
+
+@slow
+def test_a_hierarchical_model_and_workers():
+    scales, test = np.geomspace(0.1, 100, 6), factor(common.schools(), {"tau": 0})
+    result = vary(test, {"scale": scales}, bound=False)
+    evidence = [special.logsumexp(common.schools_given_tau(s)[1], b=1 / 20_000) for s in scales]
+    assert_right(result, np.array(evidence) + 30.844238)
+    with ProcessPoolExecutor(2, get_context("spawn")) as executor:
+        shared = vary(test, {"scale": scales}, bound=False, executor=executor)
+    xr.testing.assert_identical(shared.curve, result.curve)
+
+
+def ship(draws):
+    return dec.decide(
+        draws, utility=lambda d, a: (a == "ship") * (d["delta"] - 1), actions=["hold", "ship"]
+    )
+
+
+def test_a_decision_flips():
+    (model, draws), widths = normal_mean(2.5), np.array([0.6, 1.0, 5.0])
+    result = vary(ship(draws), {"width": widths}, model=model)
+    assert list(result.curve["action"].values) == ["hold", "ship", "ship"]
+    gain = np.maximum(normal_posterior(2.5, widths).mean() - 1, 0)
+    assert (abs(result.curve["expected_utility"] - gain) <= 4 * result.curve["mcse"]).all()
+    assert result.flips["at"].item() == pytest.approx((2 / 3) ** 0.5, rel=0.06)
+    assert "from hold to ship" in repr(result)
+    result.plot()
+
+
+def test_a_continuous_action_moves_and_never_flips():
+    (model, draws), widths = normal_mean(2.5), np.array([0.8, 1.1])
+    result = vary(dec.decide(draws, dec.losses.squared("delta")), {"width": widths}, model=model)
+    errors = abs(result.curve["action"] - normal_posterior(2.5, widths).mean())
+    assert (errors <= 4 * result.curve["action_mcse"]).all()
+    assert result.flips.empty
+    assert "The best action runs from" in repr(result)
+
+
+@slow
+def test_a_decision_for_each_unit():
+    model, draws = common.schools()
+    for loss in (dec.losses.squared("theta"), dec.losses.hypothesis(lambda d: d["theta"] < 5)):
+        result = vary(dec.decide(draws, loss), {"scale": [0.5, 5, 50]}, model=model)
+        assert result.curve["action"].dims == ("scale", "school")
+        assert repr(result)
+        assert result.plot().lines
+        assert result.to_datatree()["curve"].sizes["scale"] == 3
+    assert list(result.curve["action"].sel(school="A")[[0, 2]]) == ["accept", "reject"]
+
+
+def test_a_decision_on_the_mixture_of_a_test():
+    test, widths = factor(normal_mean(2.5), {"delta": 0}), np.array([1.1, 50.0])
+    decision = dec.decide(test.idata, dec.losses.squared("delta"))
+    curve = vary(decision, {"width": widths}, averaged_over=test).curve
+    mean = special.expit(normal_log_bf10(2.5, widths)) * normal_posterior(2.5, widths).mean()
+    assert (abs(curve["action"] - mean) <= 4 * curve["action_mcse"]).all()
+    with pytest.raises(dec.InputError, match="averaged_over="):
+        vary(decision, {"width": widths}, model=normal_mean(2.5)[0])
+
+
+def test_refusals():
+    def build():
+        pm.Data("unused", 1.0)
+        pm.Normal("y", pm.Normal("delta", 0, pm.Data("width", 1.0)), observed=pm.Data("seen", 1.0))
+
+    model, draws = fit(build)
+    test = factor((model, draws), {"delta": 0})
+    for values, error, message in [
+        ({"delta": [1]}, dec.InputError, "no pm.Data 'delta'"),
+        ({"seen": [2]}, dec.InputError, "observed data"),
+        ({"unused": [2]}, dec.InputError, "reads 'unused'"),
+        ({"width": 2.0}, dec.InputError, "list or an array"),
+        ({"width": [np.inf]}, dec.InputError, "finite"),
+        ({"width": [-1.0]}, dec.PmdecideError, "At width = -1"),
+        ({"width": range(10**9)}, dec.LimitError, "max_points"),
+    ]:
+        with pytest.raises(error, match=message):
+            vary(test, values)
+    with pytest.raises(dec.InputError, match="result is a"):
+        vary(draws, {"width": [1]})
+    pm.set_data({"width": 1.01}, model=model)
+    with pytest.raises(dec.DrawsError, match="'width' have changed"):
+        vary(test, {"width": [2]})
