@@ -8,8 +8,8 @@ import numpy as np
 from pmdecide.numerics.target import Array
 
 MIN_TAIL = 25
-HEAVY = 0.4
-"""From about this tail index on, the sample variance understates the error of a mean."""
+HEAVY = (0.35, 0.5)
+"""Over this range of tail indices, the sample variance comes to understate a mean's error."""
 
 
 def tail_length(count: int) -> int:
@@ -40,28 +40,37 @@ class Moments:
         return Moments(count, mean, self.scatter + other.scatter + between, extremes, self.tail)
 
     @cached_property
+    def _estimates(self) -> tuple[Array, Array, Array]:
+        """Hill's estimate of the tail index, a noisier one that no shift changes, and its error."""
+        if self.tail < MIN_TAIL:
+            return (np.zeros_like(self.mean),) * 3
+        descending = np.sort(self.extremes)[..., ::-1]
+        return _hill(descending), *_growth_of_gaps(descending)
+
+    @property
     def tail_index(self) -> Array:
         """The mean is infinite from 1 on, and the variance from 0.5.
 
         Hill's estimate is precise for a power law, but takes a light tail that starts near zero
-        for a heavy one. So it is capped by a noisier estimate that no shift changes.
+        for a heavy one. So it stands only where the other estimate allows it.
         """
-        if self.tail < MIN_TAIL:
-            return np.zeros_like(self.mean)
-        descending = np.sort(self.extremes)[..., ::-1]
-        return np.minimum(_hill(descending), _growth_of_gaps(descending).clip(0))
+        hill, other, error = self._estimates
+        return np.where(hill <= other + 4 * error, hill, other.clip(0))
 
     def has_no_mean(self) -> Array:
         """Judged so that an index of 2/3, James-Stein's for three means, is safely let through."""
-        return self.tail_index > max(0.9, 2 / 3 * (1 + 5 / np.sqrt(max(self.tail, 1))))
+        hill, other, error = self._estimates
+        limit = max(0.9, 2 / 3 * (1 + 5 / np.sqrt(max(self.tail, 1))))
+        return np.minimum(hill, other + error) > limit
 
     def covariance(self) -> Array:
         """Of the means. A heavy tail adds what it is likely to hold beyond the largest value."""
-        index = self.tail_index.clip(max=0.9)
+        # A sample whose mean is too low makes its tail look light too, so take the index high.
+        index = (self.tail_index * (1 + 2 / np.sqrt(max(self.tail, 1)))).clip(max=0.9)
         unseen = self.extremes.min(axis=-1) * self.tail**index / self.count * index / (1 - index)
         spread = np.sqrt(np.einsum("...ii->...i", self.scatter))
         # What is unseen is taken to be as correlated as what was seen.
-        share = np.where(index > HEAVY, unseen / spread.clip(1e-300), 0.0)
+        share = np.interp(index, HEAVY, (0, 1)) * unseen / np.where(spread > 0, spread, np.inf)
         added = share[..., :, None] * share[..., None, :]
         return self.scatter * (1 / (self.count * (self.count - 1)) + added)
 
@@ -72,8 +81,8 @@ def _hill(descending: Array) -> Array:
     return np.minimum(gaps, 10 * np.median(gaps, axis=-1, keepdims=True)).mean(axis=-1)
 
 
-def _growth_of_gaps(descending: Array) -> Array:
-    """The i-th gap times i falls as i ** -index. This fits that slope, and adds its error."""
+def _growth_of_gaps(descending: Array) -> tuple[Array, Array]:
+    """The i-th gap times i falls as i ** -index. This gives that slope, and its error."""
     ranks = np.arange(1, descending.shape[-1])
     gaps = -np.diff(descending) * ranks
     used = gaps > 0
@@ -81,7 +90,7 @@ def _growth_of_gaps(descending: Array) -> Array:
     x = (x - x.sum(axis=-1, keepdims=True) / used.sum(axis=-1, keepdims=True).clip(1)) * used
     information = (x**2).sum(axis=-1).clip(1e-9)
     slope = -(x * np.log(np.where(used, gaps, 1.0))).sum(axis=-1) / information
-    return slope + np.pi / np.sqrt(6 * information)
+    return slope, np.pi / np.sqrt(6 * information)
 
 
 def _largest(values: Array, tail: int) -> Array:

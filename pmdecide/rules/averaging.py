@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pmdecide.display.progress import Advance
-from pmdecide.errors import LimitError, LossError, PmdecideError
+from pmdecide.errors import LossError, PmdecideError
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values, take
 from pmdecide.numerics.moments import Moments, tail_length
@@ -126,13 +126,3 @@ class Simulation:
             if total.count == self.draws:
                 yield total
                 total = None
-
-
-def check_work(points: int, draws: int, width: int, rules: int, max_values: float) -> None:
-    """Before anything is simulated. The rules' joint errors count too, at their cost in memory."""
-    if (values := points * max(draws * (width + rules), 100 * rules**2)) > max_values:
-        raise LimitError(
-            f"{points:,} points x {draws:,} data sets x {rules} rules would simulate {values:.2g} "
-            f"values, past max_values={max_values:.2g}. Use fewer points, draws or rules, or raise "
-            "max_values."
-        )

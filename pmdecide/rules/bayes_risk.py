@@ -14,9 +14,9 @@ from pmdecide.display.content import Content, Estimate, Table
 from pmdecide.display.progress import progress
 from pmdecide.model.simulate import Simulator
 from pmdecide.results import RandomSeed, Result, resolve_seed
-from pmdecide.rules.averaging import check_work
 from pmdecide.rules.base import AnyRule
-from pmdecide.rules.comparison import Comparison, check_draws, named_rules
+from pmdecide.rules.comparison import Comparison, named_rules
+from pmdecide.rules.limits import MAX_VALUES, check_comparison, check_draws
 from pmdecide.rules.rows import read_grid
 from pmdecide.rules.table import RiskTable, listed
 
@@ -60,7 +60,7 @@ class BayesRisk(Result):
         return Content(
             title="Bayes risk",
             conclusion=[f"{listed(self.best)} {claim} ", risks[first], "."],
-            tables=[Table(["Rule", "Bayes risk", "Above the best"], rows)],
+            tables=[Table(["Rule", "Bayes risk", "Above the best"], rows)] if len(rows) > 1 else [],
             assumptions=[table.method],
             checks=self.checks,
             would_change=["Another prior. risk() shows each rule at each parameter value."],
@@ -83,7 +83,7 @@ def bayes_risk(
     actions: Any = None,
     draws: int = 100_000,
     executor: Executor | None = None,
-    max_values: float = 1e10,
+    max_values: float = MAX_VALUES,
     model: Any = None,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
@@ -105,7 +105,7 @@ def bayes_risk(
     rules, draws, seed = named_rules(rules), check_draws(draws), resolve_seed(random_seed)
     simulator = Simulator(model, (), backend)
     simulator.require(simulator.free)
-    check_work(1, draws, simulator.width, len(rules), max_values)
+    check_comparison(1, draws, simulator.width, len(rules), max_values)
     comparison = Comparison.of(rules, loss, actions, simulator, read_grid({}, simulator))
     with progress("Bayes risk", progressbar) as advance:
         table, tails = comparison.simulated(draws, seed, executor, advance)

@@ -7,19 +7,22 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.display.content import Check
+from pmdecide.display.progress import progress
 from pmdecide.errors import ConvergenceError, InputError, ModelError
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values, take
 from pmdecide.results import RandomSeed, resolve_seed
 from pmdecide.rules.base import ModelRule
 from pmdecide.rules.best_actions import BestActions
+from pmdecide.rules.limits import MAX_VALUES, check_draws, check_work
 from pmdecide.rules.posterior_choice import choose_methods
 from pmdecide.rules.posteriors import MAX_ERROR, Method, Solved
 from pmdecide.rules.rows import describe
 from pmdecide.rules.sample_space import layout_of
 from pmdecide.rules.scoring import Scoring
 
-TRIAL_ROWS = 400
+TRIAL_ROWS, TRIAL_VALUES = 400, 1600
+TYPICAL_NODES = 1000
 
 
 class BayesRule(ModelRule):
@@ -75,7 +78,7 @@ class BayesRule(ModelRule):
                 f"The Bayes rule failed its own check: posteriors {detail}. Check that each "
                 "CustomDist draws from the distribution that its logp states."
             )
-        if unsolved := TRIAL_ROWS - len(surprise):
+        if unsolved := len(next(iter(data.values()))) - len(surprise):
             return Check("posterior", False, f"{detail}; it would refuse {unsolved} others")
         return Check("posterior", True, detail)
 
@@ -86,8 +89,10 @@ def bayes(
     *,
     tolerance: float | None = None,
     max_draws: int = 2**18,
+    max_values: float = MAX_VALUES,
     model: Any = None,
     random_seed: RandomSeed = None,
+    progressbar: bool = True,
     backend: str | None = None,
 ) -> BayesRule:
     """The rule that minimises posterior expected loss under the model's prior, with no MCMC.
@@ -105,7 +110,7 @@ def bayes(
         standard deviation of the loss. By default 0.0001 for one parameter, and otherwise 0.002.
     max_draws
         The most prior draws to weight, for posteriors that have several modes or discrete parts.
-    model, random_seed, backend
+    max_values, model, random_seed, progressbar, backend
         As for `risk`.
 
     Returns
@@ -116,6 +121,8 @@ def bayes(
     if tolerance is not None and not 0 < tolerance <= MAX_ERROR:
         raise InputError(f"tolerance must be above 0 and at most {MAX_ERROR}, not {tolerance}.")
     simulator = Simulator(model, (), backend)
+    max_draws = check_draws(max_draws, "max_draws", TYPICAL_NODES)
+    check_work(TRIAL_ROWS * TYPICAL_NODES, simulator.width, max_values)
     if not simulator.free:
         raise ModelError("The model has no free variable, so it has no prior to be Bayes for.")
     simulator.require(simulator.free)
@@ -126,7 +133,11 @@ def bayes(
     trial = {name: np.broadcast_to(v, (TRIAL_ROWS, *v.shape[1:])) for name, v in trial.items()}
     truth = {name: trial[name] for name in simulator.parameters}
     best = BestActions(Scoring(loss, actions, simulator.labels, take(truth, None)))
-    methods = choose_methods(simulator, best, trial, tolerance, int(max_draws), rng, backend)
-    rule = BayesRule(simulator, best, methods)
-    rule.checks = (rule.try_out({name: trial[name] for name in simulator.observed}, truth),)
+    with progress("Bayes rule", progressbar) as advance:
+        methods = choose_methods(simulator, best, trial, tolerance, max_draws, rng, backend)
+        rule = BayesRule(simulator, best, methods)
+        advance("trying it on known truths", 0.3)
+        rows = slice(max(TRIAL_ROWS // 4, TRIAL_VALUES // simulator.space.layout.size))
+        data = {name: trial[name][rows] for name in simulator.observed}
+        rule.checks = (rule.try_out(data, take(truth, rows)),)
     return rule

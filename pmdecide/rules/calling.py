@@ -11,8 +11,12 @@ from pmdecide.model.variables import Labels, Values, take
 from pmdecide.rules.base import AnyRule, ModelRule, choices_of
 from pmdecide.rules.rows import describe
 
-TRIAL_ROWS, SHORT_TRIAL, TRIAL_CALLS = 37, 13, 8
-REPEAT_VALUES = 2**16
+TRIAL_ROWS, TRIAL_CALLS = 37, 8
+TRIAL_VALUES, REPEAT_VALUES = 2**18, 2**16
+
+
+def trial_rows(width: int) -> int:
+    return min(TRIAL_ROWS, max(4, TRIAL_VALUES // width))
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,13 @@ class Caller:
         """This caller with its action's shape known, once the rule has passed a trial."""
         if isinstance(self.rule, ModelRule):
             return self
-        rows = np.arange(TRIAL_ROWS) % len(next(iter(data.values())))
-        many, few = (self._flat(data, part, 0)[1].shape[1:] for part in (rows, rows[:SHORT_TRIAL]))
+        count = trial_rows(sum(value[0].size for value in data.values()))
+        rows = np.arange(count) % len(next(iter(data.values())))
+        many, few = (self._flat(data, part, 0)[1].shape[1:] for part in (rows, rows[::2]))
         if many != few:
             raise self.refusal(
-                f"returned the shape {many} for {TRIAL_ROWS} data sets and {few} for "
-                f"{SHORT_TRIAL}. Return one action for each data set, along the first axis"
+                f"returned the shape {many} for {count} data sets and {few} for "
+                f"{len(rows[::2])}. Return one action for each data set, along the first axis"
             )
         caller = replace(self, action_shape=many)
         if not caller.is_random(take(data, rows)):
@@ -99,7 +104,7 @@ class Caller:
                 "draws one random number for a whole batch. Draw one for each data set, as in "
                 "rng.random(data.sizes['draw'])"
             )
-        for part in np.array_split(np.arange(TRIAL_ROWS), [2, SHORT_TRIAL]):
+        for part in np.array_split(np.arange(len(rows)), [2, len(rows) // 2 + 1]):
             if not _same([column[part] for column in first], self._flat(data, rows[part], 0)):
                 raise self.refusal(
                     "gives a data set an action that depends on the other data sets in the batch. "

@@ -15,12 +15,10 @@ from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import take
 from pmdecide.rules import averaging, sample_space
 from pmdecide.rules.base import AnyRule, checks_of
-from pmdecide.rules.calling import TRIAL_ROWS, Caller
+from pmdecide.rules.calling import Caller, trial_rows
 from pmdecide.rules.rows import Rows
 from pmdecide.rules.scoring import Scoring
 from pmdecide.rules.table import RiskTable, listed
-
-MIN_DRAWS = 100
 
 
 def named_rules(rules: Any) -> dict[Any, AnyRule]:
@@ -46,9 +44,9 @@ class Comparison:
         cls, rules: Mapping[Any, AnyRule], loss: Any, actions: Any, simulator: Simulator, grid: Rows
     ) -> "Comparison":
         simulator.check_transforms(grid.values)
-        rows = np.linspace(0, len(grid) - 1, TRIAL_ROWS).astype(int)
+        rows = np.linspace(0, len(grid) - 1, trial_rows(simulator.width)).astype(int)
         names, rng = [*simulator.parameters, *simulator.observed], np.random.default_rng(0)
-        trial = simulator.draw(grid.take(rows), TRIAL_ROWS, rng, names)
+        trial = simulator.draw(grid.take(rows), len(rows), rng, names)
         example = {name: trial[name][None, :1] for name in simulator.parameters}
         scoring = Scoring(loss, actions, simulator.labels, example)
         data = {name: trial[name] for name in simulator.visible}
@@ -130,9 +128,3 @@ class Comparison:
             f"the loss of {listed(heavy)} has a tail index of up to {tails.max():.2f}, past 0.5, "
             "so its errors are widened and shrink slowly",
         )
-
-
-def check_draws(draws: Any) -> int:
-    if not MIN_DRAWS <= draws < np.inf or draws != int(draws):
-        raise InputError(f"draws must be a whole number of at least {MIN_DRAWS}, not {draws!r}.")
-    return int(draws)

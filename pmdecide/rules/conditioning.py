@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
@@ -16,6 +17,7 @@ from pmdecide.results import RandomSeed, resolve_seed
 from pmdecide.rules.base import AnyRule, ModelRule
 from pmdecide.rules.calling import Caller
 from pmdecide.rules.conditional_means import Conditioning, by_regression, by_summation
+from pmdecide.rules.limits import MAX_VALUES, check_draws, check_work
 from pmdecide.rules.rows import grid_names, read_grid
 
 PILOT_ROWS = 20_000
@@ -61,8 +63,10 @@ def rao_blackwell(
     *,
     at: Mapping[str, Any] | None = None,
     draws: int = 400_000,
+    max_values: float = MAX_VALUES,
     model: Any = None,
     random_seed: RandomSeed = None,
+    progressbar: bool = True,
     backend: str | None = None,
 ) -> RaoBlackwell:
     """Replace a rule by its mean given a sufficient statistic, which a convex loss never regrets.
@@ -81,7 +85,7 @@ def rao_blackwell(
         rule is learnt. The others are drawn from their priors. One value makes a parameter known.
     draws
         The number of simulated data sets for the regression.
-    model, random_seed, backend
+    max_values, model, random_seed, progressbar, backend
         As for `risk`.
 
     Returns
@@ -94,8 +98,9 @@ def rao_blackwell(
     InputError
         If the statistic is not sufficient.
     """
-    at = {} if at is None else at
+    at, draws = {} if at is None else at, check_draws(draws)
     simulator = Simulator(model, grid_names(at), backend)
+    check_work(draws, simulator.width, max_values)
     grid = read_grid(at, simulator)
     simulator.check_transforms(grid.values)
     problem = Conditioning(
@@ -116,7 +121,8 @@ def rao_blackwell(
         raise problem.caller.refusal(
             "returns labels, which have no mean. Return 0 and 1 for a test"
         )
-    mean, checks = by_summation(problem, pilot) or by_regression(problem, pilot, draws)
+    with progress("Rao-Blackwell", progressbar):
+        mean, checks = by_summation(problem, pilot) or by_regression(problem, pilot, draws)
     conditioned = RaoBlackwell(simulator, action, mean)
     conditioned.checks = checks
     return conditioned

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pmdecide.display.content import Check
+from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
@@ -15,6 +16,7 @@ from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, resolve_seed
 from pmdecide.rules import sample_space
 from pmdecide.rules.base import ModelRule
+from pmdecide.rules.limits import MAX_VALUES, check_draws, check_work
 from pmdecide.rules.rows import grid_names, read_grid
 
 TIE = 1e-9
@@ -72,8 +74,10 @@ def neyman_pearson(
     size: float = 0.05,
     actions: Sequence[Any] = ("accept", "reject"),
     draws: int = 1_000_000,
+    max_values: float = MAX_VALUES,
     model: Any = None,
     random_seed: RandomSeed = None,
+    progressbar: bool = True,
     backend: str | None = None,
 ) -> NeymanPearson:
     """The most powerful test of a given size, randomised on ties so that the size is exact.
@@ -89,7 +93,7 @@ def neyman_pearson(
     draws
         Where the data are neither few and discrete nor one number, the threshold comes from this
         many data sets simulated under the null.
-    model, random_seed, backend
+    max_values, model, random_seed, progressbar, backend
         As for `risk`.
 
     Returns
@@ -119,7 +123,9 @@ def neyman_pearson(
         test.calibrate(test.log_ratio(space.data), space.probability[0], size)
         how = "by summation" if space.edges is None else "by quadrature"
     else:
-        ratios = _simulated(test, simulator, hypotheses[0].values, size, draws, random_seed)
+        check_work(draws := check_draws(draws), simulator.width, max_values)
+        with progress("Neyman-Pearson", progressbar):
+            ratios = _simulated(test, simulator, hypotheses[0].values, size, draws, random_seed)
         test.calibrate(ratios, np.full(draws, 1 / draws), size)
         test.size_mcse = float(np.sqrt(size * (1 - size) / draws))
         how = f"± {test.size_mcse:.1g}, from {draws:,} simulated data sets"

@@ -15,10 +15,10 @@ from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.model.simulate import Simulator
 from pmdecide.results import RandomSeed, Result, resolve_seed
-from pmdecide.rules.averaging import check_work
 from pmdecide.rules.base import AnyRule
-from pmdecide.rules.comparison import Comparison, check_draws, named_rules
+from pmdecide.rules.comparison import Comparison, named_rules
 from pmdecide.rules.dominance import Dominance, find_dominance
+from pmdecide.rules.limits import MAX_VALUES, check_comparison, check_draws
 from pmdecide.rules.mixture import minimax_mixture
 from pmdecide.rules.rows import MAX_POINTS, grid_names, read_grid
 from pmdecide.rules.solution import Minimax
@@ -116,7 +116,7 @@ def risk(
     method: Literal["auto", "exact", "simulate"] = "auto",
     executor: Executor | None = None,
     max_points: int = MAX_POINTS,
-    max_values: float = 1e10,
+    max_values: float = MAX_VALUES,
     model: Any = None,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
@@ -160,7 +160,7 @@ def risk(
         raise InputError(f"method={method!r} is unknown. Use one of {METHODS}.")
     simulator = Simulator(model, grid_names(at), backend)
     grid = read_grid(at, simulator, max_points)
-    check_work(len(grid), draws, simulator.width, len(rules), max_values)
+    check_comparison(len(grid), draws, simulator.width, len(rules), max_values)
     comparison = Comparison.of(rules, loss, actions, simulator, grid)
     table = "simulation was asked for" if method == "simulate" else comparison.exact(backend)
     checks, used_seed = comparison.checks, None

@@ -144,6 +144,9 @@ def test_requests_past_a_limit_allocate_nothing():
         lambda: dec.bayes_risk(mean, SQUARED, draws=10**12, model=normal_sample()),
         lambda: dec.minimax(SQUARED, at={"theta": np.linspace(0, 1, 50_000)}, model=normal()),
         lambda: dec.minimax(SQUARED, dec.Integer(0, 10**9), at={"theta": [0, 1]}, model=normal()),
+        lambda: dec.rules.bayes(SQUARED, model=normal_sample(50_000)),
+        lambda: dec.rules.rao_blackwell(mean, mean, model=normal_sample(50_000)),
+        lambda: dec.rules.neyman_pearson({"theta": 0}, {"theta": 1}, model=normal_sample(50_000)),
     ]
     tracemalloc.start()
     try:
