@@ -4,12 +4,14 @@ The work done along a path stands in the bridge equation where log p - log q sto
 More temperatures bring the two distributions of work together, so time buys any precision.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
+from pmdecide.numerics.bridge import bridge
+from pmdecide.numerics.crossfit import Half, combined_error
 from pmdecide.numerics.hamiltonian import QUARTER_TURN, Chains, adapted, jittered, move
 from pmdecide.numerics.target import Array, Target
 from pmdecide.numerics.transport.stack import Proposal
@@ -17,6 +19,9 @@ from pmdecide.numerics.transport.stack import Proposal
 MAX_STEPS = 8
 PILOT_CHAINS = 48
 PILOT_MOVES = 10
+PILOT_PATHS = 600
+
+Work = list[tuple[Array, Array]]
 
 
 @dataclass(frozen=True)
@@ -43,10 +48,6 @@ class Annealer:
     @property
     def count(self) -> int:
         return int(np.clip(np.round(0.7 * QUARTER_TURN / self.step), 1, MAX_STEPS))
-
-    def cost(self, temperatures: int) -> int:
-        """Gradient evaluations for one path."""
-        return 1 + (temperatures - 1) * self.count
 
     def work(
         self,
@@ -79,3 +80,48 @@ class Annealer:
             work = work + gap * chains.log_ratio
             tick(size * self.count)
         return work
+
+
+def anneal(
+    halves: Sequence[Half],
+    rng: np.random.Generator,
+    aim: float,
+    evaluations: int,
+    tick: Callable[[int], None],
+) -> Work | None:
+    """The work down and up for each half, or None if `evaluations` allow no run of all paths."""
+    annealers = [
+        Annealer.tuned(half.target, half.proposal, other.points, rng)
+        for half, other in zip(halves, halves[::-1], strict=True)
+    ]
+    starts = [half.proposal.to_normal(half.points)[0] for half in halves]
+    paths = 2 * sum(map(len, starts))
+    left = evaluations / (paths * max(annealer.count for annealer in annealers))
+
+    def run(temperatures: int, stride: int) -> tuple[Work, float]:
+        found = []
+        for half, annealer, start in zip(halves, annealers, starts, strict=True):
+            start = start.reshape(half.chains, -1, start.shape[1])[:, ::stride]
+            start = start.reshape(-1, start.shape[2])
+            fresh = rng.standard_normal(start.shape)
+            down = annealer.work(start, temperatures, rng, upward=False, tick=tick)
+            up = annealer.work(fresh, temperatures, rng, upward=True, tick=tick)
+            found.append((np.nan_to_num(down, neginf=np.inf).reshape(half.chains, -1), up))
+        return found, combined_error([bridge(*pair) for pair in found])
+
+    # Pilots on a few paths find how many temperatures all of them will need.
+    stride = max(1, min(paths // PILOT_PATHS, halves[0].at_posterior.shape[1] // 8))
+    temperatures, growth = 2, np.inf
+    while growth > 3 and 3 * temperatures / stride < left / 8:
+        temperatures *= 3
+        left -= temperatures / stride
+        growth = min((run(temperatures, stride)[1] / (0.8 * aim)) ** 2 / stride, 1e3)
+    best, error = None, np.inf
+    while left >= 2 and error > aim:
+        wanted = int(np.clip(np.ceil(temperatures * max(growth, 0.5)), 2, left))
+        if best and wanted < 1.5 * temperatures:
+            break
+        temperatures, left = wanted, left - wanted
+        best, error = run(temperatures, 1)
+        growth = float(np.clip((error / (0.8 * aim)) ** 2, 1.5, 1e3))
+    return best

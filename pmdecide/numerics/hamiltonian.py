@@ -64,6 +64,14 @@ def move(
     return moved.where(rng.random(len(acceptance)) < acceptance, chains), acceptance
 
 
+def jump(target: Target, proposal: Proposal, chains: Chains, rng: np.random.Generator) -> Chains:
+    """An independence move: it crosses in one step to wherever the proposal fits the target."""
+    fresh = Chains.at(target, proposal, rng.standard_normal(chains.normals.shape))
+    with np.errstate(invalid="ignore"):
+        accepted = rng.exponential(size=len(fresh.log_ratio)) > chains.log_ratio - fresh.log_ratio
+    return fresh.where(accepted, chains)
+
+
 def jittered(step: Array | float, count: int, rng: np.random.Generator) -> Array:
     """A step for each chain. One in ten is much shorter, to get into and out of narrow places."""
     short = np.where(rng.random(count) < 0.1, 0.2, 1.0)

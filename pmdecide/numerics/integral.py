@@ -1,30 +1,38 @@
 """The integral of a target from its draws, to a promised precision."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import expit
 
 from pmdecide.errors import ConvergenceError, DrawsError, InputError
-from pmdecide.numerics.annealing import Annealer
+from pmdecide.numerics.annealing import Work, anneal
 from pmdecide.numerics.bridge import Bridge, bridge
-from pmdecide.numerics.crossfit import Half
-from pmdecide.numerics.means import split_rhat
-from pmdecide.numerics.proposal import Draws, fit_to_draws, structure_at
+from pmdecide.numerics.crossfit import Half, combined_error
+from pmdecide.numerics.proposal import Draws, fit_to_draws, stride_for_fitting, structure_at
 from pmdecide.numerics.sampler import sample
-from pmdecide.numerics.target import Array, Indices, Target
+from pmdecide.numerics.soundness import (
+    LEAST_OVERLAP,
+    MAX_RHAT,
+    SuspectDrawsError,
+    check_chains,
+    check_coverage,
+)
+from pmdecide.numerics.target import Array, Target
 from pmdecide.numerics.transport.stack import Proposal
+
+__all__ = ["LEAST_OVERLAP", "MAX_EVALUATIONS", "MAX_RHAT", "Integral", "log_integral"]
 
 MAX_EVALUATIONS = 2_000_000
 FEWEST_DRAWS = 40
-LEAST_OVERLAP = 30
-MAX_RHAT = 1.05
-MAX_DISCREPANCY = 4.5
-MAX_WATCHED = 16
 # Work aims this far inside the target, so that the real error is within it too.
 MARGIN = 0.7
 FIRST_PROPOSALS = 2000
+MAX_PROPOSALS_PER_DRAW = 40
+# With less overlap than this, annealing buys precision more cheaply than further draws do.
+OVERLAP_FOR_SAMPLING = 0.25
+MAX_SAMPLED_VALUES = 40_000_000
 
 Advance = Callable[[str, float], None]
 
@@ -59,10 +67,6 @@ class Integral:
     resampled: str = ""
 
 
-class _Suspect(Exception):
-    """The draws can't carry an estimate as they are."""
-
-
 def log_integral(
     target: Target,
     draws: Array,
@@ -90,24 +94,16 @@ def log_integral(
         )
     try:
         if doubt:
-            raise _Suspect(doubt)
-        return job.estimate(draws, may_resample=True)
-    except _Suspect as suspect:
-        reason = str(suspect)
-    try:
-        further = sample(
-            target, draws.reshape(-1, draws.shape[2]), rng, advance=job.advance, keep_modes=True
-        )
-        job.evaluations += further.evaluations
-        return replace(job.estimate(further.points, may_resample=False), resampled=reason)
-    except ConvergenceError as error:
-        raise ConvergenceError(f"The draws can't be used as they are: {reason}. {error}") from None
-    except _Suspect as suspect:
-        raise ConvergenceError(
-            f"The draws can't be used as they are: {reason}. Further sampling did not mend that: "
-            f"{suspect}. Reparameterise the model (non-centre its funnels), raise target_accept, "
-            "and sample again."
-        ) from None
+            raise SuspectDrawsError(doubt)
+        found = job.bridged(draws)
+    except SuspectDrawsError as suspect:
+        try:
+            found = job.resampled(draws, str(suspect), 4000)
+        except ConvergenceError as error:
+            raise ConvergenceError(
+                f"The draws can't be used as they are: {suspect}. {error}"
+            ) from None
+    return job.finished(job.sampled_further(found))
 
 
 def _without_coordinates(target: Target, draws: Array) -> Integral:
@@ -118,10 +114,21 @@ def _without_coordinates(target: Target, draws: Array) -> Integral:
     )
 
 
-def _combined_error(bridges: Sequence[Bridge]) -> float:
-    """Each half's draws also fitted the other's proposal, which correlates part of their errors."""
-    variance = sum(1.5 * b.posterior_variance + b.proposal_variance for b in bridges)
-    return float(np.sqrt(variance)) / len(bridges)
+@dataclass(frozen=True)
+class _Attempt:
+    draws: Array
+    halves: list[Half]
+    bridges: list[Bridge]
+    rhat: float
+    resampled: str = ""
+
+    @property
+    def error(self) -> float:
+        return combined_error(self.bridges)
+
+    @property
+    def overlap(self) -> float:
+        return float(np.mean([b.overlap for b in self.bridges]))
 
 
 @dataclass
@@ -137,116 +144,134 @@ class _Job:
     def _left(self) -> int:
         return self.max_evaluations - self.evaluations
 
-    def estimate(self, draws: Array, *, may_resample: bool) -> Integral:
+    def bridged(self, draws: Array) -> _Attempt:
+        """The best that proposal draws alone can do for these posterior draws."""
         self.advance("fitting the proposal", 0.1)
         halves, rhat = self._halves(draws)
+        size = draws.shape[2]
         bridges = self._draw(halves, FIRST_PROPOSALS)
         # Precision beyond the target is taken where it is cheap.
-        spare = min(20_000, 10_000_000 // draws.shape[2], self._left // 2)
-        wanted = FIRST_PROPOSALS * (_combined_error(bridges) / (0.1 * self.target_mcse)) ** 2
-        bridges = self._draw(halves, int(min(spare, wanted)))
-        self._check_coverage(halves, bridges)
+        cheap = min(20_000, 2_000_000 // size, self._left // 2)
+        fine = self.target_mcse * float(np.clip(size / 300, 0.1, 0.25))
+        wanted = FIRST_PROPOSALS * (combined_error(bridges) / fine) ** 2
+        bridges = self._draw(halves, int(min(cheap, wanted)))
+        check_coverage(halves, bridges, draws.reshape(-1, size))
         while count := self._proposals_needed(halves, bridges):
             bridges = self._draw(halves, count)
-        ratios = [(half.at_posterior, half.at_proposal) for half in halves]
-        annealed = _combined_error(bridges) > self.target_mcse
-        if annealed and may_resample and draws[..., 0].size < 2000 and self._left > 100_000:
-            raise _Suspect(f"{draws[..., 0].size} draws are too few for the precision asked")
-        if annealed:
-            paths = self._anneal(halves, bridges)
-            annealed = paths is not None
-            ratios = paths or ratios
-            bridges = [bridge(*pair) for pair in ratios]
-        self._check_overlap(bridges)
-        mcse = max(_combined_error(bridges), 1e-9)
-        return Integral(
-            log_value=float(np.mean([b.log_value for b in bridges])),
-            mcse=mcse,
-            met_target=mcse <= self.target_mcse,
-            overlap=float(np.mean([b.overlap for b in bridges])),
-            effective_overlap=sum(b.effective_overlap for b in bridges),
-            evaluations=self.evaluations,
-            family=halves[0].proposal.family,
-            annealed=annealed,
-            rhat=rhat,
-            proposal=halves[0].proposal,
-            posterior_log_ratio=np.concatenate([pair[0].ravel() for pair in ratios]),
-            proposal_log_ratio=np.concatenate([pair[1][:4000] for pair in ratios]),
-            points=draws,
+        return _Attempt(draws, halves, bridges, rhat)
+
+    def resampled(self, draws: Array, reason: str, count: int) -> _Attempt:
+        """From draws of our own sampler, which starts at these. It gets two tries."""
+        for _ in range(2):
+            further = sample(
+                self.target,
+                draws.reshape(-1, draws.shape[2]),
+                self.rng,
+                draws=count,
+                advance=self.advance,
+                settled=True,
+                max_evaluations=self._left,
+            )
+            draws, self.evaluations = further.points, self.evaluations + further.evaluations
+            try:
+                return replace(self.bridged(draws), resampled=reason)
+            except SuspectDrawsError as suspect:
+                remaining = str(suspect)
+        raise ConvergenceError(
+            f"Further sampling did not mend that: {remaining}. Reparameterise the model "
+            "(non-centre its funnels), raise target_accept, and sample again."
         )
 
-    def _name(self, watched: Indices, column: int) -> str:
-        if column >= len(watched):
-            return "the log density"
-        return repr(self.target.names[self.target.blocks[watched[column]]])
+    def sampled_further(self, found: _Attempt) -> _Attempt:
+        """With more posterior draws, if the error is too wide and they are the cheaper cure."""
+        for _ in range(2):
+            count, size = found.draws[..., 0].size, found.draws.shape[2]
+            if found.error <= self.target_mcse or (
+                count >= 2000 and found.overlap < OVERLAP_FOR_SAMPLING
+            ):
+                break
+            # Draws that are not ours are often worth far less than their number.
+            growth = (found.error / (0.8 * self.target_mcse)) ** 2 * (1 if found.resampled else 0.5)
+            most = min(self._left / 20, MAX_SAMPLED_VALUES / size, 16 * max(count, 1000))
+            wanted = int(min(max(4000, count * growth), most))
+            if wanted < (1.5 * count if found.resampled else 2000):
+                break
+            reason = found.resampled or f"{count:,} draws were too few for the precision asked"
+            with suppress(ConvergenceError):
+                found = min(
+                    found, self.resampled(found.draws, reason, wanted), key=lambda a: a.error
+                )
+                continue
+            break
+        return found
+
+    def finished(self, found: _Attempt) -> Integral:
+        """Anneal if the error is still too wide, and refuse if even that leaves no overlap."""
+        ratios: Work = [(half.at_posterior, half.at_proposal) for half in found.halves]
+        paths = None
+        if found.error > self.target_mcse:
+            paths = anneal(found.halves, self.rng, self.target_mcse, self._left, self._tick)
+        annealed = replace(found, bridges=[bridge(*pair) for pair in paths]) if paths else found
+        if paths and (annealed.error < found.error or found.overlap < OVERLAP_FOR_SAMPLING):
+            found, ratios = annealed, paths
+        overlap = sum(b.effective_overlap for b in found.bridges)
+        apart = abs(found.bridges[0].log_value - found.bridges[1].log_value)
+        if not (overlap >= LEAST_OVERLAP and apart <= 10 * found.error + 1e-6):
+            raise ConvergenceError(
+                f"After {self.evaluations:,} evaluations the proposal and the posterior share "
+                f"about {overlap:.0f} draws ({LEAST_OVERLAP} are needed), and the two halves of "
+                f"the draws give estimates {apart:.2g} apart. Raise max_evaluations, sample more "
+                "draws, or reparameterise the model so that its posterior is closer to normal."
+            )
+        return Integral(
+            log_value=float(np.mean([b.log_value for b in found.bridges])),
+            mcse=max(found.error, 1e-9),
+            met_target=found.error <= self.target_mcse,
+            overlap=found.overlap,
+            effective_overlap=overlap,
+            evaluations=self.evaluations,
+            family=found.halves[0].proposal.family,
+            annealed=ratios is paths,
+            rhat=found.rhat,
+            proposal=found.halves[0].proposal,
+            posterior_log_ratio=np.concatenate([pair[0].ravel() for pair in ratios]),
+            proposal_log_ratio=np.concatenate([pair[1][:4000] for pair in ratios]),
+            points=found.draws,
+            resampled=found.resampled,
+        )
 
     def _halves(self, draws: Array) -> tuple[list[Half], float]:
         chains, length, size = draws.shape
         points = draws.reshape(-1, size)
-        everything = Draws(points, *self.target.value_and_gradient(points))
-        self.evaluations += len(points) + size
-        if (bad := np.count_nonzero(~np.isfinite(everything.log_density))) > 0:
+        log_density = self.target.log_density(points)
+        self.evaluations += len(points)
+        if (bad := np.count_nonzero(~np.isfinite(log_density))) > 0:
             raise DrawsError(
                 f"The model's density is zero or undefined at {bad} of the {len(points)} draws, so "
                 "they are not from this model. Sample it again."
             )
         structure = structure_at(self.target, points, self.rng)
-        watched = np.argsort(structure.rank)[:MAX_WATCHED]
-        rhat = self._check_chains(draws, everything.log_density, watched)
+        rhat = check_chains(self.target, draws, log_density, structure.watched)
         rows = np.arange(len(points)).reshape(chains, length)
         first, second = rows[:, : length // 2].ravel(), rows[:, length // 2 :].ravel()
-        return [
-            Half(
-                self.target,
-                fit_to_draws(everything[fit], structure),
-                everything[held],
-                chains,
-                watched,
+        halves = []
+        for fit, held in ((first, second), (second, first)):
+            chosen = points[fit[:: stride_for_fitting(len(fit), structure)]]
+            proposal = fit_to_draws(
+                Draws(chosen, *self.target.value_and_gradient(chosen)), structure
             )
-            for fit, held in ((first, second), (second, first))
-        ], rhat
-
-    def _check_chains(self, draws: Array, log_density: Array, watched: Indices) -> float:
-        """R-hat of the hyperparameters, the log density and whatever else differs most by chain."""
-        spread = draws.std(axis=(0, 1))
-        if not spread.all():
-            raise _Suspect(
-                f"{self._name(np.arange(len(spread)), int(spread.argmin()))} never moves"
+            self.evaluations += len(chosen)
+            halves.append(
+                Half(
+                    self.target,
+                    proposal,
+                    points[held],
+                    log_density[held],
+                    chains,
+                    structure.watched,
+                )
             )
-        apart = np.argsort(-draws.mean(axis=1).std(axis=0) / spread)[:4]
-        columns = np.union1d(watched, apart)
-        rhat = split_rhat(np.dstack([draws[..., columns], log_density.reshape(draws.shape[:2])]))
-        if not rhat.max() <= MAX_RHAT:
-            name = self._name(columns, int(rhat.argmax()))
-            raise _Suspect(
-                f"chains disagree about {name} (R-hat {rhat.max():.2f}, limit {MAX_RHAT})"
-            )
-        return float(rhat.max())
-
-    def _check_coverage(self, halves: list[Half], bridges: list[Bridge]) -> None:
-        if min(b.effective_overlap for b in bridges) < LEAST_OVERLAP:
-            return
-        differences, variances = zip(*map(Half.discrepancies, halves, bridges), strict=True)
-        surprise = np.abs(np.sum(differences, axis=0)) / np.sqrt(np.sum(variances, axis=0))
-        # A proposal that is the target needs nothing from the draws, and its ratios are all ties.
-        surprise[-1] *= halves[0].at_posterior.std() > 1e-3
-        if surprise.max() > MAX_DISCREPANCY:
-            name = self._name(halves[0].watched, int(surprise.max(axis=1).argmax()))
-            raise _Suspect(
-                f"they miss part of the posterior of {name} (by {surprise.max():.1f} standard errors)"
-            )
-
-    def _check_overlap(self, bridges: list[Bridge]) -> None:
-        overlap = sum(b.effective_overlap for b in bridges)
-        apart = abs(bridges[0].log_value - bridges[1].log_value)
-        if overlap >= LEAST_OVERLAP and apart <= 10 * _combined_error(bridges) + 1e-6:
-            return
-        raise ConvergenceError(
-            f"After {self.evaluations:,} evaluations the proposal and the posterior share about "
-            f"{overlap:.0f} draws ({LEAST_OVERLAP} are needed), and the two halves of the draws give "
-            f"estimates {apart:.2g} apart. Raise max_evaluations, sample more draws, or "
-            "reparameterise the model so that its posterior is closer to normal."
-        )
+        return halves, rhat
 
     def _draw(self, halves: list[Half], total: int) -> list[Bridge]:
         """Bring each half up to `total` proposal draws."""
@@ -262,74 +287,19 @@ class _Job:
 
     def _proposals_needed(self, halves: list[Half], bridges: list[Bridge]) -> int:
         """Proposal draws a half that would meet the target, or 0 if none are worth drawing."""
-        error, now = _combined_error(bridges), len(halves[0].at_proposal)
+        error, now = combined_error(bridges), len(halves[0].at_proposal)
         if error <= (MARGIN + 0.1) * self.target_mcse:
             return 0
 
         def variance(factor: float) -> float:
-            """Meng and Wong's formula, at `factor` times the proposal draws."""
-            total = 0.0
-            for half, solved in zip(halves, bridges, strict=True):
-                worth = now * np.exp(solved.log_value - solved.balance)
-                share = expit(solved.balance + np.log(factor) - half.at_posterior).mean() + 1e-300
-                total += max(1 / (worth * share) - 1 / worth - 1 / (factor * now), 1e-12 / factor)
-            return total
+            return sum(h.variance_with(b, factor) for h, b in zip(halves, bridges, strict=True))
 
-        # Annealing takes about this many evaluations, with a gradient worth three densities.
-        spread = np.mean([np.subtract(*np.quantile(h.at_posterior, [0.84, 0.16])) for h in halves])
-        affordable = min(self._left, 20 * (spread / 2 / self.target_mcse) ** 2 + 100_000) / 2 + now
-        factors = 1.5 ** np.arange(1, 20)
+        draws = max(FIRST_PROPOSALS, halves[0].at_posterior.size)
+        affordable = min(self._left / 2 + now, MAX_PROPOSALS_PER_DRAW * draws)
+        factors = 1.5 ** np.arange(1, 12)
         for aim in (MARGIN, 0.95):
             for factor in factors[factors * now <= affordable]:
                 reached = error * np.sqrt(variance(factor) / variance(1.0))
                 if error > aim * self.target_mcse >= reached:
                     return int(min(factor, 6) * now)
         return 0
-
-    def _anneal(
-        self, halves: list[Half], bridges: list[Bridge]
-    ) -> list[tuple[Array, Array]] | None:
-        """The work in both directions for each half, or None if the limit allows nothing better."""
-        annealers = [
-            Annealer.tuned(self.target, half.proposal, other.held_out.points, self.rng)
-            for half, other in zip(halves, halves[::-1], strict=True)
-        ]
-        starts = [half.proposal.to_normal(half.held_out.points)[0] for half in halves]
-        paths = 2 * sum(map(len, starts))
-        steps = max(annealer.count for annealer in annealers)
-
-        def run(temperatures: int, stride: int) -> list[tuple[Array, Array]]:
-            found = []
-            for half, annealer, start in zip(halves, annealers, starts, strict=True):
-                start = start.reshape(half.chains, -1, start.shape[1])[:, ::stride]
-                start = start.reshape(-1, start.shape[2])
-                fresh = self.rng.standard_normal(start.shape)
-                down = annealer.work(start, temperatures, self.rng, upward=False, tick=self._tick)
-                up = annealer.work(fresh, temperatures, self.rng, upward=True, tick=self._tick)
-                found.append((np.nan_to_num(down, neginf=np.inf).reshape(half.chains, -1), up))
-            return found
-
-        best, best_error = None, _combined_error(bridges)
-        # Pilots on a few paths find how many temperatures all of them will need.
-        temperatures, stride = 6, max(1, min(paths // 600, halves[0].at_posterior.shape[1] // 8))
-        while (most := int(self._left * stride / (paths * steps))) >= 2:
-            at_limit = temperatures >= most
-            temperatures = min(temperatures, most)
-            found = run(temperatures, stride)
-            error = _combined_error([bridge(*pair) for pair in found])
-            if stride == 1:
-                if error < best_error:
-                    best, best_error = found, error
-                if at_limit or error <= self.target_mcse:
-                    break
-            growth = min((error / (0.8 * self.target_mcse)) ** 2 / stride, 1e3)
-            if (
-                stride > 1
-                and growth > 3
-                and 12 * temperatures < self._left / (paths * steps) * stride / 4
-            ):
-                temperatures *= 3
-                continue
-            temperatures = int(np.ceil(temperatures * max(growth, 1.5 if stride == 1 else 0.5)))
-            stride = 1
-        return best

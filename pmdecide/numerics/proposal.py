@@ -8,12 +8,14 @@ from pmdecide.numerics.batches import batch_size, map_batches
 from pmdecide.numerics.target import Array, Indices, Target
 from pmdecide.numerics.transport import linear
 from pmdecide.numerics.transport.conditional import Family
-from pmdecide.numerics.transport.regression import fit_conditional
+from pmdecide.numerics.transport.funnel import fit_funnel
+from pmdecide.numerics.transport.regression import MAX_VALUES, fit_conditional
 from pmdecide.numerics.transport.stack import Layer, Proposal, log_normal
 from pmdecide.numerics.transport.structure import MAX_CHAIN, Structure, find_structure
 
 # Once log p - log q has less variance than this, a richer family would not repay its fitting.
 GOOD_ENOUGH = 0.01
+FUNNEL = "funnel"
 MAX_DENSE = 1500
 MAX_HYPERPARAMETERS = 8
 MAX_ROTATIONS = 3
@@ -42,13 +44,22 @@ def structure_at(target: Target, points: Array, rng: np.random.Generator) -> Str
     """The sparsity of the target near these points. It serves every later fit to that target."""
     spread = linear.fit_diagonal(points.T).scale[:, 0]
     step = 0.3 * spread * rng.choice([-1.0, 1.0], size=len(spread))
-    return find_structure(target, points[rng.integers(len(points))], step)
+    return find_structure(target, points[rng.integers(len(points))], step, rng)
+
+
+def stride_for_fitting(count: int, structure: Structure) -> int:
+    """Each child is a small regression, which a few hundred draws with gradients settle."""
+    size = len(structure.rank)
+    wanted = max(500, 8 * len(structure.core), min(4000, MAX_VALUES // size))
+    return max(1, count // wanted)
 
 
 def fit_to_draws(draws: Draws, structure: Structure | None) -> Proposal:
     """The best of the families. With no structure, only the linear ones are tried."""
-    start = _Progress.begin(draws)
     everything = np.arange(draws.points.shape[1])
+    if structure:
+        draws = draws[:: stride_for_fitting(len(draws.points), structure)]
+    start = _Progress.begin(draws)
     if structure is None or start.training < FEWEST_FOR_CONDITIONAL:
         return start.whitened(everything).proposal()
     # A dense fit of many coordinates is slow, so it is tried first only when there are few.
@@ -75,6 +86,10 @@ class _Progress:
 
     @classmethod
     def begin(cls, draws: Draws) -> "_Progress":
+        # A chain that is stuck would teach a spike.
+        moving = np.r_[[True] * 3, draws.log_density[3:] != draws.log_density[:-3]]
+        if 0.3 < moving.mean() < 1:
+            draws = draws[np.flatnonzero(moving)]
         usable = np.isfinite(draws.gradients).all(axis=1)
         count = len(usable)
         # Runs of draws, since neighbours in a chain would flatter an overfitted layer.
@@ -130,6 +145,15 @@ class _Progress:
         after = self.then(layer, "conditional")
         return after if np.isfinite(after.gradient).all() else self
 
+    def unfunnelled(self, family: Family) -> "_Progress":
+        """With a layer for the family's funnel, if it has one."""
+        try:
+            layer = fit_funnel(family, *self.seen)
+        except np.linalg.LinAlgError:
+            return self
+        after = self.then(layer, FUNNEL) if layer else self
+        return after if np.isfinite(after.gradient).all() else self
+
     def low_rank(self, rows: Indices) -> "_Progress":
         return _best(self, self.then(linear.fit_low_rank(rows, *self.seen), "low-rank"))
 
@@ -160,7 +184,7 @@ def _family(children: Indices, shared: Indices, local: list[Indices] | None = No
 
 def _conditional(progress: _Progress, structure: Structure) -> _Progress:
     for family in structure.families:
-        progress = progress.conditional(family)
+        progress = progress.unfunnelled(family).conditional(family)
     chain = structure.core
     if len(chain) > MAX_CHAIN:
         # The hyperparameters are taken to be the smallest variables, each of them whole.
@@ -169,7 +193,8 @@ def _conditional(progress: _Progress, structure: Structure) -> _Progress:
         chain, latent = chain[:count], chain[count:]
         progress = _entangled(progress, latent, chain, structure.blocks)
     for last in reversed(range(len(chain))):
-        progress = progress.conditional(_family(chain[last : last + 1], chain[:last]))
+        family = _family(chain[last : last + 1], chain[:last])
+        progress = progress.unfunnelled(family).conditional(family)
     if progress.misfit > 10 * GOOD_ENOUGH:
         progress = progress.low_rank(np.arange(len(progress.state)))
     return progress
@@ -177,12 +202,16 @@ def _conditional(progress: _Progress, structure: Structure) -> _Progress:
 
 def _entangled(start: _Progress, latent: Indices, hyper: Indices, blocks: Indices) -> _Progress:
     """Latent values that all interact, as in a Gaussian process or a regression."""
+    plain = start.whitened(latent) if len(latent) <= MAX_DENSE else start
+    if plain.misfit < 10 * GOOD_ENOUGH:
+        return plain
     variables = [latent[blocks[latent] == b] for b in dict.fromkeys(blocks[latent].tolist())]
     # Variables of one size usually pair up element by element, as local scales do with effects.
     by_element = start
     for i in reversed(range(len(variables))):
         partners = [rows for rows in variables[:i] if len(rows) == len(variables[i])][-2:]
-        by_element = by_element.conditional(_family(variables[i], hyper, partners))
+        family = _family(variables[i], hyper, partners)
+        by_element = by_element.unfunnelled(family).conditional(family)
     all_given_hyper = _family(latent, hyper)
     candidates = [by_element, start]
     for i, progress in enumerate(candidates):

@@ -8,7 +8,7 @@ from scipy.special import ndtri
 from scipy.stats import rankdata
 
 from pmdecide.errors import ConvergenceError
-from pmdecide.numerics.hamiltonian import QUARTER_TURN, Chains, adapted, jittered, move
+from pmdecide.numerics.hamiltonian import QUARTER_TURN, Chains, adapted, jittered, jump, move
 from pmdecide.numerics.means import effective_size
 from pmdecide.numerics.proposal import Draws, fit_to_draws, structure_at
 from pmdecide.numerics.target import Array, Target
@@ -17,9 +17,12 @@ from pmdecide.numerics.transport.stack import Proposal
 from pmdecide.numerics.transport.structure import Structure
 
 CHAINS_RETURNED = 4
-MAX_STEPS = 48
+MAX_STEPS = 32
 MAX_ROUNDS = 30
 MAX_THINNING = 8
+# The share of a round of warm-up that may lie beyond the reach of the round before.
+MAX_GROWTH = 0.01
+MAX_RICH_FITS = 8
 # Every coordinate must be worth at least this share of the draws.
 LEAST_EFFICIENCY = 0.1
 
@@ -43,24 +46,27 @@ def sample(
     *,
     draws: int = 4000,
     advance: Callable[[str, float], None] | None = None,
-    keep_modes: bool = False,
+    settled: bool = False,
+    max_evaluations: float = np.inf,
 ) -> Sample:
     """Sample from one starting point, or from the draws of a nearby distribution.
 
-    Chains that lag far behind in warm-up are restarted beside the others, unless `keep_modes`
-    says that they may be in modes of their own.
+    Chains that lag far behind in warm-up are restarted beside the others, unless `settled` says
+    that `start` holds draws of this very target, which may be in modes of their own.
     """
     size, length = start.shape[1], -(-draws // CHAINS_RETURNED)
     if not size:
         return Sample(np.empty((CHAINS_RETURNED, length, 0)), Proposal(0, (), "none"))
     report = advance or (lambda stage, done: None)
-    run = _Run(target, start, rng, count=128 if size <= 200 else 64)
-    run.warm_up(report, keep_modes)
+    run = _Run(target, start, rng, count=128 if size <= 200 else 64, limit=max_evaluations)
+    if settled and np.ptp(start, axis=0).all():
+        run.start_rich(start[:: max(1, len(start) // 2000)])
+    run.warm_up(report, restart=not settled)
     kept = max(12, -(-draws // run.count))
     thinning = 1
     while True:
         report("sampling", 0.7)
-        points = run.collect(kept, thinning).points.reshape(run.count, kept, size)
+        points = run.collect(kept, thinning).reshape(run.count, kept, size)
         efficiency = _efficiency(points)
         if efficiency.min() >= LEAST_EFFICIENCY:
             break
@@ -89,11 +95,14 @@ def _efficiency(points: Array) -> Array:
 class _Run:
     """The chains, with the proposal and the step that are being tuned to them."""
 
-    def __init__(self, target: Target, start: Array, rng: np.random.Generator, count: int) -> None:
-        self.target, self.rng, self.count = target, rng, count
+    def __init__(
+        self, target: Target, start: Array, rng: np.random.Generator, count: int, limit: float
+    ) -> None:
+        self.target, self.rng, self.count, self.limit = target, rng, count, limit
         self.evaluations = 0
         self.structure: Structure | None = None
         self.step: Array | float = np.full(count, 0.5)
+        self._reach = start[0], start[0]
         points = _starting_points(target, start, rng, count)
         gradient = np.nan_to_num(target.value_and_gradient(points)[1])
         spread = fit_diagonal(points.T)
@@ -105,71 +114,98 @@ class _Run:
         self.proposal = proposal
         self.chains = Chains.at(self.target, proposal, proposal.to_normal(points)[0].T)
 
-    def warm_up(self, report: Callable[[str, float], None], keep_modes: bool) -> None:
-        """Linear fits until the chains stop drifting, then rich ones until they stop again."""
-        rich_fits = 0
-        for round_ in range(MAX_ROUNDS):
-            report("warming up", 0.6 * round_ / (round_ + 4))
-            draws = self.collect(12 if rich_fits else 6, 1, adapt=True)
-            drift = self._drift(draws)
-            if not keep_modes and not rich_fits:
-                draws = self._restart_stragglers(draws)
-            if rich_fits >= 2 and drift < 1:
-                break
-            if self.structure is None and round_ and (drift < 2 or round_ >= MAX_ROUNDS // 2):
-                self.structure = structure_at(self.target, self.chains.points.T, self.rng)
-                self.step = float(np.median(self.step))
-                draws = self.collect(8, 1, adapt=True)
-            rich_fits += self.structure is not None
-            self.refit(draws)
+    def start_rich(self, points: Array) -> None:
+        self.structure = structure_at(self.target, points, self.rng)
+        self.step = min(float(np.median(self.step)), 1.0)
+        self.refit(points)
 
-    def _drift(self, draws: Draws) -> float:
+    def warm_up(self, report: Callable[[str, float], None], restart: bool) -> None:
+        """Linear fits until the chains stop drifting, then rich ones until they reach no further."""
+        for round_ in range(0 if self.structure else MAX_ROUNDS):
+            report("warming up", 0.3 * round_ / (round_ + 4))
+            points = self.collect(6, 1, adapt=True)
+            settled = round_ and self._drift(points) < 2
+            if restart:
+                points = self._restart_stragglers(points)
+            if settled or round_ == MAX_ROUNDS - 1:
+                self.start_rich(np.vstack([points, self.collect(6, 1, adapt=True)]))
+                break
+            self.refit(points)
+        for round_ in range(MAX_RICH_FITS):
+            report("warming up", 0.3 + 0.3 * round_ / (round_ + 2))
+            points = self.collect(10, 1, adapt=True)
+            steady = self._drift(points) < 1 and self._growth(points) < MAX_GROWTH
+            if steady and (round_ or self._is_close):
+                break
+            self.refit(points)
+
+    def _drift(self, points: Array) -> float:
         """The largest shift over a round, in units of what chance would give."""
-        series = np.column_stack([draws.points, draws.log_density])
-        series = series.reshape(self.count, -1, series.shape[1])
-        rose = np.sign(series[:, -1] - series[:, 0])
+        ends = points.reshape(self.count, -1, points.shape[1])[:, [0, -1]].swapaxes(0, 1)
+        first, last = (np.column_stack([end, self.target.log_density(end)]) for end in ends)
+        rose = np.sign(last - first)
         surprise = np.abs(rose.sum(axis=0)) / np.sqrt(np.abs(rose).sum(axis=0) + 1)
         return float(surprise.max() / (1 + np.sqrt(2 * np.log(2 * len(surprise)))))
 
-    def _restart_stragglers(self, draws: Draws) -> Draws:
-        level = np.median(draws.log_density.reshape(self.count, -1), axis=1)
+    def _growth(self, points: Array) -> float:
+        """The most that a hyperparameter has strayed beyond what the proposal was fitted to."""
+        assert self.structure is not None
+        low, high = self._reach
+        return float(
+            ((points < low) | (points > high))[:, self.structure.watched].mean(axis=0).max()
+        )
+
+    def _restart_stragglers(self, points: Array) -> Array:
+        level = np.median(self.target.log_density(points).reshape(self.count, -1), axis=1)
         middle, high = np.quantile(level, [0.6, 0.9])
         behind = ~(level > middle - 4 * (high - middle) - 10)
         if not behind.any() or behind.all():
-            return draws
+            return points
         source = np.arange(self.count)
         source[behind] = self.rng.choice(source[~behind], behind.sum())
         self.chains = Chains(*(values[..., source] for values in vars(self.chains).values()))
         self.step = self.step[source] if isinstance(self.step, np.ndarray) else self.step
-        return draws[np.flatnonzero(np.repeat(~behind, len(draws.points) // self.count))]
+        return points[np.repeat(~behind, len(points) // self.count)]
 
-    def refit(self, draws: Draws) -> None:
-        gradients = self.target.value_and_gradient(draws.points)[1]
-        self.evaluations += len(gradients)
-        proposal = fit_to_draws(Draws(draws.points, draws.log_density, gradients), self.structure)
-        self._use(proposal, self.chains.points.T)
+    def refit(self, points: Array) -> None:
+        self.evaluations += len(points)
+        self._reach = points.min(axis=0), points.max(axis=0)
+        draws = Draws(points, *self.target.value_and_gradient(points))
+        self._use(fit_to_draws(draws, self.structure), self.chains.points.T)
 
-    def collect(self, moves: int, thinning: int, *, adapt: bool = False) -> Draws:
-        """Draws grouped by chain. Their gradients are not filled in."""
+    @property
+    def _is_close(self) -> bool:
+        low, high = np.quantile(np.maximum(self.chains.log_ratio, -1e30), [0.05, 0.95])
+        return bool(high - low < 1.5)
+
+    def collect(self, moves: int, thinning: int, *, adapt: bool = False) -> Array:
+        """Points grouped by chain."""
         points = np.empty((self.count, moves, self.proposal.size))
         for i in range(moves * thinning):
             self._move(adapt)
             points[:, i // thinning] = self.chains.points.T
-        flat = points.reshape(-1, self.proposal.size)
-        return Draws(flat, self.target.log_density(flat), flat)
+        return points.reshape(-1, self.proposal.size)
 
     def _move(self, adapt: bool) -> None:
         typical = float(np.median(self.step))
-        count = int(min(np.ceil(QUARTER_TURN / typical), MAX_STEPS if self.structure else 12))
+        count = int(min(np.ceil(0.8 * QUARTER_TURN / typical), MAX_STEPS if self.structure else 12))
         step = jittered(np.minimum(self.step, QUARTER_TURN / count), self.count, self.rng)
+        if self.structure:
+            self.chains = jump(self.target, self.proposal, self.chains, self.rng)
         self.chains, acceptance = move(
             self.target, self.proposal, self.chains, self.rng, step=step, count=count
         )
-        self.evaluations += count * self.count
+        self.evaluations += (count + 1) * self.count
+        if self.evaluations > self.limit:
+            raise ConvergenceError(
+                "Further sampling reached the limit on work. Raise max_evaluations, or "
+                "reparameterise the model and sample it again."
+            )
         if adapt and self.structure is None:
             self.step = adapted(self.step, acceptance, rate=2.0)
         elif adapt:
-            self.step = float(adapted(self.step, acceptance.mean(), rate=1.5))
+            # Jumps serve the few chains in stiff places, so those do not set the step.
+            self.step = float(adapted(self.step, acceptance.mean() + 0.12, rate=2.0))
 
 
 def _starting_points(target: Target, start: Array, rng: np.random.Generator, count: int) -> Array:

@@ -1,6 +1,7 @@
 """A layer that gives each of many coordinates a location, scale and shape, given its parents."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -8,8 +9,8 @@ from pmdecide.numerics.target import Array, Indices
 from pmdecide.numerics.transport.shape import Shape
 from pmdecide.numerics.transport.stack import PullBack
 
-# The index levels off beyond about this many standard deviations, so that its powers stay bounded.
-INDEX_RANGE = 3.0
+# In place of a power of the level: the log cosh and the sech of the index.
+HINGE, BUMP = -1, -2
 
 
 @dataclass(frozen=True)
@@ -17,17 +18,31 @@ class Family:
     """Coordinates that are modelled together, none of them a parent of another.
 
     `shared` parents belong to all children, the hyperparameters first. `local` is shaped
-    (slots, children) and holds each child's own parents, or -1.
+    (slots, children) and holds each child's own parents, or -1. Beyond its `limits`, shaped
+    (2, shared, 1), a shared parent has no further effect.
     """
 
     children: Indices
     shared: Indices
     local: Indices
+    limits: Array | None = None
+
+    def __getitem__(self, part: slice) -> "Family":
+        return Family(self.children[part], self.shared, self.local[:, part], self.limits)
+
+    @property
+    def parents(self) -> int:
+        return len(self.shared) + len(self.local)
+
+    def lines(self, power: int = 0) -> list["Term"]:
+        """The terms of a straight line in all parents, times a power of the level."""
+        slots = range(len(self.local))
+        return [Term(power, None, len(self.shared) + 1), *(Term(power, slot, 1) for slot in slots)]
 
 
 @dataclass(frozen=True)
 class Term:
-    """index**power * (a local parent, if any) * (a line in the first `width - 1` shared parents)."""
+    """level**power * (a local parent, if any) * (a line in `width - 1` of the shared parents)."""
 
     power: int
     slot: int | None
@@ -38,31 +53,46 @@ class Term:
 class Parents:
     """The parents' values: `shared` under a row of ones, and `local` as (slots, children, points).
 
-    `powers` are those of the index: for each child, the one mix of its parents that sets its
-    scale. Shrinkage is a function of that scale, so most curvature is curvature in the index.
+    A child's index is the one mix of its parents that sets its scale, and its level is the tanh of
+    that. Shrinkage is a function of the scale, so most curvature is curvature in the level.
     """
 
     shared: Array
     local: Array
-    powers: tuple[Array | float, ...]
+    index: Array | None
 
     @classmethod
-    def read(cls, family: Family, state: Array, index: Array | None = None) -> "Parents":
+    def read(cls, family: Family, state: Array, weights: Array | None = None) -> "Parents":
         shared = np.vstack([np.ones((1, state.shape[1])), state[family.shared]])
+        if family.limits is not None:
+            np.clip(shared[1:], *family.limits, out=shared[1:])
         local = np.where(family.local[..., None] >= 0, state[family.local], 0.0)
-        if index is None:
-            return cls(shared, local, (1.0,))
-        line = index[:, : len(shared)] @ shared
-        for weight, parent in zip(index.T[len(shared) :], local, strict=True):
-            line += weight[:, None] * parent
-        level = np.tanh(line / INDEX_RANGE)
-        square = level * level
-        return cls(shared, local, (1.0, level, square, square * level))
+        if weights is None:
+            return cls(shared, local, None)
+        index = weights[:, : len(shared)] @ shared
+        for weight, parent in zip(weights.T[len(shared) :], local, strict=True):
+            index += weight[:, None] * parent
+        return cls(shared, local, index)
+
+    @cached_property
+    def _powers(self) -> dict[int, Array | float]:
+        return {0: 1.0} if self.index is None else {0: 1.0, 1: np.tanh(self.index)}
+
+    def power(self, power: int) -> Array | float:
+        if power not in self._powers:
+            assert self.index is not None
+            if power == HINGE:
+                self._powers[power] = np.abs(self.index) - np.log1p(np.abs(self.power(1)))
+            elif power == BUMP:
+                self._powers[power] = np.exp(-self.power(HINGE))
+            else:
+                self._powers[power] = self.power(power - 1) * self.power(1)
+        return self._powers[power]
 
     def multiplier(self, term: Term) -> Array | float:
         if term.slot is None:
-            return self.powers[term.power]
-        return self.local[term.slot] * self.powers[term.power]
+            return self.power(term.power)
+        return self.local[term.slot] * self.power(term.power)
 
     def line(self, coefficients: Array) -> Array:
         width = coefficients.shape[1]
@@ -78,7 +108,10 @@ class Predictor:
     def __call__(self, parents: Parents) -> Array:
         total = np.zeros(parents.local.shape[1:])
         for term, coefficients in self.terms.items():
-            total += parents.line(coefficients) * parents.multiplier(term)
+            line = parents.line(coefficients)
+            total += (
+                line * parents.multiplier(term) if term.power or term.slot is not None else line
+            )
         return total
 
     def add_gradient(self, parents: Parents, weight: Array, into: "_ParentGradient") -> None:
@@ -89,16 +122,21 @@ class Predictor:
                 continue
             line = weight * parents.line(coefficients)
             if term.slot is not None:
-                into.local[term.slot] += line * parents.powers[term.power]
+                into.local[term.slot] += line * parents.power(term.power)
                 line *= parents.local[term.slot]
-            if term.power:
-                into.index += line * (term.power * parents.powers[term.power - 1])
+            if term.power == HINGE:
+                into.index += line * parents.power(1)
+            elif term.power == BUMP:
+                into.index -= line * parents.power(1) * parents.power(BUMP)
+            elif term.power:
+                into.level += line * (term.power * parents.power(term.power - 1))
 
 
 @dataclass
 class _ParentGradient:
     shared: Array
     local: Array
+    level: Array
     index: Array
 
 
@@ -107,17 +145,21 @@ class Conditional:
     """child = location(parents) + scale(parents) * shape(normal)."""
 
     family: Family
-    index: Array
+    index: Array | None
     location: Predictor
     log_scale: Predictor
-    shape: Shape
+    shape: Shape | None
 
     def forward(self, state: Array) -> tuple[Array, PullBack]:
         children = self.family.children
         parents = Parents.read(self.family, state, self.index)
         log_scale = self.log_scale(parents)
-        scale = np.exp(log_scale)
-        residual, slope, bend = self.shape.forward(state[children])
+        scale, residual = np.exp(log_scale), state[children]
+        slope: Array | float = 1.0
+        bend: Array | float = 0.0
+        if self.shape:
+            residual, slope, bend = self.shape.forward(residual)
+            log_scale += np.log(slope)
         residual *= scale
         state[children] = self.location(parents) + residual
 
@@ -126,25 +168,51 @@ class Conditional:
             gradient[children] = own * scale * slope + bend / slope
             self._pass_to_parents(parents, own, own * residual + 1, gradient)
 
-        return (log_scale + np.log(slope)).sum(axis=0), pull_back
+        return log_scale.sum(axis=0), pull_back
 
     def inverse(self, state: Array) -> Array:
         children = self.family.children
         parents = Parents.read(self.family, state, self.index)
         log_scale = self.log_scale(parents)
         residual = (state[children] - self.location(parents)) * np.exp(-log_scale)
-        state[children], slope = self.shape.inverse(residual)
-        return (log_scale + np.log(slope)).sum(axis=0)
+        if self.shape:
+            residual, slope = self.shape.inverse(residual)
+            log_scale += np.log(slope)
+        state[children] = residual
+        return log_scale.sum(axis=0)
 
     def _pass_to_parents(
         self, parents: Parents, by_location: Array, by_log_scale: Array, gradient: Array
     ) -> None:
-        found = _ParentGradient(*map(np.zeros_like, (parents.shared, parents.local, by_location)))
+        shapes = parents.shared, parents.local, by_location, by_location
+        found = _ParentGradient(*map(np.zeros_like, shapes))
         self.location.add_gradient(parents, by_location, found)
         self.log_scale.add_gradient(parents, by_log_scale, found)
-        by_line = found.index * (1 - parents.powers[2]) / INDEX_RANGE
-        width = len(parents.shared)
-        gradient[self.family.shared] += (found.shared + self.index[:, :width].T @ by_line)[1:]
-        for slot, rows in enumerate(self.family.local):
-            change = found.local[slot] + self.index[:, width + slot, None] * by_line
+        if self.index is not None:
+            by_index = found.index + found.level * (1 - parents.power(2))
+            width = len(parents.shared)
+            found.shared += self.index[:, :width].T @ by_index
+            found.local += self.index.T[width:, :, None] * by_index
+        if (limits := self.family.limits) is not None:
+            found.shared[1:] *= (limits[0] < parents.shared[1:]) & (parents.shared[1:] < limits[1])
+        gradient[self.family.shared] += found.shared[1:]
+        for rows, change in zip(self.family.local, found.local, strict=True):
             np.add.at(gradient, rows[rows >= 0], change[rows >= 0])
+
+
+def joined(family: Family, fits: list[Conditional]) -> Conditional:
+    """One layer from those fitted, with the same terms, to consecutive children."""
+
+    def stacked(predictors: list[Predictor]) -> Predictor:
+        terms = predictors[0].terms
+        return Predictor({t: np.vstack([p.terms[t] for p in predictors]) for t in terms})
+
+    indices = [fit.index for fit in fits if fit.index is not None]
+    shapes = [(fit.shape.values, fit.shape.slopes) for fit in fits if fit.shape]
+    return Conditional(
+        family,
+        np.vstack(indices) if indices else None,
+        stacked([fit.location for fit in fits]),
+        stacked([fit.log_scale for fit in fits]),
+        Shape(*map(np.vstack, zip(*shapes, strict=True))) if shapes else None,
+    )

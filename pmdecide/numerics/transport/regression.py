@@ -5,189 +5,158 @@ thousands. But the target's gradient has mean zero against any function of the p
 cancels the likelihood's own score as the fit becomes exact, so the noise vanishes with the misfit.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pmdecide.numerics.batches import map_batches
 from pmdecide.numerics.target import Array
-from pmdecide.numerics.transport.conditional import Conditional, Family, Parents, Predictor, Term
+from pmdecide.numerics.transport.conditional import Conditional, Family, Parents, Term, joined
+from pmdecide.numerics.transport.least_squares import EFFICIENCY, Regression
 from pmdecide.numerics.transport.linear import robust_location_and_scale
-from pmdecide.numerics.transport.shape import Shape, fit_score
+from pmdecide.numerics.transport.shape import Shape, fit_score, score_at
 
-CHILDREN_AT_A_TIME = 24
-# Draws are assumed to be worth this share of their number, when noise is shrunk away.
-EFFICIENCY = 0.5
-# Most features of one kind of interaction, and most values (children x draws) in one fit.
+# Values (children x draws) in one fit, and in the part of it that one core takes at a time.
+MAX_VALUES = 400_000
+VALUES_AT_A_TIME = 32_000
 MAX_INTERACTIONS = 24
-MAX_VALUES = 1_000_000
+PILOT_CHILDREN = 32
+MAX_LIMITED = 8
+MARGIN = 0.3
+# The level flattens beyond about this many standard deviations of the index.
+INDEX_RANGE = 3.0
+# The squared error in the score, summed over 1000 children, below which a simpler fit is kept.
+NEGLIGIBLE = 0.1
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """How rich a fit is."""
+
+    curved: bool
+    shaped: bool
+    steps: int
+
+
+_PLANS = _Plan(False, False, 1), _Plan(True, False, 2), _Plan(True, True, 2), _Plan(True, True, 4)
 
 
 def fit_conditional(family: Family, state: Array, gradient: Array) -> Conditional:
     """Each child is its own regression, so they are fitted a few at a time."""
-    wanted = max(500, 20 * len(family.shared), MAX_VALUES // len(family.children))
+    count = len(family.children)
+    if 0 < len(family.shared) <= MAX_LIMITED:
+        # Past the draws, a curve that stays level is safer than one that runs on.
+        shared = state[family.shared]
+        limits = np.stack([shared.min(axis=1) - MARGIN, shared.max(axis=1) + MARGIN])
+        family = replace(family, limits=limits[..., None])
+    wanted = max(400, 20 * len(family.shared), MAX_VALUES // count)
     thinned = slice(None, None, max(1, state.shape[1] // wanted))
     state, gradient = state[:, thinned], gradient[:, thinned]
 
-    def run(part: slice) -> Conditional:
-        few = Family(family.children[part], family.shared, family.local[:, part])
+    def run(part: slice, plan: _Plan) -> tuple[Conditional, float]:
         with np.errstate(all="ignore"):
-            return _fit_few(few, state, gradient[few.children])
+            fit = StraightFit(family[part], state, gradient)
+            return fit.finish(plan), float(fit.noise.mean())
 
-    fits = map_batches(run, len(family.children), CHILDREN_AT_A_TIME)
-
-    def joined(predictors: list[Predictor]) -> Predictor:
-        return Predictor(
-            {t: np.vstack([p.terms[t] for p in predictors]) for t in predictors[0].terms}
-        )
-
-    return Conditional(
-        family,
-        np.vstack([fit.index for fit in fits]),
-        joined([fit.location for fit in fits]),
-        joined([fit.log_scale for fit in fits]),
-        Shape(np.vstack([f.shape.values for f in fits]), np.vstack([f.shape.slopes for f in fits])),
-    )
+    pilot = slice(None, None, -(-count // PILOT_CHILDREN))
+    simpler = _PLANS[:-1] if count > 8 * PILOT_CHILDREN else ()
+    enough = (plan for plan in simpler if run(pilot, plan)[1] * max(count, 1000) < NEGLIGIBLE)
+    plan, size = next(enough, _PLANS[-1]), max(1, VALUES_AT_A_TIME // state.shape[1])
+    return joined(family, map_batches(lambda part: run(part, plan)[0], count, size))
 
 
-def _terms(family: Family, count: int) -> tuple[list[Term], list[Term], list[Term]]:
-    """The straight-line terms, then all terms of the location and of the log scale."""
-    width, slots = len(family.shared) + 1, range(len(family.local))
-    lines = [Term(0, None, width), *(Term(0, slot, 1) for slot in slots)]
-    if width + len(slots) == 1 or count < 10 * (width + len(slots) + MAX_INTERACTIONS):
-        return lines, lines, lines
+def _curved_terms(family: Family) -> tuple[list[Term], list[Term]]:
+    """Those of the location and of the log scale."""
+    width, slots, lines = len(family.shared) + 1, range(len(family.local)), family.lines()
     reach = min(width, max(1, MAX_INTERACTIONS // max(len(slots), 1)))
     location = [lines[0], *(Term(0, slot, reach) for slot in slots)]
     location += [Term(1, None, min(width, MAX_INTERACTIONS))]
     location += [Term(2, None, width if width <= 4 else 1), Term(3, None, 1)]
     location += [Term(power, slot, 1) for power in (1, 2) for slot in slots if len(slots) <= 2]
-    return lines, location, [*lines, *(Term(power, None, 1) for power in (1, 2, 3))]
+    return location, [*lines, *(Term(power, None, 1) for power in (1, 2, 3))]
 
 
-class _Regression:
-    """Weighted least squares for each child, with features shaped (children, features, points)."""
+class StraightFit:
+    """Fisher scoring for a few children. It starts with straight lines and a normal shape."""
 
-    def __init__(self, terms: list[Term], parents: Parents) -> None:
-        self._terms = terms
-        self._ends = np.cumsum([term.width for term in terms])
-        children, count = parents.local.shape[1:]
-        self._features = np.empty((children, self._ends[-1], count))
-        for term, end in zip(terms, self._ends, strict=True):
-            multiplier = np.atleast_2d(parents.multiplier(term))[:, None]
-            self._features[:, end - term.width : end] = multiplier * parents.shared[: term.width]
-        self.coefficients = np.zeros(self._features.shape[:2])
-        self._weighted, self._root = self._features, np.empty(0)
+    def __init__(self, family: Family, state: Array, gradient: Array) -> None:
+        self.family, self.state = family, state
+        self.values, self.slopes = state[family.children], gradient[family.children]
+        self.score: Array | None = None
+        self.noise = np.empty(0)
+        parents = Parents.read(family, state)
+        self.location, self.log_scale = (Regression(family.lines(), parents) for _ in range(2))
+        self._first_guess()
+        for _ in range(2):
+            self._improve(shaped=False)
 
-    def weigh(self, weight: Array | None = None) -> "_Regression":
-        weighted = self._features if weight is None else self._features * weight[:, None]
-        gram = weighted @ weighted.swapaxes(1, 2) / weighted.shape[2]
-        diagonal = np.arange(gram.shape[1])
-        gram[:, diagonal, diagonal] += 1e-7 * gram[:, diagonal, diagonal] + 1e-9 * gram[:, :1, 0]
-        self._weighted, self._root = weighted, np.linalg.cholesky(gram)
-        return self
+    def finish(self, plan: _Plan) -> Conditional:
+        parents = self.family.parents
+        enough = parents and self.values.shape[1] >= 10 * (parents + MAX_INTERACTIONS)
+        index = self._curve() if plan.curved and enough else None
+        for step in range(plan.steps):
+            self._improve(shaped=plan.shaped and step > 0)
+        self._standardised(plan.shaped)
+        shape = None if self.score is None else Shape.from_score(self.score)
+        predictors = self.location.predictor(), self.log_scale.predictor()
+        return Conditional(self.family, index, *predictors, shape)
 
-    def move(self, response: Array, *, shrink: bool = True) -> Array:
-        """Add the fit to `response`, and return the new fitted values.
+    def centred_log_scale(self) -> Array:
+        """Its coefficients, with the mean taken out."""
+        weights = self.log_scale.coefficients.copy()
+        weights[:, 0] -= self.log_scale.fitted.mean(axis=1)
+        return weights
 
-        In an orthonormal basis, each coefficient is shrunk by the share of it that is noise,
-        pooled over the children.
-        """
-        children, _, count = self._weighted.shape
-        upper = self._root.swapaxes(1, 2)
-        step = np.linalg.solve(self._root, self._weighted @ response[..., None] / count)
-        orthonormal = upper @ self.coefficients[..., None] + step
-        if shrink:
-            unexplained = (response**2).mean(axis=1) - (step**2).sum(axis=(1, 2))
-            noise = unexplained.sum() / (EFFICIENCY * count) * (1 + children**-0.5)
-            kept = np.maximum(1 - noise / ((orthonormal**2).sum(axis=0) + 1e-300), 0)
-            orthonormal[:, 1:] *= kept[1:]
-        self.coefficients = np.linalg.solve(upper, orthonormal)[..., 0]
-        return (self.coefficients[:, None] @ self._features)[:, 0]
+    def _first_guess(self) -> None:
+        """Regressions on logs and clipped values, which funnels and heavy tails do not throw."""
+        self.location.weigh().project(np.clip(self.values, -6, 6))
+        residual = self.values - self.location.fitted
+        distance, steepness = np.abs(residual), np.abs(self.slopes)
+        distance += 0.05 * distance.mean(axis=1, keepdims=True) + 1e-12
+        steepness += 0.05 * np.median(steepness, axis=1, keepdims=True) + 1e-12
+        self.log_scale.weigh().move(0.5 * np.log(distance / steepness))
+        level = robust_location_and_scale(residual * np.exp(-self.log_scale.fitted))[1]
+        self.log_scale.project(self.log_scale.fitted + np.log(level))
 
-    def predictor(self) -> Predictor:
-        columns = np.split(self.coefficients, self._ends[:-1], axis=1)
-        return Predictor(dict(zip(self._terms, columns, strict=True)))
+    def _curve(self) -> Array:
+        """Change to the curved terms, and return the weights of their index."""
+        location, log_scale = self.location.fitted, self.log_scale.fitted
+        index = self.centred_log_scale() / (INDEX_RANGE * log_scale.std(axis=1)[:, None] + 1e-9)
+        parents = Parents.read(self.family, self.state, index)
+        self.location, self.log_scale = (Regression(t, parents) for t in _curved_terms(self.family))
+        self.location.fitted = location
+        self.log_scale.weigh().project(log_scale)
+        return index
 
-
-@dataclass
-class _Fit:
-    """The state of Fisher scoring for a few children."""
-
-    values: Array
-    slopes: Array
-    location: Array
-    log_scale: Array
-    score: Array | None = None
-
-    def standardised(self, shaped: bool) -> tuple[Array, Array, Array]:
-        """Residuals, the likelihood's score in location, and the weighted control variate."""
-        scale = np.exp(self.log_scale)
-        residual = (self.values - self.location) / scale
+    def _standardised(self, shaped: bool) -> tuple[Array, Array, Array]:
+        """Residuals, the fit's score at them, and the target's."""
+        scale = np.exp(self.log_scale.fitted)
+        residual = (self.values - self.location.fitted) / scale
         slopes = np.clip(self.slopes * scale, -1e3, 1e3)
-        fitted = -np.clip(residual, -4, 4)
+        if self.score is not None:
+            fitted = score_at(self.score, residual)
+        elif shaped:
+            # Gradients alone show how noisy they are. Draws cut short would blur that.
+            fitted = fit_score(residual, np.clip(slopes, -12, 12), np.zeros((len(slopes), 1)))[1]
+        else:
+            fitted = -np.clip(residual, -4, 4)
+        # A few draws that earlier layers fit badly have gradients that would swamp the rest.
+        error = slopes - fitted
+        bound = 3 + 5 * np.minimum(np.abs(error), 20).mean(axis=1, keepdims=True)
+        slopes = fitted + np.clip(error, -bound, bound, out=error)
+        self.noise = (error**2).mean(axis=1, keepdims=True)
         if shaped:
-            for _ in range(1 if self.score is not None else 2):
-                noise = self._noise(slopes, fitted) if self.score is None else self.noise
-                trust = 1 / (1 + noise)
-                self.score, fitted = fit_score(
-                    residual, slopes, trust, noise * trust / EFFICIENCY * 4
-                )
-                self.noise = self._noise(slopes, fitted)
+            self.score, fitted = fit_score(residual, slopes, self.noise / EFFICIENCY)
         return residual, fitted, slopes
 
-    @staticmethod
-    def _noise(slopes: Array, fitted: Array) -> Array:
-        return ((slopes - fitted) ** 2).mean(axis=1, keepdims=True)
-
-    def improve(self, location: _Regression, log_scale: _Regression, shaped: bool) -> None:
-        residual, fitted, slopes = self.standardised(shaped)
+    def _improve(self, shaped: bool) -> None:
+        residual, fitted, slopes = self._standardised(shaped)
         information = (fitted**2).mean(axis=1, keepdims=True) + 1e-2
-        trust = information / (information + self._noise(slopes, fitted))
+        trust = information / (information + self.noise)
         shift = np.clip((trust * slopes - fitted) / information, -6, 6)
+        shift *= np.exp(self.log_scale.fitted)
         spread = -(residual * fitted + 1)
         widen = spread + trust * (residual * slopes + 1)
         widen /= np.clip((spread**2).mean(axis=1, keepdims=True), 1.0, 3.0) if shaped else 2.0
-        self.location = location.move(shift)
-        self.log_scale = log_scale.move(np.clip(widen, -3, 3))
-
-
-def _fit_few(family: Family, state: Array, slopes: Array) -> Conditional:
-    values = state[family.children]
-    lines, location_terms, scale_terms = _terms(family, state.shape[1])
-    parents = Parents.read(family, state)
-    location, log_scale = _Regression(lines, parents), _Regression(lines, parents).weigh()
-    fit = _first_guess(values, slopes, location, log_scale)
-    for _ in range(2):
-        fit.improve(location.weigh(np.exp(-fit.log_scale)), log_scale, shaped=False)
-
-    index = log_scale.coefficients.copy()
-    index[:, 0] -= fit.log_scale.mean(axis=1)
-    index /= fit.log_scale.std(axis=1, keepdims=True) + 1e-9
-    parents = Parents.read(family, state, index)
-    weight = np.exp(-fit.log_scale)
-    location = _Regression(location_terms, parents).weigh(weight)
-    log_scale = _Regression(scale_terms, parents).weigh()
-    fit.location = location.move(fit.location * weight, shrink=False)
-    fit.log_scale = log_scale.move(fit.log_scale, shrink=False)
-    for step in range(4):
-        if step:
-            location.weigh(np.exp(-fit.log_scale))
-        fit.improve(location, log_scale, shaped=step > 0)
-    fit.standardised(shaped=True)
-    assert fit.score is not None
-    shape = Shape.from_score(fit.score)
-    return Conditional(family, index, location.predictor(), log_scale.predictor(), shape)
-
-
-def _first_guess(
-    values: Array, slopes: Array, location: _Regression, log_scale: _Regression
-) -> _Fit:
-    """Regressions on logs and clipped values, which funnels and heavy tails do not throw."""
-    centre = location.weigh().move(np.clip(values, -6, 6))
-    distance, steepness = np.abs(values - centre), np.abs(slopes)
-    distance += 0.05 * distance.mean(axis=1, keepdims=True) + 1e-12
-    steepness += 0.05 * np.median(steepness, axis=1, keepdims=True) + 1e-12
-    guess = log_scale.move(0.5 * np.log(distance / steepness))
-    level = np.log(robust_location_and_scale((values - centre) * np.exp(-guess))[1])
-    log_scale.coefficients[:, :1] += level
-    return _Fit(values, slopes, centre, guess + level)
+        self.log_scale.move(np.clip(widen, -3, 3))
+        self.location.weigh(np.exp(-self.log_scale.fitted)).move(shift)

@@ -20,24 +20,41 @@ _ROUGHNESS = _BENDS.T @ _BENDS
 _GRID = np.interp(np.arange(0, len(KNOTS) - 0.99, 1 / 8), np.arange(len(KNOTS)), KNOTS)
 _ON_GRID = np.array([np.interp(_GRID, KNOTS, row) for row in np.eye(len(KNOTS))])
 
-NORMAL_STEP = 0.25
-NORMAL_KNOTS = np.arange(-5, 5.01, NORMAL_STEP)
+_BISECTION = (16, 8, 4, 2, 1)
+NORMAL_KNOTS, NORMAL_STEP = np.linspace(-4.8, 4.8, sum(_BISECTION) + 2, retstep=True)
 
 # The expected change in the score's slope from one segment to the next.
-TYPICAL_BEND = 0.2
+TYPICAL_BEND = 0.15
+# About the variance that one draw adds to score matching.
+MATCHING_NOISE = 8.0
 
 
-def fit_score(values: Array, slopes: Array, trust: Array, noise: Array) -> tuple[Array, Array]:
-    """Each row's score at `KNOTS`, and at its own values.
-
-    `trust` in [0, 1] is the weight of the gradients against plain score matching on the draws,
-    and `noise` is the variance that one draw adds to the fit.
-    """
-    rows, count = len(values), len(KNOTS)
-    clipped = np.clip(values, KNOTS[0], KNOTS[-1] - 1e-9)
+def _locate(values: Array) -> tuple[Indices, Array]:
+    """Each value's place in a flat table of scores by row, and how far it is towards the next."""
+    clipped = np.fmax(np.fmin(values, KNOTS[-1] - 1e-9), KNOTS[0])
     segment = _SEGMENT_OF_HALF_STEP[(2 * clipped + len(_SEGMENT_OF_HALF_STEP) / 2).astype(np.intp)]
     right = (clipped - KNOTS[segment]) / _WIDTHS[segment]
-    cell = segment + count * np.arange(rows)[:, None]
+    return segment + len(KNOTS) * np.arange(len(values))[:, None], right
+
+
+def _interpolated(score: Array, cell: Indices, right: Array) -> Array:
+    left = score.take(cell)
+    return left + right * (score.take(cell + 1) - left)
+
+
+def score_at(score: Array, values: Array) -> Array:
+    return _interpolated(score, *_locate(values))
+
+
+def fit_score(values: Array, slopes: Array, noise: Array) -> tuple[Array, Array]:
+    """Each row's score at `KNOTS`, and at its own values.
+
+    `noise` is the variance of each row's gradients about its score. The larger it is, the more
+    the fit leans on plain score matching, which uses the draws alone.
+    """
+    trust = 1 / (1 + noise / MATCHING_NOISE)
+    rows, count = len(values), len(KNOTS)
+    cell, right = _locate(values)
 
     def total(weights: Array | None) -> Array:
         flat = None if weights is None else weights.ravel()
@@ -52,18 +69,30 @@ def fit_score(values: Array, slopes: Array, trust: Array, noise: Array) -> tuple
     gram[:, left, next_] = gram[:, next_, left] = first - second
     moments = np.pad(trust * total(slopes) - upper, ((0, 0), (0, 1)))
     moments[:, 1:] += upper
-    gram += (noise[..., None] + 1e-3) / TYPICAL_BEND**2 * _ROUGHNESS + 1e-12 * np.eye(count)
-    score = _falling_tails(np.linalg.solve(gram, moments[..., None])[..., 0])
-    flat = score.ravel()
-    return score, flat[cell] + right * (flat[cell + 1] - flat[cell])
+    gram += ((noise * trust)[..., None] + 1e-3) / TYPICAL_BEND**2 * _ROUGHNESS + 1e-12 * np.eye(
+        count
+    )
+    score = np.linalg.solve(gram, moments[..., None])[..., 0]
+    score = _with_tails(
+        score, *np.clip([values.min(axis=1), values.max(axis=1)], -199, 199)[..., None]
+    )
+    return score, _interpolated(score, cell, right)
 
 
-def _falling_tails(score: Array) -> Array:
-    """Keep the tails no heavier than a Cauchy's, so that the density has an integral."""
-    far = np.abs(KNOTS) >= 4
-    inward = np.clip(-score[:, far] * np.sign(KNOTS[far]), 1.8 / np.abs(KNOTS[far]), 1e4)
-    score[:, far] = -inward * np.sign(KNOTS[far])
-    return score
+def _with_tails(score: Array, lowest: Array, highest: Array) -> Array:
+    """No heavier than a Cauchy's among the draws, and exponential beyond them.
+
+    There, a tail that is too heavy costs little, and one that is too light hides mass.
+    """
+    first, last = np.searchsorted(KNOTS, lowest) - 1, np.searchsorted(KNOTS, highest)
+    seen = np.clip(np.arange(len(KNOTS)), np.maximum(first, 0), last)
+    side, distance = np.sign(KNOTS), np.maximum(np.abs(KNOTS), 1)
+    extreme = np.maximum(np.where(side < 0, -lowest, highest), 1)
+    least = np.where(distance >= 4, 1.8 / distance, -np.inf)
+    beyond = (side != 0) & ((lowest > KNOTS) | (highest < KNOTS))
+    least = np.where(beyond, np.minimum(0.7, 4 / extreme), least)
+    score = np.take_along_axis(score, seen, axis=1)
+    return np.where(side == 0, score, -side * np.clip(-side * score, least, 1e4))
 
 
 @dataclass(frozen=True)
@@ -113,9 +142,11 @@ class Shape:
 
     def inverse(self, values: Array) -> tuple[Array, Array]:
         """The normal values, and the first derivative of `forward` at them."""
-        knot = np.array(
-            [np.searchsorted(k[1:-1], v) for k, v in zip(self.values, values, strict=True)]
-        )
+        first = len(NORMAL_KNOTS) * np.arange(len(values))[:, None]
+        cell = np.broadcast_to(first, values.shape).copy()
+        for stride in _BISECTION:
+            cell += stride * (self.values.take(cell + stride) <= values)
+        knot = cell - first
         start, slope, bend = self._segments(knot)
         inside = np.clip(values, self.values[:, :1], self.values[:, -1:])
         here = np.sqrt(slope**2 + 2 * bend * (inside - start))

@@ -1,13 +1,12 @@
-"""Find which coordinates interact, and an order in which to model each given its neighbours."""
+"""An order in which to model each coordinate given its neighbours."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.target import Array, Indices, Target
 from pmdecide.numerics.transport.conditional import Family
+from pmdecide.numerics.transport.probes import curvature_change, find_neighbours
 
 # A child may have this many parents of its own, and this many that it shares with its siblings.
 MAX_LOCAL = 10
@@ -15,6 +14,7 @@ MAX_SHARED = 80
 # Coordinates that all interact are modelled one by one, up to this number.
 MAX_CHAIN = 10
 MAX_FAMILIES = 40
+MAX_WATCHED = 16
 
 
 @dataclass(frozen=True)
@@ -36,58 +36,25 @@ class Structure:
     rank: Indices
     blocks: Indices
 
+    @property
+    def watched(self) -> Indices:
+        """The coordinates that are most like hyperparameters, on which draws are checked."""
+        return np.argsort(self.rank)[:MAX_WATCHED]
 
-def find_structure(target: Target, base: Array, step: Array) -> Structure:
-    """Probe the gradient at the point `base`, moving one coordinate at a time by `step`."""
+
+def find_structure(target: Target, base: Array, step: Array, rng: np.random.Generator) -> Structure:
+    """Probe the gradient at the point `base`, moving coordinates by `step`."""
     blocks = np.asarray(target.blocks)
     sizes = np.bincount(blocks)[blocks]
-    curved = _curvature_change(target, base, step)
+    curved = curvature_change(target, base, step)
     rank = np.argsort(np.lexsort((blocks, -curved, sizes)))
-    neighbours = _neighbours(target, base, step)
+    neighbours = find_neighbours(target, base, step, MAX_SHARED, rng)
     families = []
     while len(families) < MAX_FAMILIES and (family := _next_family(neighbours, rank, blocks)):
         families.append(family)
         _eliminate(neighbours, family)
     core = np.array(sorted(neighbours, key=rank.__getitem__), dtype=np.intp)
     return Structure(tuple(families), core, rank, blocks)
-
-
-def _gradient_changes(
-    target: Target, base: Array, step: Array, moved: Indices, size: float = 1.0
-) -> Iterator[tuple[int, Array]]:
-    reference = target.value_and_gradient(base[None])[1]
-    for part in np.array_split(moved, 1 + len(moved) * len(base) // MEMORY_ELEMENTS):
-        points = np.tile(base[:, None], len(part)).T
-        points[np.arange(len(part)), part] += size * step[part]
-        changes = (target.value_and_gradient(points)[1] - reference) * step
-        yield from zip(part.tolist(), np.nan_to_num(np.ascontiguousarray(changes)), strict=True)
-
-
-def _curvature_change(target: Target, base: Array, step: Array) -> Array:
-    """By variable, how far its own conditional is from normal. Scales are furthest."""
-    blocks = np.asarray(target.blocks)
-    probed = np.concatenate([np.flatnonzero(blocks == b)[:4] for b in np.unique(blocks)])
-    up, down = (
-        np.array([change[i] for i, change in _gradient_changes(target, base, step, probed, size)])
-        for size in (1.0, -1.0)
-    )
-    departure = np.abs(up + down) / (np.abs(up) + np.abs(down) + 1e-300)
-    return np.round(
-        np.bincount(blocks[probed], departure) / np.maximum(np.bincount(blocks[probed]), 1), 6
-    )[blocks]
-
-
-def _neighbours(target: Target, base: Array, step: Array) -> dict[int, set[int] | None]:
-    """None stands for more neighbours than any child may have."""
-    found: dict[int, set[int] | None] = {}
-    for i, change in _gradient_changes(target, base, step, np.arange(len(base))):
-        touched = np.flatnonzero(np.abs(change) > 1e-9)
-        found[i] = set(touched.tolist()) - {i} if len(touched) <= MAX_SHARED else None
-    for i, others in found.items():
-        for j in others or ():
-            if (theirs := found[j]) is not None:
-                theirs.add(i)
-    return found
 
 
 def _next_family(
