@@ -36,9 +36,11 @@ def pseudo_posterior(
     if estimates.at_boundary.any():
         if exact := _on_boundary(audited, hyperparameters.for_model(estimates.value), values):
             return PseudoPosterior(exact[0], audited.labelled(exact[1], chains))
+        limits = hyperparameters.for_model(estimates.value)
+        values |= {n: np.where(np.isfinite(x), x, values[n]) for n, x in limits.items()}
         notes.append(
-            "The model has no density on the boundary itself, so .model and .idata hold values "
-            "just inside it, where the marginal likelihood is the same."
+            "The model has no density on the boundary itself, so .model and the latent values in "
+            ".idata are for a point just inside it, where the marginal likelihood is the same."
         )
     fixed = fix(audited.model, hyperparameters.for_model(estimates.near), audited.potentials)
     return PseudoPosterior(fixed.model, audited.labelled(values, chains), (*notes,))

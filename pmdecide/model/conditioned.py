@@ -139,7 +139,7 @@ class _Graphs:
     def _gradient(self, total: Any, names: Sequence[str]) -> Any:
         with GRAPH_LOCK:
             slopes = pt.grad(total, [self._inputs[n] for n in names], disconnected_inputs="ignore")
-        return pt.concatenate([slope.ravel() for slope in slopes])
+        return pt.concatenate([pt.zeros(0), *(slope.ravel() for slope in slopes)])
 
     @cached_property
     def value(self) -> BatchedFunction:

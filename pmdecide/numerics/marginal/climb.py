@@ -26,9 +26,12 @@ def ascend(
     hyper: Array,
     free: Indices,
     known: Callable[[Array], bool] = lambda hyper: False,
+    basis: Array | None = None,
 ) -> Point:
     """Climb and rescale by turns, until that gains nothing or reaches a `known` place."""
     point = Point(hyper, surface.value(hyper), np.eye(len(hyper))[:, free])
+    if basis is not None and not known(hyper):
+        point = climb(surface, Point(hyper, point.value, basis), surface.tolerance, known, 10)
     for round_ in range(12):
         if not np.isfinite(point.value) or known(point.hyper):
             break
@@ -70,20 +73,21 @@ def climb(
     start: Point,
     precision: float,
     known: Callable[[Array], bool] = lambda hyper: False,
+    steps: int | None = None,
 ) -> Point:
     """BFGS, until the next step is expected to gain less than `precision`."""
     hyper, value, basis = start.hyper, start.value, start.basis
     if not basis.shape[1] or not np.isfinite(value):
         return start
     slope = surface.slope(hyper, basis)
-    for _ in range(25 + 3 * len(slope)):
-        if not precision < slope @ slope / 2 < np.inf or known(hyper):
+    for _ in range(steps or 25 + 3 * len(slope)):
+        if not precision < slope @ slope / 2 < np.inf:
             break
         length, reached = _line_search(surface, hyper, value, basis @ slope, slope @ slope)
         if not length:
             break
         hyper, value, step = hyper + length * basis @ slope, reached, length * slope
-        if surface.reach(hyper) > FURTHEST_LOG:
+        if surface.reach(hyper) > FURTHEST_LOG or known(hyper):
             break
         new_slope = surface.slope(hyper, basis)
         change = slope - new_slope

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -15,7 +16,7 @@ LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
 # The Hessian is a difference of gradients, this many standard deviations either side.
 STEP = 0.01
 MAX_ITERATIONS = 60
-CONVERGED = 1e-13
+CONVERGED = 1e-10
 ROUNDING = 2e-5
 
 
@@ -37,6 +38,10 @@ class Guide(Integrated):
 
     @abstractmethod
     def _fit(self, hyper: Array) -> Fit: ...
+
+    def loosened(self, converged: float) -> Self:
+        """A copy that may stop once its squared distance from the mode is this, in its own units."""
+        return self.fork()
 
     def fit(self, hyper: Array) -> Fit:
         if self._cached[0] != hyper.tobytes():
@@ -78,8 +83,7 @@ class Laplace(Guide):
         super().__init__(joint)
         self.groups, self._converged = groups, converged
 
-    def loosened(self, converged: float) -> "Laplace":
-        """A copy that stops once the mode is within the root of this many standard deviations."""
+    def loosened(self, converged: float) -> Self:
         twin = self.fork()
         twin._converged = max(converged, self._converged)
         return twin
@@ -112,7 +116,12 @@ class Laplace(Guide):
                     break
                 height = value + decrement / 2 + gaussian.log_volume + len(point) * LOG_ROOT_TWO_PI
                 return Fit(height, gaussian.about(point + step))
-            length = 1.0 if decrement < 1e-4 else self._length(hyper, point, step, value, decrement)
+            is_short = gaussian.regular and iteration < 10 and np.abs(step / scale).max() < 0.3
+            length = (
+                1.0
+                if is_short or decrement < 1e-4
+                else self._length(hyper, point, step, value, decrement)
+            )
             if not length:
                 break
             point = self._polished(hyper, gaussian, point + length * step)
@@ -165,14 +174,14 @@ class Laplace(Guide):
     def _polished(self, hyper: Array, stale: Gaussian, point: Array) -> Array:
         """Steps with an old curvature, which are far cheaper than a new one when it is large."""
         best, least = point, np.inf
-        for _ in range(min(self.groups.colours // 3, 20)):
+        for _ in range(min(self.groups.colours // 8, 20)):
             gradient = self.joint.value_and_gradient(hyper, point[None])[1][0]
             step, decrement = _newton(stale, gradient)
             if not decrement < least / 2:
                 break
             best, least, point = point, decrement, point + step
-            if decrement < self._converged / 10:
-                break
+            if decrement < 10 * self._converged:
+                return point
         return best
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -35,14 +36,15 @@ def search(surface: Surface, first: Point, starts: Sequence[Array]) -> tuple[Pea
     """The highest maximum, and the other maxima that scans and restarts about it lead to."""
     everything, found = np.arange(len(first.hyper)), [first]
     rng = np.random.default_rng(0)
-    best = first
+    best, is_known = first, partial(_is_near, surface, found=found)
     for _ in range(6):
-        best = with_axes(surface, best, everything)
-        widths = np.where(surface.joint.logarithmic, 1.5, 4 * np.abs(best.basis).max(axis=1))
+        widths = np.linalg.norm(best.basis, axis=1)
+        widths = np.where(surface.joint.logarithmic, 1.5, 3 * widths)
         jumps = widths * rng.standard_normal((RESTARTS // 2, len(widths)))
-        for start in [*_scan(surface, best), *starts, *(best.hyper + np.vstack([jumps, -jumps]))]:
-            end = ascend(surface, start, everything, lambda hyper: _is_near(surface, hyper, found))
-            if np.isfinite(end.value) and not _is_near(surface, end.hyper, found):
+        tops = _scan(surface, with_axes(surface, best, everything))
+        for start in [*tops, *starts, *(best.hyper + np.vstack([jumps, -jumps]))]:
+            end = ascend(surface, start, everything, is_known, best.basis)
+            if np.isfinite(end.value) and not is_known(end.hyper):
                 found.append(end)
         higher, starts = max(found, key=lambda point: point.value), ()
         if higher.value < best.value + surface.tolerance:
@@ -57,12 +59,13 @@ def search(surface: Surface, first: Point, starts: Sequence[Array]) -> tuple[Pea
 
 
 def _is_near(surface: Surface, hyper: Array, found: Sequence[Point]) -> bool:
-    """Whether a climb has come within half a standard error of a maximum that is no lower."""
+    """Whether a climb has come to where a known maximum's curvature explains the surface."""
     for point in found:
-        offset = hyper - point.hyper
-        distance = np.linalg.norm(np.linalg.lstsq(point.basis, offset)[0])
-        if distance < 0.5 and surface.value(hyper) < point.value + surface.tolerance:
-            return True
+        distance = np.linalg.norm(np.linalg.lstsq(point.basis, hyper - point.hyper)[0])
+        if distance < 3:
+            fall, expected = point.value - surface.value(hyper), distance**2 / 2
+            if fall > -surface.tolerance and (distance < 0.7 or 0.6 < fall / expected < 1.6):
+                return True
     return False
 
 
@@ -114,7 +117,7 @@ def settle(surface: Surface, hyper: Array, basis: Array | None = None) -> Peak:
             )
         peak, is_regular = _curved(surface, peak)
         weak = [j for j in _weak(surface, peak, is_regular) if j not in cleared]
-        if not weak and is_regular:
+        if not weak and is_regular and all(_is_smooth(surface, peak, j) for j in cleared):
             return _polished(surface, peak)
         if not weak:
             break
@@ -159,6 +162,14 @@ def _weak(surface: Surface, peak: Peak, is_regular: bool) -> list[int]:
     return sorted(doubts, key=lambda j: -doubts[j])
 
 
+def _is_smooth(surface: Surface, peak: Peak, j: int) -> bool:
+    """At a kink, the curvature depends on the step that measured it."""
+    move = peak.basis @ peak.basis[j] / np.linalg.norm(peak.basis[j])
+    length = 0.2 / surface.reach(move, 1.0)
+    bend = 2 * peak.value - sum(surface.value(peak.hyper + s * length * move) for s in (1, -1))
+    return bool(abs(bend - length**2) < 0.3 * length**2 + surface.tolerance / 5)
+
+
 def _follow(surface: Surface, peak: Peak, j: int) -> Peak | None:
     """A higher point or a boundary, or None if the ridge falls away on both sides."""
     is_log = surface.joint.logarithmic[j]
@@ -178,7 +189,9 @@ def _follow(surface: Surface, peak: Peak, j: int) -> Peak | None:
     endings = {ending for _, ending in walks.values()}
     for side, (points, ending) in walks.items():
         is_top = not points or points[-1].value > best.value - surface.tolerance
-        if ending in ("rises", "lost") and is_top and best.value > peak.value + 1:
+        beyond = (points or [peak])[-1].hyper + side * (np.arange(len(peak.hyper)) == j)
+        is_cut_off = is_log and ending == "lost" and np.isnan(surface.value(beyond))
+        if is_top and (ending == "rises" or (is_cut_off and abs(beyond[j]) > 12)):
             raise _unbounded(surface, j)
         if ending == "level" and is_top:
             if "falls" not in endings and best.value < peak.value + surface.tolerance:
@@ -213,6 +226,8 @@ def _on_boundary(surface: Surface, peak: Peak, j: int, path: list[Point]) -> Pea
     straight = end.hyper + direction * (edge.hyper[j] - end.hyper[j]) / direction[j]
     if surface.value(straight) < top - 200 * surface.tolerance:
         raise _flat(surface, peak, j, edge.hyper - straight)
+    if not surface.joint.logarithmic[j]:
+        direction *= abs(edge.hyper[j] - path[0].hyper[j]) / 12
     return Peak(end.hyper, end.value, axes.basis, {**peak.limits, j: direction})
 
 

@@ -52,6 +52,11 @@ class Moved(Integrated):
         twin.guide = self.guide and self.guide.fork()
         return twin
 
+    def hasty(self) -> Self:
+        twin = self.fork()
+        twin.guide = self.guide and self.guide.loosened(0.05)
+        return twin
+
     def thinned(self, count: int, seed: int | None = None) -> Self:
         """With about `count` of the draws. Given a seed, it may draw afresh to `extend` itself."""
         twin, rows = self.fork(), slice(None, None, max(1, len(self._heights) // count))

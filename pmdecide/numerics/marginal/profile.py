@@ -21,7 +21,8 @@ FURTHEST = 3.8
 class Peak(Point):
     """A maximum. A coordinate in `limits` is on a boundary, which its direction there leads to.
 
-    `hyper` is so far along those directions that going further changes nothing.
+    `hyper` is so far along those directions that going further changes nothing. A direction's
+    length is about that over which the surface's distance from its limit shrinks by a factor e.
     """
 
     limits: Mapping[int, Array] = field(default_factory=dict)
@@ -48,10 +49,19 @@ def walk(
     is_log = surface.joint.logarithmic[j]
     others = start.free[start.free != j]
     tangent, point = _conditioned(surface, start, j, others)
-    points, top, root, levels, first = list[Point](), start.value, 0.0, 0, min(abs(step), 1.0)
-    longest = 1.0 if is_log or j in start.limits else abs(step) * 2.0**13
-    for _ in range(70 if is_log else 30):
-        step = float(np.clip(step, -longest, longest))
+    points, top, root, levels, first = (
+        list[Point](),
+        start.value,
+        0.0,
+        0,
+        min(abs(step), 1.0) if is_log else abs(step),
+    )
+    unit = 1.0 if is_log else abs(start.limits[j][j]) if j in start.limits else np.inf
+    longest = abs(step) * 2.0**13 if np.isinf(unit) else unit
+    for _ in range(70 if np.isfinite(unit) else 30):
+        # The ends of intervals are read off between these points, so they come closer there.
+        allowed = min(longest, unit / 2) if 0.7 < root < 2.6 and not levels else longest
+        step = float(np.clip(step, -allowed, allowed))
         new = _step(surface, point, step * tangent, j, start, precision)
         fallen = np.sqrt(2 * max(top - new.value, 0)) if np.isfinite(new.value) else np.inf
         if np.isnan(new.value) and surface.extend(point.hyper):
@@ -62,15 +72,14 @@ def walk(
                 return points, "lost"
             step *= max(STRIDE / (fallen - root), 0.25)
             continue
-        is_level = abs(new.value - point.value) < surface.tolerance / 5 * min(
-            abs(step) + (not is_log), 1
-        )
+        share = abs(step) if is_log else 1.0
+        is_level = abs(new.value - point.value) < share * surface.tolerance / 5
         levels = levels + 1 if is_level else 0
         tangent, point, top = (new.hyper - point.hyper) / step, new, max(top, new.value)
         points.append(point)
         if fallen >= until:
             return points, "falls"
-        if (levels >= 2 and not patient) or (levels >= 15 and not is_log and j not in start.limits):
+        if (levels >= 2 and not patient) or (levels >= 15 and np.isinf(unit)):
             return points, "level"
         step *= np.clip(STRIDE / max(fallen - root, 1e-9), 0.5, 2)
         root = fallen
@@ -168,7 +177,7 @@ def profile(surface: Surface, peak: Peak, j: int) -> Profile:
     """The result does not depend on what the surface was used for before, or is used for after."""
     peak = replace(peak, value=surface.fork().value(peak.hyper))
     outward = np.sign(peak.limits[j][j]) if j in peak.limits else 0
-    step = 1.0 if outward else STRIDE * np.linalg.norm(peak.basis[j])
+    step = abs(peak.limits[j][j]) if outward else STRIDE * np.linalg.norm(peak.basis[j])
     precision = 5 * surface.tolerance
     (below, lower), (above, upper) = (
         walk(

@@ -70,7 +70,9 @@ def solve(
         method, found = _by_structure(joint, starts)
     if method and method.exact and found:
         return _exact(method, *found, rng, draws)
-    guides: list[Guide] = [method.laplace] if method and method.laplace and found else []
+    guides: list[Guide] = (
+        [method.laplace.loosened(1e-7)] if method and method.laplace and found else []
+    )
     guides.append(Variational(joint))
     if found is None:
         try:
@@ -112,7 +114,7 @@ def _by_structure(joint: Joint, starts: Sequence[Array]) -> tuple[Method, tuple[
             if method is None:
                 break
             top = Point(top.hyper, method.rough.value(top.hyper), top.basis)
-            peak, others = search(method.rough, top, starts)
+            peak, others = search(method.rough, top, starts if len(starts) > 1 else ())
             better = choose(joint, off_boundary(method.rough, peak), peak.basis, method)
             if better and method.same_as(better):
                 return (better if better.level == method.level else method), (peak, others)

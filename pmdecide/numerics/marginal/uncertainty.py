@@ -48,7 +48,7 @@ class Measure:
         hyper = self.peak.hyper + self.scale * scores
         for j, (roots, positions) in self._curves.items():
             outward = self.peak.limits.get(j)
-            score = scores[j] if outward is None else -outward[j] * abs(scores[j])
+            score = scores[j] if outward is None else -np.sign(outward[j]) * abs(scores[j])
             if not roots[0] <= score <= roots[-1]:
                 return None
             position = np.interp(score, roots, positions)

@@ -1,0 +1,240 @@
+"""Kinds of model, each against a marginal likelihood that is written out by hand."""
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytest
+from scipy import stats
+from scipy.special import expit, log_ndtr, logsumexp
+
+import pmdecide as dec
+from tests.empirical.common import assert_matches, fit, maximum_of, normal_marginal
+
+slow = pytest.mark.slow
+RNG = np.random.default_rng(5)
+Y = np.r_[RNG.normal(0, 1, 14), RNG.normal(0, 4, 6)] + 1
+GRID = np.linspace(-40, 40, 8001)
+
+
+def by_grid(log_prior, log_likelihood, grid=GRID):
+    """Independent groups, each integrated by the trapezoid rule."""
+    return (
+        logsumexp(log_prior[:, None] + log_likelihood, axis=0) + np.log(grid[1] - grid[0])
+    ).sum()
+
+
+def test_plain_maximum_likelihood():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu", 50, 0.1), pm.Gamma("sigma", 9, 1), observed=Y)
+    result = fit(model, ["mu", "sigma"])
+    assert_matches(
+        result, {"mu": Y.mean(), "sigma": Y.std()}, stats.norm.logpdf(Y, Y.mean(), Y.std()).sum()
+    )
+    assert result.standard_error["mu"] == pytest.approx(Y.std() / np.sqrt(20), rel=1e-3)
+    assert not result.model.free_RVs
+
+
+def test_a_start_at_which_pymc_has_the_wrong_gradient():
+    x = stats.beta(2, 5).rvs(40, random_state=1)
+    with pm.Model() as model:
+        pm.Beta("x", pm.Exponential("a", 1), pm.Exponential("b", 1), observed=x)
+    assert_matches(
+        fit(model, ["a", "b"]), *maximum_of(lambda a, b: stats.beta.logpdf(x, a, b).sum(), a=2, b=5)
+    )
+
+
+def test_discrete_labels_are_summed_out():
+    with pm.Model() as model:
+        wide = pm.Bernoulli("wide", pm.Beta("share", 1, 1), shape=20)
+        pm.Normal("y", 1, pm.math.switch(wide, pm.HalfNormal("scale", 5), 1), observed=Y)
+
+    def parts(share, scale):
+        return share * stats.norm.pdf(Y, 1, scale), (1 - share) * stats.norm.pdf(Y, 1, 1)
+
+    result = fit(model, ["share", "scale"], draws=500)
+    estimate, top = maximum_of(lambda *h: np.log(sum(parts(*h))).sum(), share=0.3, scale=4)
+    assert_matches(result, estimate, top)
+    wide, narrow = parts(**estimate)
+    np.testing.assert_allclose(
+        result.shrinkage("wide")["shrunken"], wide / (wide + narrow), atol=0.045
+    )
+
+
+@slow
+def test_discrete_and_continuous_latent_values_together():
+    with pm.Model() as model:
+        included = pm.Bernoulli("included", pm.Beta("share", 1, 1), shape=20)
+        size = pm.Normal("size", 0, pm.HalfNormal("scale", 5), shape=20)
+        pm.Normal("y", included * size, 1, observed=Y - 1)
+
+    def log_marginal(share, scale):
+        slab = stats.norm.pdf(Y, 1, np.hypot(1, scale))
+        return np.log(share * slab + (1 - share) * stats.norm.pdf(Y, 1)).sum()
+
+    assert_matches(fit(model, ["share", "scale"]), *maximum_of(log_marginal, share=0.3, scale=4))
+
+
+def test_a_mixture_prior_with_two_modes_in_a_group():
+    with pm.Model() as model:
+        weights = pm.Dirichlet("w", np.ones(2))
+        theta = pm.NormalMixture("theta", weights, 0, [0.1, 4], shape=20)
+        pm.Normal("y", theta, 1, observed=Y - 1)
+    densities = stats.norm.pdf(Y[:, None], 1, np.hypot(1, [0.1, 4]))
+    estimate, top = maximum_of(lambda w: np.log(densities @ [w, 1 - w]).sum(), w=0.5)
+    assert_matches(fit(model, "w"), {"w[0]": estimate["w"]}, top)
+
+
+@slow
+def test_a_prior_with_a_kink():
+    with pm.Model() as model:
+        pm.Normal(
+            "y", pm.Laplace("theta", pm.Flat("mu"), pm.HalfFlat("b"), shape=20), 1, observed=Y
+        )
+    noise = stats.norm.logpdf(Y, GRID[:, None])
+    reference = maximum_of(
+        lambda mu, b: by_grid(stats.laplace.logpdf(GRID, mu, b), noise), mu=1, b=1
+    )
+    assert_matches(fit(model, ["mu", "b"]), *reference)
+
+
+@slow
+@pytest.mark.parametrize("centred", [True, False])
+def test_a_scale_that_is_integrated_out_makes_a_funnel(centred):
+    from tests.empirical.models import SCHOOL_ERRORS, SCHOOLS, schools
+
+    taus = np.arange(0.01, 400, 0.02)
+    spread = np.hypot(taus[:, None], SCHOOL_ERRORS)
+
+    def log_marginal(mu):
+        heights = stats.norm.logpdf(SCHOOLS, mu, spread).sum(axis=1, keepdims=True)
+        return by_grid(stats.halfcauchy.logpdf(taus, 0, 5), heights, taus)
+
+    assert_matches(fit(schools(centred=centred).model, "mu"), *maximum_of(log_marginal, mu=5))
+
+
+def binomial_groups(successes):
+    with pm.Model() as model:
+        logit = pm.Normal("logit", pm.Flat("mu"), pm.HalfNormal("tau"), shape=len(successes))
+        pm.Binomial("y", 8, logit_p=logit, observed=successes)
+    means, z = np.linspace(-9, 9, 181), np.linspace(-7, 7, 71)
+
+    def log_marginal(tau):
+        table = stats.binom.pmf(np.arange(9), 8, expit(means[:, None, None] + tau * z[:, None]))
+        heights = np.log(0.2 * stats.norm.pdf(z) @ table)[:, successes].sum(axis=1)
+        return logsumexp(heights) + np.log(0.1)
+
+    return model, log_marginal
+
+
+def test_monte_carlo_when_the_groups_share_a_latent_mean():
+    model, log_marginal = binomial_groups(np.array([0, 1, 7, 3, 2, 5, 0, 8, 2, 4]))
+    result = fit(model, "tau")
+    assert "Monte Carlo" in result.method
+    assert_matches(result, *maximum_of(log_marginal, tau=1))
+    falls = [
+        result.log_marginal_likelihood - log_marginal(float(end["tau"]))
+        for end in (result.lower, result.upper)
+    ]
+    np.testing.assert_allclose(falls, 1.9207, atol=0.25)
+
+
+@slow
+def test_monte_carlo_finds_a_boundary():
+    model, log_marginal = binomial_groups(np.array([3, 4, 3, 2, 3, 4, 3, 3]))
+    result = fit(model, "tau")
+    assert_matches(result, {"tau": 0}, log_marginal(0))
+    assert log_marginal(0) - log_marginal(float(result.upper["tau"])) == pytest.approx(
+        1.92, abs=0.25
+    )
+
+
+@slow
+def test_monte_carlo_errors_are_honest():
+    model, log_marginal = binomial_groups(np.array([0, 1, 7, 3, 2, 5, 0, 8, 2, 4]))
+    truth = maximum_of(log_marginal, tau=1)[0]["tau"]
+    fits = [fit(model, "tau", random_seed=seed) for seed in range(12)]
+    surprises = [float((each.estimate["tau"] - truth) / each.mcse["tau"]) for each in fits]
+    assert 0.45 < np.sqrt(np.mean(np.square(surprises))) < 1.7
+
+
+def test_potentials_must_be_declared_and_a_constraint_is_normalised():
+    """The soft constraint's mass changes with tau, so leaving it in would bias the estimate."""
+    with pm.Model() as model:
+        theta = pm.Normal("theta", 0, pm.HalfNormal("tau"), shape=20)
+        pm.Potential("balance", pm.logp(pm.Normal.dist(0, 0.5), theta.sum()))
+        pm.Potential("data", pm.logp(pm.Normal.dist(theta, 1), Y))
+    with pytest.raises(dec.ModelError, match="potentials="):
+        fit(model, "tau")
+
+    def log_marginal(tau):
+        prior = np.linalg.inv(np.eye(20) / tau**2 + 4)
+        return stats.multivariate_normal.logpdf(Y, cov=prior + np.eye(20))
+
+    result = fit(model, "tau", potentials={"balance": "prior", "data": "likelihood"})
+    assert_matches(result, *maximum_of(log_marginal, tau=2))
+
+
+@slow
+def test_an_ordered_prior_whose_mass_changes():
+    y = np.array([-2.5, 3.0])
+    with pm.Model() as model:
+        ordered = pm.distributions.transforms.ordered
+        x = pm.Normal("x", [-0.5, 0.5], pm.HalfNormal("tau"), transform=ordered)
+        pm.Normal("y", x, 1, observed=y)
+
+    def log_marginal(tau):
+        kept = tau**2 / (1 + tau**2)
+        gap = 1 + kept * (np.diff(y)[0] - 1)
+        mass = log_ndtr(gap / np.sqrt(2 * kept)) - log_ndtr(1 / (np.sqrt(2) * tau))
+        return normal_marginal(y, 1)(np.array([-0.5, 0.5]), tau) + mass
+
+    assert_matches(fit(model, "tau"), *maximum_of(log_marginal, tau=2))
+
+
+@slow
+def test_a_random_walk_and_missing_data():
+    y = np.cumsum(RNG.normal(0, 0.5, 40)) + RNG.normal(0, 1, 40)
+    y[[3, 17]] = np.nan
+    with pm.Model() as model, pytest.warns(UserWarning, match="missing"):
+        walk = pm.GaussianRandomWalk(
+            "walk", 0, pm.HalfNormal("step"), init_dist=pm.Normal.dist(0, 3), shape=40
+        )
+        pm.Normal("y", walk, pm.HalfNormal("noise"), observed=y)
+    seen = np.flatnonzero(~np.isnan(y))
+
+    def log_marginal(step, noise):
+        covariance = 9 + step**2 * np.minimum.outer(seen, seen) + noise**2 * np.eye(38)
+        return stats.multivariate_normal.logpdf(y[seen], cov=covariance)
+
+    assert_matches(fit(model, ["step", "noise"]), *maximum_of(log_marginal, step=0.5, noise=1))
+
+
+@slow
+def test_a_latent_range_that_moves_with_a_hyperparameter():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Uniform("theta", -8, pm.HalfNormal("top", 5), shape=20), 1, observed=Y)
+
+    def log_marginal(top):
+        return np.log((stats.norm.cdf(top - Y) - stats.norm.cdf(-8 - Y)) / (top + 8)).sum()
+
+    assert_matches(fit(model, "top"), *maximum_of(log_marginal, top=5))
+
+
+@slow
+def test_bambi():
+    bambi = pytest.importorskip("bambi")
+    rng = np.random.default_rng(6)
+    group, x = np.repeat(np.arange(12), 4), rng.normal(5, 1, 48)
+    y = 1 + 2 * x + rng.normal(0, 1.5, 12)[group] + rng.normal(size=48)
+    model = bambi.Model("y ~ x + (1 | g)", pd.DataFrame({"y": y, "x": x, "g": group}))
+    model.build()
+
+    def log_marginal(intercept, slope, tau, sigma):
+        covariance = tau**2 * (group[:, None] == group) + sigma**2 * np.eye(48)
+        return stats.multivariate_normal.logpdf(y, intercept + slope * x, covariance)
+
+    estimate, top = maximum_of(log_marginal, **{"Intercept": 1, "x": 2, "1|g_sigma": 1, "sigma": 1})
+    result = fit(model, list(estimate))
+    assert_matches(result, estimate, top)
+    np.testing.assert_allclose(result.idata["posterior"]["Intercept"], result.estimate["Intercept"])
+    assert next(iter(result.effects)) == "1|g"

@@ -1,0 +1,189 @@
+"""Boundaries, flat and unbounded surfaces, and several maxima."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import stats
+
+import pmdecide as dec
+from tests.empirical.common import assert_matches, fit, maximum_of
+from tests.empirical.models import schools
+
+slow = pytest.mark.slow
+EVEN_COUNTS = np.array([5, 6, 5, 4, 5, 5, 6, 4, 5, 5])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"centred": True},
+        {"centred": False, "tau": lambda: pm.Data("tau", 3.0)},
+        pytest.param({"centred": False}, marks=slow),
+        pytest.param({"centred": True, "tau": lambda: pm.Data("tau", 3.0)}, marks=slow),
+    ],
+)
+def test_eight_schools_pool_completely(options):
+    case = schools(**options)
+    result = fit(case.model, case.names)
+    assert_matches(result, case.estimate, case.log_maximum)
+    assert result.lower["tau"] == 0
+    assert result.upper["tau"] == pytest.approx(13.02, abs=0.02)
+    assert np.isnan(result.standard_error["tau"])
+    draws = result.idata["posterior"]
+    assert (draws["tau"] == 0).all()
+    is_exact = not any("just inside" in note for note in result.assumptions)
+    assert is_exact or (options["centred"] and "tau" in options)
+    np.testing.assert_allclose(draws["theta"], 7.685617, atol=1e-3 if is_exact else 0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "tau", "limit"),
+    [
+        ("precision", lambda: pm.Gamma("precision", 1, 1) ** -0.5, np.inf),
+        pytest.param("log_tau", lambda: pm.math.exp(pm.Normal("log_tau")), -np.inf, marks=slow),
+    ],
+)
+def test_a_boundary_at_infinity(name, tau, limit):
+    case = schools(tau=tau)
+    result = fit(case.model, ["mu", name])
+    assert_matches(result, {"mu": 7.685617, name: limit}, case.log_maximum)
+
+
+def test_two_variables_that_go_to_infinity_together():
+    with pm.Model() as model:
+        p = pm.Beta("p", pm.Exponential("a", 1), pm.Exponential("b", 1), shape=10)
+        pm.Binomial("y", 20, p, observed=EVEN_COUNTS)
+    result = fit(model, ["a", "b"])
+    assert_matches(
+        result, {"a": np.inf, "b": np.inf}, stats.binom.logpmf(EVEN_COUNTS, 20, 0.25).sum()
+    )
+    np.testing.assert_allclose(result.shrinkage()["shrunken"], 0.25, atol=2e-3)
+    assert (result.shrinkage()["lower"] < 0.21).all()
+
+
+def test_no_overdispersion():
+    with pm.Model() as model:
+        pm.NegativeBinomial("y", pm.HalfFlat("mean"), pm.HalfFlat("alpha"), observed=EVEN_COUNTS)
+    top = stats.poisson.logpmf(EVEN_COUNTS, 5).sum()
+    assert_matches(fit(model, ["mean", "alpha"]), {"mean": 5, "alpha": np.inf}, top)
+
+
+def test_a_weight_of_zero_in_a_simplex():
+    counts = np.array([12, 0, 5, 3])
+    with pm.Model() as model:
+        pm.Multinomial("y", 20, pm.Dirichlet("w", np.full(4, 5.0)), observed=counts)
+    result = fit(model, "w", profile=True)
+    estimate = {f"w[{i}]": count / 20 for i, count in enumerate(counts)}
+    assert_matches(result, estimate, stats.multinomial.logpmf(counts, 20, counts / 20))
+    assert result.estimate["w"].sum() == pytest.approx(1, abs=1e-12)
+    assert result.upper["w"][1] == pytest.approx(1 - np.exp(-1.920729 / 20), rel=0.01)
+    fall = stats.binom.logpmf(12, 20, [0.6, result.lower["w"][0], result.upper["w"][0]])
+    np.testing.assert_allclose(fall[0] - fall[1:], 1.920729, atol=0.02)
+
+
+def test_the_upper_end_of_a_stated_range():
+    with pm.Model() as model:
+        pm.Normal("y", 0, pm.Uniform("sigma", 0, 2), observed=[3.0, -4.0, 5.0])
+    result = fit(model, "sigma")
+    assert result.estimate["sigma"] == 2
+    assert result.at_boundary["sigma"]
+    assert result.upper["sigma"] == 2
+
+
+@slow
+def test_a_correlation_of_one():
+    rng = np.random.default_rng(4)
+    noise = rng.normal(size=(30, 2))
+    y = rng.normal(size=(30, 1)) * [2.0, 1.0] + 0.7 * noise
+    with pm.Model() as model:
+        root = pm.LKJCholeskyCov("chol", n=2, eta=1, sd_dist=pm.HalfNormal.dist(3, shape=2))[0]
+        pm.Normal("y", pm.Normal("z", shape=(30, 2)) @ root.T, 1, observed=y)
+    values, vectors = np.linalg.eigh(y.T @ y / 30)
+    assert values[0] < 1
+    top = stats.multivariate_normal.logpdf(y, cov=(vectors * [1, values[1]]) @ vectors.T).sum()
+    result = fit(model, "chol")
+    sds = np.abs(vectors[:, 1]) * np.sqrt(values[1] - 1)
+    assert_matches(
+        result, {"chol[2]": 0, "chol_stds[0]": sds[0], "chol_stds[1]": sds[1]}, top, 0.005
+    )
+    row = result.summary().loc["chol_corr[0, 1]"]
+    assert (row["estimate"], row["at_boundary"], row["upper"]) == (1, True, 1)
+    assert 0 < row["lower"] < 1
+
+
+def test_separation_has_no_finite_estimate():
+    with pm.Model() as model:
+        pm.Bernoulli(
+            "y", logit_p=pm.Flat("slope") * np.array([-2, -1, 1, 3.0]), observed=[0, 0, 1, 1]
+        )
+    assert_matches(fit(model, "slope"), {"slope": np.inf}, 0.0)
+
+
+def test_two_variances_that_only_add_are_flat():
+    with pm.Model() as model:
+        theta = pm.Normal("theta", 0, pm.HalfNormal("tau"), shape=6)
+        pm.Normal("y", theta, pm.HalfNormal("sigma"), observed=[1.0, -2, 0.5, 3, -1, 0.1])
+    with pytest.raises(dec.ModelError, match=r"flat in '(tau|sigma)', if '(tau|sigma)' moves"):
+        fit(model, ["tau", "sigma"])
+
+
+def test_two_means_that_only_add_are_flat():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("a") + pm.Normal("b"), 1, observed=[1.0, 2.0, 4.0])
+    with pytest.raises(dec.ModelError, match=r"flat in '[ab]', if '[ab]' moves"):
+        fit(model, ["a", "b"])
+
+
+def test_an_element_with_no_data_is_flat():
+    with pm.Model(coords={"site": ["x", "y", "z"]}) as model:
+        pm.Normal("obs", pm.Normal("m", dims="site")[[0, 0, 2]], 1, observed=[1.0, 2.0, 4.0])
+    with pytest.raises(dec.ModelError, match=r"flat in 'm\[y\]'"):
+        fit(model, "m")
+
+
+@pytest.mark.parametrize("latent", [False, pytest.param(True, marks=slow)])
+def test_an_exact_fit_is_unbounded(latent):
+    with pm.Model() as model:
+        mean = pm.Normal("mean", 0, 3)
+        pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=[2.0, 2.0, 2.0])
+    with pytest.raises(dec.ModelError, match=r"unbounded.*'sigma'"):
+        fit(model, ["sigma"] if latent else ["mean", "sigma"])
+
+
+def test_the_higher_of_two_maxima_is_found_from_the_lower():
+    y = np.array([-0.3, 0.0, 0.4, 19.5, 20.0, 20.1, 20.6])
+    with pm.Model() as model:
+        pm.Cauchy("y", pm.Normal("centre", 0, 1), 1, observed=y)
+    result = fit(model, "centre")
+    assert_matches(result, *maximum_of(lambda c: stats.cauchy.logpdf(y, c).sum(), centre=20))
+    lower, height = maximum_of(lambda c: stats.cauchy.logpdf(y, c).sum(), centre=0.1)
+    assert result.other_maxima.to_numpy() == pytest.approx(
+        np.array([[height, lower["centre"]]]), abs=0.01
+    )
+    assert "another maximum" in repr(result)
+
+
+def test_a_boundary_maximum_does_not_hide_a_higher_one_inside():
+    """Precise groups that agree and vague ones that do not give a likelihood with two maxima."""
+    y, errors = np.r_[0.0, 0.0, 9, -11, 12, -10], np.r_[0.1, 0.1, 3, 3, 3, 3]
+    with pm.Model() as model:
+        theta = pm.Normal("theta", 0, pm.HalfNormal("tau", 0.01), shape=6)
+        pm.Normal("y", theta, errors, observed=y)
+    result = fit(model, "tau")
+    assert_matches(
+        result, *maximum_of(lambda t: stats.norm.logpdf(y, 0, np.hypot(t, errors)).sum(), tau=8)
+    )
+    assert result.other_maxima["tau"].tolist() == pytest.approx([0], abs=1e-2)
+
+
+@pytest.mark.parametrize("likelihood", ["kink", "wall"])
+def test_a_maximum_with_no_curvature_is_refused(likelihood):
+    y = np.array([0.3, 1.1, 1.6, 2.9, 4.2])
+    with pm.Model() as model:
+        value = pm.HalfNormal("value", 10)
+        if likelihood == "kink":
+            pm.Laplace("y", value, 1, observed=y)
+        else:
+            pm.Uniform("y", 0, value, observed=y)
+    with pytest.raises(dec.ConvergenceError, match="No smooth maximum was found in 'value'"):
+        fit(model, "value")
