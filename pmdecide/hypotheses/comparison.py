@@ -11,8 +11,9 @@ from pmdecide.display.progress import Advance
 from pmdecide.errors import InputError, ModelError
 from pmdecide.hypotheses.atoms import Atom, starting_values
 from pmdecide.hypotheses.regions import Region
-from pmdecide.hypotheses.shares import Shares, posterior_shares, prior_shares
+from pmdecide.hypotheses.shares import posterior_shares, prior_shares
 from pmdecide.hypotheses.sides import Settings, Side, during
+from pmdecide.hypotheses.tally import Shares
 from pmdecide.model.audited import Audited
 from pmdecide.numerics.target import Array
 

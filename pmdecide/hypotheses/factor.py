@@ -14,12 +14,12 @@ from pmdecide.display.content import Cell, Check, Content, Estimate, Sentence, T
 from pmdecide.display.progress import progress
 from pmdecide.evidence.points import doubt_about, posterior_points
 from pmdecide.hypotheses import mixing, wording
+from pmdecide.hypotheses.checks import check_positive, log_odds_of
 from pmdecide.hypotheses.comparison import NAMES, Comparison, Hypotheses
 from pmdecide.hypotheses.costs import BayesTest
 from pmdecide.hypotheses.picture import Picture
 from pmdecide.hypotheses.regions import RegionFunction
 from pmdecide.hypotheses.sides import Settings
-from pmdecide.hypotheses.checks import check_positive, log_odds_of
 from pmdecide.numerics.integral import MAX_EVALUATIONS
 from pmdecide.results import RandomSeed, Result, resolve_seed
 

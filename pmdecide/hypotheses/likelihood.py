@@ -73,9 +73,9 @@ class Likelihood:
         while wanted:
             if len(self._nodes) + len(wanted) > MAX_NODES:
                 raise ConvergenceError(
-                    f"The likelihood of {self._name!r} could not be followed with {MAX_NODES} fits. "
-                    "It may rise without limit, and then there is no bound above zero. Pass a z "
-                    "or a p_value instead."
+                    f"The likelihood of {self._name!r} could not be followed with {MAX_NODES} "
+                    "fits. It may rise without limit, and then there is no bound above zero. Pass "
+                    "a z or a p_value instead."
                 )
             jobs = zip(wanted, rng.spawn(len(wanted)), strict=True)
             for node, found in zip(wanted, map_jobs(self._fit, jobs, executor), strict=True):

@@ -70,7 +70,7 @@ class Picture:
         return Curves(curves, self.labels[0], "Density", "Prior and posterior")
 
     def _edges(self) -> Array:
-        """Wide enough for every posterior and atom, and for the middle of the prior if it's near."""
+        """Wide enough for every posterior and atom, and for the prior's middle if it is near."""
         ends = np.concatenate([np.quantile(x, [0.002, 0.98]) for x in self.posteriors])
         margin = np.ptp(ends) or 1.0
         low, high = ends.min() - 0.15 * margin, ends.max() + 0.15 * margin

@@ -66,41 +66,32 @@ class Shown:
         return [wording.factor(log_bf10, mcse), wording.probability(log_odds, mcse)]
 
     def _conclusion(self) -> list[Cell]:
-        told: list[Cell] = []
         if self.prior_null is not None:
             ranked = sorted(self.points, key=lambda point: float(point.numbers["log_bf10"]))
             low, high = (self._cells(ranked[i].numbers)[0] for i in (0, -1))
-            told = ["BF10 runs from ", low, " to ", high, ". "]
-        elif self.points[0].verdict is None:
-            actions = self.curve["action"]
-            reach = (
-                actions.max(list(self.grid.values)) - actions.min(list(self.grid.values))
-            ).max()
-            if self._has_units:
-                return [f"No part of the best action moves by more than {float(reach):.3g}."]
-            return [
-                f"The best action runs from {float(actions.min()):.3g} to {float(actions.max()):.3g}."
-            ]
-        what = "best action" if self.prior_null is None else "more probable hypothesis"
-        clear = list(dict.fromkeys(point.verdict for point in self.points if not point.is_tied))
-        ties = sum(point.is_tied for point in self.points)
+            verdict = f"The more probable hypothesis {self._verdicts()}."
+            return ["BF10 runs from ", low, " to ", high, f". {verdict}"]
+        if self.points[0].verdict is not None:
+            return [f"The best action {self._verdicts()}."]
+        dims = list(self.grid.values)
+        least, most = self.curve["action"].min(dims), self.curve["action"].max(dims)
+        if self._has_units:
+            return [f"No part of the best action moves by over {float((most - least).max()):.3g}."]
+        return [f"The best action runs from {float(least):.3g} to {float(most):.3g}."]
+
+    def _verdicts(self) -> str:
         if len(self.flips):
             changes = [self._flip(flip) for flip in self.flips.head(SHOWN_FLIPS).itertuples()]
             more = len(self.flips) - len(changes)
-            return [
-                *told,
-                f"The {what} changes {'; '.join(changes)}{f'; and {more} more times' * bool(more)}.",
-            ]
+            return f"changes {'; '.join(changes)}" + f"; and {more} more times" * bool(more)
+        clear = list(dict.fromkeys(point.verdict for point in self.points if not point.is_tied))
         if not clear:
-            return [*told, f"The {what} is too close to call at every value tried."]
+            return "is too close to call at every value tried"
         if len(clear) > 1:
-            return [
-                *told,
-                f"The {what} does not change with {self._name}, but does with the others.",
-            ]
-        same = "the same" if self._has_units else clear[0]
+            return f"does not change with {self._name}, but does with the others"
+        ties = sum(point.is_tied for point in self.points)
         but = f", but for {ties} at which it is too close to call" * bool(ties)
-        return [*told, f"The {what} is {same} at every value tried{but}."]
+        return f"is {'the same' if self._has_units else clear[0]} at every value tried{but}"
 
     def _flip(self, flip: Any) -> str:
         change = "" if self._has_units else f"from {flip.before} to {flip.after} "

@@ -12,15 +12,14 @@ from scipy.special import expit
 
 from pmdecide.display.charts import Intervals, Mark, Series
 from pmdecide.display.content import Cell, Check, Content, Estimate, Table
-from pmdecide.display.progress import Advance, progress
-from pmdecide.errors import ConvergenceError, InputError, LimitError, ModelError
+from pmdecide.display.progress import progress
+from pmdecide.errors import InputError, LimitError
 from pmdecide.evidence.points import doubt_about, posterior_points
 from pmdecide.hypotheses import mixing, wording
+from pmdecide.hypotheses.checks import check_positive
 from pmdecide.hypotheses.inclusion import Elements
 from pmdecide.hypotheses.sides import Settings
-from pmdecide.hypotheses.checks import check_positive
-from pmdecide.hypotheses.submodels import Averaged, Selection
-from pmdecide.model.masking import Masked
+from pmdecide.hypotheses.submodels import Averaged, Selection, averaged
 from pmdecide.numerics.sampler import CHAINS_RETURNED
 from pmdecide.numerics.selection.survey import Survey
 from pmdecide.results import RandomSeed, Result, resolve_seed
@@ -28,10 +27,6 @@ from pmdecide.results import RandomSeed, Result, resolve_seed
 METHODS = ("auto", "enumerate", "search")
 MAX_SUBMODELS = 2**12
 MAX_ATOMS = 200
-# Up to the first, sub-models are fitted one by one by choice. Up to the second, if need be.
-FEW_SUBMODELS, MAX_ONE_BY_ONE = 8, 256
-# Listing all sub-models is affordable while their number times the model's size is below this.
-AFFORDABLE = 4_000_000
 SHOWN_MODELS, SHOWN_NAMES = 5, 6
 
 
@@ -203,7 +198,8 @@ def spike_and_slab(
     prior_inclusion
         The prior probability that an element is not at its spike: a number, or one for each
         element by variable and label, as in ``{"beta": {"age": 0.9, "dose": 0.2}}``.
-        ``scipy.stats.beta(a, b)`` gives a beta-binomial prior, and ``"beta-binomial"`` has a = b = 1.
+        ``scipy.stats.beta(a, b)`` gives a beta-binomial prior, as does ``"beta-binomial"``, with
+        a = b = 1.
     spike
         The value of an excluded element: a number, or one for each element.
     method
@@ -253,7 +249,7 @@ def spike_and_slab(
         prior, stated_prior = elements.prior(prior_inclusion)
         points, names = posterior_points(full, idata), mixing.names_to_keep(full, idata)
         selection = Selection(full, points, elements, prior, settings, names, doubt_about(idata))
-        found = _averaged(selection, method, max_submodels, rng, advance, executor)
+        found = averaged(selection, method, max_submodels, rng, advance, executor)
         draws = full.labelled(found.values, CHAINS_RETURNED)
     slab = (
         "Each spike replaces the prior of its element, and the written prior is the slab. Every "
@@ -283,38 +279,6 @@ def _check_limits(count: int, method: str, max_submodels: int, max_atoms: int) -
             f"{count} elements make 2^{count} sub-models, and max_submodels is {max_submodels:,}. "
             "Use method='search', or raise max_submodels."
         )
-
-
-def _averaged(
-    selection: Selection,
-    method: str,
-    max_submodels: int,
-    rng: np.random.Generator,
-    advance: Advance,
-    executor: Executor | None,
-) -> Averaged:
-    full, count = selection.full, 2**selection.elements.count
-    if count <= min(FEW_SUBMODELS, max_submodels) and method != "search":
-        return selection.one_by_one(rng, advance, executor)
-    most = min(MAX_ONE_BY_ONE, max_submodels)
-    remedy = (
-        f"Each sub-model then needs a fit of its own, and there are more than {most}. Name fewer "
-        "elements, or reparameterise the model: non-centre its scales, and centre its predictors."
-    )
-    masked = Masked(full, selection.elements.spikes, selection.settings.backend)
-    if masked.obstacle and count > most:
-        raise ModelError(f"The sub-models can't share one density, as {masked.obstacle}. {remedy}")
-    if not masked.obstacle:
-        is_cheap = count <= min(
-            max_submodels, AFFORDABLE // (full.observed.count + full.layout.size)
-        )
-        enumerate_all = method == "enumerate" or (method == "auto" and is_cheap)
-        try:
-            return selection.switched(masked, enumerate_all, rng, advance, executor)
-        except ConvergenceError as error:
-            if count > most:
-                raise ConvergenceError(f"{error} {remedy}") from None
-    return selection.one_by_one(rng, advance, executor)
 
 
 def _checks(found: Averaged, names: list[str], target_mcse: float) -> tuple[Check, ...]:

@@ -165,7 +165,7 @@ class Study:
         tried: dict[tuple[int, int, int], Reweighted],
         rng: np.random.Generator,
     ) -> Reweighted | None:
-        """From the nearest fit that reaches the setting, or else from the one that comes closest."""
+        """From the nearest fit that reaches the setting, or else the one that comes closest."""
         reweighter, found = self._reweighters[side], []
         if reweighter is None:
             return None

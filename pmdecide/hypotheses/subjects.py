@@ -110,10 +110,13 @@ class DecisionSubject:
         if (mixing.MIXTURE_ATTRIBUTE in self._stored.attrs) != (test is not None):
             raise InputError(
                 "averaged_over= goes with a decision on the idata of a Bayes factor, and only with "
-                "that. Pass the result of bayes_factor there. Other averaged draws can't be refitted."
+                "that. Pass the result of bayes_factor there. Other averaged draws can't be "
+                "refitted."
             )
         self._test = None if test is None else FactorSubject(test)
         self.settings = settings
+        if model is None and (outcomes := result.solved.problem.outcomes) is not None:
+            model = outcomes.model
         self.full = self._test.full if self._test else settings.audit(model)
         model = self.full.model
         self._names = [

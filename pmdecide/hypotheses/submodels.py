@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from pmdecide.display.progress import Advance
+from pmdecide.errors import ConvergenceError, ModelError
 from pmdecide.evidence.prior import prior_points
 from pmdecide.hypotheses import mixing
 from pmdecide.hypotheses.atoms import Atom, starting_values
@@ -22,6 +23,11 @@ from pmdecide.numerics.selection.frames import Spikes
 from pmdecide.numerics.selection.prior import Included, InclusionPrior, every_submodel
 from pmdecide.numerics.selection.survey import TOP_MODELS, Survey, survey
 from pmdecide.numerics.target import Array
+
+# Up to the first, sub-models are fitted one by one by choice. Up to the second, if need be.
+FEW_SUBMODELS, MAX_ONE_BY_ONE = 8, 256
+# Listing all sub-models is affordable while their number times the model's size is below this.
+AFFORDABLE = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -115,6 +121,39 @@ class Selection:
         atom = Atom(full, {name: x for name, x in values.items() if x.count()}, settings)
         check_improper_cancel([full, atom.audited], [])
         return atom.fit(starting_values(full, self.points, rng), rng)
+
+
+def averaged(
+    selection: Selection,
+    method: str,
+    max_submodels: int,
+    rng: np.random.Generator,
+    advance: Advance,
+    executor: Executor | None,
+) -> Averaged:
+    """By the cheapest route that is sound."""
+    full, count = selection.full, 2**selection.elements.count
+    if count <= min(FEW_SUBMODELS, max_submodels) and method != "search":
+        return selection.one_by_one(rng, advance, executor)
+    most = min(MAX_ONE_BY_ONE, max_submodels)
+    remedy = (
+        f"Each sub-model then needs a fit of its own, and there are more than {most}. Name fewer "
+        "elements, or reparameterise the model: non-centre its scales, and centre its predictors."
+    )
+    masked = Masked(full, selection.elements.spikes, selection.settings.backend)
+    if masked.obstacle and count > most:
+        raise ModelError(f"The sub-models can't share one density, as {masked.obstacle}. {remedy}")
+    if not masked.obstacle:
+        is_cheap = count <= min(
+            max_submodels, AFFORDABLE // (full.observed.count + full.layout.size)
+        )
+        enumerate_all = method == "enumerate" or (method == "auto" and is_cheap)
+        try:
+            return selection.switched(masked, enumerate_all, rng, advance, executor)
+        except ConvergenceError as error:
+            if count > most:
+                raise ConvergenceError(f"{error} {remedy}") from None
+    return selection.one_by_one(rng, advance, executor)
 
 
 def _summed(models: Included, heights: Array, errors: Array) -> Survey:

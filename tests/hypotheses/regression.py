@@ -22,7 +22,7 @@ class Regression:
 
     @classmethod
     def simulated(cls, count, slab, rows=100, seed=0, **options):
-        """Neighbouring predictors correlate at 0.7. One effect is beyond doubt, and some are not."""
+        """Neighbouring predictors correlate at 0.7. One effect is beyond doubt."""
         rng = np.random.default_rng(seed)
         covariance = 0.7 ** np.abs(np.subtract.outer(range(count), range(count)))
         x = 0.5 + rng.multivariate_normal(np.zeros(count), covariance, rows)

@@ -13,7 +13,7 @@ from scipy.special import betaln, expit, logit
 
 import pmdecide as dec
 from pmdecide.draws import posterior
-from pmdecide.hypotheses import spike_slab
+from pmdecide.hypotheses import submodels
 from tests.hypotheses import common
 from tests.hypotheses.common import fit
 from tests.hypotheses.regression import Regression
@@ -145,7 +145,7 @@ def variance_components():
 def test_switches_agree_with_one_fit_for_each_submodel(build, monkeypatch):
     fitted = fit(build)
     fast = select(fitted)
-    monkeypatch.setattr(spike_slab, "FEW_SUBMODELS", 16)
+    monkeypatch.setattr(submodels, "FEW_SUBMODELS", 16)
     each = select(fitted)
     assert (fast.method, each.method) == ("enumeration", "one by one")
     error = np.hypot(fast.log_inclusion_bf10_mcse, each.log_inclusion_bf10_mcse)["beta"]

@@ -64,7 +64,7 @@ def survey(
     advance: Callable[[str, float], None],
     executor: Executor | None,
 ) -> tuple[Survey, Array]:
-    """From draws of the full model. Also returns points of the target, shaped (chain, draw, size)."""
+    """From draws of the full model. Also returns points shaped (chain, draw, size)."""
     count = len(spikes.columns)
     listed = every_submodel(count) if enumerate_all else None
     advance("warming up", 0.1)

@@ -24,7 +24,7 @@ SHORT_STEP = 0.6
 
 @dataclass(frozen=True)
 class Sweep:
-    """The chains after a sweep. `chances` are those of inclusion and of exclusion given the rest."""
+    """The chains after a sweep. `chances` are of inclusion and of exclusion, given the rest."""
 
     included: Included
     states: Array
@@ -116,7 +116,7 @@ class Walk:
             self.step = float(adapted(self.step, np.concatenate(accepted).mean(), rate=1.5))
 
     def _jump(self, rng: np.random.Generator) -> tuple[Array, Array]:
-        """A Gibbs step for each switch, and then some for pairs that can stand in for each other."""
+        """A Gibbs step for each switch, and then some for pairs that stand in for each other."""
         chains, count = self.included.shape
         heights, rows = self.log_density(self.included, self.states), np.arange(chains)
         chances = np.stack([self.included, ~self.included]).astype(float)

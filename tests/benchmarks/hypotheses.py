@@ -1,0 +1,220 @@
+"""Accuracy and cost of the tests: `python -m tests.benchmarks.hypotheses [section ...]`."""
+
+import argparse
+import logging
+import os
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from multiprocessing import get_context
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from arviz_stats import bayes_factor as kernel_bayes_factor
+from scipy import special, stats
+
+import pmdecide as dec
+from pmdecide.draws import posterior
+from tests.hypotheses import common
+from tests.hypotheses.regression import Regression
+
+QUIET = common.QUIET
+WIDTHS = np.geomspace(0.1, 100, 20)
+ON_CPU = "PMDECIDE_BENCHMARK_CPU"
+
+
+def timed(function, *arguments, **options):
+    clock = time.process_time if os.environ.get(ON_CPU) else time.perf_counter
+    start = clock()
+    return function(*arguments, **options), clock() - start
+
+
+def timed_fit(model):
+    logging.getLogger("pymc").setLevel(logging.ERROR)
+    cores = 1 if os.environ.get(ON_CPU) else None
+    with warnings.catch_warnings(action="ignore"):
+        return timed(pm.sample, model=model, chains=4, cores=cores, **QUIET)
+
+
+def table(title, headings, rows):
+    print(f"\n### {title}\n\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def in_a_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def distance():
+    def rows():
+        for slab, prior in [("normal", stats.norm()), ("cauchy", stats.cauchy())]:
+            for sds in (0, 2, 4, 6, 10):
+                # The null lies this many posterior standard deviations out.
+                z = sds * 2**0.5 if slab == "normal" else float(sds)
+                fit, exact = (
+                    getattr(common, f"{slab}_mean")(z),
+                    getattr(common, f"{slab}_log_bf10")(z),
+                )
+                result = common.factor(fit, {"delta": 0})
+                groups = {"posterior": fit[1], "prior": common.scalar_draws("delta", prior)}
+                with warnings.catch_warnings(action="ignore"):
+                    kernel = kernel_bayes_factor(xr.DataTree.from_dict(groups), "delta")["delta"]
+                theirs = kernel["BF10"] if isinstance(kernel, dict) else kernel.sel(bf_type="BF10")
+                error = f"{result.log_bf10 - exact:+.4f} ± {result.mcse:.4f}"
+                yield slab, sds, f"{exact:.3f}", error, f"{np.log(float(theirs)) - exact:+.2f}"
+
+    headings = ["Slab", "Standard deviations out", "log BF10", "pmdecide's error", "ArviZ's error"]
+    table("An atom at any distance", headings, rows())
+
+    def regions():
+        for sds in (0, 3, 6, 20):
+            after = common.normal_posterior(sds * 2**0.5, 1)
+            exact, fit = after.logsf(0) - after.logcdf(0), common.normal_mean(sds * 2**0.5)
+            result, seconds = timed(common.factor, fit, lambda d: d["delta"] < 0)
+            error = f"{result.log_bf10 - exact:+.4f} ± {result.mcse:.4f}"
+            yield sds, int((fit[1]["delta"] < 0).sum()), f"{exact:.3f}", error, f"{seconds:.1f}"
+
+    headings = ["Standard deviations out", "Draws inside", "log BF10", "Error", "Seconds"]
+    table("A region at any distance", headings, regions())
+
+
+def multilevel(groups=100, size=10):
+    rng = np.random.default_rng(0)
+    x, group = rng.normal(size=(groups * size, 3)), np.repeat(np.arange(groups), size)
+    y = rng.random(len(x)) < special.expit(x @ [0.2, 0.8, -0.5] + rng.normal(size=groups)[group])
+    with pm.Model() as model:
+        effects = pm.HalfNormal("tau") * pm.Normal("z", shape=groups)
+        beta = pm.Normal("beta", 0, pm.Data("width", 1.0), shape=3)
+        pm.Bernoulli("y", logit_p=pm.Normal("a", 0, 2) + x @ beta + effects[group], observed=y)
+    return model
+
+
+def sleep_log_bf10(width):
+    """Over g, since a Cauchy slab is a normal one whose variance is inverse gamma."""
+    t, count = common.SLEEP.mean() / stats.sem(common.SLEEP), len(common.SLEEP)
+    g = stats.invgamma(0.5, scale=width**2 / 2).ppf((np.arange(100_000) + 0.5) / 100_000)
+    scale = np.sqrt(1 + count * g)
+    return np.log(stats.t.pdf(t, count - 1, 0, scale).mean() / stats.t.pdf(t, count - 1))
+
+
+def schools_log_bf10(scale):
+    return special.logsumexp(common.schools_given_tau(scale)[1], b=1 / 20_000) + 30.844238
+
+
+CASES = {
+    "Sleep t-test": (common.sleep_model, {"delta": 0}, "width", sleep_log_bf10),
+    "Eight schools": (lambda: common.schools_model(False), {"tau": 0}, "scale", schools_log_bf10),
+    "Logistic, 100 groups, 1,000 rows": (multilevel, {"beta[0]": 0}, "width", None),
+}
+
+
+def cold_case(name):
+    build, null, varied, exact = CASES[name]
+    model = build()
+    idata, fit = timed_fit(model)
+    result, atom = timed(lambda: dec.bayes_factor(idata, null, model=model, **QUIET))
+    found, curve = timed(lambda: dec.prior_sensitivity(result, {varied: WIDTHS}, **QUIET))
+    error = "no exact value"
+    if exact:
+        error = f"{abs(found.curve['log_bf10'] - [exact(w) for w in WIDTHS]).max().item():.3f}"
+    estimate = f"{result.log_bf10:.3f} ± {result.mcse:.3f}"
+    return (
+        [name, f"{fit:.1f}", f"{atom:.1f}", f"{atom / fit:.2f}", estimate],
+        [name, f"{curve:.1f}", f"{curve / fit:.2f}", found.refits, error],
+    )
+
+
+def cost():
+    atoms, curves = zip(*(in_a_new_process(cold_case, name) for name in CASES), strict=True)
+    headings = ["Model", "pm.sample (s)", "bayes_factor (s)", "In fits", "log BF10"]
+    table("One atom, first call in a new process", headings, atoms)
+    headings = ["Model", "Seconds", "In fits", "Refits", "Largest error in log BF10"]
+    table("A curve over 20 widths from 0.1 to 100, with its bound", headings, curves)
+
+
+@cache
+def selected(count, slab):
+    problem = Regression.simulated(count, slab)
+    model = problem.model()
+    idata, fit = timed_fit(model)
+    result, seconds = timed(dec.spike_and_slab, idata, "beta", model=model, **QUIET)
+    return problem, model, idata, fit, result, seconds
+
+
+def selection():
+    def rows():
+        for count, slab in [(10, 1.0), (10, 10.0), (50, 1.0)]:
+            problem, _, _, fit, result, seconds = selected(count, slab)
+            exact = (
+                special.expit(problem.exact()[0])
+                if count <= 10
+                else problem.collapsed_gibbs(1000)[0]
+            )
+            indicators, their_seconds = timed_fit(problem.model(indicators=True))
+            theirs = posterior(indicators)["included"].mean(["chain", "draw"])
+            errors = [
+                f"{abs(x - exact).max().item():.4f}" for x in (result.inclusion["beta"], theirs)
+            ]
+            yield (
+                count,
+                slab,
+                f"{seconds:.1f}",
+                f"{seconds / fit:.1f}",
+                errors[0],
+                f"{their_seconds:.1f}",
+                errors[1],
+            )
+
+    headings = ["Predictors", "Slab sd", "Seconds", "In fits", "Largest error"]
+    table("Spike and slab", [*headings, "Indicators (s)", "Their largest error"], rows())
+
+
+def load(_):
+    time.sleep(0.5)
+    return dec.spike_and_slab, dec.prior_sensitivity
+
+
+def workers():
+    _, model, idata, *_ = selected(10, 1.0)
+    other = multilevel(30)
+    test = common.factor((other, common.sampled(other)), {"beta[0]": 0})
+    jobs = {
+        "spike_and_slab, 10 predictors, target_mcse=0.001": lambda **options: dec.spike_and_slab(
+            idata, "beta", model=model, target_mcse=0.001, **QUIET, **options
+        ),
+        "prior_sensitivity, logistic with 30 groups": lambda **options: dec.prior_sensitivity(
+            test, {"width": WIDTHS}, **QUIET, **options
+        ),
+    }
+
+    def rows(pool):
+        for name, job in jobs.items():
+            found, seconds = [], []
+            for executor in (None, pool):
+                start = time.perf_counter()
+                found.append(job(executor=executor).summary())
+                seconds.append(time.perf_counter() - start)
+            same = "yes" if found[0].equals(found[1]) else "NO"
+            yield name, *(f"{x:.1f}" for x in seconds), f"{seconds[0] / seconds[1]:.2f}", same
+
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        list(pool.map(load, range(2)))
+        headings = ["Job", "No executor (s)", "2 processes (s)", "Speed-up", "Same result"]
+        table("Workers, already started", headings, rows(pool))
+
+
+SECTIONS = {section.__name__: section for section in (distance, cost, selection, workers)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}")
+    parser.add_argument("--cpu", action="store_true", help="CPU seconds, with one core to sample")
+    arguments = parser.parse_args()
+    if arguments.cpu:
+        os.environ[ON_CPU] = "1"
+    for name in arguments.sections or SECTIONS:
+        SECTIONS[name]()
