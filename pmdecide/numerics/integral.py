@@ -10,7 +10,7 @@ from pmdecide.errors import ConvergenceError, DrawsError, InputError
 from pmdecide.numerics.annealing import Work, anneal
 from pmdecide.numerics.bridge import Bridge, bridge
 from pmdecide.numerics.crossfit import Half, combined_error
-from pmdecide.numerics.proposal import Draws, fit_to_draws, stride_for_fitting, structure_at
+from pmdecide.numerics.proposal import FUNNEL, Draws, fit_to_draws, stride_for_fitting, structure_at
 from pmdecide.numerics.sampler import sample
 from pmdecide.numerics.soundness import (
     LEAST_OVERLAP,
@@ -27,11 +27,12 @@ __all__ = ["LEAST_OVERLAP", "MAX_EVALUATIONS", "MAX_RHAT", "Integral", "log_inte
 MAX_EVALUATIONS = 2_000_000
 FEWEST_DRAWS = 40
 # Work aims this far inside the target, so that the real error is within it too.
-MARGIN = 0.7
+MARGIN = 0.6
 FIRST_PROPOSALS = 2000
 MAX_PROPOSALS_PER_DRAW = 40
 # With less overlap than this, annealing buys precision more cheaply than further draws do.
 OVERLAP_FOR_SAMPLING = 0.25
+UNSEEN_DRAWS = 8
 MAX_SAMPLED_VALUES = 40_000_000
 
 Advance = Callable[[str, float], None]
@@ -124,7 +125,10 @@ class _Attempt:
 
     @property
     def error(self) -> float:
-        return combined_error(self.bridges)
+        # The part of a funnel that no draw has reached shrinks with their number, as any tail does.
+        funnel = any(FUNNEL in half.proposal.family for half in self.halves)
+        unseen = funnel * UNSEEN_DRAWS / self.draws[..., 0].size
+        return float(np.hypot(combined_error(self.bridges), unseen))
 
     @property
     def overlap(self) -> float:
@@ -144,14 +148,14 @@ class _Job:
     def _left(self) -> int:
         return self.max_evaluations - self.evaluations
 
-    def bridged(self, draws: Array) -> _Attempt:
+    def bridged(self, draws: Array, spare: int = 20_000) -> _Attempt:
         """The best that proposal draws alone can do for these posterior draws."""
         self.advance("fitting the proposal", 0.1)
         halves, rhat = self._halves(draws)
         size = draws.shape[2]
         bridges = self._draw(halves, FIRST_PROPOSALS)
-        # Precision beyond the target is taken where it is cheap.
-        cheap = min(20_000, 2_000_000 // size, self._left // 2)
+        # Precision beyond the target is taken where up to `spare` proposal draws buy it.
+        cheap = min(spare, 2_000_000 // size, self._left // 2)
         fine = self.target_mcse * float(np.clip(size / 300, 0.1, 0.25))
         wanted = FIRST_PROPOSALS * (combined_error(bridges) / fine) ** 2
         bridges = self._draw(halves, int(min(cheap, wanted)))
@@ -174,7 +178,7 @@ class _Job:
             )
             draws, self.evaluations = further.points, self.evaluations + further.evaluations
             try:
-                return replace(self.bridged(draws), resampled=reason)
+                return replace(self.bridged(draws, spare=6000), resampled=reason)
             except SuspectDrawsError as suspect:
                 remaining = str(suspect)
         raise ConvergenceError(

@@ -154,6 +154,14 @@ class _Progress:
         after = self.then(layer, FUNNEL) if layer else self
         return after if np.isfinite(after.gradient).all() else self
 
+    def then_chain(self, chain: Indices) -> "_Progress":
+        """With each of these coordinates modelled given those before it."""
+        progress = self
+        for last in reversed(range(len(chain))):
+            family = _family(chain[last : last + 1], chain[:last])
+            progress = progress.unfunnelled(family).conditional(family)
+        return progress
+
     def low_rank(self, rows: Indices) -> "_Progress":
         return _best(self, self.then(linear.fit_low_rank(rows, *self.seen), "low-rank"))
 
@@ -192,9 +200,7 @@ def _conditional(progress: _Progress, structure: Structure) -> _Progress:
         count = np.count_nonzero(blocks != blocks[-1])
         chain, latent = chain[:count], chain[count:]
         progress = _entangled(progress, latent, chain, structure.blocks)
-    for last in reversed(range(len(chain))):
-        family = _family(chain[last : last + 1], chain[:last])
-        progress = progress.unfunnelled(family).conditional(family)
+    progress = progress.then_chain(chain)
     if progress.misfit > 10 * GOOD_ENOUGH:
         progress = progress.low_rank(np.arange(len(progress.state)))
     return progress
@@ -202,9 +208,15 @@ def _conditional(progress: _Progress, structure: Structure) -> _Progress:
 
 def _entangled(start: _Progress, latent: Indices, hyper: Indices, blocks: Indices) -> _Progress:
     """Latent values that all interact, as in a Gaussian process or a regression."""
-    plain = start.whitened(latent) if len(latent) <= MAX_DENSE else start
-    if plain.misfit < 10 * GOOD_ENOUGH:
-        return plain
+    all_given_hyper = _family(latent, hyper)
+
+    def whitened_given_hyper(progress: _Progress) -> _Progress:
+        progress = progress.whitened(latent)
+        return _best(progress, progress.conditional(all_given_hyper))
+
+    best = whitened_given_hyper(start)
+    if best.then_chain(hyper).misfit < 20 * GOOD_ENOUGH:
+        return best
     variables = [latent[blocks[latent] == b] for b in dict.fromkeys(blocks[latent].tolist())]
     # Variables of one size usually pair up element by element, as local scales do with effects.
     by_element = start
@@ -212,12 +224,7 @@ def _entangled(start: _Progress, latent: Indices, hyper: Indices, blocks: Indice
         partners = [rows for rows in variables[:i] if len(rows) == len(variables[i])][-2:]
         family = _family(variables[i], hyper, partners)
         by_element = by_element.unfunnelled(family).conditional(family)
-    all_given_hyper = _family(latent, hyper)
-    candidates = [by_element, start]
-    for i, progress in enumerate(candidates):
-        progress = progress.whitened(latent)
-        candidates[i] = _best(progress, progress.conditional(all_given_hyper))
-    best = _best(*candidates)
+    best = _best(best, whitened_given_hyper(by_element))
     if len(latent) > min(MAX_DENSE, best.training // 2):
         return best
     for _ in range(MAX_ROTATIONS if len(hyper) else 0):

@@ -21,7 +21,7 @@ MAX_STEPS = 32
 MAX_ROUNDS = 30
 MAX_THINNING = 8
 # The share of a round of warm-up that may lie beyond the reach of the round before.
-MAX_GROWTH = 0.01
+MAX_GROWTH = 0.015
 MAX_RICH_FITS = 8
 # Every coordinate must be worth at least this share of the draws.
 LEAST_EFFICIENCY = 0.1
@@ -120,7 +120,7 @@ class _Run:
         self.refit(points)
 
     def warm_up(self, report: Callable[[str, float], None], restart: bool) -> None:
-        """Linear fits until the chains stop drifting, then rich ones until they reach no further."""
+        """Linear fits until the chains stop drifting, then rich ones until they stop spreading."""
         for round_ in range(0 if self.structure else MAX_ROUNDS):
             report("warming up", 0.3 * round_ / (round_ + 4))
             points = self.collect(6, 1, adapt=True)

@@ -61,13 +61,7 @@ def _fit_few(start: StraightFit) -> Conditional:
     features = np.concatenate([shared, parents.local.swapaxes(0, 1)], axis=1)
     location = start.location.coefficients
     # The five lines: of the log scale, the index, and the three parts of the location.
-    guess = [
-        start.log_scale.coefficients,
-        start.centred_log_scale(),
-        location,
-        0 * location,
-        0 * location,
-    ]
+    guess = [start.log_scale.coefficients, start.centred_log_scale(), location, *[0 * location] * 2]
     lines = _levenberg_marquardt(np.stack(guess, axis=1), features, start.values, start.slopes)
 
     def terms(power: int, line: int) -> dict[Term, Array]:

@@ -17,7 +17,7 @@ from pmdecide.numerics.transport.linear import robust_location_and_scale
 from pmdecide.numerics.transport.shape import Shape, fit_score, score_at
 
 # Values (children x draws) in one fit, and in the part of it that one core takes at a time.
-MAX_VALUES = 400_000
+MAX_VALUES = 800_000
 VALUES_AT_A_TIME = 32_000
 MAX_INTERACTIONS = 24
 PILOT_CHILDREN = 32
@@ -36,9 +36,15 @@ class _Plan:
     curved: bool
     shaped: bool
     steps: int
+    draws: int = 400
 
 
-_PLANS = _Plan(False, False, 1), _Plan(True, False, 2), _Plan(True, True, 2), _Plan(True, True, 4)
+_PLANS = (
+    _Plan(False, False, 1),
+    _Plan(True, False, 2),
+    _Plan(True, True, 2),
+    _Plan(True, True, 4, 1600),
+)
 
 
 def fit_conditional(family: Family, state: Array, gradient: Array) -> Conditional:
@@ -49,19 +55,21 @@ def fit_conditional(family: Family, state: Array, gradient: Array) -> Conditiona
         shared = state[family.shared]
         limits = np.stack([shared.min(axis=1) - MARGIN, shared.max(axis=1) + MARGIN])
         family = replace(family, limits=limits[..., None])
-    wanted = max(400, 20 * len(family.shared), MAX_VALUES // count)
-    thinned = slice(None, None, max(1, state.shape[1] // wanted))
-    state, gradient = state[:, thinned], gradient[:, thinned]
+
+    def thinned(plan: _Plan) -> slice:
+        wanted = max(400, 20 * len(family.shared), min(plan.draws, MAX_VALUES // count))
+        return slice(None, None, max(1, state.shape[1] // wanted))
 
     def run(part: slice, plan: _Plan) -> tuple[Conditional, float]:
         with np.errstate(all="ignore"):
-            fit = StraightFit(family[part], state, gradient)
+            fit = StraightFit(family[part], state[:, thinned(plan)], gradient[:, thinned(plan)])
             return fit.finish(plan), float(fit.noise.mean())
 
     pilot = slice(None, None, -(-count // PILOT_CHILDREN))
-    simpler = _PLANS[:-1] if count > 8 * PILOT_CHILDREN else ()
+    simpler = _PLANS[:-1] if count > 4 * PILOT_CHILDREN else ()
     enough = (plan for plan in simpler if run(pilot, plan)[1] * max(count, 1000) < NEGLIGIBLE)
-    plan, size = next(enough, _PLANS[-1]), max(1, VALUES_AT_A_TIME // state.shape[1])
+    plan = next(enough, _PLANS[-1])
+    size = max(1, VALUES_AT_A_TIME // state[0, thinned(plan)].size)
     return joined(family, map_batches(lambda part: run(part, plan)[0], count, size))
 
 
