@@ -72,7 +72,9 @@ def test_errors_of_risks_and_of_their_differences_are_calibrated():
         assert abs(z.mean()) < 4 / np.sqrt(400)
         assert abs(z.std() - 1) < 4 / np.sqrt(800)
     # The same data for both rules is what makes their difference sharper than either.
-    assert (gap["mcse"] < 0.4 * result.mcse.sel(rule="x")).all()
+    assert (gap["mcse"] < result.mcse.min("rule")).all()
+    paired = np.sqrt((2 * 0.19**2 + (0.18 * theta) ** 2) / 2000)
+    assert float((gap["mcse"] / paired).median()) == pytest.approx(1, abs=0.03)
 
 
 def test_size_and_power_of_a_t_test_on_a_crossed_grid():
