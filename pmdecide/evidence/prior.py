@@ -1,6 +1,6 @@
 """The prior that the sampler saw: its mass, and draws from it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,11 +58,17 @@ def log_prior_mass(
 
 
 def prior_points(
-    audited: Audited, rng: np.random.Generator, draws: int = 4000, at: Array | None = None
+    audited: Audited,
+    rng: np.random.Generator,
+    draws: int = 4000,
+    at: Array | None = None,
+    *,
+    only: Iterable[str] | None = None,
 ) -> Array:
     """Draws shaped (chain, draw, size), with transforms and prior Potentials in force.
 
-    Pinned coordinates, and variables with an improper prior, are held at `at`.
+    Pinned coordinates, and variables with an improper prior, are held at `at`. So are those
+    that the prior of the free variables in `only` does not involve.
     """
     findings = audited.findings
     if findings.improper and at is None:
@@ -74,8 +80,13 @@ def prior_points(
     count = CHAINS_RETURNED * -(-draws // CHAINS_RETURNED)
     held = {*audited.pinned, *findings.improper}
     names = [rv.name for rv in audited.space.model.free_RVs if rv.name not in held]
+    if only is not None:
+        involved = findings.above(only)
+        if involved.intersection(findings.weighted):
+            involved.update(findings.weighted)
+        names = [name for name in names if name in involved]
     awkward = [n for n in names if n in findings.cut or not audited.ancestral.can_draw(n)]
-    above = findings.above([*findings.weighted, *awkward])
+    above = findings.above([*(name for name in findings.weighted if name in names), *awkward])
     first = [name for name in names if name in above]
     points = _weighted_points(audited, first, point, count, rng)
     rest = [name for name in names if name not in above]

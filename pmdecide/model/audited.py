@@ -128,7 +128,8 @@ class Audited:
     def notes(self) -> tuple[str, ...]:
         summed = [f"The discrete variable {name!r} is summed out." for name in self.discrete]
         angles = [f"The angle {name!r} counts over one turn." for name in self.findings.circular]
-        return (*self.findings.notes, *summed, *angles)
+        scaled = [bambi.DEFAULT_PRIORS] if self.bambi and self.bambi.auto_scale else []
+        return (*self.findings.notes, *summed, *angles, *scaled)
 
     @cached_property
     def observed(self) -> Fingerprint:
@@ -143,13 +144,6 @@ class Audited:
     def periodic(self) -> Target:
         """`target` as the user's sampler saw it, with no window on its angles."""
         return self.target.periodic if isinstance(self.target, OnePeriod) else self.target
-
-    def fitted_to(self, points: Array) -> tuple[Target, Array]:
-        """`target` with its angles centred on these draws, and the draws as points of it."""
-        if not isinstance(self.target, OnePeriod):
-            return self.target, points
-        target = OnePeriod.about(self.periodic, self.target.columns, points)
-        return target, target.lift(points)
 
     def own_priors(self, points: Array) -> dict[str, Array]:
         """Each continuous variable's own term of the density."""
@@ -209,20 +203,14 @@ class Audited:
 
     def _smooth(self, terms: Mapping[str, list[Any]]) -> Target:
         if self.discrete:
-            return self._summed(terms, set(self.discrete) - {*self.findings.unnormalised})
+            droppable = set(self.discrete) - {*self.findings.unnormalised}
+            return SummedOut(self.space, terms, droppable, self._backend, self._max_discrete_terms)
         flat = [term for group in terms.values() for term in group]
         return Density(self.space, terms=flat, backend=self._backend)
 
-    def _summed(self, terms: Mapping[str, list[Any]], droppable: Collection[str] = ()) -> SummedOut:
-        return SummedOut(self.space, terms, droppable, self._backend, self._max_discrete_terms)
-
     @cached_property
-    def _posterior_states(self) -> SummedOut:
-        return self._summed(self.findings.terms)
-
-    @cached_property
-    def _prior_states(self) -> SummedOut:
-        return self._summed(self.findings.prior_terms)
+    def _prior_states(self) -> Target:
+        return self._smooth(self.findings.prior_terms)
 
     def from_space(self, points: Array) -> Array:
         """The continuous coordinates of points of `space`."""
@@ -234,8 +222,10 @@ class Audited:
         """The inverse of `from_space`. With `rng`, discrete variables are drawn given the rest."""
         if not self.discrete:
             return points
-        if rng is not None:
-            return (self._prior_states if prior else self._posterior_states).draw(points, rng)
+        states = rng and (self._prior_states if prior else self.periodic)
+        if rng is not None and isinstance(states, SummedOut):
+            drawn = states.draw(points, rng)
+            return self.ancestral.draw(states.dropped, drawn, len(drawn), rng)[0]
         return self.space.layout.join(
             self.space.layout.split(np.tile(self.space.start, (len(points), 1)))
             | self.layout.split(points)

@@ -10,6 +10,10 @@ from pmdecide.errors import ModelError
 from pmdecide.model.space import Space
 from pmdecide.model.variables import Values
 
+DEFAULT_PRIORS = (
+    "Bambi's default priors are wide, and are scaled to the data and the formula. The answer "
+    "depends on them, so set the priors of the terms that are compared."
+)
 _OFFSET = "_offset"
 
 

@@ -117,6 +117,8 @@ def test_imputed_counts_drop_out():
     model = build(lambda: pm.Poisson("y", pm.Gamma("rate", 2, 1), observed=data))
     draws = as_draws(rate=np.random.default_rng(0).gamma(10, 1 / 3, (4, 500)))
     assert_right(evidence(model, draws), gammaln(10) - 10 * np.log(3) - gammaln([4, 6]).sum())
+    imputed = audit(model).constrain(np.full((4000, 1), np.log(7)), np.random.default_rng(0))
+    assert imputed["y_unobserved"].mean(axis=0) == pytest.approx([7, 7], abs=0.17)
 
 
 @pytest.mark.parametrize("scale", [1, 40])

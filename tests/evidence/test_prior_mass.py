@@ -225,7 +225,7 @@ def test_a_vague_prior_that_underflows_is_not_taken_for_an_invalid_one():
     assert not audit(model).findings.weighted
 
 
-@pytest.mark.parametrize("far", [False, True])
+@pytest.mark.parametrize("far", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_prior_draws_are_those_that_the_sampler_saw(far):
     edge = 4.0 if far else 0.0
     with pm.Model() as model:
@@ -241,3 +241,6 @@ def test_prior_draws_are_those_that_the_sampler_saw(far):
     assert draws["x"].mean(("chain", "draw")).values == pytest.approx([-0.564, 0.564], abs=0.08)
     assert draws["child"].mean() == pytest.approx(0.564 + mean_z, abs=0.1)
     assert draws["coin"].mean() == pytest.approx(0.25, abs=0.03)
+    part = audited.dataset(prior_points(audited, rng, only=["x"]), rng, prior=True)
+    assert part["x"].mean(("chain", "draw")).values == pytest.approx([-0.564, 0.564], abs=0.08)
+    assert np.ptp(part["z"].values) == 0

@@ -54,7 +54,8 @@ class SummedOut:
             Layout({n: shapes[n] for n in shapes if n not in discrete}),
         )
         self._columns = _columns(space, self._layout.shapes)
-        terms = _without_unread(space, terms, droppable)
+        given, terms = terms, _without_unread(space, terms, droppable)
+        self.dropped = [name for name in given if name not in terms]
         summed = [name for name in discrete if name in terms]
         parts = [part for group in terms.values() for term in group for part in summands(term)]
         inputs = {space.inputs[name] for name in summed}
@@ -86,7 +87,7 @@ class SummedOut:
         return value + more, gradient[:, self._columns] + slope
 
     def draw(self, points: Array, rng: np.random.Generator) -> Array:
-        """Points of the whole space, with the discrete variables drawn given the others."""
+        """Points of the whole space, with all but the `dropped` variables drawn."""
         full = self._filled(points)
         return self._sum.draw(full, rng) if self._sum else full
 

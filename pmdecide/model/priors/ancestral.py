@@ -39,6 +39,8 @@ class Ancestral:
         Returns the new points, and the log of their weights as draws of the corrected prior.
         """
         space = self._space
+        if not names:
+            return np.array(np.broadcast_to(points, (count, points.shape[1]))), np.zeros(count)
         values = space.layout.split(points) | space.constrain(points) | self._observed
         for name in names:
             values[name] = self._draw_one(name, values, count, rng)
