@@ -32,7 +32,7 @@ def _differences(solved: Solved) -> Intervals:
     solution, baseline = solved.solution, solved.problem.baseline
     found = solution.table
     gain, mcse = -found["regret"].values, found["regret_mcse"].values
-    reference = "the best"
+    reference, change = "the best", "Saving" if score_key(solved) == "expected_loss" else "Gain"
     if baseline is not None:
         reference = name_of(baseline)
         gain, mcse = found["gain"].values, found["gain_mcse"].values
@@ -41,7 +41,7 @@ def _differences(solved: Solved) -> Intervals:
     return Intervals(
         [name_of(label) for label in found[ACTION].values[order]],
         [_around("Gain", gain[order], mcse[order])],
-        f"Gain in {score_name(solved)} over {reference}",
+        f"{change} in {score_name(solved)} over {reference}",
         "Too close to call" if solution.tied else f"Choose {name_of(solution.action)}",
         marks=[Mark("Baseline" if baseline is not None else "", 0.0)],
         highlight=[name_of(label) for label in chosen],
@@ -111,8 +111,10 @@ def _units(solved: Solved) -> Intervals:
         series = _by_action(frame, score_key(solved), "mcse")
         axis, in_units = score_name(solved).capitalize(), True
     if tied:
-        title += f" ({len(tied):,} too close to call, in bold)" * bool(solution.units.dims)
-    return Intervals(labels, series, axis, title, highlight=tied, in_units=in_units)
+        title = f"{len(tied):,} too close to call" if solution.units.dims else "Too close to call"
+    return Intervals(
+        labels, series, axis, title, highlight=tied * (len(tied) < len(labels)), in_units=in_units
+    )
 
 
 def _by_action(frame: pd.DataFrame, key: str, error_key: str = "") -> list[Series]:
@@ -120,5 +122,5 @@ def _by_action(frame: pd.DataFrame, key: str, error_key: str = "") -> list[Serie
     names = frame["action"].map(name_of)
     return [
         _around(name, frame[key].where(names == name), frame[error_key or f"{key}_mcse"])
-        for name in names.value_counts().index
+        for name in frame[key].groupby(names.to_numpy()).mean().sort_values(ascending=False).index
     ]

@@ -13,7 +13,6 @@ from pmdecide.numerics.comparison import dissent
 from pmdecide.numerics.means import Array
 
 MOST_COLUMNS = 32
-FEW_EFFECTIVE_DRAWS = 100
 
 
 def suspects(series: Array, first: np.ndarray | None = None) -> np.ndarray:
@@ -21,7 +20,7 @@ def suspects(series: Array, first: np.ndarray | None = None) -> np.ndarray:
     share = tails.dominance(series).ravel()
     if first is not None:
         share[first] += 1
-    return np.argsort(-share, kind="stable")[:MOST_COLUMNS]
+    return np.argsort(-share, kind="stable")[: MOST_COLUMNS if share.size <= MOST_COLUMNS else 12]
 
 
 def judge_tails(
@@ -79,9 +78,11 @@ def _columns(
     return values
 
 
-def check_chains(gaps: Array, prefers: Callable[[int], str], compared: int = 1) -> Check:
+def check_chains(
+    gaps: Array, prefers: Callable[[int], str], compared: int = 1, either_way: bool = False
+) -> Check:
     """`gaps` holds, for each flat column, the loss of some other action less the chosen one's."""
-    doubt, chain = (np.ravel(found) for found in dissent(gaps, compared))
+    doubt, chain = (np.ravel(found) for found in dissent(gaps, compared, either_way))
     if doubt.size and doubt[worst := int(doubt.argmax())] > 1:
         who = f"the chain at position {chain[worst]}"
         if len(gaps) == 1:
@@ -96,8 +97,9 @@ def check_chains(gaps: Array, prefers: Callable[[int], str], compared: int = 1) 
 
 def check_mixing(series: Array) -> Check:
     """Chains may agree about the action and still differ about its loss."""
+    series = series[..., :: -(-series.shape[-1] // 2000)]  # Some units stand for very many.
     centred = series - series.mean(axis=(0, 1))
-    if max(dissent(centred)[0].max(), dissent(-centred)[0].max()) > 1:
+    if dissent(centred, either_way=True)[0].max() > 1:
         detail = "they agree about the action but not about its loss; sample for longer"
         return Check("Chains", False, detail)
     return Check("Chains", True, "they agree about the decision")

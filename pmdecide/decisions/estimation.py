@@ -74,7 +74,9 @@ def solve_estimate(loss: Loss, sample: Sample) -> Solution:
     refuse_undefined(average(found.series), loss, units)
     widening, tail_check = _check_tails(loss, sample, units, found)
     check_chains(
-        found.pulls, lambda i: f"another value of {loss.subject}{units.where(i % units.size)}"
+        found.pulls,
+        lambda i: f"another value of {loss.subject}{units.where(i % units.size)}",
+        either_way=True,
     )
     # The error of an estimate has a tail as heavy as the root of a squared loss.
     spread = found.action_mcse * (1 if is_mean else widening)
@@ -106,11 +108,9 @@ def _means(loss: Loss, sample: Sample, units: Layout, batches: Batches) -> _Esti
             # Squares lose their digits only if the draws lie far from zero for their spread.
             few = values[0, :: max(1, values.shape[1] // 8)].astype(float)
             origin = np.where(np.abs(few[0]) > 1e3 * np.ptp(few, axis=0), few[0], 0.0)
-        step = max(1, LOADED_CELLS // 8 // values[:, 0].size)
-        for at in range(0, values.shape[1], step):
-            part = values[:, at : at + step] - origin if origin.any() else values[:, at : at + step]
-            batches.add(first, part, start + at)
-            batches.add(second, part, start + at, square=True)
+        if origin.any():
+            values = values - origin
+        batches.add(first, values, start, squares=second)
     first, second = batches.finish(first), batches.finish(second)
     mean = average(first)
     first -= mean

@@ -34,14 +34,15 @@ def solve_finite(goal: Goal, choices: Choices, baseline: int | None) -> Solution
     )
     if not isinstance(goal, Objective):
         return solution
-    return with_chances(solution, winners.series(goal, points))
-
-
-def with_chances(solution: Solution, chances: Array) -> Solution:
-    """Add each action's probability of being the best, from a series of that."""
+    chances = winners.series(goal, points)
     mean, errors = average(chances), np.zeros(chances.shape[2:])
     errors[mean > 0] = error(chances[:, :, mean > 0])
-    columns = {"prob_best": mean, "prob_best_mcse": errors}
+    return with_chances(solution, mean, errors)
+
+
+def with_chances(solution: Solution, chances: Array, errors: Array) -> Solution:
+    """Add each action's probability of being the best, shaped (unit, action)."""
+    columns = {"prob_best": chances, "prob_best_mcse": errors}
     return replace(solution, table=solution.table.assign(_variables(solution.units, columns)))
 
 
@@ -131,15 +132,18 @@ class _Winners:
             self._least = np.full(tile.shape[:3], np.inf)
             self._winner = np.zeros(tile.shape[:3], int)
             self._shared = np.zeros(tile.shape[:3], bool)
-        least = tile.min(axis=3)
-        matches = tile == least[..., None]
         if columns.stop - columns.start == self._actions:
+            matches = tile == tile.min(axis=3, keepdims=True)
             self._share(start, columns, matches, matches.sum(axis=3))
             return
+        winner = tile.argmin(axis=3)
+        least = np.take_along_axis(tile, winner[..., None], axis=3)[..., 0]
+        # Ties that none of several hundred draws shows are too rare to move a probability.
+        some, shared = np.s_[:, :: max(1, least[..., 0].size // 800)], np.zeros(least.shape, bool)
+        shared[some] = np.count_nonzero(tile[some] == least[some][..., None], axis=3) > 1
         better = least < self._least
-        shared = np.count_nonzero(matches) > least.size and matches.sum(axis=3) > 1
         self._shared = np.where(better, shared, self._shared | (least == self._least))
-        np.copyto(self._winner, matches.argmax(axis=3) + columns.start, where=better)
+        np.copyto(self._winner, winner + columns.start, where=better)
         np.minimum(self._least, least, out=self._least)
         if columns.stop == self._actions:
             self._has_ties |= bool(self._shared.any())

@@ -18,7 +18,7 @@ from pmdecide.decisions.learning import Learnt, learn
 from pmdecide.decisions.options import Options
 from pmdecide.decisions.problem import Problem
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
-from pmdecide.display.content import Cell, Check, Content, Estimate, Table
+from pmdecide.display.content import Cell, Content, Estimate, Table
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.numerics.batch_means import Batches, average, error
@@ -101,6 +101,7 @@ class ValueOfInformation(Result):
             )
             if self._is_sized and self.best_size:
                 verdict = f"Run a study of size {top:,g}. "
+                words[0] = words[0] if self.tied else "It is worth "
             if self.tied:
                 names = (
                     "deciding now"
@@ -272,8 +273,6 @@ def value_of_information(
         k: shape.wrap(table[k]) if k in table else None
         for k in ("value", "mcse", "cost", "net_value")
     }
-    if experiment is not None or sets:
-        checks.append(Check("Regression", True, "its error, found on held-out draws, is included"))
     return ValueOfInformation(
         **fields,
         best_size=best if index.name == "size" else None,

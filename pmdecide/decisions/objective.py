@@ -17,7 +17,7 @@ from pmdecide.errors import LossError
 from pmdecide.numerics.batch_means import Batches, average, weighted
 from pmdecide.numerics.means import Array
 
-TILE_CELLS = 2**20
+TILE_CELLS = 2**21
 
 Watcher = Callable[[int, slice, Array], None]
 """Is shown each tile of losses, with its first draw and its points."""
@@ -41,6 +41,7 @@ class Objective:
     criterion: CVaR | None = None
     width: int = 1
     is_drawwise: bool = True
+    is_simulated: bool = False
     rows: tuple[slice, slice] = (slice(None), slice(None))
     advance: Callable[[float], None] = lambda _: None
 
@@ -67,7 +68,10 @@ class Objective:
         chains, draws = self.sample.shape
         for start, block in self.sample.blocks():
             length = block.sizes["draw"]
-            step = max(1, TILE_CELLS // (chains * length * self.width))
+            # Many actions spread the cost of a call; a few wide ones are better off in the cache.
+            step = max(
+                1, TILE_CELLS // (chains * length * self.width * (4 if self.width > 8 else 1))
+            )
             for first in range(0, len(points), step):
                 columns = slice(first, min(first + step, len(points)))
                 tile = self._called(block, points[columns])

@@ -1,6 +1,6 @@
 """Posterior predictive variables, put among the draws that a loss is given."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 from zlib import crc32
@@ -67,6 +67,11 @@ class Outcomes:
     def assumptions(self) -> list[str]:
         shared = ", with the same random numbers for every action" * self.depend_on_action
         return [f"Predicted {', '.join(self._predictor.names)}{shared}.", *self._predictor.notes]
+
+    def labels(self, stored: Collection[Any]) -> dict[str, Any]:
+        """The labels that were asked for, and the model's for dimensions that the draws lack."""
+        own = getattr(self.model, "coords", {})
+        return {d: c for d, c in own.items() if c is not None and d not in stored} | self.coords
 
     def predicted(self, draws: xr.Dataset, seed: int, action: Any = None) -> tuple[xr.Dataset, Any]:
         """The predictions, and the names of the stored variables that they make stale."""

@@ -205,13 +205,10 @@ def _one_number(solved: Solved, columns: dict[str, list[Cell]]) -> Sentence:
         words = [f"Too close to call. Keep the baseline, {name_of(solution.action)}"]
     elif solution.tied:
         words = ["Too close to call. Ahead is ", *words[1:]]
+    words.append(".")
     if " to " in str(as_good := columns.get("As good", [""])[0]):
-        words.append(
-            f"; the draws cannot tell the best from others between {as_good}".replace(
-                " to ", " and "
-            )
-        )
-    return [*words, ".", *_outcome(solved)]
+        words.append(f" Within Monte Carlo error, the best lies anywhere from {as_good}.")
+    return [*words, *_outcome(solved)]
 
 
 def _many_numbers(solved: Solved, frame: pd.DataFrame, dims: str) -> list[Cell]:

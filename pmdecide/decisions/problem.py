@@ -14,7 +14,7 @@ from pmdecide.decisions.criteria import CVaR
 from pmdecide.decisions.estimation import elements
 from pmdecide.decisions.labels import Layout, listed, refuse_dropped_labels
 from pmdecide.decisions.losses.base import Loss
-from pmdecide.decisions.losses.selection import Hypothesis
+from pmdecide.decisions.losses.selection import Hypothesis, Rank
 from pmdecide.decisions.objective import Objective
 from pmdecide.decisions.parameters import bound, with_parameters
 from pmdecide.decisions.predict import Outcomes
@@ -85,7 +85,9 @@ class Problem:
         refuse_dropped_labels(lambda: read(few), few.indexes)
         # NaN in a named variable shows in the estimate, with no need to look for it.
         is_named = isinstance(loss.var_name, str) and type(loss).values is Loss.values
-        return Sample(self.draws, self.weights).read_by(read, scan=not is_named)
+        return Sample(self.draws, self.weights).read_by(
+            read, scan=not is_named, is_light=not isinstance(loss, Rank)
+        )
 
     @cached_property
     def units(self) -> Layout:
@@ -102,7 +104,7 @@ class Problem:
             if d not in self.draws.dims
         }
         stated |= getattr(self.actions, "coords", None) or {}
-        known = dict(self.outcomes.coords) if self.outcomes is not None else {}
+        known = {} if self.outcomes is None else self.outcomes.labels(self.draws.dims)
         indexes = {}
         for dim in self.per or ():
             source = next((s for s in (stated, known) if dim in s), None)
@@ -172,7 +174,7 @@ class Problem:
         else:
             drawwise = is_random or is_drawwise(tried, few)
         caller = check_loss(caller, few, probes, batched=not is_random)
-        return Objective(sample, caller, self.sign, self.criterion, width, drawwise)
+        return Objective(sample, caller, self.sign, self.criterion, width, drawwise, is_random)
 
     def changed(self, **changes: Any) -> "Problem":
         """The problem with another loss, on the same draws and predictions."""

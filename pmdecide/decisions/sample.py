@@ -50,14 +50,20 @@ class Sample:
         return Batches.of(*self.shape, width, self.weights)
 
     def read_by(
-        self, function: Callable[[xr.Dataset], Any], *, drawwise: bool = False, scan: bool = True
+        self,
+        function: Callable[[xr.Dataset], Any],
+        *,
+        drawwise: bool = False,
+        scan: bool = True,
+        is_light: bool = False,
     ) -> "Sample":
         """Load what `function` reads, or plan to stream it if it is large.
 
         `drawwise` vouches that the function may be given a block at a time. `scan` looks for NaN.
+        A function that `is_light` copies little, so draws in memory need not be split for it.
         """
         read, few = list(self.draws.data_vars), None
-        if self.draws.nbytes > RESIDENT_BYTES:
+        if self.draws.nbytes > RESIDENT_BYTES and (not is_light or is_stored(self.draws)):
             few = self.draws.isel(draw=slice(2)).compute()
             read = [name for name in read if _fails(function, few.drop_vars(name))]
         checked: set[Any] = set()
@@ -100,8 +106,15 @@ class Sample:
 
 
 def _loaded(draws: xr.Dataset, names: Iterable[Any]) -> xr.Dataset:
-    loaded = draws[list(names)].compute()
-    return draws.assign({name: loaded[name].variable for name in loaded.data_vars})
+    draws = draws.copy()
+    for name in names:
+        draws.variables[name].load()
+    return draws
+
+
+def is_stored(draws: xr.Dataset) -> bool:
+    """Whether some variable is backed by Dask, or may still be in a file."""
+    return any(v.chunks or {"source", "preferred_chunks"} & set(v.encoding) for v in draws.values())
 
 
 def _fails(function: Callable[[xr.Dataset], Any], draws: xr.Dataset) -> bool:
@@ -138,12 +151,19 @@ def read_weights(weights: Any, draws: xr.Dataset) -> Array | None:
     if not (np.isfinite(values).all() and (values >= 0).all() and values.any()):
         raise InputError("The weights must be finite, at least zero and not all zero: not logs.")
     values = values.reshape(samples.shape) / values.max()
+    if (size := values.sum() ** 2 / (values**2).sum()) < min(10, values.size / 4):
+        raise DrawsError(
+            f"The weights leave the worth of {size:.1f} draws, too few to tell a Monte Carlo "
+            "error. Sample from the weighted distribution itself."
+        )
     return values / values.mean()
 
 
 def read_draws(idata: Any) -> xr.Dataset:
     """The posterior, with the stored predictions that belong to the same draws."""
     draws = posterior(idata)
+    if draws.sizes["chain"] * draws.sizes["draw"] < 2:
+        raise DrawsError("One draw has no Monte Carlo error to tell. Pass all the draws.")
     groups = [group(idata, name) for name in ("posterior_predictive", "predictions")]
     stored = [in_sampling_order(g) for g in groups if g is not None and "draw" in g.dims]
     for own in stored:

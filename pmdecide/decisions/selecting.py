@@ -25,13 +25,18 @@ VERDICTS = Choices(["accept", "reject"])
 
 
 def _series(
-    statistic: Callable[[xr.Dataset], xr.DataArray], sample: Sample, units: Layout
+    statistic: Callable[[xr.Dataset], xr.DataArray],
+    sample: Sample,
+    units: Layout,
+    squared: bool = False,
 ) -> Array:
+    """With `squared`, the series of the statistic and of its square, along a first axis."""
     batches = sample.batches(2 * units.size)
-    sums = batches.zeros(units.size)
+    sums, squares = batches.zeros(units.size), batches.zeros(units.size) if squared else None
     for start, block in sample.blocks():
-        batches.add(sums, on_elements(statistic(block), block, units), start)
-    return batches.finish(sums)
+        batches.add(sums, on_elements(statistic(block), block, units), start, squares)
+    found = batches.finish(sums)
+    return found if squares is None else np.stack([found, batches.finish(squares)])
 
 
 def solve_test(loss: Hypothesis, sample: Sample, baseline: Any) -> Solution:
@@ -44,7 +49,7 @@ def solve_test(loss: Hypothesis, sample: Sample, baseline: Any) -> Solution:
     else:
         fixed = [units.flat(cost, "a cost") for cost in costs]
         each = [(1 - null) * fixed[0], null * fixed[1]]
-    series = np.stack(each, axis=-1)
+    series = np.moveaxis(np.stack(each), 0, -1)  # NumPy is slow along a short last axis.
 
     def tails(_: np.ndarray) -> tuple[Array, Check]:
         widening = np.ones(series.shape[2:])
@@ -60,7 +65,8 @@ def solve_test(loss: Hypothesis, sample: Sample, baseline: Any) -> Solution:
 
     position = None if baseline is None else VERDICTS.position(baseline, "The baseline")
     solution = choose(series, VERDICTS, units, position, tails)
-    solution = with_chances(solution, np.stack([null, 1 - null], axis=-1))
+    chance, errors = average(null), error(null)
+    solution = with_chances(solution, np.c_[chance, 1 - chance], np.c_[errors, errors])
     chances = solution.table.sel(action="accept", drop=True)
     table = solution.table.assign(
         prob_null=chances.prob_best, prob_null_mcse=chances.prob_best_mcse
@@ -71,7 +77,9 @@ def solve_test(loss: Hypothesis, sample: Sample, baseline: Any) -> Solution:
 def solve_joint(loss: Loss, sample: Sample) -> Solution:
     """Ranks, or discoveries under a limit on their false share."""
     units = elements(loss, sample)
-    series = _series(loss.values, sample, units)
+    is_rank = not isinstance(loss, FalseDiscovery)
+    series = _series(loss.values, sample, units, squared=is_rank)
+    series, squares = series if is_rank else (series, None)
     mean, errors = average(series), error(series)
     refuse_undefined(mean, loss, units)
     joint = loss.joint_dims(loss.values(sample.first()), SAMPLE_DIMS)
@@ -86,12 +94,11 @@ def solve_joint(loss: Loss, sample: Sample) -> Solution:
     action = solved(mean[None])[0]
     again = solved(replicates(series, 40 if units.size <= 10_000 else 8))
     _check_chains(loss, units, series, solved(series.mean(axis=1)) != action)
-    if isinstance(loss, FalseDiscovery):
+    if squares is None:
         name, losses = "prob_null", (1 - series) * (1 - action)
         rate = series @ action / max(action.sum(), 1)
         facts = {"false discovery rate": Estimate(float(average(rate)), float(error(rate)))}
     else:
-        squares = _series(lambda block: loss.values(block) ** 2, sample, units)
         name, losses, facts = "expected_rank", squares - 2 * action * series + action**2, {}
     decoded = loss.decode(units.array(action))
     return Solution(
@@ -115,4 +122,5 @@ def _check_chains(loss: Loss, units: Layout, series: Array, differs: np.ndarray)
         centred,
         lambda i: f"another verdict on {loss.subject}{units.where(disputed[i])}",
         compared=units.size,
+        either_way=True,
     )

@@ -22,7 +22,9 @@ def grid_size(goal: Goal) -> int:
     """A fine first grid where points are cheap."""
     part = goal.parts[0]
     affordable = GRID_CELLS // (goal.sample.size * part.width)
-    return int(np.clip(affordable, 17, 257 if part.caller.batched else 65))
+    return int(
+        np.clip(affordable, 17, 33 if part.is_simulated else 257 if part.caller.batched else 65)
+    )
 
 
 def solve_separable(goal: Goal, box: Box, hints: Array) -> Solution:
@@ -32,7 +34,9 @@ def solve_separable(goal: Goal, box: Box, hints: Array) -> Solution:
     def score(points: Array, strict: bool) -> Array:
         return goal.series(points, batches, strict)
 
-    found = lines.search(score, region, hints, effort)
+    # Simulated losses are rough on a small scale, where there is nothing to find.
+    precision = 1e-4 if goal.parts[0].is_simulated else lines.PRECISION
+    found = lines.search(score, region, hints, effort, precision)
     points, series = found.lines.points, found.lines.series()
     chosen = found.lines.position(found.point)
     own = picked(series, chosen)
@@ -191,8 +195,8 @@ def _is_convex(points: Array, costs: Array) -> bool:
 def _method(found: lines.Found, is_convex: bool) -> str:
     if found.lines.is_complete:
         return "Every whole number within the bounds was scored."
-    shape = "convex at all" if is_convex else "not convex, and this is the best"
-    return f"The loss is {shape} of the {found.lines.points.shape[1]:,} points searched."
+    points = f"the {found.lines.points.shape[1]:,} points that were searched"
+    return f"The loss is convex over {points}." if is_convex else f"It is the best of {points}."
 
 
 def _prices(found: lines.Found, earned: float, spread: float) -> list[Price]:

@@ -112,8 +112,11 @@ def _solve_ready_made(problem: Problem, loss: Loss) -> Solution:
     if isinstance(loss, Hypothesis):
         baseline = problem.baseline if isinstance(problem.baseline, str) else None
         return solve_test(loss, problem.sample, baseline)
-    if isinstance(loss, FalseDiscovery) and problem.baseline is not None:
-        raise InputError("A limit on the false discovery rate takes no baseline. Leave it out.")
+    if (isinstance(loss, FalseDiscovery) or loss.part_dim) and problem.baseline is not None:
+        raise InputError(
+            "An interval or a false discovery rate takes no baseline. Leave it out, and compare "
+            "with .evaluate()."
+        )
     return (solve_joint if loss.is_joint else solve_estimate)(loss, problem.sample)
 
 

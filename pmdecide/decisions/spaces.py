@@ -57,7 +57,11 @@ class Choices:
         item = self.one(point)
         if isinstance(item, xr.DataArray):
             return str(item.values.tolist())
-        return f"{item:.10g}" if isinstance(item, float) else str(getattr(item, "__name__", item))
+        if isinstance(item, float):  # In full if it was typed, and rounded if it was computed.
+            return min(
+                f"{item:.12g}", f"{item:.6g}", key=lambda text: (float(text) != item, len(text))
+            )
+        return str(getattr(item, "__name__", item))
 
     def position(self, action: Any, what: str) -> int:
         action = plain(action)
@@ -123,8 +127,9 @@ def action_space(actions: Any, units: Layout | None = None) -> Space:
         actions = sorted(actions, key=str)
     is_numpy = isinstance(actions, np.ndarray | xr.DataArray) and actions.ndim == 1
     if is_numpy and actions.dtype.kind not in "mM":  # type: ignore[attr-defined]
-        actions = np.asarray(actions).tolist()
-    items = actions if isinstance(actions, range) else [plain(item) for item in actions]
+        items: Any = np.asarray(actions).tolist()
+    else:
+        items = actions if isinstance(actions, range) else [plain(item) for item in actions]
     if not len(items):
         raise ActionError("The list of actions is empty. Give at least one action.")
     return Choices(items)

@@ -124,7 +124,10 @@ class Sweep(Result):
 
     def chart(self) -> Chart:
         x = self.action[self.name].values
-        marks = [Mark("Flip", value) for value in self.flips["value"]]
+        marks = [
+            Mark(f"{name_of(f.before)} to {name_of(f.after)}", f.value)
+            for f in self.flips.itertuples()
+        ]
         if self.acceptability is not None:
             y, mcse = self.acceptability, self.table["prob_best_mcse"]
             label, title = "Probability of being best", "Acceptability"

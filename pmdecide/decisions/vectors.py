@@ -18,7 +18,7 @@ from pmdecide.decisions.spaces import Box
 from pmdecide.errors import ActionError, ConvergenceError
 from pmdecide.numerics.batch_means import average, error
 from pmdecide.numerics.comparison import differences, margin
-from pmdecide.numerics.descent import Cost, Slacks, independent, one_by_one, quadratic
+from pmdecide.numerics.descent import Cost, Slacks, independent, one_by_one
 from pmdecide.numerics.means import Array
 from pmdecide.numerics.region import Region
 from pmdecide.numerics.vector_search import FEW, Search
@@ -177,6 +177,8 @@ def _search(whole: Search, parts: list[Search], hints: Array) -> list[Array]:
         found[-1].far_moves()
         found[-1].settle(COARSE, rescale=True)
     best = min(found, key=lambda search: whole.cost(search.point))
+    if not is_small:
+        best.settle(COARSE, rescale=True)
     whole.width, whole.units = best.width, best.units
     whole.offer([best.point, *starts[:1]])
     for _ in range(3):
@@ -188,7 +190,7 @@ def _search(whole: Search, parts: list[Search], hints: Array) -> list[Array]:
         whole.offer([whole.feasible(np.mean(ends, axis=0)), *ends])
         # A gain that is a sliver of what chance gives is not worth the search.
         chance, start = _optimism(whole, parts), whole.value
-        whole.noise = chance * (1e-4 if is_small else 1e-2)
+        whole.noise = chance * (1e-4 if is_small else 1e-3)
         _verify(whole)
         if not start - whole.value > len(parts) * chance:
             break
@@ -254,9 +256,8 @@ def _prices(whole: Search, parts: list[Search]) -> list[Price]:
         np.abs(slopes).max(axis=1) * (1 - 1e-9) if region.integer else 1e-6 * np.abs(slopes) @ scale
     )
     binding = slacks.is_equality | (slacks(point) <= reach) & ~slacks.is_switch
-    each = np.array(
-        [_multipliers(search, point, scale, slopes, binding) for search in [whole, *parts]]
-    )
+    moves = _easing_moves(region, point, scale, slopes, binding)
+    each = np.array([_multipliers(search, point, scale, moves) for search in [whole, *parts]])
     values, errors = each[0], _error(each[1:] - each[1:].mean(axis=0))
     values = np.where(slacks.is_equality, values, values.clip(min=0))
     prices = []
@@ -267,27 +268,39 @@ def _prices(whole: Search, parts: list[Search]) -> list[Price]:
     return prices
 
 
-def _multipliers(
-    search: Search, point: Array, scale: Array, slopes: Array, binding: np.ndarray
+def _easing_moves(
+    region: Region, point: Array, scale: Array, slopes: Array, binding: np.ndarray
 ) -> Array:
-    """The prices at which the free components' slopes balance. A repeated constraint has none."""
-    region, found = search.region, np.zeros(len(slopes))
-    if not binding.any():
-        return found
+    """For each constraint, a move of the free components that changes only its slack, by one.
+
+    A constraint that repeats an earlier one gets no move, and so no price.
+    """
     free = (point > region.lower + 1e-7 * scale) & (point < region.upper - 1e-7 * scale)
+    normals = slopes * scale * (free if free.any() else region.upper > region.lower)
+    lengths = np.linalg.norm(normals, axis=1, keepdims=True).clip(min=1e-300)
+    rows = binding & independent(normals / lengths, binding)
+    moves = np.zeros(slopes.shape)
+    moves[rows] = np.linalg.pinv((normals / lengths)[rows]).T * scale / lengths[rows]
+    return moves
+
+
+def _multipliers(search: Search, point: Array, scale: Array, moves: Array) -> Array:
+    """The slope of the cost along each move, from both sides where the bounds allow."""
+    region = search.region
+    if not moves.any():
+        return np.zeros(len(moves))
     if region.integer:
         targets = region.clip(point + np.array([[1], [-1]]))
         rises = search.cost.changes(point, targets)
-        gradient = (rises[0] - rises[1]) / np.ptp(targets, axis=0).clip(min=1)
-    else:
-        near = np.minimum(point - region.lower, region.upper - point)
-        gradient = quadratic(
-            search.cost, region, point, np.minimum(scale, np.where(free, near, scale)) / 500
-        )[0]
-    free = free if free.any() else region.upper > region.lower
-    normals = (slopes * scale)[:, free]
-    lengths = np.linalg.norm(normals, axis=1).clip(min=1e-300)
-    rows = binding & independent(normals / lengths[:, None], binding)
-    scaled = (normals / lengths[:, None])[rows].T
-    found[rows] = np.linalg.lstsq(scaled, np.nan_to_num(gradient * scale)[free])[0] / lengths[rows]
-    return found
+        return moves @ np.nan_to_num(
+            (rises[0] - rises[1]) / np.ptp(targets, axis=0).clip(min=1), posinf=0, neginf=0
+        )
+    near = np.minimum(point - region.lower, region.upper - point)
+    reach = np.where(near > 1e-7 * scale, np.minimum(scale, near), scale) / 500
+    with np.errstate(all="ignore"):
+        sizes = np.where(moves != 0, reach / np.abs(moves), np.inf).min(axis=1)
+        steps = np.nan_to_num(sizes[:, None] * moves)
+        ends = region.clip(point + np.stack([steps, -steps]))
+        up, down = search.cost.at(ends.reshape(-1, region.size)).reshape(2, -1)
+        travelled = sizes * ((ends[0] - ends[1]) * steps).sum(axis=1) / (steps**2).sum(axis=1)
+        return np.nan_to_num((up - down) / travelled, posinf=0, neginf=0)

@@ -39,11 +39,14 @@ class Batches:
     def zeros(self, *shape: int) -> Array:
         return np.zeros((self.chains, self.count, *shape))
 
-    def add(self, sums: Array, values: np.ndarray, start: int = 0, square: bool = False) -> None:
-        """Add values shaped (chain, draw, ...), which begin at draw `start`, or their squares."""
+    def add(
+        self, sums: Array, values: np.ndarray, start: int = 0, squares: Array | None = None
+    ) -> None:
+        """Add values shaped (chain, draw, ...), which begin at draw `start`, and their squares."""
         stop = start + values.shape[1]
-        if square and (self.weights is not None or self.count == self.draws):
-            values, square = np.square(values, dtype=float), False
+        if squares is not None and (self.weights is not None or self.count == self.draws):
+            self.add(squares, np.square(values, dtype=float), start)
+            squares = None
         values = weighted(values, None if self.weights is None else self.weights[:, start:stop])
         if self.count == self.draws:
             sums[:, start:stop] += values
@@ -52,11 +55,13 @@ class Batches:
         with np.errstate(invalid="ignore", over="ignore"):
             for batch in np.flatnonzero(np.diff(ends)):
                 part = values[:, ends[batch] : ends[batch + 1]]
-                sums[:, batch] += (
-                    np.einsum("cd...,cd...->c...", part, part, dtype=float)
-                    if square
-                    else np.einsum("cd...->c...", part, dtype=float)
-                )
+                if squares is None:
+                    sums[:, batch] += _sum(part)
+                    continue
+                # Chain by chain, so that the second sum finds the values in the cache.
+                for chain, own in enumerate(part):
+                    sums[chain, batch] += _sum(own[None])[0]
+                    squares[chain, batch] += np.einsum("d...,d...->...", own, own, dtype=float)
 
     def finish(self, sums: Array) -> Array:
         """Turn sums into a series, in place. An infinite mean fills its whole column."""
@@ -77,6 +82,15 @@ class Batches:
         sums = self.zeros(*values.shape[2:])
         self.add(sums, values)
         return self.finish(sums)
+
+
+def _sum(part: np.ndarray) -> np.ndarray:
+    if part.dtype == bool and part.shape[1] < 2**16:
+        return part.view(np.uint8).sum(axis=1, dtype=np.uint16)
+    if part.dtype == float and part[0].flags.c_contiguous:
+        rows = part.reshape(*part.shape[:2], -1)
+        return (np.ones(part.shape[1]) @ rows).reshape(len(part), *part.shape[2:])
+    return np.einsum("cd...->c...", part, dtype=float)
 
 
 def weighted(values: np.ndarray, weights: Array | None) -> np.ndarray:

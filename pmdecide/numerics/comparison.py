@@ -15,6 +15,8 @@ ROUNDING = 1e-13
 
 def picked(values: np.ndarray, choice: np.ndarray) -> np.ndarray:
     """Each unit's chosen option, from an array shaped (..., unit, option)."""
+    if values.shape[-1] <= 2:
+        return np.where(choice == 0, values[..., 0], values[..., -1])
     return values[..., np.arange(values.shape[-2]), choice]
 
 
@@ -27,8 +29,11 @@ def margin(series: Array, rivals: int) -> float:
 def differences(series: Array, reference: Array) -> Array:
     """Each option less each unit's reference, with nothing left of mere rounding."""
     with np.errstate(invalid="ignore"):
-        gaps = series - reference[..., None]
-    gaps[:, :, np.abs(gaps).max(axis=(0, 1)) <= ROUNDING * np.abs(average(reference))[:, None]] = 0
+        gaps = np.subtract(series, reference[..., None], out=np.empty_like(series))
+        rounding = ROUNDING * np.nan_to_num(np.abs(reference).max(axis=(0, 1)), posinf=0)[:, None]
+        is_rounding = (gaps.max(axis=(0, 1)) <= rounding) & (gaps.min(axis=(0, 1)) >= -rounding)
+    if (is_rounding := is_rounding & (average(gaps) != 0)).any():
+        gaps[:, :, is_rounding] = 0
     return gaps
 
 
@@ -46,7 +51,7 @@ def held_out(series: Array) -> Array:
     return np.hstack([picked(series[:, p], c) for p, c in zip(parts, choices, strict=True)])
 
 
-def dissent(gaps: Array, compared: int = 1) -> tuple[Array, np.ndarray]:
+def dissent(gaps: Array, compared: int = 1, either_way: bool = False) -> tuple[Array, np.ndarray]:
     """How surely some chain finds a column's mean negative, and which. Past 1 is beyond chance.
 
     Each chain is judged by the variation within chains only. One chain is judged by its halves.
@@ -62,5 +67,8 @@ def dissent(gaps: Array, compared: int = 1) -> tuple[Array, np.ndarray]:
         within = error(gaps - means) * np.sqrt(chains * count / (count - 1))
         tests = chains * max(compared, within.size)
         limit = -special.stdtrit(min(chains * (count - 1), 60), FALSE_ALARM / tests)
-        doubt = -means[:, 0].min(axis=0) / (limit * within + 1e-9 * np.ptp(means[:, 0], axis=0))
-    return np.where(means[:, 0].max(axis=0) > 0, np.nan_to_num(doubt), 0), means[:, 0].argmin(0)
+        furthest = np.abs(means[:, 0]).max(axis=0) if either_way else -means[:, 0].min(axis=0)
+        doubt = furthest / (limit * within + 1e-9 * np.ptp(means[:, 0], axis=0))
+    return np.where(means[:, 0].max(axis=0) > 0, np.nan_to_num(doubt), 0), (
+        -np.abs(means) if either_way else means
+    )[:, 0].argmin(0)

@@ -174,9 +174,18 @@ class Units:
 
 
 def descend(
-    cost: Cost, slacks: Slacks, region: Region, start: Array, units: Units, tolerance: float
+    cost: Cost,
+    slacks: Slacks,
+    region: Region,
+    start: Array,
+    units: Units,
+    tolerance: float,
+    is_enough: Callable[[float, float], bool],
 ) -> Array | None:
-    """Where SLSQP ends, made feasible. The caller judges whether that is any better."""
+    """Where SLSQP ends, made feasible. The caller judges whether that is any better.
+
+    `is_enough` is told the gain of the last step and of all steps, and may end the descent.
+    """
     free = region.upper > region.lower
     scale, base = units.scale[free], cost(start)
     steps = np.maximum(
@@ -188,10 +197,21 @@ def descend(
         point[free] += scale * z
         return region.clip(point)
 
+    latest: dict[bytes, float] = {}
+    path: list[tuple[Array, float]] = []
+
     def value(z: Array) -> float:
-        return float(np.nan_to_num((cost(placed(z)) - base) / units.level, nan=1e12, posinf=1e12))
+        if z.tobytes() not in latest:
+            latest.clear()
+            latest[z.tobytes()] = float(
+                np.nan_to_num((cost(placed(z)) - base) / units.level, nan=1e12, posinf=1e12)
+            )
+        return latest[z.tobytes()]
 
     def gradient(z: Array) -> Array:
+        path.append((z.copy(), value(z) * units.level))
+        if len(path) > 2 and is_enough(abs(path[-1][1] - path[-2][1]), -path[-1][1]):
+            raise _Enough
         point = placed(z)
         targets = inward(region, point, steps)
         rises = cost.changes(point, targets[None])[0][free] / (targets - point)[free]
@@ -218,17 +238,24 @@ def descend(
     if not free.any() or not np.isfinite(base):
         return slacks.restored(start, units.scale)
     bounds = [(bound - start)[free] / scale for bound in (region.lower, region.upper)]
-    with np.errstate(all="ignore"):
-        found = minimize(
-            value,
-            np.zeros(len(scale)),
-            jac=gradient,
-            method="SLSQP",
-            bounds=list(zip(*bounds, strict=True)),
-            constraints=constraints,
-            options={"ftol": tolerance, "maxiter": 60 + 2 * len(scale)},
-        )
-    return slacks.restored(placed(np.nan_to_num(found.x)), units.scale)
+    try:
+        with np.errstate(all="ignore"):
+            end = minimize(
+                value,
+                np.zeros(len(scale)),
+                jac=gradient,
+                method="SLSQP",
+                bounds=list(zip(*bounds, strict=True)),
+                constraints=constraints,
+                options={"ftol": tolerance, "maxiter": 60 + 2 * len(scale)},
+            ).x
+    except _Enough:
+        end = path[-1][0]
+    return slacks.restored(placed(np.nan_to_num(end)), units.scale)
+
+
+class _Enough(Exception):
+    """Ends a descent from within SLSQP."""
 
 
 def independent(slopes: Array, among: np.ndarray) -> np.ndarray:

@@ -90,7 +90,9 @@ class Found:
     is_exact: bool
 
 
-def search(score: Score, region: Region, hints: Array, effort: int) -> Found:
+def search(
+    score: Score, region: Region, hints: Array, effort: int, precision: float = PRECISION
+) -> Found:
     """Minimise. `hints` are points worth trying, and `effort` is the size of the first grid."""
     lines = Lines(score, region)
     span = (region.upper - region.lower).max()
@@ -99,7 +101,7 @@ def search(score: Score, region: Region, hints: Array, effort: int) -> Found:
         lines.is_complete = True
     else:
         _cover(lines, hints, effort)
-        _refine(lines, splits=8 if effort > 64 else 2)
+        _refine(lines, 8 if effort > 64 else 2, precision)
     found = _settle(lines)
     return found if found.is_exact or region.total is None else _bridge_gap(found, score, effort)
 
@@ -130,9 +132,9 @@ def _cover(lines: Lines, hints: Array, effort: int) -> None:
                 raise UnboundedError(int(endless[0]), direction)
 
 
-def _refine(lines: Lines, splits: int) -> None:
+def _refine(lines: Lines, splits: int, precision: float = PRECISION) -> None:
     shares = np.arange(1, splits)[:, None] / splits
-    smallest = (1e-30 if splits > 2 else 1e-18) * np.ptp(
+    smallest = (1e-30 if splits > 2 else precision**2) * np.ptp(
         lines.points, axis=1
     ) + lines.region.integer
     for turn in range(200):
@@ -156,7 +158,7 @@ def _refine(lines: Lines, splits: int) -> None:
                 rise = sum(
                     at(costs, lines.beside(centre, way)) - at(costs, centre) for way in (-1, 1)
                 )
-            wide = np.abs(there - here) > np.maximum(PRECISION * np.abs(here), smallest)
+            wide = np.abs(there - here) > np.maximum(precision * np.abs(here), smallest)
             steep = rise > 1e-15 * np.abs(at(lines.costs, centre))
             is_open |= bool((wide & (steep | (turn < 3))).any())
         if not is_open:

@@ -64,6 +64,18 @@ def quantile_with_error(
     return found, (at_level(level + 2 * share) - at_level(level - 2 * share)) / 4
 
 
+def ranks(values: Array) -> Array:
+    """From 1 along the last axis. Values that tie share their mean rank, and NaN spoils a row."""
+    ordered = np.sort(values)
+    if not (ordered[..., 1:] > ordered[..., :-1]).all():
+        from scipy.stats import rankdata
+
+        return rankdata(values, axis=-1)
+    found = np.empty(values.shape)
+    np.put_along_axis(found, values.argsort(), np.arange(1.0, values.shape[-1] + 1), axis=-1)
+    return found
+
+
 def power_centre(values: Array, weights: Array | None, exponent: float) -> Array:
     """The minimiser of the mean of |value - a| ** exponent, for an exponent above 1."""
     low, high = values.min(axis=-1), values.max(axis=-1)

@@ -69,12 +69,19 @@ class Search:
             found.append(self.feasible(region.spread(point)))
         return [point for point in found if point is not None]
 
-    def descend(self, tolerance: float, rescale: bool = True) -> float:
+    def descend(self, tolerance: float, rescale: bool = True, share: float = 0.0) -> float:
+        """It ends at a step that gains only noise, or this `share` of what all steps have."""
         if self.region.integer:
             return 0.0
         if rescale or self.units is None:
             self.units = Units.at(self.cost, self.region, self.point, self.width)
-        end = descend(self.cost, self.slacks, self.region, self.point, self.units, tolerance)
+
+        def is_enough(step: float, gain: float) -> bool:
+            return self.region.size > FEW and step < max(self.noise, share * gain)
+
+        end = descend(
+            self.cost, self.slacks, self.region, self.point, self.units, tolerance, is_enough
+        )
         return self.offer([end])
 
     def exchange(self, steps: Array) -> float:
@@ -205,12 +212,12 @@ class Search:
     def _whole(self, steps: Array) -> Array:
         return np.sign(steps) * np.ceil(np.abs(steps)) if self.region.integer else steps
 
-    def near_moves(self, radius: float) -> float:
+    def near_moves(self, radius: float, enough: float = 0.0) -> float:
         """Steps of this share of each coordinate's scale, for as long as they pay."""
         scale = self.width if self.units is None else self.units.scale
         steps, start = self._whole(np.array([[radius], [-radius]]) * scale), self.value
         for _ in range(200 if self.region.integer else 6):
-            if not self.exchange(steps) > self._rounding:
+            if not self.exchange(steps) > max(self._rounding, enough):
                 break
         return start - self.value
 
@@ -222,20 +229,20 @@ class Search:
         """A quick local search, from a point that is already near the optimum."""
         if self.region.integer:
             self._polish_whole_numbers(thorough=False)
-        elif not self.descend(tolerance, rescale) and self.region.size <= FEW:
+        elif not self.descend(tolerance, rescale, share=0.003) and self.region.size <= FEW:
             self.near_moves(0.02)  # There may be no slope to follow.
 
     def polish(self, tolerance: float) -> bool:
         """Alternate descent and moves until none gains. Returns whether that came about."""
         if self.region.integer:
             return self._polish_whole_numbers(thorough=True)
-        for _ in range(30):
+        for turn in range(30):
             start = self.value
-            self.descend(tolerance)
+            self.descend(tolerance, rescale=turn > 0 or self.region.size <= FEW)
             assert self.units is not None
             enough = max(100 * tolerance, 1e-9) * self.units.level + self._rounding
             if self.region.size > FEW:
-                gain = self.near_moves(0.02)
+                gain, enough = self.near_moves(0.02, 5 * enough), 5 * enough
             else:
                 gain = sum(self.near_moves(radius) for radius in (0.3, 0.03, 1e-3))
                 gain += self.far_moves() + self.scan()

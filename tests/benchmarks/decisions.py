@@ -21,7 +21,7 @@ from scipy import optimize, special
 import pmdecide as dec
 from tests.decisions.common import SAMPLES, SHAPE, autoregressive, dataset, normal, squared
 
-clock = time.perf_counter
+clock, full = time.perf_counter, False
 
 
 def timed(call, repeats=3):
@@ -81,7 +81,7 @@ def allocation():
         return -d["x"] * (1 - np.exp(-a / d["x"])) * (1 + d["store"] / 100)
 
     def rows():
-        for loss in (newsvendor, saturating):
+        for loss in (newsvendor, saturating)[: 1 + full]:
 
             def mean(x, loss=loss):
                 return float(loss(draws, xr.DataArray(x, coords)).mean(SAMPLES, skipna=False).sum())
@@ -109,10 +109,10 @@ def allocation():
 
 
 def ready_made():
-    x = np.random.default_rng(0).standard_normal((4, 250, 100_000))
+    x = np.tile(np.random.default_rng(0).standard_normal((*SHAPE, 5000)), 20)
     draws, flat, losses = (
         dataset({"gene": np.arange(100_000)}, x=x),
-        x.reshape(1000, -1),
+        x.reshape(4000, -1),
         dec.losses,
     )
 
@@ -147,14 +147,18 @@ def ready_made():
     }
 
     def rows():
+        nonlocal flat
         for name, (loss, reduction, bare) in pairs.items():
-            repeats = 3 if name in ("squared", "hypothesis", "false_discovery") else 1
-            base = timed(bare, repeats)[0]
-            seconds = timed(lambda loss=loss: dec.decide(draws, loss), repeats)[0]
-            yield f"`{name}`", reduction, base, seconds, seconds / base
+            # What sorts or exponentiates is slow enough to time on fewer draws.
+            is_quick = name in ("squared", "hypothesis", "false_discovery")
+            some = draws.isel(draw=slice(None if is_quick else 100))
+            flat = some["x"].values.reshape(-1, 100_000)
+            base = timed(bare, 1 + is_quick)[0]
+            seconds = timed(lambda loss=loss, some=some: dec.decide(some, loss), 1 + is_quick)[0]
+            yield f"`{name}`", len(flat), reduction, base, seconds, seconds / base
 
-    columns = ["Loss", "Bare reduction", "Bare, s", "decide, s", "Ratio"]
-    show("Ready-made losses, 1000 draws x 100,000 elements", columns, rows())
+    columns = ["Loss", "Draws", "Bare reduction", "Bare, s", "decide, s", "Ratio"]
+    show("Ready-made losses over 100,000 elements", columns, rows())
 
 
 def prediction():
@@ -338,10 +342,11 @@ SECTIONS = [actions, allocation, ready_made, prediction, coverage, growth, infor
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=", ".join(s.__name__ for s in SECTIONS))
-    parser.add_argument("--cpu", action="store_true")
+    parser.add_argument("--cpu", action="store_true", help="count CPU time, not wall time")
+    parser.add_argument("--full", action="store_true", help="add a smooth allocation")
     parser.add_argument("--capped", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    clock = time.process_time if arguments.cpu else clock
+    clock, full = time.process_time if arguments.cpu else clock, arguments.full
     if arguments.capped:
         capped(arguments.capped)
     for section in [] if arguments.capped else SECTIONS:

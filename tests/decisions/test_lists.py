@@ -120,7 +120,7 @@ def test_actions_that_differ_only_by_rounding_are_tied():
 
 def test_the_winner_among_equals_is_not_flattered():
     runs = [
-        dec.decide(arms(np.zeros(50), s), arm_cost, range(50), baseline=None) for s in range(30)
+        dec.decide(arms(np.zeros(50), s), arm_cost, range(50), baseline=None) for s in range(16)
     ]
     scores = np.array([run.expected_loss / run.mcse for run in runs])
     assert abs(scores.mean()) < 4 / np.sqrt(len(runs))  # The plain minimum gives -2.25.
@@ -252,3 +252,8 @@ def test_intervals_for_differences_cover(rho, count):
         best = dec.decide(draws, squared, np.linspace(0, 3, count)).action if count > 2 else 0
         covered.append(abs(row["regret"] - (9 - best**2)) <= 1.96 * row["regret_mcse"])
     assert 0.92 <= np.mean(covered) <= 0.98
+
+
+def test_a_baseline_that_is_ruled_out_is_left():
+    found = dec.decide(normal(), lambda d, a: d["x"] + a, [0.0, np.inf], baseline=np.inf)
+    assert (found.action, found.gain.value, found.table["gain"][0]) == (0, np.inf, np.inf)

@@ -291,3 +291,12 @@ def test_the_errors_of_an_allocation_cover(per):
         truth = 3 - 4 * stats.norm.cdf(-10 / 14)
         scores.append([*((found.action - best) / found.action_mcse).values, (price - truth) / mcse])
     assert 0.88 <= (np.abs(scores) < 1.96).mean() <= 0.99
+
+
+def test_a_wide_range_of_whole_numbers_is_exact_for_convex_losses():
+    draws = stores((2e4, 4e4, 6e4), shape=(2, 100))
+    found = dec.decide(draws, stock_cost, dec.Integer(0, None, total=119_950), per="store")
+    cost = stock_cost(draws, found.action + xr.DataArray([-1, 0, 1], dims="k")).mean(SAMPLES)
+    last, following = -cost.diff("k").transpose("k", "store").values
+    assert (found.action.sum(), found.optimum) == (119_950, "exact")
+    assert following.max() <= last.min() + 1e-9

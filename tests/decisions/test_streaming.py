@@ -95,7 +95,7 @@ def test_a_store_is_read_in_blocks(tmp_path, store):
 def test_nan_in_a_late_block_is_found():
     draws = DRAWS.copy(deep=True)
     draws["demand"][1, 290, 1] = np.nan
-    with pytest.raises(dec.LossError, match="'demand'.*store 'b'"):
+    with pytest.raises(dec.LossError, match=r"'demand'.*store 'b'"):
         dec.decide(draws.chunk(draw=100), summed, [10, 20])
 
 

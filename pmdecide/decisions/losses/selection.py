@@ -30,7 +30,7 @@ class Test(Loss):
                 "The null hypothesis must be true or false in each draw, as "
                 f"lambda d: d['effect'] <= 0 is, but its values are of type {holds.dtype}."
             )
-        return holds.astype(bool)
+        return holds if holds.dtype == bool else holds.astype(bool)
 
     def encode(self, action: Any) -> Any:
         action = action if isinstance(action, xr.DataArray) else xr.DataArray(action)
@@ -97,9 +97,13 @@ class FalseDiscovery(Test):
 
     def minimise(self, values: Array, weights: Array | None) -> Array:
         null = location.mean(values, weights)
-        order = np.argsort(null, kind="stable")
-        rates = np.sort(null).cumsum(axis=-1) / np.arange(1, null.shape[-1] + 1)
-        return np.take_along_axis(rates <= self.rate * (1 + 1e-12), np.argsort(order), -1) * 1.0
+        ordered = np.sort(null)
+        rates = ordered.cumsum(axis=-1) / np.arange(1, null.shape[-1] + 1)
+        count = (rates <= self.rate * (1 + 1e-12)).sum(axis=-1, keepdims=True)
+        cut = np.take_along_axis(ordered, (count - 1).clip(0), -1)
+        # Of the elements that tie at the cut, the first ones are taken.
+        room = count - (null < cut).sum(axis=-1, keepdims=True)
+        return ((null < cut) | (null == cut) & ((null == cut).cumsum(axis=-1) <= room)) * 1.0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -124,13 +128,11 @@ class Rank(Loss):
 
     def values(self, draws: xr.Dataset) -> xr.DataArray:
         """The rank of each element within each draw."""
-        from scipy.stats import rankdata
-
         values = quantity(draws, self.var_name)
         dims = self.joint_dims(values, SAMPLE_DIMS)
         values = values.transpose(..., *dims)
-        flat = values.values.reshape(*values.shape[: -len(dims)], -1).astype(float)
-        ranks = rankdata(-flat if self.descending else flat, axis=-1)
+        flat = values.values.reshape(*values.shape[: -len(dims)], -1).astype(float, copy=False)
+        ranks = location.ranks(-flat if self.descending else flat)
         return values.copy(data=ranks.reshape(values.shape))
 
     def pointwise(self, values: Any, action: Any) -> Any:
