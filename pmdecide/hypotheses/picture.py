@@ -71,7 +71,7 @@ class Picture:
 
     def _edges(self) -> Array:
         """Wide enough for every posterior and atom, and for the prior's middle if it is near."""
-        ends = np.concatenate([np.quantile(x, [0.002, 0.98]) for x in self.posteriors])
+        ends = np.concatenate([np.quantile(x, [0.002, 0.995]) for x in self.posteriors])
         margin = np.ptp(ends) or 1.0
         low, high = ends.min() - 0.15 * margin, ends.max() + 0.15 * margin
         for x in self.priors:
@@ -91,9 +91,11 @@ def _prior_draws(comparison: Comparison, names: list[str], rng: np.random.Genera
     full = comparison.full
     if full.findings.above(names).intersection(full.findings.improper):
         return None
-    count = min(PRIOR_DRAWS, max(400, MEMORY_ELEMENTS // full.space.layout.size))
+    most = PRIOR_DRAWS // 5 if full.findings.weighted else PRIOR_DRAWS
+    count = min(most, max(400, MEMORY_ELEMENTS // full.space.layout.size))
+    needed = set(names).union(*(region.sources for region in comparison.regions if region))
     try:
-        points = prior_points(full, rng, 4000 if full.findings.weighted else count, full.start[0])
+        points = prior_points(full, rng, count, full.start[0], only=needed)
     except (ConvergenceError, ValueError, NotImplementedError):
         # A prior that can't be drawn from costs the figure a curve, and the answer nothing.
         return None

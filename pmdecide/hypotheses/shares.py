@@ -64,16 +64,16 @@ def prior_shares(
     findings, size = audited.findings, max(1, audited.space.layout.size)
     for region in filter(None, regions):
         _check_proper(audited, region, at)
+    involved = findings.above(findings.weighted).union(*(r.sources for r in regions if r))
     count = CHAINS_RETURNED * max(KEPT_DRAWS // 4, min(16_000, MEMORY_ELEMENTS // size // 4))
 
     def batches() -> Iterator[tuple[Array, int]]:
         while True:
-            yield prior_points(audited, rng, count, at).reshape(count, -1), count
+            yield prior_points(audited, rng, count, at, only=involved).reshape(count, -1), count
 
     tally, target_mcse = Tally(regions, rng, set(), prior=True), settings.target_mcse
     cheap, most = CHEAP_WORK / 4 / size, settings.max_evaluations
     tally.count(batches(), 0.25 * target_mcse, 0.5 * target_mcse, cheap, most, RARE / 4)
-    involved = findings.above(findings.weighted).union(*(r.sources for r in regions if r))
     names = [name for name in findings.prior_terms if name in involved - {*findings.improper}]
     target = Pinned(audited.prior_of([*names, *findings.potentials]), at, audited.columns(names))
 
@@ -93,7 +93,9 @@ def _check_proper(audited: Audited, region: Region, at: Array) -> None:
             point[columns] += shift * np.linspace(1, 2, len(columns))
             # So far out, a scale overflows or vanishes.
             if not shift or np.isfinite(audited.periodic.log_density(point[None]))[0]:
-                points = prior_points(audited, rng, 400, point).reshape(400, -1)
+                points = prior_points(audited, rng, 400, point, only=region.sources).reshape(
+                    400, -1
+                )
                 verdicts.append(region.holds(points, rng, prior=True))
         if name in region.reads or (np.array(verdicts) != verdicts[0]).any():
             raise ModelError(

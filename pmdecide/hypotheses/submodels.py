@@ -1,7 +1,7 @@
 """Two ways through the sub-models: all of them in one switched model, or each as its own."""
 
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -92,7 +92,7 @@ class Selection:
             at = np.append(at, np.where(np.isnan(own), beyond, own))
         centre, scale = middle[columns], np.zeros(len(columns))
         if not masked.is_ignored.all():
-            idle = prior_points(full, rng, 1000, middle)[..., columns]
+            idle = prior_points(full, rng, 1000, middle, only=self.elements.spikes)[..., columns]
             low, centre, high = np.quantile(idle, [0.16, 0.5, 0.84], axis=(0, 1))
             scale = np.where(masked.is_ignored, 0.0, (high - low) / 2)
         return Spikes(masked.audited.target, columns, at, centre, scale)
@@ -114,7 +114,11 @@ class Selection:
 
     def _fit(self, job: tuple[Included, np.random.Generator]) -> Side:
         included, rng = job
-        full, settings = self.full, self.settings
+        # A probability moves by at most a quarter of the change in its log odds.
+        full, settings = (
+            self.full,
+            replace(self.settings, target_mcse=3 * self.settings.target_mcse),
+        )
         if included.all():
             return Side.of("", full, settings.evidence(full, self.points, rng, doubt=self.doubt))
         values = self.elements.spread(np.ma.array(self.elements.values, mask=included))

@@ -53,6 +53,7 @@ def test_priors_are_cut_to_the_support():
     np.testing.assert_allclose(found[[0, 2]], np.log(np.array(expected) / null), atol=0.005)
 
 
+@pytest.mark.slow
 def test_a_nuisance_variable_is_integrated_out():
     """With a flat prior on log s, the likelihood of the mean has the shape of a Student t."""
 

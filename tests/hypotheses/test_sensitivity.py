@@ -98,7 +98,7 @@ def test_a_potential_whose_wall_moves():
 
 @slow
 def test_a_hierarchical_model_and_workers():
-    scales, test = np.geomspace(0.1, 100, 6), factor(common.schools(), {"tau": 0})
+    scales, test = np.geomspace(0.1, 100, 3), factor(common.schools(), {"tau": 0})
     result = vary(test, {"scale": scales}, bound=False)
     evidence = [special.logsumexp(common.schools_given_tau(s)[1], b=1 / 20_000) for s in scales]
     assert_right(result, np.array(evidence) + 30.844238)

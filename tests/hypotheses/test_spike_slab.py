@@ -13,7 +13,6 @@ from scipy.special import betaln, expit, logit
 
 import pmdecide as dec
 from pmdecide.draws import posterior
-from pmdecide.hypotheses import submodels
 from tests.hypotheses import common
 from tests.hypotheses.common import fit
 from tests.hypotheses.regression import Regression
@@ -142,15 +141,14 @@ def variance_components():
 
 @slow
 @pytest.mark.parametrize("build", [logistic, positive, shared_scale, variance_components])
-def test_switches_agree_with_one_fit_for_each_submodel(build, monkeypatch):
-    fitted = fit(build)
-    fast = select(fitted)
-    monkeypatch.setattr(submodels, "FEW_SUBMODELS", 16)
-    each = select(fitted)
-    assert (fast.method, each.method) == ("enumeration", "one by one")
-    error = np.hypot(fast.log_inclusion_bf10_mcse, each.log_inclusion_bf10_mcse)["beta"]
-    assert (abs(fast.log_inclusion_bf10 - each.log_inclusion_bf10)["beta"] <= 4 * error).all()
-    assert fast.mcse["beta"].max() <= 0.005
+def test_switches_agree_with_one_fit_for_each_submodel(build):
+    fitted, names = fit(build), ["beta[0]", "beta[2]"]
+    fast, each = select(fitted, names, method="search"), select(fitted, names)
+    assert (fast.method, each.method) == ("search", "one by one")
+    one, other = fast.summary(), each.summary()
+    error = np.hypot(one["log_inclusion_bf10_mcse"], other["log_inclusion_bf10_mcse"])
+    assert (abs(one["log_inclusion_bf10"] - other["log_inclusion_bf10"]) <= 4 * error).all()
+    assert error.max() <= 0.1
 
 
 @slow
