@@ -15,6 +15,7 @@ from pmdecide.numerics.means import mean_error
 from pmdecide.numerics.target import Array, Target
 
 MAX_DRAWS = 4000
+MAX_VALUES = 8_000_000
 MAX_DENSE = 300
 # A move changes the log density by about this much, and no coordinate by more standard deviations.
 STEP = 0.7
@@ -30,7 +31,8 @@ class Imbalance:
 
 def imbalance(target: Target, draws: Array) -> Imbalance:
     """From draws shaped (chain, draw, size)."""
-    draws = draws[:, :: -(-draws[..., 0].size // MAX_DRAWS)]
+    thinning = max(-(-draws[..., 0].size // MAX_DRAWS), -(-draws.size // MAX_VALUES))
+    draws = draws[:, :: max(1, min(thinning, draws.shape[1] // 32))]
     chains, length, size = draws.shape
     flat = draws.reshape(-1, size)
     centre, scale = np.median(flat, axis=0), flat.std(axis=0) + 1e-300

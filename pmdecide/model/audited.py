@@ -10,8 +10,8 @@ import xarray as xr
 
 from pmdecide.errors import InputError
 from pmdecide.model import bambi
+from pmdecide.model.black_box import AnyDensity
 from pmdecide.model.circular import OnePeriod
-from pmdecide.model.density import Density
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS, SummedOut
 from pmdecide.model.graph.function import check_backend
 from pmdecide.model.graph.rewriting import GRAPH_LOCK
@@ -206,7 +206,7 @@ class Audited:
             droppable = set(self.discrete) - {*self.findings.unnormalised}
             return SummedOut(self.space, terms, droppable, self._backend, self._max_discrete_terms)
         flat = [term for group in terms.values() for term in group]
-        return Density(self.space, terms=flat, backend=self._backend)
+        return AnyDensity(self.space, terms=flat, backend=self._backend)
 
     @cached_property
     def _prior_states(self) -> Target:

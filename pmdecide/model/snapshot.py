@@ -62,6 +62,8 @@ class FrozenSpace(Space):
     def __init__(self, model: Any, data_names: Sequence[str] = ()) -> None:
         self._copies = {v: deepcopy_shared_variable(v) for v in stored_inputs(model)}
         super().__init__(_twin(model), data_names)
+        # An ordered variable starts at NaN if its initial values were passed only to the sampler.
+        self.start[~np.isfinite(self.start)] = 0.0
         if self._copies and self.layout.size:
             # This one function does not pass through `on_inputs`, so it is built now.
             self.unconstrain(self.constrain(self.start))

@@ -121,6 +121,14 @@ def test_imputed_counts_drop_out():
     assert imputed["y_unobserved"].mean(axis=0) == pytest.approx([7, 7], abs=0.17)
 
 
+def test_counts_that_must_add_up():
+    data = np.ma.masked_less([2, -1, -1], 0)
+    model = build(lambda: pm.Multinomial("y", 15, pm.Dirichlet("p", np.ones(3)), observed=data))
+    audited = audit(model)
+    likelihood = audited.target.log_density(audited.start) - audited.own_priors(audited.start)["p"]
+    assert likelihood == pytest.approx(stats.binom.logpmf(2, 15, 1 / 3))
+
+
 @pytest.mark.parametrize("scale", [1, 40])
 def test_an_unbounded_count_is_summed_as_far_as_it_reaches(scale):
     caught = scale * np.array([3, 0, 6])

@@ -4,6 +4,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.ops import wrap_py
 from scipy import stats
 from scipy.special import logsumexp
 
@@ -189,6 +190,15 @@ def test_other_priors_by_bridge_sampling(builder):
     assert result.log_prior_mass == 0
 
 
+@pytest.mark.parametrize("start", [None, 10])
+def test_the_default_start_of_a_series_is_pointed_out(start):
+    with pm.Model() as model:
+        given = {"init_dist": N.dist(0, start)} if start else {}
+        pm.GaussianRandomWalk("walk", steps=2, **given)
+        pm.AR("y", [0.5], observed=np.zeros(3), **given)
+    assert sum("Normal(0, 100)" in note for note in audit(model).notes) == (0 if start else 2)
+
+
 def test_discrete_and_censored_likelihoods_pass():
     with pm.Model() as model:
         pm.BetaBinomial("a", n=5, alpha=1, beta=2, observed=2)
@@ -219,6 +229,14 @@ LIKELIHOODS = {
     "Potential": (
         lambda: pm.Potential("p", pm.logp(N.dist(N("x"), 1), 0.5)),
         stats.norm.logpdf(0.5, 0, 2**0.5),
+    ),
+    "black box": (
+        lambda: N("y", wrap_py([pt.dscalar], [pt.dscalar])(np.copy)(N("x")), observed=0.5),
+        stats.norm.logpdf(0.5, 0, 2**0.5),
+    ),
+    "largest of three": (
+        lambda: pm.CustomDist("x", dist=lambda size: pt.max(N.dist(size=3))),
+        0.0,
     ),
     "imputed normal": (lambda: N("y", observed=MISSING), stats.norm.logpdf(0.5)),
     "imputed gamma": (lambda: pm.Gamma("y", 2, 1, observed=MISSING), stats.gamma.logpdf(0.5, 2)),

@@ -41,6 +41,7 @@ EXACT = {
     "ordered 3": (lambda: ordered(3), -log(6)),
     "ordered 4": (lambda: ordered(4), -log(24)),
     "ordered 12": (lambda: ordered(12), -log(factorial(12))),
+    "ordered, with no initval": (lambda: ordered(3, initval=None), -log(6)),
     "ordered rows": (lambda: ordered(2, shape=(2, 2), initval=[[0, 1.0]] * 2), -2 * log(2)),
     "ordered given a mean": (lambda: ordered(2, N, N("m"), 1), -log(2)),
     "ordered gamma": (lambda: ordered(3, pm.Gamma, 3, 1), -log(6)),
@@ -137,7 +138,13 @@ ESTIMATED = {
     "Potential as a prior": (lambda: pm.Potential("p", -0.5 * pm.Flat("x") ** 2), log(2 * pi) / 2),
     "normalised Potential": (lambda: pm.Potential("p", pm.logp(N.dist(), pm.Flat("x"))), 0.0),
     "own logp": (lambda: pm.CustomDist("x", logp=lambda v: -0.5 * v**2), log(2 * pi) / 2),
-    "scale that can be negative": (lambda: N("x", 0, N("s", 1, 1)), log_ndtr(1)),
+    "invalid scale": (lambda: N("x", 0, N("s", 1, 1)), log_ndtr(1)),
+    "invalid root": (lambda: N("x", 0, pt.sqrt(N("v", 1, 1))), log_ndtr(1)),
+    "invalid logarithm": (lambda: N("x", pt.log(N("m", 1, 1))), log_ndtr(1)),
+    "invalid covariance": (
+        lambda: pm.MvNormal("x", np.zeros(2), np.eye(2) + N("r") * (1 - np.eye(2))),
+        log(2 * stats.norm.cdf(1) - 1),
+    ),
 }
 
 
@@ -179,7 +186,7 @@ QUICK = {
     [
         name if name in QUICK else pytest.param(name, marks=pytest.mark.slow)
         for name in EXACT | ESTIMATED
-        if name != "scale that can be negative"
+        if name != "invalid scale"
     ],
 )
 def test_the_corrected_prior_integrates_to_one(name):
@@ -222,6 +229,8 @@ def test_a_vague_prior_that_underflows_is_not_taken_for_an_invalid_one():
     with pm.Model() as model:
         N("y", 0, tau=pm.Gamma("tau", 0.001, 0.001), observed=1.0)
         pm.Gamma("z", 2, pt.exp(N("eta", 0, 1000) * 100), observed=1.0)
+        pm.NegativeBinomial("n", mu=pt.exp(N("slope") * 2000), alpha=2, observed=3)
+        N("masked", pt.switch((m := N("m")) > 0, pt.sqrt(m), 0), observed=1.0)
     assert not audit(model).findings.weighted
 
 

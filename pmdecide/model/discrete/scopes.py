@@ -39,6 +39,7 @@ def find_scopes(
     evaluate: Callable[[Array, Indices], Array],
     points: Array,
     counts: Indices,
+    initial: Indices,
     rng: np.random.Generator,
 ) -> list[tuple[int, ...]] | None:
     """The elements that each term reads, or None if one reads more than `MAX_SCOPE`.
@@ -47,18 +48,22 @@ def find_scopes(
     read if every pool that holds it changes the term.
     """
     elements, changed = np.arange(len(counts)), []
+    possible: Any = False
     for pools in _pool_counts(len(counts)):
         member = np.equal.outer(np.arange(pools), elements % pools)
         moved: Any = False
         for i, point in enumerate(points):
-            # The two extremes show all that a switch point touches.
-            before = [0 * counts, counts - 1][i] if i < 2 else rng.integers(counts)
+            # The extremes show all that a switch point touches, and the start meets constraints.
+            before = [0 * counts, counts - 1, initial][i] if i < 3 else rng.integers(counts)
             after = (
                 counts - 1 - before if i < 2 else rng.integers(1, np.maximum(counts, 2)) + before
             )
             values = evaluate(point, np.vstack([before, np.where(member, after % counts, before)]))
             moved = moved | ~np.isclose(values[1:], values[0], rtol=1e-13, atol=0, equal_nan=True)
+            possible = possible | np.isfinite(values[0])
         changed.append(moved.T)
+    # A term that is zero wherever it was tried shows nothing, and may read everything.
+    changed = [moved | ~possible[:, None] for moved in changed]
     scopes = []
     for first, *others in zip(*changed, strict=True):
         read = np.add.outer(elements[:: len(first)], np.flatnonzero(first)).ravel()

@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors, toposort
 
 from pmdecide.errors import LimitError, ModelError
+from pmdecide.model.black_box import or_by_differences
 from pmdecide.model.density import Density
 from pmdecide.model.discrete import support
 from pmdecide.model.discrete.elimination import JunctionTree, log_sum
@@ -80,6 +81,7 @@ class SummedOut:
         full = self._filled(points)
         return self._rest.log_density(full) + (self._sum.value(full) if self._sum else 0.0)
 
+    @or_by_differences
     def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
         full = self._filled(points)
         value, gradient = self._rest.value_and_gradient(full)
@@ -142,6 +144,10 @@ class _Sum:
         self._counts = np.where(self._open, window, high - self._low + 1).astype(np.intp)
         self._tree = self._find_structure()
 
+    @property
+    def _initial(self) -> Indices:
+        return (self._space.start[0, self._columns] - self._low).astype(np.intp) % self._counts
+
     def _terms(self, points: Array, states: Indices) -> Array:
         """Shaped (points * states, terms). A state that can't be evaluated is impossible."""
         (values,) = self._function(self._rows(points, states))
@@ -159,7 +165,7 @@ class _Sum:
         self._widen_until_possible(rng)
         for rounds in (8, 64):
             points = start + 0.3 * rng.standard_normal((rounds, start.shape[1]))
-            scopes = find_scopes(self._terms, points, self._counts, rng)
+            scopes = find_scopes(self._terms, points, self._counts, self._initial, rng)
             if scopes is None:
                 raise self._too_many("more than a billion")
             self._tree = JunctionTree(scopes, self._counts)
@@ -185,8 +191,9 @@ class _Sum:
     def _explains(self, scopes: list[tuple[int, ...]], point: Array, rng: Any) -> bool:
         """Whether the table gives each term at random states, as it must if no scope is short."""
         table = self._table(point[None], self._counts)[..., 0]
-        reads = np.array([(term, e) for term, scope in enumerate(scopes) for e in scope]).T
-        states = rng.integers(self._counts, size=(64, len(self._counts)))
+        pairs = [(term, e) for term, scope in enumerate(scopes) for e in scope]
+        reads = np.array(pairs, dtype=np.intp).reshape(-1, 2).T
+        states = np.vstack([self._initial, rng.integers(self._counts, size=(64, len(self._low)))])
         for state, direct in zip(states, self._terms(point, states), strict=True):
             index = np.zeros((self._tree.colours, len(scopes)), dtype=np.intp)
             index[self._tree.colour[reads[1]], reads[0]] = state[reads[1]]

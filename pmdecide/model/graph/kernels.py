@@ -4,6 +4,7 @@ A builder is given the node, an example of each input and which inputs vary over
 returns None where it has no fast form, and the node is then run point by point.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,9 @@ from pmdecide.model.graph import indexing, linear_algebra
 from pmdecide.model.graph.elementwise import numpy_form, working_dtype
 
 Kernel = Callable[..., Any]
+
+# An operation's own code may keep state between calls, as ODE solvers do.
+_PERFORMING = threading.RLock()
 
 
 class NeedsCompilerError(Exception):
@@ -48,7 +52,8 @@ def is_array(variable: Any) -> bool:
 
 def _perform(node: Any, values: Sequence[Any]) -> list[Any]:
     storage: list[list[Any]] = [[None] for _ in node.outputs]
-    node.op.perform(node, list(values), storage)
+    with _PERFORMING:
+        node.op.perform(node, list(values), storage)
     return [cell[0] for cell in storage]
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph.traversal import ancestors, graph_inputs, toposort
 from pytensor.tensor.random.type import RandomType
 
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, rewritten, substituted
@@ -18,6 +18,7 @@ WITH_ATOMS = {"CensoredRV", "_HurdleRV", "DiracDeltaRV"}
 ON_A_SURFACE = {"DirichletRV", "StickBreakingWeightsRV", "ZeroSumNormalRV", "WishartRV"}
 _FLATTENING = {"Clip", "Maximum", "Minimum", "ScalarMaximum", "ScalarMinimum", "Switch"}
 _ROUNDING = {"Floor", "Ceil", "Trunc", "RoundHalfToEven", "RoundHalfAwayFromZero"}
+_SERIES = {"RandomWalkRV", "AutoRegressiveRV", "EulerMaruyamaRV"}
 _LIBRARIES = {"pymc", "pytensor", "pymc_extras"}
 
 
@@ -87,6 +88,15 @@ class Distribution:
             op.inline_logprob and _flattens(op.inner_outputs) for op in custom
         )
 
+    @property
+    def has_default_start(self) -> bool:
+        """Whether it is a series that starts from the Normal(0, 100) that PyMC fills in."""
+        if not kinds(self.node.op) & _SERIES:
+            return False
+        starts = [v.owner for v in self.node.inputs if v.owner and "NormalRV" in kinds(v.owner.op)]
+        scales = [[*graph_inputs([node.inputs[-1]])] for node in starts]
+        return any(np.all(getattr(v, "data", 0) == 100) for inputs in scales for v in inputs)
+
     @cached_property
     def _cut(self) -> Any:
         above = parents(self.rv, set(self.model.basic_RVs))
@@ -112,8 +122,9 @@ def _flattens(outputs: Sequence[Any]) -> bool:
     for node in toposort(outputs):
         names = kinds(getattr(node.op, "scalar_op", None))
         if names & (_FLATTENING | _ROUNDING) and drawn & set(ancestors(node.inputs)):
-            branches = node.inputs[1:] if "Switch" in names else None
-            if branches is None or not all(drawn & set(ancestors([b])) for b in branches):
+            # A choice among continuous draws is continuous.
+            choices = node.inputs[1:] if "Switch" in names else node.inputs
+            if names & _ROUNDING or not all(drawn & set(ancestors([c])) for c in choices):
                 return True
     return False
 

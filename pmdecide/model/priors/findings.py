@@ -104,6 +104,11 @@ class Findings:
         self.notes.append(note)
 
     def _correct_constant(self, distribution: Distribution) -> None:
+        if distribution.has_default_start:
+            self.notes.append(
+                f"{distribution.name!r} starts from Normal(0, 100), which is PyMC's default "
+                "init_dist. That scale enters the answer."
+            )
         excess = constants.log_excess(distribution, set(self._free))
         if excess is not None:
             name = distribution.name
