@@ -43,6 +43,11 @@ class Game:
     def risks(self, actions: Any) -> Array:
         return self.contributions(actions).sum(axis=1)
 
+    def mixed_risks(self, chances: Array, actions: Any) -> Array:
+        """Of the rule that takes `actions[i, outcome]` with probability `chances[i, outcome]`."""
+        pairs = zip(chances, actions, strict=True)
+        return np.sum([self.contributions(action) @ chance for chance, action in pairs], axis=0)
+
 
 @dataclass(frozen=True)
 class Solution:
@@ -176,10 +181,7 @@ def solve_by_programme(
     # The programme cannot see outcomes that are all but impossible, so they get a sensible action.
     unseen = game.probability.max(axis=0) < 1e-9
     table[:, unseen] = game.respond(0.999999 * best_prior + 1e-6 / states)[unseen]
-    risks = sum(
-        (game.contributions(a) * c).sum(axis=1) for a, c in zip(table, chances, strict=True)
-    )
-    return Solution(table, chances, risks, best_prior, lower, scale)
+    return Solution(table, chances, game.mixed_risks(chances, table), best_prior, lower, scale)
 
 
 def _by_outcome(actions: Any, weights: Array, owner: Any, filler: Any) -> tuple[Any, Array]:

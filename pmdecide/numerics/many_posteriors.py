@@ -114,7 +114,7 @@ def _stencil(size: int) -> Array:
     return STENCIL * np.vstack([np.zeros(size), steps, -steps])
 
 
-def _differences(values: Array, size: int) -> tuple[Array, Array, Array]:
+def _differences(values: Array, size: int) -> tuple[Array, Array, Any]:
     """The gradient and Hessian. Where the stencil leaves the support, they say to shrink it."""
     usable = np.isfinite(values).all(axis=0)
     values = np.where(usable, values, 0.0).clip(-1e150)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pmdecide.numerics.target import Array
 
@@ -57,7 +58,7 @@ class Moments:
         hill, other, error = self._estimates
         return np.where(hill <= other + 4 * error, hill, other.clip(0))
 
-    def has_no_mean(self) -> Array:
+    def has_no_mean(self) -> NDArray[np.bool_]:
         """Judged so that an index of 2/3, James-Stein's for three means, is safely let through."""
         hill, other, error = self._estimates
         limit = max(0.9, 2 / 3 * (1 + 5 / np.sqrt(max(self.tail, 1))))

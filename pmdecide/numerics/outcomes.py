@@ -38,7 +38,7 @@ def list_outcomes(log_mass: LogDensities, seen: Any, limit: int) -> tuple[Any, A
             found = outcomes[possible], probability[:, possible] / total
         if possible.sum() == previous:
             break
-        previous, pad = possible.sum(), np.maximum((high - low) // 2, 1)
+        previous, pad = int(possible.sum()), np.maximum((high - low) // 2, 1)
         low, high = np.where(low >= 0, np.maximum(low - pad, 0), low - pad), high + pad
     return found
 
@@ -64,7 +64,8 @@ def line_cells(log_density: LogDensities, seen: Array, limit: int) -> Array | No
         return None
     reach = np.median(np.diff(inner)) * np.cumsum(1.5 ** np.arange(90))
     edges = np.unique(np.concatenate([inner[0] - reach, inner, inner[-1] + reach]))
-    left, right, done = edges[:-1], edges[1:], []
+    left, right = edges[:-1], edges[1:]
+    done: list[tuple[Array, Array]] = []
     for _ in range(200):
         shares = np.array([0, 0.5, 1, *_GAUSS])
         points = left + shares[:, None] * (right - left)

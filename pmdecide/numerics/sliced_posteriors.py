@@ -32,7 +32,7 @@ class Slices:
         return Slices(self.at[rows], self.frames[rows], self.log_mass[rows])
 
     @property
-    def is_resolved(self) -> Array:
+    def is_resolved(self) -> Any:
         """Whether the mass is spread over several slices, and dies out before either end."""
         depth = self.log_mass.max(axis=1, keepdims=True) - self.log_mass
         return (depth[:, [0, -1]].min(axis=1) > DEPTH - 2) & ((depth < 3).sum(axis=1) >= 5)

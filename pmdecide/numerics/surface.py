@@ -36,7 +36,7 @@ class Surface:
 
     def __call__(self, inputs: Array) -> Array:
         unit = (inputs - self.centre) / self.spread
-        return sum(basis(unit) @ coefficients for basis, coefficients in self.parts)
+        return np.sum([basis(unit) @ coefficients for basis, coefficients in self.parts], axis=0)
 
 
 def fit_surface(inputs: Array, values: Array) -> Surface:

@@ -142,7 +142,9 @@ def _whole_numbers(space: Box) -> Any:
         )
     options = np.arange(int(low), int(high) + 1)
     return (
-        options[space.region.allows(options[:, None] * 1.0)] if space.region.is_coupled else options
+        options[space.region.allows(options[:, None].astype(np.float64))]
+        if space.region.is_coupled
+        else options
     )
 
 

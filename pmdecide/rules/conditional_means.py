@@ -54,7 +54,7 @@ class Conditioning:
     def action(self, data: Values) -> Array:
         """Flat, and averaged over any choices that the rule lists."""
         choices = self.caller(data, self.rng)
-        return sum(chance[:, None] * a.values.reshape(len(chance), -1) for chance, a in choices)
+        return np.sum([p[:, None] * a.values.reshape(len(p), -1) for p, a in choices], axis=0)
 
 
 def by_summation(problem: Conditioning, pilot: Values) -> Mean | None:

@@ -1,25 +1,23 @@
 """Minimax over all rules, where the data are few and discrete, or one number."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pmdecide.display.content import Check, Estimate, Sentence
 from pmdecide.display.progress import progress
-from pmdecide.errors import ConvergenceError, InputError, LimitError, LossError, ModelError
+from pmdecide.errors import ConvergenceError, InputError, LimitError, ModelError
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values
-from pmdecide.numerics.least_favourable import Game, Solution, solve_by_programme, solve_smooth
+from pmdecide.numerics.least_favourable import Solution, solve_by_programme, solve_smooth
 from pmdecide.numerics.outcomes import halved
-from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed
 from pmdecide.rules import sample_space
-from pmdecide.rules.base import ModelRule
 from pmdecide.rules.best_actions import BestActions
+from pmdecide.rules.problem import Problem, TableRule
 from pmdecide.rules.rows import Rows, grid_names, read_grid
 from pmdecide.rules.sample_space import MAX_CELLS, SampleSpace
 from pmdecide.rules.scoring import Scoring
@@ -28,77 +26,6 @@ from pmdecide.rules.table import RiskTable
 
 GOOD_GAP, WORST_GAP = 1e-3, 0.05
 SMOOTH_GAP = 1e-5
-
-
-class TableRule(ModelRule):
-    """Looks up each data set's outcome. A smooth rule on a line is interpolated between nodes."""
-
-    def __init__(
-        self, simulator: Simulator, problem: "Problem", solution: Solution, smooth: bool
-    ) -> None:
-        super().__init__(simulator, problem.best.coords)
-        self._space = replace(problem.space, probability=problem.space.probability[:0])
-        self._actions, self._chances = solution.actions, solution.chances
-        self._interpolate = smooth and problem.space.edges is not None
-
-    def choose(self, data: Values) -> tuple[Any, Any]:
-        if not self._interpolate:
-            outcomes = self._space.locate(data)
-            return self._chances[:, outcomes], self._actions[:, outcomes]
-        (nodes,), (x,) = (
-            [v.ravel() for v in values.values()] for values in (self._space.data, data)
-        )
-        actions = np.apply_along_axis(lambda column: np.interp(x, nodes, column), 1, self._actions)
-        return np.ones((1, len(x))), actions
-
-
-@dataclass(frozen=True)
-class Problem:
-    """States of nature, outcomes and a loss."""
-
-    states: Values
-    space: SampleSpace
-    best: BestActions
-    regret: bool
-
-    @cached_property
-    def values(self) -> dict[str, Any]:
-        return {name: value[:, None] for name, value in self.states.items()}
-
-    @cached_property
-    def floor(self) -> Array:
-        """For regret, the least loss in each state."""
-        count = len(self.space.probability)
-        if not self.regret:
-            return np.zeros(count)
-        own = {name: value[None] for name, value in self.states.items()}
-        sure = np.ones((1, count))
-        return self.best.expected(own, sure, np.nan_to_num(self.best(own, sure)))
-
-    def respond(self, prior: Array) -> Any:
-        # A trace of every state gives an action for outcomes that the prior rules out.
-        weights = (prior[:, None] + 1e-200) * self.space.probability + 1e-300
-        return self.best(self.values, weights / weights.sum(axis=0))
-
-    def losses(self, actions: Any) -> Array:
-        losses = self.best.losses(self.values, actions) - self.floor[:, None]
-        losses = np.where(self.space.probability > 0, losses, 0.0)
-        if not np.isfinite(losses).all():
-            raise LossError(
-                "The loss is infinite or NaN for some action and grid point, so a worst risk is "
-                "undefined. Keep the grid and the actions away from where that happens."
-            )
-        return losses
-
-    @property
-    def game(self) -> Game:
-        return Game(self.space.probability, self.respond, self.losses)
-
-    def risks(self, chances: Array, actions: Any) -> Array:
-        pairs = zip(chances, actions, strict=True)
-        return sum(
-            (self.game.contributions(action) * chance).sum(axis=1) for chance, action in pairs
-        )
 
 
 def minimax(
@@ -234,7 +161,9 @@ def _on_finer_nodes(
     problem = replace(problem, space=finer or space)
     lower = solution.prior @ problem.game.risks(problem.respond(solution.prior))
     return replace(
-        solution, risks=problem.risks(*rule.choose(problem.space.data)), lower=float(lower)
+        solution,
+        risks=problem.game.mixed_risks(*rule.choose(problem.space.data)),
+        lower=float(lower),
     )
 
 
@@ -272,7 +201,7 @@ def _between_points(
         return f"{off_grid}."
     space = replace(problem.space, probability=probability)
     between = replace(problem, states=simulator.settled(halfway, len(grid) - 1), space=space)
-    worst = between.risks(*rule.choose(space.data)).max()
+    worst = between.game.mixed_risks(*rule.choose(space.data)).max()
     return [
         f"{off_grid}. Halfway between its points, the worst is ",
         Estimate(float(worst), in_units=True),

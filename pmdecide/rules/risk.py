@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from pmdecide.display.charts import Chart
-from pmdecide.display.content import Content, Estimate, Sentence, Table
+from pmdecide.display.content import Cell, Content, Estimate, Sentence, Table
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.model.simulate import Simulator
@@ -63,11 +63,11 @@ class Risk(Result):
     def content(self) -> Content:
         table, single = self.table, len(self.table.grid) == 1
         worst = table.worst()
-        rows = []
+        rows: list[list[Cell]] = []
         for index in np.argsort([estimate.value for estimate in worst], kind="stable"):
             risks, errors = table.value[index], table.mcse[index]
             least = Estimate(risks.min(), errors[risks.argmin()], in_units=True)
-            more = [table.worst_at(int(index)), least]
+            more: list[Cell] = [table.worst_at(int(index)), least]
             rows.append([str(table.names[index]), worst[index], *([] if single else more)])
         columns = ["Rule", "Risk"] if single else ["Rule", "Worst risk", "Worst at", "Least risk"]
         return Content(

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from pmdecide.display.charts import Chart, Mark
-from pmdecide.display.content import Content, Estimate, Sentence, Table
+from pmdecide.display.content import Cell, Content, Estimate, Sentence, Table
 from pmdecide.results import Result
 from pmdecide.rules.base import Rule
 from pmdecide.rules.table import RiskTable, listed, mixture_words, prior_words
@@ -65,7 +66,7 @@ class Minimax(Result):
                 f"Among these rules and their mixtures, {self._winners()} the least worst {what}: "
             )
         prior = prior_words(self.prior.values.ravel(), grid)
-        bounds = [
+        bounds: list[list[Cell]] = [
             [f"Lower: the prior's Bayes {what}", self._bound(self.lower_bound, np.floor)],
             [f"Upper: the rule's worst {what}", self._bound(self.upper_bound, np.ceil)],
         ]
@@ -75,7 +76,9 @@ class Minimax(Result):
                 self.table.names[1:], self.weights.values, self.table.worst()[1:], strict=True
             )
             ranked = sorted(rows, key=lambda row: (-row[1], row[2].value))
-            cells = [[str(name), round(float(weight), 3), worst] for name, weight, worst in ranked]
+            cells: list[list[Cell]] = [
+                [str(name), round(float(weight), 3), worst] for name, weight, worst in ranked
+            ]
             tables.append(Table(["Rule", "Weight", f"Worst {what} alone"], cells))
         return Content(
             title="Minimax regret" if self.regret else "Minimax",
@@ -99,10 +102,11 @@ class Minimax(Result):
         return f"{choice} ties with {listed(tied)} for" if tied else f"{choice} has"
 
     def chart(self) -> Chart:
-        weights = [] if self.weights is None else self.weights.values
+        weights: Any = [] if self.weights is None else self.weights.values
         return self.table.chart(
             f"Minimax {self._quantity}",
             first=list(compress(self.table.names, [True, *weights])),
+            dashed=self.table.names[1:],
             prior=self.prior.values.ravel(),
             level=Mark("Lower bound", self.lower_bound),
             quantity=self._quantity.capitalize(),

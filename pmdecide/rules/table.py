@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
+from pmdecide.decisions.labels import plain
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
 from pmdecide.display.content import Estimate
 from pmdecide.errors import InputError
@@ -93,7 +94,7 @@ class RiskTable:
         """
         frame, ranked = self.grid.frame, np.arange(len(self.names))
         if len(ranked) > FEW_RULES:
-            late = [name not in first for name in self.names]
+            late = np.array([name not in first for name in self.names], float)
             ranked = np.lexsort([self.value.max(axis=1), late])
         marks, mcse = [level] if level else [], self.mcse
         if len(self.grid) == 1:
@@ -111,9 +112,9 @@ class RiskTable:
             name, risks, errors = self.names[index], self.value[index], mcse[index]
             worst = cells[np.arange(len(x)), risks[cells].argmax(axis=1)]
             y, band = risks[worst], 2 * errors[worst]
-            ends = (y - band, y + band) if band.any() else (None, None)
+            low, high = (y - band, y + band) if band.any() else (None, None)
             style: Any = "dashed" if name in dashed else "line"
-            curves.append(Curve(str(name), x[order], y, *ends, style))
+            curves.append(Curve(str(name), x[order], y, low, high, style))
         if prior is not None:
             mass = prior[cells].sum(axis=1)
             mass = np.where(mass > 1e-4 * mass.max(), mass, 0.0)
@@ -131,7 +132,7 @@ def largest(values: Array, errors: Array) -> Estimate:
     return Estimate(float(values[top]), float(errors[top] * np.hypot(1, bias)), in_units=True)
 
 
-def _axis(frame: xr.DataArray, dim: Any) -> tuple[Array, str]:
+def _axis(frame: xr.DataArray, dim: Any) -> tuple[Any, str]:
     along = [name for name, coord in frame.coords.items() if coord.dims == (dim,)]
     for name in sorted(along, key=lambda name: name != dim):
         if frame[name].dtype.kind in "fiu":
@@ -141,7 +142,7 @@ def _axis(frame: xr.DataArray, dim: Any) -> tuple[Array, str]:
 
 def listed(names: Sequence[Any], most: int = 4) -> str:
     """Such as "'a', 'b' and 'c'"."""
-    words = [repr(name) for name in names[:most]]
+    words = [repr(plain(name)) for name in names[:most]]
     if len(names) > most:
         words.append(f"{len(names) - most} more")
     return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"

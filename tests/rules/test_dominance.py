@@ -52,6 +52,7 @@ def test_a_bayes_rule_that_is_not_unique_can_be_dominated():
     assert result.dominance().dominated_by == {"careless": {"good": 1}}
 
 
+@pytest.mark.slow
 def test_noise_alone_never_makes_a_rule_dominated():
     rules = {
         "up": lambda d: d["x"] + 0.3,

@@ -69,6 +69,7 @@ def test_a_ratio_that_is_flat_is_randomised():
     assert abs(result.value[0, 1] - 0.55) < 4 * result.mcse[0, 1] < 0.02
 
 
+@pytest.mark.slow
 def test_a_sample_has_its_threshold_simulated():
     with normal_sample():
         test = dec.rules.neyman_pearson({"theta": 0}, {"theta": 1}, random_seed=2)

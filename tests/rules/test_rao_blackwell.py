@@ -65,6 +65,7 @@ def test_the_chance_of_no_event_from_poisson_counts():
     np.testing.assert_allclose(found, (2 / 3) ** np.array([0, 2, 6]), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_maximum_of_uniform_values():
     with pm.Model(coords={"obs": range(4)}) as model:
         pm.Uniform("x", 0, pm.Uniform("top", 1, 3), observed=np.ones(4) / 2, dims="obs")
@@ -90,6 +91,7 @@ def test_a_statistic_that_is_not_sufficient_is_refused(statistic):
         dec.rules.rao_blackwell(first, statistic, model=normal_sample(), random_seed=6)
 
 
+@pytest.mark.slow
 def test_the_sum_is_sufficient_only_if_the_spread_is_known():
     with pm.Model(coords={"obs": range(4)}):
         pm.Normal("x", pm.Normal("mu"), pm.Gamma("sd", 9, 9), observed=np.zeros(4), dims="obs")

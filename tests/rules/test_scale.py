@@ -86,6 +86,7 @@ def test_calls_from_two_threads_do_not_disturb_each_other():
             xr.testing.assert_identical(found, compare())
 
 
+@pytest.mark.slow
 def test_memory_is_bounded_when_data_sets_are_large():
     with pm.Model() as model:
         pm.Normal("x", pm.Flat("theta"), observed=np.zeros(100_000))
