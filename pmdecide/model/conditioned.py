@@ -55,9 +55,13 @@ class Conditioned:
         return value, gradient[:, self.free]
 
     def elements(self, hyper: Array, latent: Array) -> Array:
+        if hasattr(self._whole, "elements"):
+            return self._whole.elements(self.filled(hyper, latent))
         return self.log_density(hyper, latent)[:, None]
 
     def slopes(self, hyper: Array, latent: Array, weights: Array | None = None) -> Array:
+        if weights is not None and weights.shape[1] > 1:
+            return np.full((len(latent), self.outer.size), np.nan)
         slopes = self._whole.value_and_gradient(self.filled(hyper, latent))[1][:, self.held]
         return slopes if weights is None else slopes * weights
 
@@ -127,10 +131,6 @@ class _Graphs:
                 for (name, _), term in zip(named, self._terms, strict=True)
             ),
         )
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Workers build functions of their own."""
-        return {name: x for name, x in vars(self).items() if not isinstance(x, BatchedFunction)}
 
     def _function(self, outputs: list[Any], more: Mapping[Any, Any]) -> BatchedFunction:
         inputs, examples = [*self._inputs.values(), *more], [*self._examples, *more.values()]

@@ -5,10 +5,12 @@ import pandas as pd
 import pymc as pm
 import pytest
 from scipy import stats
-from scipy.special import expit, log_ndtr, logsumexp
+from scipy.special import log_ndtr, logsumexp
 
 import pmdecide as dec
 from tests.empirical.common import assert_matches, fit, maximum_of, normal_marginal
+from tests.empirical.models import SCHOOL_ERRORS, SCHOOLS, schools
+from tests.empirical.untuned import binomial_groups
 
 slow = pytest.mark.slow
 RNG = np.random.default_rng(5)
@@ -100,8 +102,6 @@ def test_a_prior_with_a_kink():
 @slow
 @pytest.mark.parametrize("centred", [True, False])
 def test_a_scale_that_is_integrated_out_makes_a_funnel(centred):
-    from tests.empirical.models import SCHOOL_ERRORS, SCHOOLS, schools
-
     taus = np.arange(0.01, 400, 0.02)
     spread = np.hypot(taus[:, None], SCHOOL_ERRORS)
 
@@ -110,20 +110,6 @@ def test_a_scale_that_is_integrated_out_makes_a_funnel(centred):
         return by_grid(stats.halfcauchy.logpdf(taus, 0, 5), heights, taus)
 
     assert_matches(fit(schools(centred=centred).model, "mu"), *maximum_of(log_marginal, mu=5))
-
-
-def binomial_groups(successes):
-    with pm.Model() as model:
-        logit = pm.Normal("logit", pm.Flat("mu"), pm.HalfNormal("tau"), shape=len(successes))
-        pm.Binomial("y", 8, logit_p=logit, observed=successes)
-    means, z = np.linspace(-9, 9, 181), np.linspace(-7, 7, 71)
-
-    def log_marginal(tau):
-        table = stats.binom.pmf(np.arange(9), 8, expit(means[:, None, None] + tau * z[:, None]))
-        heights = np.log(0.2 * stats.norm.pdf(z) @ table)[:, successes].sum(axis=1)
-        return logsumexp(heights) + np.log(0.1)
-
-    return model, log_marginal
 
 
 def test_monte_carlo_when_the_groups_share_a_latent_mean():
@@ -193,13 +179,14 @@ def test_an_ordered_prior_whose_mass_changes():
 
 @slow
 def test_a_random_walk_and_missing_data():
-    y = np.cumsum(RNG.normal(0, 0.5, 40)) + RNG.normal(0, 1, 40)
+    rng = np.random.default_rng(7)
+    y = np.cumsum(rng.normal(0, 0.5, 40)) + rng.normal(0, 1, 40)
     y[[3, 17]] = np.nan
-    with pm.Model() as model, pytest.warns(UserWarning, match="missing"):
-        walk = pm.GaussianRandomWalk(
-            "walk", 0, pm.HalfNormal("step"), init_dist=pm.Normal.dist(0, 3), shape=40
-        )
-        pm.Normal("y", walk, pm.HalfNormal("noise"), observed=y)
+    with pm.Model() as model:
+        start, step = pm.Normal.dist(0, 3), pm.HalfNormal("step")
+        walk = pm.GaussianRandomWalk("walk", 0, step, init_dist=start, shape=40)
+        with pytest.warns(UserWarning, match="missing"):
+            pm.Normal("y", walk, pm.HalfNormal("noise"), observed=y)
     seen = np.flatnonzero(~np.isnan(y))
 
     def log_marginal(step, noise):
@@ -238,3 +225,32 @@ def test_bambi():
     assert_matches(result, estimate, top)
     np.testing.assert_allclose(result.idata["posterior"]["Intercept"], result.estimate["Intercept"])
     assert next(iter(result.effects)) == "1|g"
+
+
+@slow
+def test_every_labelling_of_a_mixture_counts():
+    y = np.array([-4.2, -3.1, -3.9, -4.6, 3.3, 4.4, 3.8, 5.0, 4.1])
+    with pm.Model() as model:
+        means = pm.Normal("means", 0, 5, shape=2, initval=[-1, 1])
+        pm.NormalMixture("y", [0.5, 0.5], means, pm.HalfNormal("sigma"), observed=y)
+    grid = np.linspace(-9, 9, 361)
+
+    def log_marginal(sigma):
+        halves = stats.norm.pdf(y, grid[:, None], sigma) / 2
+        prior = stats.norm.pdf(grid, 0, 5) * 0.05
+        return np.log(prior @ (halves[:, None] + halves).prod(axis=2) @ prior)
+
+    assert_matches(fit(model, "sigma"), *maximum_of(log_marginal, sigma=0.6))
+
+
+@slow
+def test_a_latent_value_with_a_wall_and_no_transform():
+    y = np.abs(Y[:6])
+    with pm.Model() as model:
+        theta = pm.HalfNormal("theta", pm.HalfNormal("tau"), shape=6, default_transform=None)
+        pm.Normal("y", theta, 1, observed=y)
+
+    def log_marginal(tau):
+        return stats.skewnorm.logpdf(y, tau, 0, np.hypot(1, tau)).sum()
+
+    assert_matches(fit(model, "tau"), *maximum_of(log_marginal, tau=1))

@@ -160,4 +160,18 @@ def gp_regression(count=60):
     return Untuned(model, names, names, log_marginal)
 
 
+def binomial_groups(successes):
+    with pm.Model() as model:
+        logit = pm.Normal("logit", pm.Flat("mu"), pm.HalfNormal("tau"), shape=len(successes))
+        pm.Binomial("y", 8, logit_p=logit, observed=successes)
+    means, z = np.linspace(-9, 9, 181), np.linspace(-7, 7, 71)
+
+    def log_marginal(tau):
+        table = stats.binom.pmf(np.arange(9), 8, expit(means[:, None, None] + tau * z[:, None]))
+        heights = np.log(0.2 * stats.norm.pdf(z) @ table)[:, successes].sum(axis=1)
+        return logsumexp(heights) + np.log(0.1)
+
+    return model, log_marginal
+
+
 UNTUNED = [crossed, binary_slopes, gp_counts, gp_regression]

@@ -44,7 +44,9 @@ class Joint(Protocol):
         """The terms that add up to the log density, shaped (points, elements)."""
 
     def slopes(self, hyper: Array, latent: Array, weights: Array | None = None) -> Array:
-        """At each point, the gradient in the hyperparameters of the weighted elements' sum."""
+        """At each point, the gradient in the hyperparameters of the weighted elements' sum.
+
+        It is NaN if there is no such gradient to be had."""
 
 
 def listed(joint: Joint, coordinates: Iterable[int] | None = None) -> str:

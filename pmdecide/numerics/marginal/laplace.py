@@ -40,7 +40,7 @@ class Guide(Integrated):
     def _fit(self, hyper: Array) -> Fit: ...
 
     def loosened(self, converged: float) -> Self:
-        """A copy that may stop once its squared distance from the mode is this, in its own units."""
+        """A copy that may stop at this squared distance from the mode, in standard deviations."""
         return self.fork()
 
     def fit(self, hyper: Array) -> Fit:

@@ -1,6 +1,6 @@
 """Maximise by Monte Carlo: draw, climb while the moved draws hold good, and draw again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from pmdecide.numerics.marginal.laplace import Guide
 from pmdecide.numerics.marginal.maximum import settle
 from pmdecide.numerics.marginal.moved import Moved, efficiency
 from pmdecide.numerics.marginal.profile import Peak
+from pmdecide.numerics.marginal.regressed import DRAWS_PER_COORDINATE, Regressed
 from pmdecide.numerics.means import mean_error
 from pmdecide.numerics.target import Array
 
@@ -46,7 +47,7 @@ class SampledSearch:
         rng: np.random.Generator,
         advance: Callable[[str, float], None],
     ) -> None:
-        self.joint, self.guides, self.advance = joint, guides, advance
+        self.joint, self.guides, self.advance = joint, list(guides), advance
         self.chains = LatentChains(joint, rng)
         self.guide = next(iter(guides), None)
         self.noise = 0.0
@@ -56,15 +57,19 @@ class SampledSearch:
         for round_ in range(MAX_ROUNDS):
             self.advance("climbing by Monte Carlo", 0.2 + 0.2 * round_ / (round_ + 2))
             count = int(np.clip(PILOT * self.noise * 2, PILOT, 4 * BATCH))
-            surface, top = self._pilot(hyper, basis, count, choose=round_ % 3 == 0)
+            surface, top = self._pilot(hyper, basis, count, choose=basis is None or round_ % 3 == 0)
             if top.value > 0.3 or efficiency(surface.log_weights(top.hyper)) < 0.6:
                 hyper, basis = top.hyper, top.basis
                 continue
             try:
                 peak = settle(surface, top.hyper, top.basis)
-            except (ConvergenceError, ModelError):
-                if surface.best[0] < top.value + 0.02 and count >= PILOT * min(self.noise, 20):
-                    raise
+            except (ConvergenceError, ModelError) as error:
+                if surface.best[0] < top.value + 0.02 and count >= PILOT * min(self.noise, 5):
+                    # A guide that jumps between modes puts kinks where the surface has none.
+                    if isinstance(error, ModelError) or self.guide not in self.guides:
+                        raise
+                    self.guides.remove(self.guide)
+                    self.guide = next(iter(self.guides), None)
                 hyper, basis = surface.best[1], None
                 continue
             hyper, basis = peak.hyper, None
@@ -89,8 +94,8 @@ class SampledSearch:
         if basis is None or basis.shape[1] < len(hyper):
             start = with_axes(surface.thinned(200), start, everything)
         self.noise = _noise(surface, start.basis)
-        for guide in [*self.guides, None] if choose or np.isinf(self.noise) else []:
-            if guide is not self.guide and self.noise > NOISY:
+        for guide in self._rivals(hyper, draws) if choose or np.isinf(self.noise) else []:
+            if guide is not self.guide:
                 rival = self._moved(hyper, draws, guide)
                 if (noise := _noise(rival, start.basis)) < self.noise:
                     self.guide, self.noise, surface = guide, noise, rival
@@ -103,6 +108,15 @@ class SampledSearch:
             )
         return surface, climb(surface, start, 2e-3)
 
+    def _rivals(self, hyper: Array, draws: Array) -> Iterator[Guide | None]:
+        """Other ways to move the draws, for as long as the best so far is noisy."""
+        flat = draws.reshape(-1, draws.shape[2])
+        for guide in [*self.guides, None]:
+            if self.noise > NOISY:
+                yield guide
+        if self.noise > NOISY and len(flat) > DRAWS_PER_COORDINATE * flat.shape[1]:
+            yield Regressed(self.joint, hyper, flat)
+
     def _finish(self, peak: Peak, target: float, draws: int) -> Sampled:
         """Newton steps, each from as many draws at one point as the target needs."""
         used, covariance = 0, np.zeros((len(peak.free),) * 2)
@@ -110,7 +124,7 @@ class SampledSearch:
             slopes, covariances, error = [], [], np.inf
             while not slopes or (error > 0.9 * target and used < MAX_DRAWS):
                 self.advance("refining by Monte Carlo", 0.4 + 0.2 * used / (used + 2 * BATCH))
-                wanted = len(peak.free) and 2 * self.noise / target**2
+                wanted = 2 * self.noise / target**2
                 points = self._draw(peak.hyper, int(np.clip(wanted, PILOT, BATCH)))
                 scores = self._moved(peak.hyper, points, self.guide).scores(peak.basis)
                 used += len(scores)

@@ -11,7 +11,8 @@ import numpy as np
 from scipy.special import gammaincinv, logsumexp, ndtri
 from scipy.stats import qmc
 
-from pmdecide.numerics.marginal.joint import Joint
+from pmdecide.errors import ConvergenceError
+from pmdecide.numerics.marginal.joint import Joint, listed
 from pmdecide.numerics.marginal.moved import Batchwise, Moved
 from pmdecide.numerics.marginal.profile import Peak, Profile
 from pmdecide.numerics.marginal.solution import Solution, off_boundary
@@ -96,7 +97,15 @@ def with_uncertainty(
     hypers = off_boundary(solution.surface, peak) + spread * rng.standard_normal(
         (len(latent), len(spread))
     )
-    points = sample(Together(surface.joint, measure), np.hstack([hypers, latent]), rng, draws=count)
+    try:
+        points = sample(
+            Together(surface.joint, measure), np.hstack([hypers, latent]), rng, draws=count
+        )
+    except ConvergenceError as error:
+        raise ConvergenceError(
+            f"The data say too little about {listed(surface.joint)} for their uncertainty to be "
+            f"drawn. Leave the weakest out of var_names, so that its prior applies. {error}"
+        ) from None
     hypers, latent = np.split(np.concatenate(points.points), [len(spread)], axis=1)
     return hypers, latent
 

@@ -1,0 +1,74 @@
+"""The sparse linear algebra and the search for groups, against dense twins."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy.sparse.csgraph import connected_components
+
+from pmdecide.numerics.marginal.groups import find_groups
+from pmdecide.numerics.marginal.laplace import Laplace
+from pmdecide.numerics.marginal.quadrature import Rule
+
+
+def normal_joint(precision, blocks):
+    def value_and_gradient(hyper, points):
+        calls.append(len(points))
+        gradient = -(points - 1) @ precision
+        return ((points - 1) * gradient).sum(axis=1) / 2, gradient
+
+    calls = []
+    return SimpleNamespace(
+        start=np.zeros(len(blocks)),
+        blocks=blocks,
+        value_and_gradient=value_and_gradient,
+        calls=calls,
+        log_density=lambda hyper, points: value_and_gradient(hyper, points)[0],
+    )
+
+
+def scattered(rng, sizes, border):
+    """Groups of these sizes in shuffled order, and a border that touches them all."""
+    labels = np.r_[rng.permutation(np.repeat(np.arange(len(sizes)), sizes)), np.full(border, -1)]
+    root = rng.normal(size=(len(labels),) * 2) * ((labels[:, None] == labels) | (labels < 0))
+    return root.T @ root + np.eye(len(labels)), labels
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_laplace_on_groups_with_a_border_is_the_dense_answer(seed):
+    rng = np.random.default_rng(seed)
+    precision, labels = scattered(rng, rng.integers(1, 2 + seed, 25), border=seed % 3)
+    joint, size = normal_joint(precision, (labels < 0).astype(int)), len(labels)
+    groups = find_groups(joint, np.empty(0), joint.start, np.ones(size))
+    inside = labels >= 0
+    assert groups.border.tolist() == np.flatnonzero(~inside).tolist()
+    assert len(groups.members) == connected_components(precision[inside][:, inside] != 0)[0]
+
+    fit = Laplace(joint, groups).fit(np.zeros(1))
+    assert fit.value == pytest.approx(-np.linalg.slogdet(precision / (2 * np.pi))[1] / 2, abs=1e-7)
+    root = fit.gaussian.spread(np.eye(size))
+    np.testing.assert_allclose(root @ root.T, np.linalg.inv(precision), atol=1e-8)
+    np.testing.assert_allclose(fit.gaussian.pulled(np.eye(size)), root.T, atol=1e-10)
+    state = root + 1
+    fit.gaussian.inverse(state)
+    np.testing.assert_allclose(state, np.eye(size), atol=1e-7)
+
+
+def test_finding_groups_takes_no_more_evaluations_when_there_are_more():
+    counts = []
+    for groups in (20, 600):
+        precision, labels = scattered(np.random.default_rng(0), [2] * groups, 0)
+        joint = normal_joint(precision, np.zeros(len(labels), int))
+        assert (
+            len(find_groups(joint, np.empty(0), joint.start, np.ones(len(labels))).members)
+            == groups
+        )
+        counts.append(sum(joint.calls))
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_rules_integrate_a_shifted_normal(width):
+    rule = Rule.at_level(2, width)
+    heights = -((rule.nodes - 0.4) ** 2).sum(axis=1) / 2 - width * np.log(2 * np.pi) / 2
+    assert np.exp(heights + rule.log_weights).sum() == pytest.approx(1, abs=1e-6)

@@ -1,0 +1,74 @@
+import numpy as np
+import pymc as pm
+import pytest
+import xarray as xr
+
+import pmdecide as dec
+from tests.empirical.common import fit
+
+
+@pytest.fixture(scope="module")
+def model():
+    with pm.Model() as model:
+        mu, tau = pm.Normal("mu", pm.Normal("above")), pm.HalfNormal("tau")
+        pm.Normal("idle", mu)
+        pm.Uniform("bounded", 0, tau)
+        theta = pm.Normal("theta", mu + model["bounded"], tau, shape=3)
+        pm.Deterministic("variance", tau**2)
+        shift = pm.Bernoulli("shift", 0.5) * pm.Data("whole", np.array([1, 1, 2]))
+        pm.Normal("y", theta + shift, observed=pm.Data("data", [1.0, 2.0, 4.0]))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("names", "error", "message"),
+    [
+        (["mu", "tua"], dec.InputError, "no variable 'tua'. Did you mean 'tau'"),
+        ("tau_log__", dec.InputError, "Did you mean 'tau'"),
+        ("y", dec.InputError, "'y' is observed"),
+        ("data", dec.InputError, "'data' is observed"),
+        ("variance", dec.ModelError, r"'variance' is a Deterministic, computed from \['tau'\]"),
+        ("idle", dec.ModelError, "likelihood does not depend on 'idle'"),
+        (["mu", "above"], dec.ModelError, "not depend on 'above': it only sets the prior of 'mu'"),
+        ("shift", dec.ModelError, "'shift' is discrete"),
+        ("whole", dec.ModelError, "Give it a float value"),
+        ("bounded", dec.ModelError, "range of 'bounded' depends on 'tau'"),
+        ([], dec.InputError, "var_names is empty"),
+        (xr.Dataset(), dec.InputError, "any draws as idata="),
+    ],
+)
+def test_names(model, names, error, message):
+    with pytest.raises(error, match=message):
+        fit(model, names)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"draws": 3}, dec.InputError, "draws is 3"),
+        ({"level": 95}, dec.InputError, "level is 95"),
+        ({"target_mcse": 0}, dec.InputError, "target_mcse is 0"),
+        ({"profile": "theta"}, dec.InputError, "profile names 'theta'"),
+        ({"draws": 10**9}, dec.LimitError, "max_values"),
+        ({"idata": "fit.nc"}, dec.DrawsError, "no posterior draws"),
+    ],
+)
+def test_options(model, options, error, message):
+    with pytest.raises(error, match=message):
+        fit(model, "mu", **options)
+
+
+def test_the_audit_refuses_what_it_refuses_elsewhere():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu"), observed=np.ones(3), total_size=30)
+    with pytest.raises(dec.ModelError, match="total_size"):
+        fit(model, "mu")
+
+
+@pytest.mark.slow
+def test_an_integral_that_diverges_is_refused():
+    with pm.Model() as model:
+        mean = pm.Flat("mean", shape=2)
+        pm.Normal("y", mean.sum(), pm.HalfNormal("sigma"), observed=[1.0, 2.0, 4.0])
+    with pytest.raises(dec.PmdecideError, match="proper"):
+        fit(model, "sigma")

@@ -1,0 +1,183 @@
+"""What a fit holds, prints and draws."""
+
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytest
+import xarray as xr
+from scipy import stats
+
+import pmdecide as dec
+from pmdecide.numerics.means import mean_error
+from tests.empirical.common import fit
+from tests.empirical.models import SCHOOL_ERRORS, SCHOOLS, normal_means, schools
+from tests.empirical.untuned import binomial_groups
+
+SNAPSHOT = """\
+Empirical Bayes
+The marginal likelihood is highest at mu = 7.69, tau = 0 (on its boundary). Its log
+there is -29.674244 ± 0.000011.
+
+              Estimate  Standard error  95% profile interval
+  ---  ---------------  --------------  --------------------
+  mu   7.6856 ± 0.0004  4.07            -0.33 to 15.90
+  tau       0           boundary        0 to 13.02
+
+Shrinkage of theta
+     Raw   Shrunken  95% interval
+  -  ----  --------  -------------
+  A  28.0  7.7       -2.2 to 28.5
+  B  8.0   7.7       -4.2 to 20.3
+  C  -3.0  7.7       -10.2 to 19.7
+  D  7.0   7.7       -4.9 to 19.9
+  E  -1.0  7.7       -8.4 to 16.7
+  F  1.0   7.7       -7.8 to 18.2
+  G  18.0  7.7       -1.1 to 25.1
+  H  12.0  7.7       -6.2 to 24.1
+
+Assumptions
+  - The latent variables are normal, and are integrated out exactly.
+
+Checks: all 2 passed
+  ok  Precision: error 0.0001 standard errors, and 1e-05 in the log; target 0.008
+  ok  One maximum: no other was found
+
+What would change the answer
+  - The intervals above allow for the uncertainty of the estimates, and .idata does not.
+    For a decision that depends on spread, use .idata_with_uncertainty.
+"""
+
+
+@pytest.fixture(scope="module")
+def pooled():
+    return fit(schools(centred=False).model, ["mu", "tau"], draws=1000, profile=None)
+
+
+@pytest.fixture(scope="module")
+def counts():
+    y = np.array([0, 0, 1, 9, 2, 0, 14, 3])
+    with pm.Model(coords={"site": list("abcdefghi")}) as model:
+        rate = pm.Gamma("rate", pm.HalfFlat("shape"), pm.HalfFlat("scale"), dims="site")
+        pm.Poisson("y", rate[:8], observed=y)
+    return y, fit(model, ["shape", "scale"], draws=1000)
+
+
+def test_printout(pooled):
+    assert repr(pooled) == SNAPSHOT.rstrip()
+
+
+def test_the_fixed_model_and_draws_serve_other_calls(pooled):
+    assert [rv.name for rv in pooled.model.free_RVs] == ["z"]
+    assert pooled.idata["posterior"]["mu"].dims == ("chain", "draw")
+    np.testing.assert_array_equal(pooled.idata["observed_data"]["y"], SCHOOLS)
+    decision = dec.decide(pooled.idata, dec.losses.squared("theta"), progressbar=False)
+    np.testing.assert_allclose(decision.action, 7.685617, atol=1e-3)
+    assert pooled.idata_with_uncertainty["posterior"]["tau"].std() > 2
+    assert list(pooled.effects) == ["theta", "z"]
+    np.testing.assert_allclose(pooled.shrinkage()["raw"], SCHOOLS, atol=1e-3)
+
+
+def test_normal_means_are_shrunk_by_the_textbook_factor():
+    x = np.array([2.0, -1.0, 3.5, 0.3, -2.2])
+    result = fit(normal_means(x, 1.0, mu=lambda: 0.0), "tau")
+    np.testing.assert_allclose(result.shrinkage()["shrunken"], (1 - 5 / (x @ x)) * x, rtol=1e-4)
+
+
+def test_draws_by_quadrature_are_from_the_conjugate_posterior(counts):
+    y, result = counts
+    shape, rate = (float(result.estimate[name]) for name in ("shape", "scale"))
+    exact = stats.gamma(shape + np.append(y, 0), scale=1 / (rate + np.append(np.ones(8), 0)))
+    uniform = exact.cdf(result.idata["posterior"]["rate"].to_numpy())
+    for cut in (0.02, 0.5, 0.98):
+        below = (uniform < cut).astype(float)
+        assert (mean_error(below) < 0.011).all()
+        assert (np.abs(below.mean(axis=(0, 1)) - cut) < 4 * mean_error(below)).all()
+
+
+def test_raw_estimates_are_missing_only_where_there_are_no_data(counts):
+    y, result = counts
+    np.testing.assert_allclose(result.shrinkage()["raw"], [*y, np.nan], atol=1e-3)
+
+
+def test_draws_with_uncertainty_follow_the_stated_measure(pooled):
+    """Flat in mu, and flat in the signed root of the profile deviance of tau."""
+    tau = np.linspace(0, 60, 3000)
+    precision = 1 / (tau[:, None] ** 2 + SCHOOL_ERRORS**2)
+    centre = (precision @ SCHOOLS) / precision.sum(axis=1)
+    height = stats.norm.logpdf(SCHOOLS, centre[:, None], precision**-0.5).sum(axis=1)
+    root = np.sqrt(2 * (height[0] - height))
+    weight = np.exp(height) * precision.sum(axis=1) ** -0.5 * np.gradient(root)
+    drawn = pooled.idata_with_uncertainty["posterior"]["tau"].to_numpy()
+    assert mean_error(drawn) < 0.5
+    assert abs(drawn.mean() - tau @ weight / weight.sum()) < 2 * mean_error(drawn)
+
+
+def test_figures(pooled):
+    shrinkage, profile = pooled.plot(), pooled.plot(kind="profile")
+    assert [label.get_text() for label in shrinkage.get_yticklabels()] == list("ABCDEFGH")
+    assert profile.get_xlabel() == "tau"
+    assert pooled.plot(var_name="mu").get_xlabel() == "mu"
+    curve = pooled.profile("tau")
+    assert curve.iloc[0].tolist() == [0, pooled.log_marginal_likelihood]
+    with pytest.raises(dec.InputError, match=r"no latent variable 'thta'.*'theta'"):
+        pooled.plot(var_name="thta")
+    plt.close("all")
+
+
+def test_export(pooled, tmp_path):
+    pooled.to_datatree().to_netcdf(tmp_path / "fit.nc")
+    with xr.open_datatree(tmp_path / "fit.nc") as tree:
+        assert tree["estimate"]["tau"] == 0
+        assert tree["shrinkage_theta"]["lower"].sizes == {"group": 8}
+
+
+def _assert_same(one, other):
+    pd.testing.assert_frame_equal(one.summary(), other.summary(), check_exact=True)
+    pd.testing.assert_frame_equal(one.shrinkage(), other.shrinkage(), check_exact=True)
+
+
+def test_a_seed_gives_the_same_result_with_any_executor(pooled):
+    with ThreadPoolExecutor(2) as pool:
+        model = schools(centred=False).model
+        _assert_same(pooled, fit(model, ["mu", "tau"], draws=1000, profile=None, executor=pool))
+
+
+@pytest.mark.slow
+def test_monte_carlo_profiles_are_the_same_in_other_processes():
+    model = binomial_groups(np.array([0, 1, 7, 3, 2, 5, 0, 8, 2, 4]))[0]
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        _assert_same(fit(model, "tau"), fit(model, "tau", executor=pool))
+
+
+@pytest.mark.slow
+def test_profiles_of_functions_are_the_same_on_dask():
+    distributed = pytest.importorskip("distributed")
+    with pm.Model() as model:
+        pm.Poisson(
+            "y",
+            10 * pm.Dirichlet("w", np.ones(3)) * pm.Gamma("g", 9, 9, shape=(4, 1)),
+            observed=np.arange(12).reshape(4, 3),
+        )
+    options = {
+        "host": "127.0.0.1",
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "dashboard_address": None,
+    }
+    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
+        _assert_same(
+            fit(model, "w", profile=True),
+            fit(model, "w", profile=True, executor=client.get_executor()),
+        )
+
+
+def test_the_model_is_left_as_it_was():
+    model = normal_means(SCHOOLS, 5.0, mu=lambda: pm.Data("mu", 1.0))
+    result = fit(model, ["mu", "tau"])
+    assert model["mu"].get_value() == 1
+    assert [rv.name for rv in model.free_RVs] == ["tau", "theta"]
+    assert result.model["mu"].get_value() == result.estimate["mu"]
