@@ -81,6 +81,7 @@ def test_sum_gradient_and_draws_agree_with_enumeration(builder):
 
     value, gradient = audited.target.value_and_gradient(points)
     np.testing.assert_allclose(value, logsumexp(joint, axis=1), rtol=1e-9)
+    np.testing.assert_allclose(audited.target.elements(points).sum(axis=1), value, rtol=1e-9)
     step = 1e-6 * rng.normal(size=audited.layout.size)
     change = audited.target.log_density(points + step) - audited.target.log_density(points - step)
     np.testing.assert_allclose(gradient @ step, change / 2, rtol=1e-5)

@@ -41,10 +41,10 @@ def _eliminate(scopes: set[tuple[int, ...]], count: int) -> Iterator[tuple[int, 
             heapq.heappush(waiting, (len(neighbours[other]), other))
 
 
-def _summing(rows: Indices, count: int) -> Any:
-    """The matrix that adds entry i into row `rows[i]`."""
-    entries = np.arange(len(rows))
-    return sparse.csr_array((np.ones(len(rows)), (rows, entries)), shape=(count, len(rows)))
+def _summing(rows: Indices, entries: Indices, count: int) -> Any:
+    """The matrix that adds each of `entries`, i, into row `rows[i]`."""
+    ones = np.ones(len(entries))
+    return sparse.csr_array((ones, (rows[entries], entries)), shape=(count, len(rows)))
 
 
 class JunctionTree:
@@ -74,7 +74,8 @@ class JunctionTree:
         self._groups = [(np.array(groups[key]), key[1] + 1, key[2]) for key in sorted(groups)]
         # A term that reads no discrete element is constant in any clique.
         self.home = np.array([min(s, key=position.__getitem__, default=0) for s in scopes])
-        self._collect = _summing(self.home, len(counts))
+        self._constant = np.array([not scope for scope in scopes])
+        self._collect = _summing(self.home, np.flatnonzero(~self._constant), len(counts))
 
     @staticmethod
     def _coloured(steps: list[tuple[int, set[int]]], counts: Indices) -> Indices:
@@ -93,10 +94,11 @@ class JunctionTree:
         return tuple(int(counts[self.colour == c].max()) for c in range(self.colours))
 
     def upward(self, terms: Array, counts: Indices) -> tuple[Array, Array]:
-        """The log of the sum, and the log probability of each element given its clique."""
+        """The log sum of each separate part, and each element's log chance given its clique."""
         tables = self._collect @ terms.reshape(len(terms), -1)
         tables = tables.reshape(-1, *terms.shape[1:])
-        total = np.zeros(terms.shape[-1])
+        first = (slice(None), *(0,) * self.colours)
+        parts = [terms[first][self._constant]]
         for elements, axis, are_roots in self._groups:
             table = tables[elements]
             beyond = np.arange(table.shape[axis]) >= counts[elements, None]
@@ -104,10 +106,10 @@ class JunctionTree:
             message = log_sum(table, axis)
             tables[elements] = table - np.where(np.isfinite(message), message, 0.0)
             if are_roots:
-                total += message[(slice(None), *(0,) * self.colours)].sum(axis=0)
+                parts.append(message[first])
             else:
                 np.add.at(tables, self._parent[elements], message)
-        return total, tables
+        return np.concatenate(parts), tables
 
     def downward(self, conditionals: Array) -> Array:
         """The log probability of each clique's states. Each row adds up to 1."""

@@ -1,31 +1,21 @@
 """A density of continuous variables, with the discrete ones summed out."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from functools import cached_property
-from math import prod
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
-from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph.traversal import ancestors
 
-from pmdecide.errors import LimitError, ModelError
 from pmdecide.model.black_box import or_by_differences
 from pmdecide.model.density import Density
-from pmdecide.model.discrete import support
-from pmdecide.model.discrete.elimination import JunctionTree, log_sum
-from pmdecide.model.discrete.scopes import find_scopes, summands
-from pmdecide.model.graph.function import BatchedFunction
-from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, GRAPH_LOCK, rewritten
+from pmdecide.model.discrete.scopes import summands
+from pmdecide.model.discrete.states import StateSum, columns_of
 from pmdecide.model.layout import Layout
-from pmdecide.model.priors.distribution import kinds
-from pmdecide.model.space import Space
+from pmdecide.model.space import Space, SpaceFunction
 from pmdecide.numerics.target import Array, Indices
 
 MAX_DISCRETE_TERMS = 2_000_000
-_TABLE_ELEMENTS = 2**20
-_FIRST_WINDOW = 16
-_LOG_NEGLIGIBLE = np.log(1e-9)
 
 
 class SummedOut:
@@ -54,15 +44,16 @@ class SummedOut:
             space,
             Layout({n: shapes[n] for n in shapes if n not in discrete}),
         )
-        self._columns = _columns(space, self._layout.shapes)
+        self._columns = columns_of(space, self._layout.shapes)
         given, terms = terms, _without_unread(space, terms, droppable)
         self.dropped = [name for name in given if name not in terms]
         summed = [name for name in discrete if name in terms]
         parts = [part for group in terms.values() for term in group for part in summands(term)]
         inputs = {space.inputs[name] for name in summed}
         coupled = [part for part in parts if inputs & set(ancestors([part]))]
-        self._rest = Density(space, terms=[p for p in parts if p not in coupled], backend=backend)
-        self._sum = _Sum(space, summed, coupled, terms, backend, limit) if summed else None
+        self._others, self._backend = [p for p in parts if p not in coupled], backend
+        self._rest = Density(space, terms=self._others, backend=backend)
+        self._sum = StateSum(space, summed, coupled, terms, backend, limit) if summed else None
 
     @property
     def blocks(self) -> Indices:
@@ -80,6 +71,16 @@ class SummedOut:
     def log_density(self, points: Array) -> Array:
         full = self._filled(points)
         return self._rest.log_density(full) + (self._sum.value(full) if self._sum else 0.0)
+
+    def elements(self, points: Array) -> Array:
+        """Columns that add up to `log_density`, each of which reads as little as it can."""
+        full = self._filled(points)
+        summed = [self._sum.elements(full)] if self._sum else []
+        return np.hstack([*self._other_elements(full), *summed])
+
+    @cached_property
+    def _other_elements(self) -> SpaceFunction:
+        return self._space.function([term.ravel() for term in self._others], self._backend)
 
     @or_by_differences
     def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
@@ -99,12 +100,6 @@ class SummedOut:
             self._sum.value(self._filled(points), strict=True)
 
 
-def _columns(space: Space, names: Collection[str]) -> Indices:
-    return np.flatnonzero(
-        np.isin(space.layout.blocks, [list(space.inputs).index(n) for n in names])
-    )
-
-
 def _without_unread(
     space: Space, terms: Mapping[str, list[Any]], droppable: Collection[str]
 ) -> dict[str, list[Any]]:
@@ -114,201 +109,3 @@ def _without_unread(
         if space.inputs[name] not in set(ancestors(others)):
             del kept[name]
     return kept
-
-
-class _Sum:
-    """The log of the sum of exp(terms) over the states of some variables, at points of `space`."""
-
-    def __init__(
-        self,
-        space: Space,
-        names: list[str],
-        parts: Sequence[Any],
-        own_terms: Mapping[str, list[Any]],
-        backend: str | None,
-        limit: int,
-    ) -> None:
-        self._space, self._names, self._backend, self._limit = space, names, backend, limit
-        self._columns = _columns(space, names)
-        self._low, high = support.bounds(space, names)
-        for name in names:
-            lowest = self._low[np.isin(self._columns, _columns(space, [name]))]
-            support.check_lowest(space, name, own_terms[name][0], lowest)
-        flat = pt.concatenate([part.astype("float64").ravel() for part in parts])
-        (self._flat,) = rewritten([flat], BEFORE_GRADIENT)
-        self._function = space.function([self._flat], backend)
-        self._width = self._function(space.start)[0].shape[1]
-        self._open = np.isinf(high)
-        # A count starts with a window that holds its initial value, and widens where it must.
-        window = np.maximum(2 * (space.start[0, self._columns] - self._low), _FIRST_WINDOW)
-        self._counts = np.where(self._open, window, high - self._low + 1).astype(np.intp)
-        self._tree = self._find_structure()
-
-    @property
-    def _initial(self) -> Indices:
-        return (self._space.start[0, self._columns] - self._low).astype(np.intp) % self._counts
-
-    def _terms(self, points: Array, states: Indices) -> Array:
-        """Shaped (points * states, terms). A state that can't be evaluated is impossible."""
-        (values,) = self._function(self._rows(points, states))
-        return np.where(np.isnan(values), -np.inf, values)
-
-    def _rows(self, points: Array, states: Indices) -> Array:
-        points = np.atleast_2d(points)
-        rows = np.empty((points.shape[1], len(states), len(points)))
-        rows[:] = points.T[:, None]
-        rows[self._columns] = (self._low + states).T[:, :, None]
-        return rows.reshape(len(rows), -1).T
-
-    def _find_structure(self) -> JunctionTree:
-        rng, start = np.random.default_rng(0), self._space.start
-        self._widen_until_possible(rng)
-        for rounds in (8, 64):
-            points = start + 0.3 * rng.standard_normal((rounds, start.shape[1]))
-            scopes = find_scopes(self._terms, points, self._counts, self._initial, rng)
-            if scopes is None:
-                raise self._too_many("more than a billion")
-            self._tree = JunctionTree(scopes, self._counts)
-            if (cost := self._cost(self._counts)) > self._limit:
-                raise self._too_many(f"{cost:,}")
-            if self._explains(scopes, points[0], rng):
-                return self._tree
-        raise ModelError(
-            f"Some values of {self._listed} make a parameter invalid for all observations at once, "
-            "so they can't be summed out one by one. Bound them so that every value is valid."
-        )
-
-    def _widen_until_possible(self, rng: np.random.Generator) -> None:
-        """Data may rule out all low counts, as a catch of 50 does a population below 50."""
-        for _ in range(12 if self._open.any() else 0):
-            states = np.vstack(
-                [rng.integers(self._counts, size=(32, len(self._low))), self._counts - 1]
-            )
-            if np.isfinite(self._terms(self._space.start, states)).any(axis=0).all():
-                return
-            self._counts = np.where(self._open, 2 * self._counts, self._counts)
-
-    def _explains(self, scopes: list[tuple[int, ...]], point: Array, rng: Any) -> bool:
-        """Whether the table gives each term at random states, as it must if no scope is short."""
-        table = self._table(point[None], self._counts)[..., 0]
-        pairs = [(term, e) for term, scope in enumerate(scopes) for e in scope]
-        reads = np.array(pairs, dtype=np.intp).reshape(-1, 2).T
-        states = np.vstack([self._initial, rng.integers(self._counts, size=(64, len(self._low)))])
-        for state, direct in zip(states, self._terms(point, states), strict=True):
-            index = np.zeros((self._tree.colours, len(scopes)), dtype=np.intp)
-            index[self._tree.colour[reads[1]], reads[0]] = state[reads[1]]
-            if not np.allclose(table[(np.arange(len(scopes)), *index)], direct):
-                return False
-        return True
-
-    @property
-    def _listed(self) -> str:
-        return ", ".join(map(repr, self._names))
-
-    def _too_many(self, cost: str) -> LimitError:
-        return LimitError(
-            f"Summing out {self._listed} takes {cost} terms at each point, and the limit is "
-            f"max_discrete_terms={self._limit:,}. Raise it, narrow the variables' range, or sum "
-            "them out in the model. For inclusion indicators, use spike_and_slab."
-        )
-
-    def _cost(self, counts: Indices) -> int:
-        return prod(self._tree.shape(counts)) * self._width
-
-    def _states(self, counts: Indices) -> Indices:
-        shape = self._tree.shape(counts)
-        return np.minimum(
-            np.indices(shape).reshape(len(shape), -1).T[:, self._tree.colour], counts - 1
-        )
-
-    def _table(self, points: Array, counts: Indices) -> Array:
-        values = self._terms(points, self._states(counts))
-        return values.T.reshape(self._width, *self._tree.shape(counts), len(points))
-
-    def _solved(
-        self, points: Array, strict: bool = False
-    ) -> Iterator[tuple[Indices, Indices, Array, Array]]:
-        """Rows of `points` with their windows, their log sums and their conditionals."""
-        waiting, counts = np.arange(len(points)), self._counts
-        while len(waiting):
-            wider = np.where(self._open, 2 * counts, counts)
-            can_widen = self._cost(wider) <= self._limit
-            step, unfinished = max(1, _TABLE_ELEMENTS // self._cost(counts)), []
-            for rows in np.split(waiting, range(step, len(waiting), step)):
-                total, conditionals = self._tree.upward(self._table(points[rows], counts), counts)
-                short = self._falls_short(conditionals, counts) & np.isfinite(total)
-                if strict and short.any() and not can_widen:
-                    raise self._too_many(f"more than {self._cost(counts):,}")
-                short &= can_widen
-                unfinished.append(rows[short])
-                if not short.all():
-                    kept = ~short if short.any() else slice(None)
-                    yield rows[kept], counts, total[kept], conditionals[..., kept]
-            waiting, counts = np.concatenate(unfinished), wider
-
-    def _falls_short(self, conditionals: Array, counts: Indices) -> Any:
-        """Whether a count still has probability at the end of its window, or is gaining some."""
-        short = np.zeros(conditionals.shape[-1], dtype=bool)
-        if self._open.any():
-            joint = self._tree.downward(conditionals)
-            for colour in np.unique(self._tree.colour[self._open]):
-                elements = np.flatnonzero(self._open & (self._tree.colour == colour))
-                ends = np.moveaxis(joint, colour + 1, 1)[elements, counts[elements] - [[2], [1]]]
-                before, last = log_sum(ends.reshape(2, len(elements), -1, len(short)), 2)[:, :, 0]
-                short |= ((last > _LOG_NEGLIGIBLE) | (last > before)).any(axis=0)
-        return short
-
-    def value(self, points: Array, strict: bool = False) -> Array:
-        value = np.empty(len(points))
-        for rows, _, total, _ in self._solved(points, strict):
-            value[rows] = total
-        return value
-
-    def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
-        """The gradient is that of the terms, averaged over the states."""
-        value = np.empty(len(points))
-        gradient = np.empty((len(points), self._weighted_gradient[1]))
-        for rows, counts, total, conditionals in self._solved(points):
-            weights = np.exp(self._tree.downward(conditionals))[self._tree.home]
-            values = self._space.layout.split(self._rows(points[rows], self._states(counts)))
-            (slopes,) = self._weighted_gradient[0](
-                *values.values(), weights.reshape(self._width, -1).T
-            )
-            value[rows] = total
-            gradient[rows] = slopes.reshape(-1, len(rows), slopes.shape[1]).sum(axis=0)
-        return value, gradient
-
-    def draw(self, points: Array, rng: np.random.Generator) -> Array:
-        drawn = points.copy()
-        for rows, _, _, conditionals in self._solved(points):
-            drawn[np.ix_(rows, self._columns)] = self._low + self._tree.draw(conditionals, rng).T
-        return drawn
-
-    @cached_property
-    def _weighted_gradient(self) -> tuple[Callable[..., list[Any]], int]:
-        space, weights = self._space, pt.tensor(dtype="float64", shape=(self._width,))
-        smooth = [x for name, x in space.inputs.items() if name not in space.discrete_names]
-        with GRAPH_LOCK:
-            slopes = pt.grad(
-                None, smooth, known_grads={self._flat: weights}, disconnected_inputs="ignore"
-            )
-            joined = _zero_times_anything_is_zero(
-                pt.concatenate([s.ravel() for s in slopes]), weights
-            )
-        examples = [*(x[0] for x in space.layout.split(space.start).values()), np.ones(self._width)]
-        function = BatchedFunction(
-            [*space.inputs.values(), weights], [joined], examples, self._backend
-        )
-        return function, sum(prod(x.type.shape) for x in smooth)
-
-
-def _zero_times_anything_is_zero(gradient: Any, weights: Any) -> Any:
-    """An impossible state has weight 0 and an infinite slope, whose product would spoil a sum."""
-    rebuilt = {weights: weights}
-    for node in toposort([gradient]):
-        if any(variable in rebuilt for variable in node.inputs):
-            outputs = node.op.make_node(*(rebuilt.get(v, v) for v in node.inputs)).outputs
-            if kinds(getattr(node.op, "scalar_op", None)) & {"Mul", "TrueDiv"}:
-                outputs = [pt.switch(pt.isnan(outputs[0]), 0, outputs[0])]
-            rebuilt.update(zip(node.outputs, outputs, strict=True))
-    return rebuilt.get(gradient, gradient)
