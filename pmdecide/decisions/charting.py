@@ -3,7 +3,15 @@
 import numpy as np
 import pandas as pd
 
-from pmdecide.decisions.presenting import is_list, name_of, score_key, score_name, summary, table
+from pmdecide.decisions.presenting import (
+    is_list,
+    name_of,
+    row_labels,
+    score_key,
+    score_name,
+    summary,
+    table,
+)
 from pmdecide.decisions.solving import Solved
 from pmdecide.decisions.spaces import ACTION
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
@@ -87,7 +95,7 @@ def _curve(solved: Solved) -> Curves:
 
 def _units(solved: Solved) -> Intervals:
     solution, frame = solved.solution, summary(solved)
-    labels = [", ".join(map(str, x)) if isinstance(x, tuple) else str(x) for x in frame.index]
+    labels = row_labels(frame)
     if not frame.index.names[0]:
         labels = [getattr(solved.problem.ready_made, "subject", "action")]
     tied = [label for label, is_tied in zip(labels, frame["tied"], strict=True) if is_tied]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pmdecide.decisions.checks import check_chains, judge_tails, suspects
@@ -153,7 +154,7 @@ def _solve(
 ) -> tuple[Array, Array, Array, Array]:
     weights = own
     if batches.weights is not None:
-        weights = batches.weights.ravel() * (1 if own is None else own)
+        weights = np.multiply(batches.weights.ravel(), 1 if own is None else own)
     pulls = []
 
     def series(terms: np.ndarray) -> Array:
@@ -161,10 +162,11 @@ def _solve(
         return batches.series(np.moveaxis(terms.reshape(-1, batches.chains, batches.draws), 0, -1))
 
     def error_of(terms: np.ndarray) -> Array:
-        found = series(terms)
-        scale = 1.0 if own is None else series(np.ones_like(own))
-        found -= scale * (average(found) / (1.0 if own is None else average(scale)))  # type: ignore[arg-type]
-        pulls.append(found if own is None else found / average(scale))  # type: ignore[arg-type]
+        found, scale = (
+            series(terms),
+            np.ones((1, 1, 1)) if own is None else series(np.ones_like(own)),
+        )
+        pulls.append((found - scale * (average(found) / average(scale))) / average(scale))
         return error(pulls[-1])
 
     action, spread = loss.assess(values, weights, error_of)
@@ -197,9 +199,9 @@ def _check_tails(
     loss: Loss, sample: Sample, units: Layout, found: _Estimates
 ) -> tuple[Array, Check]:
     which = suspects(found.series)
-    where = dict(zip(units.dims, np.unravel_index(which, units.shape or (1,)), strict=False))
-    where = {dim: xr.Variable("element", positions) for dim, positions in where.items()}
-    few, columns = Layout({"element": range(len(which))}), []  # type: ignore[dict-item]
+    positions = zip(units.dims, np.unravel_index(which, units.shape or (1,)), strict=False)
+    where = {dim: xr.Variable("element", own) for dim, own in positions}
+    few, columns = Layout({"element": pd.RangeIndex(len(which))}), []
     for _, block in sample.blocks():
         values, *weights = (
             on_elements(a.isel(where, missing_dims="ignore"), block, few)

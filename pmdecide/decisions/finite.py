@@ -153,7 +153,7 @@ class _Winners:
         self._batches.add(self._counts[..., columns], matches / ways.clip(1)[..., None], start)
 
     def _count(self, start: int) -> None:
-        chain, draw, unit = np.indices(self._winner.shape, sparse=True)
+        chain, draw, unit = np.ix_(*map(np.arange, self._winner.shape))
         batch = np.searchsorted(self._batches.edges, start + draw, side="right") - 1
         weights = self._batches.weights
         shares = 1.0 if weights is None else weights[chain, start + draw]

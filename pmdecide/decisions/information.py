@@ -8,25 +8,19 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.decisions import signals
-from pmdecide.decisions.calling import same_numbers
 from pmdecide.decisions.charting import WIDTH
-from pmdecide.decisions.checks import judge_tails
 from pmdecide.decisions.decide import Decision
 from pmdecide.decisions.labels import Layout
-from pmdecide.decisions.learning import Learnt, learn
-from pmdecide.decisions.options import Options
 from pmdecide.decisions.problem import Problem
+from pmdecide.decisions.signals import as_experiment
+from pmdecide.decisions.valuing import EVERYTHING, questions, read_costs, value_each
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
 from pmdecide.display.content import Cell, Content, Estimate, Table
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
-from pmdecide.numerics.batch_means import Batches, average, error
-from pmdecide.numerics.comparison import margin
 from pmdecide.results import RandomSeed, Result, resolve_seed
 
 MAX_CELLS = 5 * 10**7
-EVERYTHING = "everything"
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -211,75 +205,29 @@ def value_of_information(
     ... # doctest: +SKIP
     """
     problem = _problem(decision)
-    index, sets = _questions(var_names, experiment, sizes)
-    if (
-        sizes is not None
-        and np.ndim(cost) == 1
-        and not isinstance(cost, pd.Series)
-        and np.shape(cost) == np.shape(sizes)
-    ):
-        cost = dict(zip(sizes, cost, strict=True))  # type: ignore[arg-type]
-    costs, seed = _costs(cost, index), resolve_seed(random_seed)
-    batches = Batches.of(
-        *(problem.stored.sizes[d] for d in ("chain", "draw")), len(index), problem.weights
-    )
+    sizes = list(sizes) if isinstance(sizes, Iterable) else sizes
+    index, sets = questions(var_names, experiment, sizes)
+    costs, seed = read_costs(cost, sizes, index), resolve_seed(random_seed)
+    if experiment is not None:
+        model = problem.outcomes.model if model is None and problem.outcomes else model
+        experiment = as_experiment(experiment, model, backend)
     with progress("Valuing information", progressbar) as advance:
-        is_exact = problem.ready_made is not None and list(index) == [EVERYTHING] and not sets
-        options = None if is_exact else Options.of(decision.solved, max_cells)
-        perfect, series, doubts, checks = decision.total, [], [], list(decision.checks)
-        if options is not None:
-            everything = Learnt(*options.perfect())
-            gains = everything.gains.reshape(batches.chains, batches.draws)
-            (widening,), tails = judge_tails(
-                gains[..., None], problem.weights, 1, lambda _: "gain from information"
-            )
-            checks += [tails] * (not tails.passed)
-            whole = batches.series(gains)
-            perfect = Estimate(
-                float(average(whole)),
-                float(np.hypot(error(whole) * widening, everything.doubt)),
-                True,
-            )
-            if experiment is not None:
-                known = problem.outcomes.model if model is None and problem.outcomes else model
-                experiment = signals.as_experiment(experiment, known, backend)
-            for i, label in enumerate(index):
-                advance(str(label), i / len(index))
-                found = everything
-                if experiment is not None:
-                    size = label if index.name == "size" else None
-                    found = _from_study(options, problem, experiment, size, seed)
-                elif sets and not _determines_loss(options, problem, sets[label]):
-                    what = f"What is learnt ({label})"
-                    found = learn(
-                        options, [signals.known_values(problem.draws, sets[label], what)], what
-                    )
-                series.append(batches.series(found.gains.reshape(gains.shape)))
-                doubts.append(
-                    found.doubt if found is everything else found.doubt + perfect.value / gains.size
-                )
-    table = pd.DataFrame({"value": perfect.value, "mcse": perfect.mcse}, index)
-    stacked = np.stack(series, axis=-1) if series else np.full((1, 2, 1), perfect.value)
-    if series:
-        table["value"] = average(stacked).clip(0, max(perfect.value, 0))
-        table["mcse"] = np.hypot(error(stacked) * widening, doubts)
-    best, tied = None, ()
+        values = value_each(decision.solved, index, sets, experiment, seed, max_cells, advance)
+    table = values.table(index)
     if costs is not None:
         table["cost"], table["net_value"] = costs, table["value"] - costs
-        best, tied = _best(table, stacked, np.array(doubts or [perfect.mcse]))
-    is_many = isinstance(var_names, Mapping) or np.ndim(sizes) > 0 or isinstance(sizes, Iterable)
-    shape = Layout({str(index.name): index} if is_many else {})
-    fields = {
-        k: shape.wrap(table[k]) if k in table else None
-        for k in ("value", "mcse", "cost", "net_value")
-    }
+    best, tied = (None, ()) if costs is None else values.best(table["net_value"])
+    is_many = isinstance(var_names, Mapping) or isinstance(sizes, list)
+    layout = Layout({str(index.name): index} if is_many else {})
+    columns = ("value", "mcse", "cost", "net_value")
+    fields: dict[str, Any] = {k: layout.wrap(table[k]) if k in table else None for k in columns}
     return ValueOfInformation(
         **fields,
         best_size=best if index.name == "size" else None,
         tied=tied,
-        perfect=perfect,
+        perfect=values.perfect,
         table=table,
-        checks=tuple(checks),
+        checks=decision.checks + values.checks,
         random_seed=None if experiment is None else seed,
     )
 
@@ -295,93 +243,3 @@ def _problem(decision: Any) -> Problem:
             "express risk aversion."
         )
     return problem
-
-
-def _questions(
-    var_names: Any, experiment: Any, sizes: Any
-) -> tuple[pd.Index, dict[str, list[Any]]]:
-    """The rows of the result, and the variables that each would learn."""
-    if (var_names is not None and experiment is not None) or (
-        sizes is not None and experiment is None
-    ):
-        raise InputError("Give var_names, or an experiment with its sizes, but not a mixture.")
-    if sizes is not None:
-        values = np.unique(list(sizes) if isinstance(sizes, Iterable) else sizes)
-        if (
-            not values.size
-            or values.dtype.kind not in "iuf"
-            or not ((values >= 0) & (values < np.inf)).all()
-        ):
-            raise InputError(f"sizes must be numbers, at least zero, not {sizes!r}.")
-        return pd.Index(values.astype(int) if (values % 1 == 0).all() else values, name="size"), {}
-    if var_names is None:
-        return pd.Index(
-            [EVERYTHING if experiment is None else "the study's result"], name="learning"
-        ), {}
-
-    def listed(given: Any) -> list[Any]:
-        return [given] if isinstance(given, str) or callable(given) else list(given)
-
-    if not isinstance(var_names, Mapping):
-        names = (x if isinstance(x, str) else "a function of the draws" for x in listed(var_names))
-        var_names = {" and ".join(names): var_names}
-    sets = {str(label): listed(given) for label, given in var_names.items()}
-    if not sets or not all(sets.values()):
-        raise InputError(
-            "var_names is empty. Name a variable, or leave it out to learn everything."
-        )
-    return pd.Index(list(sets), name="learning"), sets
-
-
-def _costs(cost: Any, index: pd.Index) -> np.ndarray | None:
-    if cost is None:
-        return None
-    if callable(cost):
-        cost = [cost(label) for label in index]
-    elif isinstance(cost, Mapping | pd.Series):
-        cost = [cost.get(label, np.nan) for label in index]
-    values = np.atleast_1d(np.asarray(cost, float))
-    if values.shape != (len(index),) or not np.isfinite(values).all():
-        raise InputError(
-            f"cost must give a finite number for each of {list(index[:6])}. For a cost for each "
-            "observation, pass a function such as lambda size: 200 + 5 * size."
-        )
-    return values
-
-
-def _from_study(
-    options: Options, problem: Problem, experiment: signals.Experiment, size: Any, seed: int
-) -> Learnt:
-    if size == 0:
-        return Learnt(np.zeros(options.objective.sample.size), 0.0)
-    most = int(options.max_cells // 4 // options.table.size)
-    runs = signals.simulations(problem.draws, experiment, size, seed, options.max_cells, most)
-    return learn(options, runs, f"The experiment's result for size {size}")
-
-
-def _determines_loss(options: Options, problem: Problem, sources: list[Any]) -> bool:
-    """Whether holding these variables still leaves nothing that moves any action's loss."""
-    goal = options.objective
-    draws = goal.sample.first()
-    names = [s for s in sources if isinstance(s, str) and s in draws]
-    if goal.sample.streamed or len(names) < len(sources) or options.table.size > 2**24:
-        return False
-    first = draws[names].isel(chain=0, draw=0, drop=True, missing_dims="ignore")
-    held = draws.assign({name: first[name].broadcast_like(draws[name]) for name in names})
-    losses = goal.caller(held, options.points)
-    return same_numbers(losses, np.broadcast_to(losses[:1], losses.shape))
-
-
-def _best(
-    table: pd.DataFrame, series: np.ndarray, doubts: np.ndarray
-) -> tuple[Any, tuple[Any, ...]]:
-    """The row of greatest net value, where deciding now is 0, and those that tie with it."""
-    labels, net = [0, *table.index.tolist()], np.r_[0.0, table["net_value"]]
-    series, doubts = np.concatenate([0 * series[..., :1], series], axis=-1), np.r_[0.0, doubts]
-    best = int(net.argmax())
-    errors = np.sqrt(error(series - series[..., [best]]) ** 2 + doubts**2 + doubts[best] ** 2)
-    close = net[best] - net <= margin(np.empty((1, 1000, 0)), len(table)) * errors
-    tied = tuple(
-        dict.fromkeys(label for label, is_close in zip(labels, close, strict=True) if is_close)
-    )
-    return labels[best], tied if len(tied) > 1 else ()

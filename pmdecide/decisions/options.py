@@ -87,8 +87,10 @@ class Options:
     def current(self) -> Array:
         """Each draw's loss under the action that is best today, shaped (sample, unit)."""
         best = self.choice(self.mean(self.table)[None])
-        same = (np.broadcast_to(side, self.table.shape[:2]) for side in (best.less, best.more))
-        return Allocation(best.price, *same, best.share).mixed(self.table)  # type: ignore[call-arg, arg-type]
+        less, more = (
+            np.broadcast_to(side, self.table.shape[:2]) for side in (best.less, best.more)
+        )
+        return Allocation(best.price, less, more, best.share).mixed(self.table)
 
     def perfect(self) -> tuple[Array, float]:
         """Each draw's gain from being known, and a bound on what the grid of actions misses."""

@@ -13,6 +13,7 @@ from pmdecide.decisions.parameters import is_uncertain
 from pmdecide.decisions.solving import Solved
 from pmdecide.decisions.spaces import ACTION, Choices
 from pmdecide.display.content import Cell, Content, Estimate, Sentence, Table
+from pmdecide.numerics.comparison import picked
 
 MOST_ROWS = 60
 """More than any display shows."""
@@ -68,6 +69,14 @@ def numbers(solved: Solved) -> xr.Dataset:
     found |= {k: v for k, v in solution.table.items() if set(v.dims) == set(units.dims)}  # type: ignore[misc]
     found[score_key(solved)] = units.array(_sign(solved) * solution.value)
     found["mcse"] = units.array(solution.mcse)
+    if units.dims and solution.table.sizes.get(ACTION, 0) > 1 and "prob_null" not in found:
+        regret, errors = (
+            solution.table[k].values.reshape(units.size, -1) for k in ("regret", "regret_mcse")
+        )
+        second = regret.argsort(axis=1, kind="stable")[:, 1]
+        found["lead"], found["lead_mcse"] = (
+            units.array(picked(x, second)) for x in (regret, errors)
+        )
     found["tied"] = (
         solution.tied if isinstance(solution.tied, xr.DataArray) else bool(solution.tied)
     )
@@ -88,10 +97,16 @@ def summary(solved: Solved) -> pd.DataFrame:
     return found.reset_coords(drop=True).to_dataframe()
 
 
+def row_labels(frame: pd.DataFrame) -> list[str]:
+    return [", ".join(map(str, x)) if isinstance(x, tuple) else str(x) for x in frame.index]
+
+
 def content(solved: Solved) -> Content:
     listed = is_list(solved)
     conclusion, rows = (_from_list if listed else _from_numbers)(solved)
-    prices = [[p.name, p.binding, Estimate(p.value, p.mcse, True)] for p in solved.solution.prices]
+    prices: list[list[Cell]] = [
+        [p.name, p.binding, Estimate(p.value, p.mcse, True)] for p in solved.solution.prices
+    ]
     return Content(
         title="Decision",
         conclusion=conclusion,
@@ -155,7 +170,7 @@ def _heading(solved: Solved) -> str:
 def _from_numbers(solved: Solved) -> tuple[Sentence, Table]:
     solution, frame = solved.solution, summary(solved)
     shown = frame.sort_values("tied", ascending=False, kind="stable").head(MOST_ROWS)
-    is_whole = frame.get("action", frame["tied"]).dtype.kind in "iu"
+    is_whole = _is_whole(solved, frame)
     columns: dict[str, list[Cell]] = {}
 
     def add(heading: str, key: str, error: str, in_units: bool = False) -> None:
@@ -178,12 +193,12 @@ def _from_numbers(solved: Solved) -> tuple[Sentence, Table]:
         return _one_number(solved, columns), Table([], [])
     if solution.units.dims:
         add(_heading(solved), score_key(solved), "mcse", in_units=True)
+        add("Lead over next", "lead", "lead_mcse", in_units=True)
         if frame["tied"].any():
             columns["Tied"] = shown["tied"].tolist()
-    labels = [", ".join(map(str, x)) if isinstance(x, tuple) else str(x) for x in shown.index]
     dims = ", ".join(map(str, frame.index.names))
-    rows = list(zip(labels, *columns.values(), strict=True))
-    conclusion = [*_many_numbers(solved, frame, dims), *_outcome(solved)]
+    rows = list(zip(row_labels(shown), *columns.values(), strict=True))
+    conclusion = [*_many_numbers(solved, frame, row_labels(frame), dims), *_outcome(solved)]
     return conclusion, Table([dims, *columns], rows, "Actions", len(frame) - len(shown))
 
 
@@ -204,27 +219,57 @@ def _one_number(solved: Solved, columns: dict[str, list[Cell]]) -> Sentence:
     if solution.kept_baseline:
         words = [f"Too close to call. Keep the baseline, {name_of(solution.action)}"]
     elif solution.tied:
-        words = ["Too close to call. Ahead is ", *words[1:]]
+        words = ["Too close to call. The best so far is ", *words[1:]]
     words.append(".")
     if " to " in str(as_good := columns.get("As good", [""])[0]):
         words.append(f" Within Monte Carlo error, the best lies anywhere from {as_good}.")
     return [*words, *_outcome(solved)]
 
 
-def _many_numbers(solved: Solved, frame: pd.DataFrame, dims: str) -> list[Cell]:
-    solution, count, ties = solved.solution, len(frame), int(frame["tied"].sum())
-    words: list[Cell] = [f"Choose the action below for each {dims}."]
-    if isinstance(solved.problem.ready_made, Test):
-        rejected = int((frame["action"] == "reject").sum())
-        words = [f"Reject the null hypothesis for {rejected:,} of {count:,} ({dims})."]
+def _many_numbers(solved: Solved, frame: pd.DataFrame, labels: list[str], dims: str) -> list[Cell]:
+    solution, ties = solved.solution, int(frame["tied"].sum())
+    words: list[Cell] = [_plan(solved, frame, labels, dims)]
     for name, fact in solution.facts.items():
         words += [f" The {name} is ", fact, "."]
-    kept = ", so the baseline is kept" * solution.kept_baseline
+    verdict = "it is too close to call" + ", so the baseline is kept" * solution.kept_baseline
+    if _is_whole(solved, frame) and not solution.kept_baseline:
+        verdict = "a neighbouring number is tied, within Monte Carlo error"
     if ties and solution.units.dims:
-        words.append(f" For {ties:,} of {count:,} it is too close to call{kept}.")
+        words.append(f" For {ties:,} of {len(frame):,} {verdict}.")
     elif ties:
-        words.append(f" It is too close to call against another action{kept}.")
+        words.append(f" Against another action, {verdict}.")
     return words
+
+
+def _is_whole(solved: Solved, frame: pd.DataFrame) -> bool:
+    is_listed = ACTION in solved.solution.table.dims
+    return "action" in frame and frame["action"].dtype.kind in "iu" and not is_listed
+
+
+def _plan(solved: Solved, frame: pd.DataFrame, labels: list[str], dims: str) -> str:
+    """The actions of all units in one sentence, which may be shown without its table."""
+    count = len(frame)
+    if "action" not in frame:
+        return f"Choose an interval for each {dims}, {count:,} in all."
+    actions = frame["action"]
+    if isinstance(solved.problem.ready_made, Test):
+        rejected = [label for label, a in zip(labels, actions, strict=True) if a == "reject"]
+        which = f": {_in_words(rejected)}" if rejected else ""
+        return f"Reject the null hypothesis for {len(rejected):,} of {count:,} ({dims}){which}."
+    if ACTION in solved.solution.table.dims:
+        names = actions.map(name_of).to_numpy()
+        groups = [
+            f"{name} for {size:,}"
+            + f" ({', '.join(np.array(labels)[names == name])})" * (size <= 5)
+            for name, size in pd.Series(names).value_counts().items()
+        ]
+        return f"By {dims}, choose {_in_words(groups)}."
+    form = ",d" if _is_whole(solved, frame) else ".3g"
+    shown = [f"{a:{',.0f' if abs(a) >= 100 else form}}" for a in actions[:6].tolist()]
+    pairs = [f"{a} for {label}" for a, label in zip(shown, labels, strict=False)]
+    if count <= 6:
+        return f"Choose {_in_words(pairs, 6)}."
+    return f"Choose {', '.join(pairs[:3])} and so on, for {count:,} labels of {dims}."
 
 
 def _assumptions(solved: Solved) -> list[Sentence]:

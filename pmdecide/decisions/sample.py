@@ -65,7 +65,7 @@ class Sample:
         read, few = list(self.draws.data_vars), None
         if self.draws.nbytes > RESIDENT_BYTES and (not is_light or is_stored(self.draws)):
             few = self.draws.isel(draw=slice(2)).compute()
-            read = [name for name in read if _fails(function, few.drop_vars(name))]
+            read = [name for name in read if _fails(function, few.drop_vars([name]))]
         checked: set[Any] = set()
 
         def check(block: xr.Dataset) -> None:

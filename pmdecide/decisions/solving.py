@@ -96,7 +96,7 @@ def solve(problem: Problem, advance: Callable[[str, float], None]) -> Solved:
     if problem.baseline is not None and solved.solution.gain is None:
         solved = replace(solved, solution=_weigh_baseline(solved))
     if problem.weights is not None:
-        size = problem.weights.sum() ** 2 / (problem.weights**2).sum()
+        size = float(problem.weights.sum() ** 2 / (problem.weights**2).sum())
         check = Check("Weights", size >= FEW_EFFECTIVE_DRAWS, f"as good as {size:,.0f} equal ones")
         solved = replace(
             solved, solution=replace(solved.solution, checks=[*solved.solution.checks, check])

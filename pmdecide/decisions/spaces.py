@@ -126,7 +126,7 @@ def action_space(actions: Any, units: Layout | None = None) -> Space:
     if isinstance(actions, set | frozenset):
         actions = sorted(actions, key=str)
     is_numpy = isinstance(actions, np.ndarray | xr.DataArray) and actions.ndim == 1
-    if is_numpy and actions.dtype.kind not in "mM":  # type: ignore[attr-defined]
+    if is_numpy and actions.dtype.kind not in "mM":
         items: Any = np.asarray(actions).tolist()
     else:
         items = actions if isinstance(actions, range) else [plain(item) for item in actions]

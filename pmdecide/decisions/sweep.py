@@ -10,6 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from pmdecide.decisions.charting import WIDTH
+from pmdecide.decisions.criteria import cvar
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.parameters import keywords
 from pmdecide.decisions.presenting import is_list, name_of, numbers, score_key, score_name, table
@@ -71,7 +72,7 @@ class Sweep(Result):
         }
 
     def content(self) -> Content:
-        flips = [
+        flips: list[list[Cell]] = [
             [Estimate(f.value, f.mcse), name_of(f.before), name_of(f.after)]
             for f in self.flips.itertuples()
         ]
@@ -222,7 +223,7 @@ def _varied(problem: Problem, name: str) -> Callable[[float], Problem]:
             }
         )
     if problem.criterion is not None and name == "level":
-        return lambda value: problem.changed(criterion=type(problem.criterion)(value))  # type: ignore[misc]
+        return lambda value: problem.changed(criterion=cvar(value))
     known += [argument for names in ready.values() for argument in names]
     raise InputError(
         f"The {problem.noun} has no parameter {name!r}; it has {known or 'none'}. Give it a "

@@ -139,7 +139,7 @@ def _every_point(search: Search, goal: Goal) -> Array | None:
     counts = region.upper - region.lower + 1
     if not region.integer or np.log(counts).sum() > np.log(50 * MOST_LISTED):
         return None
-    points = np.indices(counts.astype(int)).reshape(region.size, -1).T + region.lower
+    points = np.indices(tuple(counts.astype(int))).reshape(region.size, -1).T + region.lower
     if region.total is not None:
         gap = region.total - points.sum(axis=1)
         points = points[gap == 0 if region.total_is_exact else gap >= 0]
@@ -189,10 +189,10 @@ def _search(whole: Search, parts: list[Search], hints: Array) -> list[Array]:
         ends = [part.point for part in parts]
         whole.offer([whole.feasible(np.mean(ends, axis=0)), *ends])
         # A gain that is a sliver of what chance gives is not worth the search.
-        chance, start = _optimism(whole, parts), whole.value
+        chance, before = _optimism(whole, parts), whole.value
         whole.noise = chance * (1e-4 if is_small else 1e-3)
         _verify(whole)
-        if not start - whole.value > len(parts) * chance:
+        if not before - whole.value > len(parts) * chance:
             break
     whole.refuse_endless()
     return [search.point for search in found]

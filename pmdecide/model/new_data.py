@@ -60,7 +60,7 @@ def read_new_data(model: Any, data: Any, coords: Mapping[str, Any]) -> NewData:
     arrays = {name: _labelled(model, name, value) for name, value in data.items()}
     unrelated = set()
     for array in arrays.values():
-        for dim in [d for d in array.dims if d in model.coords and d not in labels]:
+        for dim in [str(d) for d in array.dims if d in model.coords and d not in labels]:
             old, new = model_labels(model, dim), array.get_index(dim)
             if dim not in array.indexes and len(new) != len(old):
                 unrelated.add(dim)

@@ -135,7 +135,7 @@ class _Plan:
         model, variable = self._model, self._model[name]
         values = variable.get_value() if hasattr(variable, "get_value") else variable.data
         for axis, dim in enumerate(dims_of(model, name)):
-            if dim in new.labels:
+            if dim is not None and dim in new.labels:
                 where = model_labels(model, dim).get_indexer_for(new.labels[dim])
                 users = [user for user, above in self._parents.items() if name in above]
                 users = [user for user in users if self._is_upstream(user)]

@@ -32,7 +32,7 @@ class Allocation:
             return np.where(less == more, less, less + self.share[..., None] * (more - less))
 
 
-def at(values: Array, positions: np.ndarray) -> Array:
+def at(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
     values = np.broadcast_to(values, (*positions.shape, values.shape[-1]))
     return np.take_along_axis(values, positions[..., None], axis=-1)[..., 0]
 
@@ -42,9 +42,10 @@ def allocate(
 ) -> Allocation:
     """The least cost on the convex hull of each unit's points, by bisection on the price."""
     free, none = costs.argmin(axis=-1), np.zeros(costs.shape[:-2])
+    if total is None:
+        return Allocation(none, free, free, none)
     spent = at(points, free).sum(axis=-1)
-    slack = np.full(none.shape, True) if total is None else (spent <= total) & (not exact)
-    if (slack := slack | (spent == total)).all():
+    if (slack := (spent == total) if exact else (spent <= total)).all():
         return Allocation(none, free, free, none)
     with np.errstate(invalid="ignore", divide="ignore"):
         # Small costs and small moves are not lost beside large ones.

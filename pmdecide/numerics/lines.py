@@ -234,7 +234,7 @@ def _bridge_gap(found: Found, score: Score, effort: int) -> Found:
         point = min(
             [point, closer, found.point], key=lambda x: at(lines.costs, lines.position(x)).sum()
         )
-    return Found(lines, point, _local_price(lines, point, found.price), is_whole)
+    return Found(lines, point, _local_price(lines, point, found.price), bool(is_whole))
 
 
 def _local_price(lines: Lines, point: Array, otherwise: float) -> float:

@@ -3,7 +3,7 @@
 It finds the few inputs and interactions that matter among many, which a fixed basis cannot.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations
 
 import numpy as np
@@ -29,7 +29,7 @@ class Splines:
     directions: Array
     features: Array
     terms: tuple[tuple[int, ...], ...] = ()
-    coefficients: Array | None = None
+    coefficients: Array = field(default_factory=lambda: np.empty(0))
 
     def unit(self, inputs: Array) -> Array:
         return (inputs - self.centre) / self.spread

@@ -51,6 +51,9 @@ EXAMPLES = {
         normal(mean=2), squared, dec.Continuous(0, None if count > 3 else 3), baseline=1
     ),
     "stock": stock,
+    "units": lambda count=3: dec.decide(
+        stores(np.linspace(20, 60, count)), stock_cost, [25, 50], per="store"
+    ),
     "estimates": lambda count=3: genes(dec.losses.squared("x"), count),
     "intervals": lambda count=3: genes(dec.losses.interval("x"), count),
     "discoveries": lambda count=3: genes(dec.losses.false_discovery(null), count),

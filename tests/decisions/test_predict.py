@@ -100,7 +100,7 @@ def test_the_best_price_builds_one_graph_and_leaves_the_model_alone(shops, monke
     before, built, forward = state_of(shops), [], predict.Forward
     monkeypatch.setattr(predict, "Forward", lambda *args: built.append(1) or forward(*args))
     found = dec.decide(
-        DRAWS.isel(draw=slice(250)),
+        DRAWS.isel(draw=slice(120)),
         utility=lambda d, a: a * d["demand"],
         actions=dec.Continuous(0, 12),
         per="store",

@@ -124,6 +124,7 @@ def test_a_constraint_given_twice(kind):
     np.testing.assert_allclose(found.constraints["shadow_price"], [0.5, 0], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_curved_constraint_binds_and_a_slack_one_does_not():
     limits = {"disc": lambda a: 25 - (a**2).sum(), "cap": lambda a: 100 - a.sum()}
     actions = dec.Continuous(None, None, coords=PAIR, constraints=limits)
@@ -140,11 +141,20 @@ def parts(a):
 @pytest.mark.parametrize(
     ("function", "best", "within"),
     [
-        (lambda x, y: 10 * abs(x - 2 * y) + abs(x + y - 3), (2, 1), 1e-4),
+        pytest.param(
+            lambda x, y: 10 * abs(x - 2 * y) + abs(x + y - 3), (2, 1), 1e-4, marks=pytest.mark.slow
+        ),
         (lambda x, y: (np.round(x) - 3) ** 2 + (np.round(y) + 2) ** 2, (3, -2), 0.5),
         (lambda x, y: sum((t - 1) ** 2 - 10 * np.cos(6 * (t - 1)) for t in (x, y)), (1, 1), 1e-4),
-        (lambda x, y: 100 * (y - x**2) ** 2 + (1 - x) ** 2, (1, 1), 1e-3),
-        (lambda x, y: -x - y + 100 * (x > 1) + 100 * (y > 2), (1, 2), 1e-4),
+        pytest.param(
+            lambda x, y: 100 * (y - x**2) ** 2 + (1 - x) ** 2, (1, 1), 1e-3, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            lambda x, y: -x - y + 100 * (x > 1) + 100 * (y > 2),
+            (1, 2),
+            1e-4,
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_vectors_with_ridges_steps_and_local_minima(function, best, within):
@@ -171,6 +181,7 @@ def test_a_portfolio_matches_its_closed_form_within_its_errors():
     assert_within_error(*found.constraints.loc["total", ["shadow_price", "mcse"]], price, cap=0.03)
 
 
+@pytest.mark.slow
 def test_a_cvar_portfolio_matches_the_linear_programme():
     returns = np.random.default_rng(0).normal([0.1, 0.2, 0.3], [0.5, 1, 2], (2, 200, 3))
     coords = {"part": list("abc")}
@@ -239,6 +250,7 @@ def test_s_shaped_returns_are_not_spread_thin():
 
 
 @pytest.mark.parametrize("kind", [dec.Integer, dec.Continuous])
+@pytest.mark.slow
 def test_a_summed_loss_finds_what_per_does(kind):
     draws = stores(np.linspace(10, 50, 14), shape=(2, 100))
     actions = kind(0, 80, coords={"store": draws["store"]}, max_total=380)

@@ -77,7 +77,7 @@ class Hypothesis(Test):
 
     def minimise(self, values: Array, weights: Array | None) -> Array:
         with np.errstate(invalid="ignore"):
-            return (location.mean(values, weights) < 0.5) * 1.0
+            return np.where(location.mean(values, weights) < 0.5, 1.0, 0.0)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -139,7 +139,7 @@ class Rank(Loss):
         return (values - action) ** 2
 
     def minimise(self, values: Array, weights: Array | None) -> Array:
-        return np.argsort(np.argsort(location.mean(values, weights), kind="stable")) + 1.0
+        return np.add(location.mean(values, weights).argsort(kind="stable").argsort(), 1.0)
 
     def decode(self, action: xr.DataArray) -> xr.DataArray:
         return action.astype(int)

@@ -1,0 +1,170 @@
+"""Value each thing that could be learnt, and weigh it against its cost."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pmdecide.decisions import signals
+from pmdecide.decisions.calling import same_numbers
+from pmdecide.decisions.checks import judge_tails
+from pmdecide.decisions.learning import Learnt, learn
+from pmdecide.decisions.options import Options
+from pmdecide.decisions.problem import Problem
+from pmdecide.decisions.solving import Solved
+from pmdecide.display.content import Check, Estimate
+from pmdecide.display.progress import Advance
+from pmdecide.errors import InputError
+from pmdecide.numerics.batch_means import average, error
+from pmdecide.numerics.comparison import margin
+from pmdecide.numerics.means import Array
+
+EVERYTHING = "everything"
+
+
+@dataclass(frozen=True)
+class Values:
+    """A series of the gain from each question, and the error that the series does not show."""
+
+    series: Array
+    doubts: Array
+    perfect: Estimate
+    widening: float = 1.0
+    checks: tuple[Check, ...] = ()
+
+    def table(self, index: pd.Index) -> pd.DataFrame:
+        value = average(self.series).clip(0, max(self.perfect.value, 0))
+        mcse = np.hypot(error(self.series) * self.widening, self.doubts)
+        return pd.DataFrame({"value": value, "mcse": mcse}, index)
+
+    def best(self, net: pd.Series) -> tuple[Any, tuple[Any, ...]]:
+        """The row of greatest net value, where deciding now is 0, and those that tie with it."""
+        labels, values = [0, *net.index.tolist()], np.r_[0.0, net]
+        series = np.concatenate([0 * self.series[..., :1], self.series], axis=-1)
+        best, doubts = int(values.argmax()), np.r_[0.0, self.doubts]
+        paired = error(series - series[..., [best]]) * self.widening
+        errors = np.sqrt(paired**2 + doubts**2 + doubts[best] ** 2)
+        close = np.flatnonzero(values[best] - values <= margin(series, len(net)) * errors)
+        tied = tuple(dict.fromkeys(labels[i] for i in close))
+        return labels[best], tied if len(tied) > 1 else ()
+
+
+def value_each(
+    solved: Solved,
+    index: pd.Index,
+    sets: Mapping[str, list[Any]],
+    experiment: signals.Experiment | None,
+    seed: int,
+    max_cells: float,
+    advance: Advance,
+) -> Values:
+    problem = solved.problem
+    if problem.ready_made is not None and not sets and experiment is None:
+        # Whoever knows everything has no ready-made loss left.
+        total = solved.solution.total
+        return Values(np.full((1, 100, 1), total.value), np.array([total.mcse]), total)
+    options = Options.of(solved, max_cells)
+    sample, everything = options.objective.sample, Learnt(*options.perfect())
+    batches, gains = sample.batches(len(index)), everything.gains.reshape(*sample.shape, 1)
+    (widening,), tails = judge_tails(gains, sample.weights, 1, lambda _: "gain from information")
+    whole = batches.series(gains)[..., 0]
+    mcse = np.hypot(error(whole) * widening, everything.doubt)
+    perfect = Estimate(float(average(whole)), float(mcse), in_units=True)
+    found = []
+    for i, label in enumerate(index):
+        advance(str(label), i / len(index))
+        if experiment is not None:
+            size = label if index.name == "size" else None
+            found.append(_from_study(options, problem, experiment, size, seed))
+        elif sets and not _determines_loss(options, problem, sets[label]):
+            what = f"What is learnt ({label})"
+            found.append(
+                learn(options, [signals.known_values(problem.draws, sets[label], what)], what)
+            )
+        else:
+            found.append(everything)
+    series = batches.series(np.stack([f.gains.reshape(sample.shape) for f in found], axis=-1))
+    # A gain that no draw shows may still be there, at about one draw's worth.
+    doubts = [f.doubt + (f is not everything) * perfect.value / sample.size for f in found]
+    return Values(series, np.array(doubts), perfect, widening, (tails,) * (not tails.passed))
+
+
+def questions(var_names: Any, experiment: Any, sizes: Any) -> tuple[pd.Index, dict[str, list[Any]]]:
+    """The rows of the result, and the variables that each would learn."""
+    if (var_names is not None and experiment is not None) or (
+        sizes is not None and experiment is None
+    ):
+        raise InputError("Give var_names, or an experiment with its sizes, but not a mixture.")
+    if sizes is not None:
+        values = np.unique(list(sizes) if isinstance(sizes, Iterable) else sizes)
+        if (
+            not values.size
+            or values.dtype.kind not in "iuf"
+            or not ((values >= 0) & (values < np.inf)).all()
+        ):
+            raise InputError(f"sizes must be numbers, at least zero, not {sizes!r}.")
+        return pd.Index(values.astype(int) if (values % 1 == 0).all() else values, name="size"), {}
+    if var_names is None:
+        return pd.Index(
+            [EVERYTHING if experiment is None else "the study's result"], name="learning"
+        ), {}
+
+    def listed(given: Any) -> list[Any]:
+        return [given] if isinstance(given, str) or callable(given) else list(given)
+
+    if not isinstance(var_names, Mapping):
+        names = (x if isinstance(x, str) else "a function of the draws" for x in listed(var_names))
+        var_names = {" and ".join(names): var_names}
+    sets = {str(label): listed(given) for label, given in var_names.items()}
+    if not sets or not all(sets.values()):
+        raise InputError(
+            "var_names is empty. Name a variable, or leave it out to learn everything."
+        )
+    return pd.Index(list(sets), name="learning"), sets
+
+
+def _from_study(
+    options: Options, problem: Problem, experiment: signals.Experiment, size: Any, seed: int
+) -> Learnt:
+    if size == 0:
+        return Learnt(np.zeros(options.objective.sample.size), 0.0)
+    most = int(options.max_cells // 4 // options.table.size)
+    runs = signals.simulations(problem.draws, experiment, size, seed, options.max_cells, most)
+    return learn(options, runs, f"The experiment's result for size {size}")
+
+
+def _determines_loss(options: Options, problem: Problem, sources: list[Any]) -> bool:
+    """Whether holding these variables still leaves nothing that moves any action's loss."""
+    goal = options.objective
+    draws = goal.sample.first()
+    names = [s for s in sources if isinstance(s, str) and s in draws]
+    if goal.sample.streamed or len(names) < len(sources) or options.table.size > 2**24:
+        return False
+    first = draws[names].isel(chain=0, draw=0, drop=True, missing_dims="ignore")
+    held = draws.assign({name: first[name].broadcast_like(draws[name]) for name in names})
+    losses = goal.caller(held, options.points)
+    return same_numbers(losses, np.broadcast_to(losses[:1], losses.shape))
+
+
+def read_costs(cost: Any, sizes: Any, index: pd.Index) -> np.ndarray | None:
+    if cost is None:
+        return None
+    if callable(cost):
+        cost = [cost(label) for label in index]
+    elif (
+        not isinstance(cost, Mapping | pd.Series)
+        and np.ndim(cost) == 1
+        and np.shape(cost) == np.shape(sizes)
+    ):
+        cost = [dict(zip(sizes, cost, strict=True))[size] for size in index]  # Sizes are sorted.
+    elif isinstance(cost, Mapping | pd.Series):
+        cost = [cost.get(label, np.nan) for label in index]
+    values = np.atleast_1d(np.asarray(cost, float))
+    if values.shape != (len(index),) or not np.isfinite(values).all():
+        raise InputError(
+            f"cost must give a finite number for each of {list(index[:6])}. For a cost for each "
+            "observation, pass a function such as lambda size: 200 + 5 * size."
+        )
+    return values
