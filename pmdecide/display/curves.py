@@ -8,6 +8,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.transforms import Transform, blended_transform_factory
 
 from pmdecide.display import rounding
 from pmdecide.display.axes import (
@@ -42,11 +43,13 @@ def draw_curves(chart: Curves, ax: Axes) -> list[Entry]:
         if curve.style != "mass":
             handles[curve.name] += _draw_curve(curve, rank[curve.name], ax)
     if masses:
-        mass_ax = _probability_axis(ax, masses) if len(masses) < len(chart.curves) else ax
+        scale = _probability_axis(ax, masses) if len(masses) < len(chart.curves) else ax
+        # Masses belong to `ax` whichever scale they use, so that its legend keeps clear of them.
+        place = blended_transform_factory(ax.transData, scale.transData)
         # Tall masses go first, so that a shorter one at the same point stays visible.
         for curve in sorted(masses, key=lambda curve: -floats(curve.y).max(initial=0)):
-            handles[curve.name] += _draw_mass(curve, colour_of(rank[curve.name]), mass_ax)
-        _write_masses(masses, mass_ax)
+            handles[curve.name] += _draw_mass(curve, colour_of(rank[curve.name]), ax, place)
+        _write_masses(masses, scale)
     marks = draw_marks(ax, chart.x_marks, "x") + draw_marks(ax, chart.y_marks, "y")
     if masses and not chart.log_y and ax.dataLim.y0 >= 0:
         # Both axes start at zero. The headroom keeps a flat curve off the top edge.
@@ -97,11 +100,13 @@ def _probability_axis(ax: Axes, masses: list[Curve]) -> Axes:
     return twin
 
 
-def _draw_mass(curve: Curve, colour: Any, ax: Axes) -> list[Artist]:
+def _draw_mass(curve: Curve, colour: Any, ax: Axes, place: Transform) -> list[Artist]:
     x, y = floats(curve.x), floats(curve.y)
     x, y = x[y > 0], y[y > 0]
-    ax.vlines(x, 0, y, color=colour, linewidth=2.5)
-    return [*ax.plot(x, y, linestyle="none", marker="o", color=colour, clip_on=False, zorder=3)]
+    shared: dict[str, Any] = {"color": colour, "transform": place, "zorder": 3}
+    stems = np.column_stack([0 * y, y, np.nan * y]).ravel()
+    ax.plot(x.repeat(3), stems, linestyle="-", linewidth=2.5, solid_capstyle="butt", **shared)
+    return [*ax.plot(x, y, linestyle="none", marker="o", clip_on=False, **shared)]
 
 
 def _write_masses(masses: list[Curve], ax: Axes) -> None:

@@ -1,7 +1,8 @@
 """Round and cut a `Content`, so that text and HTML say the same thing."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -15,6 +16,8 @@ MAX_COLUMNS = 9
 MAX_ASIDE = 16
 
 T = TypeVar("T")
+_ROUNDED = re.compile(r"-?([\d,]*\.?\d+(e-?\d+)?|inf)")
+"""A number that its result has already rounded, and so has given as text."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Column:
     @property
     def is_numeric(self) -> bool:
         """Numbers align right, even beside a few words such as "baseline"."""
-        numbers = sum(cell.is_number for cell in self.cells)
+        numbers = sum(cell.is_number or bool(_ROUNDED.fullmatch(cell.text)) for cell in self.cells)
         words = [cell.text for cell in self.cells if not cell.is_number]
         return numbers > 0 and all(len(text) <= MAX_ASIDE for text in words)
 
@@ -122,13 +125,23 @@ def _grid(table: Table, label_width: int, units: str, max_rows: int) -> Grid:
     headings, hidden_columns = _cut(table.columns, MAX_COLUMNS)
     columns = []
     for i, heading in enumerate(shorten(headings, label_width)):
-        cells = [_piece(row[i], units) for row in rows]
+        cells = _grouped_alike([_piece(row[i], units) for row in rows])
         texts = shorten((cell.text for cell in cells), label_width)
         cut = [c if c.is_number else Piece(t) for c, t in zip(cells, texts, strict=True)]
         columns.append(Column(heading, cut))
     counts = {"row": hidden_rows + table.omitted, "column": hidden_columns}
     left_out = " and ".join(_more(count, noun) for noun, count in counts.items() if count)
     return Grid(printable(table.title), columns, left_out and f"… and {left_out}")
+
+
+def _grouped_alike(cells: list[Piece]) -> list[Piece]:
+    """1000 may be a year, but above 10,000 in one column it is a count."""
+    if not any(cell.is_number and "," in cell.text for cell in cells):
+        return cells
+    return [
+        replace(c, text=f"{int(c.text):,}") if c.is_number and c.text.lstrip("-").isdigit() else c
+        for c in cells
+    ]
 
 
 def _verdict(checks: Sequence[Check]) -> str:

@@ -12,7 +12,7 @@ from pmdecide.display.layout import MAX_ROWS, Column, Grid, Piece, lay_out
 WIDTH = 88
 LABEL_WIDTH = 40
 _GLUE = "\x00"
-"""Stands in for the spaces of an estimate while lines are broken. No label contains it."""
+"""Stands in for the spaces at which no line may break. No label contains it."""
 
 
 def render(content: Content, units: str = "") -> str:
@@ -35,7 +35,8 @@ def render_all(title: str, sections: Iterable[tuple[Content, str]]) -> str:
 
 
 def _join(pieces: list[Piece]) -> str:
-    return "".join(str(p).replace(" ", _GLUE) if p.is_number else p.text for p in pieces)
+    text = "".join(str(p).replace(" ", _GLUE) if p.is_number else p.text for p in pieces)
+    return text.replace(" = ", f"{_GLUE}={_GLUE}")
 
 
 def _wrap(text: str, marker: str = "") -> str:

@@ -91,9 +91,24 @@ def test_awkward_labels_stay_text_and_inside_the_figure(kind):
 def test_a_mass_has_a_probability_axis_whose_zero_is_that_of_the_density():
     density, mass = draw(atom()).figure.axes
     assert density.get_ylim()[0] == mass.get_ylim()[0] == 0
-    assert [list(line.get_ydata()) for line in mass.lines] == [[0.5], [0.2]]
+    tops = [line for line in density.lines if line.get_marker() == "o"]
+    read_off = [(top.get_transform() - mass.transData).transform(top.get_xydata()) for top in tops]
+    np.testing.assert_allclose(read_off, [[[0, 0.5]], [[0, 0.2]]], atol=1e-9)
     assert [text.get_text() for text in mass.texts] == ["0.5", "0.2"]
     assert legend(density) == ["Prior", "Posterior"]
+
+
+def test_a_legend_inside_the_axes_keeps_clear_of_the_masses():
+    curves = [Curve("Risk", [0, 1], [1, 0]), Curve("Prior", [0.9, 0.95], [1, 1], style="mass")]
+    ax = draw(Curves(curves, "p", "Risk"), Figure().add_subplot())
+    FigureCanvasAgg(ax.figure).draw()
+    assert ax.get_legend().get_window_extent().x1 < ax.transData.transform((0.9, 0))[0]
+
+
+def test_masses_alone_set_the_limits():
+    ax = laid_out(Curves([Curve("Prior", [2, 7], [0.3, 0.7], style="mass")], "k", "Probability"))
+    assert ax.get_xlim()[0] < 2 < 7 < ax.get_xlim()[1]
+    assert ax.get_ylim() == pytest.approx((0, 1.08 * 0.7))
 
 
 def test_a_flat_risk_curve_above_a_prior_is_clear_of_the_top_edge():

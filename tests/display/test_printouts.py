@@ -112,3 +112,18 @@ def test_styles_reach_nothing_outside_the_result():
     selectors = [s for rule in css.split("}") if "{" in rule for s in rule.split("{")[0].split(",")]
     assert len(selectors) > 10
     assert all(selector.strip().startswith("div.pmdecide") for selector in selectors)
+
+
+def test_lines_do_not_break_inside_an_equation():
+    for lead in range(70, 88):
+        shown = text.render(Content("Title", ["x" * lead, " BF01 = ", Estimate(1.6, 0.01)]))
+        assert "BF01 = 1.600 ± 0.010" in shown
+
+
+def test_a_column_aligns_rounded_text_as_numbers_and_groups_its_digits_alike():
+    rows = [["28.0", 1000, 1999], ["-3.0", 30_000, 2024], ["8.0", 50, 2025]]
+    assert text.render(table(["Raw", "Size", "Year"], rows)).splitlines()[-3:] == [
+        "  28.0   1,000  1999",
+        "  -3.0  30,000  2024",
+        "   8.0      50  2025",
+    ]
