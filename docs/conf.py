@@ -61,19 +61,18 @@ API = """
 """
 
 
-def contents(index):
-    """Every page, in the order in which the index first mentions it."""
-    docs = Path(__file__).parent
-    pages = sorted(path.relative_to(docs).as_posix() for path in docs.rglob("*.md"))
-    pages = [page for page in pages if page != "index.md" and not page.startswith("_build/")]
+def contents(folder, index):
+    """The pages beside an index and the indexes below it, in the order of their first mention."""
+    paths = [*folder.glob("*.md"), *folder.glob("*/index.md")]
+    pages = sorted({path.relative_to(folder).as_posix() for path in paths} - {"index.md"})
     pages.sort(key=lambda page: (index + f"({page})").index(f"({page})"))
     return "\n```{toctree}\n:hidden:\n\n" + "\n".join(pages) + "\n```\n"
 
 
 def add_directives(app, page, source):
     """Directives are added here, since in a repository they would show as stray code."""
-    if page == "index":
-        source[0] += contents(source[0])
+    if Path(page).name == "index":
+        source[0] += contents(Path(app.srcdir, page).parent, source[0])
     elif page == "api":
         source[0] += API
 

@@ -1,5 +1,6 @@
 """The manual's code runs, and the manual builds."""
 
+import ast
 import re
 import subprocess
 import sys
@@ -38,6 +39,17 @@ def test_only_python_blocks_are_taken_and_they_keep_their_line_numbers():
 def test_the_api_page_lists_every_public_name():
     listed = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "api.md").read_text("utf-8")))
     assert set(pmdecide.__all__) - listed == set()
+
+
+def test_every_quoted_refusal_is_in_the_source():
+    trees = [ast.parse(path.read_text("utf-8")) for path in (ROOT / "pmdecide").rglob("*.py")]
+    nodes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    source = "\n".join(str(node.value) for node in nodes)
+    page = (ROOT / "docs" / "refusals.md").read_text("utf-8")
+    tables = re.findall(r"^\| Message .*\n.*\n((?:\|.*\n)+)", page, re.MULTILINE)
+    quoted = [row.split("|")[1].strip() for table in tables for row in table.splitlines()]
+    assert len(quoted) > 50
+    assert [words for words in quoted if words not in source] == []
 
 
 @pytest.mark.docs
