@@ -72,7 +72,9 @@ def prior_shares(
             yield prior_points(audited, rng, count, at, only=involved).reshape(count, -1), count
 
     tally, target_mcse = Tally(regions, rng, set(), prior=True), settings.target_mcse
-    cheap, most = CHEAP_WORK / 4 / size, settings.max_evaluations
+    # Draws of a prior that has to be weighted are never cheap.
+    cheap = 0 if findings.weighted else CHEAP_WORK / 4 / size
+    most = settings.max_evaluations
     tally.count(batches(), 0.25 * target_mcse, 0.5 * target_mcse, cheap, most, RARE / 4)
     names = [name for name in findings.prior_terms if name in involved - {*findings.improper}]
     target = Pinned(audited.prior_of([*names, *findings.potentials]), at, audited.columns(names))

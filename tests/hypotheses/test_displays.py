@@ -1,4 +1,4 @@
-"""Printouts and figures. Numbers are set by hand, so that no change of seed or method moves them."""
+"""Printouts and figures. Numbers are set by hand, so that no change of method moves them."""
 
 from dataclasses import replace
 from functools import cache

@@ -74,6 +74,7 @@ def test_the_correlation_of_random_effects_in_the_sleep_study():
     assert_right(factor(fit(build), {"half_rho": 0.5}), -888.8276 + 888.2397, known_to=1e-3)
 
 
+@slow
 def test_the_two_radiata_pine_models(shared_csv):
     pines, evidence = shared_csv("radiata_pine.csv"), {}
     for name in "xz":

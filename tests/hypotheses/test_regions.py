@@ -64,18 +64,21 @@ def test_an_improper_scale_is_refused_only_where_it_moves_the_region():
 def test_overlapping_regions_under_a_prior_that_a_transform_and_a_potential_shape():
     def build():
         delta = pm.Normal("delta", transform=pm.distributions.transforms.log, initval=1.0)
-        pm.Potential("tilt", delta - 1)
+        pm.Potential("tilt", -delta)
         pm.Normal("y", delta, observed=1.0)
 
     def log_share(first, last):
-        prior, after = stats.norm(1), stats.norm(1, 0.5**0.5)
+        prior, after = stats.norm(-1), stats.norm(0, 0.5**0.5)
         return np.log(np.diff(after.cdf([first, last])) / np.diff(prior.cdf([first, last])))[0]
 
     options = {"potentials": {"tilt": "prior"}}
     result = factor(
-        fit(build, **options), lambda d: d.delta < 1.5, alternative=lambda d: d.delta > 1, **options
+        fit(build, **options),
+        lambda d: d.delta < 0.8,
+        alternative=lambda d: d.delta > 0.4,
+        **options,
     )
-    assert_right(result, log_share(1, np.inf) - log_share(0, 1.5))
+    assert_right(result, log_share(0.4, np.inf) - log_share(0, 0.8))
 
 
 @slow

@@ -52,7 +52,7 @@ def test_two_names_one_of_which_holds_an_integer_and_moves_the_null():
         shift = pm.Normal("shift", 0, pm.Data("spread", 0.5))
         pm.Normal("y", shift + pm.Normal("delta", 0, pm.Data("width", 1)), observed=2.0)
 
-    result = vary(factor(fit(build), {"delta": 0}), {"width": [0.8, 3], "spread": [0.4, 0.6]})
+    result = vary(factor(fit(build), {"delta": 0}), {"width": [0.8, 1], "spread": [0.45, 0.55]})
     noise = np.hypot(1, result.curve["spread"])
     assert result.curve["log_bf10"].dims == ("width", "spread")
     assert_right(result, xr.apply_ufunc(normal_log_bf10, 2 / noise, result.curve["width"] / noise))

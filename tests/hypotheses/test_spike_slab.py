@@ -87,7 +87,7 @@ def test_labelled_priors_and_spikes_on_some_elements():
     assert_right(result, log_bf10 + logit([0.2, 0.9]))
     assert np.isnan(result.inclusion["m"].sel(g="b"))
     at_spike = (posterior(result.idata)["twice"].sel(g="c") == 5).mean()
-    assert at_spike == pytest.approx(1 - result.inclusion["m"].sel(g="c"), abs=0.002)
+    assert at_spike == pytest.approx(1 - result.inclusion["m"].sel(g="c").item(), abs=0.002)
 
 
 @slow
