@@ -266,6 +266,7 @@ def _plan(solved: Solved, frame: pd.DataFrame, labels: list[str], dims: str) -> 
         return f"By {dims}, choose {_in_words(groups)}."
     form = ",d" if _is_whole(solved, frame) else ".3g"
     shown = [f"{a:{',.0f' if abs(a) >= 100 else form}}" for a in actions[:6].tolist()]
+    labels = [f"({label})" if ", " in label else label for label in labels[:6]]
     pairs = [f"{a} for {label}" for a, label in zip(shown, labels, strict=False)]
     if count <= 6:
         return f"Choose {_in_words(pairs, 6)}."

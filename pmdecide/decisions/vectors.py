@@ -192,18 +192,21 @@ def _search(whole: Search, parts: list[Search], hints: Array) -> list[Array]:
         chance, before = _optimism(whole, parts), whole.value
         whole.noise = chance * (1e-4 if is_small else 1e-3)
         _verify(whole)
-        if not before - whole.value > len(parts) * chance:
+        if not before - whole.value > len(parts) * chance + 1e-12 * abs(before):
             break
     whole.refuse_endless()
     return [search.point for search in found]
 
 
 def _optimism(whole: Search, parts: list[Search]) -> float:
-    """A section gains from its own optimum as many times more as the whole has more draws."""
-    gains = np.nan_to_num(
-        np.mean([part.cost(whole.point) - part.value for part in parts]), posinf=0
-    )
-    return 2 * max(float(gains), 0.0) / max(len(parts) - 1, 1)
+    """A section's optimum gains on its own draws what it loses on all, if chance is the cause.
+
+    The whole gains from chance as many times less as it has more draws.
+    """
+    gains = np.array([part.cost(whole.point) - part.value for part in parts])
+    with np.errstate(invalid="ignore"):
+        both = gains + whole.cost.at(np.array([part.point for part in parts])) - whole.value
+    return max(float(np.nan_to_num(both, posinf=0, neginf=0).mean()), 0.0) / max(len(parts) - 1, 1)
 
 
 def _verify(search: Search) -> None:

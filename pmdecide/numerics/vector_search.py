@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from pmdecide.numerics.descent import Cost, Slacks, Units, descend
+from pmdecide.numerics.descent import Cost, Slacks, Units, descend, quadratic
 from pmdecide.numerics.lines import UnboundedError, search
 from pmdecide.numerics.means import Array
 from pmdecide.numerics.region import Region
@@ -243,6 +243,8 @@ class Search:
             enough = max(100 * tolerance, 1e-9) * self.units.level + self._rounding
             if self.region.size > FEW:
                 gain, enough = self.near_moves(0.02, 5 * enough), 5 * enough
+                if self._is_rough(enough):
+                    gain += self.smoothed(enough) + (0.0 if turn else self.scan())
             else:
                 gain = sum(self.near_moves(radius) for radius in (0.3, 0.03, 1e-3))
                 gain += self.far_moves() + self.scan()
@@ -254,12 +256,35 @@ class Search:
         return False
 
     def _is_rough(self, enough: float) -> bool:
-        """Whether the point lies on a plateau or a kink, where slopes say nothing."""
-        steps = 1e-6 * np.array([[1], [-1]]) * self.width
-        targets = self.region.clip(self.point + steps)
-        rises = self.cost.changes(self.point, targets)
-        is_inside = (targets == self.point + steps).all(axis=0)
-        return bool(not rises.any() or (rises.sum(axis=0)[is_inside] > 10 * enough).any())
+        """Whether the point lies on a plateau or a kink, where slopes say nothing.
+
+        A step a tenth as long bends a smooth cost a hundredth as much, and a kink a tenth.
+        """
+        assert self.units is not None
+        room = np.minimum(self.point - self.region.lower, self.region.upper - self.point)
+        reach = np.minimum(np.minimum(self.units.scale, self.width / 10), room) / 4
+        steps = np.outer([1, 0.1, 1e-5], reach * self.rng.choice([-1, 1], len(reach)))
+        rises = self.cost.at(np.vstack([self.point + steps, self.point - steps])) - self.value
+        with np.errstate(invalid="ignore"):
+            long, short, _ = rises[:3] + rises[3:]
+            return bool(not rises[[2, 5]].any() or not short <= long / 30 + 10 * enough)
+
+    def smoothed(self, enough: float) -> float:
+        """Follow slopes taken over long steps, which see every side of a kink, and shorten them."""
+        assert self.units is not None
+        scale, radius, start = np.minimum(self.units.scale, self.width), 0.1, self.value
+        for _ in range(300):
+            slope = quadratic(self.cost, self.region, self.point, radius * scale)[0] * scale
+            move = -radius * scale * slope / np.abs(slope).max().clip(min=1e-300)
+            gain = self.offer(
+                [self.feasible(self.point + k * move) for k in 2.0 ** np.arange(-3, 4)]
+            )
+            promised = radius * np.abs(slope).max()
+            if not gain > max(promised / 50, enough):
+                radius /= 3
+                if not promised > enough:
+                    break
+        return start - self.value
 
     def _polish_whole_numbers(self, thorough: bool) -> bool:
         for _ in range(50):

@@ -312,3 +312,22 @@ def test_a_wide_range_of_whole_numbers_is_exact_for_convex_losses():
     last, following = -cost.diff("k").transpose("k", "store").values
     assert (found.action.sum(), found.optimum) == (119_950, "exact")
     assert following.max() <= last.min() + 1e-9
+
+
+MANY = xr.DataArray(np.random.default_rng(1).uniform(1, 9, 20), {"part": np.arange(20)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "total", "least", "within"),
+    [
+        (lambda a: abs(a - MANY).sum("part"), None, 0, 1e-4),
+        (lambda a: ((np.round(a) - np.round(MANY)) ** 2).sum("part"), None, 0, 0),
+        (lambda a: (MANY / (a + 1)).max("part"), 80, MANY.values.sum() / 100, 1e-3),
+    ],
+)
+def test_many_components_with_kinks_and_steps(function, total, least, within):
+    actions = dec.Continuous(0, 10, coords=MANY.indexes, total=total)
+    assert dec.decide(FEW, certain(function), actions).expected_loss == pytest.approx(
+        least, abs=within
+    )
