@@ -76,8 +76,8 @@ def raw_estimates(
     normals[:, guide.groups.border] = 0
     latent = np.vstack([*means[-2:], last.points(normals)])
     audited = hyperparameters.audited
-    values = audited.constrain(hyperparameters.points(hyper, latent), deterministics=True)
-    values = audited.labelled(values, 1).isel(chain=0, drop=True).astype(float)
+    arrays = audited.constrain(hyperparameters.points(hyper, latent), deterministics=True)
+    values = audited.labelled(arrays, 1).isel(chain=0, drop=True).astype(float)
     before, raw = (values.isel(draw=i, drop=True) for i in (0, 1))
     scale = uncertain.isel(draw=slice(None, None, 16)).std(SAMPLE_DIMS)
     is_settled = values.isel(draw=slice(2, None)).std("draw") < 0.03 * scale

@@ -64,7 +64,9 @@ class Hyperparameters:
         self._start = self._valid_start(start, is_linear)
         self.ranges = Ranges.probed(self.conditioned, self._start, is_linear)
         signless = [
-            j for j in np.flatnonzero(is_linear & ~self.ranges.bounded) if self._is_signless(j)
+            j
+            for j in np.flatnonzero(is_linear & ~self.ranges.bounded).tolist()
+            if self._is_signless(j)
         ]
         self.ranges = replace(self.ranges, lower=self.ranges.lower.copy())
         self.ranges.lower[signless] = 0

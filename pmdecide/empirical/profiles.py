@@ -100,7 +100,9 @@ def profiles_of(
         is_cheap = solution.method != "sampled" and len(peak.hyper) <= MAX_BY_DEFAULT
         elements = range(len(estimates.value) * is_cheap)[: 2 * MAX_BY_DEFAULT]
     wanted = [
-        e for e in np.flatnonzero(estimates.is_shown) if e in elements or estimates.at_boundary[e]
+        e
+        for e in np.flatnonzero(estimates.is_shown).tolist()
+        if e in elements or estimates.at_boundary[e]
     ]
     widest = np.argsort(-np.linalg.norm(peak.basis, axis=1), kind="stable")
     scales = [j for j in widest if logarithmic[j]][:MAX_BY_DEFAULT]

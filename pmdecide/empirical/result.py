@@ -259,7 +259,7 @@ class EmpiricalBayes(Result):
             series.append(Series("Raw", table["raw"]))
         if "hierarchical" in table:
             ends = table["hierarchical_lower"], table["hierarchical_upper"]
-            series.insert(1, Series("Hierarchical", table["hierarchical"], *ends))
+            series.append(Series("Hierarchical", table["hierarchical"], *ends))
         labels = [_label(label) for label in table.index]
         return Intervals(
             labels, series, name, f"Shrinkage of {name}", linked="hierarchical" not in table
@@ -269,8 +269,10 @@ class EmpiricalBayes(Result):
         curve, row = self.profiles[name], self._table.loc[name]
         fall = curve["log_marginal_likelihood"] - self.log_marginal_likelihood
         cut = -(ndtri((1 + self.level) / 2) ** 2) / 2
-        shown = curve["value"][fall > cut - 3]
-        x, y = curve["value"][shown.index], fall[shown.index]
+        # Where the curve levels off towards infinity, the axis stops.
+        is_level = (fall - fall.iloc[-1]).abs()[::-1].cummax()[::-1] < 0.01
+        shown = (fall > cut - 3) & ~(is_level & (row["upper"] == np.inf))
+        x, y = curve["value"][shown], fall[shown]
         marks = [Mark("Estimate", row["estimate"])] if np.isfinite(row["estimate"]) else []
         if not np.isnan([row["lower"], row["upper"]]).any():
             ends = np.clip([row["lower"], row["upper"]], x.min(), x.max())
@@ -282,7 +284,7 @@ class EmpiricalBayes(Result):
             title=f"Profile likelihood of {name}",
             x_marks=marks,
             y_marks=[Mark(f"{self._percent} cut-off", cut)],
-            log_x=bool(x.min() > 0 and row["lower"] > 0 and x.max() > 100 * x.min()),
+            log_x=bool(x.min() > 0 and x.max() > 100 * row["lower"] > 0),
         )
 
 

@@ -36,7 +36,8 @@ class Conditioned:
         self.held, self.free = (
             part.join(positions)[0].astype(np.intp) for part in (self.outer, self.inner)
         )
-        self.start, self.blocks, self.names = start[self.free], self.inner.blocks, list(integrated)
+        self.start, self.blocks = start[self.free], self.inner.blocks
+        self.names: Sequence[str] = list(integrated)
         self.labels: Sequence[str] = [self.outer.name_of(j) for j in range(self.outer.size)]
         self.logarithmic: Mask = np.zeros(self.outer.size, bool)
 

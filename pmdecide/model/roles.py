@@ -22,7 +22,7 @@ def estimable(model: Any, var_names: Any, potentials: Mapping[str, str]) -> list
             f"var_names is a {type(var_names).__name__}. Pass the names of the variables to "
             f"estimate, from {choices}, and any draws as idata=."
         )
-    names = list(dict.fromkeys(getattr(name, "name", name) for name in given))
+    names: list[Any] = list(dict.fromkeys(getattr(name, "name", name) for name in given))
     if not names:
         raise InputError(f"var_names is empty. Name the variables to estimate, from {choices}.")
     for name in names:

@@ -7,7 +7,7 @@ from scipy import stats
 
 import pmdecide as dec
 from tests.empirical.common import assert_matches, fit, maximum_of
-from tests.empirical.models import schools
+from tests.empirical.models import normal_means, schools
 
 slow = pytest.mark.slow
 EVEN_COUNTS = np.array([5, 6, 5, 4, 5, 5, 6, 4, 5, 5])
@@ -187,3 +187,9 @@ def test_a_maximum_with_no_curvature_is_refused(likelihood):
             pm.Uniform("y", 0, value, observed=y)
     with pytest.raises(dec.ConvergenceError, match="No smooth maximum was found in 'value'"):
         fit(model, "value")
+
+
+def test_an_interval_reaches_the_boundary_when_the_profile_levels_off_above_the_cut():
+    result = fit(normal_means(np.array([1.0, 3.5, -1.5]), 1.5), ["mu", "tau"])
+    assert not result.at_boundary["tau"]
+    assert result.lower["tau"] == 0

@@ -83,7 +83,7 @@ def climb(
     for _ in range(steps or 25 + 3 * len(slope)):
         if not precision < slope @ slope / 2 < np.inf:
             break
-        length, reached = _line_search(surface, hyper, value, basis @ slope, slope @ slope)
+        length, reached = _line_search(surface, hyper, value, basis @ slope, float(slope @ slope))
         if not length:
             break
         hyper, value, step = hyper + length * basis @ slope, reached, length * slope
@@ -105,7 +105,7 @@ def climb(
 def _line_search(
     surface: Surface, hyper: Array, value: float, move: Array, slope: float
 ) -> tuple[float, float]:
-    longest = LONGEST_STEP / surface.reach(move, 1e-3)
+    longest = LONGEST_STEP / float(surface.reach(move, 1e-3))
     length = min(1.0, longest)
     reached = surface.value(hyper + length * move)
     if reached > value + 0.6 * length * slope:

@@ -6,6 +6,7 @@ The number of evaluations grows with the log of the number of groups at most.
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pmdecide.numerics.marginal.joint import Joint, Mask
 from pmdecide.numerics.target import Array, Indices
@@ -106,5 +107,5 @@ def _changed(rows: Array, rounding: float = 1e-11) -> Mask:
         return ~(np.abs(rows[1:] - rows[0]) <= rounding * np.abs(rows).max(axis=0))
 
 
-def _signatures(moved: Mask) -> Array:
+def _signatures(moved: Mask) -> NDArray[np.uint64]:
     return np.ascontiguousarray(np.packbits(moved, axis=0).T).view(np.uint64)[:, 0]

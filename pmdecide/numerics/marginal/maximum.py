@@ -29,7 +29,7 @@ def highest(surface: Surface, starts: Sequence[Array]) -> Point:
             "the model and that all else in it has a proper posterior, or pass idata= or give "
             "these variables an initval."
         )
-    return ascend(surface, starts[values.argmax()], np.arange(len(starts[0])))
+    return ascend(surface, starts[int(values.argmax())], np.arange(len(starts[0])))
 
 
 def search(surface: Surface, first: Point, starts: Sequence[Array]) -> tuple[Peak, list[Point]]:

@@ -56,13 +56,16 @@ def walk(
         0,
         min(abs(step), 1.0) if is_log else abs(step),
     )
+    change = np.inf
     unit = 1.0 if is_log else abs(start.limits[j][j]) if j in start.limits else np.inf
     longest = abs(step) * 2.0**13 if np.isinf(unit) else unit
     for _ in range(70 if np.isfinite(unit) else 30):
         # The ends of intervals are read off between these points, so they come closer there.
         allowed = min(longest, unit / 2) if 0.7 < root < 2.6 and not levels else longest
         step = float(np.clip(step, -allowed, allowed))
-        new = _step(surface, point, step * tangent, j, start, precision)
+        # As the ridge levels off, the climbs must get more precise for that to show.
+        needed = np.clip(change / 100, surface.tolerance / 100, precision)
+        new = _step(surface, point, step * tangent, j, start, needed)
         fallen = np.sqrt(2 * max(top - new.value, 0)) if np.isfinite(new.value) else np.inf
         if np.isnan(new.value) and surface.extend(point.hyper):
             continue
@@ -73,8 +76,8 @@ def walk(
             step *= max(STRIDE / (fallen - root), 0.25)
             continue
         share = abs(step) if is_log else 1.0
-        is_level = abs(new.value - point.value) < share * surface.tolerance / 5
-        levels = levels + 1 if is_level else 0
+        change = abs(new.value - point.value)
+        levels = levels + 1 if change < share * surface.tolerance / 5 else 0
         tangent, point, top = (new.hyper - point.hyper) / step, new, max(top, new.value)
         points.append(point)
         if fallen >= until:

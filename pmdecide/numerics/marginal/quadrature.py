@@ -13,8 +13,8 @@ from pmdecide.numerics.marginal.surface import Integrated
 from pmdecide.numerics.target import Array, Indices
 
 # The spacing of a grid, and how many standard deviations it reaches.
-LEVELS = ((1.1, 5.5), (0.85, 7), (0.65, 10), (0.45, 20), (0.3, 50), (0.2, 150), (0.1, 500))
-LEVELS += ((0.05, 2000), (0.02, 5000), (0.008, 10_000))
+SPACINGS = (1.1, 0.85, 0.65, 0.45, 0.3, 0.2, 0.1, 0.05, 0.02, 0.008)
+RADII = (5.5, 7, 10, 20, 50, 150, 500, 2000, 5000, 10_000)
 MAX_NODES = 20_000
 # Beyond this many standard deviations the nodes spread out geometrically, for heavy tails.
 STRETCH = 3.0
@@ -37,13 +37,15 @@ class Rule:
     @classmethod
     def at_level(cls, level: int, width: int) -> "Rule | None":
         """The trapezoid rule, whose error falls exponentially, or None if it is too large."""
-        if level >= len(LEVELS):
+        if level >= len(SPACINGS):
             return None
-        spacing, radius = LEVELS[level]
+        spacing, radius = SPACINGS[level], RADII[level]
         last = int(np.ceil(_unstretched(np.float64(radius)) / spacing))
         if (2 * last + 1) ** width > 4 * MAX_NODES:
             return None
-        grid = spacing * (np.indices([2 * last + 1] * width).reshape(width, -1).T - last)
+        grid: Array = spacing * (
+            np.indices([2 * last + 1] * width, float).reshape(width, -1).T - last
+        )
         grid = grid[(grid**2).sum(axis=1) <= (spacing * last) ** 2 + 1e-9]
         nodes, log_slopes = _stretched(grid)
         rule = cls(nodes, log_slopes.sum(axis=1) + width * np.log(spacing), spacing)

@@ -121,7 +121,7 @@ class SampledSearch:
         """Newton steps, each from as many draws at one point as the target needs."""
         used, covariance = 0, np.zeros((len(peak.free),) * 2)
         for _ in range(5 if len(peak.free) else 0):
-            slopes, covariances, error = [], [], np.inf
+            slopes, covariances, error = list[Array](), list[Array](), np.inf
             while not slopes or (error > 0.9 * target and used < MAX_DRAWS):
                 self.advance("refining by Monte Carlo", 0.4 + 0.2 * used / (used + 2 * BATCH))
                 wanted = 2 * self.noise / target**2

@@ -30,7 +30,7 @@ class Ranges:
             return not allows(j, edge + outward * JUST) and allows(j, edge - outward * 0.1)
 
         lower, upper = np.full(len(hyper), -np.inf), np.full(len(hyper), np.inf)
-        for j in np.flatnonzero(candidates):
+        for j in np.flatnonzero(candidates).tolist():
             lower[j] = next((edge for edge in (0.0, -1.0) if ends_at(j, edge, -1)), -np.inf)
             upper[j] = 1.0 if np.isfinite(lower[j]) and ends_at(j, 1.0, 1) else np.inf
         return cls(lower, upper)
