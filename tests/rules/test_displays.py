@@ -51,8 +51,8 @@ What would change the answer
     "mixture": """\
 Minimax regret
 Among these rules and their mixtures, a mixture of 57.7% 'x/n', 42.3% 'level' has the
-least worst regret: 0.00610094. The least favourable prior is 42% at p = 0; 58% at p =
-0.5.
+least worst regret: 0.00610094. The least favourable prior is 42% at p = 0; 58% at
+p = 0.5.
 
   Bound                                 Value
   -------------------------------  ----------
@@ -85,7 +85,7 @@ Assumptions
   - From 100,000 simulated data sets, the same for every rule. Drawn from the prior: p.
 
 Checks: passed
-  ok  tails: the losses' tail index is at most 0.10
+  ok  tails: the losses' tail index is at most 0.20
 
 What would change the answer
   - Another prior. risk() shows each rule at each parameter value.""",
