@@ -2,7 +2,7 @@
 
 In a hierarchical model that coordinate is a scale. It gets a grid of its own for each data set,
 and each slice gets a centre and a scale for the other coordinates, as in nested Laplace
-approximations (Rue, Martino and Chopin 2009). Importance weights correct what is left.
+approximations. Importance weights correct what is left.
 """
 
 from dataclasses import dataclass
