@@ -94,22 +94,27 @@ def bounds(
 
 
 def draw_marks(ax: Axes, marks: Sequence[Mark], axis: Literal["x", "y"]) -> list[Entry]:
-    """Lines and bands across the axes. An unbounded band runs to the edge of the data."""
+    """Lines and bands across the axes. An unbounded band runs to the edge of the data.
+
+    Marks of one name share their dashes, and one line of the legend.
+    """
     line, band = (ax.axvline, ax.axvspan) if axis == "x" else (ax.axhline, ax.axhspan)
     limits = ax.get_xlim() if axis == "x" else ax.get_ylim()
-    entries: list[Entry] = []
+    named: dict[str, Artist] = {}
+    dashes: dict[str, str] = {}
+    taken = len({line.get_linestyle() for line in ax.lines if line.get_gid() == "mark"})
     for mark in marks:
         artist: Artist
         if mark.until is not None and mark.until != mark.at:
             low, high = np.nan_to_num([mark.at, mark.until], neginf=limits[0], posinf=limits[1])
             artist = band(low, high, color=GREY, alpha=0.22, linewidth=0.8, zorder=0.9)
         elif np.isfinite(mark.at):
-            dashes = _DASHES[sum(line.get_gid() == "mark" for line in ax.lines) % len(_DASHES)]
-            artist = line(mark.at, color=GREY, linestyle=dashes, linewidth=1.2, gid="mark")
+            style = dashes.setdefault(mark.name, _DASHES[(taken + len(dashes)) % len(_DASHES)])
+            artist = line(mark.at, color=GREY, linestyle=style, linewidth=1.2, gid="mark")
         else:
             continue
-        entries.append((artist, mark.name))
-    return entries
+        named.setdefault(mark.name, artist)
+    return [(artist, name) for name, artist in named.items()]
 
 
 def with_units(label: str, units: str) -> str:

@@ -31,7 +31,7 @@ class Intervals:
     """A row for each label. `linked` joins a label's values across series, as shrinkage does.
 
     Rows keep their order, unless there are too many to name: then they are sorted by the first
-    series. `highlight` lists the labels to stress.
+    series that has a value there. `highlight` lists the labels to stress.
     """
 
     labels: Sequence[str]

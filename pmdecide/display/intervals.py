@@ -32,7 +32,7 @@ _MARKERS = "osD^vPX"
 def height(chart: Intervals) -> float:
     """The inches that a new figure needs."""
     rows = len(chart.labels) if len(chart.labels) <= MAX_NAMED_ROWS else MAX_NAMED_ROWS // 2
-    stacked = 1 if chart.linked else min(len(chart.series), 3)
+    stacked = min(len(chart.series), 3) if _is_stacked(chart) else 1
     return 1.8 + max(rows, 3) * _row_points() * (0.75 + 0.35 * stacked) / 72
 
 
@@ -47,6 +47,11 @@ def draw_intervals(chart: Intervals, ax: Axes) -> list[Entry]:
     scale = max(0.3, (room / count) ** 0.4) if crowded else 1.0
 
     entries = [_draw_series(chart, i, order, scale, ax) for i in range(len(chart.series))]
+    if crowded and 0 < highlighted.sum() <= room:
+        # The few rows that matter most keep markers of full size.
+        for i, series in enumerate(chart.series[:MAX_NAMED]):
+            place = floats(series.value)[order][highlighted], _rows(chart, i)[highlighted]
+            ax.plot(*place, linestyle="none", marker=_MARKERS[i], color=colour_of(i), zorder=3)
     if chart.linked:
         values = np.array([floats(series.value)[order] for series in chart.series])
         _bars(ax, np.arange(count), values.min(axis=0), values.max(axis=0), GREY, scale)
@@ -63,14 +68,21 @@ def _row_points() -> float:
 
 
 def _by_value(chart: Intervals) -> NDArray[np.intp]:
-    values = floats(chart.series[0].value)
+    """A row's value is that of the first series that has one there."""
+    table = np.array([floats(series.value) for series in chart.series])
+    values = table[np.isnan(table).argmin(axis=0), np.arange(len(chart.labels))]
     return np.argsort(values if values[0] <= values[-1] else -values, kind="stable")
 
 
+def _is_stacked(chart: Intervals) -> bool:
+    """Unlinked series that meet in a row share its height, so that their intervals stay apart."""
+    in_row = sum(~np.isnan(floats(series.value)) for series in chart.series)
+    return not chart.linked and bool(np.any(in_row > 1))
+
+
 def _rows(chart: Intervals, index: int) -> NDArray[np.floating]:
-    """Series that are not linked share a row's height, so that their intervals don't overlap."""
     count = len(chart.series)
-    offset = 0.0 if chart.linked else (index - (count - 1) / 2) * 0.6 / count
+    offset = (index - (count - 1) / 2) * 0.6 / count if _is_stacked(chart) else 0.0
     return np.arange(len(chart.labels)) + offset
 
 

@@ -111,6 +111,32 @@ def test_masses_alone_set_the_limits():
     assert ax.get_ylim() == pytest.approx((0, 1.08 * 0.7))
 
 
+def test_series_leave_the_middle_of_a_row_only_if_they_meet_in_one():
+    def heights(second):
+        series = [Series("keep", [1, np.nan]), Series("stop", second)]
+        return [line.get_ydata()[0] for line in draw(Intervals(["a", "b"], series, "x")).lines]
+
+    assert heights([np.nan, 2]) == [0, 0]
+    assert heights([3, 2]) == pytest.approx([-0.15, 0.15])
+
+
+def test_marks_of_one_name_share_their_dashes_and_their_line_of_the_legend():
+    marks = [Mark("Flips", 2), Mark("As written", 3), Mark("Flips", 7)]
+    ax = draw(lines(["a"], x_marks=marks, y_marks=[Mark("Bound", 1)]))
+    assert legend(ax) == ["a", "Flips", "As written", "Bound"]
+    assert [line.get_linestyle() for line in ax.lines[1:]] == ["--", ":", "--", "-."]
+
+
+def test_crowded_rows_are_sorted_across_series_and_the_highlighted_one_keeps_its_size():
+    value = np.random.default_rng(0).normal(size=300)
+    series = [Series(str(side), np.where(side * value > 0, value, np.nan)) for side in (1, -1)]
+    ax = draw(Intervals(STORES, series, "x", highlight=["store 0"]))
+    shown = np.fmax(ax.lines[0].get_xdata(), ax.lines[1].get_xdata())
+    assert len(set(np.sign(np.diff(shown)))) == 1
+    assert list(ax.lines[2].get_xdata()) == [value[0]]
+    assert ax.lines[2].get_markersize() > 2 * ax.lines[0].get_markersize()
+
+
 def test_a_flat_risk_curve_above_a_prior_is_clear_of_the_top_edge():
     risk = Curve("Risk", [0, 1], [0.0144, 0.0144 + 1e-9])
     ax = draw(Curves([risk, Curve("Prior", [0.5], [1], style="mass")], "p", "Risk"))
