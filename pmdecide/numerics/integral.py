@@ -10,7 +10,7 @@ from pmdecide.errors import ConvergenceError, DrawsError, InputError
 from pmdecide.numerics.annealing import Work, anneal
 from pmdecide.numerics.bridge import Bridge, bridge
 from pmdecide.numerics.crossfit import Half, combined_error
-from pmdecide.numerics.proposal import FUNNEL, Draws, fit_to_draws, stride_for_fitting, structure_at
+from pmdecide.numerics.proposal import Draws, fit_to_draws, stride_for_fitting, structure_at
 from pmdecide.numerics.sampler import sample
 from pmdecide.numerics.soundness import (
     LEAST_OVERLAP,
@@ -18,6 +18,7 @@ from pmdecide.numerics.soundness import (
     SuspectDrawsError,
     check_chains,
     check_coverage,
+    unseen_mass,
 )
 from pmdecide.numerics.target import Array, Target
 from pmdecide.numerics.transport.stack import Proposal
@@ -32,7 +33,11 @@ FIRST_PROPOSALS = 2000
 MAX_PROPOSALS_PER_DRAW = 40
 # With less overlap than this, annealing buys precision more cheaply than further draws do.
 OVERLAP_FOR_SAMPLING = 0.25
-UNSEEN_DRAWS = 8
+# The most mass that may lie unseen in a funnel: for the given draws, and for our own.
+MAX_UNSEEN = 0.004
+MAX_UNSEEN_AT_LAST = 0.03
+# PyMC 5 holds some constants in single precision.
+LEAST_ERROR = 1e-6
 MAX_SAMPLED_VALUES = 40_000_000
 
 Advance = Callable[[str, float], None]
@@ -121,14 +126,12 @@ class _Attempt:
     halves: list[Half]
     bridges: list[Bridge]
     rhat: float
+    unseen: float
     resampled: str = ""
 
     @property
     def error(self) -> float:
-        # The part of a funnel that no draw has reached shrinks with their number, as any tail does.
-        funnel = any(FUNNEL in half.proposal.family for half in self.halves)
-        unseen = funnel * UNSEEN_DRAWS / self.draws[..., 0].size
-        return float(np.hypot(combined_error(self.bridges), unseen))
+        return float(np.hypot(combined_error(self.bridges), self.unseen))
 
     @property
     def overlap(self) -> float:
@@ -148,21 +151,23 @@ class _Job:
     def _left(self) -> int:
         return self.max_evaluations - self.evaluations
 
-    def bridged(self, draws: Array, spare: int = 20_000) -> _Attempt:
+    def bridged(self, draws: Array, resampled: str = "") -> _Attempt:
         """The best that proposal draws alone can do for these posterior draws."""
         self.advance("fitting the proposal", 0.1)
         halves, rhat = self._halves(draws)
         size = draws.shape[2]
         bridges = self._draw(halves, FIRST_PROPOSALS)
-        # Precision beyond the target is taken where up to `spare` proposal draws buy it.
-        cheap = min(spare, 2_000_000 // size, self._left // 2)
+        # Precision beyond the target is taken where it is cheap.
+        cheap = min(6000 if resampled else 20_000, 2_000_000 // size, self._left // 2)
         fine = self.target_mcse * float(np.clip(size / 300, 0.1, 0.25))
         wanted = FIRST_PROPOSALS * (combined_error(bridges) / fine) ** 2
         bridges = self._draw(halves, int(min(cheap, wanted)))
-        check_coverage(halves, bridges, draws.reshape(-1, size))
+        check_coverage(halves, bridges)
+        most = MAX_UNSEEN_AT_LAST if resampled else MAX_UNSEEN
+        unseen = unseen_mass(halves, bridges, draws.reshape(-1, size), most)
         while count := self._proposals_needed(halves, bridges):
             bridges = self._draw(halves, count)
-        return _Attempt(draws, halves, bridges, rhat)
+        return _Attempt(draws, halves, bridges, rhat, unseen, resampled)
 
     def resampled(self, draws: Array, reason: str, count: int) -> _Attempt:
         """From draws of our own sampler, which starts at these. It gets two tries."""
@@ -178,7 +183,7 @@ class _Job:
             )
             draws, self.evaluations = further.points, self.evaluations + further.evaluations
             try:
-                return replace(self.bridged(draws, spare=6000), resampled=reason)
+                return self.bridged(draws, reason)
             except SuspectDrawsError as suspect:
                 remaining = str(suspect)
         raise ConvergenceError(
@@ -229,7 +234,7 @@ class _Job:
             )
         return Integral(
             log_value=float(np.mean([b.log_value for b in found.bridges])),
-            mcse=max(found.error, 1e-9),
+            mcse=max(found.error, LEAST_ERROR),
             met_target=found.error <= self.target_mcse,
             overlap=found.overlap,
             effective_overlap=overlap,

@@ -13,7 +13,8 @@ from pmdecide.numerics.target import Array, Indices, Target
 LEAST_OVERLAP = 30
 MAX_RHAT = 1.05
 MAX_DISCREPANCY = 4.5
-MAX_UNEXPLORED = 0.004
+# Like any tail, the far end of a funnel holds the mass of a few draws.
+UNSEEN_DRAWS = 8
 
 
 class SuspectDrawsError(Exception):
@@ -43,7 +44,7 @@ def check_chains(target: Target, draws: Array, log_density: Array, watched: Indi
     return float(rhat.max())
 
 
-def check_coverage(halves: Sequence[Half], bridges: Sequence[Bridge], points: Array) -> None:
+def check_coverage(halves: Sequence[Half], bridges: Sequence[Bridge]) -> None:
     """Compare the draws with the proposal's, which reach places that a sampler may not."""
     if min(b.effective_overlap for b in bridges) < LEAST_OVERLAP:
         return
@@ -57,8 +58,16 @@ def check_coverage(halves: Sequence[Half], bridges: Sequence[Bridge], points: Ar
         raise SuspectDrawsError(
             f"they miss part of the posterior of {name} (by {surprise.max():.1f} standard errors)"
         )
-    if any(FUNNEL in half.proposal.family for half in halves):
-        lost = np.mean([h.unexplored(b, points) for h, b in zip(halves, bridges, strict=True)], 0)
-        if lost.max() > MAX_UNEXPLORED:
-            name = _name(target, watched, int(lost.argmax()))
-            raise SuspectDrawsError(f"they stop short in the funnel of {name}")
+
+
+def unseen_mass(
+    halves: Sequence[Half], bridges: Sequence[Bridge], points: Array, most: float
+) -> float:
+    """About how much of a funnel neither sample has reached. More than `most` is suspect."""
+    if not any(FUNNEL in half.proposal.family for half in halves):
+        return 0.0
+    lost = np.min([h.unexplored(b, points) for h, b in zip(halves, bridges, strict=True)], axis=0)
+    if lost.max() > most:
+        name = _name(halves[0].target, halves[0].watched, int(lost.argmax()))
+        raise SuspectDrawsError(f"they stop short in the funnel of {name}")
+    return max(float(lost.max()), UNSEEN_DRAWS / len(points))

@@ -145,16 +145,16 @@ class StraightFit:
             fitted = score_at(self.score, residual)
         elif shaped:
             # Gradients alone show how noisy they are. Draws cut short would blur that.
-            fitted = fit_score(residual, np.clip(slopes, -12, 12), np.zeros((len(slopes), 1)))[1]
+            fitted = fit_score(residual, np.clip(slopes, -12, 12), 0 * residual)[1]
         else:
             fitted = -np.clip(residual, -4, 4)
         # A few draws that earlier layers fit badly have gradients that would swamp the rest.
         error = slopes - fitted
         bound = 3 + 5 * np.minimum(np.abs(error), 20).mean(axis=1, keepdims=True)
         slopes = fitted + np.clip(error, -bound, bound, out=error)
-        self.noise = (error**2).mean(axis=1, keepdims=True)
+        self.noise = np.square(error, out=error).mean(axis=1, keepdims=True)
         if shaped:
-            self.score, fitted = fit_score(residual, slopes, self.noise / EFFICIENCY)
+            self.score, fitted = fit_score(residual, slopes, error / EFFICIENCY)
         return residual, fitted, slopes
 
     def _improve(self, shaped: bool) -> None:

@@ -49,10 +49,9 @@ def score_at(score: Array, values: Array) -> Array:
 def fit_score(values: Array, slopes: Array, noise: Array) -> tuple[Array, Array]:
     """Each row's score at `KNOTS`, and at its own values.
 
-    `noise` is the variance of each row's gradients about its score. The larger it is, the more
-    the fit leans on plain score matching, which uses the draws alone.
+    `noise` is the squared error of each slope. Where it is large, the fit leans on plain score
+    matching, which uses the draws alone.
     """
-    trust = 1 / (1 + noise / MATCHING_NOISE)
     rows, count = len(values), len(KNOTS)
     cell, right = _locate(values)
 
@@ -60,22 +59,29 @@ def fit_score(values: Array, slopes: Array, noise: Array) -> tuple[Array, Array]
         flat = None if weights is None else weights.ravel()
         return np.bincount(cell.ravel(), flat, rows * count).reshape(rows, count)[:, :-1]
 
+    def by_knot(whole: Array, upper: Array) -> Array:
+        """Sums over segments, shared between the knots at their two ends."""
+        shared = np.zeros((rows, count))
+        shared[:, :-1] = whole - upper
+        shared[:, 1:] += upper
+        return shared
+
     members, first, second = total(None), total(right), total(right * right)
-    upper = trust * total(slopes * right) - (1 - trust) * members / _WIDTHS
+    typical, near = noise.mean(axis=1, keepdims=True), total(noise)
+    local = (by_knot(near, near / 2) + typical) / (by_knot(members, members / 2) + 1)
+    trust = 1 / (1 + local / MATCHING_NOISE + (local / MATCHING_NOISE) ** 2)
+    moments = trust * by_knot(total(slopes), total(slopes * right))
+    moments -= (1 - trust) * by_knot(0 * members, members / _WIDTHS)
     gram = np.zeros((rows, count, count))
     left, next_ = np.arange(count - 1), np.arange(1, count)
     gram[:, left, left] = members - 2 * first + second
     gram[:, next_, next_] += second
     gram[:, left, next_] = gram[:, next_, left] = first - second
-    moments = np.pad(trust * total(slopes) - upper, ((0, 0), (0, 1)))
-    moments[:, 1:] += upper
-    gram += ((noise * trust)[..., None] + 1e-3) / TYPICAL_BEND**2 * _ROUGHNESS + 1e-12 * np.eye(
-        count
-    )
+    variance = typical / (1 + typical / MATCHING_NOISE) + 1e-3
+    gram += variance[..., None] / TYPICAL_BEND**2 * _ROUGHNESS + 1e-12 * np.eye(count)
     score = np.linalg.solve(gram, moments[..., None])[..., 0]
-    score = _with_tails(
-        score, *np.clip([values.min(axis=1), values.max(axis=1)], -199, 199)[..., None]
-    )
+    ends = np.clip([values.min(axis=1), values.max(axis=1)], -199, 199)[..., None]
+    score = _with_tails(score, *ends)
     return score, _interpolated(score, cell, right)
 
 
