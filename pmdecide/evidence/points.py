@@ -62,7 +62,7 @@ def _values(audited: Audited, draws: xr.Dataset) -> dict[str, Any]:
     for name, value in values.items():
         if not np.isfinite(value).all():
             raise DrawsError(f"The draws of {name!r} hold NaN or infinity. Drop unfinished chains.")
-    values = {name: value.astype(float) for name, value in values.items()}
+    values = {name: value.astype(float, copy=False) for name, value in values.items()}
     if audited.bambi:
         values = bambi.centred(audited.bambi, values)
     return bambi.with_offsets(audited.space, values, offsets) if offsets else values

@@ -15,11 +15,13 @@ def check_computable(audited: Audited, points: Array) -> None:
     """Follow the farthest draw of each transformed variable a little further out."""
     flat = points.reshape(points.shape[0] * points.shape[1], points.shape[2])
     for name, part in audited.layout.slices.items():
-        if not audited.is_squeezed(name) or not flat[:, part].size:
+        values = flat[:, part]
+        if not audited.is_squeezed(name) or not values.size:
             continue
         for pick, sign in ((np.argmin, -1), (np.argmax, 1)):
-            row, column = np.unravel_index(pick(flat[:, part]), flat[:, part].shape)
-            if sign * flat[row, part][column] < _FAR:
+            column = pick(values.min(axis=0) if sign < 0 else values.max(axis=0))
+            row = pick(values[:, column])
+            if sign * values[row, column] < _FAR:
                 continue
             further = flat[[row]]
             further[:, part.start + column] *= _BEYOND

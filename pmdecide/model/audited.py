@@ -25,6 +25,7 @@ from pmdecide.model.resolve import given_or_context, is_bambi, pymc_model
 from pmdecide.model.snapshot import Fingerprint, FrozenSpace, state_of
 from pmdecide.model.space import SpaceFunction
 from pmdecide.model.variables import Labels, Values
+from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.target import Array, Indices, Target
 
 CACHED_AUDITS = 4
@@ -214,7 +215,7 @@ class Audited:
 
     def from_space(self, points: Array) -> Array:
         """The continuous coordinates of points of `space`."""
-        return self.layout.join(self.space.layout.split(points))
+        return self.layout.join(self.space.layout.split(points)) if self.discrete else points
 
     def in_space(
         self, points: Array, rng: np.random.Generator | None = None, *, prior: bool = False
@@ -252,7 +253,14 @@ class Audited:
         if not self.layout.size:
             return np.empty((max(map(len, values.values()), default=1), 0))
         starts = {name: self.space.constrained_start[name][None] for name in self.discrete}
-        points = self.from_space(self.space.unconstrain({**starts, **values}))
+        values, count = {**starts, **values}, max(map(len, values.values()), default=1)
+        # A few rows at a time, so that no copy of all the draws is made on the way.
+        points = np.empty((count, self.layout.size), order="F")
+        step = max(1, MEMORY_ELEMENTS // 4 // self.layout.size)
+        for start in range(0, count, step):
+            rows = slice(start, start + step)
+            part = {name: x if len(x) == 1 else x[rows] for name, x in values.items()}
+            points[rows] = self.from_space(self.space.unconstrain(part))
         if self.findings.circular and isinstance(self.target, OnePeriod):
             return self.target.lift(points)
         return points
