@@ -11,8 +11,8 @@ from pmdecide.model.space import Space
 from pmdecide.model.variables import Values
 
 DEFAULT_PRIORS = (
-    "Bambi's default priors are wide, and are scaled to the data and the formula. The answer "
-    "depends on them, so set the priors of the terms that are compared."
+    "Any priors that were left to Bambi are wide, and are scaled to the data and the formula. The "
+    "answer depends on those of the terms that are compared."
 )
 _OFFSET = "_offset"
 
@@ -47,7 +47,9 @@ def as_stored(model: Any, values: Values) -> dict[str, Any]:
 
 def per_observation(model: Any) -> set[str]:
     """The Deterministics that Bambi leaves out of its draws, since they are as long as the data."""
-    return {part.alias or name for name, part in model.distributional_components.items()}
+    is_recent = hasattr(model, "conditional_parameters")
+    parts = model.conditional_parameters if is_recent else model.distributional_components
+    return {part.alias or name for name, part in parts.items()}
 
 
 def effect_of(name: str, model: Any) -> str | None:

@@ -52,11 +52,12 @@ def as_bambi_stores_them():
     return as_draws(**stored).assign_attrs(modeling_interface="bambi")
 
 
+@pytest.mark.filterwarnings("error::FutureWarning:pmdecide")
 def test_the_intercept_is_centred_and_the_offsets_are_recovered():
     model, draws = linear(), as_bambi_stores_them()
     result = evidence(model, draws)
     assert_right(result, exact())
-    assert "default priors" in repr(result)
+    assert "left to Bambi" in repr(result)
     back = audit(model).dataset(posterior_points(audit(model), draws), np.random.default_rng(0))
     for name in draws:
         np.testing.assert_allclose(back[name], draws[name], atol=1e-9)
@@ -75,6 +76,7 @@ def test_weights_must_count_observations():
         audit(built("weighted(y, share) ~ x"))
 
 
+@pytest.mark.slow
 def test_thresholds_are_renormalised():
     table = gallery.TABLE.assign(grade=gallery.TABLE["grade"].astype("category").cat.as_ordered())
     model = bmb.Model("grade ~ x", table, family="cumulative")

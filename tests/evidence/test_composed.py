@@ -100,7 +100,7 @@ PARTS = [counts, shares, zero_sum, spatial, restricted, ordered, penalised, thin
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
-@pytest.mark.parametrize("examples", [4, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [2, pytest.param(60, marks=pytest.mark.slow)])
 def test_the_evidence_of_independent_parts_is_their_product(examples):
     @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
     @given(st.lists(st.sampled_from(PARTS), min_size=2, max_size=4), st.integers(0, 2**16))

@@ -67,6 +67,7 @@ def test_exchangeable_components(model, labellings):
     assert "all 3! ways" in repr(result)
 
 
+@pytest.mark.slow
 def test_components_with_latent_labels():
     with pm.Model() as model:
         z = pm.Categorical("z", pm.Dirichlet("w", np.ones(3)), shape=len(data(3)))
@@ -85,7 +86,11 @@ def test_components_with_names_of_their_own():
     assert_right(evidence(model, draws), special.logsumexp(log_evidence_of([0, 0])))
 
 
-@pytest.mark.parametrize("prior_means", [[-5, 0, 5], [30, -30]], ids=["near", "minor mode"])
+@pytest.mark.parametrize(
+    "prior_means",
+    [pytest.param([-5, 0, 5], marks=pytest.mark.slow), [30, -30]],
+    ids=["near", "minor mode"],
+)
 def test_components_whose_priors_differ(prior_means):
     model = build(lambda: mixture(prior_means))
     w, mu = one_labelling(prior_means)
@@ -169,7 +174,16 @@ def one_factor():
     return {"loadings": [1, 2, 1], "scores": [1, -1, 2, 1]}
 
 
-@pytest.mark.parametrize("builder", [hidden_markov, with_a_background, of_angles, one_factor])
+@pytest.mark.parametrize(
+    "builder",
+    [
+        one_factor,
+        *(
+            pytest.param(b, marks=pytest.mark.slow)
+            for b in (hidden_markov, with_a_background, of_angles)
+        ),
+    ],
+)
 def test_all_that_moves_together_is_found(builder):
     with pm.Model() as model:
         mode = builder()

@@ -171,17 +171,24 @@ def angles():
     pm.Uniform("flat", -np.pi, np.pi, default_transform=T.circular)
 
 
+SLOW = [
+    zero_sums,
+    named_dimensions,
+    simplexes,
+    matrices,
+    covariances,
+    series,
+    garch,
+    gaussian_processes,
+]
+
+
 @pytest.mark.parametrize(
     "builder",
     [
         dependent_bounds,
-        zero_sums,
-        named_dimensions,
         angles,
-        *(
-            pytest.param(builder, marks=pytest.mark.slow)
-            for builder in (simplexes, matrices, covariances, series, garch, gaussian_processes)
-        ),
+        *(pytest.param(builder, marks=pytest.mark.slow) for builder in SLOW),
     ],
 )
 def test_other_priors_by_bridge_sampling(builder):

@@ -152,7 +152,19 @@ def declared(model):
     return PRIOR if model.potentials else None
 
 
-@pytest.mark.parametrize("name", EXACT)
+def few_by_default(names, chosen):
+    return [
+        name if name in chosen else pytest.param(name, marks=pytest.mark.slow) for name in names
+    ]
+
+
+# These repeat another case at a different size.
+REPEATS = {"ordered 2", "ordered 4", "ordered 12", "ICAR, wider"} | {
+    name for name in EXACT if "LKJ" in name and not name.endswith("3 2")
+}
+
+
+@pytest.mark.parametrize("name", few_by_default(EXACT, EXACT.keys() - REPEATS))
 def test_closed_forms(name):
     builder, log_mass = EXACT[name]
     audited = audit(build(builder))
@@ -171,23 +183,12 @@ def test_estimated_masses(name):
     assert abs(audited.log_exact_mass + mass.log_value - log_mass) <= 4 * mass.mcse + 1e-6
 
 
-QUICK = {
-    "ordered 3",
-    "interval on a normal",
-    "LKJCholeskyCov 3 2",
-    "CAR",
-    "ICAR",
-    "soft constraint",
-}
+QUICK = {"ordered 3", "CAR"}
 
 
 @pytest.mark.parametrize(
     "name",
-    [
-        name if name in QUICK else pytest.param(name, marks=pytest.mark.slow)
-        for name in EXACT | ESTIMATED
-        if name != "invalid scale"
-    ],
+    few_by_default([name for name in EXACT | ESTIMATED if name != "invalid scale"], QUICK),
 )
 def test_the_corrected_prior_integrates_to_one(name):
     model = build((EXACT | ESTIMATED)[name][0])

@@ -35,9 +35,8 @@ def test_radiata_pine(shared_csv, column, exact):
     assert_right(evidence(model), exact)
 
 
-@pytest.mark.parametrize(
-    ("more", "exact"), [([], -257.2326), pytest.param(["age"], -259.8576, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("more", "exact"), [([], -257.2326), (["age"], -259.8576)])
 def test_pima(more, exact):
     women = pd.concat([data("MASS", "Pima.tr"), data("MASS", "Pima.te")])
     columns = women[["npreg", "glu", "bmi", "ped", *more]]

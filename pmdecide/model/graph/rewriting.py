@@ -24,7 +24,7 @@ BEFORE_EVALUATION = (*BEFORE_GRADIENT, "specialize")
 def rewritten(outputs: Sequence[Any], include: Sequence[str]) -> list[Any]:
     """An equivalent graph on the same inputs, in which a failed parameter check gives -inf."""
     graph = FunctionGraph(outputs=list(outputs), clone=True, copy_inputs=False, copy_orphans=False)
-    with GRAPH_LOCK, pytensor.config.change_flags(cxx=""):
+    with GRAPH_LOCK, pytensor.config.change_flags(cxx="", traceback__limit=0):
         # This comes first, since tracking shapes would bring named dimensions back in.
         if any(hasattr(variable.type, "dims") for variable in graph.variables):
             rewrite_graph(graph, include=("lower_xtensor",))
