@@ -20,6 +20,7 @@ WIDTH = 1.96
 """Of a 95% interval, in standard errors."""
 
 MOST_ROWS = 40
+BARS = " (bars: Monte Carlo error)"
 
 
 def chart(solved: Solved) -> Chart:
@@ -49,7 +50,7 @@ def _differences(solved: Solved) -> Intervals:
     return Intervals(
         [name_of(label) for label in found[ACTION].values[order]],
         [_around("Gain", gain[order], mcse[order])],
-        f"{change} in {score_name(solved)} over {reference}",
+        f"{change} in {score_name(solved)} over {reference}{BARS}",
         "Too close to call" if solution.tied else f"Choose {name_of(solution.action)}",
         marks=[Mark("Baseline" if baseline is not None else "", 0.0)],
         highlight=[name_of(label) for label in chosen],
@@ -119,7 +120,10 @@ def _units(solved: Solved) -> Intervals:
         series = _by_action(frame, score_key(solved), "mcse")
         axis, in_units = score_name(solved).capitalize(), True
     if tied:
-        title = f"{len(tied):,} too close to call" if solution.units.dims else "Too close to call"
+        title += f" ({len(tied):,} tied)" if solution.units.dims else " (tied)"
+    axis += BARS * (
+        "lower" not in frame and "as_good_lower" not in frame and series[-1].lower is not None
+    )
     return Intervals(
         labels, series, axis, title, highlight=tied * (len(tied) < len(labels)), in_units=in_units
     )

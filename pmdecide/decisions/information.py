@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.decisions.charting import WIDTH
+from pmdecide.decisions.charting import BARS, WIDTH
 from pmdecide.decisions.decide import Decision
 from pmdecide.decisions.labels import Layout
+from pmdecide.decisions.presenting import in_words
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.signals import as_experiment
 from pmdecide.decisions.valuing import EVERYTHING, questions, read_costs, value_each
@@ -105,7 +106,7 @@ class ValueOfInformation(Result):
                     else f"learning {x}"
                     for x in self.tied
                 )
-                verdict = f"Too close to call between {', '.join(list(names)[:6])}. "
+                verdict = f"Too close to call between {in_words(list(names))}. "
             words.insert(0, verdict)
         bound = [" Learning everything is worth ", self.perfect, "."] * bool(top != EVERYTHING)
         return [*words, ".", *bound]  # type: ignore[list-item]
@@ -114,6 +115,11 @@ class ValueOfInformation(Result):
         if self.best_size is None or self.best_size != self.table.index.max():
             return []
         return ["The best size is the largest that was tried, so a larger one may be better."]
+
+    def _size_marks(self) -> list[Mark]:
+        if self.tied:
+            return [Mark("Tied sizes", max(min(self.tied), self.table.index[0]), max(self.tied))]
+        return [Mark("Best size", self.best_size)] if self.best_size else []
 
     def chart(self) -> Chart:
         table = self.table
@@ -128,7 +134,7 @@ class ValueOfInformation(Result):
             return Intervals(
                 list(map(str, table.index)),
                 series,
-                "Value",
+                f"Value{BARS}",
                 "Value of information",
                 marks,
                 in_units=True,
@@ -146,7 +152,7 @@ class ValueOfInformation(Result):
             "Sample size",
             "Value",
             "Value of a study",
-            x_marks=[Mark("Best size", self.best_size)] if self.best_size else [],
+            x_marks=self._size_marks(),
             y_marks=ceiling,
             log_x=bool(x[0] > 0 and x[-1] > 30 * x[0] and np.diff(x)[-1] > 3 * np.diff(x)[0]),
             in_units=True,

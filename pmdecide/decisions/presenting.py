@@ -118,7 +118,7 @@ def content(solved: Solved) -> Content:
     )
 
 
-def _in_words(names: list[str], most: int = 4) -> str:
+def in_words(names: list[str], most: int = 4) -> str:
     if len(names) > most + 1:
         return f"{', '.join(names[:most])} and {len(names) - most:,} more"
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
@@ -139,7 +139,7 @@ def _from_list(solved: Solved) -> tuple[Sentence, Table]:
     chosen = name_of(solution.action)
     headline = f"Choose {chosen}."
     if solution.tied:
-        tied = _in_words([name_of(label) for label in frame.index[frame["tied"]]])
+        tied = in_words([name_of(label) for label in frame.index[frame["tied"]]])
         verdict = (
             f"Keep the baseline, {chosen}." if solution.kept_baseline else f"{chosen} is ahead."
         )
@@ -254,8 +254,10 @@ def _plan(solved: Solved, frame: pd.DataFrame, labels: list[str], dims: str) -> 
     actions = frame["action"]
     if isinstance(solved.problem.ready_made, Test):
         rejected = [label for label, a in zip(labels, actions, strict=True) if a == "reject"]
-        which = f": {_in_words(rejected)}" if rejected else ""
+        which = f": {in_words(rejected)}" if rejected else ""
         return f"Reject the null hypothesis for {len(rejected):,} of {count:,} ({dims}){which}."
+    if "expected_rank" in frame and frame.index.nlevels == 1:
+        return f"Rank them in this order: {in_words([labels[i] for i in actions.argsort()], 6)}."
     if ACTION in solved.solution.table.dims:
         names = actions.map(name_of).to_numpy()
         groups = [
@@ -263,13 +265,13 @@ def _plan(solved: Solved, frame: pd.DataFrame, labels: list[str], dims: str) -> 
             + f" ({', '.join(np.array(labels)[names == name])})" * (size <= 5)
             for name, size in pd.Series(names).value_counts().items()
         ]
-        return f"By {dims}, choose {_in_words(groups)}."
+        return f"By {dims}, choose {in_words(groups)}."
     form = ",d" if _is_whole(solved, frame) else ".3g"
     shown = [f"{a:{',.0f' if abs(a) >= 100 else form}}" for a in actions[:6].tolist()]
     labels = [f"({label})" if ", " in label else label for label in labels[:6]]
     pairs = [f"{a} for {label}" for a, label in zip(shown, labels, strict=False)]
     if count <= 6:
-        return f"Choose {_in_words(pairs, 6)}."
+        return f"Choose {in_words(pairs, 6)}."
     return f"Choose {', '.join(pairs[:3])} and so on, for {count:,} labels of {dims}."
 
 
@@ -279,12 +281,18 @@ def _assumptions(solved: Solved) -> list[Sentence]:
     weighted = " weighted" * (problem.weights is not None)
     found = [f"From {chains * draws:,}{weighted} draws in {chains:,} chain{'s' * (chains > 1)}."]
     found.append(f"The optimum is {solution.optimum}. {solution.method}")
+    if (
+        ACTION in solution.table.dims
+        and np.any(solution.table["tied"])
+        and not solution.kept_baseline
+    ):
+        found.append("On a tie, each half of the draws scores the other half's choice.")
     if len(problem.candidates) > 1:
         found.append(
-            f"The {problem.noun} is one of {_in_words(list(map(str, problem.candidates)))}."
+            f"The {problem.noun} is one of {in_words(list(map(str, problem.candidates)))}."
         )
     if uncertain := [name for name, value in problem.parameters.items() if is_uncertain(value)]:
-        found.append(f"Averaged over the uncertain {_in_words(uncertain)}.")
+        found.append(f"Averaged over the uncertain {in_words(uncertain)}.")
     if problem.outcomes is not None:
         found += problem.outcomes.assumptions
     return list(found)

@@ -110,7 +110,7 @@ class Sweep(Result):
         if found["action"].ndim > 1:
             return Table([], [])
         rows = []
-        for i in np.unique(np.linspace(0, found.sizes[self.name] - 1, 11).round().astype(int)):
+        for i in np.unique(np.linspace(0, found.sizes[self.name] - 1, 12).round().astype(int)):
             row = {
                 name: v.values[i].item() if v.dtype != object else v.values[i]
                 for name, v in found.variables.items()
@@ -121,7 +121,12 @@ class Sweep(Result):
             rows.append(
                 [row[self.name], action, Estimate(row[key], row["mcse"], True), row["tied"]]
             )
-        return Table([self.name, "Action", heading.capitalize(), "Tied"], rows, "Decisions")
+        return Table(
+            [self.name, "Action", heading.capitalize(), "Tied"],
+            rows,
+            "Decisions",
+            found.sizes[self.name] - len(rows),
+        )
 
     def chart(self) -> Chart:
         x = self.action[self.name].values

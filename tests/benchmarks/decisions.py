@@ -225,7 +225,7 @@ def coverage():
             hits.append((abs(table["gain"] + truth) <= 1.96 * table["gain_mcse"]).values[-1])
         return f"{np.mean(hits):.1%}", runs - len(hits)
 
-    cases = [(0.0, 2, 400), (0.9, 2, 400), (0.98, 2, 400), (0.9, 100, 300)]
+    cases = [(0.0, 2, 400), (0.9, 2, 400), (0.98, 2, 400), (0.9, 100, 300)][: 3 + full]
     columns = ["Autocorrelation", "Actions", "Runs", "Coverage", "Refused"]
     show("95% intervals for a loss difference", columns, ((*c, *covered(*c)) for c in cases))
 
@@ -257,7 +257,7 @@ def information():
         "1 observation": ({"experiment": trial, "sizes": 1}, 0.025127),
         "100 observations": ({"experiment": trial, "sizes": 100}, 0.082118),
     }
-    rngs = map(np.random.default_rng, range(40))
+    rngs = map(np.random.default_rng, range(40 if full else 10))
     samples = [dataset(p1=rng.normal(1, 1, SHAPE), p2=rng.normal(0, 2, SHAPE)) for rng in rngs]
     decisions = [dec.decide(draws, utility=gain, actions=[0, 1]) for draws in samples]
 
@@ -273,7 +273,7 @@ def information():
             yield name, truth, values.mean(), spread, np.mean([f.mcse for f in found]), seconds
 
     columns = ["Learning", "Exact", "Mean", "RMSE", "Mean reported error", "Seconds"]
-    show("Value of information, 40 samples of 4000 draws", columns, rows())
+    show(f"Value of information, {len(samples)} samples of 4000 draws", columns, rows())
 
 
 def streaming():
@@ -343,7 +343,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=", ".join(s.__name__ for s in SECTIONS))
     parser.add_argument("--cpu", action="store_true", help="count CPU time, not wall time")
-    parser.add_argument("--full", action="store_true", help="add a smooth allocation")
+    parser.add_argument("--full", action="store_true", help="more cases and more repeats")
     parser.add_argument("--capped", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     clock, full = time.process_time if arguments.cpu else clock, arguments.full
