@@ -36,6 +36,19 @@ API = """
    :exclude-members: content, chart, datasets
 ```
 
+## Results of follow-up questions
+
+```{eval-rst}
+.. autoclass:: pmdecide.decisions.decide.Evaluation()
+
+.. autoclass:: pmdecide.decisions.sweep.Sweep()
+
+.. autoclass:: pmdecide.hypotheses.costs.BayesTest()
+
+.. autoclass:: pmdecide.rules.dominance.Dominance()
+   :members: verdict
+```
+
 ## Methods of every result
 
 ```{eval-rst}

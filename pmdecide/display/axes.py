@@ -118,5 +118,10 @@ def draw_marks(ax: Axes, marks: Sequence[Mark], axis: Literal["x", "y"]) -> list
 
 
 def with_units(label: str, units: str) -> str:
-    """An axis label that names its units."""
-    return f"{label} ({units})" if units else label
+    """An axis label that names its units, in the brackets that it ends with if it has any."""
+    if not units:
+        return label
+    name, bracket, remark = label.rpartition(" (")
+    if bracket and label.endswith(")"):
+        return f"{name} ({units}; {remark}"
+    return f"{label} ({units})"

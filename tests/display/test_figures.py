@@ -137,6 +137,11 @@ def test_crowded_rows_are_sorted_across_series_and_the_highlighted_one_keeps_its
     assert ax.lines[2].get_markersize() > 2 * ax.lines[0].get_markersize()
 
 
+def test_units_join_the_brackets_that_end_a_label():
+    chart = replace(rows(["a"], in_units=True), value_label="Gain (bars: error)")
+    assert draw(chart, units="$").get_xlabel() == "Gain ($; bars: error)"
+
+
 def test_a_flat_risk_curve_above_a_prior_is_clear_of_the_top_edge():
     risk = Curve("Risk", [0, 1], [0.0144, 0.0144 + 1e-9])
     ax = draw(Curves([risk, Curve("Prior", [0.5], [1], style="mass")], "p", "Risk"))
