@@ -24,7 +24,7 @@ class Estimates:
     near
         The values at the peak's own point, which is just short of any boundary.
     is_shown
-        Whether an element is worth a row.
+        Whether an element is worth a row: constants and derived repeats are not.
     coordinate_of
         For each element that one coordinate alone settles, that coordinate.
     """
@@ -37,7 +37,9 @@ class Estimates:
         self.value, self.at_boundary = self._limits()
         inside = peak.hyper - 3 * self._outward + 0.01 * self._steps
         reads = np.abs(self._jacobian_at(inside)) > 1e-11 * np.abs(self.near)[:, None]
-        self.is_shown = self._is_named | self._says_more(reads)
+        self.is_shown = self.at_boundary & self._is_named | reads.any(axis=1) & (
+            self._is_named | ~self._is_repeat
+        )
         self.coordinate_of = {
             int(e): int(reads[e].argmax()) for e in np.flatnonzero(reads.sum(axis=1) == 1)
         }
@@ -47,11 +49,16 @@ class Estimates:
         layout = self.hyperparameters.layout
         return np.isin(np.array(list(layout.shapes))[layout.blocks], self.hyperparameters.names)
 
-    def _says_more(self, reads: Mask) -> Mask:
-        """Not a constant or a repeat, as the diagonal and half of a correlation matrix are."""
+    @property
+    def _is_repeat(self) -> Mask:
+        """As half of a correlation matrix is."""
         rows = np.column_stack([self.hyperparameters.layout.blocks, self.near])
-        is_repeat = pd.DataFrame(np.hstack([rows, self._jacobian])).astype("float32").duplicated()
-        return reads.any(axis=1) & ~is_repeat.to_numpy()
+        return (
+            pd.DataFrame(np.hstack([rows, self._jacobian]))
+            .astype("float32")
+            .duplicated()
+            .to_numpy()
+        )
 
     @property
     def _outward(self) -> Array:

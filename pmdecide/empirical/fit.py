@@ -109,7 +109,8 @@ def empirical_bayes(
     _check_options(draws, level, target_mcse)
     seed = resolve_seed(random_seed)
     rng = np.random.default_rng(seed)
-    with progress("Empirical Bayes", progressbar) as advance:
+    # A search visits places where the model can't be evaluated, and treats them as such.
+    with progress("Empirical Bayes", progressbar) as advance, np.errstate(all="ignore"):
         advance("checking the model", 0.0)
         given = given_or_context(model)
         built = pymc_model(given)

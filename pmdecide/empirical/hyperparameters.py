@@ -1,7 +1,7 @@
 """The named variables: between the optimiser's coordinates and the values that the user knows."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -49,27 +49,14 @@ class Hyperparameters:
         self._uncentre = self._can_uncentre(examples)
 
         is_linear = self._are_linear(start)
-        outer = self.conditioned.outer
         read_as_logs = np.isin(self.conditioned.labels, list(are_logs(space.model, names)))
         self.conditioned.logarithmic = ~is_linear | read_as_logs
-        self.conditioned.labels = [
-            label if self.layout.shapes[name] == outer.shapes[name] else name
-            for name in names
-            for label, _ in zip(
-                element_names(name, self.labels),
-                range(outer.size)[outer.slices[name]],
-                strict=False,
-            )
-        ]
+        self.conditioned.labels = [label for name in names for label in self._labels_of(name)]
         self._start = self._valid_start(start, is_linear)
         self.ranges = Ranges.probed(self.conditioned, self._start, is_linear)
-        signless = [
-            j
-            for j in np.flatnonzero(is_linear & ~self.ranges.bounded).tolist()
-            if self._is_signless(j)
-        ]
-        self.ranges = replace(self.ranges, lower=self.ranges.lower.copy())
-        self.ranges.lower[signless] = 0
+        for j in np.flatnonzero(is_linear & ~self.ranges.bounded).tolist():
+            if self._is_signless(j):
+                self.ranges.lower[j] = 0
         self.joint: Joint = (
             Within(self.conditioned, self.ranges) if self.ranges.bounded.any() else self.conditioned
         )
@@ -110,6 +97,12 @@ class Hyperparameters:
         values = self.layout.split(elements[None])
         values = bambi.centred(self.audited.bambi, values) if self._uncentre else values
         return {name: values[name][0] for name in self.names}
+
+    def _labels_of(self, name: str) -> list[str]:
+        """Coordinates are named for their elements, unless a transform changes the shape."""
+        shape = self.conditioned.outer.shapes[name]
+        is_elementwise = shape == self.layout.shapes[name]
+        return element_names(name, self.labels) if is_elementwise else [name] * prod(shape)
 
     def _own_values(self, held: Array) -> dict[str, Any]:
         latent = np.broadcast_to(self.conditioned.start, (len(held), len(self.conditioned.start)))

@@ -50,9 +50,14 @@ class ElementProfile:
         return pd.DataFrame(columns).sort_values("value", ignore_index=True)
 
     def interval(self, level: float) -> tuple[float, float]:
-        ends = [self._end(side, ndtri((1 + level) / 2)) for side in (-1, 1)]
-        rises = np.subtract(*self.value_at(self.profile.hypers[[-1, 0]])) >= 0
-        return (ends[0], ends[1]) if rises else (ends[1], ends[0])
+        cut, (hypers, roots) = ndtri((1 + level) / 2), self.profile.curve
+        ends = [self._end(side, cut) for side in (-1, 1)]
+        inside = self.value_at(hypers)[np.abs(roots) <= cut]
+        rises, falls = (np.count_nonzero(side * np.diff(inside) > 0) for side in (1, -1))
+        # One step the other way is an angle that wraps round. More mean that the value turns back.
+        if min(rises, falls) > 1:
+            return float(np.min([*inside, *ends])), float(np.max([*inside, *ends]))
+        return (ends[0], ends[1]) if rises >= falls else (ends[1], ends[0])
 
     def _end(self, side: int, root: float) -> float:
         """If the profile levels off short of it, the end of the element's range."""
@@ -142,7 +147,8 @@ def profiles_of(
 
 
 def _profile(job: tuple[Surface, Peak, int]) -> Profile:
-    return profile(*job)
+    with np.errstate(all="ignore"):
+        return profile(*job)
 
 
 def _link(estimates: Estimates, element: int) -> tuple[Callable, Callable]:

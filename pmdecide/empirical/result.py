@@ -9,14 +9,12 @@ import pandas as pd
 import xarray as xr
 from scipy.special import ndtri
 
-from pmdecide.display import rounding
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
-from pmdecide.display.content import Cell, Content, Estimate, Sentence, Table
+from pmdecide.display.content import Content
+from pmdecide.empirical.wording import describe, percent, row_label
 from pmdecide.errors import InputError
 from pmdecide.results import Result
 
-MAX_IN_HEADLINE = 4
-MAX_ROWS = 12
 COLUMNS = ("estimate", "standard_error", "mcse", "at_boundary", "lower", "upper")
 
 
@@ -140,7 +138,10 @@ class EmpiricalBayes(Result):
             table = self._table
             series = Series("Estimate", table["estimate"], table["lower"], table["upper"])
             return Intervals(
-                list(table.index), [series], "Value", f"Estimates and {self._percent} intervals"
+                list(table.index),
+                [series],
+                "Value",
+                f"Estimates and {percent(self.level)} intervals",
             )
         if kind == "profile" or (
             kind is None and (var_name in self._table.index or not self.effects)
@@ -157,99 +158,13 @@ class EmpiricalBayes(Result):
         return groups | {f"profile_{name}": curve.to_xarray() for name, curve in curves.items()}
 
     def content(self) -> Content:
-        tables = [self._estimates_table(), *([self._shrinkage_table()] if self.effects else [])]
-        return Content(
-            title="Empirical Bayes",
-            conclusion=self._conclusion(),
-            tables=tables,
-            assumptions=[self.method, *self.assumptions],
-            checks=self.checks,
-            would_change=self._would_change(),
-        )
-
-    @property
-    def _percent(self) -> str:
-        return f"{100 * self.level:g}%"
-
-    def _conclusion(self) -> Sentence:
-        named = self._table[~self._table["derived"]]
-        shown = (
-            named
-            if len(named) <= MAX_IN_HEADLINE
-            else named[named["at_boundary"]][:MAX_IN_HEADLINE]
-        )
-        parts = [
-            f"{name} = {_to_scale(row['estimate'], row['standard_error'])}"
-            + " (on its boundary)" * row["at_boundary"]
-            for name, row in shown.iterrows()
-        ]
-        where = (
-            ", ".join(parts)
-            if len(shown) == len(named)
-            else f"the {len(named)} values below" + (", with " if parts else "") + ", ".join(parts)
-        )
-        maximum = Estimate(self.log_marginal_likelihood, self.log_marginal_likelihood_mcse)
-        return [f"The marginal likelihood is highest at {where}. Its log there is ", maximum, "."]
-
-    def _estimates_table(self) -> Table:
-        rows: list[list[Cell]] = []
-        for name, row in self._table.iterrows():
-            error = row["standard_error"]
-            scale = (
-                min(abs(x - row["estimate"]) or np.inf for x in (row["lower"], row["upper"])) / 2
-            )
-            interval = _interval(row["lower"], row["upper"], scale)
-            kind = "" if row["interval"] == "profile" or not interval else " (Wald)"
-            spread = "boundary" if row["at_boundary"] else _to_scale(error, error)
-            rows.append(
-                [str(name), Estimate(row["estimate"], row["mcse"]), spread, interval + kind]
-            )
-        return Table(["", "Estimate", "Standard error", f"{self._percent} profile interval"], rows)
-
-    def _shrinkage_table(self) -> Table:
-        name = next(iter(self.effects))
-        table = self.shrinkage(name)
-        title = f"Shrinkage of {name}"
-        if len(table) > MAX_ROWS:
-            moved = ((table["raw"] - table["shrunken"]).abs() / table["sd"]).replace(np.inf, np.nan)
-            table = table.iloc[np.argsort(-moved.fillna(-1).round(1).to_numpy(), kind="stable")]
-            title += ", the greatest first" * bool(moved.notna().any())
-        columns = [
-            c for c in ("raw", "shrunken", "hierarchical") if c in table and table[c].notna().any()
-        ]
-        rows: list[list[Cell]] = []
-        for label, row in table[:MAX_ROWS].iterrows():
-            cells = [_to_scale(row[column], row["sd"] * 3) for column in columns]
-            cells.insert(
-                columns.index("shrunken") + 1, _interval(row["lower"], row["upper"], row["sd"] * 3)
-            )
-            rows.append([_label(label), *cells])
-        headings = [column.capitalize() for column in columns]
-        headings.insert(columns.index("shrunken") + 1, f"{self._percent} interval")
-        return Table(["", *headings], rows, title, len(table) - len(rows))
-
-    def _would_change(self) -> list[Sentence]:
-        sentences: list[Sentence] = []
-        if self.effects:
-            sentences.append(
-                "The intervals above allow for the uncertainty of the estimates, and .idata does "
-                "not. For a decision that depends on spread, use .idata_with_uncertainty."
-            )
-        if len(self.other_maxima):
-            rival = self.other_maxima.iloc[0]
-            gap = self.log_marginal_likelihood - rival["log_marginal_likelihood"]
-            values = ", ".join(
-                f"{n} = {x:.3g}" for n, x in list(rival.items())[1 : MAX_IN_HEADLINE + 1]
-            )
-            height = "just as high" if gap < 0.01 else f"lower by {gap:.2g}"
-            sentences.append(f"There is another maximum, {height}, at {values}.")
-        return sentences
+        return describe(self)
 
     def _shrinkage_chart(self, name: str) -> Intervals:
         table = self.shrinkage(name)
         series = [
             Series(
-                f"Shrunken, {self._percent} interval",
+                f"Shrunken, {percent(self.level)} interval",
                 table["shrunken"],
                 table["lower"],
                 table["upper"],
@@ -260,7 +175,7 @@ class EmpiricalBayes(Result):
         if "hierarchical" in table:
             ends = table["hierarchical_lower"], table["hierarchical_upper"]
             series.append(Series("Hierarchical", table["hierarchical"], *ends))
-        labels = [_label(label) for label in table.index]
+        labels = [row_label(label) for label in table.index]
         return Intervals(
             labels, series, name, f"Shrinkage of {name}", linked="hierarchical" not in table
         )
@@ -276,14 +191,14 @@ class EmpiricalBayes(Result):
         marks = [Mark("Estimate", row["estimate"])] if np.isfinite(row["estimate"]) else []
         if not np.isnan([row["lower"], row["upper"]]).any():
             ends = np.clip([row["lower"], row["upper"]], x.min(), x.max())
-            marks.append(Mark(f"{self._percent} interval", *ends))
+            marks.append(Mark(f"{percent(self.level)} interval", *ends))
         return Curves(
             [Curve("Profile", x, y)],
             x_label=name,
             y_label="Log marginal likelihood, less its maximum",
             title=f"Profile likelihood of {name}",
             x_marks=marks,
-            y_marks=[Mark(f"{self._percent} cut-off", cut)],
+            y_marks=[Mark(f"{percent(self.level)} cut-off", cut)],
             log_x=bool(x.min() > 0 and x.max() > 100 * row["lower"] > 0),
         )
 
@@ -296,20 +211,3 @@ def _chosen(name: str | None, options: Mapping[str, Any], kind: str) -> str:
         which = f"no {kind}" + (f" {name!r}" if name else "")
         raise InputError(f"This fit has {which}. It has {list(options)}.{remedy}")
     return name
-
-
-def _label(label: Any) -> str:
-    return ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
-
-
-def _to_scale(value: float, scale: float) -> str:
-    """To about a hundredth of a statistical error."""
-    if not value or not np.isfinite([value, scale]).all():
-        return rounding.exact(float(f"{value:.3g}"))
-    return rounding.estimate(value, scale / 30)[0]
-
-
-def _interval(lower: float, upper: float, scale: float) -> str:
-    if np.isnan([lower, upper]).all():
-        return ""
-    return f"{_to_scale(lower, scale)} to {_to_scale(upper, scale)}"

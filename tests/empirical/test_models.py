@@ -254,3 +254,20 @@ def test_a_latent_value_with_a_wall_and_no_transform():
         return stats.skewnorm.logpdf(y, tau, 0, np.hypot(1, tau)).sum()
 
     assert_matches(fit(model, "tau"), *maximum_of(log_marginal, tau=1))
+
+
+@slow
+def test_a_correlation_matrix():
+    y = stats.multivariate_normal(cov=[[1, 0.1], [0.1, 1]]).rvs(40, random_state=2)
+    with pm.Model() as model:
+        drawn = pm.LKJCorr("corr", n=2, eta=1)
+        r = pm.Deterministic("r", drawn[1, 0] if drawn.ndim == 2 else drawn[0])
+        pm.Normal("y", r * y[:, 0], pm.math.sqrt(1 - r**2), observed=y[:, 1])
+    result = fit(model, "corr", profile=True)
+    assert_matches(
+        result,
+        *maximum_of(
+            lambda r: stats.norm.logpdf(y[:, 1], r * y[:, 0], np.sqrt(1 - r**2)).sum(), r=0.1
+        ),
+    )
+    assert result.summary().eval("lower <= estimate <= upper").all()

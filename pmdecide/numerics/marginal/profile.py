@@ -114,7 +114,7 @@ def _step(
     point = climb(surface, Point(hyper, value, last.basis), precision)
     for k, direction in peak.limits.items():
         # Away from the maximum, what was on a boundary may come off it.
-        if k != j and not point.basis[k].any() and not direction[j]:
+        if k != j and np.isfinite(point.value) and not (point.basis[k].any() or direction[j]):
             point = _released(surface, point, k, direction, precision)
     return point
 

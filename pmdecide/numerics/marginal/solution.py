@@ -10,10 +10,11 @@ from pmdecide.errors import ConvergenceError
 from pmdecide.numerics.marginal.climb import Point, with_axes
 from pmdecide.numerics.marginal.joint import Joint
 from pmdecide.numerics.marginal.laplace import Guide
-from pmdecide.numerics.marginal.maximum import highest, refined, search
+from pmdecide.numerics.marginal.maximum import refined
 from pmdecide.numerics.marginal.methods import Method, choose
 from pmdecide.numerics.marginal.profile import Peak
 from pmdecide.numerics.marginal.sampled import SampledSearch
+from pmdecide.numerics.marginal.search import highest, search
 from pmdecide.numerics.marginal.surface import Integrated, Surface
 from pmdecide.numerics.marginal.variational import Variational
 from pmdecide.numerics.sampler import CHAINS_RETURNED

@@ -25,7 +25,7 @@ PILOT = 16
 SHARE = 14
 FEWEST_VALUES = 200
 LEAST_EFFICIENCY = 0.2
-WIDER = 1.1
+WIDER = 0.15
 
 
 class Measure:
@@ -151,7 +151,9 @@ def _proposals(measure: Measure, rng: np.random.Generator) -> Iterator[tuple[Arr
         uniform = np.clip(sequence.random(256), 1e-12, 1 - 1e-12)
         stretch = np.sqrt(freedom / 2 / gammaincinv(freedom / 2, uniform[:, -1:]))
         for point in ndtri(uniform[:, :-1]) * stretch:
-            if (hyper := measure.hyper(WIDER * measure.root @ point)) is not None:
+            if (
+                hyper := measure.hyper((1 + WIDER / np.sqrt(size)) * measure.root @ point)
+            ) is not None:
                 yield hyper, -(freedom + size) / 2 * np.log1p(point @ point / freedom)
 
 

@@ -1,0 +1,119 @@
+"""What an empirical-Bayes fit says in its text and HTML displays."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pmdecide.display import rounding
+from pmdecide.display.content import Cell, Content, Estimate, Sentence, Table
+
+if TYPE_CHECKING:
+    from pmdecide.empirical.result import EmpiricalBayes
+
+MAX_IN_HEADLINE = 4
+MAX_ROWS = 12
+
+
+def describe(fit: "EmpiricalBayes") -> Content:
+    tables = [_estimates_table(fit), *([_shrinkage_table(fit)] if fit.effects else [])]
+    return Content(
+        title="Empirical Bayes",
+        conclusion=_conclusion(fit),
+        tables=tables,
+        assumptions=[fit.method, *fit.assumptions],
+        checks=fit.checks,
+        would_change=_would_change(fit),
+    )
+
+
+def _conclusion(fit: "EmpiricalBayes") -> Sentence:
+    named = fit.summary().query("~derived")
+    shown = (
+        named if len(named) <= MAX_IN_HEADLINE else named[named["at_boundary"]][:MAX_IN_HEADLINE]
+    )
+    parts = [
+        f"{name} = {_to_scale(row['estimate'], row['standard_error'])}"
+        + " (on its boundary)" * row["at_boundary"]
+        for name, row in shown.iterrows()
+    ]
+    where = (
+        ", ".join(parts)
+        if len(shown) == len(named)
+        else f"the {len(named)} values below" + (", with " if parts else "") + ", ".join(parts)
+    )
+    maximum = Estimate(fit.log_marginal_likelihood, fit.log_marginal_likelihood_mcse)
+    return [f"The marginal likelihood is highest at {where}. Its log there is ", maximum, "."]
+
+
+def _estimates_table(fit: "EmpiricalBayes") -> Table:
+    rows: list[list[Cell]] = []
+    for name, row in fit.summary().iterrows():
+        error = row["standard_error"]
+        scale = min(abs(x - row["estimate"]) or np.inf for x in (row["lower"], row["upper"])) / 2
+        interval = _interval(row["lower"], row["upper"], scale)
+        kind = "" if row["interval"] == "profile" or not interval else " (Wald)"
+        spread = "boundary" if row["at_boundary"] else _to_scale(error, error)
+        rows.append([str(name), Estimate(row["estimate"], row["mcse"]), spread, interval + kind])
+    return Table(["", "Estimate", "Standard error", f"{percent(fit.level)} profile interval"], rows)
+
+
+def _shrinkage_table(fit: "EmpiricalBayes") -> Table:
+    name = next(iter(fit.effects))
+    table = fit.shrinkage(name)
+    title = f"Shrinkage of {name}"
+    if len(table) > MAX_ROWS:
+        moved = ((table["raw"] - table["shrunken"]).abs() / table["sd"]).replace(np.inf, np.nan)
+        table = table.iloc[np.argsort(-moved.fillna(-1).round(1).to_numpy(), kind="stable")]
+        title += ", the greatest first" * bool(moved.notna().any())
+    columns = [
+        c for c in ("raw", "shrunken", "hierarchical") if c in table and table[c].notna().any()
+    ]
+    rows: list[list[Cell]] = []
+    for label, row in table[:MAX_ROWS].iterrows():
+        cells = [_to_scale(row[column], row["sd"] * 3) for column in columns]
+        cells.insert(
+            columns.index("shrunken") + 1, _interval(row["lower"], row["upper"], row["sd"] * 3)
+        )
+        rows.append([row_label(label), *cells])
+    headings = [column.capitalize() for column in columns]
+    headings.insert(columns.index("shrunken") + 1, f"{percent(fit.level)} interval")
+    return Table(["", *headings], rows, title, len(table) - len(rows))
+
+
+def _would_change(fit: "EmpiricalBayes") -> list[Sentence]:
+    sentences: list[Sentence] = []
+    if fit.effects:
+        sentences.append(
+            "The intervals above allow for the uncertainty of the estimates, and .idata does "
+            "not. For a decision that depends on spread, use .idata_with_uncertainty."
+        )
+    if len(fit.other_maxima):
+        rival = fit.other_maxima.iloc[0]
+        gap = fit.log_marginal_likelihood - rival["log_marginal_likelihood"]
+        values = ", ".join(
+            f"{n} = {x:.3g}" for n, x in list(rival.items())[1 : MAX_IN_HEADLINE + 1]
+        )
+        height = "just as high" if gap < 0.01 else f"lower by {gap:.2g}"
+        sentences.append(f"There is another maximum, {height}, at {values}.")
+    return sentences
+
+
+def percent(level: float) -> str:
+    return f"{100 * level:g}%"
+
+
+def row_label(label: Any) -> str:
+    return ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
+
+
+def _to_scale(value: float, scale: float) -> str:
+    """To about a hundredth of a statistical error."""
+    if not value or not np.isfinite([value, scale]).all():
+        return rounding.exact(float(f"{value:.3g}"))
+    return rounding.estimate(value, scale / 30)[0]
+
+
+def _interval(lower: float, upper: float, scale: float) -> str:
+    if np.isnan([lower, upper]).all():
+        return ""
+    return f"{_to_scale(lower, scale)} to {_to_scale(upper, scale)}"
