@@ -65,10 +65,13 @@ def bridge(at_posterior: Array, at_proposal: Array) -> Bridge:
     posterior, proposal = expit(balance - at_posterior), expit(at_proposal - balance)
     if min(posterior.mean(), proposal.mean()) < 1e-100:
         return Bridge(log_value, np.inf, np.inf, 0.0, 0.0, balance)
+    # Each sample may have missed a region that holds a draw or two, however well the rest agrees.
+    posterior_variance = (mean_error(posterior) / posterior.mean()) ** 2 + posterior.size**-2
+    proposal_variance = proposal.var() / proposal.size / proposal.mean() ** 2 + proposal.size**-2
     return Bridge(
         log_value=float(log_value),
-        posterior_variance=float(mean_error(posterior) / posterior.mean()) ** 2,
-        proposal_variance=float(proposal.var() / proposal.size / proposal.mean() ** 2),
+        posterior_variance=float(posterior_variance),
+        proposal_variance=float(proposal_variance),
         overlap=min(1.0, 2 * float(expit(log_value - at_posterior).mean())),
         effective_overlap=float(proposal.sum()),
         balance=balance,

@@ -36,8 +36,6 @@ OVERLAP_FOR_SAMPLING = 0.25
 # The most mass that may lie unseen in a funnel: for the given draws, and for our own.
 MAX_UNSEEN = 0.004
 MAX_UNSEEN_AT_LAST = 0.03
-# PyMC 5 holds some constants in single precision.
-LEAST_ERROR = 1e-6
 MAX_SAMPLED_VALUES = 40_000_000
 
 Advance = Callable[[str, float], None]
@@ -234,7 +232,7 @@ class _Job:
             )
         return Integral(
             log_value=float(np.mean([b.log_value for b in found.bridges])),
-            mcse=max(found.error, LEAST_ERROR),
+            mcse=found.error,
             met_target=found.error <= self.target_mcse,
             overlap=found.overlap,
             effective_overlap=overlap,
