@@ -5,7 +5,8 @@ import pytensor.tensor as pt
 import pytest
 
 from pmdecide.errors import InputError
-from pmdecide.model.density import Density
+from pmdecide.model.density import Density, log_terms
+from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.space import Space
 from tests.model import graphs
 
@@ -28,7 +29,8 @@ def scattered(space, count):
 def pymc_log_density(space, points):
     model = space.model
     mode = pytensor.compile.Mode("py", "fast_compile")
-    logp = model.compile_logp(mode=mode)
+    with pytensor.config.change_flags(cxx=""):
+        logp = model.compile_logp(mode=mode)
     arrays = space.layout.split(points)
     values = {rv.name: model.rvs_to_values[rv] for rv in model.free_RVs}
     return [
@@ -52,6 +54,27 @@ def test_batches_agree_with_pymc_point_by_point(builder):
     change = (density.log_density(valid + step) - density.log_density(valid - step)) / 2
     np.testing.assert_allclose(gradient[np.isfinite(value)] @ step, change, rtol=1e-4)
     np.testing.assert_allclose(space.unconstrain(space.constrain(points)), points, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "builder",
+    [
+        b if b is graphs.discrete_labels else pytest.param(b, marks=pytest.mark.slow)
+        for b in graphs.BUILDERS
+    ],
+)
+def test_a_shared_value_gives_what_its_repeats_give(builder):
+    space = Space(graphs.build(builder))
+    smooth = [x for name, x in space.inputs.items() if name not in space.discrete_names]
+    total = sum(term.sum() for term in log_terms(space).values())
+    arrays = list(space.layout.split(scattered(space, 3)).values())
+    outputs = [total, *pt.grad(total, smooth)]
+    function = BatchedFunction(list(space.inputs.values()), outputs, [a[0] for a in arrays])
+    for varied in range(len(arrays)):
+        shared = [a if i == varied else a[:1] for i, a in enumerate(arrays)]
+        repeated = [np.broadcast_to(a, (3, *a.shape[1:])) for a in shared]
+        for found, expected in zip(function(*shared), function(*repeated), strict=True):
+            np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12)
 
 
 def test_an_invalid_point_spoils_only_itself():

@@ -41,7 +41,7 @@ class MixedLogGammas(Known):
 
 
 class Hierarchy(Known):
-    """log tau, then theta ~ N(0, tau), seen with unit noise. tau has a standard exponential prior."""
+    """log tau, then theta ~ N(0, tau), seen with unit noise. tau is standard exponential."""
 
     def __init__(self, groups, spread):
         self.blocks = np.r_[0, np.ones(groups, int)]

@@ -1,6 +1,7 @@
 """The face of this package: a graph as a function of arrays whose first axis is the batch."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,12 +58,15 @@ class BatchedFunction:
         """Each value is shaped (points, ...), or (1, ...) to be shared. So is each result."""
         count = max(len(value) for value in values) if count is None else count
 
+        # The interpreter does the work on a shared value once. Compiled code needs it repeated.
+        if not self._threads:
+            values = tuple(np.broadcast_to(value, (count, *value.shape[1:])) for value in values)
+
         def run(part: slice) -> list[Any]:
             size = part.stop - part.start
             columns = [
                 np.ascontiguousarray(
-                    np.moveaxis(np.broadcast_to(value, (count, *value.shape[1:]))[part], 0, -1),
-                    dtype=dtype,
+                    np.moveaxis(value if len(value) == 1 else value[part], 0, -1), dtype=dtype
                 )
                 for value, dtype in zip(values, self._dtypes, strict=True)
             ]
@@ -97,14 +101,15 @@ def _compiled(
 
         mapped = jax.jit(jax.vmap(function.vm.jit_fn, in_axes=-1, out_axes=-1))
         return lambda *values: [np.asarray(result) for result in mapped(*values)]
+    return partial(_point_by_point, function)
 
-    def run(*values: Any) -> list[Any]:
-        # A compiled function keeps its work space between calls, so threads must take turns.
-        with GRAPH_LOCK:
-            points = [function(*(v[..., i] for v in values)) for i in range(values[0].shape[-1])]
-        return [np.stack(column, axis=-1) for column in zip(*points, strict=True)]
 
-    return run
+def _point_by_point(function: Any, *values: Any) -> list[Any]:
+    count = values[0].shape[-1] if values else 1
+    # A compiled function keeps its work space between calls, so threads must take turns.
+    with GRAPH_LOCK:
+        points = [function(*(value[..., i] for value in values)) for i in range(count)]
+    return [np.stack(column, axis=-1) for column in zip(*points, strict=True)]
 
 
 def _shared_inputs(outputs: Sequence[Any]) -> list[Any]:

@@ -64,7 +64,7 @@ def gather_pointwise(array: Any, *indices: Any) -> Any:
 
 
 def add_pointwise(array: Any, update: Any, *indices: Any) -> Any:
-    shape = (*array.shape[:-1], max(index.shape[-1] for index in indices))
+    shape = (*array.shape[:-1], max(given.shape[-1] for given in (array, update, *indices)))
     positions = pointwise_positions(shape, indices)
     weights = np.broadcast_to(update, positions.shape).ravel()
     total = np.bincount(positions.ravel(), weights, int(np.prod(shape))).reshape(shape) + array
