@@ -30,7 +30,7 @@ def genes(loss, count=3):
 
 def study(count=3):
     def trial(d, size, rng):
-        return rng.binomial(size, d["rate"])
+        return rng.normal(d["rate"], 0.3 / size**0.5)
 
     sizes = np.geomspace(300, 30_000, count).round()
     return dec.value_of_information(

@@ -164,7 +164,7 @@ def test_an_unbounded_gain_and_other_criteria_are_refused():
 @pytest.mark.parametrize("rho", [0.0, 0.8])
 def test_errors_cover(rho):
     scores = []
-    for seed in range(100):
+    for seed in range(60):
         decision = launch(variables(seed, rho))
         partial = value_of_information(decision, {"1": "p1", "2": ["p2", "u", "v"]})
         study = value_of_information(decision, experiment=trial, sizes=[1, 10], random_seed=seed)

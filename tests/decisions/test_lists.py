@@ -242,16 +242,15 @@ def test_a_sweep_over_the_cost_ratio_of_a_test():
     assert_within_error(found.flips["value"], found.flips["mcse"], odds, cap=0.3)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("rho", "count"), [(0.0, 2), (0.9, 2), (0.98, 2), (0.9, 3000)])
+@pytest.mark.parametrize("rho", [0.0, 0.9])
+@pytest.mark.parametrize("count", [800, 5000])
 def test_intervals_for_differences_cover(rho, count):
-    covered = []
-    for seed in range(600):
-        draws = dataset(x=autoregressive(np.random.default_rng(seed), SHAPE, rho))
-        row = dec.decide(draws, squared, np.linspace(0, 3, count)).table.isel(action=-1)
-        best = dec.decide(draws, squared, np.linspace(0, 3, count)).action if count > 2 else 0
-        covered.append(abs(row["regret"] - (9 - best**2)) <= 1.96 * row["regret_mcse"])
-    assert 0.92 <= np.mean(covered) <= 0.98
+    """Every arm is an independent trial of the interval. Wide tables use fewer batches."""
+    noise = autoregressive(np.random.default_rng(0), (4, 500, count), rho)
+    draws = dataset({"arm": range(count)}, cost=noise * (np.arange(count) > 0) + np.arange(count))
+    table = dec.decide(draws, arm_cost, range(count)).table.isel(action=slice(1, None))
+    covered = abs(table["regret"] - table["action"]) <= 1.96 * table["regret_mcse"]
+    assert 0.92 <= covered.mean() <= 0.98
 
 
 def test_a_baseline_that_is_ruled_out_is_left():

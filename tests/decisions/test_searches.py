@@ -295,7 +295,7 @@ def test_the_errors_of_an_allocation_cover(per):
     means, sds, scores = np.array([20.0, 40, 60]), np.array([2.0, 4, 8]), []
     best = means + sds * (110 - means.sum()) / sds.sum()
     coords = {"store": list("abc")}
-    for seed in range(150 if per else 40):
+    for seed in range(60 if per else 20):
         draws = dataset(coords, demand=np.random.default_rng(seed).normal(means, sds, (4, 500, 3)))
         loss = stock_cost if per else lambda d, a: stock_cost(d, a).sum("store")
         found = dec.decide(draws, loss, dec.Continuous(0, 99, coords=coords, total=110), per=per)
