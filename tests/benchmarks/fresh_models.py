@@ -9,7 +9,7 @@ from scipy import stats
 from scipy.special import expit, gammaln
 
 from tests.benchmarks.known_models import latent_grid_evidence, normal_means, variance_components
-from tests.benchmarks.quadrature import half_normal, linear_gaussian, log_integral
+from tests.benchmarks.quadrature import half_normal, kalman, linear_gaussian, log_integral
 
 
 def stochastic_volatility(length):
@@ -112,29 +112,36 @@ def ridge(columns):
     return model, lambda: log_integral(collapsed, [-1.0, 0.0], 41)
 
 
-def basis_process(count):
-    """A Gaussian process in a Hilbert-space basis, non-centred."""
-    rng = np.random.default_rng(27)
-    x = rng.uniform(-4, 4, 150)
-    y = np.sin(1.5 * x) + 0.3 * x + 0.5 * rng.normal(size=150)
-    frequency = np.pi * np.arange(1, count + 1) / 14
-    basis = np.sin(frequency * (x[:, None] + 7)) / np.sqrt(7)
-
-    def spectral_sd(length, height):
-        return height * (12 * 3**0.5 / length**3 / (3 / length**2 + frequency**2) ** 2) ** 0.5
-
+def summed_walk(length):
+    """A non-centred random walk: every step touches every later observation."""
+    rng = np.random.default_rng(29)
+    y = np.cumsum(rng.normal(0, 0.3, length)) + rng.normal(0, 0.8, length)
     with pm.Model() as model:
-        sd = spectral_sd(pm.LogNormal("length", 0.5, 0.5), pm.HalfNormal("height", 2))
-        f = basis @ (sd * pm.Normal("z", shape=count))
-        pm.Normal("y", f, pm.HalfNormal("sigma", 1), observed=y)
+        level = pm.HalfNormal("step", 1) * pm.Normal("z", shape=length).cumsum()
+        pm.Normal("y", level, pm.HalfNormal("sigma", 1), observed=y)
 
-    def collapsed(log_length, log_height, log_sigma):
-        variances = spectral_sd(np.exp(log_length)[:, None], np.exp(log_height)[:, None]) ** 2
-        prior = half_normal(log_height, 2) + half_normal(log_sigma, 1)
-        prior += stats.norm.logpdf(log_length, 0.5, 0.5)
-        return prior + linear_gaussian(y, basis, variances, np.exp(2 * log_sigma))
+    def collapsed(log_step, log_sigma):
+        variance = np.exp(2 * log_step)
+        fit = kalman(y, variance, 1.0, variance, np.exp(2 * log_sigma))
+        return fit + half_normal(log_step, 1) + half_normal(log_sigma, 1)
 
-    return model, lambda: log_integral(collapsed, [0.5, 0.3, -0.7], 25)
+    return model, lambda: log_integral(collapsed, [-1.2, -0.2], 41)
+
+
+def unequal_variances(groups):
+    """Each group has its own precision, from a gamma prior whose rate is unknown."""
+    rng = np.random.default_rng(30)
+    y = rng.normal(0, rng.gamma(3, 1 / 2, (groups, 1)) ** -0.5, (groups, 5))
+    with pm.Model() as model:
+        precision = pm.Gamma("precision", 3, pm.LogNormal("rate", 0, 1), shape=(groups, 1))
+        pm.Normal("y", 0, tau=precision, observed=y)
+
+    def collapsed(log_rate):
+        spread = np.exp(log_rate)[:, None] + (y**2).sum(axis=1) / 2
+        each = gammaln(5.5) - gammaln(3) - 2.5 * np.log(2 * np.pi) + 3 * log_rate
+        return groups * each - 5.5 * np.log(spread).sum(axis=1) + stats.norm.logpdf(log_rate)
+
+    return model, lambda: log_integral(collapsed, [0.7], 61)
 
 
 def faint_hierarchy(groups):
@@ -152,6 +159,7 @@ FRESH = {
     "lasso 152": partial(lasso, 150),
     "nested effects 79, centred": partial(nested, 15, 4, 6),
     "ridge 52, centred": partial(ridge, 50),
-    "basis Gaussian process 33": partial(basis_process, 30),
+    "summed random walk 102": partial(summed_walk, 100),
+    "unequal variances 81": partial(unequal_variances, 80),
     "faint hierarchy 32, centred": partial(faint_hierarchy, 30),
 }

@@ -217,6 +217,31 @@ def gaussian_process(count):
     return model, lambda: log_integral(collapsed, [0.0, 0.0, -0.7], 21)
 
 
+def basis_process(count):
+    """A Gaussian process in a Hilbert-space basis, non-centred."""
+    rng = np.random.default_rng(27)
+    x = rng.uniform(-4, 4, 150)
+    y = np.sin(1.5 * x) + 0.3 * x + 0.5 * rng.normal(size=150)
+    frequency = np.pi * np.arange(1, count + 1) / 14
+    basis = np.sin(frequency * (x[:, None] + 7)) / np.sqrt(7)
+
+    def spectral_sd(length, height):
+        return height * (12 * 3**0.5 / length**3 / (3 / length**2 + frequency**2) ** 2) ** 0.5
+
+    with pm.Model() as model:
+        sd = spectral_sd(pm.LogNormal("length", 0.5, 0.5), pm.HalfNormal("height", 2))
+        f = basis @ (sd * pm.Normal("z", shape=count))
+        pm.Normal("y", f, pm.HalfNormal("sigma", 1), observed=y)
+
+    def collapsed(log_length, log_height, log_sigma):
+        variances = spectral_sd(np.exp(log_length)[:, None], np.exp(log_height)[:, None]) ** 2
+        prior = half_normal(log_height, 2) + half_normal(log_sigma, 1)
+        prior += stats.norm.logpdf(log_length, 0.5, 0.5)
+        return prior + linear_gaussian(y, basis, variances, np.exp(2 * log_sigma))
+
+    return model, lambda: log_integral(collapsed, [0.5, 0.3, -0.7], 25)
+
+
 def horseshoe(count):
     rng = np.random.default_rng(11)
     y = rng.normal(size=count) + np.where(np.arange(count) < count // 10, 5.0, 0)
@@ -250,6 +275,7 @@ TUNED = {
     "crossed effects 104": partial(crossed, 60, 40, 800),
     "time series 203": partial(time_series, 200),
     "Gaussian process 63": partial(gaussian_process, 60),
+    "basis Gaussian process 33": partial(basis_process, 30),
     "horseshoe 101": partial(horseshoe, 50),
     "heavy tails 102": partial(heavy_tails, 100),
 }
