@@ -178,7 +178,7 @@ def cover_one(groups, repeats):
 
 def coverage(_):
     rows = (
-        [groups, repeats, *cover_one(groups, repeats)] for groups, repeats in [(8, 120), (100, 30)]
+        [groups, repeats, *cover_one(groups, repeats)] for groups, repeats in [(8, 100), (100, 25)]
     )
     show("Coverage of 95% intervals", ["Groups", "Data sets", "Printed", "Plug-in"], rows)
 

@@ -52,6 +52,7 @@ def test_units(unit, centred):
     assert_matches(result, estimate, TOP - len(Y) * np.log(unit))
 
 
+@slow
 def test_a_scale_written_as_a_precision_gives_the_same_intervals():
     plain = fit(normal_means(Y, ERRORS), ["mu", "tau"], draws=1000)
     model = normal_means(Y, ERRORS, tau=lambda: pm.Gamma("precision", 1, 1) ** -0.5)

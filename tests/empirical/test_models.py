@@ -76,6 +76,7 @@ def test_discrete_and_continuous_latent_values_together():
     assert_matches(fit(model, ["share", "scale"]), *maximum_of(log_marginal, share=0.3, scale=4))
 
 
+@slow
 def test_a_mixture_prior_with_two_modes_in_a_group():
     with pm.Model() as model:
         weights = pm.Dirichlet("w", np.ones(2))

@@ -49,6 +49,7 @@ def test_a_boundary_at_infinity(name, tau, limit):
     assert_matches(result, {"mu": 7.685617, name: limit}, case.log_maximum)
 
 
+@slow
 def test_two_variables_that_go_to_infinity_together():
     with pm.Model() as model:
         p = pm.Beta("p", pm.Exponential("a", 1), pm.Exponential("b", 1), shape=10)
