@@ -129,7 +129,9 @@ def _geometric_mean(values: Array, slopes: Array) -> tuple[Array, Array]:
     root = np.linalg.cholesky(np.atleast_2d(np.cov(values)) + jitter)
     squares, axes = np.linalg.eigh(np.atleast_2d(np.cov(root.T @ slopes)))
     # A direction in which the density is flat has no gradient; the draws alone give its scale.
-    squares = np.where(squares > 1e-3, squares, 1.0)
+    # With few draws for each row, chance alone makes some of these small.
+    flat = 1e-3 * (1 - len(values) / values.shape[1]) ** 10
+    squares = np.where(squares > max(flat, 1e-12), squares, 1.0)
     factor = root @ (axes * squares**-0.25)
     variances, directions = np.linalg.eigh(factor @ factor.T)
     return np.maximum(variances, 1e-14), directions
