@@ -20,6 +20,8 @@ MAX_TAIL_INDEX = 0.7
 MILD = 5.0
 # Fresh draws of a prior can look for mass that the old draws miss, in up to this many dimensions.
 MAX_PROBED = 3
+# Past this error the old draws are too far off for fresh ones to mend.
+HOPELESS = 0.3
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,11 @@ class Reweighter:
         )
         self._probed = moved if is_plain and 0 < len(audited.columns(moved)) <= MAX_PROBED else []
         self._own_prior = audited.own_prior(self._probed) if self._probed else None
+        # A ratio of densities needs only the terms that read the data, and seldom the likelihood.
+        inputs = {audited.space.inputs[name] for name in names}
+        changing = [n for n, own in findings.terms.items() if any(parents(t, inputs) for t in own)]
+        self._changing = audited.periodic if audited.discrete else audited.own_prior(changing)
+        self._heights: dict[int, tuple[Side, Array]] = {}
 
     def at(self, points: Array, setting: Setting) -> Array:
         """Points of the model without the data, with the data beside them."""
@@ -82,15 +89,16 @@ class Reweighter:
         rng: np.random.Generator,
     ) -> Reweighted:
         """The error is infinite where the weights can't be trusted."""
-        shape, density = side.points.shape[:2], self.audited.periodic.log_density
+        shape, density = side.points.shape[:2], self._changing.log_density
         flat = side.points.reshape(shape[0] * shape[1], -1)
         before, points = self.at(flat, old), self.at(flat, new)
-        heights = density(before)
-        log_weights = density(points) - heights
+        log_weights = density(points) - density(before)
         if not np.isfinite(log_weights.max()) or (region and _moves(region, before, points)):
             unmoved = replace(side, audited=self.audited, points=points.reshape(*shape, -1))
             return Reweighted(unmoved, np.zeros(shape), np.inf)
-        if probes := self._probes(before, points, heights, region, rng):
+        is_near = _error(log_weights, shape, np.inf) < HOPELESS
+        ceiling = min(log_weights.max(), _ceiling(log_weights))
+        if is_near and (probes := self._probes(side, before, points, ceiling, region, rng)):
             points, log_weights = _joined(points, log_weights, probes, shape, rng)
         side = replace(
             side,
@@ -102,9 +110,10 @@ class Reweighter:
 
     def _probes(
         self,
+        side: Side,
         before: Array,
         after: Array,
-        heights: Array,
+        ceiling: float,
         region: Region | None,
         rng: np.random.Generator,
     ) -> _Probes | None:
@@ -124,13 +133,18 @@ class Reweighter:
         low, middle, high = np.quantile(before[:, columns], [0.21, 0.5, 0.79], axis=0)
         scaled = (before[:, columns] - middle) / (high - low) * 2
         spare = -(scaled**2 / 2 + np.log(np.sqrt(2 * np.pi) * (high - low) / 2)).sum(axis=1)
-        found = density(fresh)
+        with np.errstate(invalid="ignore"):
+            log_ratio = self._changing.log_density(fresh) - self._changing.log_density(as_before)
+        if not (is_needed := log_ratio > ceiling).any():
+            return None
+        if id(side) not in self._heights:
+            self._heights[id(side)] = side, density(before)
+        found, heights = np.full(len(fresh), -np.inf), self._heights[id(side)][1]
+        found[is_needed] = density(fresh[is_needed])
         with np.errstate(invalid="ignore"):
             log_weights = found - heights + spare - self._own_prior.log_density(fresh)
             counts = np.isfinite(log_weights) & (region.holds(fresh, rng) if region else True)
-            return _Probes(
-                fresh, np.where(counts, log_weights, -np.inf), found - density(as_before)
-            )
+            return _Probes(fresh, np.where(counts, log_weights, -np.inf), log_ratio)
 
 
 def _joined(
@@ -149,7 +163,7 @@ def _joined(
             ]
         )
 
-    parts, lower = split(log_weights.max()), split(_log_mean(log_weights) + np.log(MILD / 2))
+    parts, lower = split(log_weights.max()), split(_ceiling(log_weights))
     total, other = np.logaddexp(*parts), np.logaddexp(*lower)
     error = _error(total, shape)
     # Probes that fall short of the old draws have missed something themselves.
@@ -160,14 +174,18 @@ def _joined(
     return np.where(is_probe[:, None], probes.points, points), total
 
 
+def _ceiling(log_weights: Array) -> float:
+    return _log_mean(log_weights) + float(np.log(MILD / 2))
+
+
 def _log_mean(log_weights: Array) -> float:
     return float(logsumexp(log_weights) - np.log(log_weights.size))
 
 
-def _error(log_weights: Array, shape: Any) -> float:
+def _error(log_weights: Array, shape: Any, max_tail_index: float = MAX_TAIL_INDEX) -> float:
     """Of the log of the mean weight."""
     weights = softmax(log_weights) * log_weights.size
-    if weights.max() > MILD and tail_index(weights) > MAX_TAIL_INDEX:
+    if weights.max() > MILD and tail_index(weights) > max_tail_index:
         return np.inf
     return float(mean_error(weights.reshape(shape))) if weights.size > 1 else 0.0
 

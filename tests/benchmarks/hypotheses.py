@@ -145,9 +145,9 @@ def selected(count, slab):
     return problem, model, idata, fit, result, seconds
 
 
-def selection():
+def selection(cases=((10, 1.0), (10, 10.0))):
     def rows():
-        for count, slab in [(10, 1.0), (10, 10.0), (50, 1.0)]:
+        for count, slab in cases:
             problem, _, _, fit, result, seconds = selected(count, slab)
             exact = (
                 special.expit(problem.exact()[0])
@@ -173,6 +173,10 @@ def selection():
     table("Spike and slab", [*headings, "Indicators (s)", "Their largest error"], rows())
 
 
+def fifty():
+    selection([(50, 1.0)])
+
+
 def load(_):
     time.sleep(0.5)
     return dec.spike_and_slab, dec.prior_sensitivity
@@ -180,13 +184,13 @@ def load(_):
 
 def workers():
     _, model, idata, *_ = selected(10, 1.0)
-    other = multilevel(30)
+    other = multilevel(10)
     test = common.factor((other, common.sampled(other)), {"beta[0]": 0})
     jobs = {
         "spike_and_slab, 10 predictors, target_mcse=0.001": lambda **options: dec.spike_and_slab(
             idata, "beta", model=model, target_mcse=0.001, **QUIET, **options
         ),
-        "prior_sensitivity, logistic with 30 groups": lambda **options: dec.prior_sensitivity(
+        "prior_sensitivity, logistic with 10 groups": lambda **options: dec.prior_sensitivity(
             test, {"width": WIDTHS}, **QUIET, **options
         ),
     }
@@ -207,7 +211,8 @@ def workers():
         table("Workers, already started", headings, rows(pool))
 
 
-SECTIONS = {section.__name__: section for section in (distance, cost, selection, workers)}
+USUAL = (distance, cost, selection, workers)
+SECTIONS = {section.__name__: section for section in (*USUAL, fifty)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -216,5 +221,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if arguments.cpu:
         os.environ[ON_CPU] = "1"
-    for name in arguments.sections or SECTIONS:
+    for name in arguments.sections or [section.__name__ for section in USUAL]:
         SECTIONS[name]()
