@@ -59,7 +59,7 @@ def solve_separable(goal: Goal, box: Box, hints: Array) -> Solution:
         each = goal.each_series(points.T, batches, strict=False)
         costs: Array = np.max([replicates(candidate, REPLICATES) for candidate in each], axis=0)
     else:
-        costs = _noisy(gaps, errors) + 1e-300 * (moves != 0)  # Among equals, the chosen wins.
+        costs = _noisy(gaps, errors) + np.where(moves, 1e-300, 0)  # Among equals, the chosen wins.
     again = allocate(points, costs, region.total, region.total_is_exact, steps=30)
     spread = np.sqrt(((again.mixed(points) - found.point) ** 2).mean(axis=0))
     spread[spread <= 100 * lines.PRECISION * np.abs(found.point)] = 0
