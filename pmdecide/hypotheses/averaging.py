@@ -208,7 +208,7 @@ def _averaged(
         own = arrays[0].shape[2:]
         mixed = np.empty((len(chosen), *own), np.result_type(*(x.dtype for x in arrays)))
         for i in np.unique(chosen):
-            rows = mixing.evenly(sizes[i], np.count_nonzero(chosen == i))
+            rows = mixing.evenly(sizes[i], int(np.sum(chosen == i)))
             mixed[chosen == i] = arrays[i].to_numpy().reshape(sizes[i], *own)[rows]
         coords = {dim: arrays[0][dim] for dim in arrays[0].dims[2:] if dim in arrays[0].coords}
         variables[name] = xr.DataArray(mixed.reshape(chains, length, *own), coords, arrays[0].dims)

@@ -34,7 +34,7 @@ class Comparison:
 
     @property
     def mcse(self) -> float:
-        return float(np.hypot(*(side.mcse for side in self.sides)))
+        return float(np.hypot(self.sides[0].mcse, self.sides[1].mcse))
 
 
 class Hypotheses:

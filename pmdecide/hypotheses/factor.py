@@ -182,6 +182,10 @@ class BayesFactor(Result):
         return {"bayes_factor": xr.Dataset(numbers, attrs=attributes)}
 
 
+def _own_copy(hypothesis: Any) -> Any:
+    return deepcopy(hypothesis) if isinstance(hypothesis, Mapping) else hypothesis
+
+
 def bayes_factor(
     idata: Any,
     null: Hypothesis,
@@ -214,18 +218,10 @@ def bayes_factor(
         no effect on the Bayes factor.
     target_mcse
         The Monte Carlo standard error of `log_bf10` to work towards.
-    potentials
-        For each `pm.Potential`, whether it is part of the ``"likelihood"`` or of the ``"prior"``.
-    model
-        A PyMC or Bambi model. By default, the one whose ``with`` block the call is in.
     max_evaluations
         The most evaluations of the density to spend on any one integral.
-    random_seed
-        The same seed gives the same result.
-    progressbar
-        Whether to show progress during long work.
-    backend
-        ``"numba"``, ``"c"`` or ``"jax"`` to compile the density. By default NumPy evaluates it.
+    potentials, model, random_seed, progressbar, backend
+        As in `marginal_likelihood`.
 
     Returns
     -------
@@ -243,7 +239,7 @@ def bayes_factor(
     settings = Settings(deepcopy(potentials), backend, target_mcse, max_evaluations)
     prior_odds, seed = log_odds_of("prior_null", prior_null), resolve_seed(random_seed)
     rng = np.random.default_rng(seed)
-    null, alternative = (deepcopy(h) if isinstance(h, Mapping) else h for h in (null, alternative))
+    null, alternative = _own_copy(null), _own_copy(alternative)
     with progress("Bayes factor", progressbar) as advance:
         advance("checking the model and its draws", 0.0)
         full = settings.audit(model)

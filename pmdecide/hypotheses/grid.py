@@ -40,12 +40,8 @@ class Grid:
             )
         current = {name: _held_by(full, name) for name in given}
         for name, own in given.items():
-            if (
-                isinstance(own, str | Mapping)
-                or not np.iterable(own)
-                or iter(own) is own
-                or not len(own)
-            ):
+            is_list = hasattr(own, "__len__") and getattr(own, "ndim", 1) > 0
+            if isinstance(own, str | Mapping) or not is_list or not len(own):
                 raise InputError(f"The values for {name!r} are {own!r}. Pass a list or an array.")
         if (count := prod(map(len, given.values()))) > max_points:
             raise LimitError(
@@ -74,7 +70,7 @@ class Grid:
         """Whether the model holds it as integers, and no value needs more."""
         return name in self.integers and not any((x % 1).any() for x in self.values[name])
 
-    def axis(self, name: str) -> Array:
+    def axis(self, name: str) -> Any:
         values = self.values[name]
         return (
             np.array([x.flat[0] for x in values])

@@ -107,7 +107,8 @@ class Likelihood:
         nodes, drops, _ = self._table()
         nodes, drops = nodes[drops < UNUSABLE], drops[drops < UNUSABLE]
         orders = (3, 5) if len(nodes) > 5 else (2, 3)
-        return nodes, *(make_interp_spline(nodes, -drops, min(k, len(nodes) - 1)) for k in orders)
+        one, other = (make_interp_spline(nodes, -drops, min(k, len(nodes) - 1)) for k in orders)
+        return nodes, one, other
 
     def _between(self, depth: float) -> list[float]:
         """A node in each gap that matters, where splines of two orders disagree or can't reach."""

@@ -207,20 +207,12 @@ def spike_and_slab(
         while that is affordable.
     target_mcse
         The Monte Carlo error of each inclusion probability to work towards.
-    potentials
-        For each `pm.Potential`, whether it is part of the ``"likelihood"`` or of the ``"prior"``.
-    model
-        A PyMC or Bambi model. By default, the one whose ``with`` block the call is in.
     max_submodels, max_atoms
         The most sub-models to enumerate, and the most elements to search.
     executor
         A `concurrent.futures.Executor` to spread the work over. It does not change the result.
-    random_seed
-        The same seed gives the same result.
-    progressbar
-        Whether to show progress during long work.
-    backend
-        ``"numba"``, ``"c"`` or ``"jax"`` to compile the density. By default NumPy evaluates it.
+    potentials, model, random_seed, progressbar, backend
+        As in `marginal_likelihood`.
 
     Returns
     -------

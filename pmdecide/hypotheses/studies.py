@@ -65,7 +65,8 @@ class Refit:
             if not self.hypotheses:
                 side = Side("", 0.0, 0.0, full, sampled(full, start, rng))
                 return Answer(setting, (side,), (None,), (None,), "refitted")
-            hypotheses = Hypotheses(full, *self.hypotheses, self.settings)
+            null, alternative = self.hypotheses
+            hypotheses = Hypotheses(full, null, alternative, self.settings)
             needed = [i for i, h in enumerate(self.hypotheses) if not isinstance(h, Mapping)]
             points = sampled(full, start, rng) if set(needed) - set(known) else start[None]
             found = hypotheses.compare(points, rng, lambda stage, done: None, known=known)

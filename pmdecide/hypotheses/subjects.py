@@ -44,7 +44,9 @@ class FactorSubject:
         old = origin.comparison.full
         self.settings, self.full = origin.settings, origin.settings.audit(old.bambi or old.model)
         then, now = old.space.data, self.full.space.data
-        if changed := [n for n in then if not np.array_equal(then[n], now.get(n), equal_nan=True)]:
+        if changed := [
+            n for n in then if not np.array_equal(then[n], now.get(n, []), equal_nan=True)
+        ]:
             raise DrawsError(
                 f"The data {changed[0]!r} have changed since this Bayes factor was computed. "
                 "Restore them with pm.set_data, or compute it again."

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -90,7 +91,7 @@ class Tally:
     def _shares(self) -> Array:
         return self._hits.mean(axis=1) / self._batches
 
-    def _error(self, chosen: Array | None = None) -> float:
+    def _error(self, chosen: Any = None) -> float:
         """Of the difference of the log shares, from the regions that are counted."""
         chosen = self.counted if chosen is None else chosen
         if (self._hits.sum(axis=1)[chosen] < FEWEST_HITS).any():

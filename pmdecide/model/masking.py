@@ -61,7 +61,7 @@ class Masked:
         for name, chosen in self._chosen.items():
             positions = np.maximum(np.cumsum(chosen).reshape(chosen.shape) - 1, 0) + start
             is_free[name] = pt.or_(switches[positions] > 0.5, ~chosen)
-            start += chosen.sum()
+            start += int(chosen.sum())
         for rv in full.model.free_RVs:
             if rv.name in spikes:
                 spike = spikes[rv.name].filled(0.0)

@@ -1,6 +1,7 @@
 """Many chains that move within their sub-models and jump between them."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from scipy.special import expit, softmax
@@ -68,7 +69,8 @@ class Walk:
                 self._jump(rng)
             if listed is not None and round_ == 1:
                 self.choose_among(listed, rng)
-            self._refit(*map(np.vstack, zip(*seen[len(seen) // 4 :], strict=True)), rng, round_)
+            included, states = map(np.vstack, zip(*seen[len(seen) // 4 :], strict=True))
+            self._refit(included, states, rng, round_)
             rose = np.sign(self._marks() - before)
             surprise = np.abs(rose.sum(axis=0)) / np.sqrt(np.abs(rose).sum(axis=0) + 1)
             is_calm = surprise.max() < 1 + np.sqrt(2 * np.log(2 * len(surprise)))
@@ -148,7 +150,7 @@ class Walk:
                 attempt(*(free[each] for each in np.divmod(pair, len(free))))
         return heights, chances
 
-    def choose_among(self, listed: Included, rng: np.random.Generator) -> tuple[Array, Array]:
+    def choose_among(self, listed: Included, rng: np.random.Generator) -> tuple[Any, Array]:
         """A Gibbs step over a list of sub-models, for the chains that are in one of them.
 
         Returns which chains those are, and the chance of each sub-model for each of them.
