@@ -24,20 +24,20 @@ there is -29.674244 ± 0.000011.
 
               Estimate  Standard error  95% profile interval
   ---  ---------------  --------------  --------------------
-  mu   7.6856 ± 0.0004  4.07            -0.33 to 15.90
-  tau       0           boundary        0 to 13.02
+  mu   7.6856 ± 0.0004            4.07  -0.33 to 15.90
+  tau       0                 boundary  0 to 13.02
 
 Shrinkage of theta
-     Raw   Shrunken  95% interval
-  -  ----  --------  -------------
-  A  28.0  7.7       -2.2 to 28.5
-  B  8.0   7.7       -4.2 to 20.3
-  C  -3.0  7.7       -10.2 to 19.7
-  D  7.0   7.7       -4.9 to 19.9
-  E  -1.0  7.7       -8.4 to 16.7
-  F  1.0   7.7       -7.8 to 18.2
-  G  18.0  7.7       -1.1 to 25.1
-  H  12.0  7.7       -6.2 to 24.1
+      Raw  Shrunken  95% interval
+  -  ----  --------  ------------
+  A  28.0       7.7  -2.2 to 29.2
+  B   8.0       7.7  -4.6 to 20.7
+  C  -3.0       7.7  -9.9 to 20.0
+  D   7.0       7.7  -5.2 to 20.1
+  E  -1.0       7.7  -8.2 to 16.4
+  F   1.0       7.7  -7.1 to 18.1
+  G  18.0       7.7  -0.9 to 24.6
+  H  12.0       7.7  -6.3 to 24.5
 
 Assumptions
   - The latent variables are normal, and are integrated out exactly.
