@@ -73,7 +73,7 @@ def check_belongs(
 
 def _changed_data(audited: Audited, idata: Any) -> str | None:
     """Values are compared sorted, since their labels may have been reordered."""
-    stored = [group(idata, name) or {} for name in ("observed_data", "constant_data")]
+    stored: list[Any] = [group(idata, name) or {} for name in ("observed_data", "constant_data")]
     for name, now in audited.space.data.items():
         for then in (np.ravel(data[name]) for data in stored if name in data):
             if then.size != now.size or not np.allclose(

@@ -27,11 +27,11 @@ def posterior_points(audited: Audited, idata: Any, *, check: bool = True) -> Arr
         check_sampled(audited, idata, draws)
     values = _values(audited, draws)
     chains, length = (draws.sizes[dim] for dim in SAMPLE_DIMS)
-    points = np.empty((chains * length, 0))
+    points: Array = np.empty((chains * length, 0))
     if audited.layout.size:
         points = _with_stored(audited, audited.unconstrain(values), idata, draws)
     if (lost := ~np.isfinite(points)).any():
-        name = audited.layout.name_of(lost.any(axis=0).argmax())
+        name = audited.layout.name_of(int(lost.any(axis=0).argmax()))
         raise DrawsError(
             f"{lost.any(axis=1).sum()} draws of {name!r} are outside its support or were rounded "
             "to its edge. If they are from this model, keep them in double precision and sample "

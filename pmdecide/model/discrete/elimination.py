@@ -79,7 +79,7 @@ class JunctionTree:
 
     @staticmethod
     def _coloured(steps: list[tuple[int, set[int]]], counts: Indices) -> Indices:
-        colour, sizes = np.empty(len(counts), dtype=np.intp), []
+        colour, sizes = np.empty(len(counts), dtype=np.intp), list[int]()
         for element, near in reversed(steps):
             taken, count = {colour[other] for other in near}, counts[element]
             if not (free := [c for c in range(len(sizes)) if c not in taken]):
@@ -97,7 +97,7 @@ class JunctionTree:
         """The log sum of each separate part, and each element's log chance given its clique."""
         tables = self._collect @ terms.reshape(len(terms), -1)
         tables = tables.reshape(-1, *terms.shape[1:])
-        first = (slice(None), *(0,) * self.colours)
+        first: Any = (slice(None), *(0,) * self.colours)
         parts = [terms[first][self._constant]]
         for elements, axis, are_roots in self._groups:
             table = tables[elements]

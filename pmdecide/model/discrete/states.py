@@ -167,7 +167,9 @@ class StateSum:
             joint = self._tree.downward(conditionals)
             for colour in np.unique(self._tree.colour[self._open]):
                 elements = np.flatnonzero(self._open & (self._tree.colour == colour))
-                ends = np.moveaxis(joint, colour + 1, 1)[elements, counts[elements] - [[2], [1]]]
+                ends = np.moveaxis(joint, colour + 1, 1)[
+                    elements, counts[elements] - np.array([[2], [1]])
+                ]
                 before, last = log_sum(ends.reshape(2, len(elements), -1, len(short)), 2)[:, :, 0]
                 short |= ((last > _LOG_NEGLIGIBLE) | (last > before)).any(axis=0)
         return short

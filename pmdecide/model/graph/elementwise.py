@@ -39,10 +39,12 @@ def numpy_form(scalar_op: Any) -> Callable[..., Any] | None:
         return function
     if type(scalar_op).__name__ == "Composite":
         body = _inner_graph(scalar_op)
-        return body and (body if scalar_op.nout > 1 else lambda *values: body(*values)[0])
+        if body is None or scalar_op.nout > 1:
+            return body
+        return lambda *values: body(*values)[0]
     if type(scalar_op).__name__ == "ScalarLoop":
-        body = _inner_graph(scalar_op)
-        return body and partial(_loop, scalar_op, body)
+        step = _inner_graph(scalar_op)
+        return step and partial(_loop, scalar_op, step)
     spec = getattr(scalar_op, "nfunc_spec", None)
     if spec is None:
         return None

@@ -132,7 +132,8 @@ class Findings:
             self._renormalise(distribution, restriction)
 
     def _renormalise(self, distribution: Distribution, cut: transforms.Restriction) -> None:
-        name, log_mass = distribution.name, 0.0
+        name = distribution.name
+        log_mass: Any = 0.0
         self.cut.append(name)
         if cut.narrows:
             log_mass = transforms.log_mass_between_bounds(distribution, cut.base, set(self._free))

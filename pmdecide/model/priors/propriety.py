@@ -30,7 +30,7 @@ def unbounded(space: Space, terms: list[Any], names: list[str]) -> set[str]:
         return set()
     transforms = space.model.rvs_to_transforms
     transformed = np.array(
-        [transforms[space.model[space.layout.name_of(c)]] is not None for c in columns]
+        [transforms[space.model[space.layout.name_of(int(c))]] is not None for c in columns]
     )
     found = set()
     for direction in _directions(gradient[usable][:, columns], space.layout.blocks[columns], rng):
