@@ -57,7 +57,7 @@ def solve_separable(goal: Goal, box: Box, hints: Array) -> Solution:
     if isinstance(goal, WorstRegret):
         # The optimum often lies where two regrets cross, and moves with the noise in both.
         each = goal.each_series(points.T, batches, strict=False)
-        costs: Array = np.max([replicates(candidate, REPLICATES) for candidate in each], axis=0)
+        costs = np.stack([replicates(candidate, REPLICATES) for candidate in each]).max(axis=0)
     else:
         costs = _noisy(gaps, errors) + np.where(moves, 1e-300, 0)  # Among equals, the chosen wins.
     again = allocate(points, costs, region.total, region.total_is_exact, steps=30)
