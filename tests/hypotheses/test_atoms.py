@@ -199,6 +199,7 @@ def test_potentials_on_both_sides():
         factor(fitted, {"delta": 0})
 
 
+@slow
 def test_a_discrete_nuisance_variable():
     def build():
         noise = 1 + 2 * pm.Bernoulli("is_noisy", 0.3)

@@ -61,6 +61,7 @@ def test_an_improper_scale_is_refused_only_where_it_moves_the_region():
         factor(common.sleep(), lambda d: d["mean"] < 1)
 
 
+@slow
 def test_overlapping_regions_under_a_prior_that_a_transform_and_a_potential_shape():
     def build():
         delta = pm.Normal("delta", transform=pm.distributions.transforms.log, initval=1.0)
