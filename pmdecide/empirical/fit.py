@@ -85,13 +85,13 @@ def empirical_bayes(
     max_values
         The most numbers that one set of draws may hold.
     max_discrete_terms
-        The most terms that summing out discrete variables may take at one point.
+        As for `marginal_likelihood`, the limit on a sum over discrete variables.
     random_seed
         The same seed gives the same result.
     progressbar
-        Whether to show progress during long work.
+        Whether to show the stages of a long fit.
     backend
-        ``"numba"``, ``"c"`` or ``"jax"`` to compile the density. By default NumPy evaluates it.
+        A compiler for the density, as for `marginal_likelihood`.
 
     Returns
     -------
