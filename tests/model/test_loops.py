@@ -62,3 +62,10 @@ def test_a_loop_whose_shapes_change_is_left_to_the_compiler(monkeypatch):
     x = pt.tensor(shape=(3,))
     BatchedFunction([x], [looped(lambda t: x[:t].mean(), sequences=[np.arange(1, 4)])], [DATA[:3]])
     assert compiled
+
+
+def test_a_singular_matrix_spoils_only_its_own_point():
+    x = pt.tensor(shape=(2, 2))
+    matrices = np.stack([2 * np.eye(2), np.ones((2, 2))])
+    (inverses,) = BatchedFunction([x], [pt.linalg.inv(x)], [np.eye(2)])(matrices)
+    np.testing.assert_allclose(inverses, [np.eye(2) / 2, np.full((2, 2), np.nan)])

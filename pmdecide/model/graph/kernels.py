@@ -66,10 +66,18 @@ def point_by_point(site: Site) -> Kernel:
     def one(variable: Any, value: Any, point: int) -> Any:
         return value[..., point % value.shape[-1]].copy() if is_array(variable) else value
 
+    def attempt(values: list[Any]) -> list[Any]:
+        """A singular matrix spoils its own point, not the batch."""
+        try:
+            return _perform(node, values)
+        except np.linalg.LinAlgError:
+            first = [one(*pair, 0) for pair in zip(node.inputs, site.examples, strict=True)]
+            return [np.full(np.shape(result), np.nan) for result in _perform(node, first)]
+
     def run(*values: Any) -> Any:
         pairs = list(zip(node.inputs, values, strict=True))
         batch = max((value.shape[-1] for var, value in pairs if is_array(var)), default=1)
-        points = [_perform(node, [one(*pair, i) for pair in pairs]) for i in range(batch)]
+        points = [attempt([one(*pair, i) for pair in pairs]) for i in range(batch)]
         outputs = [
             np.stack(column, axis=-1) if is_array(variable) else column[0]
             for variable, column in zip(node.outputs, zip(*points, strict=True), strict=True)
