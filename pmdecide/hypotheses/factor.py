@@ -153,9 +153,13 @@ class BayesFactor(Result):
         ]
         even = wording.probability(-abs(self.log_bf10), self.mcse)
         would_change: list[Sentence] = [
-            [f"Both are equally probable if {NAMES[self.log_bf10 > 0]} starts at ", even, "."],
-            "The width of the prior on what is tested, even where it hardly moves the posterior. "
-            "prior_sensitivity shows by how much.",
+            [
+                f"They are level if the prior probability of {NAMES[self.log_bf10 > 0]} is ",
+                even,
+                ".",
+            ],
+            "Another width for the tested prior changes the Bayes factor, even if it hardly moves "
+            "the posterior. prior_sensitivity shows by how much.",
         ]
         return Content(
             title="Bayes factor",

@@ -177,7 +177,7 @@ def _subject(
 
 def _checks(curve: xr.Dataset, refits: int, target_mcse: float) -> list[Check]:
     count = int((curve["method"] == "reweighted").sum())
-    detail = f"safe at {count} of {curve['method'].size} points; new fits in all: {refits}"
+    detail = f"safe at {count} of {curve['method'].size} points; refits: {refits}"
     checks = [Check("Reweighting", True, detail)]
     if "log_bf10" in curve:
         worst = float(curve["mcse"].max())

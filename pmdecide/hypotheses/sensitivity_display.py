@@ -15,7 +15,7 @@ from pmdecide.hypotheses.checks import log_odds_of
 from pmdecide.hypotheses.grid import Grid, describe
 from pmdecide.hypotheses.subjects import Point
 
-SHOWN_ROWS, SHOWN_FLIPS = 8, 3
+SHOWN_ROWS, SHOWN_FLIPS = 12, 3
 # Beyond this range of log Bayes factors, a figure shows the logs themselves.
 WIDEST_LOG = 25.0
 
@@ -100,8 +100,18 @@ class Shown:
             return f"{change}after value {flip.lower:.0f} of {flip.name}{given}"
         return f"{change}near {flip.name} = {flip.at:.3g}{given}"
 
+    def _shown_positions(self) -> Any:
+        """Evenly spread, but with both sides of the first changes of verdict."""
+        count = len(self.points)
+        if count <= SHOWN_ROWS:
+            return np.arange(count)
+        verdicts = [point.verdict for point in self.points]
+        changes = [i for i in range(1, count) if verdicts[i] != verdicts[i - 1]][:SHOWN_FLIPS]
+        spread = np.linspace(0, count - 1, SHOWN_ROWS - 2 * len(changes)).round()
+        return np.unique([*spread, *changes, *(i - 1 for i in changes)]).astype(int)
+
     def content(self, checks: Sequence[Check]) -> Content:
-        positions = np.unique(np.linspace(0, len(self.points) - 1, SHOWN_ROWS).round().astype(int))
+        positions = self._shown_positions()
         cells = np.unravel_index(positions, self.grid.shape)
         axes = [self.grid.axis(name)[i] for name, i in zip(self.grid.values, cells, strict=True)]
         rows: list[list[Cell]] = [
