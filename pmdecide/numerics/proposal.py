@@ -145,21 +145,25 @@ class _Progress:
         after = self.then(layer, "conditional")
         return after if np.isfinite(after.gradient).all() else self
 
-    def unfunnelled(self, family: Family) -> "_Progress":
-        """With a layer for the family's funnel, if it has one."""
+    def modelled(self, family: Family) -> "_Progress":
+        """With a conditional layer for the family, after one for its funnel if it has one."""
         try:
             layer = fit_funnel(family, *self.seen)
         except np.linalg.LinAlgError:
-            return self
-        after = self.then(layer, FUNNEL) if layer else self
-        return after if np.isfinite(after.gradient).all() else self
+            layer = None
+        plain = self.conditional(family)
+        if not layer or not np.isfinite((after := self.then(layer, FUNNEL)).gradient).all():
+            return plain
+        after = after.conditional(family)
+        # Held-out draws don't reach the neck, which is what the layer is for, so it wins a tie.
+        return after if after.log_ratio.mean() < plain.log_ratio.mean() + 0.03 else plain
 
     def then_chain(self, chain: Indices) -> "_Progress":
         """With each of these coordinates modelled given those before it."""
         progress = self
         for last in reversed(range(len(chain))):
             family = _family(chain[last : last + 1], chain[:last])
-            progress = progress.unfunnelled(family).conditional(family)
+            progress = progress.modelled(family)
         return progress
 
     def low_rank(self, rows: Indices) -> "_Progress":
@@ -192,7 +196,7 @@ def _family(children: Indices, shared: Indices, local: list[Indices] | None = No
 
 def _conditional(progress: _Progress, structure: Structure) -> _Progress:
     for family in structure.families:
-        progress = progress.unfunnelled(family).conditional(family)
+        progress = progress.modelled(family)
     chain = structure.core
     if len(chain) > MAX_CHAIN:
         # The hyperparameters are taken to be the smallest variables, each of them whole.
@@ -223,7 +227,7 @@ def _entangled(start: _Progress, latent: Indices, hyper: Indices, blocks: Indice
     for i in reversed(range(len(variables))):
         partners = [rows for rows in variables[:i] if len(rows) == len(variables[i])][-2:]
         family = _family(variables[i], hyper, partners)
-        by_element = by_element.unfunnelled(family).conditional(family)
+        by_element = by_element.modelled(family)
     best = _best(best, whitened_given_hyper(by_element))
     if len(latent) > min(MAX_DENSE, best.training // 2):
         return best

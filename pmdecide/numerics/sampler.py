@@ -23,6 +23,8 @@ MAX_THINNING = 8
 # The share of a round of warm-up that may lie beyond the reach of the round before.
 MAX_GROWTH = 0.015
 MAX_RICH_FITS = 8
+# A chain is stuck where the proposal is this much too low, on the log scale.
+STUCK = 8.0
 # Every coordinate must be worth at least this share of the draws.
 LEAST_EFFICIENCY = 0.1
 
@@ -103,6 +105,8 @@ class _Run:
         self.structure: Structure | None = None
         self.step: Array | float = np.full(count, 0.5)
         self._reach = start[0], start[0]
+        self._plain: Proposal | None = None
+        self._plain_step = 0.2
         points = _starting_points(target, start, rng, count)
         gradient = np.nan_to_num(target.value_and_gradient(points)[1])
         spread = fit_diagonal(points.T)
@@ -172,6 +176,9 @@ class _Run:
         self._reach = points.min(axis=0), points.max(axis=0)
         draws = Draws(points, *self.target.value_and_gradient(points))
         self._use(fit_to_draws(draws, self.structure), self.chains.points.T)
+        ratio = self.chains.log_ratio
+        if self.structure and (self._plain or ratio.max() > np.median(ratio) + STUCK):
+            self._plain = fit_to_draws(draws, None)
 
     @property
     def _is_close(self) -> bool:
@@ -182,9 +189,22 @@ class _Run:
         """Points grouped by chain."""
         points = np.empty((self.count, moves, self.proposal.size))
         for i in range(moves * thinning):
+            if self._plain and i % 3 == 0:
+                self._move_plainly(self._plain, adapt)
             self._move(adapt)
             points[:, i // thinning] = self.chains.points.T
         return points.reshape(-1, self.proposal.size)
+
+    def _move_plainly(self, plain: Proposal, adapt: bool) -> None:
+        """A move in linear coordinates, which frees chains where the rich proposal is far off."""
+        count = int(min(np.ceil(QUARTER_TURN / self._plain_step), MAX_STEPS // 2))
+        chains = Chains.at(self.target, plain, plain.to_normal(self.chains.points.T)[0].T)
+        step = jittered(self._plain_step, self.count, self.rng)
+        chains, acceptance = move(self.target, plain, chains, self.rng, step=step, count=count)
+        self._use(self.proposal, chains.points.T)
+        self.evaluations += (count + 2) * self.count
+        if adapt:
+            self._plain_step = float(adapted(self._plain_step, acceptance.mean(), rate=2.0))
 
     def _move(self, adapt: bool) -> None:
         typical = float(np.median(self.step))

@@ -1,6 +1,6 @@
 """A layer that gives each of many coordinates a location, scale and shape, given its parents."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +11,8 @@ from pmdecide.numerics.transport.stack import PullBack
 
 # In place of a power of the level: the log cosh and the sech of the index.
 HINGE, BUMP = -1, -2
+# A level flattens beyond about this many standard deviations.
+LEVEL_RANGE = 3.0
 
 
 @dataclass(frozen=True)
@@ -19,16 +21,18 @@ class Family:
 
     `shared` parents belong to all children, the hyperparameters first. `local` is shaped
     (slots, children) and holds each child's own parents, or -1. Beyond its `limits`, shaped
-    (2, shared, 1), a shared parent has no further effect.
+    (2, shared, 1), a shared parent has no further effect. If `paired`, the products of the shared
+    parents' levels follow them as further parents.
     """
 
     children: Indices
     shared: Indices
     local: Indices
     limits: Array | None = None
+    paired: bool = False
 
     def __getitem__(self, part: slice) -> "Family":
-        return Family(self.children[part], self.shared, self.local[:, part], self.limits)
+        return replace(self, children=self.children[part], local=self.local[:, part])
 
     @property
     def parents(self) -> int:
@@ -66,11 +70,16 @@ class Parents:
         shared = np.vstack([np.ones((1, state.shape[1])), state[family.shared]])
         if family.limits is not None:
             np.clip(shared[1:], *family.limits, out=shared[1:])
+        if family.paired:
+            first, second = np.triu_indices(len(family.shared))
+            levels = np.tanh(shared[1:] / LEVEL_RANGE)
+            shared = np.vstack([shared, levels[first] * levels[second]])
         local = np.where(family.local[..., None] >= 0, state[family.local], 0.0)
         if weights is None:
             return cls(shared, local, None)
-        index = weights[:, : len(shared)] @ shared
-        for weight, parent in zip(weights.T[len(shared) :], local, strict=True):
+        width = len(family.shared) + 1
+        index = weights[:, :width] @ shared[:width]
+        for weight, parent in zip(weights.T[width:], local, strict=True):
             index += weight[:, None] * parent
         return cls(shared, local, index)
 
@@ -188,14 +197,21 @@ class Conditional:
         found = _ParentGradient(*map(np.zeros_like, shapes))
         self.location.add_gradient(parents, by_location, found)
         self.log_scale.add_gradient(parents, by_log_scale, found)
+        width = len(self.family.shared) + 1
         if self.index is not None:
             by_index = found.index + found.level * (1 - parents.power(2))
-            width = len(parents.shared)
-            found.shared += self.index[:, :width].T @ by_index
+            found.shared[:width] += self.index[:, :width].T @ by_index
             found.local += self.index.T[width:, :, None] * by_index
+        values, change = parents.shared[1:width], found.shared[1:width]
+        if self.family.paired:
+            levels = np.tanh(values / LEVEL_RANGE)
+            by_pair = np.zeros((len(values), *values.shape))
+            by_pair[np.triu_indices(len(values))] = found.shared[width:]
+            by_level = ((by_pair + by_pair.swapaxes(0, 1)) * levels).sum(axis=1)
+            change += by_level * (1 - levels**2) / LEVEL_RANGE
         if (limits := self.family.limits) is not None:
-            found.shared[1:] *= (limits[0] < parents.shared[1:]) & (parents.shared[1:] < limits[1])
-        gradient[self.family.shared] += found.shared[1:]
+            change *= (limits[0] < values) & (values < limits[1])
+        gradient[self.family.shared] += change
         for rows, change in zip(self.family.local, found.local, strict=True):
             np.add.at(gradient, rows[rows >= 0], change[rows >= 0])
 

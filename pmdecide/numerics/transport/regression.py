@@ -11,7 +11,14 @@ import numpy as np
 
 from pmdecide.numerics.batches import map_batches
 from pmdecide.numerics.target import Array
-from pmdecide.numerics.transport.conditional import Conditional, Family, Parents, Term, joined
+from pmdecide.numerics.transport.conditional import (
+    LEVEL_RANGE,
+    Conditional,
+    Family,
+    Parents,
+    Term,
+    joined,
+)
 from pmdecide.numerics.transport.least_squares import EFFICIENCY, Regression
 from pmdecide.numerics.transport.linear import robust_location_and_scale
 from pmdecide.numerics.transport.shape import Shape, fit_score, score_at
@@ -21,10 +28,10 @@ MAX_VALUES = 800_000
 VALUES_AT_A_TIME = 32_000
 MAX_INTERACTIONS = 24
 PILOT_CHILDREN = 32
-MAX_LIMITED = 8
+# Children times features squared, up to which products of parents are features too.
+MAX_PAIRED = 2_000_000
+MAX_LIMITED = 12
 MARGIN = 0.3
-# The level flattens beyond about this many standard deviations of the index.
-INDEX_RANGE = 3.0
 # The squared error in the score, summed over 1000 children, below which a simpler fit is kept.
 NEGLIGIBLE = 0.1
 
@@ -55,9 +62,22 @@ def fit_conditional(family: Family, state: Array, gradient: Array) -> Conditiona
         shared = state[family.shared]
         limits = np.stack([shared.min(axis=1) - MARGIN, shared.max(axis=1) + MARGIN])
         family = replace(family, limits=limits[..., None])
+    paired = replace(family, paired=True)
+    features = sum(term.width for term in _curved_terms(paired)[0])
+    if (
+        len(family.shared) > 2
+        and 8 * features <= state.shape[1]
+        and count * features**2 < MAX_PAIRED
+    ):
+        family = paired
 
     def thinned(plan: _Plan) -> slice:
-        wanted = max(400, 20 * len(family.shared), min(plan.draws, MAX_VALUES // count))
+        wanted = max(
+            400,
+            20 * len(family.shared),
+            8 * features * family.paired,
+            min(plan.draws, MAX_VALUES // count),
+        )
         return slice(None, None, max(1, state.shape[1] // wanted))
 
     def run(part: slice, plan: _Plan) -> tuple[Conditional, float]:
@@ -77,6 +97,16 @@ def _curved_terms(family: Family) -> tuple[list[Term], list[Term]]:
     """Those of the location and of the log scale."""
     width, slots, lines = len(family.shared) + 1, range(len(family.local)), family.lines()
     reach = min(width, max(1, MAX_INTERACTIONS // max(len(slots), 1)))
+    if family.paired:
+        pairs = width + width * (width - 1) // 2
+        location = [
+            Term(0, None, pairs),
+            *(Term(0, s, pairs if width <= 8 else width) for s in slots),
+        ]
+        location += [Term(1, slot, width) for slot in (None, *slots)]
+        location += [Term(2, slot, width if width <= 8 else 1) for slot in (None, *slots)]
+        log_scale = [Term(0, None, pairs), *lines[1:], *(Term(p, None, 1) for p in (1, 2, 3))]
+        return location, log_scale
     location = [lines[0], *(Term(0, slot, reach) for slot in slots)]
     location += [Term(1, None, min(width, MAX_INTERACTIONS))]
     location += [Term(2, None, width if width <= 4 else 1), Term(3, None, 1)]
@@ -129,7 +159,7 @@ class StraightFit:
     def _curve(self) -> Array:
         """Change to the curved terms, and return the weights of their index."""
         location, log_scale = self.location.fitted, self.log_scale.fitted
-        index = self.centred_log_scale() / (INDEX_RANGE * log_scale.std(axis=1)[:, None] + 1e-9)
+        index = self.centred_log_scale() / (LEVEL_RANGE * log_scale.std(axis=1)[:, None] + 1e-9)
         parents = Parents.read(self.family, self.state, index)
         self.location, self.log_scale = (Regression(t, parents) for t in _curved_terms(self.family))
         self.location.fitted = location
