@@ -155,8 +155,10 @@ class _Progress:
         if not layer or not np.isfinite((after := self.then(layer, FUNNEL)).gradient).all():
             return plain
         after = after.conditional(family)
-        # Held-out draws don't reach the neck, which is what the layer is for, so it wins a tie.
-        return after if after.log_ratio.mean() < plain.log_ratio.mean() + 0.03 else plain
+        # Held-out draws don't reach the neck, which is what the layer is for, so it wins a tie,
+        # unless it has so many parents that it may go far wrong beyond the draws.
+        margin = 0.03 if family.parents <= 3 else -0.1
+        return after if after.log_ratio.mean() < plain.log_ratio.mean() + margin else plain
 
     def then_chain(self, chain: Indices) -> "_Progress":
         """With each of these coordinates modelled given those before it."""

@@ -62,7 +62,7 @@ def sample(
     report = advance or (lambda stage, done: None)
     run = _Run(target, start, rng, count=128 if size <= 200 else 64, limit=max_evaluations)
     if settled and np.ptp(start, axis=0).all():
-        run.start_rich(start[:: max(1, len(start) // 2000)])
+        run.start_rich(start[:: max(1, len(start) // 3000)])
     run.warm_up(report, restart=not settled)
     kept = max(12, -(-draws // run.count))
     thinning = 1
@@ -70,7 +70,7 @@ def sample(
         report("sampling", 0.7)
         points = run.collect(kept, thinning).reshape(run.count, kept, size)
         efficiency = _efficiency(points)
-        if efficiency.min() >= LEAST_EFFICIENCY:
+        if efficiency.min() >= LEAST_EFFICIENCY * min(1, np.sqrt(4000 / draws)):
             break
         if thinning >= MAX_THINNING:
             name = target.names[target.blocks[efficiency.argmin()]]
@@ -81,7 +81,7 @@ def sample(
                 "identifiable, for example with an ordered or a tighter prior, and sample again."
             )
         thinning *= 2
-        run.refit(run.collect(kept, 1))
+        run.refit(points[:, :: 1 + kept // 48].reshape(-1, size))
         run.collect(4, 1, adapt=True)
     joined = points.reshape(CHAINS_RETURNED, -1, size)[:, :length]
     return Sample(joined, run.proposal, run.evaluations)
@@ -135,13 +135,18 @@ class _Run:
                 self.start_rich(np.vstack([points, self.collect(6, 1, adapt=True)]))
                 break
             self.refit(points)
+        earlier: list[Array] = []
         for round_ in range(MAX_RICH_FITS):
             report("warming up", 0.3 + 0.3 * round_ / (round_ + 2))
             points = self.collect(10, 1, adapt=True)
-            steady = self._drift(points) < 1 and self._growth(points) < MAX_GROWTH
-            if steady and (round_ or self._is_close):
+            drifting = self._drift(points) >= 1
+            steady = not drifting and self._growth(points) < MAX_GROWTH
+            if restart:
+                points = self._restart_stragglers(points)
+            if steady and (self._is_close or len(earlier) >= 2):
                 break
-            self.refit(points)
+            earlier = [points] if drifting else [*earlier[-2:], points]
+            self.refit(np.vstack(earlier))
 
     def _drift(self, points: Array) -> float:
         """The largest shift over a round, in units of what chance would give."""
@@ -162,7 +167,8 @@ class _Run:
     def _restart_stragglers(self, points: Array) -> Array:
         level = np.median(self.target.log_density(points).reshape(self.count, -1), axis=1)
         middle, high = np.quantile(level, [0.6, 0.9])
-        behind = ~(level > middle - 4 * (high - middle) - 10)
+        # Once chains mix well, their levels agree closely, and a small lag marks a trap.
+        behind = ~(level > middle - 4 * (high - middle) - (2 if self.structure else 10))
         if not behind.any() or behind.all():
             return points
         source = np.arange(self.count)
@@ -183,7 +189,7 @@ class _Run:
     @property
     def _is_close(self) -> bool:
         low, high = np.quantile(np.maximum(self.chains.log_ratio, -1e30), [0.05, 0.95])
-        return bool(high - low < 1.5)
+        return bool(high - low < 2)
 
     def collect(self, moves: int, thinning: int, *, adapt: bool = False) -> Array:
         """Points grouped by chain."""
