@@ -7,6 +7,7 @@ target and proposal limits the step (split HMC; Shahbaba, Lan, Johnson and Neal 
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pmdecide.numerics.target import Array, Target
 from pmdecide.numerics.transport.stack import Proposal
@@ -30,7 +31,7 @@ class Chains:
         gradient[~np.isfinite(gradient)] = 0
         return cls(normals, points, np.where(np.isfinite(log_ratio), log_ratio, -np.inf), gradient)
 
-    def where(self, keep: Array, other: "Chains") -> "Chains":
+    def where(self, keep: NDArray[np.bool_], other: "Chains") -> "Chains":
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Chains(*(np.where(keep, mine, theirs) for mine, theirs in pairs))
 

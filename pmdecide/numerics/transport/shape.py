@@ -57,7 +57,8 @@ def fit_score(values: Array, slopes: Array, noise: Array) -> tuple[Array, Array]
 
     def total(weights: Array | None) -> Array:
         flat = None if weights is None else weights.ravel()
-        return np.bincount(cell.ravel(), flat, rows * count).reshape(rows, count)[:, :-1]
+        sums = np.bincount(cell.ravel(), flat, rows * count).astype(float, copy=False)
+        return sums.reshape(rows, count)[:, :-1]
 
     def by_knot(whole: Array, upper: Array) -> Array:
         """Sums over segments, shared between the knots at their two ends."""

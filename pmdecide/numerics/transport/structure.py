@@ -49,7 +49,7 @@ def find_structure(target: Target, base: Array, step: Array, rng: np.random.Gene
     curved = curvature_change(target, base, step)
     rank = np.argsort(np.lexsort((blocks, -curved, sizes)))
     neighbours = find_neighbours(target, base, step, MAX_SHARED, rng)
-    families = []
+    families: list[Family] = []
     while len(families) < MAX_FAMILIES and (family := _next_family(neighbours, rank, blocks)):
         families.append(family)
         _eliminate(neighbours, family)
