@@ -138,11 +138,11 @@ class Problem:
                 )
         return action_space(actions, self.units)
 
-    def objectives(self, space: Space, probes: np.ndarray | None = None) -> dict[str, Objective]:
+    def objectives(self, space: Space) -> dict[str, Objective]:
         """Each candidate, tried on a few points of `space` and ready for many."""
         if isinstance(space, Choices):
             self.check_size(len(space.items))
-        probes = _probes(space) if probes is None else probes
+        probes = _probes(space)
         return {name: self._objective(f, space, probes) for name, f in self.candidates.items()}
 
     def check_size(self, actions: float) -> None:

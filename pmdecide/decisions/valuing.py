@@ -78,7 +78,7 @@ def value_each(
         if experiment is not None:
             size = label if index.name == "size" else None
             found.append(_from_study(options, problem, experiment, size, seed))
-        elif sets and not _determines_loss(options, problem, sets[label]):
+        elif sets and not _determines_loss(options, sets[label]):
             what = f"What is learnt ({label})"
             found.append(
                 learn(options, [signals.known_values(problem.draws, sets[label], what)], what)
@@ -135,7 +135,7 @@ def _from_study(
     return learn(options, runs, f"The experiment's result for size {size}")
 
 
-def _determines_loss(options: Options, problem: Problem, sources: list[Any]) -> bool:
+def _determines_loss(options: Options, sources: list[Any]) -> bool:
     """Whether holding these variables still leaves nothing that moves any action's loss."""
     goal = options.objective
     draws = goal.sample.first()
