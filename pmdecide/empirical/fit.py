@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmdecide.arguments import check_positive
 from pmdecide.display.progress import progress
 from pmdecide.draws import posterior
 from pmdecide.empirical.checks import checks_of, method_of, other_maxima
@@ -26,9 +27,7 @@ from pmdecide.model.priors import improper_variables
 from pmdecide.model.priors.potentials import roles_of
 from pmdecide.model.resolve import given_or_context, pymc_model
 from pmdecide.model.roles import estimable
-from pmdecide.numerics.marginal.uncertainty import (
-    with_uncertainty,
-)
+from pmdecide.numerics.marginal.uncertainty import with_uncertainty
 from pmdecide.numerics.sampler import CHAINS_RETURNED
 from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, resolve_seed
@@ -169,8 +168,7 @@ def _check_options(draws: Any, level: Any, target_mcse: Any) -> None:
         raise InputError(f"draws is {draws!r}. Pass a whole number of at least {FEWEST_DRAWS}.")
     if not isinstance(level, Real) or not 0 < float(level) <= 0.999:
         raise InputError(f"level is {level!r}. Pass a probability up to 0.999, such as 0.95.")
-    if not isinstance(target_mcse, Real) or not 0 < float(target_mcse) < np.inf:
-        raise InputError(f"target_mcse is {target_mcse!r}. Pass a finite number above 0.")
+    check_positive(target_mcse=target_mcse)
 
 
 def _check_size(audited: Audited, draws: int, limit: int) -> None:

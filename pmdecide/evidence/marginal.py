@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import combinations
-from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.arguments import check_positive
 from pmdecide.display.charts import Curve, Curves, Mark
 from pmdecide.display.content import Content, Estimate, Sentence, Table
 from pmdecide.display.progress import progress
@@ -163,14 +163,11 @@ def marginal_likelihood(
     ConvergenceError
         If no estimate passes its checks.
     """
-    limits = {
-        "target_mcse": target_mcse,
-        "max_evaluations": max_evaluations,
-        "max_discrete_terms": max_discrete_terms,
-    }
-    for name, limit in limits.items():
-        if not isinstance(limit, Real) or not 0 < limit < np.inf:
-            raise InputError(f"{name} is {limit!r}. Pass a finite number above 0.")
+    check_positive(
+        target_mcse=target_mcse,
+        max_evaluations=max_evaluations,
+        max_discrete_terms=max_discrete_terms,
+    )
     seed = resolve_seed(random_seed)
     with progress("Marginal likelihood", progressbar) as advance:
         advance("checking the model and its draws", 0.0)

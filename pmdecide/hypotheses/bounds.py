@@ -11,12 +11,12 @@ import pandas as pd
 import xarray as xr
 from scipy.special import log_ndtr, ndtri_exp
 
+from pmdecide.arguments import log_odds_of
 from pmdecide.display.charts import Intervals, Mark, Series
 from pmdecide.display.content import Cell, Check, Content, Estimate, Table
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.hypotheses import wording
-from pmdecide.hypotheses.checks import log_odds_of
 from pmdecide.numerics.bounds import CLASSES, normal_curve, sellke_log_bf10
 from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, Result, resolve_seed

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.arguments import check_positive, log_odds_of
 from pmdecide.display.charts import Chart
 from pmdecide.display.content import Cell, Check, Content, Estimate, Sentence, Table
 from pmdecide.display.progress import progress
 from pmdecide.evidence.points import doubt_about, posterior_points
 from pmdecide.hypotheses import mixing, wording
-from pmdecide.hypotheses.checks import check_positive, log_odds_of
 from pmdecide.hypotheses.comparison import NAMES, Comparison, Hypotheses
 from pmdecide.hypotheses.costs import BayesTest
 from pmdecide.hypotheses.picture import Picture

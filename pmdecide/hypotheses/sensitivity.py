@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.arguments import check_positive
 from pmdecide.decisions.decide import Decision
 from pmdecide.display.charts import Curves
 from pmdecide.display.content import Check, Content
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.hypotheses import sensitivity_display
-from pmdecide.hypotheses.checks import check_positive
 from pmdecide.hypotheses.factor import BayesFactor
 from pmdecide.hypotheses.flips import find_flips
 from pmdecide.hypotheses.grid import Grid, Setting

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.arguments import log_odds_of
 from pmdecide.display.charts import Curve, Curves, Mark
 from pmdecide.display.content import Cell, Check, Content, Estimate, Sentence, Table
 from pmdecide.hypotheses import wording
-from pmdecide.hypotheses.checks import log_odds_of
 from pmdecide.hypotheses.grid import Grid, describe
 from pmdecide.hypotheses.subjects import Point
 

@@ -10,13 +10,13 @@ import pandas as pd
 import xarray as xr
 from scipy.special import expit
 
+from pmdecide.arguments import check_positive
 from pmdecide.display.charts import Intervals, Mark, Series
 from pmdecide.display.content import Cell, Check, Content, Estimate, Table
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError, LimitError
 from pmdecide.evidence.points import doubt_about, posterior_points
 from pmdecide.hypotheses import mixing, wording
-from pmdecide.hypotheses.checks import check_positive
 from pmdecide.hypotheses.inclusion import Elements
 from pmdecide.hypotheses.sides import Settings
 from pmdecide.hypotheses.submodels import Averaged, Selection, averaged

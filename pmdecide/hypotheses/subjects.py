@@ -8,13 +8,13 @@ import numpy as np
 import xarray as xr
 from scipy.special import softmax
 
+from pmdecide.arguments import log_odds_of
 from pmdecide.decisions.decide import Decision
 from pmdecide.display.content import Check
 from pmdecide.errors import DrawsError, InputError, PmdecideError
 from pmdecide.evidence.points import posterior_points
 from pmdecide.hypotheses import mixing, wording
 from pmdecide.hypotheses.atoms import starting_values
-from pmdecide.hypotheses.checks import log_odds_of
 from pmdecide.hypotheses.factor import BayesFactor
 from pmdecide.hypotheses.grid import Grid
 from pmdecide.hypotheses.likelihood import Likelihood
