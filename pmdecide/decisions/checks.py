@@ -10,7 +10,7 @@ from pmdecide.errors import DrawsError, LossError
 from pmdecide.numerics import tails
 from pmdecide.numerics.batch_means import weighted
 from pmdecide.numerics.comparison import dissent
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 MOST_COLUMNS = 32
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from pmdecide.errors import InputError
 from pmdecide.numerics import location
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 
 @dataclass(frozen=True)

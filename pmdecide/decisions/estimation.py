@@ -18,7 +18,7 @@ from pmdecide.display.content import Check
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import LossError
 from pmdecide.numerics.batch_means import Batches, average, error, replicates
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 LOADED_CELLS = 2**23
 CACHED_CELLS = 2**17

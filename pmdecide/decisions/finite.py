@@ -16,7 +16,7 @@ from pmdecide.display.content import Check
 from pmdecide.errors import ActionError
 from pmdecide.numerics.batch_means import Batches, average, error
 from pmdecide.numerics.comparison import differences, held_out, margin, picked
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 
 def solve_finite(goal: Goal, choices: Choices, baseline: int | None) -> Solution:

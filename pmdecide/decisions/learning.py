@@ -8,9 +8,10 @@ import numpy as np
 from pmdecide.decisions.options import Options
 from pmdecide.errors import ConvergenceError, LossError
 from pmdecide.numerics.batch_means import weighted
-from pmdecide.numerics.means import Array, effective_size
+from pmdecide.numerics.means import effective_size
 from pmdecide.numerics.splines import fit_splines
 from pmdecide.numerics.surface import misfit
+from pmdecide.numerics.target import Array
 
 FOLDS = 4
 MOST_ROWS = 32_000

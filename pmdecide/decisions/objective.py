@@ -15,7 +15,7 @@ from pmdecide.decisions.sample import Sample
 from pmdecide.decisions.spaces import Space
 from pmdecide.errors import LossError
 from pmdecide.numerics.batch_means import Batches, average, weighted
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 TILE_CELLS = 2**21
 

@@ -14,7 +14,7 @@ from pmdecide.decisions.spaces import Box, Choices
 from pmdecide.errors import ActionError, InputError, LimitError
 from pmdecide.numerics.allocation import Allocation, allocate, at
 from pmdecide.numerics.batch_means import weighted
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 GRID = 129
 

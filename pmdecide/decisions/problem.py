@@ -23,7 +23,7 @@ from pmdecide.decisions.sample import Sample, is_drawwise
 from pmdecide.decisions.spaces import Box, Choices, Space, action_space
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError, LimitError
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 MAX_CELLS = 10**9
 

@@ -13,7 +13,7 @@ from pmdecide.decisions.missing import refuse_nan_draws
 from pmdecide.draws import SAMPLE_DIMS, group, in_sampling_order, posterior
 from pmdecide.errors import DrawsError, InputError
 from pmdecide.numerics.batch_means import Batches
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 RESIDENT_BYTES = 2**26
 """Draws larger than this are read a block at a time."""

@@ -19,7 +19,7 @@ from pmdecide.decisions.spaces import Choices
 from pmdecide.display.content import Check, Estimate
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.numerics.batch_means import average, error, replicates
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 VERDICTS = Choices(["accept", "reject"])
 

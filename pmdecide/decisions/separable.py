@@ -12,7 +12,7 @@ from pmdecide.numerics import lines
 from pmdecide.numerics.allocation import allocate, at
 from pmdecide.numerics.batch_means import average, error, replicates
 from pmdecide.numerics.comparison import differences, halves, margin, picked
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 GRID_CELLS = 2**23
 REPLICATES = 48

@@ -12,7 +12,7 @@ from pmdecide.decisions.predict import Outcomes, Predict
 from pmdecide.decisions.sample import Sample
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError, LimitError
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 SIMULATED_ROWS = 24_000
 MOST_SIMULATIONS = 6

@@ -10,7 +10,7 @@ import xarray as xr
 from pmdecide.decisions.labels import Layout
 from pmdecide.display.content import Check, Estimate
 from pmdecide.numerics.batch_means import average, error
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Pick the solver that suits a problem, and weigh any action against its solution."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -27,7 +26,7 @@ from pmdecide.errors import ActionError, InputError
 from pmdecide.numerics.batch_means import Batches, average, error
 from pmdecide.numerics.comparison import differences, margin, picked
 from pmdecide.numerics.lines import UnboundedError
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Advance, Array
 
 FEW_EFFECTIVE_DRAWS = 100
 
@@ -81,7 +80,7 @@ def _distinct(action: Any, units: Layout) -> tuple[list[Any], np.ndarray]:
     return list(places), np.array(positions)
 
 
-def solve(problem: Problem, advance: Callable[[str, float], None]) -> Solved:
+def solve(problem: Problem, advance: Advance) -> Solved:
     if (loss := problem.ready_made) is not None:
         solved = Solved(problem, _solve_ready_made(problem, loss), None)
     else:

@@ -15,11 +15,10 @@ from pmdecide.decisions.options import Options
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.solving import Solved
 from pmdecide.display.content import Check, Estimate
-from pmdecide.display.progress import Advance
 from pmdecide.errors import InputError
 from pmdecide.numerics.batch_means import average, error
 from pmdecide.numerics.comparison import margin
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Advance, Array
 
 EVERYTHING = "everything"
 

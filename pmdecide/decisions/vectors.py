@@ -19,8 +19,8 @@ from pmdecide.errors import ActionError, ConvergenceError
 from pmdecide.numerics.batch_means import average, error
 from pmdecide.numerics.comparison import differences, margin
 from pmdecide.numerics.descent import Cost, Slacks, independent, one_by_one
-from pmdecide.numerics.means import Array
 from pmdecide.numerics.region import Region
+from pmdecide.numerics.target import Array
 from pmdecide.numerics.vector_search import FEW, Search
 
 MOST_LISTED = 20_000

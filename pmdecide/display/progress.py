@@ -3,7 +3,7 @@
 import contextvars
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from html import escape
@@ -15,9 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pmdecide.display.labels import printable
-
-Advance = Callable[[str, float], None]
-"""Takes the name of the current stage, and the share of the whole job that is done."""
+from pmdecide.numerics.target import Advance
 
 QUIET_SECONDS = 0.5
 REFRESH_SECONDS = 0.2

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from pmdecide.display.progress import Advance
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.errors import ModelError
 from pmdecide.evidence.prior import log_prior_mass
@@ -19,7 +18,7 @@ from pmdecide.numerics.marginal.solution import Solution, off_boundary, solve
 from pmdecide.numerics.marginal.support import Within
 from pmdecide.numerics.marginal.surface import Surface
 from pmdecide.numerics.pinned import Pinned
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Advance, Array
 
 
 def maximise(

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, logit, ndtri
 
-from pmdecide.display.progress import Advance
 from pmdecide.empirical.estimates import INFINITY, Estimates
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.errors import InputError
@@ -20,7 +19,7 @@ from pmdecide.numerics.marginal.profile import Peak, Profile, profile
 from pmdecide.numerics.marginal.solution import Solution
 from pmdecide.numerics.marginal.surface import Surface
 from pmdecide.numerics.parallel import map_jobs
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Advance, Array
 
 MAX_BY_DEFAULT = 12
 PATH_DRAWS = 500

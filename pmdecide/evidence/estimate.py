@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pmdecide.display.content import Check
-from pmdecide.display.progress import Advance
 from pmdecide.evidence.prior import Mass, log_prior_mass
 from pmdecide.evidence.underflow import check_computable
 from pmdecide.model.audited import Audited
@@ -17,7 +16,7 @@ from pmdecide.numerics.integral import (
     Integral,
     log_integral,
 )
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Advance, Array
 
 
 @dataclass(frozen=True)

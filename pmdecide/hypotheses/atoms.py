@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from pmdecide.display import rounding
-from pmdecide.display.progress import Advance
 from pmdecide.errors import ConvergenceError, InputError, ModelError
 from pmdecide.hypotheses.sides import Settings, Side
 from pmdecide.model.audited import Audited
@@ -16,7 +15,7 @@ from pmdecide.model.fitted import fitted
 from pmdecide.model.fixing import Fixed, fix, typical_values
 from pmdecide.model.variables import Labels
 from pmdecide.numerics.sampler import sample
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Advance, Array
 
 STARTS = 512
 MAX_NAMED = 4

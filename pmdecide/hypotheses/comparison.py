@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from pmdecide.display.content import Check
-from pmdecide.display.progress import Advance
 from pmdecide.errors import InputError, ModelError
 from pmdecide.hypotheses.atoms import Atom, starting_values
 from pmdecide.hypotheses.regions import Region
@@ -15,7 +14,7 @@ from pmdecide.hypotheses.shares import posterior_shares, prior_shares
 from pmdecide.hypotheses.sides import Settings, Side, during
 from pmdecide.hypotheses.tally import Shares
 from pmdecide.model.audited import Audited
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Advance, Array
 
 NAMES = ("H0", "H1")
 

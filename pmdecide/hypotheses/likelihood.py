@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from scipy.interpolate import make_interp_spline
 
-from pmdecide.display.progress import Advance
 from pmdecide.errors import ConvergenceError, InputError
 from pmdecide.hypotheses.atoms import Atom, ImpossibleError, starting_values
 from pmdecide.hypotheses.comparison import check_improper_cancel
@@ -16,7 +15,7 @@ from pmdecide.model.audited import Audited
 from pmdecide.model.fixing import ELEMENTWISE_TRANSFORMS
 from pmdecide.numerics.bounds import LikelihoodCurve
 from pmdecide.numerics.parallel import map_jobs
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Advance, Array
 
 MAX_NODES = 60
 # Below its peak by these logs, the likelihood no longer matters, and is too steep to interpolate.

@@ -8,12 +8,11 @@ import numpy as np
 
 from pmdecide.arguments import check_positive
 from pmdecide.display.content import Check
-from pmdecide.display.progress import Advance
 from pmdecide.evidence.estimate import Evidence, log_evidence
 from pmdecide.model.audited import Audited, audit
 from pmdecide.model.resolve import pymc_model
 from pmdecide.numerics.integral import MAX_EVALUATIONS
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Advance, Array
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from pmdecide.display.progress import Advance
 from pmdecide.errors import PmdecideError
 from pmdecide.hypotheses.atoms import sampled, starting_points, starting_values
 from pmdecide.hypotheses.comparison import Comparison, Hypotheses, check_improper_cancel
@@ -20,6 +19,7 @@ from pmdecide.hypotheses.sides import Settings, Side
 from pmdecide.model.audited import Audited
 from pmdecide.model.fixing import fix
 from pmdecide.numerics.parallel import map_jobs
+from pmdecide.numerics.target import Advance
 
 # One new fit is expected to reach about this many neighbouring settings.
 REACH = 5

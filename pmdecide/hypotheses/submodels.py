@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from pmdecide.display.progress import Advance
 from pmdecide.errors import ConvergenceError, ModelError
 from pmdecide.evidence.prior import prior_points
 from pmdecide.hypotheses import mixing
@@ -22,7 +21,7 @@ from pmdecide.numerics.parallel import map_jobs
 from pmdecide.numerics.selection.frames import Spikes
 from pmdecide.numerics.selection.prior import Included, InclusionPrior, every_submodel
 from pmdecide.numerics.selection.survey import TOP_MODELS, Survey, survey
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Advance, Array
 
 # Up to the first, sub-models are fitted one by one by choice. Up to the second, if need be.
 FEW_SUBMODELS, MAX_ONE_BY_ONE = 8, 256

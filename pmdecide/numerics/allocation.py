@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 BISECTIONS = 50
 

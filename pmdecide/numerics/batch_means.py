@@ -9,7 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from pmdecide.numerics.means import Array, mean_error
+from pmdecide.numerics.means import mean_error
+from pmdecide.numerics.target import Array
 
 SERIES_CELLS = 2**18
 FEWEST_BATCHES = 32

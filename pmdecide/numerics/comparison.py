@@ -4,7 +4,7 @@ import numpy as np
 from scipy import special
 
 from pmdecide.numerics.batch_means import average, error
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 LEVEL = 0.025
 """The chance that the truly best option is declared worse than some other."""

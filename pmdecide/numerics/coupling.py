@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 NORMAL_ENOUGH = 1e8
 """From this variance on, the corrected normal quantile of a count is as good as exact."""

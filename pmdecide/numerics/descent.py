@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import minimize
 
-from pmdecide.numerics.means import Array
 from pmdecide.numerics.region import Region
+from pmdecide.numerics.target import Array
 
 
 @dataclass(frozen=True)

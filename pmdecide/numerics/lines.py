@@ -11,8 +11,8 @@ import numpy as np
 
 from pmdecide.numerics.allocation import Allocation, allocate, at, filled, knapsack
 from pmdecide.numerics.batch_means import average
-from pmdecide.numerics.means import Array
 from pmdecide.numerics.region import Region
+from pmdecide.numerics.target import Array
 
 Score = Callable[[Array, bool], Array]
 """From points (count, unit), and whether NaN is an error, to (chain, batch, unit, count)."""

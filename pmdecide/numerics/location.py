@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 
 def mean(values: Array, weights: Array | None) -> Array:

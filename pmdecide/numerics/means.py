@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, special
 
-Array = NDArray[np.float64]
+from pmdecide.numerics.target import Array
 
 _BLOCK_CELLS = 2**18
 _SHORTEST_CHAIN = 10

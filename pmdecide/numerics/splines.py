@@ -8,7 +8,7 @@ from itertools import combinations
 
 import numpy as np
 
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 MOST_TERMS = 60
 SHORTLIST = 48

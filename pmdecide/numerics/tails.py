@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 NO_MEAN = 0.85
 """The mean ends at an index of 1. A few thousand draws can't tell this one from 1."""

@@ -1,6 +1,6 @@
 """What the algorithms know of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
+Advance = Callable[[str, float], None]
+"""Takes the name of the current stage, and the share of the whole job that is done."""
 
 
 class Target(Protocol):

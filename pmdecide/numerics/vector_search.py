@@ -11,8 +11,8 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 
 from pmdecide.numerics.descent import Cost, Slacks, Units, descend, quadratic
 from pmdecide.numerics.lines import UnboundedError, search
-from pmdecide.numerics.means import Array
 from pmdecide.numerics.region import Region
+from pmdecide.numerics.target import Array
 
 FEW = 12
 """Up to this many coordinates, the search can afford to be thorough."""

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from pmdecide.display.progress import Advance
 from pmdecide.errors import LossError, PmdecideError
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values, take
 from pmdecide.numerics.moments import Moments, tail_length
 from pmdecide.numerics.parallel import map_jobs
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Advance, Array
 from pmdecide.rules.calling import Caller
 from pmdecide.rules.rows import Rows, describe
 from pmdecide.rules.sample_space import SampleSpace

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from pmdecide.display.content import Check
-from pmdecide.display.progress import Advance
 from pmdecide.errors import ConvergenceError, InputError, LossError, ModelError
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import take
+from pmdecide.numerics.target import Advance
 from pmdecide.rules import averaging, sample_space
 from pmdecide.rules.base import AnyRule, checks_of
 from pmdecide.rules.calling import Caller, trial_rows

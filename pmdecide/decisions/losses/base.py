@@ -12,7 +12,7 @@ import xarray as xr
 from pmdecide.decisions.labels import Layout, listed
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError, LossError
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 Quantity = str | Callable[[xr.Dataset], xr.DataArray]
 """The name of a variable, or a function of the draws."""

@@ -12,7 +12,7 @@ from pmdecide.decisions.losses.base import Loss, Quantity, quantity, require
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import ActionError, InputError, LossError
 from pmdecide.numerics import location
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ import xarray as xr
 
 from pmdecide.decisions.losses.base import Loss, Quantity, require
 from pmdecide.numerics import location
-from pmdecide.numerics.means import Array
+from pmdecide.numerics.target import Array
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,6 +1,6 @@
 """Maximise by Monte Carlo: draw, climb while the moved draws hold good, and draw again."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from pmdecide.numerics.marginal.moved import Moved, efficiency
 from pmdecide.numerics.marginal.profile import Peak
 from pmdecide.numerics.marginal.regressed import DRAWS_PER_COORDINATE, Regressed
 from pmdecide.numerics.means import mean_error
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Advance, Array
 
 PILOT = 768
 BATCH = 4000
@@ -45,7 +45,7 @@ class SampledSearch:
         joint: Joint,
         guides: Sequence[Guide],
         rng: np.random.Generator,
-        advance: Callable[[str, float], None],
+        advance: Advance,
     ) -> None:
         self.joint, self.guides, self.advance = joint, list(guides), advance
         self.chains = LatentChains(joint, rng)

@@ -1,6 +1,6 @@
 """The maximum of a marginal likelihood, by the most exact method that the model allows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,11 +18,10 @@ from pmdecide.numerics.marginal.search import highest, search
 from pmdecide.numerics.marginal.surface import Integrated, Surface
 from pmdecide.numerics.marginal.variational import Variational
 from pmdecide.numerics.sampler import CHAINS_RETURNED
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Advance, Array
 
 # No error is claimed to be below this, in standard errors or, squared, in nats.
 FLOOR = 1e-4
-Advance = Callable[[str, float], None]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from pmdecide.numerics.selection.frames import Frames, Spikes, SubModels
 from pmdecide.numerics.selection.prior import Included, InclusionPrior, every_submodel
 from pmdecide.numerics.selection.total import log_total
 from pmdecide.numerics.selection.walk import Sweep, Walk, keys
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Advance, Array
 
 CHAINS, COPIES, SWEEPS = 128, 4, 8
 HELD_CHAINS = 64
@@ -61,7 +61,7 @@ def survey(
     enumerate_all: bool,
     target_mcse: float,
     describe: Callable[[int], str],
-    advance: Callable[[str, float], None],
+    advance: Advance,
     executor: Executor | None,
 ) -> tuple[Survey, Array]:
     """From draws of the full model. Also returns points shaped (chain, draw, size)."""
