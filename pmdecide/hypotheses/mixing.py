@@ -12,6 +12,7 @@ from pmdecide.hypotheses.regions import Region
 from pmdecide.hypotheses.sides import Side, reader
 from pmdecide.model.audited import Audited
 from pmdecide.numerics.target import Array, Indices
+from pmdecide.numerics.weights import systematic_rows
 
 MIXTURE_ATTRIBUTE = "pmdecide_mixture_of"
 # A Deterministic that the user left out of their draws is left out again if it is larger than this.
@@ -22,8 +23,7 @@ FEWEST_DRAWS = 4000
 def allot(probabilities: Array, count: int, rng: np.random.Generator) -> Indices:
     """The component of each draw: in proportion up to rounding, and in random order."""
     edges = np.cumsum(probabilities) / np.sum(probabilities)
-    chosen = np.searchsorted(edges, (np.arange(count) + rng.random()) / count)
-    return rng.permutation(np.minimum(chosen, len(edges) - 1))
+    return rng.permutation(systematic_rows(edges, count, rng))
 
 
 def evenly(available: int, count: int) -> Indices:

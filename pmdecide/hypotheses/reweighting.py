@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy.special import softmax
 
 from pmdecide.hypotheses.grid import Setting
 from pmdecide.hypotheses.regions import Region
@@ -14,6 +14,7 @@ from pmdecide.model.variables import parents
 from pmdecide.numerics.means import mean_error
 from pmdecide.numerics.tails import tail_index
 from pmdecide.numerics.target import Array
+from pmdecide.numerics.weights import log_mean, systematic_rows
 
 MAX_TAIL_INDEX = 0.7
 # Weights that stay within this multiple of their mean have no tail to speak of.
@@ -36,7 +37,7 @@ class Reweighted:
         """With unweighted draws, in their old order."""
         points = self.side.points
         edges, count = np.cumsum(softmax(self.log_weights.ravel())), self.log_weights.size
-        rows = np.searchsorted(edges, (np.arange(count) + rng.random()) / count).clip(max=count - 1)
+        rows = systematic_rows(edges, count, rng)
         return replace(self.side, points=points.reshape(count, -1)[rows].reshape(points.shape))
 
 
@@ -104,7 +105,7 @@ class Reweighter:
             side,
             audited=self.audited,
             points=points.reshape(*shape, -1),
-            log_evidence=side.log_evidence + _log_mean(log_weights),
+            log_evidence=side.log_evidence + log_mean(log_weights),
         )
         return Reweighted(side, log_weights.reshape(shape), _error(log_weights, shape))
 
@@ -167,7 +168,7 @@ def _joined(
     total, other = np.logaddexp(*parts), np.logaddexp(*lower)
     error = _error(total, shape)
     # Probes that fall short of the old draws have missed something themselves.
-    is_sound = _log_mean(other) > _log_mean(total) - 3 * min(error, 0.1)
+    is_sound = log_mean(other) > log_mean(total) - 3 * min(error, 0.1)
     if is_sound and _error(other, shape) < error / 1.5:
         parts, total = lower, other
     is_probe = np.argmax(parts + rng.gumbel(size=parts.shape), axis=0) == 1
@@ -175,11 +176,7 @@ def _joined(
 
 
 def _ceiling(log_weights: Array) -> float:
-    return _log_mean(log_weights) + float(np.log(MILD / 2))
-
-
-def _log_mean(log_weights: Array) -> float:
-    return float(logsumexp(log_weights) - np.log(log_weights.size))
+    return log_mean(log_weights) + float(np.log(MILD / 2))
 
 
 def _error(log_weights: Array, shape: Any, max_tail_index: float = MAX_TAIL_INDEX) -> float:

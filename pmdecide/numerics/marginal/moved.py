@@ -8,13 +8,14 @@ centred or not.
 from typing import Self
 
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy.special import softmax
 
 from pmdecide.numerics.marginal.chains import LatentChains
 from pmdecide.numerics.marginal.joint import Joint
 from pmdecide.numerics.marginal.laplace import Guide
 from pmdecide.numerics.marginal.surface import Integrated
 from pmdecide.numerics.target import Array
+from pmdecide.numerics.weights import log_mean, systematic_rows
 
 LEAST_EFFICIENCY = 0.12
 BATCH = 64
@@ -73,7 +74,7 @@ class Moved(Integrated):
         draws = chains.draw(hyper, gaussian, len(ahead))
         self._anchor_at(hyper, draws.reshape(-1, draws.shape[2]))
         # Both samples meet half way, where neither's weights are extreme.
-        self._offset += _log_mean(ahead / 2) - _log_mean(self.log_weights(old.anchor) / 2)
+        self._offset += log_mean(ahead / 2) - log_mean(self.log_weights(old.anchor) / 2)
         self._seed += 1
         return True
 
@@ -94,7 +95,7 @@ class Moved(Integrated):
         if self._cached[0] != hyper.tobytes():
             log_weights = self.log_weights(hyper)
             is_usable = efficiency(log_weights) >= LEAST_EFFICIENCY
-            value = self._offset + _log_mean(log_weights) if is_usable else np.nan
+            value = self._offset + log_mean(log_weights) if is_usable else np.nan
             self._cached = hyper.tobytes(), value
             self.best = (value, hyper) if value > self.best[0] else self.best
         return self._cached[1]
@@ -125,7 +126,7 @@ class Batchwise(Integrated):
     def value(self, hyper: Array) -> float:
         rows = self._rng.choice(self._count, min(BATCH, self._count), replace=False)
         self._last = self._moved.moved(hyper, rows)
-        return _log_mean(self._last[1])
+        return log_mean(self._last[1])
 
     def draw(self, hyper: Array, count: int, rng: np.random.Generator) -> Array:
         """From the batch that gave the last value."""
@@ -138,13 +139,6 @@ def efficiency(log_weights: Array) -> float:
     return float(1 / (softmax(log_weights) ** 2).sum() / len(log_weights))
 
 
-def _log_mean(log_weights: Array) -> float:
-    return float(logsumexp(log_weights) - np.log(len(log_weights)))
-
-
 def _resampled(points: Array, log_weights: Array, count: int, rng: np.random.Generator) -> Array:
     """Copies of a draw come together, so that they show as autocorrelation."""
-    rungs = (rng.random() + np.arange(count)) / count
-    return points[
-        np.minimum(np.searchsorted(softmax(log_weights).cumsum(), rungs), len(points) - 1)
-    ]
+    return points[systematic_rows(softmax(log_weights).cumsum(), count, rng)]

@@ -1,0 +1,16 @@
+"""Means of importance weights, and resampling by them."""
+
+import numpy as np
+from scipy.special import logsumexp
+
+from pmdecide.numerics.target import Array, Indices
+
+
+def log_mean(log_weights: Array) -> float:
+    return float(logsumexp(log_weights) - np.log(log_weights.size))
+
+
+def systematic_rows(cumulative: Array, count: int, rng: np.random.Generator) -> Indices:
+    """Rows in order, each in proportion to its share up to rounding. `cumulative` ends at 1."""
+    rows = np.searchsorted(cumulative, (np.arange(count) + rng.random()) / count)
+    return np.minimum(rows, len(cumulative) - 1)
