@@ -32,6 +32,15 @@ def split_rhat(values: Array) -> Array:
     return _by_block(_split_rhat, values)
 
 
+def drift(signs: Array) -> tuple[float, float]:
+    """The largest sign-test score of any column, and about what chance would make it.
+
+    `signs` is shaped (chain, column), and says which way each chain went.
+    """
+    scores = np.abs(signs.sum(axis=0)) / np.sqrt(np.abs(signs).sum(axis=0) + 1)
+    return float(scores.max()), float(np.sqrt(2 * np.log(2 * len(scores))))
+
+
 def _by_block(statistic: Callable[[Array], Array], values: Array) -> Array:
     values = np.asarray(values)
     columns = values.reshape(*values.shape[:2], -1)

@@ -15,7 +15,7 @@ from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.bridge import Bridge, bridge
 from pmdecide.numerics.hamiltonian import QUARTER_TURN, Chains, adapted, jittered, move
 from pmdecide.numerics.integral import MAX_EVALUATIONS, Integral, log_integral
-from pmdecide.numerics.means import effective_size
+from pmdecide.numerics.means import drift, effective_size
 from pmdecide.numerics.proposal import Draws, fit_to_draws, structure_at
 from pmdecide.numerics.reach import Inside
 from pmdecide.numerics.sampler import CHAINS_RETURNED
@@ -191,8 +191,8 @@ def _is_drifting(target: Target, points: Array, walls: Indices) -> bool:
     heights = target.log_density(ends.reshape(-1, ends.shape[2])).reshape(-1, 2, 1)
     distances = np.abs(ends[..., walls] - np.median(points[..., walls], axis=(0, 1)))
     rose = np.sign(np.diff(np.concatenate([heights, ends, distances], axis=2), axis=1)[:, 0])
-    surprise = np.abs(rose.sum(axis=0)) / np.sqrt(np.abs(rose).sum(axis=0) + 1)
-    return bool(surprise.max() > 0.5 + np.sqrt(2 * np.log(2 * len(surprise))))
+    surprise, chance = drift(rose)
+    return surprise > 0.5 + chance
 
 
 class _Run:

@@ -8,6 +8,7 @@ from scipy.special import expit, softmax
 
 from pmdecide.numerics.batches import MEMORY_ELEMENTS, batch_size
 from pmdecide.numerics.hamiltonian import QUARTER_TURN, Chains, adapted, jittered, move
+from pmdecide.numerics.means import drift
 from pmdecide.numerics.proposal import Draws, fit_to_draws, structure_at
 from pmdecide.numerics.selection.frames import Frames, SubModels
 from pmdecide.numerics.selection.prior import Included, InclusionPrior
@@ -72,8 +73,8 @@ class Walk:
             included, states = map(np.vstack, zip(*seen[len(seen) // 4 :], strict=True))
             self._refit(included, states, rng, round_)
             rose = np.sign(self._marks() - before)
-            surprise = np.abs(rose.sum(axis=0)) / np.sqrt(np.abs(rose).sum(axis=0) + 1)
-            is_calm = surprise.max() < 1 + np.sqrt(2 * np.log(2 * len(surprise)))
+            surprise, chance = drift(rose)
+            is_calm = surprise < 1 + chance
             calm = calm + 1 if is_calm and round_ else 0
             if calm == 2:
                 return True
