@@ -3,7 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from pmdecide.decisions.presenting import (
+from pmdecide.decisions.solving import Solved
+from pmdecide.decisions.spaces import ACTION
+from pmdecide.decisions.tabulating import (
     is_list,
     name_of,
     row_labels,
@@ -12,8 +14,6 @@ from pmdecide.decisions.presenting import (
     summary,
     table,
 )
-from pmdecide.decisions.solving import Solved
-from pmdecide.decisions.spaces import ACTION
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
 
 WIDTH = 1.96

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.decisions import charting, presenting
+from pmdecide.decisions import charting, presenting, tabulating
 from pmdecide.decisions.criteria import CVaR
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.base import Loss
@@ -167,10 +167,10 @@ class Decision(Result):
 
     def summary(self) -> pd.DataFrame:
         """A row for each action of a list, best first, or else for each unit or component."""
-        return presenting.summary(self.solved)
+        return tabulating.summary(self.solved)
 
     def datasets(self) -> dict[str, xr.Dataset]:
-        groups = {"decision": presenting.numbers(self.solved), "actions": self.table}
+        groups = {"decision": tabulating.numbers(self.solved), "actions": self.table}
         groups["constraints"] = self.constraints.to_xarray()
         return {
             name: group for name, group in groups.items() if all(group.sizes.values()) and group
@@ -299,14 +299,14 @@ def _decision(problem: Problem, progressbar: bool) -> Decision:
         expected_loss=units.wrap(solution.value),
         expected_utility=units.wrap(np.negative(solution.value)),
         mcse=units.wrap(solution.mcse),
-        total=presenting.total(solved),
+        total=tabulating.total(solved),
         tied=solution.tied,
         action_mcse=solution.action_mcse,
         as_good=solution.as_good,
         gain=solution.gain,
         optimum=solution.optimum,
         constraints=pd.DataFrame(prices, columns=columns).set_index("constraint"),
-        table=presenting.table(solved),
+        table=tabulating.table(solved),
         solved=solved,
         checks=tuple(solution.checks),
         random_seed=problem.seed if is_random else None,

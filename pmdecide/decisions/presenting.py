@@ -1,104 +1,26 @@
-"""A decision in words and tables."""
-
-from dataclasses import replace
-from typing import Any
+"""What a decision says in its text and HTML displays."""
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
-from pmdecide.decisions.labels import plain
 from pmdecide.decisions.losses.selection import Test
 from pmdecide.decisions.parameters import is_uncertain
 from pmdecide.decisions.solving import Solved
-from pmdecide.decisions.spaces import ACTION, Choices
+from pmdecide.decisions.spaces import ACTION
+from pmdecide.decisions.tabulating import (
+    is_list,
+    name_of,
+    row_labels,
+    score_key,
+    score_name,
+    score_sign,
+    summary,
+    total,
+)
 from pmdecide.display.content import Cell, Content, Estimate, Sentence, Table
-from pmdecide.numerics.comparison import picked
 
 MOST_ROWS = 60
 """More than any display shows."""
-
-
-def _sign(solved: Solved) -> float:
-    """A regret is a loss, even if it is the regret of a utility."""
-    return 1.0 if len(solved.problem.candidates) > 1 else solved.problem.sign
-
-
-def score_name(solved: Solved) -> str:
-    problem = solved.problem
-    if len(problem.candidates) > 1:
-        return "worst-case regret"
-    within = f" {problem.criterion.description}" if problem.criterion else ""
-    return f"expected {problem.noun}{within}"
-
-
-def score_key(solved: Solved) -> str:
-    return "expected_loss" if _sign(solved) > 0 else "expected_utility"
-
-
-def total(solved: Solved) -> Estimate:
-    return replace(solved.solution.total, value=_sign(solved) * solved.solution.total.value + 0.0)
-
-
-def table(solved: Solved) -> xr.Dataset:
-    found = solved.solution.table
-    if "loss" not in found:
-        return found
-    return found.assign(loss=_sign(solved) * found["loss"]).rename(loss=score_key(solved))
-
-
-def is_list(solved: Solved) -> bool:
-    """Whether one action was chosen from a list."""
-    return ACTION in solved.solution.table.dims and not solved.solution.units.dims
-
-
-def name_of(action: Any) -> str:
-    return Choices([plain(action)]).label(np.zeros(1))
-
-
-def numbers(solved: Solved) -> xr.Dataset:
-    """The action and its errors, for each unit or component."""
-    solution, units = solved.solution, solved.solution.units
-    action = solution.action
-    if is_list(solved) and not np.isscalar(action):
-        action = name_of(action)
-    found = {"action": action, "action_mcse": solution.action_mcse}
-    if solution.as_good is not None:
-        for side in ("lower", "upper"):
-            found[f"as_good_{side}"] = solution.as_good.sel(bound=side, drop=True)
-    found |= {k: v for k, v in solution.table.items() if set(v.dims) == set(units.dims)}  # type: ignore[misc]
-    found[score_key(solved)] = units.array(_sign(solved) * solution.value)
-    found["mcse"] = units.array(solution.mcse)
-    if units.dims and solution.table.sizes.get(ACTION, 0) > 1 and "prob_null" not in found:
-        regret, errors = (
-            solution.table[k].values.reshape(units.size, -1) for k in ("regret", "regret_mcse")
-        )
-        second = regret.argsort(axis=1, kind="stable")[:, 1]
-        found["lead"], found["lead_mcse"] = (
-            units.array(picked(x, second)) for x in (regret, errors)
-        )
-    found["tied"] = (
-        solution.tied if isinstance(solution.tied, xr.DataArray) else bool(solution.tied)
-    )
-    return xr.Dataset({name: value for name, value in found.items() if value is not None})
-
-
-def summary(solved: Solved) -> pd.DataFrame:
-    if is_list(solved):
-        return table(solved).to_dataframe().sort_values("regret", kind="stable")
-    found = numbers(solved)
-    if "bound" in found.dims:
-        ends = {side: found.sel(bound=side, drop=True) for side in ("lower", "upper")}
-        parts = {side: end["action"] for side, end in ends.items()}
-        parts |= {f"{side}_mcse": end["action_mcse"] for side, end in ends.items()}
-        found = xr.Dataset(parts).merge(found.drop_dims("bound"))
-    if not found.dims:
-        return pd.DataFrame([{name: value.item() for name, value in found.items()}])
-    return found.reset_coords(drop=True).to_dataframe()
-
-
-def row_labels(frame: pd.DataFrame) -> list[str]:
-    return [", ".join(map(str, x)) if isinstance(x, tuple) else str(x) for x in frame.index]
 
 
 def content(solved: Solved) -> Content:
@@ -306,7 +228,7 @@ def _rivals(solved: Solved) -> list[Sentence]:
             return ["The tied actions score the same in every draw, so more draws cannot help."]
         return ["More draws would separate the tied actions, unless they are equally good."]
     rivals = frame[np.isfinite(frame["regret"])].iloc[1:2]
-    better = "higher" if _sign(solved) < 0 else "lower"
+    better = "higher" if score_sign(solved) < 0 else "lower"
     return [
         [
             f"{name_of(label)} would win if its {score_name(solved)} were ",

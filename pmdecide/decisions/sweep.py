@@ -13,10 +13,10 @@ from pmdecide.decisions.charting import WIDTH
 from pmdecide.decisions.criteria import cvar
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.parameters import keywords
-from pmdecide.decisions.presenting import is_list, name_of, numbers, score_key, score_name, table
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.solving import Solved, solve
 from pmdecide.decisions.spaces import ACTION
+from pmdecide.decisions.tabulating import is_list, name_of, numbers, score_key, score_name, table
 from pmdecide.display.charts import Chart, Curve, Curves, Mark
 from pmdecide.display.content import Cell, Content, Estimate, Table
 from pmdecide.display.progress import progress
