@@ -5,20 +5,20 @@ the action and of the shadow prices, and they give the search on all the draws i
 """
 
 from dataclasses import replace
-from itertools import pairwise, product
 
 import numpy as np
-from scipy import special
 
 from pmdecide.decisions.checks import check_chains, check_mixing, check_tails
 from pmdecide.decisions.objective import Goal
+from pmdecide.decisions.prices import shadow_prices
 from pmdecide.decisions.probing import unit_of
-from pmdecide.decisions.solution import Price, Solution, bounds_array, scored
+from pmdecide.decisions.sections import section_error, sections_of
+from pmdecide.decisions.solution import Solution, bounds_array, scored
 from pmdecide.decisions.spaces import Box
 from pmdecide.errors import ActionError, ConvergenceError
 from pmdecide.numerics.batch_means import average, error
 from pmdecide.numerics.comparison import differences, margin
-from pmdecide.numerics.descent import Cost, Slacks, independent, one_by_one
+from pmdecide.numerics.descent import Cost, Slacks, one_by_one
 from pmdecide.numerics.region import Region
 from pmdecide.numerics.target import Array
 from pmdecide.numerics.vector_search import FEW, Search
@@ -53,21 +53,8 @@ def _cost(goal: Goal, box: Box) -> Cost:
     return Cost(at, changes)
 
 
-def _sections(goal: Goal, size: int) -> list[Goal]:
-    """Consecutive parts of the chains, each long enough to have an optimum like the whole's."""
-    (chains, draws), criterion = goal.sample.shape, goal.parts[0].criterion
-    telling = chains * draws * (1 - criterion.level if criterion else 1)
-    count = int(np.clip(telling // 20, min(4, chains * draws), 12 if size <= FEW else 8))
-    groups = min(chains, count)
-    pieces = min(draws, max(1, round(count / groups)))
-    cuts = [np.arange(k + 1) * n // k for n, k in [(chains, groups), (draws, pieces)]]
-    rows = product(*([slice(*pair) for pair in pairwise(c)] for c in cuts))
-    weights = goal.sample.weights
-    return [goal.section(*row) for row in rows if weights is None or weights[row].any()]
-
-
 def solve_vector(goal: Goal, box: Box, hints: Array, rng: np.random.Generator) -> Solution:
-    region, sections = box.region, _sections(goal, box.region.size)
+    region, sections = box.region, sections_of(goal, box.region.size)
     centre = region.centre()
     seen = np.abs(np.vstack([hints, centre])).max(axis=0)
     width = region.upper - region.lower
@@ -95,7 +82,7 @@ def solve_vector(goal: Goal, box: Box, hints: Array, rng: np.random.Generator) -
         _beyond_chance(gaps[..., 1 : 1 + len(ends)], region.size), lambda _: "another action"
     )
     optimism = _optimism(whole, parts) / own.shape[2]
-    spread = _error(ends - point)
+    spread = section_error(ends - point)
     is_close = average(gaps) <= margin(gaps, max(len(others), 1)) * error(gaps) + 1e-9 * abs(
         whole.value
     )
@@ -116,15 +103,8 @@ def solve_vector(goal: Goal, box: Box, hints: Array, rng: np.random.Generator) -
         optimism=optimism,
         action_mcse=box.layout.wrap(spread),
         as_good=bounds_array(box.layout, region.clip(point - reach), region.clip(point + reach)),
-        prices=_prices(whole, parts),
+        prices=shadow_prices(whole, parts),
     )
-
-
-def _error(deviations: Array) -> Array:
-    """From the sections' deviations, widened so that 1.96 errors cover as Student's t does."""
-    count = max(len(deviations), 2)
-    student = -special.stdtrit(count - 1, 0.025) / 1.96
-    return student * np.sqrt((deviations**2).sum(axis=0) / (count * (count - 1)))
 
 
 def _beyond_chance(gaps: Array, size: int) -> Array:
@@ -247,63 +227,3 @@ def _find_feasible(search: Search) -> list[Array]:
     finder.offer([search.point, *finder.scattered(200)])
     finder.polish(FINE)
     return [point for point in [search.feasible(finder.point)] if point is not None]
-
-
-def _prices(whole: Search, parts: list[Search]) -> list[Price]:
-    region, slacks, point = whole.region, whole.slacks, whole.point
-    if not len(slacks.owner):
-        return []
-    scale = np.ones(region.size) if whole.units is None else whole.units.scale
-    slopes = slacks.slopes(point, scale if region.integer else 1e-7 * scale)
-    reach = (
-        np.abs(slopes).max(axis=1) * (1 - 1e-9) if region.integer else 1e-6 * np.abs(slopes) @ scale
-    )
-    binding = slacks.is_equality | (slacks(point) <= reach) & ~slacks.is_switch
-    moves = _easing_moves(region, point, scale, slopes, binding)
-    each = np.array([_multipliers(search, point, scale, moves) for search in [whole, *parts]])
-    values, errors = each[0], _error(each[1:] - each[1:].mean(axis=0))
-    values = np.where(slacks.is_equality, values, values.clip(min=0))
-    prices = []
-    for row, owner in enumerate(slacks.owner):
-        rows = np.flatnonzero(slacks.owner == owner)
-        name = region.all_constraints[owner].name + f" [{row - rows[0]}]" * (len(rows) > 1)
-        prices.append(Price(name, bool(binding[row]), float(values[row]), float(errors[row])))
-    return prices
-
-
-def _easing_moves(
-    region: Region, point: Array, scale: Array, slopes: Array, binding: np.ndarray
-) -> Array:
-    """For each constraint, a move of the free components that changes only its slack, by one.
-
-    A constraint that repeats an earlier one gets no move, and so no price.
-    """
-    free = (point > region.lower + 1e-7 * scale) & (point < region.upper - 1e-7 * scale)
-    normals = slopes * scale * (free if free.any() else region.upper > region.lower)
-    lengths = np.linalg.norm(normals, axis=1, keepdims=True).clip(min=1e-300)
-    rows = binding & independent(normals / lengths, binding)
-    moves = np.zeros(slopes.shape)
-    moves[rows] = np.linalg.pinv((normals / lengths)[rows]).T * scale / lengths[rows]
-    return moves
-
-
-def _multipliers(search: Search, point: Array, scale: Array, moves: Array) -> Array:
-    """The slope of the cost along each move, from both sides where the bounds allow."""
-    region = search.region
-    if not moves.any():
-        return np.zeros(len(moves))
-    if region.integer:
-        targets = region.clip(point + np.array([[1], [-1]]))
-        rises = search.cost.changes(point, targets)
-        return moves @ np.nan_to_num(
-            (rises[0] - rises[1]) / np.ptp(targets, axis=0).clip(min=1), posinf=0, neginf=0
-        )
-    near = np.minimum(point - region.lower, region.upper - point)
-    reach = np.where(near > 1e-7 * scale, np.minimum(scale, near), scale) / 500
-    with np.errstate(all="ignore"):
-        sizes = np.where(moves != 0, reach / np.abs(moves), np.inf).min(axis=1)
-        steps = np.nan_to_num(sizes[:, None] * moves)
-        ends = region.clip(point + np.stack([steps, -steps]))
-        up, down = search.cost.at(ends.reshape(-1, region.size)).reshape(2, -1)
-        travelled = sizes * ((ends[0] - ends[1]) * steps).sum(axis=1) / (steps**2).sum(axis=1)
-        return np.nan_to_num((up - down) / travelled, posinf=0, neginf=0)
