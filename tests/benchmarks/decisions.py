@@ -19,6 +19,7 @@ import xarray as xr
 from scipy import optimize, special
 
 import pmdecide as dec
+from tests.benchmarks import common
 from tests.decisions.common import SAMPLES, SHAPE, autoregressive, dataset, normal, squared
 
 clock, full = time.perf_counter, False
@@ -43,10 +44,8 @@ def peak_megabytes(call):
 
 
 def show(title, columns, rows):
-    print(f"\n### {title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
-    for row in rows:
-        cells = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row)
-        print(f"| {' | '.join(cells)} |", flush=True)
+    rounded = ([f"{c:.3g}" if isinstance(c, float) else c for c in row] for row in rows)
+    common.show(title, columns, rounded)
 
 
 def newsvendor(d, a):

@@ -23,10 +23,10 @@ import pymc as pm
 from scipy.special import expit
 
 from pmdecide import empirical_bayes
+from tests.benchmarks.common import ON_CPU, in_a_new_process, show, timed
 from tests.conftest import SHARED_DATA
 from tests.empirical import models, untuned
 
-ON_CPU = "PMDECIDE_BENCHMARK_CPU"
 QUIET = {"random_seed": 1, "progressbar": False}
 BUILDERS = {build.__name__: build for build in [*models.REFERENCE, *untuned.UNTUNED]}
 BY_DEFAULT = ["rats", "schools", "sleepstudy", "cbpp", "toenail", "crossed", "binary_slopes"]
@@ -44,22 +44,9 @@ ORDER_IN_R = {
 }
 
 
-def timed(function, *arguments, **options):
-    clock = time.process_time if os.environ.get(ON_CPU) else time.perf_counter
-    start = clock()
-    return function(*arguments, **options), clock() - start
-
-
 def cold(function, *arguments):
     """In a process that has imported everything and computed nothing."""
-    with ProcessPoolExecutor(1, get_context("fork")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def show(title, columns, rows):
-    print(f"\n### {title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    return in_a_new_process(function, *arguments, start="fork")
 
 
 def build(name):

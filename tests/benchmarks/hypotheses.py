@@ -17,18 +17,12 @@ from scipy import special, stats
 
 import pmdecide as dec
 from pmdecide.draws import posterior
+from tests.benchmarks.common import ON_CPU, in_a_new_process, show, timed
 from tests.hypotheses import common
 from tests.hypotheses.regression import Regression
 
 QUIET = common.QUIET
 WIDTHS = np.geomspace(0.1, 100, 20)
-ON_CPU = "PMDECIDE_BENCHMARK_CPU"
-
-
-def timed(function, *arguments, **options):
-    clock = time.process_time if os.environ.get(ON_CPU) else time.perf_counter
-    start = clock()
-    return function(*arguments, **options), clock() - start
 
 
 def timed_fit(model):
@@ -36,17 +30,6 @@ def timed_fit(model):
     cores = 1 if os.environ.get(ON_CPU) else None
     with warnings.catch_warnings(action="ignore"):
         return timed(pm.sample, model=model, chains=4, cores=cores, **QUIET)
-
-
-def table(title, headings, rows):
-    print(f"\n### {title}\n\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}")
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
-
-
-def in_a_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def distance():
@@ -68,7 +51,7 @@ def distance():
                 yield slab, sds, f"{exact:.3f}", error, f"{np.log(float(theirs)) - exact:+.2f}"
 
     headings = ["Slab", "Standard deviations out", "log BF10", "pmdecide's error", "ArviZ's error"]
-    table("An atom at any distance", headings, rows())
+    show("An atom at any distance", headings, rows())
 
     def regions():
         for sds in (0, 3, 6, 20):
@@ -79,7 +62,7 @@ def distance():
             yield sds, int((fit[1]["delta"] < 0).sum()), f"{exact:.3f}", error, f"{seconds:.1f}"
 
     headings = ["Standard deviations out", "Draws inside", "log BF10", "Error", "Seconds"]
-    table("A region at any distance", headings, regions())
+    show("A region at any distance", headings, regions())
 
 
 def multilevel(groups=100, size=10):
@@ -131,9 +114,9 @@ def cold_case(name):
 def cost():
     atoms, curves = zip(*(in_a_new_process(cold_case, name) for name in CASES), strict=True)
     headings = ["Model", "pm.sample (s)", "bayes_factor (s)", "In fits", "log BF10"]
-    table("One atom, first call in a new process", headings, atoms)
+    show("One atom, first call in a new process", headings, atoms)
     headings = ["Model", "Seconds", "In fits", "Refits", "Largest error in log BF10"]
-    table("A curve over 20 widths from 0.1 to 100, with its bound", headings, curves)
+    show("A curve over 20 widths from 0.1 to 100, with its bound", headings, curves)
 
 
 @cache
@@ -170,7 +153,7 @@ def selection(cases=((10, 1.0), (10, 10.0))):
             )
 
     headings = ["Predictors", "Slab sd", "Seconds", "In fits", "Largest error"]
-    table("Spike and slab", [*headings, "Indicators (s)", "Their largest error"], rows())
+    show("Spike and slab", [*headings, "Indicators (s)", "Their largest error"], rows())
 
 
 def fifty():
@@ -208,7 +191,7 @@ def workers():
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
         list(pool.map(load, range(2)))
         headings = ["Job", "No executor (s)", "2 processes (s)", "Speed-up", "Same result"]
-        table("Workers, already started", headings, rows(pool))
+        show("Workers, already started", headings, rows(pool))
 
 
 USUAL = (distance, cost, selection, workers)

@@ -3,7 +3,6 @@
 import argparse
 import logging
 import multiprocessing
-import time
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 
@@ -12,6 +11,7 @@ import pymc as pm
 
 import pmdecide as dec
 from pmdecide.model.simulate import Simulator
+from tests.benchmarks.common import timed
 from tests.rules.common import binomial, normal, normal_means, normal_sample, of_length
 
 POINTS, DRAWS, MEANS = 100, 10_000, 8
@@ -22,11 +22,6 @@ SHRINKERS = {
     "positive part": dec.rules.james_stein(),
 }
 PROPORTIONS = {f"+{k}": lambda d, k=k: (d["x"] + k) / (10 + 2 * k) for k in (0, 1, 1.58)}
-
-
-def timed(call):
-    start = time.perf_counter()
-    return call(), time.perf_counter() - start
 
 
 def table(columns, rows):
