@@ -9,9 +9,10 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.decisions.labels import Layout, listed, refuse_dropped_labels
+from pmdecide.decisions.mistakes import explained
 from pmdecide.decisions.spaces import ACTION, Space
 from pmdecide.draws import SAMPLE_DIMS
-from pmdecide.errors import LossError, PmdecideError
+from pmdecide.errors import LossError
 
 LossFunction = Callable[[xr.Dataset, Any], Any]
 
@@ -62,18 +63,11 @@ class Caller:
 
     def _one(self, draws: xr.Dataset, point: np.ndarray) -> np.ndarray:
         action = self.space.one(point)
-        try:
-            result = self._call(draws, action)
-        except PmdecideError:
-            raise
-        except (OverflowError, ZeroDivisionError):
-            result = self._call(draws, np.float64(action))
-        except KeyError as error:
-            raise LossError(
-                f"The {self.noun} looked up a name or label that does not exist, at action "
-                f"{self.space.label(point)!r}: {error}. The draws hold {listed(draws, 12)}. "
-                "Correct the name, or add the variable with predict=."
-            ) from error
+        with explained(self.noun, draws, lambda: f", at action {self.space.label(point)!r}"):
+            try:
+                result = self._call(draws, action)
+            except (OverflowError, ZeroDivisionError):
+                result = self._call(draws, np.float64(action))
         result = self._labelled(result, draws, point)
         if not set(result.dims) >= set(self.sample_dims):
             self._refuse_average(result, draws, point)

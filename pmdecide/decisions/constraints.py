@@ -11,6 +11,8 @@ from pmdecide.numerics.region import Constraint
 
 def read_constraints(given: Any, as_action: Callable[[np.ndarray], Any]) -> list[Constraint]:
     """Read functions, SciPy's dicts and constraint classes, alone, in a list or named in a dict."""
+    if given is None:
+        return []
     if callable(given) or hasattr(given, "lb") or (isinstance(given, Mapping) and "fun" in given):
         given = [given]
     if not isinstance(given, Mapping):
@@ -21,8 +23,14 @@ def read_constraints(given: Any, as_action: Callable[[np.ndarray], Any]) -> list
 def _read(name: str, item: Any, as_action: Callable[[np.ndarray], Any]) -> list[Constraint]:
     def on_points(function: Callable[..., Any], *args: Any) -> Callable[[np.ndarray], np.ndarray]:
         def values(point: np.ndarray) -> np.ndarray:
-            with np.errstate(all="ignore"):
-                found = np.ravel(function(as_action(point), *args))
+            try:
+                with np.errstate(all="ignore"):
+                    found = np.ravel(function(as_action(point), *args))
+            except KeyError as error:
+                raise ActionError(
+                    f"{name!r} looked up a label that the action does not have: {error}. Use "
+                    "those of the action's coords."
+                ) from error
             if found.dtype.kind not in "biuf" or np.isnan(found).any():
                 raise ActionError(
                     f"{name!r} returned {found} at the action {point}. It must return numbers "

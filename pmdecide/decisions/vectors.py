@@ -15,6 +15,7 @@ from pmdecide.decisions.probing import unit_of
 from pmdecide.decisions.sections import section_error, sections_of
 from pmdecide.decisions.solution import Solution, bounds_array, scored
 from pmdecide.decisions.spaces import Box
+from pmdecide.decisions.switches import refuse_blind_edges
 from pmdecide.errors import ActionError, ConvergenceError
 from pmdecide.numerics.batch_means import average, error
 from pmdecide.numerics.comparison import differences, margin
@@ -69,6 +70,8 @@ def solve_vector(goal: Goal, box: Box, hints: Array, rng: np.random.Generator) -
             f"({', '.join(c.name for c in region.all_constraints) or 'none'}) can all hold within "
             "the bounds, or give a feasible baseline to start from."
         )
+    if listed is None:
+        refuse_blind_edges(whole)
     point, ends = whole.point, np.array([part.point for part in parts])
     series = goal.series(
         np.vstack([point, ends, *others]), goal.sample.batches(32 * goal.units.size)

@@ -97,6 +97,7 @@ def falling(d, a):
             "feasible",
         ),
         (squared, dec.Continuous(0, 1, constraints=lambda a: a - 2), "feasible"),
+        (falling, dec.Continuous(0, 1, coords=PAIR, constraints=lambda a: a.loc["c"]), "a label"),
         (lambda d, a: d["x"] + np.inf, [1, 2], "ruled out"),
         (lambda d, a: d["x"] - a, dec.Continuous(0, None), "unbounded.*grows"),
         (lambda d, a: d["x"] + a, dec.Integer(None, 0), "unbounded.*falls"),
@@ -205,3 +206,17 @@ def test_slow_chains_are_not_taken_to_disagree():
     for seed in range(20):
         draws = dataset(x=autoregressive(np.random.default_rng(seed), SHAPE, 0.95))
         assert dec.decide(draws, squared, [-0.1, 0.0, 0.1]).action in (-0.1, 0, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("loss", "actions", "message"),
+    [
+        (lambda d, a: a if d["x"] > 0 else 0, [1, 2], "as one condition, at action '1'"),
+        (dec.losses.hypothesis(lambda d: -1 < d["x"] < 1), None, "as one condition"),
+        (dec.losses.hypothesis(lambda d: d["z"] < 1), None, "does not exist"),
+        (dec.losses.squared("x", weight=lambda d: d["z"]), None, "does not exist"),
+    ],
+)
+def test_a_common_mistake_in_a_function_of_the_draws_is_explained(loss, actions, message):
+    with pytest.raises(dec.LossError, match=message):
+        dec.decide(SMALL, loss, actions)

@@ -331,3 +331,31 @@ def test_many_components_with_kinks_and_steps(function, total, least, within):
     assert dec.decide(FEW, certain(function), actions).expected_loss == pytest.approx(
         least, abs=within
     )
+
+
+def spend(size, limit, power=0.5):
+    """The action's gain is the sum of k * a_k ** power, for k from 1 to `size`."""
+    worth = labelled(*range(1, size + 1))
+    actions = dec.Continuous(0, 10, coords={"part": worth.part}, constraints=limit)
+    return dec.decide(FEW, certain(lambda a: -(worth * a**power).sum("part")), actions)
+
+
+@pytest.mark.parametrize(
+    ("size", "limit"), [(2, lambda a: a.values.sum() == 10), (14, lambda a: a.values.sum() <= 10)]
+)
+def test_a_true_or_false_constraint_whose_edge_cannot_be_followed_is_refused(size, limit):
+    with pytest.raises(dec.ActionError, match="says only True or False"):
+        spend(size, limit)
+
+
+@pytest.mark.parametrize(
+    ("size", "limit", "power", "gain"),
+    [
+        (2, lambda a: a.values.sum() <= 10, 0.5, np.sqrt(50)),
+        pytest.param(3, lambda a: a.values.sum() <= 10, 1, 30, marks=pytest.mark.slow),
+        (14, lambda a: a.values.sum() <= 200, 1, 1050),
+        (2, None, 1, 30),
+    ],
+)
+def test_other_true_or_false_constraints_are_solved(size, limit, power, gain):
+    assert spend(size, limit, power).expected_loss == pytest.approx(-gain, rel=1e-4)

@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.decisions.labels import Layout, listed
+from pmdecide.decisions.mistakes import explained
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError, LossError
 from pmdecide.numerics.target import Array
@@ -26,7 +27,8 @@ def quantity(draws: xr.Dataset, source: Any) -> xr.DataArray:
                 f"There is no variable {source!r} in the draws, which hold {listed(draws, 12)}."
             )
         return draws[source]
-    values = source(draws) if callable(source) else source
+    with explained("loss", draws):
+        values = source(draws) if callable(source) else source
     if not isinstance(values, xr.DataArray) and np.ndim(values):
         raise InputError(
             f"A ready-made loss needs labelled values, but got a {type(values).__name__}. Use "
