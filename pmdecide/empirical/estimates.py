@@ -13,6 +13,8 @@ from pmdecide.numerics.target import Array
 
 # Along a boundary's direction, exp and its kin have reached their limits in floating point here.
 INFINITY = 2000.0
+# A coordinate within this many standard errors of zero can't be told from it.
+NEGLIGIBLE = 0.01
 Elements = Callable[[Array], Array]
 
 
@@ -35,11 +37,13 @@ class Estimates:
         self.near = self._elements(peak.hyper[None])[0]
         self._jacobian = self._jacobian_at(peak.hyper)
         self.value, self.at_boundary = self._limits()
+        is_undefined = self._collapse_lengths()
         inside = peak.hyper - 3 * self._outward + 0.01 * self._steps
         reads = np.abs(self._jacobian_at(inside)) > 1e-11 * np.abs(self.near)[:, None]
         self.is_shown = self.at_boundary & self._is_named | reads.any(axis=1) & (
             self._is_named | ~self._is_repeat
         )
+        self.is_shown &= ~is_undefined
         self.coordinate_of = {
             int(e): int(reads[e].argmax()) for e in np.flatnonzero(reads.sum(axis=1) == 1)
         }
@@ -94,6 +98,23 @@ class Estimates:
             if near.ndim > 1 and (near > 0).all() and np.allclose(near.sum(axis=-1), 1, rtol=1e-9):
                 exact /= exact.sum(axis=-1, keepdims=True)
         return value, stops | runs
+
+    def _collapse_lengths(self) -> Mask:
+        """Make a length zero if all of its parts are, and return what is then 0 / 0.
+
+        An sd is the length of a row of a Cholesky factor, of which only one part has a boundary.
+        """
+        hyper, steps = self.peak.hyper, self._steps
+        is_zero = ~self.hyperparameters.joint.logarithmic & (np.abs(hyper) < NEGLIGIBLE * steps)
+        corner = np.where(is_zero, 0.0, hyper) + INFINITY * self._outward
+        with np.errstate(all="ignore"):
+            below, at, above = self._elements(corner + np.outer([-1, 0, 1], is_zero * steps))
+        collapses = ~self._is_named & (at == 0) & (below > 0) & (above > 0)
+        if not (self.peak.limits and collapses.any()):
+            return np.zeros(len(at), bool)
+        self.value = np.where(at == 0, 0.0, self.value)
+        self.at_boundary |= collapses
+        return ~self._is_named & np.isnan(at)
 
     def table(
         self, errors: Array, intervals: Mapping[int, tuple[float, float]], level: float

@@ -112,6 +112,20 @@ def test_a_correlation_of_one():
     assert 0 < row["lower"] < 1
 
 
+def test_a_covariance_of_zero():
+    y = 0.6 * np.random.default_rng(4).normal(size=(12, 2))
+    assert np.linalg.eigvalsh(y.T @ y / 12).max() < 1
+    with pm.Model() as model:
+        root = pm.LKJCholeskyCov("chol", n=2, eta=1, sd_dist=pm.HalfNormal.dist(3, shape=2))[0]
+        pm.Normal("y", pm.Normal("z", shape=(12, 2)) @ root.T, 1, observed=y)
+    result = fit(model, "chol")
+    table = result.summary()
+    assert not table["estimate"].any()
+    assert table.loc[["chol_stds[0]", "chol_stds[1]"], "at_boundary"].all()
+    assert "chol_corr[0, 1]" not in table.index
+    assert result.log_marginal_likelihood == pytest.approx(stats.norm.logpdf(y).sum(), abs=1e-3)
+
+
 def test_separation_has_no_finite_estimate():
     with pm.Model() as model:
         pm.Bernoulli(
