@@ -152,14 +152,15 @@ class BayesFactor(Result):
             Estimate(self.log_bf10, self.mcse),
         ]
         even = wording.probability(-abs(self.log_bf10), self.mcse)
+        favoured = NAMES[self.log_bf10 > 0]
         would_change: list[Sentence] = [
             [
-                f"They are level if the prior probability of {NAMES[self.log_bf10 > 0]} is ",
+                f"{favoured} would be the less probable if its prior probability were below ",
                 even,
                 ".",
             ],
-            "Another width for the tested prior changes the Bayes factor, even if it hardly moves "
-            "the posterior. prior_sensitivity shows by how much.",
+            "A wider or narrower prior on the tested variable would change the Bayes factor, even "
+            "if the posterior hardly moved. prior_sensitivity shows by how much.",
         ]
         return Content(
             title="Bayes factor",

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.draws import SAMPLE_DIMS
-from pmdecide.errors import InputError
+from pmdecide.errors import InputError, PmdecideError
 from pmdecide.hypotheses.sides import reader
 from pmdecide.model.audited import Audited
 from pmdecide.numerics.target import Array
@@ -93,6 +93,14 @@ def _variables_read(function: RegionFunction, draws: xr.Dataset) -> tuple[str, .
             f"The region could not be evaluated ({type(error).__name__}: {error}). It may read "
             f"the model's free variables and Deterministics, which are {list(draws)}. Compute "
             "anything else inside it."
+        ) from error
+    except PmdecideError:
+        raise
+    except (ValueError, TypeError, IndexError) as error:
+        raise InputError(
+            f"The region could not be evaluated ({type(error).__name__}: {error}). It is given "
+            "many draws at once, so join conditions with &, | and ~, as in "
+            "(d['x'] > -1) & (d['x'] < 1), and not with and, or, if or -1 < d['x'] < 1."
         ) from error
     for part in (np.flatnonzero(whole), np.flatnonzero(~whole), [0]):
         if len(part) and (_verdicts(function, draws.isel(draw=part)) != whole[part]).any():

@@ -152,6 +152,8 @@ def test_chains_that_saw_one_labelling_of_a_mixture_prove_no_order():
         (lambda d: d["mu"], dec.InputError, "True or False"),
         (lambda d: True, dec.InputError, "True or False"),
         (lambda d: d["nu"] > 0, dec.InputError, "could not be evaluated"),
+        (lambda d: -1 < d["mu"] < 1, dec.InputError, "join conditions with &"),
+        (lambda d: d["theta"][..., 99] > 0, dec.InputError, "IndexError"),
         (lambda d: d["mu"] > d["mu"].mean(), dec.InputError, "other draws"),
         (lambda d: d["tau"] < 0, dec.ModelError, "is empty"),
     ],
