@@ -1,6 +1,5 @@
 """The integral of a target from its draws, to a promised precision."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -20,7 +19,7 @@ from pmdecide.numerics.soundness import (
     check_coverage,
     unseen_mass,
 )
-from pmdecide.numerics.target import Array, Target
+from pmdecide.numerics.target import Advance, Array, Target
 from pmdecide.numerics.transport.stack import Proposal
 
 __all__ = ["LEAST_OVERLAP", "MAX_EVALUATIONS", "MAX_RHAT", "Integral", "log_integral"]
@@ -37,8 +36,6 @@ OVERLAP_FOR_SAMPLING = 0.25
 MAX_UNSEEN = 0.004
 MAX_UNSEEN_AT_LAST = 0.03
 MAX_SAMPLED_VALUES = 40_000_000
-
-Advance = Callable[[str, float], None]
 
 
 @dataclass(frozen=True)

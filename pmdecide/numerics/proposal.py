@@ -34,12 +34,6 @@ class Draws:
         return Draws(self.points[rows], self.log_density[rows], self.gradients[rows])
 
 
-def fit_proposal(target: Target, points: Array, rng: np.random.Generator) -> Proposal:
-    """A proposal for the target that these points, shaped (points, size), were drawn from."""
-    draws = Draws(points, *target.value_and_gradient(points))
-    return fit_to_draws(draws, structure_at(target, points, rng))
-
-
 def structure_at(target: Target, points: Array, rng: np.random.Generator) -> Structure:
     """The sparsity of the target near these points. It serves every later fit to that target."""
     spread = linear.fit_diagonal(points.T).scale[:, 0]

@@ -1,6 +1,5 @@
 """Draw from a target with many Hamiltonian chains, preconditioned by a proposal fitted to them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +8,9 @@ from scipy.stats import rankdata
 
 from pmdecide.errors import ConvergenceError
 from pmdecide.numerics.hamiltonian import QUARTER_TURN, Chains, adapted, jittered, jump, move
-from pmdecide.numerics.means import effective_size
+from pmdecide.numerics.means import drift, effective_size
 from pmdecide.numerics.proposal import Draws, fit_to_draws, structure_at
-from pmdecide.numerics.target import Array, Target
+from pmdecide.numerics.target import Advance, Array, Target
 from pmdecide.numerics.transport.linear import Diagonal, fit_diagonal
 from pmdecide.numerics.transport.stack import Proposal
 from pmdecide.numerics.transport.structure import Structure
@@ -47,7 +46,7 @@ def sample(
     rng: np.random.Generator,
     *,
     draws: int = 4000,
-    advance: Callable[[str, float], None] | None = None,
+    advance: Advance | None = None,
     settled: bool = False,
     max_evaluations: float = np.inf,
 ) -> Sample:
@@ -123,7 +122,7 @@ class _Run:
         self.step = min(float(np.median(self.step)), 1.0)
         self.refit(points)
 
-    def warm_up(self, report: Callable[[str, float], None], restart: bool) -> None:
+    def warm_up(self, report: Advance, restart: bool) -> None:
         """Linear fits until the chains stop drifting, then rich ones until they stop spreading."""
         for round_ in range(0 if self.structure else MAX_ROUNDS):
             report("warming up", 0.3 * round_ / (round_ + 4))
@@ -152,9 +151,8 @@ class _Run:
         """The largest shift over a round, in units of what chance would give."""
         ends = points.reshape(self.count, -1, points.shape[1])[:, [0, -1]].swapaxes(0, 1)
         first, last = (np.column_stack([end, self.target.log_density(end)]) for end in ends)
-        rose = np.sign(last - first)
-        surprise = np.abs(rose.sum(axis=0)) / np.sqrt(np.abs(rose).sum(axis=0) + 1)
-        return float(surprise.max() / (1 + np.sqrt(2 * np.log(2 * len(surprise)))))
+        largest, chance = drift(np.sign(last - first))
+        return largest / (1 + chance)
 
     def _growth(self, points: Array) -> float:
         """The most that a hyperparameter has strayed beyond what the proposal was fitted to."""

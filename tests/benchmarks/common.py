@@ -20,7 +20,15 @@ def in_a_new_process(function, *arguments, start="spawn"):
         return pool.submit(function, *arguments).result()
 
 
-def show(title, columns, rows):
+def header(title, *columns):
     print(f"\n### {title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def show(title, columns, rows):
+    header(title, *columns)
+    for cells in rows:
+        row(*cells)

@@ -9,7 +9,6 @@ import resource
 import tempfile
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -21,6 +20,7 @@ import pmdecide as dec
 from pmdecide.model.density import Density
 from pmdecide.model.space import Space
 from tests.benchmarks import evidence_peers as peers
+from tests.benchmarks.common import header, in_a_new_process, row
 from tests.benchmarks.fresh_models import FRESH
 from tests.benchmarks.known_models import LARGE, TUNED
 
@@ -118,13 +118,8 @@ def rmse(errors):
     return "failed" if np.isnan(errors).any() else f"{np.sqrt(np.mean(np.square(errors))):.2g}"
 
 
-def row(*cells):
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
 def accuracy(names, fits, folder):
-    row("Model", "Fits", "pmdecide", "R normal", "R Warp-III", "Dense")
-    row(*["---"] * 6)
+    header("Accuracy", "Model", "Fits", "pmdecide", "R normal", "R Warp-III", "Dense")
     scores = []
     for name in names:
         case = Case(name, folder)
@@ -147,8 +142,7 @@ def accuracy(names, fits, folder):
 
 
 def smc(names, fits, folder):
-    row("Model", "Error of pm.sample_smc")
-    row("---", "---")
+    header("Sequential Monte Carlo", "Model", "Error of pm.sample_smc")
     for case in (Case(name, folder) for name in names):
         if case.size <= 110:
             error = case.smc()
@@ -180,13 +174,11 @@ def cold(function, *arguments):
     """Call in a fresh process, with empty compiler caches."""
     with tempfile.TemporaryDirectory() as empty:
         os.environ.update(PYTENSOR_FLAGS=f"base_compiledir={empty}", NUMBA_CACHE_DIR=empty)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(function, *arguments).result()
+        return in_a_new_process(function, *arguments)
 
 
 def cost(names, fits, folder):
-    row("Model", "pm.sample (s)", "Evidence, cold (s)", "Ratio", "Warm (s)", "Peak memory (GB)")
-    row(*["---"] * 6)
+    header("Cost", "Model", "pm.sample, s", "Evidence, s", "Ratio", "Again, s", "Peak GB")
     for name in names:
         sampling = cold(timed_sampling, name, folder / "timed.pickle")
         (first, *again), memory = cold(timed_evidence, name, folder / "timed.pickle")

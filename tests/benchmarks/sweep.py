@@ -15,6 +15,8 @@ import tempfile
 import threading
 import time
 
+from tests.benchmarks.common import header, row, timed
+
 SIZES = {"small": {}, "large": {"shops": 300, "rows": 3000, "predictors": 6, "actions": 200}}
 GROWTH = [
     ("marginal_likelihood", "draws", {"shops": 100, "rows": 1000, "draws": 4000}),
@@ -25,11 +27,6 @@ GROWTH = [
     ("empirical_bayes", "shops", {"shops": 300, "rows": 6000}),
     ("spike_and_slab", "predictors", {"predictors": 5}),
 ]
-
-
-def seconds(function, *arguments):
-    start = time.perf_counter()
-    return function(*arguments), time.perf_counter() - start
 
 
 def delay_after_ctrl_c(job, case, wait):
@@ -50,19 +47,15 @@ def measure(name, sizes, whole):
     case = Shops(**sizes)
     needs_model = not name.startswith(("decide", "value")) or "Predict" in name
     _ = case.posterior, needs_model and (case.model, case.means, case.coin)
-    result, first = seconds(JOBS[name], case)
+    result, first = timed(JOBS[name], case)
     found = {"cold": first, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10}
     if whole:
         import matplotlib.pyplot  # noqa: F401
 
-        found["warm"] = seconds(JOBS[name], case)[1]
-        found["display"] = seconds(lambda: (repr(result), result._repr_html_(), result.summary()))[
-            1
-        ]
-        found["figure"] = seconds(lambda: result.plot().figure.savefig(io.BytesIO()))[1]
-        found["report"] = seconds(lambda: (dec.report(result)._repr_html_(), result.to_datatree()))[
-            1
-        ]
+        found["warm"] = timed(JOBS[name], case)[1]
+        found["display"] = timed(lambda: (repr(result), result._repr_html_(), result.summary()))[1]
+        found["figure"] = timed(lambda: result.plot().figure.savefig(io.BytesIO()))[1]
+        found["report"] = timed(lambda: (dec.report(result)._repr_html_(), result.to_datatree()))[1]
         found["stop"] = delay_after_ctrl_c(JOBS[name], case, 0.4 * found["warm"])
     print(json.dumps(found))
 
@@ -79,19 +72,6 @@ def measured(python, *arguments):
     return in_fresh_process(
         python, f"from tests.benchmarks.sweep import measure; measure{arguments}"
     )
-
-
-def row(*cells):
-    print(
-        f"| {' | '.join(f'{c:.2f}' if isinstance(c, float) else str(c) for c in cells)} |",
-        flush=True,
-    )
-
-
-def header(title, *cells):
-    print(f"\n### {title}\n")
-    row(*cells)
-    row(*["---"] * len(cells))
 
 
 def sweep(python, names):
@@ -111,12 +91,12 @@ def sweep(python, names):
     )
     for statement in ("import pmdecide", "from pmdecide import decide"):
         code = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
-        row(f"`{statement}`", "", in_fresh_process(python, code), *[""] * 6)
+        row(f"`{statement}`", "", f"{in_fresh_process(python, code):.2f}", *[""] * 6)
     for name in names:
         for size, sizes in SIZES.items():
             found = measured(python, name, sizes, True)
             times = [found[key] for key in ("cold", "warm", "display", "figure", "report", "stop")]
-            row(name, size, *times, round(found["memory"]))
+            row(name, size, *(f"{t:.2f}" for t in times), round(found["memory"]))
 
 
 def growth(python, names):
@@ -126,7 +106,14 @@ def growth(python, names):
             before = measured(python, name, sizes, False)
             after = measured(python, name, sizes | {grown: 10 * sizes[grown]}, False)
             memory = round(before["memory"]), round(after["memory"])
-            row(name, grown, f"{sizes[grown]:,}", before["cold"], after["cold"], *memory)
+            row(
+                name,
+                grown,
+                f"{sizes[grown]:,}",
+                f"{before['cold']:.1f}",
+                f"{after['cold']:.1f}",
+                *memory,
+            )
 
 
 if __name__ == "__main__":

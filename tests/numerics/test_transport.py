@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from pmdecide.numerics.proposal import fit_proposal, structure_at
+from pmdecide.numerics.proposal import Draws, fit_to_draws, structure_at
 from pmdecide.numerics.transport.linear import fit_stretch
 from pmdecide.numerics.transport.probes import find_neighbours
 from pmdecide.numerics.transport.shape import KNOTS, Shape
@@ -12,10 +12,15 @@ from tests.numerics.targets import Hierarchy, Known, MixedLogGammas, Walk
 
 TARGETS = {
     "dense": MixedLogGammas(14),
-    "chain": MixedLogGammas(4),
+    "chain": MixedLogGammas(5),
     "funnel": Hierarchy(6, 0.5),
     "walk": Walk(20),
 }
+
+
+def fit_proposal(target, points, rng):
+    draws = Draws(points, *target.value_and_gradient(points))
+    return fit_to_draws(draws, structure_at(target, points, rng))
 
 
 @pytest.fixture(scope="module", params=TARGETS)
