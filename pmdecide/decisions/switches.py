@@ -9,7 +9,7 @@ TRIALS, FEWEST_ALLOWED = 400, 0.01
 
 
 def refuse_blind_edges(search: Search) -> None:
-    """Random moves find their way along such an edge in a few dimensions, if it has an inside."""
+    """Random moves follow such an edge in a few continuous dimensions, if it has an inside."""
     region, point = search.region, search.point
     steps = np.ones(region.size) if region.integer else 0.01 * search.width
     for constraint in region.constraints:
@@ -18,9 +18,7 @@ def refuse_blind_edges(search: Search) -> None:
         beside = region.clip(point + np.vstack([np.diag(steps), -np.diag(steps)]))
         if all(constraint.slack(each).all() for each in beside):
             continue
-        if region.size <= FEW:
-            if region.integer:
-                continue
+        if region.size <= (1 if region.integer else FEW):
             # Under heavy tails one component often leads, which reaches the inside from a corner.
             around = region.clip(point + steps * search.rng.standard_cauchy((TRIALS, region.size)))
             allowed = [constraint.slack(each) for each in around if (each != point).any()]

@@ -150,7 +150,7 @@ def _search(whole: Search, parts: list[Search], hints: Array) -> list[Array]:
     scout = whole if is_small else parts[0]
     starts = [p for p in map(scout.feasible, [*hints, scout.point]) if p is not None]
     starts += scout.scattered(40 * whole.region.size if is_small and whole.slacks.is_linear else 16)
-    starts = starts or _find_feasible(scout)
+    starts = starts or _find_feasible(scout) or _feasible_corners(scout)
     if not starts:
         return []
     values = scout.cost.at(np.array(starts))
@@ -213,6 +213,12 @@ def _spread_out(points: Array, values: Array, width: Array, count: int) -> list[
         if len(chosen) == count:
             break
     return chosen
+
+
+def _feasible_corners(search: Search) -> list[Array]:
+    """A tight budget allows little but the least of everything, and True or False shows no way."""
+    corners = [x for x in (search.region.lower, search.region.upper) if np.isfinite(x).all()]
+    return [point for point in map(search.feasible, corners) if point is not None]
 
 
 def _find_feasible(search: Search) -> list[Array]:

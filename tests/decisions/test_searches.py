@@ -359,3 +359,10 @@ def test_a_true_or_false_constraint_whose_edge_cannot_be_followed_is_refused(siz
 )
 def test_other_true_or_false_constraints_are_solved(size, limit, power, gain):
     assert spend(size, limit, power).expected_loss == pytest.approx(-gain, rel=1e-4)
+
+
+def test_a_tight_true_or_false_budget_on_many_whole_numbers_is_not_called_infeasible():
+    worth = labelled(1, 2, 3)
+    actions = dec.Integer(0, 999, coords={"part": worth.part}, constraints=lambda a: a.sum() <= 14)
+    with pytest.raises(dec.ActionError, match="says only True or False"):
+        dec.decide(FEW, certain(lambda a: -(worth * np.sqrt(a)).sum("part")), actions)
