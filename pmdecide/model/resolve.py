@@ -1,5 +1,7 @@
 """Find the PyMC model that a call refers to."""
 
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from typing import Any
 
 import pymc as pm
@@ -20,14 +22,19 @@ def given_or_context(model: Any) -> Any:
         raise InputError("No model was given. Pass model=..., or call inside `with model:`.")
     if not is_bambi(model) and not hasattr(model, "free_RVs"):
         raise InputError(f"model must be a PyMC or Bambi model, not a {type(model).__name__}.")
+    return _built_copy(model) if is_bambi(model) and not model.built else model
+
+
+def _built_copy(model: Any) -> Any:
+    """For a Bambi model that is new, or whose priors were set after its last build."""
+    model = copy(model)
+    # PyMC's context is per thread. In this one, the variables would join any enclosing model.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(model.build).result()
     return model
 
 
 def pymc_model(model: Any) -> Any:
     """The PyMC model itself, or the one that a Bambi model has built."""
     model = given_or_context(model)
-    if not is_bambi(model):
-        return model
-    if model.backend is None:
-        raise InputError("This Bambi model is not built. Call its fit() or build() first.")
-    return model.backend.model
+    return model.backend.model if is_bambi(model) else model
