@@ -101,7 +101,7 @@ class Hypotheses:
         full, settings = self.full, self._settings
         if any(regions):
             advance("the prior probability of the region", 0.0)
-            at = np.median(points, axis=(0, 1))
+            at = np.median(np.concatenate(points), axis=0)
             prior = prior_shares(full, regions, at, settings, rng)
         # Between two regions the evidence of the whole cancels, unless one of them is integrated.
         evidence = settings.evidence(full, points, rng, advance=advance, doubt=doubt)

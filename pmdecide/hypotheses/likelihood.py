@@ -132,7 +132,7 @@ class Likelihood:
         offsets, edges = self._values(grid) - null, self._values([-FAR, FAR]) - null
         if self._full.value_name(self._name) == self._name:
             edges = np.array([-np.inf, np.inf])
-        edges = np.where(np.abs(edges) > 1e100, np.sign(edges) * np.inf, edges)
+        edges = np.where(np.abs(edges) > 1e100, np.copysign(np.inf, edges), edges)
         order, curves = np.argsort(offsets), []
         for spline in splines:
             x, y = offsets[order], spline(grid)[order] + peak - log_null

@@ -91,6 +91,9 @@ class Study:
     @cached_property
     def _reweighters(self) -> list[Reweighter | None]:
         """None for a side whose data hold only whole numbers, or that can't be reweighted."""
+        # Weights sum over all values of discrete variables, and a region of them holds only some.
+        if any(region and region.is_random for region in self._first.regions):
+            return [None] * len(self._first.sides)
         built: dict[int, Reweighter | None] = {}
         for side in self._first.sides:
             if id(side.audited.space) not in built:
@@ -186,7 +189,8 @@ class Study:
         ]
         if any(self._regions):
             own = [i for i, side in enumerate(sides) if not side.atom]
-            audited, at = sides[own[0]].audited, np.median(sides[own[0]].points, axis=(0, 1))
+            audited = sides[own[0]].audited
+            at = np.median(np.concatenate(sides[own[0]].points), axis=0)
             regions = [self._regions[i] for i in own]
             prior = prior_shares(audited, regions, at, self._refit.settings, rng)
             for i, log_share in zip(own, prior.log_values, strict=True):

@@ -130,7 +130,7 @@ class DecisionSubject:
             return self._test.study(grid, target_mcse, rng)
         points = posterior_points(self.full, self._stored)
         first = Answer(grid.current, (Side("", 0.0, 0.0, self.full, points),), (None,), (None,), "")
-        tolerance = np.sqrt((1 / LEAST_WORTH - 1) / points[..., 0].size)
+        tolerance = np.sqrt((1 / LEAST_WORTH - 1) / np.prod(points.shape[:2]))
         values = starting_values(self.full, points, rng)
         return Study(first, values, Refit(self.full.model, self.settings, ()), grid, tolerance)
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pymc as pm
 import pytest
+import xarray as xr
 from scipy import integrate, stats
 from scipy.special import logit, softmax
 
@@ -168,3 +169,16 @@ def test_refusals(region, error, message):
 def test_an_exact_value_is_no_region(region):
     with pytest.raises(dec.ModelError, match="pass it as an atom"):
         factor(common.schools(), region)
+
+
+def test_a_model_with_only_discrete_variables():
+    with pm.Model() as model:
+        pm.Binomial("y", pm.DiscreteUniform("n", 5, 30), 0.5, observed=[6, 7])
+    n = np.arange(5, 31)
+    likelihood = stats.binom.pmf([[6], [7]], n, 0.5).prod(axis=0)
+    drawn = np.random.default_rng(0).choice(n, (4, 500), p=likelihood / likelihood.sum())
+    draws = xr.Dataset({"n": (("chain", "draw"), drawn)})
+    result = dec.bayes_factor(
+        draws, lambda d: d["n"] <= 10, model=model, random_seed=0, progressbar=False
+    )
+    assert_right(result, np.log(likelihood[n > 10].mean() / likelihood[n <= 10].mean()))

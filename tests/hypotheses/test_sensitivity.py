@@ -178,3 +178,29 @@ def test_refusals():
     pm.set_data({"width": 1.01}, model=model)
     with pytest.raises(dec.DrawsError, match="'width' have changed"):
         vary(test, {"width": [2]})
+
+
+@slow
+def test_a_region_of_a_discrete_variable():
+    rng, log_bf10 = np.random.default_rng(0), (1.5**2 - 0.5**2) / 4
+    z = rng.binomial(1, special.expit(log_bf10), (4, 1000))
+    values = {"z": z, "shift": rng.normal((1.5 - 2 * z) / 2, np.sqrt(0.5))}
+    draws = xr.Dataset({name: (("chain", "draw"), x) for name, x in values.items()})
+    with pm.Model():
+        mean = 2 * pm.Bernoulli("z", pm.Data("chance", 0.5)) + pm.Normal("shift")
+        pm.Normal("y", mean, observed=1.5)
+        result = dec.bayes_factor(draws, lambda d: d["z"] == 0, **common.QUIET)
+    assert_right(vary(result, {"chance": [0.2, 0.7]}), log_bf10)
+
+
+@pytest.mark.parametrize("chance", [0.1, 1])
+def test_a_decision_on_a_model_with_only_discrete_variables(chance):
+    with pm.Model() as model:
+        sick = pm.Bernoulli("sick", pm.Data("chance", chance) * (0.1 / chance))
+        pm.Bernoulli("positive", pm.math.switch(sick, 0.9, 0.2), observed=1)
+    drawn = np.random.default_rng(0).binomial(1, 1 / 3, (4, 1000))
+    draws = xr.Dataset({"sick": (("chain", "draw"), drawn)})
+    decision = dec.decide(draws, lambda d, a: d["sick"] != a, [0, 1])
+    curve = vary(decision, {"chance": [5 * chance, 8 * chance]}, model=model).curve
+    assert (abs(curve["expected_loss"] - [2 / 11, 1 / 19]) <= 4 * curve["mcse"]).all()
+    assert curve["mcse"].max() < 0.01
