@@ -44,8 +44,10 @@ def read_values(values: Mapping[str, Any], labels: Labels) -> dict[str, np.ma.Ma
 
 def variable_of(key: Any, labels: Labels) -> str:
     """The variable that an element's name, such as ``beta[age]``, belongs to."""
+    if not isinstance(key, str):
+        raise InputError(f"{key} is a {type(key).__name__}. Give its name, as in '{key}'.")
     for name in sorted(labels.dims, key=len, reverse=True):
-        if isinstance(key, str) and key.startswith(f"{name}[") and key.endswith("]"):
+        if key.startswith(f"{name}[") and key.endswith("]"):
             return name
     raise InputError(f"The model has no free variable {key!r}. Choose from {list(labels.dims)}.")
 

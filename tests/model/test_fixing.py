@@ -147,6 +147,7 @@ def test_a_prior_potential_goes_with_its_variable():
         ({"mean": 0}, ModelError, "'mean' is a Deterministic.*Rewrite"),
         ({"y": 0}, InputError, "'y' is not a free variable"),
         ({"bta": 0}, InputError, "no free variable 'bta'"),
+        ({pm.Normal.dist(): 0}, InputError, "Give its name"),
         ({"beta": {"d": 0}}, InputError, "'d' is not the label"),
         ({"beta[d]": 0}, InputError, "no element"),
         ({"beta": [0, 0]}, InputError, r"broadcasts to \(3,\)"),
