@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
 from math import prod
 from types import FrameType
 from typing import Any
@@ -14,6 +13,7 @@ import pandas as pd
 import xarray as xr
 from xarray.indexes import PandasIndex
 
+from pmdecide.caching import cached_property
 from pmdecide.errors import InputError, LossError, PmdecideError
 
 

@@ -1,10 +1,10 @@
 """The actions that someone who knew more might take, and each draw's loss under them."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from pmdecide.caching import cached_property
 from pmdecide.decisions.actions import Continuous
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.selection import Hypothesis

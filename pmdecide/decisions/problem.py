@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from pmdecide.caching import cached_property
 from pmdecide.decisions.actions import Continuous
 from pmdecide.decisions.calling import Caller, spaced
 from pmdecide.decisions.criteria import CVaR

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.caching import cached_property
 from pmdecide.decisions.actions import Bounded
 from pmdecide.decisions.constraints import read_constraints
 from pmdecide.decisions.labels import Layout, listed, plain

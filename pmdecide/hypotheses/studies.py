@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from pmdecide.caching import cached_property
 from pmdecide.errors import PmdecideError
 from pmdecide.hypotheses.atoms import sampled, starting_points, starting_values
 from pmdecide.hypotheses.comparison import Comparison, Hypotheses, check_improper_cancel

@@ -1,13 +1,13 @@
 """A model whose density has been audited, as a continuous target that is ready to integrate."""
 
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import xarray as xr
 
+from pmdecide.caching import cached_property
 from pmdecide.errors import InputError
 from pmdecide.model import bambi
 from pmdecide.model.black_box import AnyDensity

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from copy import copy
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError
 
+from pmdecide.caching import cached_property
 from pmdecide.model.audited import Audited
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, GRAPH_LOCK, rewritten

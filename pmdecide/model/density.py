@@ -1,11 +1,11 @@
 """A model's log density and its gradient, in the sampler's coordinates, for batches of points."""
 
 from collections.abc import Collection, Sequence
-from functools import cached_property
 from typing import Any
 
 import pytensor.tensor as pt
 
+from pmdecide.caching import cached_property
 from pmdecide.model.graph.function import check_backend
 from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, GRAPH_LOCK, rewritten
 from pmdecide.model.space import Space, SpaceFunction

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate
 from math import prod
 from typing import Any
 
 import numpy as np
+
+from pmdecide.caching import cached_property
 
 
 @dataclass(frozen=True)

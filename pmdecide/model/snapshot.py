@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from inspect import ismethod
 from typing import Any
 
@@ -13,6 +12,7 @@ from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.type import RandomType
 from scipy import sparse
 
+from pmdecide.caching import cached_property
 from pmdecide.model.graph.function import evaluate
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, substituted
 from pmdecide.model.space import Space

@@ -1,13 +1,13 @@
 """A model's free variables as one unconstrained vector, and the way there and back."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from pymc.initial_point import make_initial_point_expression
 from pymc.pytensorf import find_rng_nodes, replace_rng_nodes, reseed_rngs
 
+from pmdecide.caching import cached_property
 from pmdecide.model.graph.function import BatchedFunction, evaluate
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, stand_in, substituted
 from pmdecide.model.layout import Layout

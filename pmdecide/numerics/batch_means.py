@@ -5,10 +5,10 @@ series give the errors of sums and differences of estimates.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from pmdecide.caching import cached_property
 from pmdecide.numerics.means import mean_error
 from pmdecide.numerics.target import Array
 

@@ -1,11 +1,11 @@
 """Means, covariances and tails of independent values that arrive in batches."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pmdecide.caching import cached_property
 from pmdecide.numerics.target import Array
 
 MIN_TAIL = 25

@@ -1,11 +1,11 @@
 """A decision problem with listed states and outcomes, and a rule that is a table for it."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from pmdecide.caching import cached_property
 from pmdecide.errors import LossError
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values

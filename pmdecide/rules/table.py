@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from scipy import special
 
+from pmdecide.caching import cached_property
 from pmdecide.decisions.labels import plain
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
 from pmdecide.display.content import Estimate

@@ -1,7 +1,6 @@
 """The sum of a density over the states of discrete variables, with its gradient and draws."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.traversal import toposort
 
+from pmdecide.caching import cached_property
 from pmdecide.errors import LimitError, ModelError
 from pmdecide.model.discrete import support
 from pmdecide.model.discrete.elimination import JunctionTree, log_sum

@@ -1,12 +1,12 @@
 """A density of continuous variables, with the discrete ones summed out."""
 
 from collections.abc import Collection, Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from pytensor.graph.traversal import ancestors
 
+from pmdecide.caching import cached_property
 from pmdecide.model.black_box import or_by_differences
 from pmdecide.model.density import Density
 from pmdecide.model.discrete.scopes import summands

@@ -9,7 +9,7 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.rewriting.basic import dfs_rewriter
+from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.rewriting.shape import ShapeFeature
@@ -34,7 +34,22 @@ def rewritten(outputs: Sequence[Any], include: Sequence[str]) -> list[Any]:
             include = ("lower_xtensor", *include)
         dfs_rewriter(local_check_parameter_to_ninf_switch).rewrite(graph)
         rewrite_graph(graph, include=include, exclude=("inplace", "fusion", "BlasOpt"))
+        dfs_rewriter(_log_one_minus_sigmoid).rewrite(graph)
     return list(graph.outputs)
+
+
+@node_rewriter([pt.log1p])
+def _log_one_minus_sigmoid(graph: Any, node: Any) -> list[Any] | None:
+    """PyTensor 2 misses this form until after the gradient is taken, which is then NaN."""
+    product = node.inputs[0].owner
+    if not product or product.op != pt.mul or len(product.inputs) != 2:
+        return None
+    factor, chance = product.inputs
+    negated = hasattr(factor, "data") and (factor.data == -1).all()
+    if negated and chance.owner and chance.owner.op == pt.sigmoid:
+        stable = -pt.softplus(chance.owner.inputs[0])
+        return [stable] if stable.type == node.outputs[0].type else None
+    return None
 
 
 def as_tensor(variable: Any) -> Any:

@@ -1,12 +1,12 @@
 """Draw free variables from their distributions, and weigh them by what the sampler also saw."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 
+from pmdecide.caching import cached_property
 from pmdecide.model.forward import Forward
 from pmdecide.model.graph.rewriting import GRAPH_LOCK
 from pmdecide.model.priors.distribution import Distribution, kinds

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from pytensor.graph.traversal import ancestors, graph_inputs, toposort
 from pytensor.tensor.random.type import RandomType
 
+from pmdecide.caching import cached_property
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, rewritten, substituted
 from pmdecide.model.variables import parents
 

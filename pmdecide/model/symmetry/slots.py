@@ -4,11 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from pmdecide.caching import cached_property
 from pmdecide.model.layout import Layout
 from pmdecide.model.priors.transforms import images_of
 from pmdecide.numerics.target import Array, Indices

@@ -1,11 +1,11 @@
 """A normal distribution whose precision is block diagonal with a dense border."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 from scipy.linalg import solve_triangular
 
+from pmdecide.caching import cached_property
 from pmdecide.numerics.marginal.groups import Groups
 from pmdecide.numerics.target import Array
 from pmdecide.numerics.transport.stack import PullBack

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Literal
 
 import numpy as np
 from scipy.interpolate import PchipInterpolator, make_interp_spline
 
+from pmdecide.caching import cached_property
 from pmdecide.numerics.marginal.climb import Point, climb, with_axes
 from pmdecide.numerics.marginal.surface import Surface
 from pmdecide.numerics.target import Array, Indices

@@ -7,12 +7,12 @@ is (Green 2003). The approximation only steers: every density is the exact one.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy.special import expit, log_expit
 
+from pmdecide.caching import cached_property
 from pmdecide.numerics.selection.prior import Included
 from pmdecide.numerics.target import Array, Indices, Target
 

@@ -1,10 +1,10 @@
 """A layer that gives each of many coordinates a location, scale and shape, given its parents."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
+from pmdecide.caching import cached_property
 from pmdecide.numerics.target import Array, Indices
 from pmdecide.numerics.transport.shape import Shape
 from pmdecide.numerics.transport.stack import PullBack
