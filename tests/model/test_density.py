@@ -3,6 +3,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.link.c.op import COp
 
 from pmdecide.errors import InputError
 from pmdecide.model.density import Density, log_terms
@@ -82,6 +83,13 @@ def test_an_invalid_point_spoils_only_itself():
         pm.Normal("y", 0, pm.Normal("scale"), observed=0.5)
     value = Density(Space(model)).log_density(np.array([[1.0], [-1.0], [2.0]]))
     assert np.isfinite(value).tolist() == [True, False, True]
+
+
+def test_a_loop_in_a_starting_value_is_not_compiled(monkeypatch):
+    with pm.Model() as model:
+        pm.AR("x", [0.5], init_dist=pm.Normal.dist(1.0), shape=4)
+    monkeypatch.setattr(COp, "make_c_thunk", lambda *_: pytest.fail("C code was compiled"))
+    assert Space(model).start.shape == (1, 4)
 
 
 def test_far_tails_stay_finite():

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pytensor
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import toposort
@@ -145,7 +146,9 @@ def _lazy(site: Site) -> Kernel:
     node = site.node
     storage = {v: [value] for v, value in zip(node.inputs, site.constants(0), strict=True)}
     storage.update({variable: [None] for variable in node.outputs})
-    node.op.make_thunk(node, storage, {v: [v in node.inputs] for v in storage}, [], impl="py")()
+    # The loop runs once, which takes far less time than compiling its body would.
+    with pytensor.config.change_flags(cxx=""):
+        node.op.make_thunk(node, storage, {v: [v in node.inputs] for v in storage}, [], impl="py")()
     results = [storage[v][0][..., None] if is_array(v) else storage[v][0] for v in node.outputs]
     return lambda *_: _unpacked(results)
 
