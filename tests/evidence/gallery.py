@@ -260,8 +260,8 @@ def case(name):
         return model, *PYMC[NAMES.index(name)]()
 
 
-def fit(model):
-    options = {"chains": 4, "cores": 1, "random_seed": 1, "progressbar": False}
+def fit(model, **options):
+    options |= {"chains": 4, "cores": 1, "random_seed": 1, "progressbar": False}
     return (
         pm.sample(model=model, **options) if isinstance(model, pm.Model) else model.fit(**options)
     )

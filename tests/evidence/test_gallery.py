@@ -13,7 +13,9 @@ QUIET = {"random_seed": 1, "progressbar": False}
 @pytest.mark.parametrize("name", gallery.NAMES)
 def test_the_three_jobs(name):
     model, null, hyperparameters = gallery.case(name)
-    idata, estimated = gallery.fit(model), hyperparameters[0]
+    # By default this one diverges until a chain is stuck, and `decide` rightly refuses that.
+    options = {"target_accept": 0.98} if name == "hilbert_space_process" else {}
+    idata, estimated = gallery.fit(model, **options), hyperparameters[0]
 
     decision = dec.decide(idata, dec.losses.absolute(estimated))
     middle = idata["posterior"][estimated].quantile([0.49, 0.51], ("chain", "draw")).to_numpy()
