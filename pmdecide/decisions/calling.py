@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pmdecide.decisions.labels import Layout, listed, refuse_dropped_labels
+from pmdecide.decisions.labels import Layout, refuse_dropped_labels
 from pmdecide.decisions.mistakes import explained
 from pmdecide.decisions.spaces import ACTION, Space
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import LossError
+from pmdecide.wording import listed
 
 LossFunction = Callable[[xr.Dataset, Any], Any]
 

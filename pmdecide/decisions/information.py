@@ -11,7 +11,6 @@ import xarray as xr
 from pmdecide.decisions.charting import BARS, WIDTH
 from pmdecide.decisions.decide import Decision
 from pmdecide.decisions.labels import Layout
-from pmdecide.decisions.presenting import in_words
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.signals import as_experiment
 from pmdecide.decisions.valuing import EVERYTHING, questions, read_costs, value_each
@@ -20,6 +19,7 @@ from pmdecide.display.content import Cell, Content, Estimate, Table
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.results import RandomSeed, Result, resolve_seed
+from pmdecide.wording import listed
 
 MAX_CELLS = 5 * 10**7
 
@@ -106,7 +106,7 @@ class ValueOfInformation(Result):
                     else f"learning {x}"
                     for x in self.tied
                 )
-                verdict = f"Too close to call between {in_words(list(names))}. "
+                verdict = f"Too close to call between {listed(names, 4, str)}. "
             words.insert(0, verdict)
         bound = [" Learning everything is worth ", self.perfect, "."] * bool(top != EVERYTHING)
         return [*words, ".", *bound]  # type: ignore[list-item]

@@ -15,19 +15,7 @@ from xarray.indexes import PandasIndex
 
 from pmdecide.caching import cached_property
 from pmdecide.errors import InputError, LossError, PmdecideError
-
-
-def listed(labels: Iterable[Any], most: int = 5) -> str:
-    """The first few labels, for a message."""
-    labels = list(labels)
-    shown = ", ".join(repr(plain(label)) for label in labels[:most])
-    return shown + (f" and {len(labels) - most} more" if len(labels) > most else "")
-
-
-def plain(value: Any) -> Any:
-    """A NumPy or xarray scalar as a Python one, and anything else as it is."""
-    is_scalar = isinstance(value, np.generic | np.ndarray | xr.DataArray) and value.ndim == 0
-    return value.item() if is_scalar and value.dtype.kind not in "mM" else value
+from pmdecide.wording import listed
 
 
 @dataclass(frozen=True, eq=False)

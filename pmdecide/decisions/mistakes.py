@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import xarray as xr
 
-from pmdecide.decisions.labels import listed
 from pmdecide.errors import LossError
+from pmdecide.wording import listed
 
 
 @contextmanager

@@ -18,14 +18,15 @@ from pmdecide.decisions.tabulating import (
     total,
 )
 from pmdecide.display.content import Cell, Content, Estimate, Sentence, Table
+from pmdecide.wording import listed
 
 MOST_ROWS = 60
 """More than any display shows."""
 
 
 def content(solved: Solved) -> Content:
-    listed = is_list(solved)
-    conclusion, rows = (_from_list if listed else _from_numbers)(solved)
+    is_finite = is_list(solved)
+    conclusion, rows = (_from_list if is_finite else _from_numbers)(solved)
     prices: list[list[Cell]] = [
         [p.name, p.binding, Estimate(p.value, p.mcse, True)] for p in solved.solution.prices
     ]
@@ -35,15 +36,9 @@ def content(solved: Solved) -> Content:
         tables=[rows, Table(["Constraint", "Binding", "Shadow price"], prices, "Constraints")],
         assumptions=_assumptions(solved),
         checks=solved.solution.checks,
-        would_change=_rivals(solved) if listed else _slack(solved),
+        would_change=_rivals(solved) if is_finite else _slack(solved),
         is_recommendation=True,
     )
-
-
-def in_words(names: list[str], most: int = 4) -> str:
-    if len(names) > most + 1:
-        return f"{', '.join(names[:most])} and {len(names) - most:,} more"
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def _outcome(solved: Solved) -> list[Cell]:
@@ -61,7 +56,7 @@ def _from_list(solved: Solved) -> tuple[Sentence, Table]:
     chosen = name_of(solution.action)
     headline = f"Choose {chosen}."
     if solution.tied:
-        tied = in_words([name_of(label) for label in frame.index[frame["tied"]]])
+        tied = listed(frame.index[frame["tied"]], 4, name_of)
         verdict = (
             f"Keep the baseline, {chosen}." if solution.kept_baseline else f"{chosen} is ahead."
         )
@@ -176,10 +171,10 @@ def _plan(solved: Solved, frame: pd.DataFrame, labels: list[str], dims: str) -> 
     actions = frame["action"]
     if isinstance(solved.problem.ready_made, Test):
         rejected = [label for label, a in zip(labels, actions, strict=True) if a == "reject"]
-        which = f": {in_words(rejected)}" if rejected else ""
+        which = f": {listed(rejected, 4, str)}" if rejected else ""
         return f"Reject the null hypothesis for {len(rejected):,} of {count:,} ({dims}){which}."
     if "expected_rank" in frame and frame.index.nlevels == 1:
-        return f"Rank them in this order: {in_words([labels[i] for i in actions.argsort()], 6)}."
+        return f"Rank them in this order: {listed([labels[i] for i in actions.argsort()], 6, str)}."
     if ACTION in solved.solution.table.dims:
         names = actions.map(name_of).to_numpy()
         groups = [
@@ -187,13 +182,13 @@ def _plan(solved: Solved, frame: pd.DataFrame, labels: list[str], dims: str) -> 
             + f" ({', '.join(np.array(labels)[names == name])})" * (size <= 5)
             for name, size in pd.Series(names).value_counts().items()
         ]
-        return f"By {dims}, choose {in_words(groups)}."
+        return f"By {dims}, choose {listed(groups, 4, str)}."
     form = ",d" if _is_whole(solved, frame) else ".3g"
     shown = [f"{a:{',.0f' if abs(a) >= 100 else form}}" for a in actions[:6].tolist()]
     labels = [f"({label})" if ", " in label else label for label in labels[:6]]
     pairs = [f"{a} for {label}" for a, label in zip(shown, labels, strict=False)]
     if count <= 6:
-        return f"Choose {in_words(pairs, 6)}."
+        return f"Choose {listed(pairs, 6, str)}."
     return f"Choose {', '.join(pairs[:3])} and so on, for {count:,} labels of {dims}."
 
 
@@ -210,11 +205,9 @@ def _assumptions(solved: Solved) -> list[Sentence]:
     ):
         found.append("On a tie, each half of the draws scores the other half's choice.")
     if len(problem.candidates) > 1:
-        found.append(
-            f"The {problem.noun} is one of {in_words(list(map(str, problem.candidates)))}."
-        )
+        found.append(f"The {problem.noun} is one of {listed(problem.candidates, 4, str)}.")
     if uncertain := [name for name, value in problem.parameters.items() if is_uncertain(value)]:
-        found.append(f"Averaged over the uncertain {in_words(uncertain)}.")
+        found.append(f"Averaged over the uncertain {listed(uncertain, 4, str)}.")
     if problem.outcomes is not None:
         found += problem.outcomes.assumptions
     return list(found)

@@ -12,7 +12,7 @@ from pmdecide.decisions.actions import Continuous
 from pmdecide.decisions.calling import Caller, spaced
 from pmdecide.decisions.criteria import CVaR
 from pmdecide.decisions.estimation import elements
-from pmdecide.decisions.labels import Layout, listed, refuse_dropped_labels
+from pmdecide.decisions.labels import Layout, refuse_dropped_labels
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.selection import Hypothesis, Rank
 from pmdecide.decisions.objective import Objective
@@ -24,6 +24,7 @@ from pmdecide.decisions.spaces import Box, Choices, Space, action_space
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError, LimitError
 from pmdecide.numerics.target import Array
+from pmdecide.wording import listed
 
 MAX_CELLS = 10**9
 

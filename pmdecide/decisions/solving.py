@@ -10,7 +10,7 @@ import xarray as xr
 
 from pmdecide.decisions.estimation import solve_estimate
 from pmdecide.decisions.finite import solve_finite
-from pmdecide.decisions.labels import Layout, plain
+from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.selection import FalseDiscovery, Hypothesis
 from pmdecide.decisions.objective import Goal, Objective, WorstRegret
@@ -27,6 +27,7 @@ from pmdecide.numerics.batch_means import Batches, average, error
 from pmdecide.numerics.comparison import differences, margin, picked
 from pmdecide.numerics.lines import UnboundedError
 from pmdecide.numerics.target import Advance, Array
+from pmdecide.wording import plain
 
 FEW_EFFECTIVE_DRAWS = 100
 

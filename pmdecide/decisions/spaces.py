@@ -12,9 +12,10 @@ import xarray as xr
 from pmdecide.caching import cached_property
 from pmdecide.decisions.actions import Bounded
 from pmdecide.decisions.constraints import read_constraints
-from pmdecide.decisions.labels import Layout, listed, plain
+from pmdecide.decisions.labels import Layout
 from pmdecide.errors import ActionError, InputError
 from pmdecide.numerics.region import Region
+from pmdecide.wording import listed, plain
 
 ACTION = "action"
 """The dimension along which a loss is given many actions at once."""

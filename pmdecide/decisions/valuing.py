@@ -19,6 +19,7 @@ from pmdecide.errors import InputError
 from pmdecide.numerics.batch_means import average, error
 from pmdecide.numerics.comparison import margin
 from pmdecide.numerics.target import Advance, Array
+from pmdecide.wording import listed
 
 EVERYTHING = "everything"
 
@@ -110,13 +111,13 @@ def questions(var_names: Any, experiment: Any, sizes: Any) -> tuple[pd.Index, di
             [EVERYTHING if experiment is None else "the study's result"], name="learning"
         ), {}
 
-    def listed(given: Any) -> list[Any]:
+    def sources(given: Any) -> list[Any]:
         return [given] if isinstance(given, str) or callable(given) else list(given)
 
     if not isinstance(var_names, Mapping):
-        names = (x if isinstance(x, str) else "a function of the draws" for x in listed(var_names))
+        names = (x if isinstance(x, str) else "a function of the draws" for x in sources(var_names))
         var_names = {" and ".join(names): var_names}
-    sets = {str(label): listed(given) for label, given in var_names.items()}
+    sets = {str(label): sources(given) for label, given in var_names.items()}
     if not sets or not all(sets.values()):
         raise InputError(
             "var_names is empty. Name a variable, or leave it out to learn everything."
@@ -163,7 +164,7 @@ def read_costs(cost: Any, sizes: Any, index: pd.Index) -> np.ndarray | None:
     values = np.atleast_1d(np.asarray(cost, float))
     if values.shape != (len(index),) or not np.isfinite(values).all():
         raise InputError(
-            f"cost must give a finite number for each of {list(index[:6])}. For a cost for each "
+            f"cost must give a finite number for each of {listed(index)}. For a cost for each "
             "observation, pass a function such as lambda size: 200 + 5 * size."
         )
     return values

@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from pmdecide.errors import InputError
+from pmdecide.wording import listed
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,8 +122,8 @@ def _in_order(
         is_labelled = dim in array.indexes and not own.equals(wanted)
         if len(own) != len(wanted) or (is_labelled and not wanted.isin(own).all()):
             raise InputError(
-                f"The new {name!r} has {len(own)} labels of {dim!r} ({list(own[:4])}), which do "
-                f"not match the {len(wanted)} to predict for ({list(wanted[:4])})."
+                f"The new {name!r} has {len(own)} labels of {dim!r} ({listed(own)}), which do "
+                f"not match the {len(wanted)} to predict for ({listed(wanted)})."
             )
         if is_labelled:
             array = array.isel({dim: own.get_indexer(wanted)})

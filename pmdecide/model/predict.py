@@ -17,6 +17,7 @@ from pmdecide.model.graph.function import check_backend
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, substituted
 from pmdecide.model.new_data import NewData, dims_of, model_labels, read_new_data
 from pmdecide.model.variables import on_stand_ins, parents
+from pmdecide.wording import listed
 
 Streams = Callable[[str], np.random.Generator]
 """The random numbers of each variable."""
@@ -220,7 +221,7 @@ class _Plan:
                 )
             ):
                 raise DrawsError(
-                    f"The draws of {name!r} lack the labels {list(lacking[:5])} of {dim!r}. Pass "
+                    f"The draws of {name!r} lack the labels {listed(lacking)} of {dim!r}. Pass "
                     "all the draws, or name new labels in Predict(coords=...)."
                 )
             values = values if own.equals(wanted) else values.take(where.clip(0), axis)

@@ -18,7 +18,8 @@ from pmdecide.rules.base import AnyRule
 from pmdecide.rules.comparison import Comparison, named_rules
 from pmdecide.rules.limits import MAX_VALUES, check_comparison, check_draws
 from pmdecide.rules.rows import read_grid
-from pmdecide.rules.table import RiskTable, listed
+from pmdecide.rules.table import RiskTable
+from pmdecide.wording import listed
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)

@@ -18,7 +18,8 @@ from pmdecide.rules.base import AnyRule, checks_of
 from pmdecide.rules.calling import Caller, trial_rows
 from pmdecide.rules.rows import Rows
 from pmdecide.rules.scoring import Scoring
-from pmdecide.rules.table import RiskTable, listed
+from pmdecide.rules.table import RiskTable
+from pmdecide.wording import listed
 
 
 def named_rules(rules: Any) -> dict[Any, AnyRule]:

@@ -14,7 +14,8 @@ from pmdecide.display.content import Check, Content, Estimate, Table
 from pmdecide.numerics.games import best_safe_mixture, solve_game
 from pmdecide.numerics.target import Array
 from pmdecide.results import Result
-from pmdecide.rules.table import RiskTable, listed, mixture_words, prior_words
+from pmdecide.rules.table import RiskTable, mixture_words, prior_words
+from pmdecide.wording import listed
 
 ROUNDING = 1e-9
 FALSE_ALARM = 0.002

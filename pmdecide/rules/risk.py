@@ -22,7 +22,8 @@ from pmdecide.rules.limits import MAX_VALUES, check_comparison, check_draws
 from pmdecide.rules.mixture import minimax_mixture
 from pmdecide.rules.rows import MAX_POINTS, grid_names, read_grid
 from pmdecide.rules.solution import Minimax
-from pmdecide.rules.table import RiskTable, listed
+from pmdecide.rules.table import RiskTable
+from pmdecide.wording import listed
 
 METHODS = ("auto", "exact", "simulate")
 

@@ -12,6 +12,7 @@ import xarray as xr
 from pmdecide.errors import InputError, LimitError
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Labels
+from pmdecide.wording import listed
 
 MAX_POINTS = 100_000
 
@@ -134,7 +135,7 @@ def _with_dimension(value: xr.DataArray, name: str, dim: str, labels: Labels) ->
     if value.sizes[dim] != len(wanted) or set(given) != set(wanted):
         raise InputError(
             f"The values of {name!r} must have the model's {len(wanted)} labels along {dim!r}, "
-            f"which start {list(wanted[:3])}."
+            f"which are {listed(wanted, 3)}."
         )
     return value if given.equals(wanted) else value.isel({dim: given.get_indexer(wanted)})
 

@@ -13,7 +13,8 @@ from pmdecide.display.charts import Chart, Mark
 from pmdecide.display.content import Cell, Content, Estimate, Sentence, Table
 from pmdecide.results import Result
 from pmdecide.rules.base import Rule
-from pmdecide.rules.table import RiskTable, listed, mixture_words, prior_words
+from pmdecide.rules.table import RiskTable, mixture_words, prior_words
+from pmdecide.wording import listed
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)

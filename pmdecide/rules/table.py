@@ -1,6 +1,6 @@
 """The risks of several rules on a grid, with their joint errors, and how they are drawn."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,12 @@ import xarray as xr
 from scipy import special
 
 from pmdecide.caching import cached_property
-from pmdecide.decisions.labels import plain
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
 from pmdecide.display.content import Estimate
 from pmdecide.errors import InputError
 from pmdecide.numerics.target import Array
 from pmdecide.rules.rows import Rows
+from pmdecide.wording import listed
 
 PRIOR = "Least favourable prior"
 FEW_RULES = 6
@@ -140,20 +140,12 @@ def _axis(frame: xr.DataArray, dim: Any) -> tuple[Any, str]:
     return np.arange(frame.sizes[dim]), f"{dim} (grid point)"
 
 
-def listed(names: Sequence[Any], most: int = 4) -> str:
-    """Such as "'a', 'b' and 'c'"."""
-    words = [repr(plain(name)) for name in names[:most]]
-    if len(names) > most:
-        words.append(f"{len(names) - most} more")
-    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"
-
-
 def mixture_words(weights: Mapping[Any, float]) -> str:
     ranked = sorted((name for name in weights if weights[name]), key=lambda name: -weights[name])
     if len(ranked) == 1:
         return repr(ranked[0])
-    parts = [f"{100 * weights[name]:.3g}% {name!r}" for name in ranked[:4]]
-    return f"a mixture of {', '.join(parts)}" + (f" and {len(ranked) - 4} more" * (len(ranked) > 4))
+    parts = [f"{100 * weights[name]:.3g}% {name!r}" for name in ranked]
+    return f"a mixture of {listed(parts, 4, str)}"
 
 
 def prior_words(prior: Array, grid: Rows) -> str:

@@ -45,7 +45,7 @@ def summed(d, a):
             lambda d, a: (MISTYPED * stock_cost(d, a)).sum("store"),
             [1],
             {},
-            "'s2', 'S2'|'S2', 's2'",
+            "'s2' and 'S2'|'S2' and 's2'",
         ),
         (STORES, dec.losses.squared(lambda d: d["demand"] * MISTYPED), None, {}, "S2"),
         (STORES, stock_cost, [1, 2], {}, "leftover dimension 'store'"),

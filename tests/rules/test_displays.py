@@ -50,7 +50,7 @@ What would change the answer
   - More rules, or parameter values off the grid: it can't prove admissibility.""",
     "mixture": """\
 Minimax regret
-Among these rules and their mixtures, a mixture of 57.7% 'x/n', 42.3% 'level' has the
+Among these rules and their mixtures, a mixture of 57.7% 'x/n' and 42.3% 'level' has the
 least worst regret: 0.00610094. The least favourable prior is 42% at p = 0; 58% at
 p = 0.5.
 

@@ -9,11 +9,12 @@ from typing import Any, ClassVar
 import numpy as np
 import xarray as xr
 
-from pmdecide.decisions.labels import Layout, listed
+from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.mistakes import explained
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError, LossError
 from pmdecide.numerics.target import Array
+from pmdecide.wording import listed
 
 Quantity = str | Callable[[xr.Dataset], xr.DataArray]
 """The name of a variable, or a function of the draws."""

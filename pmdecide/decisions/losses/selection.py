@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pmdecide.decisions.labels import listed
 from pmdecide.decisions.losses.base import Loss, Quantity, quantity, require
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import ActionError, InputError, LossError
 from pmdecide.numerics import location
 from pmdecide.numerics.target import Array
+from pmdecide.wording import listed
 
 
 @dataclass(frozen=True, eq=False)
