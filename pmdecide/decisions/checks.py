@@ -7,12 +7,13 @@ import numpy as np
 from pmdecide.decisions.objective import Goal, Objective
 from pmdecide.display.content import Check
 from pmdecide.errors import DrawsError, LossError
-from pmdecide.numerics import tails
+from pmdecide.numerics import existence, tails
 from pmdecide.numerics.batch_means import weighted
 from pmdecide.numerics.comparison import dissent
 from pmdecide.numerics.target import Array
 
 MOST_COLUMNS = 32
+HEAVY_INDEX = 0.7
 
 
 def suspects(series: Array, first: np.ndarray | None = None) -> np.ndarray:
@@ -30,19 +31,23 @@ def judge_tails(
     with np.errstate(invalid="ignore"):
         columns = weighted(columns - np.median(columns, axis=(0, 1)), weights)
     index = np.array([tails.tail_index(columns[..., i]) for i in range(columns.shape[2])])
-    limits = np.full(len(index), tails.index_limit(columns[..., 0].size, among))
-    worst = int((index - limits).argmax())
-    if index[worst] > limits[worst]:
+    support = np.array([existence.support(own, among) for own in np.moveaxis(columns, 2, 0)])
+    if support[worst := int(support.argmin())] < 0:
         raise LossError(
-            f"The expected {name(worst)} does not exist, or a few extreme draws decide it: its "
-            f"tail has Pareto index {index[worst]:.2f}, and a mean needs one clearly below 1. Use "
-            "a loss that is bounded or grows more slowly, or a prior with lighter tails."
+            f"The expected {name(worst)} does not exist, or these draws can't show that it does: "
+            "its largest values fit a tail that has no mean, such as a Cauchy's. Use a loss that "
+            "is bounded or grows more slowly, or a prior with lighter tails. If the loss is only "
+            "skewed, more draws will show that."
         )
+    # Draws that leave the mean in doubt may well make its tail look lighter than it is.
+    index = np.where(support < existence.SURE, index.clip(HEAVY_INDEX), index)
     top = index.max()
     detail = "light enough for the errors to hold"
     if top > 0.5:
         detail = f"heavy (Pareto index {top:.2f}), so the errors were widened"
-    return tails.widening(index), Check("Tails", bool(top <= 0.7), detail)
+    if support[worst] < existence.SURE:
+        detail = f"too heavy for these draws to be sure that the expected {name(worst)} exists"
+    return tails.widening(index), Check("Tails", bool(top < HEAVY_INDEX), detail)
 
 
 def check_tails(

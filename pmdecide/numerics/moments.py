@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pmdecide.caching import cached_property
+from pmdecide.numerics import existence
+from pmdecide.numerics.tails import hill_index
 from pmdecide.numerics.target import Array
 
 MIN_TAIL = 25
@@ -25,28 +27,36 @@ class Moments:
     mean: Array
     scatter: Array
     extremes: Array
-    tail: int
+    kept: int
 
     @classmethod
-    def of(cls, values: Array, tail: int) -> "Moments":
-        mean = values.mean(axis=-1)
+    def of(cls, values: Array, total: int) -> "Moments":
+        """One batch of what will be `total` values."""
+        mean, kept = values.mean(axis=-1), existence.examined(total)
         centred = values - mean[..., None]
-        return cls(values.shape[-1], mean, centred @ centred.mT, _largest(abs(values), tail), tail)
+        return cls(values.shape[-1], mean, centred @ centred.mT, _largest(abs(values), kept), kept)
 
     def merged(self, other: "Moments") -> "Moments":
         count, gap = self.count + other.count, other.mean - self.mean
         between = gap[..., :, None] * gap[..., None, :] * self.count * other.count / count
-        extremes = _largest(np.concatenate([self.extremes, other.extremes], axis=-1), self.tail)
+        extremes = _largest(np.concatenate([self.extremes, other.extremes], axis=-1), self.kept)
         mean = self.mean + gap * other.count / count
-        return Moments(count, mean, self.scatter + other.scatter + between, extremes, self.tail)
+        return Moments(count, mean, self.scatter + other.scatter + between, extremes, self.kept)
+
+    @cached_property
+    def _ordered(self) -> Array:
+        return np.sort(self.extremes)
+
+    @cached_property
+    def _tail(self) -> Array:
+        return self._ordered[..., -tail_length(self.count) - 1 :]
 
     @cached_property
     def _estimates(self) -> tuple[Array, Array, Array]:
         """Hill's estimate of the tail index, a noisier one that no shift changes, and its error."""
-        if self.tail < MIN_TAIL:
+        if self._tail.shape[-1] <= MIN_TAIL:
             return (np.zeros_like(self.mean),) * 3
-        descending = np.sort(self.extremes)[..., ::-1]
-        return _hill(descending), *_growth_of_gaps(descending)
+        return hill_index(self._tail), *_growth_of_gaps(self._tail[..., ::-1])
 
     @property
     def tail_index(self) -> Array:
@@ -58,28 +68,24 @@ class Moments:
         hill, other, error = self._estimates
         return np.where(hill <= other + 4 * error, hill, other.clip(0))
 
-    def has_no_mean(self) -> NDArray[np.bool_]:
-        """Judged so that an index of 2/3, James-Stein's for three means, is safely let through."""
-        hill, other, error = self._estimates
-        limit = max(0.9, 2 / 3 * (1 + 5 / np.sqrt(max(self.tail, 1))))
-        return np.minimum(hill, other + error) > limit
+    def has_no_mean(self, among: int = 1) -> NDArray[np.bool_]:
+        """Whether each series fails to show a mean, as one of `among` that are judged."""
+        found = np.zeros(self.mean.shape, bool)
+        for at in map(tuple, np.argwhere(self._estimates[0] > existence.PLAINLY_LIGHT)):
+            found[at] = existence.support_of_largest(self._ordered[at], self.count, 1, among) < 0
+        return found
 
     def covariance(self) -> Array:
         """Of the means. A heavy tail adds what it is likely to hold beyond the largest value."""
         # A sample whose mean is too low makes its tail look light too, so take the index high.
-        index = (self.tail_index * (1 + 2 / np.sqrt(max(self.tail, 1)))).clip(max=0.9)
-        unseen = self.extremes.min(axis=-1) * self.tail**index / self.count * index / (1 - index)
+        length = tail_length(self.count)
+        index = (self.tail_index * (1 + 2 / np.sqrt(max(length, 1)))).clip(max=0.9)
+        unseen = self._tail[..., 0] * length**index / self.count * index / (1 - index)
         spread = np.sqrt(np.einsum("...ii->...i", self.scatter))
         # What is unseen is taken to be as correlated as what was seen.
         share = np.interp(index, HEAVY, (0, 1)) * unseen / np.where(spread > 0, spread, np.inf)
         added = share[..., :, None] * share[..., None, :]
         return self.scatter * (1 / (self.count * (self.count - 1)) + added)
-
-
-def _hill(descending: Array) -> Array:
-    """One wide gap, as below the losses of a rare event, is no heavy tail, so gaps are capped."""
-    gaps = -np.diff(np.log(descending.clip(1e-300))) * np.arange(1, descending.shape[-1])
-    return np.minimum(gaps, 10 * np.median(gaps, axis=-1, keepdims=True)).mean(axis=-1)
 
 
 def _growth_of_gaps(descending: Array) -> tuple[Array, Array]:
@@ -94,6 +100,6 @@ def _growth_of_gaps(descending: Array) -> tuple[Array, Array]:
     return slope, np.pi / np.sqrt(6 * information)
 
 
-def _largest(values: Array, tail: int) -> Array:
-    cut = max(values.shape[-1] - tail - 1, 0)
+def _largest(values: Array, count: int) -> Array:
+    cut = max(values.shape[-1] - count, 0)
     return np.partition(values, cut)[..., cut:].copy()

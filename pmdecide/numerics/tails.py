@@ -1,11 +1,8 @@
-"""Whether draws have so heavy a tail that their mean does not exist."""
+"""How heavy the tail of some draws is, and what that does to the error of their mean."""
 
 import numpy as np
 
 from pmdecide.numerics.target import Array
-
-NO_MEAN = 0.85
-"""The mean ends at an index of 1. A few thousand draws can't tell this one from 1."""
 
 SHORTEST_TAIL = 20
 
@@ -27,11 +24,18 @@ def tail_index(values: Array) -> float:
     tail = tail[tail > 0]
     if len(tail) <= SHORTEST_TAIL or not np.isfinite(tail[-1]):
         return 0.0
-    spacings = -np.diff(np.log(tail[::-1])) * np.arange(1, len(tail))
-    hill = np.minimum(spacings, 10 * np.median(spacings)).mean()
     top = tail[-max(len(tail) // 3, SHORTEST_TAIL) :]
     farthest = _pareto_shape(top[1:] - top[0]) + 3.5 / np.sqrt(len(top))
-    return float(min(_pareto_shape(tail[1:] - tail[0]), 1.05 * hill, farthest))
+    return float(min(_pareto_shape(tail[1:] - tail[0]), 1.05 * hill_index(tail), farthest))
+
+
+def hill_index(ordered: Array) -> Array:
+    """Hill's estimate, from the largest magnitudes in ascending order along the last axis.
+
+    One wide gap, as below the losses of a rare event, is no heavy tail, so gaps are capped.
+    """
+    gaps = np.diff(np.log(ordered.clip(1e-300))) * np.arange(ordered.shape[-1] - 1, 0, -1)
+    return np.minimum(gaps, 10 * np.median(gaps, axis=-1, keepdims=True)).mean(axis=-1)
 
 
 def _pareto_shape(excess: Array) -> float:
@@ -42,12 +46,6 @@ def _pareto_shape(excess: Array) -> float:
     shapes = np.log1p(-rates[:, None] * excess).mean(axis=1)
     fit = count * (np.log(-rates / shapes) - shapes - 1)
     return float(np.log1p(-np.average(rates, weights=np.exp(fit - fit.max())) * excess).mean())
-
-
-def index_limit(draws: int, columns: int) -> float:
-    """The index past which a mean is refused. It allows for few draws and for many columns."""
-    noise = 1 / np.sqrt(max(_tail_length(draws), 1))
-    return float(NO_MEAN + 4 * max(noise - 0.075, 0) + noise * np.sqrt(2 * np.log(columns)))
 
 
 def widening(index: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from pmdecide.errors import LossError, PmdecideError
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values, take
-from pmdecide.numerics.moments import Moments, tail_length
+from pmdecide.numerics.moments import Moments
 from pmdecide.numerics.parallel import map_jobs
 from pmdecide.numerics.target import Advance, Array
 from pmdecide.rules.calling import Caller
@@ -113,7 +113,7 @@ class Simulation:
             for caller in self.callers
         ]
         by_point = np.reshape(losses, (len(losses), last - first, count)).swapaxes(0, 1)
-        return Moments.of(by_point, tail_length(self.draws))
+        return Moments.of(by_point, self.draws)
 
     def run(self, executor: Executor | None, advance: Advance) -> Iterator[Moments]:
         """The moments of all the data sets, for a few points at a time."""

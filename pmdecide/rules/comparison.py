@@ -106,7 +106,7 @@ class Comparison:
         )
         parts, done = [], 0
         for moments in job.run(executor, advance):
-            for point, rule in np.argwhere(moments.has_no_mean())[:1]:
+            for point, rule in np.argwhere(moments.has_no_mean(len(self.grid)))[:1]:
                 raise averaging.no_expectation(self.callers[rule], self.grid.describe(done + point))
             parts.append((moments.mean, moments.covariance(), moments.tail_index))
             done += len(moments.mean)

@@ -2,6 +2,8 @@ import numpy as np
 import xarray as xr
 from scipy.signal import lfilter
 
+import pmdecide as dec
+
 SAMPLES = ("chain", "draw")
 SHAPE = (4, 1000)
 
@@ -39,3 +41,12 @@ def squared(d, a):
 def assert_within_error(value, mcse, truth, cap):
     assert np.all(np.asarray(mcse) <= cap), mcse
     assert np.all(np.abs(value - truth) <= 4 * mcse), (value, mcse, truth)
+
+
+WAYS = [
+    (squared, [0, 1]),
+    (squared, dec.Continuous(-9, 9)),
+    (dec.losses.squared("x"), None),
+    (lambda d, a: squared(d, a).sum("part"), dec.Continuous(-9, 9, coords={"part": ["a", "b"]})),
+]
+"""One loss through each solver."""

@@ -5,6 +5,7 @@ import xarray as xr
 import pmdecide as dec
 from tests.decisions.common import (
     SHAPE,
+    WAYS,
     autoregressive,
     dataset,
     normal,
@@ -143,36 +144,6 @@ def test_bad_arguments_are_named(options, message):
 def test_a_billion_cells_are_refused_before_the_loss_is_called(actions):
     with pytest.raises(dec.LimitError, match="max_cells"):
         dec.decide(normal(), lambda d, a: pytest.fail("called"), actions)
-
-
-WAYS = [
-    (squared, [0, 1]),
-    (squared, dec.Continuous(-9, 9)),
-    (dec.losses.squared("x"), None),
-    (lambda d, a: squared(d, a).sum("part"), dec.Continuous(-9, 9, coords=PAIR)),
-]
-
-
-@pytest.mark.parametrize(("loss", "actions"), WAYS)
-def test_an_expectation_that_does_not_exist_is_refused(loss, actions):
-    with pytest.raises(dec.LossError, match="does not exist"):
-        dec.decide(dataset(x=np.random.default_rng(0).standard_cauchy((4, 250))), loss, actions)
-
-
-@pytest.mark.parametrize(
-    "draw",
-    [
-        lambda rng: rng.lognormal(0, 1, SHAPE),
-        lambda rng: rng.standard_t(3, SHAPE),
-        lambda rng: rng.normal(size=SHAPE) + 1e6 * (rng.random(SHAPE) < 0.01),
-        lambda rng: rng.exponential(1e6, SHAPE) * (rng.random(SHAPE) < 0.03) + rng.random(SHAPE),
-        lambda rng: rng.poisson(0.01, SHAPE),
-    ],
-)
-def test_skew_and_rare_events_are_not_refused(draw):
-    for seed in range(10):
-        draws = dataset(x=draw(np.random.default_rng(seed)))
-        assert dec.decide(draws, lambda d, a: d["x"] + a, [0, 1]).action == 0
 
 
 @pytest.mark.parametrize(

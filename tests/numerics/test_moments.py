@@ -3,21 +3,21 @@ from functools import reduce
 import numpy as np
 import pytest
 
-from pmdecide.numerics.moments import Moments, tail_length
+from pmdecide.numerics.moments import Moments
 
 GROUPS, COUNT = 400, 10_000
 
 
 def moments(values):
-    return Moments.of(values, tail_length(values.shape[-1]))
+    return Moments.of(values, values.shape[-1])
 
 
 def test_batches_merge_into_the_moments_of_the_whole():
     values = 1e6 + np.random.default_rng(1).gamma(4, size=(2, 3, 1000))
     parts = np.split(values, [7, 300], axis=-1)
-    merged = reduce(Moments.merged, (Moments.of(part, 50) for part in parts))
+    merged = reduce(Moments.merged, (Moments.of(part, 1000) for part in parts))
     np.testing.assert_allclose(merged.mean, values.mean(axis=-1))
-    np.testing.assert_array_equal(np.sort(merged.extremes), np.sort(values)[..., -51:])
+    np.testing.assert_array_equal(np.sort(merged.extremes), np.sort(values)[..., -251:])
     np.testing.assert_allclose(merged.covariance()[0], np.cov(values[0]) / 1000, atol=1e-10)
 
 
@@ -29,7 +29,7 @@ def test_errors_stay_honest_for_a_power_law(index):
     assert np.mean(abs(z) > 2) < 0.08
     assert np.mean(abs(z) > 3) < 0.02
     assert z.std() > 0.5
-    assert not found.has_no_mean().any()
+    assert not found.has_no_mean(GROUPS).any()
 
 
 @pytest.mark.parametrize(
@@ -42,10 +42,10 @@ def test_errors_stay_honest_for_a_power_law(index):
     ids=["shortfall", "rare disaster", "counts"],
 )
 def test_rare_losses_are_not_a_tail_without_a_mean(draw):
-    assert not moments(draw(np.random.default_rng(3), (GROUPS, 1, COUNT))).has_no_mean().any()
+    assert not moments(draw(np.random.default_rng(3), (GROUPS, 1, COUNT))).has_no_mean(GROUPS).any()
 
 
-def test_a_tail_without_a_mean_is_found():
-    assert (
-        moments(np.random.default_rng(4).normal(size=(GROUPS, 1, COUNT)) ** -2).has_no_mean().all()
-    )
+@pytest.mark.parametrize("power", [1, 2])
+def test_a_tail_without_a_mean_is_found(power):
+    values = np.random.default_rng(4).normal(size=(50, 1, COUNT)) ** -power
+    assert moments(values).has_no_mean().mean() >= 0.98

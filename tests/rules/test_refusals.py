@@ -120,6 +120,9 @@ def test_an_infinite_risk_is_refused():
         pm.Normal("x", pm.Cauchy("theta", 0, 1), observed=0.0)
     with pytest.raises(dec.LossError, match="infinite risk"):
         dec.bayes_risk(lambda d: d["x"] / 2, SQUARED, model=model, random_seed=0)
+    for seed in range(5):
+        with pytest.raises(dec.LossError, match="infinite risk"):
+            dec.bayes_risk(lambda d: 0, dec.losses.absolute("theta"), model=model, random_seed=seed)
     with pytest.raises(dec.LossError, match="infinite"):
         dec.risk(
             lambda d: special.factorial(d["x"]),

@@ -1,0 +1,124 @@
+"""Whether the largest draws show that a mean exists. The burden of proof is on the mean.
+
+A power law of index 1 or more has none. It is fitted to the largest quarter of the draws, the
+largest eighth and so on, and so are tails that have one: a lighter power law and a lognormal.
+The constants were set by simulation, which `python -m tests.benchmarks.decisions tails` repeats.
+"""
+
+import numpy as np
+from scipy import special
+
+from pmdecide.numerics.means import effective_size
+from pmdecide.numerics.tails import SHORTEST_TAIL, hill_index
+from pmdecide.numerics.target import Array
+
+LONGEST_TAIL, SHORTEST_FIT, FAR_TAIL = 4096, 30, 400
+LIGHTER_INDEX = 0.7
+PLAINLY_LIGHT = 0.57
+
+SURE = 2.0
+"""Support below this is too little to vouch for a mean. Below 0, it is too little to give one."""
+
+
+def examined(count: int) -> int:
+    """How many of the largest values `support_of_largest` looks at."""
+    return min(count // 4, LONGEST_TAIL) + 1
+
+
+def support(values: Array, among: int = 1) -> float:
+    """The support for a mean of values shaped (chain, draw), the worst of `among` columns."""
+    if examined(values.size) <= SHORTEST_TAIL:
+        return np.inf
+    ordered = np.sort(values, axis=None)
+    deciles = ordered[values.size // 20 :: max(values.size // 10, 1)]
+    densest = int(np.diff(deciles).argmin())
+    distances = np.abs(values - deciles[densest : densest + 2].mean())
+    magnitudes = np.sort(distances, axis=None)
+    is_large = distances > magnitudes[-values.size // 8]
+    slowness = max(values.size / float(effective_size(1.0 * is_large)), 1.0)
+    found = support_of_largest(magnitudes, values.size, slowness, among)
+    if found < 0 and any(_is_lognormal(side, slowness) for side in (ordered, -ordered[::-1])):
+        return 0.0
+    return found
+
+
+def support_of_largest(ordered: Array, count: int, slowness: float = 1, among: int = 1) -> float:
+    """The same from the sorted largest of `count` magnitudes, `slowness` of which count as one.
+
+    It is a log likelihood ratio, less a margin that grows with the draws.
+    """
+    largest = _without_ties(ordered[ordered > 0], examined(count))
+    if not len(largest) or not np.isfinite(largest[-1]):
+        return np.inf
+    longest = len(largest) - 1
+    lengths = longest >> np.arange(max(longest // SHORTEST_FIT, 1).bit_length())
+    # Far values can follow a power law that the nearer ones hide.
+    is_far, is_light = lengths <= FAR_TAIL, False
+    may_hide = not is_far.all()
+    for length in lengths[::-1]:
+        index = max(float(hill_index(largest[-length - 1 :])), 1e-3)
+        may_hide &= index > 0.8 or length > FAR_TAIL
+        is_light |= index < PLAINLY_LIGHT and length * (index - 1 - np.log(index)) > 5 * slowness
+        if is_light and not may_hide:
+            return np.inf
+    ratios = np.array([_log_ratio(largest[-length - 1 :], count) for length in lengths])
+    ratios /= np.sqrt(slowness)
+    # Some length fits a kink or a gap badly, so the best ones count most.
+    pooled = special.logsumexp(0.4 * ratios, b=1 / len(ratios)) / 0.4
+    found = np.inf if is_light else pooled - 0.8 * np.log(longest / 25 / np.sqrt(slowness))
+    if may_hide and ratios[is_far].max() < 1:
+        found = min(found, ratios[is_far].max() - 1)
+    return float(found + 0.5 * np.log(among))
+
+
+def _without_ties(ordered: Array, length: int) -> Array:
+    """The largest values, with ties spread over the gap below. Empty if few of them differ."""
+    if len(np.unique(ordered[-length:])) <= SHORTEST_TAIL:
+        return ordered[:0]
+    ends = np.flatnonzero(np.diff(ordered, append=np.inf))
+    return np.interp(
+        np.arange(max(len(ordered) - length, ends[0]), len(ordered)), ends, ordered[ends]
+    )
+
+
+def _widest_lognormal(count: int) -> float:
+    """The mean of a wider one lies in values that this many draws don't reach."""
+    return -0.65 * special.ndtri(1 / count)
+
+
+def _is_lognormal(ordered: Array, slowness: float) -> bool:
+    """Whether all the draws are, but for a shift. The tail alone is slower to show that."""
+    below, above = np.abs(ordered[[0, -1]] - ordered[len(ordered) // 2])
+    if not 0 < 2 * below < above or len(ordered) < 400 * slowness:
+        return False
+    # This shift puts the extremes of the logs at equal distances from their median.
+    logs = np.log(ordered - ordered[0] + below**2 / (above - below))
+    scores, noise = (logs - logs.mean()) / logs.std(), np.sqrt(slowness / len(ordered))
+    return bool(
+        logs.std() < 1.05 * _widest_lognormal(len(ordered))
+        and abs(np.mean(scores**3)) < min(8 * noise, 0.2)
+        and abs(np.mean(scores**4) - 3) < min(16 * noise, 0.4)
+    )
+
+
+def _log_ratio(tail: Array, count: int) -> float:
+    """Of the best tail that has a mean to the best that has none, for the excess over `tail[0]`.
+
+    At the right rate, log(1 + rate * excess) is exponential for a power law, and the excess of a
+    normal for a lognormal. So only the rate needs a grid.
+    """
+    excess = (tail[1:] - tail[0]) / (tail[len(tail) // 2] - tail[0])
+    rates = np.geomspace(0.02, 30, 64)
+    logs = np.log1p(rates[:, None] * excess)
+    mean, square = logs.mean(axis=1), np.einsum("rk,rk->r", logs, logs) / len(excess)
+    jacobian, share = np.log(rates) - mean, len(excess) / count
+
+    def power_law(index: Array) -> float:
+        return (jacobian - np.log(index) - mean / index).max()
+
+    start, widest = -special.ndtri(share), _widest_lognormal(count)
+    sigma = ((start * mean + np.sqrt((start * mean) ** 2 + 4 * square)) / 2).clip(max=widest)
+    scores = start**2 + 2 * start * mean / sigma + square / sigma**2
+    lognormal = (jacobian - np.log(sigma * share * np.sqrt(2 * np.pi)) - scores / 2).max()
+    with_mean = max(lognormal, power_law(mean.clip(max=LIGHTER_INDEX)))
+    return len(excess) * (with_mean - power_law(mean.clip(1)))
