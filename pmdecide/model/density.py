@@ -58,6 +58,10 @@ class Density:
     def names(self) -> list[str]:
         return list(self.space.layout.shapes)
 
+    @property
+    def work(self) -> int:
+        return self._value.work
+
     def log_density(self, points: Array) -> Array:
         return self._value(points)[0]
 

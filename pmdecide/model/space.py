@@ -112,7 +112,7 @@ class SpaceFunction:
     """A `BatchedFunction` whose inputs come joined in one vector."""
 
     def __init__(self, layout: Layout, function: BatchedFunction) -> None:
-        self._layout, self._function = layout, function
+        self._layout, self._function, self.work = layout, function, function.work
 
     def __call__(self, points: Any) -> list[Any]:
         return self._function(*self._layout.split(points).values(), count=len(points))

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
@@ -19,12 +20,26 @@ SHORTEST_BATCH = 16
 
 _thread = threading.local()
 
+# Once it has freed a block of this size, glibc keeps smaller ones for reuse. Otherwise it hands
+# each batch's arrays back to the system, and faulting them in again can double the time.
+np.empty(30 * 2**20, np.uint8)
+
 
 def batch_size(width: int) -> int:
     """How many points to take at a time, when the largest array has `width` elements for each."""
     if width * SHORTEST_BATCH > MEMORY_ELEMENTS:
         return 1
     return max(SHORTEST_BATCH, CACHE_ELEMENTS // max(width, 1))
+
+
+def even_batch_size(width: int, count: int) -> int:
+    """For a function of many short steps: long batches, in pairs so that two cores share them."""
+    if count * width <= CACHE_ELEMENTS:
+        return max(count, 1)
+    if width > CACHE_ELEMENTS:
+        return 1
+    most = max(SHORTEST_BATCH, 4 * CACHE_ELEMENTS // width)
+    return -(-count // (2 * -(-count // (2 * most))))
 
 
 def map_batches(

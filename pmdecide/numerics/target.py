@@ -11,6 +11,9 @@ Indices = NDArray[np.intp]
 Advance = Callable[[str, float], None]
 """Takes the name of the current stage, and the share of the whole job that is done."""
 
+# About half a second of one core.
+SPARE_WORK = 5e8
+
 
 class Target(Protocol):
     """An unnormalised density on real vectors. Points are shaped (points, size)."""
@@ -27,3 +30,16 @@ class Target(Protocol):
         """-inf outside the support. NaN means that the point could not be evaluated."""
 
     def value_and_gradient(self, points: Array) -> tuple[Array, Array]: ...
+
+
+def work_of(target: Target) -> int:
+    """The array elements that one evaluation passes over, if the target states its `work`.
+
+    Unlike a clock, this gives the same result on every run.
+    """
+    return max(getattr(target, "work", 1), 1)
+
+
+def affordable(target: Target, fewest: int, most: int) -> int:
+    """How many evaluations to spend on precision that was not asked for."""
+    return int(np.clip(SPARE_WORK / work_of(target), fewest, most))

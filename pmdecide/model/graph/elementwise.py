@@ -13,14 +13,18 @@ def _softplus(x: Any) -> Any:
     return np.maximum(x, 0.0) + np.log1p(np.exp(-np.abs(x)))
 
 
+def _smallest_first(ufunc: np.ufunc, *values: Any) -> Any:
+    return reduce(ufunc, values if len(values) == 2 else sorted(values, key=np.size))
+
+
 def _log1mexp(x: Any) -> Any:
     return np.where(x < np.log(0.5), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
 
 
 # Those that name no ufunc, or name a slow one.
 _BY_CLASS: dict[str, Callable[..., Any]] = {
-    "Add": lambda *terms: reduce(np.add, sorted(terms, key=np.size)),
-    "Mul": lambda *factors: reduce(np.multiply, sorted(factors, key=np.size)),
+    "Add": partial(_smallest_first, np.add),
+    "Mul": partial(_smallest_first, np.multiply),
     "Cast": np.asarray,
     "Identity": np.asarray,
     "Clip": np.clip,
@@ -91,6 +95,11 @@ def _loop(scalar_op: Any, body: Callable[..., list[Any]], *values: Any) -> Any:
             running, state = running[~done], [x[~done] for x in state]
     shaped = [result.reshape(arrays[0].shape) for result in results]
     return shaped if len(shaped) > 1 else shaped[0]
+
+
+def scalar_name(op: Any) -> str:
+    """The class of an operation, or of the scalar operation that it maps or reduces with."""
+    return type(getattr(op, "scalar_op", op)).__name__
 
 
 def working_dtype(variable: Any) -> np.dtype[Any]:

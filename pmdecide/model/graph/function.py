@@ -9,12 +9,17 @@ import pytensor
 
 from pmdecide.errors import InputError
 from pmdecide.model.graph.elementwise import working_dtype
+from pmdecide.model.graph.indexing import with_batch
 from pmdecide.model.graph.kernels import NeedsCompilerError
-from pmdecide.model.graph.program import Program
+from pmdecide.model.graph.program import Example, Program
 from pmdecide.model.graph.rewriting import BEFORE_EVALUATION, GRAPH_LOCK, rewritten
-from pmdecide.numerics.batches import batch_size, map_batches
+from pmdecide.model.graph.shortcut import shortcut
+from pmdecide.model.graph.sums import verdict
+from pmdecide.model.graph.work import CALL_WORK
+from pmdecide.numerics.batches import even_batch_size, map_batches
 
 BACKENDS = (None, "numpy", "numba", "c", "jax")
+WORTH_A_SHORTCUT = 200
 _MODES = {"numba": "NUMBA", "c": "CVM", "jax": "JAX"}
 
 
@@ -30,6 +35,11 @@ class BatchedFunction:
     backend
         None or "numpy" interprets the graph, unless it has a loop that needs PyTensor's default
         compiler. "numba", "c" and "jax" compile it.
+
+    Attributes
+    ----------
+    work
+        About how many array elements are passed over for one point.
     """
 
     def __init__(
@@ -46,11 +56,12 @@ class BatchedFunction:
         self._threads = backend not in _MODES
         try:
             with np.errstate(all="ignore"), GRAPH_LOCK:
-                program = Program(inputs, outputs, points, [True] * len(inputs))
+                program = _Interpreted(inputs, outputs, points)
             self._run: Callable[..., list[Any]] = program
-            self.widest = program.widest
+            self.widest, self.work = program.plain.widest, program.work
         except NeedsCompilerError:
             self._threads, self.widest = False, max((point.size for point in points), default=1)
+            self.work = CALL_WORK
         if not self._threads:
             self._run = _compiled(inputs, outputs, backend)
 
@@ -63,19 +74,62 @@ class BatchedFunction:
             values = tuple(np.broadcast_to(value, (count, *value.shape[1:])) for value in values)
 
         def run(part: slice) -> list[Any]:
-            size = part.stop - part.start
             columns = [
-                np.ascontiguousarray(
-                    np.moveaxis(value if len(value) == 1 else value[part], 0, -1), dtype=dtype
-                )
+                np.ascontiguousarray(_batch_last(value if len(value) == 1 else value[part]), dtype)
                 for value, dtype in zip(values, self._dtypes, strict=True)
             ]
             with np.errstate(all="ignore"):
-                results = self._run(*columns)
-            return [np.broadcast_to(r, (*r.shape[:-1], size)) for r in results]
+                return [with_batch(r, part.stop - part.start) for r in self._run(*columns)]
 
-        parts = map_batches(run, count, batch_size(self.widest), threads=self._threads)
-        return [np.moveaxis(np.concatenate(p, axis=-1), -1, 0) for p in zip(*parts, strict=True)]
+        parts = map_batches(run, count, even_batch_size(self.widest, count), threads=self._threads)
+        return [_batch_first(np.concatenate(p, axis=-1)) for p in zip(*parts, strict=True)]
+
+
+# These run for every batch, where np.moveaxis would cost as much as a small graph does.
+def _batch_last(array: Any) -> Any:
+    return array.transpose(*range(1, array.ndim), 0)
+
+
+def _batch_first(array: Any) -> Any:
+    return array.transpose(-1, *range(array.ndim - 1))
+
+
+class _Interpreted:
+    """A graph's shortcut where it has one, and the graph as written at every other point."""
+
+    def __init__(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], points: Sequence[Any]
+    ) -> None:
+        seen: dict[Any, Example] = {}
+        batched = [True] * len(inputs)
+        self.plain = Program(inputs, outputs, points, batched, seen)
+        self._short, self.work = None, self.plain.work
+        if self.plain.widest >= WORTH_A_SHORTCUT:
+            short = Program(inputs, shortcut(outputs, seen), points, batched)
+            if short.work < self.work and _holds(short(*points)).all():
+                self._short, self.work = short, short.work
+
+    def __call__(self, *values: Any) -> list[Any]:
+        if self._short is None:
+            return self.plain(*values)
+        *results, _ = found = self._short(*values)
+        if (holds := _holds(found)).all():
+            return results
+        if not holds.any():
+            return self.plain(*values)
+        results = [with_batch(result, len(holds)).copy() for result in results]
+        others = self.plain(*(x if x.shape[-1] == 1 else x[..., ~holds] for x in values))
+        for result, other in zip(results, others, strict=True):
+            result[..., ~holds] = other
+        return results
+
+
+def _holds(found: Sequence[Any]) -> Any:
+    """At each point, whether the shortcut's guards passed and nothing in it overflowed."""
+    *results, holds = found
+    for result in results:
+        holds = holds & verdict(np.logical_and, np.isfinite(result), tuple(range(result.ndim - 1)))
+    return holds
 
 
 def check_backend(backend: str | None) -> None:

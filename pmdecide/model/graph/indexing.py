@@ -18,6 +18,11 @@ def positions_in(array: Any) -> Any:
     return np.arange(array[..., 0].size).reshape(array.shape[:-1])
 
 
+def with_batch(array: Any, batch: int) -> Any:
+    """Repeated, if it is shared by the points."""
+    return array if array.shape[-1] == batch else np.broadcast_to(array, (*array.shape[:-1], batch))
+
+
 def _rows(array: Any) -> Any:
     return array.reshape(-1, array.shape[-1])
 
@@ -38,11 +43,13 @@ def scatter(positions: Any, size: int, overwrite: bool) -> Callable[..., Any]:
 
     def write(array: Any, update: Any, *_: Any) -> Any:
         batch = max(array.shape[-1], update.shape[-1])
-        update = _rows(np.broadcast_to(update, (*positions.shape, batch)))
+        if update.shape != (*positions.shape, batch):
+            update = np.broadcast_to(update, (*positions.shape, batch))
+        update = _rows(update)
         if repeated:
             total = (adder @ update).reshape(*array.shape[:-1], batch) + array
             return total.astype(array.dtype, copy=False)
-        result = np.broadcast_to(array, (*array.shape[:-1], batch)).copy()
+        result = with_batch(array, batch).copy()
         _rows(result)[flat] = update if overwrite else _rows(result)[flat] + update
         return result
 

@@ -14,10 +14,13 @@ import pytensor.tensor as pt
 from pytensor.scalar import ScalarType
 from scipy import special
 
-from pmdecide.model.graph import indexing, linear_algebra
-from pmdecide.model.graph.elementwise import numpy_form, working_dtype
+from pmdecide.model.graph import indexing, linear_algebra, sums
+from pmdecide.model.graph.elementwise import numpy_form, scalar_name, working_dtype
 
 Kernel = Callable[..., Any]
+
+# A reduction over fewer elements than this is left to NumPy.
+_MANY = 64
 
 # An operation's own code may keep state between calls, as ODE solvers do.
 _PERFORMING = threading.RLock()
@@ -57,34 +60,37 @@ def _perform(node: Any, values: Sequence[Any]) -> list[Any]:
     return [cell[0] for cell in storage]
 
 
-def point_by_point(site: Site) -> Kernel:
+class PointByPoint:
     """The operation's own Python implementation, in a loop."""
-    node = site.node
-    if any(site.batched) and not all(map(is_array, node.outputs)):
-        raise NeedsCompilerError
 
-    def one(variable: Any, value: Any, point: int) -> Any:
-        return value[..., point % value.shape[-1]].copy() if is_array(variable) else value
+    def __init__(self, site: Site) -> None:
+        if any(site.batched) and not all(map(is_array, site.node.outputs)):
+            raise NeedsCompilerError
+        self._node, self._examples = site.node, site.examples
 
-    def attempt(values: list[Any]) -> list[Any]:
+    def _at(self, values: Sequence[Any], point: int) -> list[Any]:
+        inputs = [
+            value[..., point % value.shape[-1]].copy() if is_array(variable) else value
+            for variable, value in zip(self._node.inputs, values, strict=True)
+        ]
+        return _perform(self._node, inputs)
+
+    def _attempt(self, values: Sequence[Any], point: int) -> list[Any]:
         """A singular matrix spoils its own point, not the batch."""
         try:
-            return _perform(node, values)
+            return self._at(values, point)
         except np.linalg.LinAlgError:
-            first = [one(*pair, 0) for pair in zip(node.inputs, site.examples, strict=True)]
-            return [np.full(np.shape(result), np.nan) for result in _perform(node, first)]
+            return [np.full(np.shape(result), np.nan) for result in self._at(self._examples, 0)]
 
-    def run(*values: Any) -> Any:
-        pairs = list(zip(node.inputs, values, strict=True))
+    def __call__(self, *values: Any) -> Any:
+        pairs = zip(self._node.inputs, values, strict=True)
         batch = max((value.shape[-1] for var, value in pairs if is_array(var)), default=1)
-        points = [attempt([one(*pair, i) for pair in pairs]) for i in range(batch)]
+        columns = zip(*(self._attempt(values, point) for point in range(batch)), strict=True)
         outputs = [
             np.stack(column, axis=-1) if is_array(variable) else column[0]
-            for variable, column in zip(node.outputs, zip(*points, strict=True), strict=True)
+            for variable, column in zip(self._node.outputs, columns, strict=True)
         ]
         return outputs if len(outputs) > 1 else outputs[0]
-
-    return run
 
 
 def _elementwise(site: Site) -> Kernel | None:
@@ -110,7 +116,7 @@ def _axes(site: Site) -> tuple[int, ...]:
 
 
 def _reduce(site: Site) -> Kernel:
-    name = type(site.op.scalar_op).__name__.lower().removeprefix("scalar")
+    name = scalar_name(site.op).lower().removeprefix("scalar")
     ufunc = {
         "add": np.add,
         "mul": np.multiply,
@@ -121,7 +127,14 @@ def _reduce(site: Site) -> Kernel:
     }.get(name)
     axes, dtype = _axes(site), working_dtype(site.node.outputs[0])
     if ufunc is None:
-        return point_by_point(site)
+        return PointByPoint(site)
+    if site.examples[0].size >= _MANY and site.examples[0].dtype == dtype:
+        if ufunc is np.add and dtype.kind == "f":
+            return lambda x: sums.total(x, axes)
+        if name in ("and", "or") and dtype.kind == "b":
+            return lambda x: sums.verdict(
+                np.logical_and if name == "and" else np.logical_or, x, axes
+            )
     return lambda x: ufunc.reduce(x, axis=axes, dtype=dtype)
 
 
@@ -185,7 +198,7 @@ def _write(site: Site) -> Kernel | None:
 
 def _same_batch(arrays: Sequence[Any]) -> list[Any]:
     batch = max(array.shape[-1] for array in arrays)
-    return [np.broadcast_to(array, (*array.shape[:-1], batch)) for array in arrays]
+    return [indexing.with_batch(array, batch) for array in arrays]
 
 
 def _join(site: Site) -> Kernel:
@@ -196,7 +209,7 @@ def _join(site: Site) -> Kernel:
 
 
 def _make_vector(site: Site) -> Kernel | None:
-    return (lambda *values: np.stack(_same_batch(values))) if site.examples else None
+    return (lambda *values: np.array(_same_batch(values))) if site.examples else None
 
 
 def _cumulative(site: Site) -> Kernel:
@@ -256,6 +269,7 @@ BUILDERS: dict[str, Callable[[Site], Kernel | None]] = {
     "Elemwise": _elementwise,
     "ScalarOp": _elementwise,
     "CAReduce": _reduce,
+    "FusedTotal": lambda site: site.op.kernel,
     "DimShuffle": _shuffle,
     "Reshape": _reshape,
     "Alloc": _allocate,

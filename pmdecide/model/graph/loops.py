@@ -8,6 +8,7 @@ import numpy as np
 from pytensor.graph.traversal import toposort
 
 from pmdecide.model.graph.elementwise import working_dtype
+from pmdecide.model.graph.indexing import with_batch
 from pmdecide.model.graph.kernels import Kernel, NeedsCompilerError, Site, is_array
 from pmdecide.model.graph.rewriting import BEFORE_EVALUATION, rewritten
 
@@ -53,7 +54,7 @@ def scan(site: Site, make_program: Callable[..., Any]) -> Kernel:
 
     def run(*values: Any) -> Any:
         batch = max(x.shape[-1] for x, batched in zip(values, site.batched, strict=True) if batched)
-        spread = [np.broadcast_to(x, (*x.shape[:-1], batch)) for x in values[:start]]
+        spread = [with_batch(x, batch) for x in values[:start]]
         values = (*spread, *values[start:])
         forms = zip(sizes, shapes, dtypes, strict=True)
         buffers = [np.empty((size, *shape, batch), dtype) for size, shape, dtype in forms]

@@ -1,6 +1,8 @@
 """A graph turned into a list of batched NumPy calls."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,15 +11,51 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import toposort
 
-from pmdecide.model.graph.elementwise import working_dtype
+from pmdecide.model.graph.elementwise import scalar_name, working_dtype
+from pmdecide.model.graph.indexing import with_batch
 from pmdecide.model.graph.kernels import (
     BUILDERS,
     Kernel,
+    PointByPoint,
     Site,
     is_array,
-    point_by_point,
 )
 from pmdecide.model.graph.loops import scan
+from pmdecide.model.graph.work import work_of_step
+
+
+@dataclass(frozen=True)
+class Example:
+    """What the run on the examples showed of an array.
+
+    Attributes
+    ----------
+    value
+        The array itself, if it does not vary.
+    uniformly
+        For a condition, whether it was true everywhere or nowhere. Otherwise None.
+    is_source
+        Whether it is an input or does not vary.
+    """
+
+    shape: tuple[int, ...]
+    value: Any
+    uniformly: bool | None
+    is_source: bool
+
+    @classmethod
+    def of(cls, value: Any, varies: bool, is_input: bool) -> "Example":
+        uniform = value.dtype.kind != "f" and (value.all() or not value.any())
+        truth = bool(value.all()) if uniform else None
+        return cls(value.shape[:-1], None if varies else value, truth, is_input or not varies)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def varies(self) -> bool:
+        return self.value is None
 
 
 class Program:
@@ -27,6 +65,8 @@ class Program:
     ----------
     widest
         The number of elements, for one point, in the largest array that varies.
+    work
+        About how many elements the steps pass over, for one point.
     """
 
     def __init__(
@@ -35,11 +75,17 @@ class Program:
         outputs: Sequence[Any],
         examples: Sequence[Any],
         batched: Sequence[bool],
+        seen: dict[Any, Example] | None = None,
     ) -> None:
+        """`seen` is filled with what the run showed of each array."""
         known = dict(zip(inputs, examples, strict=True))
         varying = {variable for variable, varies in zip(inputs, batched, strict=True) if varies}
+        seen = {} if seen is None else seen
+        nodes = list(toposort(outputs, blockers=inputs))
+        last_reader = {v: node for node in nodes for v in node.inputs}
+        self.widest, self.work = max((known[v].size for v in varying), default=1), 0
         steps = []
-        for node in toposort(outputs, blockers=inputs):
+        for node in nodes:
             values = [known[v] if v in known else _stored_value(v) for v in node.inputs]
             known.update(zip(node.inputs, values, strict=True))
             unused = _unused_inputs(node)
@@ -50,10 +96,15 @@ class Program:
             known.update(zip(node.outputs, results, strict=True))
             if any(flags):
                 varying.update(node.outputs)
-                reads = list(zip(node.inputs, flags, strict=True))
-                steps.append((kernel, reads, node.outputs))
+                steps.append((kernel, list(zip(node.inputs, flags, strict=True)), node.outputs))
+                self.widest = max(self.widest, *(result.size for result in results))
+                self.work += work_of_step(node.op, kernel, [*values, *results])
+            for v in filter(is_array, (*node.inputs, *node.outputs)):
+                seen[v] = seen.get(v) or Example.of(known[v], v in varying, v in inputs)
+            for v in node.inputs:
+                if last_reader[v] is node and v in varying:
+                    known[v] = _placeholder(known[v])
         known.update({v: _stored_value(v) for v in outputs if v not in known})
-        self.widest = max((known[variable].size for variable in varying), default=1)
         self._link(inputs, outputs, steps, known, varying)
 
     def _link(
@@ -96,6 +147,11 @@ class Program:
         return [memory[index] for index in self._outputs]
 
 
+def _placeholder(value: Any) -> Any:
+    """An array of the same shape that takes no memory, for steps that read the shape alone."""
+    return np.broadcast_to(np.zeros((), value.dtype), value.shape)
+
+
 def _stored_value(variable: Any) -> Any:
     value = variable.data if isinstance(variable, Constant) else variable.get_value()
     return np.asarray(value, working_dtype(variable))[..., None] if is_array(variable) else value
@@ -103,8 +159,7 @@ def _stored_value(variable: Any) -> Any:
 
 def _unused_inputs(node: Any) -> set[int]:
     """Inputs whose values, as opposed to their shapes, the result does not depend on."""
-    name = type(getattr(node.op, "scalar_op", node.op)).__name__
-    return {0} if name in ("Shape", "Shape_i", "Second") else set()
+    return {0} if scalar_name(node.op) in ("Shape", "Shape_i", "Second") else set()
 
 
 def _kernel(site: Site) -> Kernel:
@@ -119,7 +174,7 @@ def _kernel(site: Site) -> Kernel:
         inner = Program(site.op.inner_inputs, site.op.inner_outputs, site.examples, site.batched)
         return lambda *values: _unpacked(_broadcast_batch(inner(*values), site, values))
     builder = next((BUILDERS[name] for name in classes if name in BUILDERS), None)
-    return (builder and builder(site)) or point_by_point(site)
+    return (builder and builder(site)) or PointByPoint(site)
 
 
 def _unpacked(results: Sequence[Any]) -> Any:
@@ -133,7 +188,7 @@ def _batch_of(site: Site, values: Sequence[Any]) -> int:
 def _broadcast_batch(results: Sequence[Any], site: Site, values: Sequence[Any]) -> list[Any]:
     if (batch := _batch_of(site, values)) == 1:
         return list(results)
-    return [np.broadcast_to(result, (*result.shape[:-1], batch)) for result in results]
+    return [with_batch(result, batch) for result in results]
 
 
 def _lazy(site: Site) -> Kernel:
