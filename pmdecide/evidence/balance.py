@@ -1,9 +1,9 @@
 """Whether draws follow a density, from the density alone.
 
 Under the true posterior the gradient has mean zero, and its covariance with the draws is minus the
-identity. Half of the draws suggest the move that breaks this most. The other half tests it in a
-form that also holds where the density has walls or jumps: a Metropolis step is accepted as often
-as its reverse.
+identity. Half of the draws suggest the move that breaks this most. If the gradients of the other
+half leave any doubt, they test it in a form that also holds where the density has walls or jumps:
+a Metropolis step is accepted as often as its reverse.
 """
 
 from collections.abc import Iterator
@@ -12,13 +12,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from pmdecide.numerics.means import mean_error
-from pmdecide.numerics.target import Array, Target
+from pmdecide.numerics.target import Array, Target, affordable
 
-MAX_DRAWS = 4000
+FEWEST_DRAWS, MAX_DRAWS = 1000, 4000
 MAX_VALUES = 8_000_000
 MAX_DENSE = 300
 # A move changes the log density by about this much, and no coordinate by more standard deviations.
 STEP = 0.7
+# Gradients clear a move if it gains less than this many standard errors, and has no heavy tail.
+CLEAR, MAX_KURTOSIS = 2.0, 30.0
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class Imbalance:
 
 def imbalance(target: Target, draws: Array) -> Imbalance:
     """From draws shaped (chain, draw, size)."""
-    thinning = max(-(-draws[..., 0].size // MAX_DRAWS), -(-draws.size // MAX_VALUES))
+    most = affordable(target, FEWEST_DRAWS, MAX_DRAWS)
+    thinning = max(-(-draws[..., 0].size // most), -(-draws.size // MAX_VALUES))
     draws = draws[:, :: max(1, min(thinning, draws.shape[1] // 32))]
     chains, length, size = draws.shape
     flat = draws.reshape(-1, size)
@@ -42,6 +45,8 @@ def imbalance(target: Target, draws: Array) -> Imbalance:
     found = [Imbalance(0.0, 0)]
     for fit, held in ((first, ~first), (~first, first)):
         for shift, stretch in _moves(unit[fit], slope[fit]):
+            if _is_clear(_gain(unit[held], slope[held], shift, stretch).reshape(chains, -1)):
+                continue
             accepted = []
             for moved, log_jacobian in _both_ways(unit[held], shift, stretch):
                 change = target.log_density(centre + scale * moved) + log_jacobian - value[held]
@@ -52,6 +57,19 @@ def imbalance(target: Target, draws: Array) -> Imbalance:
             reach = np.abs(shift) + np.abs(stretch).reshape(size, -1).sum(axis=1)
             found.append(Imbalance(excess.mean() / error, int(reach.argmax())))
     return max(found, key=lambda each: each.surprise)
+
+
+def _gain(unit: Array, slope: Array, shift: Array, stretch: Array) -> Array:
+    """What a move adds to the log density and its Jacobian, to first order. Its mean is zero."""
+    if stretch.ndim == 1:
+        return slope @ shift + (slope * unit + 1) @ stretch
+    return np.sum(slope * (unit @ stretch.T), axis=1)
+
+
+def _is_clear(gain: Array) -> bool:
+    with np.errstate(all="ignore"):
+        kurtosis = np.mean((gain - gain.mean()) ** 4) / gain.var() ** 2
+        return bool(kurtosis < MAX_KURTOSIS and gain.mean() < CLEAR * mean_error(gain))
 
 
 def _strongest(mean: Array, square: Array, count: int) -> Array:
@@ -74,7 +92,7 @@ def _moves(unit: Array, slope: Array) -> Iterator[tuple[Array, Array]]:
         cross = 1 - np.eye(size)
         square = (slope**2).T @ unit**2 / count
         shear = _strongest(cross * (slope.T @ unit) / count, square, count)
-        change = np.sum(slope * (unit @ shear.T), axis=1)
+        change = _gain(unit, slope, np.zeros(size), shear)
         yield np.zeros(size), _step(np.abs(shear).sum(axis=1), change) * shear
 
 

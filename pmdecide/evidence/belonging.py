@@ -10,10 +10,10 @@ from pmdecide.errors import DrawsError
 from pmdecide.evidence.balance import imbalance
 from pmdecide.model.audited import Audited
 from pmdecide.model.variables import Values
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Array, affordable
 
 MAX_SURPRISE = 5.0
-_COMPARED_DRAWS = 400
+_COMPARED_DRAWS = 100, 400
 _NUTS_STATS = {"tree_depth", "depth"}
 # Another step in the sweep leaves one of these, and the stored density is then out of date.
 _OTHER_STEP_STATS = {"accept", "accepted", "p_jump", "nstep_in", "scaling"}
@@ -105,7 +105,7 @@ def _stored_density_mismatch(
     """The typical difference beyond a constant and rounding, or None if there is no telling."""
     if (stored := _stored_density(audited, idata, draws)) is None:
         return None
-    rows = slice(None, None, -(-len(stored) // _COMPARED_DRAWS))
+    rows = slice(None, None, -(-len(stored) // affordable(audited.periodic, *_COMPARED_DRAWS)))
     stored, values = stored[rows], {name: value[rows] for name, value in values.items()}
     ours = audited.periodic.log_density(points.reshape(-1, points.shape[2])[rows])
     if not np.isfinite(ours).all() or not ours.std() or not stored.std():

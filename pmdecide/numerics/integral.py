@@ -7,34 +7,21 @@ import numpy as np
 
 from pmdecide.errors import ConvergenceError, DrawsError, InputError
 from pmdecide.numerics.annealing import Work, anneal
-from pmdecide.numerics.bridge import Bridge, bridge
-from pmdecide.numerics.crossfit import Half, combined_error
-from pmdecide.numerics.proposal import Draws, fit_to_draws, stride_for_fitting, structure_at
+from pmdecide.numerics.attempt import CLOSE_ENOUGH, Attempt, Job, attempt
+from pmdecide.numerics.bridge import bridge
 from pmdecide.numerics.sampler import sample
-from pmdecide.numerics.soundness import (
-    LEAST_OVERLAP,
-    MAX_RHAT,
-    SuspectDrawsError,
-    check_chains,
-    check_coverage,
-    unseen_mass,
-)
-from pmdecide.numerics.target import Advance, Array, Target
+from pmdecide.numerics.soundness import LEAST_OVERLAP, MAX_RHAT, SuspectDrawsError
+from pmdecide.numerics.target import Advance, Array, Target, affordable
 from pmdecide.numerics.transport.stack import Proposal
 
 __all__ = ["LEAST_OVERLAP", "MAX_EVALUATIONS", "MAX_RHAT", "Integral", "log_integral"]
 
 MAX_EVALUATIONS = 2_000_000
 FEWEST_DRAWS = 40
-# Work aims this far inside the target, so that the real error is within it too.
-MARGIN = 0.6
-FIRST_PROPOSALS = 2000
-MAX_PROPOSALS_PER_DRAW = 40
+# Where evaluations are costly, about this many draws are tried before all of them are.
+SPARING_DRAWS = 1000
 # With less overlap than this, annealing buys precision more cheaply than further draws do.
 OVERLAP_FOR_SAMPLING = 0.25
-# The most mass that may lie unseen in a funnel: for the given draws, and for our own.
-MAX_UNSEEN = 0.004
-MAX_UNSEEN_AT_LAST = 0.03
 MAX_SAMPLED_VALUES = 40_000_000
 
 
@@ -87,7 +74,7 @@ def log_integral(
         raise InputError("target_mcse and max_evaluations must both be above 0.")
     if not draws.shape[2]:
         return _without_coordinates(target, draws)
-    job = _Job(target, rng, target_mcse, max_evaluations, advance or (lambda stage, done: None))
+    job = Job(target, rng, target_mcse, max_evaluations, advance or (lambda stage, done: None))
     if draws.shape[0] * draws.shape[1] < FEWEST_DRAWS or draws.shape[1] < 8:
         raise DrawsError(
             f"There are {draws.shape[0]} chains of {draws.shape[1]} draws. At least {FEWEST_DRAWS} "
@@ -96,15 +83,15 @@ def log_integral(
     try:
         if doubt:
             raise SuspectDrawsError(doubt)
-        found = job.bridged(draws)
+        found = _bridged(job, draws)
     except SuspectDrawsError as suspect:
         try:
-            found = job.resampled(draws, str(suspect), 4000)
+            found = _resampled(job, draws, str(suspect), 4000)
         except ConvergenceError as error:
             raise ConvergenceError(
                 f"The draws can't be used as they are: {suspect}. {error}"
             ) from None
-    return job.finished(job.sampled_further(found))
+    return _finished(job, _sampled_further(job, found))
 
 
 def _without_coordinates(target: Target, draws: Array) -> Integral:
@@ -115,195 +102,94 @@ def _without_coordinates(target: Target, draws: Array) -> Integral:
     )
 
 
-@dataclass(frozen=True)
-class _Attempt:
-    draws: Array
-    halves: list[Half]
-    bridges: list[Bridge]
-    rhat: float
-    unseen: float
-    resampled: str = ""
-
-    @property
-    def error(self) -> float:
-        return float(np.hypot(combined_error(self.bridges), self.unseen))
-
-    @property
-    def overlap(self) -> float:
-        return float(np.mean([b.overlap for b in self.bridges]))
+def _bridged(job: Job, draws: Array, resampled: str = "") -> Attempt:
+    """From a thinned part of the draws if that is precise enough, and otherwise from them all."""
+    count = draws[..., 0].size
+    stride = min(count // affordable(job.target, SPARING_DRAWS, count), draws.shape[1] // 16)
+    if stride > 1:
+        with suppress(SuspectDrawsError):
+            found = attempt(job, draws[:, ::stride], resampled, per_draw=2)
+            if found.error <= CLOSE_ENOUGH * job.target_mcse:
+                return replace(found, draws=draws)
+    return attempt(job, draws, resampled)
 
 
-@dataclass
-class _Job:
-    target: Target
-    rng: np.random.Generator
-    target_mcse: float
-    max_evaluations: int
-    advance: Advance
-    evaluations: int = 0
-
-    @property
-    def _left(self) -> int:
-        return self.max_evaluations - self.evaluations
-
-    def bridged(self, draws: Array, resampled: str = "") -> _Attempt:
-        """The best that proposal draws alone can do for these posterior draws."""
-        self.advance("fitting the proposal", 0.1)
-        halves, rhat = self._halves(draws)
-        size = draws.shape[2]
-        bridges = self._draw(halves, FIRST_PROPOSALS)
-        # Precision beyond the target is taken where it is cheap.
-        cheap = min(6000 if resampled else 20_000, 2_000_000 // size, self._left // 2)
-        fine = self.target_mcse * float(np.clip(size / 300, 0.1, 0.25))
-        wanted = FIRST_PROPOSALS * (combined_error(bridges) / fine) ** 2
-        bridges = self._draw(halves, int(min(cheap, wanted)))
-        check_coverage(halves, bridges)
-        most = MAX_UNSEEN_AT_LAST if resampled else MAX_UNSEEN
-        unseen = unseen_mass(halves, bridges, draws.reshape(-1, size), most)
-        while count := self._proposals_needed(halves, bridges):
-            bridges = self._draw(halves, count)
-        return _Attempt(draws, halves, bridges, rhat, unseen, resampled)
-
-    def resampled(self, draws: Array, reason: str, count: int) -> _Attempt:
-        """From draws of our own sampler, which starts at these. It gets two tries."""
-        for _ in range(2):
-            further = sample(
-                self.target,
-                draws.reshape(-1, draws.shape[2]),
-                self.rng,
-                draws=count,
-                advance=self.advance,
-                settled=True,
-                max_evaluations=self._left,
-            )
-            draws, self.evaluations = further.points, self.evaluations + further.evaluations
-            try:
-                return self.bridged(draws, reason)
-            except SuspectDrawsError as suspect:
-                remaining = str(suspect)
-        raise ConvergenceError(
-            f"Further sampling did not mend that: {remaining}. Reparameterise the model "
-            "(non-centre its funnels), raise target_accept, and sample again."
+def _resampled(job: Job, draws: Array, reason: str, count: int) -> Attempt:
+    """From draws of our own sampler, which starts at these. It gets two tries."""
+    for _ in range(2):
+        further = sample(
+            job.target,
+            draws.reshape(-1, draws.shape[2]),
+            job.rng,
+            draws=count,
+            advance=job.advance,
+            settled=True,
+            max_evaluations=job.left,
         )
+        draws, job.evaluations = further.points, job.evaluations + further.evaluations
+        try:
+            return _bridged(job, draws, reason)
+        except SuspectDrawsError as suspect:
+            remaining = str(suspect)
+    raise ConvergenceError(
+        f"Further sampling did not mend that: {remaining}. Reparameterise the model "
+        "(non-centre its funnels), raise target_accept, and sample again."
+    )
 
-    def sampled_further(self, found: _Attempt) -> _Attempt:
-        """With more posterior draws, if the error is too wide and they are the cheaper cure."""
-        for _ in range(2):
-            count, size = found.draws[..., 0].size, found.draws.shape[2]
-            if found.error <= self.target_mcse or (
-                count >= 2000 and found.overlap < OVERLAP_FOR_SAMPLING
-            ):
-                break
-            # Draws that are not ours are often worth far less than their number.
-            growth = (found.error / (0.8 * self.target_mcse)) ** 2 * (1 if found.resampled else 0.5)
-            most = min(self._left / 20, MAX_SAMPLED_VALUES / size, 16 * max(count, 1000))
-            wanted = int(min(max(4000, count * growth), most))
-            if wanted < (1.5 * count if found.resampled else 2000):
-                break
-            reason = found.resampled or f"{count:,} draws were too few for the precision asked"
-            with suppress(ConvergenceError):
-                found = min(
-                    found, self.resampled(found.draws, reason, wanted), key=lambda a: a.error
-                )
-                continue
+
+def _sampled_further(job: Job, found: Attempt) -> Attempt:
+    """With more posterior draws, if the error is too wide and they are the cheaper cure."""
+    for _ in range(2):
+        count, size = found.draws[..., 0].size, found.draws.shape[2]
+        if found.error <= job.target_mcse or (
+            count >= 2000 and found.overlap < OVERLAP_FOR_SAMPLING
+        ):
             break
-        return found
+        # Draws that are not ours are often worth far less than their number.
+        growth = (found.error / (0.8 * job.target_mcse)) ** 2 * (1 if found.resampled else 0.5)
+        most = min(job.left / 20, MAX_SAMPLED_VALUES / size, 16 * max(count, 1000))
+        wanted = int(min(max(4000, count * growth), most))
+        if wanted < (1.5 * count if found.resampled else 2000):
+            break
+        reason = found.resampled or f"{count:,} draws were too few for the precision asked"
+        try:
+            found = min(found, _resampled(job, found.draws, reason, wanted), key=lambda a: a.error)
+        except ConvergenceError:
+            break
+    return found
 
-    def finished(self, found: _Attempt) -> Integral:
-        """Anneal if the error is still too wide, and refuse if even that leaves no overlap."""
-        ratios: Work = [(half.at_posterior, half.at_proposal) for half in found.halves]
-        paths = None
-        if found.error > self.target_mcse:
-            paths = anneal(found.halves, self.rng, self.target_mcse, self._left, self._tick)
-        annealed = replace(found, bridges=[bridge(*pair) for pair in paths]) if paths else found
-        if paths and (annealed.error < found.error or found.overlap < OVERLAP_FOR_SAMPLING):
-            found, ratios = annealed, paths
-        overlap = sum(b.effective_overlap for b in found.bridges)
-        apart = abs(found.bridges[0].log_value - found.bridges[1].log_value)
-        if not (overlap >= LEAST_OVERLAP and apart <= 10 * found.error + 1e-6):
-            raise ConvergenceError(
-                f"After {self.evaluations:,} evaluations the proposal and the posterior share "
-                f"about {overlap:.0f} draws ({LEAST_OVERLAP} are needed), and the two halves of "
-                f"the draws give estimates {apart:.2g} apart. Raise max_evaluations, sample more "
-                "draws, or reparameterise the model so that its posterior is closer to normal."
-            )
-        return Integral(
-            log_value=float(np.mean([b.log_value for b in found.bridges])),
-            mcse=found.error,
-            met_target=found.error <= self.target_mcse,
-            overlap=found.overlap,
-            effective_overlap=overlap,
-            evaluations=self.evaluations,
-            family=found.halves[0].proposal.family,
-            annealed=ratios is paths,
-            rhat=found.rhat,
-            proposal=found.halves[0].proposal,
-            posterior_log_ratio=np.concatenate([pair[0].ravel() for pair in ratios]),
-            proposal_log_ratio=np.concatenate([pair[1][:4000] for pair in ratios]),
-            points=found.draws,
-            resampled=found.resampled,
+
+def _finished(job: Job, found: Attempt) -> Integral:
+    """Anneal if the error is still too wide, and refuse if even that leaves no overlap."""
+    ratios: Work = [(half.at_posterior, half.at_proposal) for half in found.halves]
+    paths = None
+    if found.error > job.target_mcse:
+        paths = anneal(found.halves, job.rng, job.target_mcse, job.left, job.tick)
+    annealed = replace(found, bridges=[bridge(*pair) for pair in paths]) if paths else found
+    if paths and (annealed.error < found.error or found.overlap < OVERLAP_FOR_SAMPLING):
+        found, ratios = annealed, paths
+    overlap = sum(b.effective_overlap for b in found.bridges)
+    apart = abs(found.bridges[0].log_value - found.bridges[1].log_value)
+    if not (overlap >= LEAST_OVERLAP and apart <= 10 * found.error + 1e-6):
+        raise ConvergenceError(
+            f"After {job.evaluations:,} evaluations the proposal and the posterior share "
+            f"about {overlap:.0f} draws ({LEAST_OVERLAP} are needed), and the two halves of "
+            f"the draws give estimates {apart:.2g} apart. Raise max_evaluations, sample more "
+            "draws, or reparameterise the model so that its posterior is closer to normal."
         )
-
-    def _halves(self, draws: Array) -> tuple[list[Half], float]:
-        chains, length, size = draws.shape
-        points = draws.reshape(-1, size)
-        log_density = self.target.log_density(points)
-        self.evaluations += len(points)
-        if (bad := np.count_nonzero(~np.isfinite(log_density))) > 0:
-            raise DrawsError(
-                f"The model's density is zero or undefined at {bad} of the {len(points)} draws, so "
-                "they are not from this model. Sample it again."
-            )
-        structure = structure_at(self.target, points, self.rng)
-        rhat = check_chains(self.target, draws, log_density, structure.watched)
-        rows = np.arange(len(points)).reshape(chains, length)
-        first, second = rows[:, : length // 2].ravel(), rows[:, length // 2 :].ravel()
-        halves = []
-        for fit, held in ((first, second), (second, first)):
-            chosen = points[fit[:: stride_for_fitting(len(fit), structure)]]
-            proposal = fit_to_draws(
-                Draws(chosen, *self.target.value_and_gradient(chosen)), structure
-            )
-            self.evaluations += len(chosen)
-            halves.append(
-                Half(
-                    self.target,
-                    proposal,
-                    points[held],
-                    log_density[held],
-                    chains,
-                    structure.watched,
-                )
-            )
-        return halves, rhat
-
-    def _draw(self, halves: list[Half], total: int) -> list[Bridge]:
-        """Bring each half up to `total` proposal draws."""
-        for half in halves:
-            while (count := min(total - len(half.at_proposal), 20_000)) > 0:
-                half.draw_more(count, self.rng)
-                self._tick(count, "bridging")
-        return [half.solve() for half in halves]
-
-    def _tick(self, count: int, stage: str = "annealing") -> None:
-        self.evaluations += count
-        self.advance(stage, 0.3 + 0.7 * self.evaluations / (self.evaluations + 100_000))
-
-    def _proposals_needed(self, halves: list[Half], bridges: list[Bridge]) -> int:
-        """Proposal draws a half that would meet the target, or 0 if none are worth drawing."""
-        error, now = combined_error(bridges), len(halves[0].at_proposal)
-        if error <= (MARGIN + 0.1) * self.target_mcse:
-            return 0
-
-        def variance(factor: float) -> float:
-            return sum(h.variance_with(b, factor) for h, b in zip(halves, bridges, strict=True))
-
-        draws = max(FIRST_PROPOSALS, halves[0].at_posterior.size)
-        affordable = min(self._left / 2 + now, MAX_PROPOSALS_PER_DRAW * draws)
-        factors = 1.5 ** np.arange(1, 12)
-        for aim in (MARGIN, 0.95):
-            for factor in factors[factors * now <= affordable]:
-                reached = error * np.sqrt(variance(factor) / variance(1.0))
-                if error > aim * self.target_mcse >= reached:
-                    return int(min(factor, 6) * now)
-        return 0
+    return Integral(
+        log_value=float(np.mean([b.log_value for b in found.bridges])),
+        mcse=found.error,
+        met_target=found.error <= job.target_mcse,
+        overlap=found.overlap,
+        effective_overlap=overlap,
+        evaluations=job.evaluations,
+        family=found.halves[0].proposal.family,
+        annealed=ratios is paths,
+        rhat=found.rhat,
+        proposal=found.halves[0].proposal,
+        posterior_log_ratio=np.concatenate([pair[0].ravel() for pair in ratios]),
+        proposal_log_ratio=np.concatenate([pair[1][:4000] for pair in ratios]),
+        points=found.draws,
+        resampled=found.resampled,
+    )

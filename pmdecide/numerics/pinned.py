@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmdecide.numerics.target import Array, Indices, Target
+from pmdecide.numerics.target import Array, Indices, Target, work_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,10 @@ class Pinned:
     @property
     def names(self) -> Sequence[str]:
         return self.whole.names
+
+    @property
+    def work(self) -> int:
+        return work_of(self.whole)
 
     def filled(self, points: Array) -> Array:
         """The points in the coordinates of `whole`. They may have any leading axes."""

@@ -182,8 +182,18 @@ class _Progress:
 
 
 def _best(*candidates: _Progress) -> _Progress:
-    """The mean log ratio on held-out draws is the divergence from the target, plus a constant."""
-    return min(candidates, key=lambda progress: progress.log_ratio.mean())
+    """The mean log ratio on held-out draws is the divergence from the target, plus a constant.
+
+    Among good fits that mean is mostly noise, and the variance, which is twice the divergence,
+    breaks the tie.
+    """
+    leader = min(candidates, key=lambda progress: progress.log_ratio.mean())
+
+    def ties(other: _Progress) -> bool:
+        behind = other.log_ratio - leader.log_ratio
+        return other.misfit < 1 and behind.mean() < 2 * behind.std() / np.sqrt(len(behind))
+
+    return min([leader, *filter(ties, candidates)], key=lambda progress: progress.misfit)
 
 
 def _family(children: Indices, shared: Indices, local: list[Indices] | None = None) -> Family:

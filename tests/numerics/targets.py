@@ -100,3 +100,15 @@ class TwoModes(Known):
         far = np.log(0.7) - ((points - self.apart) ** 2).sum(axis=1) / 2
         value = np.logaddexp(near, far)
         return value, self.apart * np.exp(far - value)[:, None] - points
+
+
+class Costly:
+    """A target that says that it has the data of a million rows."""
+
+    work = 10**7
+
+    def __init__(self, target):
+        self.target = target
+
+    def __getattr__(self, name):
+        return getattr(self.target, name)

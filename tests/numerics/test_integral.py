@@ -10,7 +10,7 @@ from pmdecide.numerics.integral import log_integral
 from pmdecide.numerics.sampler import sample
 from pmdecide.numerics.transport.linear import Diagonal
 from pmdecide.numerics.transport.stack import Proposal
-from tests.numerics.targets import Hierarchy, MixedLogGammas, TwoModes, Walk
+from tests.numerics.targets import Costly, Hierarchy, MixedLogGammas, TwoModes, Walk
 
 
 def assert_right(found, target, cap=0.01):
@@ -137,3 +137,13 @@ def test_reported_errors_cover_the_truth(target):
         scores.append(abs(found.log_value - target.log_integral) / found.mcse)
     assert np.mean(np.array(scores) < 2) >= 0.9
     assert max(scores) < 5
+
+
+@pytest.mark.parametrize(("target", "most"), [(Walk(20), 3000), (MixedLogGammas(12, 1.0), 10**6)])
+def test_a_costly_target_gets_the_evaluations_that_the_precision_needs(target, most):
+    rng = np.random.default_rng(0)
+    draws = target.chains(rng)
+    found = log_integral(Costly(target), draws, rng)
+    assert found.evaluations <= most
+    assert found.points.shape == draws.shape
+    assert_right(found, target)
