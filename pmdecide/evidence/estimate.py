@@ -1,5 +1,6 @@
 """The evidence of an audited model, from points of its posterior."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -44,6 +45,7 @@ def log_evidence(
     max_evaluations: int = MAX_EVALUATIONS,
     advance: Advance | None = None,
     doubt: str = "",
+    integrate: Callable[..., Integral] = log_integral,
 ) -> Evidence:
     """Integrate from points shaped (chain, draw, size). `doubt` is a reason to sample afresh."""
     notes = list(audited.notes)
@@ -56,7 +58,7 @@ def log_evidence(
     fit = fitted(audited, points)
     notes += fit.notes
     left = np.sqrt(max(target_mcse**2 - mass.mcse**2, target_mcse**2 / 2))
-    integral = log_integral(
+    integral = integrate(
         fit.target,
         fit.points,
         rng,
