@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pmdecide.model.density import Density
-from pmdecide.model.graph import function, sums
+from pmdecide.model.graph import interpreter, sums
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.space import Space
 
@@ -53,7 +53,7 @@ def test_a_likelihood_is_the_same_at_ordinary_and_extreme_points(likelihood, mon
     fast = Density(space)
     found, work = fast.value_and_gradient(points), fast.work
     alone = fast.log_density(points)
-    monkeypatch.setattr(function, "WORTH_A_SHORTCUT", np.inf)
+    monkeypatch.setattr(interpreter, "WORTH_A_SHORTCUT", np.inf)
     plain = Density(space)
     value, gradient = plain.value_and_gradient(points)
     assert work < plain.work
@@ -94,7 +94,7 @@ def test_any_arithmetic_is_the_same(steps):
     examples = [value[1] for value in values]
     found = BatchedFunction(inputs, outputs, examples)(*values)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(function, "WORTH_A_SHORTCUT", np.inf)
+        patch.setattr(interpreter, "WORTH_A_SHORTCUT", np.inf)
         expected = BatchedFunction(inputs, outputs, examples)(*values)
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-8, atol=1e-9)

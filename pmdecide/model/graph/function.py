@@ -1,6 +1,7 @@
 """The face of this package: a graph as a function of arrays whose first axis is the batch."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,16 +11,14 @@ import pytensor
 from pmdecide.errors import InputError
 from pmdecide.model.graph.elementwise import working_dtype
 from pmdecide.model.graph.indexing import with_batch
+from pmdecide.model.graph.interpreter import Interpreter
 from pmdecide.model.graph.kernels import NeedsCompilerError
-from pmdecide.model.graph.program import Example, Program
 from pmdecide.model.graph.rewriting import BEFORE_EVALUATION, GRAPH_LOCK, rewritten
-from pmdecide.model.graph.shortcut import shortcut
-from pmdecide.model.graph.sums import verdict
+from pmdecide.model.graph.tracing import trace
 from pmdecide.model.graph.work import CALL_WORK
 from pmdecide.numerics.batches import even_batch_size, map_batches
 
 BACKENDS = (None, "numpy", "numba", "c", "jax")
-WORTH_A_SHORTCUT = 200
 _MODES = {"numba": "NUMBA", "c": "CVM", "jax": "JAX"}
 
 
@@ -53,25 +52,30 @@ class BatchedFunction:
         self._dtypes = [working_dtype(variable) for variable in inputs]
         outputs = rewritten(outputs, BEFORE_EVALUATION)
         points = [np.asarray(x, t)[..., None] for x, t in zip(examples, self._dtypes, strict=True)]
-        self._threads = backend not in _MODES
-        try:
-            with np.errstate(all="ignore"), GRAPH_LOCK:
-                program = _Interpreted(inputs, outputs, points)
-            self._run: Callable[..., list[Any]] = program
-            self.widest, self.work = program.plain.widest, program.work
-        except NeedsCompilerError:
-            self._threads, self.widest = False, max((point.size for point in points), default=1)
-            self.work = CALL_WORK
-        if not self._threads:
-            self._run = _compiled(inputs, outputs, backend)
+        self._interpreter = None
+        if backend not in _MODES:
+            with suppress(NeedsCompilerError), np.errstate(all="ignore"), GRAPH_LOCK:
+                self._interpreter = Interpreter(inputs, outputs, points)
+        if self._interpreter:
+            self.widest, self.work = self._interpreter.widest, self._interpreter.work
+        else:
+            self.widest, self.work = max((point.size for point in points), default=1), CALL_WORK
+            self._compiled = _compiled(inputs, outputs, backend)
 
     def __call__(self, *values: Any, count: int | None = None) -> list[Any]:
         """Each value is shaped (points, ...), or (1, ...) to be shared. So is each result."""
         count = max(len(value) for value in values) if count is None else count
-
-        # The interpreter does the work on a shared value once. Compiled code needs it repeated.
-        if not self._threads:
+        if self._interpreter:
+            # The work on a shared value is done once. Compiled code needs the value repeated.
+            shared = [
+                np.asarray(_batch_last(value), dtype) if len(value) == 1 < count else None
+                for value, dtype in zip(values, self._dtypes, strict=True)
+            ]
+            with np.errstate(all="ignore"):
+                function, widest = self._interpreter.given(shared)
+        else:
             values = tuple(np.broadcast_to(value, (count, *value.shape[1:])) for value in values)
+            function, widest = self._compiled, self.widest
 
         def run(part: slice) -> list[Any]:
             columns = [
@@ -79,9 +83,10 @@ class BatchedFunction:
                 for value, dtype in zip(values, self._dtypes, strict=True)
             ]
             with np.errstate(all="ignore"):
-                return [with_batch(r, part.stop - part.start) for r in self._run(*columns)]
+                return [with_batch(r, part.stop - part.start) for r in function(*columns)]
 
-        parts = map_batches(run, count, even_batch_size(self.widest, count), threads=self._threads)
+        size = even_batch_size(widest, count)
+        parts = map_batches(run, count, size, threads=bool(self._interpreter))
         return [_batch_first(np.concatenate(p, axis=-1)) for p in zip(*parts, strict=True)]
 
 
@@ -92,44 +97,6 @@ def _batch_last(array: Any) -> Any:
 
 def _batch_first(array: Any) -> Any:
     return array.transpose(-1, *range(array.ndim - 1))
-
-
-class _Interpreted:
-    """A graph's shortcut where it has one, and the graph as written at every other point."""
-
-    def __init__(
-        self, inputs: Sequence[Any], outputs: Sequence[Any], points: Sequence[Any]
-    ) -> None:
-        seen: dict[Any, Example] = {}
-        batched = [True] * len(inputs)
-        self.plain = Program(inputs, outputs, points, batched, seen)
-        self._short, self.work = None, self.plain.work
-        if self.plain.widest >= WORTH_A_SHORTCUT:
-            short = Program(inputs, shortcut(outputs, seen), points, batched)
-            if short.work < self.work and _holds(short(*points)).all():
-                self._short, self.work = short, short.work
-
-    def __call__(self, *values: Any) -> list[Any]:
-        if self._short is None:
-            return self.plain(*values)
-        *results, _ = found = self._short(*values)
-        if (holds := _holds(found)).all():
-            return results
-        if not holds.any():
-            return self.plain(*values)
-        results = [with_batch(result, len(holds)).copy() for result in results]
-        others = self.plain(*(x if x.shape[-1] == 1 else x[..., ~holds] for x in values))
-        for result, other in zip(results, others, strict=True):
-            result[..., ~holds] = other
-        return results
-
-
-def _holds(found: Sequence[Any]) -> Any:
-    """At each point, whether the shortcut's guards passed and nothing in it overflowed."""
-    *results, holds = found
-    for result in results:
-        holds = holds & verdict(np.logical_and, np.isfinite(result), tuple(range(result.ndim - 1)))
-    return holds
 
 
 def check_backend(backend: str | None) -> None:
@@ -174,5 +141,5 @@ def _shared_inputs(outputs: Sequence[Any]) -> list[Any]:
 def evaluate(outputs: Sequence[Any]) -> list[Any]:
     """The values of a graph that has no inputs but constants and shared variables."""
     with np.errstate(all="ignore"), GRAPH_LOCK:
-        program = Program([], rewritten(outputs, ["canonicalize"]), [], [])
+        program = trace([], rewritten(outputs, ["canonicalize"]), [], [])
     return [np.array(result[..., 0]) for result in program()]

@@ -14,8 +14,8 @@ import pytensor.tensor as pt
 from pytensor.graph.traversal import toposort
 
 from pmdecide.model.graph.elementwise import scalar_name, working_dtype
-from pmdecide.model.graph.program import Example
 from pmdecide.model.graph.scaled import Algebra, Scaled
+from pmdecide.model.graph.tracing import Example
 
 LARGE = 64
 _ARITHMETIC = {
