@@ -1,7 +1,7 @@
 """A model whose density has been audited, as a continuous target that is ready to integrate."""
 
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -27,6 +27,8 @@ from pmdecide.model.space import SpaceFunction
 from pmdecide.model.variables import Labels, Values
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.target import Array, Indices, Target
+
+T = TypeVar("T")
 
 CACHED_AUDITS = 4
 # For each model that is still alive: its state, and what was built for it in that state.
@@ -109,6 +111,7 @@ class Audited:
     ) -> None:
         self.potentials, self.pinned = potentials, {*without, *data_names}
         self._backend, self._max_discrete_terms = backend, max_discrete_terms
+        self._built: dict[Any, Any] = {}
         check_likelihood(self.model)
         if self.bambi:
             bambi.check_weights(self.bambi)
@@ -146,22 +149,15 @@ class Audited:
         """`target` as the user's sampler saw it, with no window on its angles."""
         return self.target.periodic if isinstance(self.target, OnePeriod) else self.target
 
-    def own_priors(self, points: Array) -> dict[str, Array]:
-        """Each continuous variable's own term of the density."""
-        return dict(zip(self._integrated, self._own_priors(self.in_space(points)), strict=True))
+    def built(self, builder: Callable[["Audited"], T]) -> T:
+        """What `builder` makes of this audit. It is kept, so it must not hold the audit itself."""
+        if builder not in self._built:
+            self._built[builder] = builder(self)
+        return self._built[builder]
 
     def own_prior(self, names: Collection[str]) -> Target:
         """The sum of these continuous variables' own terms."""
         return self._smooth({name: self.findings.terms[name] for name in names})
-
-    @property
-    def _integrated(self) -> list[str]:
-        return [name for name in self.layout.shapes if name not in self.pinned]
-
-    @cached_property
-    def _own_priors(self) -> SpaceFunction:
-        terms = self.findings.terms
-        return self.space.function([terms[name][0].sum() for name in self._integrated])
 
     @property
     def log_exact_mass(self) -> float:

@@ -6,6 +6,7 @@ import xarray as xr
 
 import pmdecide as dec
 from pmdecide.model.audited import audit
+from pmdecide.model.fitted import fitted
 from pmdecide.numerics.sampler import sample
 
 
@@ -36,6 +37,13 @@ def evidence(model, draws=None, potentials=None, **options):
     return dec.marginal_likelihood(
         draws, model=model, potentials=potentials, random_seed=1, progressbar=False, **options
     )
+
+
+def folds_about(model, mode):
+    """The audit, and its fit to a tight cloud of points about one mode."""
+    audited = audit(model, potentials={p.name: "likelihood" for p in model.potentials})
+    point = audited.unconstrain({name: np.array([value], float) for name, value in mode.items()})
+    return audited, fitted(audited, np.random.default_rng(0).normal(point, 0.01, (50, point.size)))
 
 
 def assert_right(result, exact, known_to=1e-5):

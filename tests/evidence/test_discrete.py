@@ -126,7 +126,8 @@ def test_counts_that_must_add_up():
     data = np.ma.masked_less([2, -1, -1], 0)
     model = build(lambda: pm.Multinomial("y", 15, pm.Dirichlet("p", np.ones(3)), observed=data))
     audited = audit(model)
-    likelihood = audited.target.log_density(audited.start) - audited.own_priors(audited.start)["p"]
+    prior = audited.own_prior(["p"]).log_density(audited.start)
+    likelihood = audited.target.log_density(audited.start) - prior
     assert likelihood == pytest.approx(stats.binom.logpmf(2, 15, 1 / 3))
 
 

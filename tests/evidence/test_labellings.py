@@ -11,7 +11,7 @@ from scipy import special, stats
 import pmdecide as dec
 from pmdecide.model.audited import audit
 from pmdecide.model.fitted import fitted
-from tests.evidence.common import as_draws, assert_right, build, evidence
+from tests.evidence.common import as_draws, assert_right, build, evidence, folds_about
 
 N = pm.Normal
 SPREAD = 15.0
@@ -168,6 +168,36 @@ def of_angles():
     return {"w": [0.6, 0.4], "mu": [3.1, 1]}
 
 
+def by_logsumexp():
+    w, mu, s = pm.Dirichlet("w", np.ones(3)), N("mu", 0, 9, shape=3), pm.HalfNormal("s", shape=3)
+    each = pt.log(w) + pm.logp(N.dist(mu, s), data(3)[:, None])
+    pm.Potential("p", pt.logsumexp(each, axis=1).sum())
+    return {"w": [0.3, 0.5, 0.2], "mu": [-16, 1, 18], "s": [1, 0.7, 0.8]}
+
+
+def by_the_forward_algorithm():
+    moves, first = pm.Dirichlet("moves", np.ones((3, 3))), pm.Dirichlet("first", np.ones(3))
+    each = pm.logp(N.dist(N("mu", 0, 9, shape=3)), data(3)[::3, None])
+    forward = pt.log(first) + each[0]
+    for t in range(1, 7):
+        forward = pt.logsumexp(forward[:, None] + pt.log(moves), axis=0) + each[t]
+    pm.Potential("p", pt.logsumexp(forward))
+    moves = [[0.6, 0.3, 0.1], [0.1, 0.7, 0.2], [0.15, 0.05, 0.8]]
+    return {"moves": moves, "first": [0.5, 0.3, 0.2], "mu": [-16, 1, 18]}
+
+
+def with_chances_of_staying():
+    stay, each = (
+        pm.Beta("stay", 2, 1, shape=2),
+        pm.logp(N.dist(N("mu", 0, 9, shape=2)), data(2)[::3, None]),
+    )
+    forward = each[0] - np.log(2)
+    for t in range(1, 5):
+        forward = pt.logaddexp(forward + pt.log(stay), (forward + pt.log1p(-stay))[::-1]) + each[t]
+    pm.Potential("p", pt.logsumexp(forward))
+    return {"stay": [0.6, 0.8], "mu": [-16, 1]}
+
+
 def one_factor():
     loadings, scores = N("loadings", shape=3), N("scores", shape=4)
     N("y", scores[:, None] * loadings, 0.1, observed=np.outer([1, -1, 2, 1], [1, 2, 1]))
@@ -180,16 +210,21 @@ def one_factor():
         one_factor,
         *(
             pytest.param(b, marks=pytest.mark.slow)
-            for b in (hidden_markov, with_a_background, of_angles)
+            for b in (
+                hidden_markov,
+                with_a_background,
+                of_angles,
+                by_logsumexp,
+                by_the_forward_algorithm,
+                with_chances_of_staying,
+            )
         ),
     ],
 )
 def test_all_that_moves_together_is_found(builder):
     with pm.Model() as model:
         mode = builder()
-    audited = audit(model, potentials={p.name: "likelihood" for p in model.potentials})
-    point = audited.unconstrain({name: np.array([value], float) for name, value in mode.items()})
-    (fold,) = fitted(audited, np.random.default_rng(0).normal(point, 0.01, (50, point.size))).folds
+    (fold,) = folds_about(model, mode)[1].folds
     assert fold.symmetry.exact
     assert {*fold.symmetry.names} == {*mode}
 
@@ -199,3 +234,12 @@ def test_exchangeable_variables_with_one_mode_are_left_alone():
         N("y", N("a") + N("b") + N("same", shape=3), observed=np.ones(3))
         N("unused", shape=4)
     assert not fitted(audit(model), np.random.default_rng(0).normal(size=(50, 9))).folds
+
+
+def test_a_mixture_for_each_group_has_labels_of_its_own():
+    with pm.Model() as model:
+        w, mu = pm.Dirichlet("w", np.ones((2, 3))), N("mu", 0, SPREAD, shape=(2, 3))
+        pm.NormalMixture("y", w, mu, 1, observed=np.c_[data(3), -data(3)])
+    (w, mu), exact = one_labelling([0, 0, 0]), special.logsumexp(log_evidence_of([0, 0, 0]))
+    draws = as_draws(w=np.stack([w, w[::-1]], axis=2), mu=np.stack([mu, -mu[::-1]], axis=2))
+    assert_right(evidence(model, draws), 2 * exact)

@@ -1,136 +1,140 @@
 """Find the slots whose components can change places without the data noticing."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from itertools import chain, combinations, islice
 
 import numpy as np
 
-from pmdecide.model.symmetry.slots import Slots, relabelled
+from pmdecide.model.symmetry.charts import PLAIN, SIGN
+from pmdecide.model.symmetry.permutations import Permutations
+from pmdecide.model.symmetry.probe import Probe, thinned
+from pmdecide.model.symmetry.signs import Signs
+from pmdecide.model.symmetry.slots import Slots, candidates
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.target import Array, Indices, Target
+from pmdecide.numerics.target import Array
 
 # Of the ways to combine slots, this many of the smallest and of the largest are tried.
 _MOST_GROUPS = 256
-_POINTS = 16
-# Chains cross a dip in the log density that is shallower than this.
-_LEAST_BARRIER = 2.0
-
-Group = tuple[Slots, ...]
-Priors = Callable[[Array], dict[str, Array]]
-"""Each continuous variable's own term of the log density."""
+_MOST_SWAPS = 16
 
 
-@dataclass(frozen=True)
-class Symmetry:
-    """Slots that are relabelled together. If not `exact`, their own priors tell them apart."""
-
-    group: Group
-    exact: bool
-
-    @property
-    def names(self) -> list[str]:
-        return _names(self.group)
-
-    @property
-    def count(self) -> int:
-        return len(self.group[0].moved)
-
-
-def _names(group: Group) -> list[str]:
-    return list(dict.fromkeys(name for slots in group for name in slots.names))
-
-
-def swapping(count: int, first: int, second: int) -> Indices:
-    order = np.arange(count)
-    order[[first, second]] = second, first
-    return order
+def possible_slots(probe: Probe) -> list[Slots]:
+    """Make all components coincide, release those that the data tell apart, and repeat."""
+    every = candidates(probe.variables)
+    alive = sorted((s for s in every if not s.is_guess), key=lambda s: s.chart is not SIGN)
+    while _swappable(alive):
+        # Two points that differ only in the slots, so that any other weights are the same in both.
+        pair = probe.points[[0, 0]]
+        for slots in alive:
+            pair[1, slots.columns] = probe.points[-1, slots.columns]
+        gradients = probe.slopes(points := equalised(alive, pair))
+        if np.isnan(gradients).any():
+            # Zero may be the one value that a variable can't take.
+            points = equalised([slots for slots in alive if slots.chart is not SIGN], pair)
+            gradients = probe.slopes(points)
+        apart = [s for s in alive if _is_told_apart(s, points, gradients, probe.flat)]
+        if not apart:
+            break
+        alive = [slots for slots in alive if slots not in apart]
+    counts = {slots.count for slots in _swappable(alive)}
+    return [s for s in every if s.count in counts and (s.is_guess or s in alive)]
 
 
-def find_symmetry(
-    target: Target, priors: Priors, candidates: Sequence[Slots], points: Array
-) -> Symmetry | None:
-    """A symmetry whose labellings are separate modes, judged at posterior draws."""
-    points = points[:: -(-len(points) // _POINTS)]
-    probe = _Probe(target, priors, points)
-    if not np.isfinite(probe.level).all():
-        return None
-    groups, found = list(_groups(candidates)), []
-    step = max(1, MEMORY_ELEMENTS // points.shape[1])
-    for start in range(0, len(groups), step):
-        found += probe.screened(groups[start : start + step])
-    # The prior's own symmetries come first, since they carry hyperparameters along.
-    for _, _, group in sorted(found, key=lambda each: each[:2]):
-        if (symmetry := probe.confirmed(group)) and probe.barrier(group) > _LEAST_BARRIER:
-            return symmetry
-    return None
+def _swappable(slots: Sequence[Slots]) -> list[Slots]:
+    """Those in which a swap is more than a change of sign."""
+    return [each for each in slots if len(each.columns) > 1]
 
 
-def _groups(candidates: Sequence[Slots]) -> Iterator[Group]:
-    pools = [
-        [slots for slots in candidates if len(slots.moved) == count and not slots.is_sign]
-        for count in sorted({len(slots.moved) for slots in candidates}, reverse=True)
-    ]
-    signed = [slots for slots in candidates if len(slots.moved) == 2 and len(slots.columns) == 1]
-    every: dict[Group, None] = {}
-    for pool in [*pools, signed]:
-        for sizes in (range(1, len(pool) + 1), range(len(pool), 0, -1)):
-            groups = chain.from_iterable(combinations(pool, size) for size in sizes)
-            every.update(dict.fromkeys(islice(groups, _MOST_GROUPS)))
-    return (group for group in every if telling(group))
+def equalised(slots: Sequence[Slots], points: Array) -> Array:
+    points = points.copy()
+    for each in slots:
+        each.equalise(points)
+    return points
 
 
-def telling(group: Group) -> list[Slots]:
-    """The slots that show the labelling: those whose variables are moved in one way only."""
-    names = [name for slots in group for name in slots.names]
-    return [slots for slots in group if all(names.count(name) == 1 for name in slots.names)]
+def _is_told_apart(slots: Slots, points: Array, gradients: Array, flat: Array) -> bool:
+    """Equal components have equal slopes, or else slopes in the fixed ratio of their weights."""
+    slopes = slots.slopes(points, gradients).sum(axis=2)
+    noise = flat[slots.table].sum(axis=1).max() + 1e-10 * np.abs(gradients[:, slots.table]).max()
+    shares = np.full(slots.count, 1 / slots.count)
+    if slots.chart is PLAIN and (sizes := np.abs(slopes).sum(axis=0)).any():
+        shares = sizes / sizes.sum()
+    return bool((np.abs(slopes - slopes.sum(axis=1, keepdims=True) * shares) > noise).any())
 
 
-class _Probe:
-    """How the log density changes from some draws to their images."""
+def find_permutations(probe: Probe, slots: Sequence[Slots]) -> list[Permutations]:
+    """The symmetries whose labellings are separate modes."""
+    found: list[Permutations] = []
+    used: set[object] = set()
+    for symmetry in _screened(probe, slots):
+        places = {each.place for each in symmetry.group}
+        if not used & places and probe.confirms(symmetry) and has_barrier(probe, symmetry):
+            found += _parts(probe, symmetry)
+            used |= places
+    return found
 
-    def __init__(self, target: Target, priors: Priors, points: Array) -> None:
-        self._target, self._priors, self._points = target, priors, points
-        self.level, self._own = target.log_density(points), priors(points)
-        self._tolerance = 1e-6 + 1e-11 * np.abs(self.level).max()
 
-    def _changes(self, images: Array, rows: Indices) -> tuple[Array, dict[str, Array]]:
-        with np.errstate(invalid="ignore"):
-            own = {name: x - self._own[name][rows] for name, x in self._priors(images).items()}
-            return self._target.log_density(images) - self.level[rows], own
+def has_barrier(probe: Probe, symmetry: Permutations, signs: Signs | None = None) -> bool:
+    """A swap that only does what `signs` can do leads to no further mode."""
+    others = thinned(symmetry.identity[1:], _MOST_SWAPS)
+    moves = symmetry.swaps([(0, int(other)) for other in others])
+    images = [symmetry.moved(probe.points, move[None]) for move in moves]
+    if signs:
+        images = [signs.nearest(image, probe.points) for image in images]
+    return probe.has_barrier(np.stack(images), [*symmetry.names, *(signs.names if signs else ())])
 
-    def _apart(self, group: Group, images: list[Array]) -> tuple[Array, Array]:
-        """The change in all terms, and in all but the priors of the variables that moved."""
-        rows = np.tile(np.arange(len(self._points)), len(images))
-        whole, own = self._changes(np.concatenate(images), rows)
-        with np.errstate(invalid="ignore"):
-            rest = whole - sum(own[name] for name in _names(group))
-        return whole.reshape(len(images), -1), rest.reshape(len(images), -1)
 
-    def screened(self, groups: list[Group]) -> list[tuple[float, int, Group]]:
-        """Those that pass one swap at one draw, with the change in the priors and their size."""
-        first = self._points[:1]
-        images = [relabelled(g, first, swapping(len(g[0].moved), 0, 1)) for g in groups]
-        whole, own = self._changes(np.concatenate(images), np.zeros(len(groups), dtype=np.intp))
-        with np.errstate(invalid="ignore"):
-            return [
-                (max(abs(whole[i]), self._tolerance), len(group), group)
-                for i, group in enumerate(groups)
-                if abs(whole[i] - sum(own[name][i] for name in _names(group))) < self._tolerance
-            ]
+def _parts(probe: Probe, whole: Permutations) -> list[Permutations]:
+    """A mixture for each row of its variables has labels of its own in each row."""
+    shared = set.intersection(*({*slots.columns.shape[1:]} for slots in whole.group))
+    for length in sorted(shared - {1}):
+        parts = (Permutations([s.part(length, i) for s in whole.group]) for i in range(length))
+        if probe.confirms(first := next(parts)):
+            valid = [first, *filter(probe.confirms, parts)]
+            return [each for p in valid if has_barrier(probe, p) for each in _parts(probe, p)]
+    return [whole]
 
-    def confirmed(self, group: Group) -> Symmetry | None:
-        """A swap and a rotation generate every permutation."""
-        count = len(group[0].moved)
-        orders = swapping(count, 0, 1), np.roll(np.arange(count), 1)
-        whole, rest = self._apart(group, [relabelled(group, self._points, o) for o in orders])
-        if not (np.abs(rest) < self._tolerance).all():
-            return None
-        return Symmetry(group, exact=bool((np.abs(whole) < self._tolerance).all()))
 
-    def barrier(self, group: Group) -> float:
-        """How far the fit falls midway between a draw and its farthest swap, typically."""
-        count, points = len(group[0].moved), self._points
-        swaps = (swapping(count, 0, other) for other in range(1, count))
-        _, rest = self._apart(group, [(points + relabelled(group, points, o)) / 2 for o in swaps])
-        return -float(np.median(np.where(np.isnan(rest), -np.inf, rest).min(axis=0)))
+def _screened(probe: Probe, slots: Sequence[Slots]) -> list[Permutations]:
+    """Those that pass one swap at one draw.
+
+    The prior's own symmetries come first, since they carry hyperparameters along.
+    """
+    first, passed, groups = probe.points[:1], [], _groups(slots)
+    while batch := list(islice(groups, max(1, MEMORY_ELEMENTS // first.size))):
+        images = np.stack([each.moved(first, each.swaps([(0, 1)])) for each in batch])
+        whole, rest = np.abs(probe.changes(images, [each.names for each in batch]))[..., 0]
+        passed += [
+            (max(whole[i], probe.tolerance), len(each.group), each)
+            for i, each in enumerate(batch)
+            if rest[i] < probe.tolerance
+        ]
+    return [each for *_, each in sorted(passed, key=lambda row: row[:2])]
+
+
+def _groups(slots: Sequence[Slots]) -> Iterator[Permutations]:
+    every: dict[tuple[Slots, ...], None] = {}
+    for count in sorted({each.count for each in slots}, reverse=True):
+        guesses = [each for each in slots if each.count == count and each.is_guess]
+        pool = [each for each in slots if each.count == count and not each.is_guess]
+        for each in dict.fromkeys([(*pool,), (*(s for s in pool if s.chart is not SIGN),)]):
+            for sizes in (range(1, len(each) + 1), range(len(each), 0, -1)):
+                groups = chain.from_iterable(combinations(each, size) for size in sizes)
+                every.update(dict.fromkeys(islice(groups, _MOST_GROUPS)))
+        # Weights that are written by hand move with the components, and often with each other.
+        for guess in guesses:
+            others = [each for each in pool if each.names != guess.names]
+            twins = [each for each in guesses if _is_like(each, guess)]
+            for chosen in dict.fromkeys([(guess,), *combinations(twins, 2)]):
+                taken = {each.names for each in chosen}
+                rest = [each for each in others if each.names not in taken]
+                groups = chain.from_iterable(combinations(rest, n) for n in range(len(rest), 0, -1))
+                every.update(dict.fromkeys((*g, *chosen) for g in islice(groups, 16)))
+    for group in every:
+        is_distinct = len({each.place for each in group}) == len(group)
+        if is_distinct and _swappable(group) and (symmetry := Permutations(group)).telling:
+            yield symmetry
+
+
+def _is_like(one: Slots, other: Slots) -> bool:
+    return len(one.columns) == len(other.columns) and one.chart is other.chart

@@ -2,19 +2,27 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from pmdecide.caching import cached_property
-from pmdecide.model.layout import Layout
-from pmdecide.model.priors.transforms import images_of
+from pmdecide.model.symmetry import charts
+from pmdecide.model.symmetry.charts import PLAIN, SIGN, STICKS, Chart
 from pmdecide.numerics.target import Array, Indices
 
-MAX_COMPONENTS = 32
-_OPPOSITES = np.array([[1.0], [-1.0]])
+# A linear chart is a square matrix of this size at most.
+_LONGEST_CHART = 200
+
+
+@dataclass(frozen=True)
+class Variable:
+    """Its coordinates in its own shape, the set that they are mapped onto, and its distribution."""
+
+    columns: Indices
+    image: str
+    family: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,100 +31,108 @@ class Slots:
 
     Attributes
     ----------
+    axis
+        The axis of the variables that the rows lie along, or a word if there is none.
     columns
-        The coordinates, shaped (rows, values).
-    extension
-        Maps those rows to one row for each component, as a simplex has one more than it needs.
+        The coordinates, shaped (rows, ...).
     moved
         The components that change places.
-    is_sign
-        Whether the two components are a variable and its negative.
+    is_guess
+        Whether the chart is one of several that the user may have written by hand.
     """
 
     names: tuple[str, ...]
+    axis: int | str
     columns: Indices
-    extension: Array
+    chart: Chart
     moved: Indices
-    is_sign: bool = False
     is_angle: bool = False
+    is_guess: bool = False
+
+    @property
+    def count(self) -> int:
+        return len(self.moved)
+
+    @property
+    def place(self) -> tuple[tuple[str, ...], int | str]:
+        return self.names, self.axis
+
+    @property
+    def table(self) -> Indices:
+        """The coordinates, shaped (rows, values)."""
+        return self.columns.reshape(len(self.columns), -1)
 
     def features(self, points: Array) -> Array:
         """Shaped (points, components, values). Relabelling only reorders the second axis."""
-        values = self.extension[self.moved] @ points[:, self.columns]
+        values = self.chart.components(points[:, self.table])[:, self.moved]
         return np.dstack([np.cos(values), np.sin(values)]) if self.is_angle else values
 
-    def matrices(self, orders: Indices) -> Array:
-        """For each order of the components, the linear map of the rows that brings it about."""
-        whole = np.tile(np.arange(len(self.extension)), (len(orders), 1))
-        whole[:, self.moved] = self.moved[orders]
-        return self._inverse @ self.extension[whole]
+    def slopes(self, points: Array, gradients: Array) -> Array:
+        """The gradients in the features."""
+        rows, slopes = points[:, self.table], gradients[:, self.table]
+        return self.chart.slopes_in_components(rows, slopes)[:, self.moved]
 
-    @cached_property
-    def _inverse(self) -> Array:
-        return np.linalg.pinv(self.extension)
+    def relabel(self, points: Array, orders: Indices) -> None:
+        """Put component `orders[i, k]` of point i in place k."""
+        components = self.chart.components(points[:, self.table])
+        points[:, self.table] = self.chart.rows(self._reordered(components, orders))
+
+    def pull_back(self, before: Array, after: Array, gradients: Array, orders: Indices) -> None:
+        """From gradients after `relabel` to gradients before it."""
+        slopes = self.chart.slopes_in_components(after[:, self.table], gradients[:, self.table])
+        slopes = self._reordered(slopes, np.argsort(orders, axis=1))
+        gradients[:, self.table] = self.chart.slopes_in_rows(before[:, self.table], slopes)
+
+    def equalise(self, points: Array) -> None:
+        """Make the components coincide, so that relabelling changes nothing."""
+        components = self.chart.components(points[:, self.table])
+        components[:, self.moved] = components[:, self.moved].mean(axis=1, keepdims=True)
+        points[:, self.table] = self.chart.rows(components)
+
+    def part(self, length: int, index: int) -> "Slots":
+        """One entry along the first of the other axes that has this length."""
+        axis = self.columns.shape.index(length, 1)
+        return replace(self, columns=self.columns.take(index, axis))
+
+    def _reordered(self, components: Array, orders: Indices) -> Array:
+        components[:, self.moved] = np.take_along_axis(components, self.moved[orders, None], axis=1)
+        return components
 
 
-def relabelled(group: Sequence[Slots], points: Array, orders: Indices) -> Array:
-    """Put component `orders[i, k]` of point i in place k. One order serves for all points."""
-    points = points.copy()
-    for slots in group:
-        points[:, slots.columns] = slots.matrices(np.atleast_2d(orders)) @ points[:, slots.columns]
-    return points
-
-
-def pulled_back(group: Sequence[Slots], gradients: Array, orders: Indices) -> Array:
-    """From gradients at the relabelled points to gradients at the points."""
-    gradients = gradients.copy()
-    for slots in reversed(group):
-        matrices = slots.matrices(np.atleast_2d(orders)).swapaxes(1, 2)
-        gradients[:, slots.columns] = matrices @ gradients[:, slots.columns]
-    return gradients
-
-
-def candidates(model: Any, layout: Layout, names: Sequence[str]) -> list[Slots]:
-    """Axes and signs of the named variables, and sets of variables that are alike."""
+def candidates(variables: Mapping[str, Variable]) -> list[Slots]:
+    """The signs and axes of each variable, and sets of variables that are alike."""
     found: list[Slots] = []
-    alike = defaultdict(list)
-    for name in names:
-        images = images_of(model.rvs_to_transforms[model[name]])
-        columns = np.arange(layout.size)[layout.slices[name]].reshape(layout.shapes[name])
-        if "ordered" in images or not columns.size:
-            continue
-        kind = images[0] if images else None
-        found += _along_axes(name, columns, kind)
-        if kind in (None, "unit", "interval") and not (images and kind is None):
-            found.append(
-                Slots((name,), columns.reshape(1, -1), _OPPOSITES, np.arange(2), not images)
-            )
-        family = (type(model[name].owner.op).__name__, columns.shape, kind)
-        for stem in {"", re.sub(r"\d+|(?<=_)[^\W_]+$", "", name)}:
-            alike[family, stem].append((name, columns.ravel()))
-    sets = {tuple(dict(members)): (key[0], members) for key, members in alike.items()}
-    for together, (family, members) in sets.items():
-        if 2 <= (count := len(members)) <= MAX_COMPONENTS:
-            rows, is_angle = np.stack([*dict(members).values()]), family[-1] == "circle"
-            found.append(Slots(together, rows, np.eye(count), np.arange(count), False, is_angle))
+    alike: dict[Any, dict[str, Indices]] = defaultdict(dict)
+    for name, variable in variables.items():
+        if variable.image in ("real", "unit", "interval"):
+            found.append(Slots((name,), "sign", variable.columns[None], SIGN, np.arange(2)))
+        for axis in range(variable.columns.ndim):
+            found += (slots for slots in _along(name, variable, axis) if slots.count > 1)
+        family = variable.family, variable.columns.shape, variable.image
+        for stem in ("", re.sub(r"\d+|(?<=_)[^\W_]+$", "", name)):
+            alike[family, stem][name] = variable.columns
+    for names, members in {tuple(each): each for each in alike.values() if len(each) > 1}.items():
+        rows, is_angle = np.stack([*members.values()]), variables[names[0]].image == "circle"
+        found.append(Slots(names, "names", rows, PLAIN, np.arange(len(rows)), is_angle))
     return found
 
 
-def _along_axes(name: str, columns: Indices, kind: str | None) -> Iterator[Slots]:
-    for axis, length in enumerate(columns.shape):
-        if length > MAX_COMPONENTS:
-            continue
-        rows = np.moveaxis(columns, axis, 0).reshape(length, -1)
-        extension = _extension(kind if axis == columns.ndim - 1 else None, length)
-        every = np.arange(len(extension))
+def _along(name: str, variable: Variable, axis: int) -> Iterator[Slots]:
+    rows, image = np.moveaxis(variable.columns, axis, 0), variable.image
+    length, every = len(rows), np.arange(len(rows) + 1)
+    plain = Slots((name,), axis, rows, PLAIN, every[:-1], is_angle=image == "circle")
+    if axis < rows.ndim - 1 or image not in ("simplex", "zero sum"):
+        yield plain
+    elif length <= _LONGEST_CHART and image == "zero sum":
+        yield replace(plain, chart=charts.zero_sum(length), moved=every)
+    elif length <= _LONGEST_CHART:
         # The first or last weight of a mixture may be that of a background, which stays.
-        for moved in [every, every[1:], every[:-1]] if kind == "simplex" else [every]:
-            if len(moved) > 1:
-                yield Slots((name,), rows, extension, moved, is_angle=kind == "circle")
-
-
-def _extension(kind: str | None, length: int) -> Array:
-    """PyMC's way from free coordinates to centred log weights, or to values that sum to zero."""
-    if kind == "simplex":
-        return np.vstack([np.eye(length), -np.ones(length)])
-    if kind == "zero sum":
-        root = np.sqrt(length + 1)
-        return np.vstack([np.eye(length) - 1 / (root + length + 1), -np.ones(length) / root])
-    return np.eye(length)
+        chart = charts.simplex(length)
+        yield from (replace(plain, chart=chart, moved=m) for m in (every, every[1:], every[:-1]))
+    if not 1 < length <= _LONGEST_CHART or image not in ("real", "unit", "interval"):
+        return
+    # What is left of the stick is the last weight, or is dropped. Or the last break is not read.
+    guess = replace(plain, chart=STICKS, is_guess=True)
+    yield from (replace(guess, moved=every), guess, replace(guess, columns=rows[:-1]))
+    for reference in (0, length) if image == "real" else ():
+        yield replace(guess, chart=charts.contrasts(length, reference), moved=every)

@@ -1,0 +1,153 @@
+"""Questions to a density about its symmetries, at a few posterior draws."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.gradient import NullTypeGradError
+
+from pmdecide.caching import cached_property
+from pmdecide.model.audited import Audited
+from pmdecide.model.graph.rewriting import GRAPH_LOCK
+from pmdecide.model.priors.transforms import images_of
+from pmdecide.model.space import SpaceFunction
+from pmdecide.model.symmetry.base import Symmetry
+from pmdecide.model.symmetry.slots import Variable
+from pmdecide.numerics.target import Array, Indices, Target
+
+# Chains cross a dip in the log density that is shallower than this.
+LEAST_BARRIER = 2.0
+_POINTS, _SLOPES = 8, 3
+# As a share of its size at the draws, a slope below this is zero. Differences leave that much.
+_FLAT = 1e-4
+
+
+def thinned(points: Array, count: int) -> Array:
+    return points[:: -(-len(points) // count)]
+
+
+class Probe:
+    """`target` about its `draws`, with or without the own priors of the variables in question."""
+
+    def __init__(self, audited: Audited, target: Target, draws: Array) -> None:
+        self.audited, self.target, self.draws = audited, target, draws
+        self.points = thinned(draws, _POINTS)
+        self._own = audited.built(_OwnPriors)
+
+    @cached_property
+    def variables(self) -> dict[str, Variable]:
+        """Those that are integrated over, and not held in order."""
+        layout, model, found = self.audited.layout, self.audited.space.model, {}
+        for name in self._own.names:
+            images = images_of(model.rvs_to_transforms[model[name]])
+            columns = np.arange(layout.size)[layout.slices[name]].reshape(layout.shapes[name])
+            if "ordered" not in images and columns.size:
+                image = (images[0] or "unknown") if images else "real"
+                found[name] = Variable(columns, image, type(model[name].owner.op).__name__)
+        return found
+
+    def names_of(self, columns: Indices) -> list[str]:
+        return [self.target.names[block] for block in np.unique(self.target.blocks[columns])]
+
+    def slopes(self, points: Array, *, tied: bool = False) -> Array:
+        """The gradient without each variable's own prior. NaN where the density is zero.
+
+        If `tied`, a coordinate that only its own prior reads keeps that, as a link to the others.
+        """
+        total, own = self._slopes(points)
+        return total - own * (self.is_read | (not tied))
+
+    @cached_property
+    def is_read(self) -> Any:
+        total, own = self._at_draws
+        return (np.abs(total - own) > 1e-9 * np.abs(own)).any(axis=0)
+
+    @cached_property
+    def flat(self) -> Array:
+        """For each coordinate, the largest of `slopes` that counts as zero."""
+        total, own = self._at_draws
+        return _FLAT * np.abs(np.where(self.is_read, total - own, total)).mean(axis=0)
+
+    @cached_property
+    def _at_draws(self) -> tuple[Array, Array]:
+        total, own = self._slopes(thinned(self.points, _SLOPES))
+        return np.nan_to_num(total), np.nan_to_num(own)
+
+    def _slopes(self, points: Array) -> tuple[Array, Array]:
+        value, total = self.target.value_and_gradient(points)
+        own = np.zeros(points.shape)
+        slopes = self._own.slopes(self.audited.in_space(points))
+        for name, slope in zip(self._own.names, slopes, strict=True):
+            own[:, self.audited.layout.slices[name]] = slope
+        is_finite = np.isfinite(value)[:, None] & np.isfinite(total) & np.isfinite(own)
+        return np.where(is_finite, total, np.nan), own
+
+    @cached_property
+    def _levels(self) -> tuple[Array, dict[str, Array]]:
+        return self.target.log_density(self.points), self._priors(self.points)
+
+    @property
+    def tolerance(self) -> float:
+        return 1e-6 + 1e-11 * float(np.abs(np.nan_to_num(self._levels[0], neginf=0)).max())
+
+    def _priors(self, points: Array) -> dict[str, Array]:
+        values = self._own.values(self.audited.in_space(points))
+        return dict(zip(self._own.names, values, strict=True))
+
+    def changes(self, images: Array, names: Sequence[Collection[str]]) -> tuple[Array, Array]:
+        """From the first few points to their images, which are shaped (moves, points, size).
+
+        The change in all terms, and in all but the priors of the variables that each move names.
+        """
+        moves, count, size = images.shape
+        flat, (level, own) = images.reshape(-1, size), self._levels
+        with np.errstate(invalid="ignore"):
+            whole = self.target.log_density(flat).reshape(moves, count) - level[:count]
+            rest = whole.copy()
+            for name, values in self._priors(flat).items():
+                rows = np.array([name in each for each in names])
+                rest[rows] -= values.reshape(moves, count)[rows] - own[name][:count]
+        return whole, rest
+
+    def confirms(self, symmetry: Symmetry) -> bool:
+        """Whether the data are blind to its moves. It is marked `exact` if the priors are too."""
+        for count in (1, _POINTS):
+            images = [symmetry.moved(self.points[:count], m[None]) for m in symmetry.generators()]
+            whole, rest = self.changes(np.stack(images), [symmetry.names] * len(images))
+            if not (np.abs(rest) < self.tolerance).all():
+                return False
+        symmetry.exact = bool((np.abs(whole) < self.tolerance).all())
+        return True
+
+    def has_barrier(self, images: Array, names: Collection[str]) -> bool:
+        """Whether the fit typically falls midway between a draw and the farthest of its images."""
+        rest = self.changes((self.points + images) / 2, [names] * len(images))[1]
+        lowest = np.where(np.isnan(rest), -np.inf, rest).min(axis=0)
+        return bool(np.median(lowest) < -LEAST_BARRIER)
+
+
+class _OwnPriors:
+    """Each continuous variable's own term of the density, and its slope in that variable."""
+
+    def __init__(self, audited: Audited) -> None:
+        self.names = [name for name in audited.layout.shapes if name not in audited.pinned]
+        self._space = audited.space
+        self._terms = [audited.findings.terms[name][0].sum() for name in self.names]
+
+    @cached_property
+    def values(self) -> SpaceFunction:
+        return self._space.function(self._terms)
+
+    @cached_property
+    def slopes(self) -> SpaceFunction:
+        inputs = [self._space.inputs[name] for name in self.names]
+        return self._space.function([*map(_slope, self._terms, inputs)])
+
+
+def _slope(term: Any, variable: Any) -> Any:
+    try:
+        with GRAPH_LOCK:
+            return pt.grad(term, variable, disconnected_inputs="ignore").ravel()
+    except (NotImplementedError, NullTypeGradError):
+        return pt.zeros(variable.type.shape).ravel()

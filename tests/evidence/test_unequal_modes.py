@@ -1,0 +1,196 @@
+"""Modes of unequal mass that no chain visited are added up, or the model is refused."""
+
+from itertools import product
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from scipy import special, stats
+
+import pmdecide as dec
+from tests.evidence.common import as_draws, assert_right, build, evidence, folds_about
+
+N = pm.Normal
+Y = np.array([-8.5, -8, -7.4, -7.9, 0.3, -0.4, 8.2, 9])
+LABELS = np.array([0, 0, 0, 0, 1, 1, 2, 2])
+ALPHA, SPREAD, SHAPE = 1.5, 8.0, (4, 500)
+QUIET = {"random_seed": 1, "progressbar": False}
+slow = pytest.mark.slow
+
+
+def later(counts):
+    return counts[..., ::-1].cumsum(axis=-1)[..., -2::-1]
+
+
+def by_enumeration(k, spread=SPREAD):
+    """Over every allocation of the data to k components, with stick-breaking weights."""
+    members = np.eye(k)[np.array([*product(range(k), repeat=len(Y))])]
+    n, sums = members.sum(axis=1), Y @ members
+    weights = special.betaln(1 + n[:, :-1], ALPHA + later(n)) - special.betaln(1, ALPHA)
+    fits = (sums**2 / (n + spread**-2) - np.log1p(n * spread**2)) / 2
+    return special.logsumexp(weights.sum(axis=1) + fits.sum(axis=1)) + stats.norm.logpdf(Y).sum()
+
+
+def one_labelling(k):
+    rng, members = np.random.default_rng(0), np.eye(k)[LABELS]
+    n = members.sum(axis=0)
+    precision = n + SPREAD**-2
+    mu = rng.normal(Y @ members / precision, precision**-0.5, (*SHAPE, k))
+    return rng.beta(1 + n[:-1], ALPHA + later(n), (*SHAPE, k - 1)), mu
+
+
+def by_gibbs(k):
+    """With a spare component, which splits a cluster at times."""
+    rng, count = np.random.default_rng(0), np.prod(SHAPE)
+    members = np.tile(np.eye(k)[LABELS], (count, 1, 1))
+    for _ in range(100):
+        n = members.sum(axis=1)
+        v, precision = rng.beta(1 + n[:, :-1], ALPHA + later(n)), n + SPREAD**-2
+        mu = rng.normal(Y @ members / precision, precision**-0.5)
+        w = np.c_[v, np.ones(count)] * np.c_[np.ones(count), (1 - v).cumprod(axis=1)]
+        odds = np.log(w[:, None]) - (Y[:, None] - mu[:, None]) ** 2 / 2
+        members = np.eye(k)[(odds + rng.gumbel(size=odds.shape)).argmax(axis=2)]
+    return v.reshape(*SHAPE, -1), mu.reshape(*SHAPE, -1)
+
+
+def pieces(v):
+    return pt.concatenate([v, [1.0]]) * pt.concatenate([[1.0], pt.cumprod(1 - v)])
+
+
+def mixture(w, k, spread=SPREAD):
+    pm.NormalMixture("y", w, N("mu", 0, spread, shape=k), 1, observed=Y)
+
+
+@pytest.mark.parametrize(
+    ("k", "form"),
+    [
+        (3, "by hand"),
+        *(pytest.param(*c, marks=slow) for c in [(4, "by hand"), (3, "built in"), (3, "unread")]),
+    ],
+)
+def test_stick_breaking(k, form):
+    v, mu = one_labelling(k) if k == 3 else by_gibbs(k)
+    with pm.Model() as model:
+        if form == "built in":
+            mixture(pm.StickBreakingWeights("v", ALPHA, k - 1), k)
+            v = np.dstack([v, np.ones(SHAPE)]) * np.dstack([np.ones(SHAPE), (1 - v).cumprod(2)])
+        elif form == "unread":
+            mixture(pieces(pm.Beta("v", 1, ALPHA, shape=k)[:-1]), k)
+            v = np.dstack([v, np.random.default_rng(1).beta(1, ALPHA, SHAPE)])
+        else:
+            mixture(pieces(pm.Beta("v", 1, ALPHA, shape=k - 1)), k)
+    assert_right(evidence(model, as_draws(v=v, mu=mu)), by_enumeration(k))
+
+
+def test_the_sum_over_orders_of_sticks_has_the_right_gradient():
+    model = build(lambda: mixture(pieces(pm.Beta("v", 1, ALPHA, shape=3)), 4))
+    fit = folds_about(model, {"v": [0.4, 0.3, 0.6], "mu": [-8, 0, 8, 3]})[1]
+    points, step = fit.points[:5], 1e-6 * np.random.default_rng(0).normal(size=7)
+    change = fit.target.log_density(points + step) - fit.target.log_density(points - step)
+    np.testing.assert_allclose(fit.target.value_and_gradient(points)[1] @ step, change / 2, 1e-5)
+    assert fit.folds
+
+
+@slow
+def test_bayes_factors_and_empirical_bayes_count_every_order():
+    v, mu = one_labelling(3)
+    with pm.Model() as model:
+        w, shift = pieces(pm.Beta("v", 1, ALPHA, shape=2)), N("shift", 0, 1e-3)
+        pm.NormalMixture("y", w, N("mu", 0, SPREAD, shape=3) + shift, 1, observed=Y)
+    shift = np.random.default_rng(2).normal(0, 1e-3, SHAPE)
+    test = dec.bayes_factor(as_draws(v=v, mu=mu, shift=shift), {"shift": 0}, model=model, **QUIET)
+    assert abs(test.log_bf10) <= 4 * test.mcse <= 0.04
+    with pm.Model() as model:
+        mixture(pieces(pm.Beta("v", 1, pm.Gamma("alpha", 2, 1), shape=2)), 3)
+    with pytest.raises(dec.ModelError, match="shares change with 'alpha'"):
+        dec.empirical_bayes("alpha", model=model, **QUIET)
+
+
+@pytest.mark.parametrize("form", ["by hand", pytest.param("built in", marks=slow)])
+def test_a_long_stick_is_refused(form):
+    k, v = 40, np.r_[0.5, 0.5, 0.9, np.full(37, 0.5)]
+    with pm.Model() as model:
+        if form == "by hand":
+            mixture(pieces(pm.Beta("v", 1, ALPHA, shape=k))[:-1], k)
+        else:
+            mixture(pm.StickBreakingWeights("v", ALPHA, k - 1), k)
+            v = pieces(pt.as_tensor(v[:-1])).eval(mode="FAST_COMPILE")
+    with pytest.raises(dec.ModelError, match=r"40 components of .*'mu'.*Dirichlet"):
+        folds_about(model, {"v": v, "mu": np.r_[-8, 0, 8.5, np.linspace(-9, 9, k - 3)]})
+
+
+@slow
+def test_a_softmax_with_a_reference_category():
+    axis, width = np.linspace(-7, 7, 281, retstep=True)
+    grid, rng = np.stack(np.meshgrid(axis, axis), -1).reshape(-1, 2), np.random.default_rng(0)
+    log_weights = special.log_softmax(np.c_[np.zeros(len(grid)), grid], axis=1)
+    prior = stats.norm.pdf(grid).prod(axis=1) * width**2
+    # The large cluster is the reference in two of the six orders.
+    each = [prior * np.exp(log_weights @ n) for n in ([4, 2, 2], [2, 4, 2], [2, 2, 4])]
+    clusters = [Y[k == LABELS] for k in range(3)]
+    fits = sum(
+        stats.multivariate_normal.logpdf(y, cov=np.eye(len(y)) + SPREAD**2) for y in clusters
+    )
+    eta = (
+        rng.choice(grid, SHAPE, p=each[0] / each[0].sum())
+        + rng.uniform(-0.5, 0.5, (*SHAPE, 2)) * width
+    )
+    model = build(lambda: mixture(pm.math.softmax(pt.concatenate([[0.0], N("eta", shape=2)])), 3))
+    result = evidence(model, as_draws(eta=eta, mu=one_labelling(3)[1]))
+    assert_right(result, np.log(2 * np.sum(each)) + fits, 1e-3)
+
+
+def probit_sticks():
+    mixture(pieces(pm.math.invprobit(N("eta", shape=2))), 3)
+    return {"eta": [0, 0.1], "mu": [-8, 0, 8.5]}
+
+
+def fixed_weights():
+    mixture(np.array([0.4, 0.35, 0.25]), 3)
+    return {"mu": [-8, 0, 8.5]}
+
+
+@pytest.mark.parametrize("builder", [probit_sticks, pytest.param(fixed_weights, marks=slow)])
+def test_other_weights_are_refused(builder):
+    with pm.Model() as model:
+        mode = builder()
+    with pytest.raises(dec.ModelError, match=r"components of 'mu' fit.*another order"):
+        folds_about(model, mode)
+
+
+TIMES = np.linspace(0, 12, 40)
+
+
+def wave(amplitude, phase, truth):
+    N("y", amplitude * pt.sin(TIMES + phase), 0.5, observed=2 * np.sin(TIMES + truth))
+    return {"a": 2, "phase": truth}
+
+
+WAVES = {
+    "wide phase": (lambda: wave(pm.HalfNormal("a", 3), N("phase", 0, 10), 1), True),
+    "signed amplitude": (lambda: wave(N("a", 0, 3), pm.Uniform("phase", 0, 2 * np.pi), 1), True),
+    "signed, on a circle": (lambda: wave(N("a", 0, 3), pm.VonMises("phase", 0, 0.1), 1), True),
+    "at the end": (
+        lambda: wave(pm.HalfNormal("a", 3), pm.Uniform("phase", 0, 2 * np.pi), 0.03),
+        True,
+    ),
+    "one turn": (lambda: wave(pm.HalfNormal("a", 3), pm.Uniform("phase", 0, 2 * np.pi), 1), False),
+    "circle": (lambda: wave(pm.HalfNormal("a", 3), pm.VonMises("phase", 0, 0.1), 1), False),
+    "narrow phase": (lambda: wave(N("a", 0, 3), N("phase", 1, 0.5), 1), False),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n if n in ("signed amplitude", "one turn") else pytest.param(n, marks=slow) for n in WAVES],
+)
+def test_a_phase_is_refused_if_it_has_another_mode(name):
+    builder, has_another = WAVES[name]
+    with pm.Model() as model:
+        mode = builder()
+    if has_another:
+        with pytest.raises(dec.ModelError, match=r"'phase' enters a sine.*VonMises"):
+            folds_about(model, mode)
+    else:
+        assert not folds_about(model, mode)[1].folds
