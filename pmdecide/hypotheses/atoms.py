@@ -7,17 +7,16 @@ import numpy as np
 
 from pmdecide.display import rounding
 from pmdecide.errors import ConvergenceError, InputError, ModelError
+from pmdecide.hypotheses.refitting import Refitting, Start, starting_points
 from pmdecide.hypotheses.sides import Settings, Side
 from pmdecide.model.audited import Audited
 from pmdecide.model.collapse import nudged
 from pmdecide.model.elements import element_names
-from pmdecide.model.fitted import fitted
 from pmdecide.model.fixing import Fixed, fix, typical_values
 from pmdecide.model.variables import Labels
-from pmdecide.numerics.sampler import sample
+from pmdecide.numerics.dragging import regressed_to_zero
 from pmdecide.numerics.target import Advance, Array
 
-STARTS = 512
 MAX_NAMED = 4
 
 
@@ -54,24 +53,35 @@ class Atom:
             notes.append(f"With {self.name}, the prior of {names} shrinks to its centre.")
         return notes
 
-    def fit(
-        self, values: Mapping[str, Any], rng: np.random.Generator, advance: Advance | None = None
-    ) -> Side:
-        """`values` are some draws of the user's variables, which the sampler starts from."""
+    def fit(self, near: Start, rng: np.random.Generator, advance: Advance | None = None) -> Side:
+        """From the written model's draws, or from those of this atom under another prior."""
         audited = self.audited
-        start = starting_points(audited, self.fixed.free_values(values))
+        start = self._moved(starting_points(audited, self.fixed.free_values(near.values)), near)
         self._check_improper_are_used(start)
         try:
-            points = sampled(audited, start, rng, advance)
-            evidence = self._settings.evidence(audited, points, rng, advance=advance)
+            refitting = Refitting(audited, start, self._settings, near.proposal)
+            evidence = refitting.evidence(rng, advance)
         except ConvergenceError as error:
-            if np.isfinite(audited.target.log_density(start)).any():
+            if np.isfinite(audited.target.log_density(np.vstack([start, audited.start]))).any():
                 raise ConvergenceError(f"The model with {self.name} failed. {error}") from None
             raise self._impossible() from None
         if not np.isfinite(evidence.log_value):
             raise self._impossible()
         notes = (*self._notes, *evidence.notes)
         return Side.of(self.name, audited, evidence, atom=self.fixed.values, notes=notes)
+
+    def _moved(self, start: Array, near: Start) -> Array:
+        """Along their regression on the fixed values as far as the atom, if that suits them."""
+        offsets = [
+            near.values[name][:, ~np.ma.getmaskarray(atom)] - atom.compressed()
+            for name, atom in self.fixed.values.items()
+            if name in near.values
+        ]
+        if not offsets or not start.size or near.proposal:
+            return start
+        moved = regressed_to_zero(start, np.hstack(offsets))
+        heights = [self.audited.periodic.log_density(x[::8]) for x in (start, moved)]
+        return moved if np.mean(heights[1] > heights[0]) > 0.5 else start
 
     def _impossible(self) -> ModelError:
         return ImpossibleError(
@@ -83,38 +93,14 @@ class Atom:
     def _check_improper_are_used(self, start: Array) -> None:
         audited = self.audited
         for name in audited.findings.improper:
-            moved = np.array(start[:8])
+            moved = np.vstack([start[:8], audited.start])
             before = audited.target.log_density(moved)
             moved[:, audited.columns([name])[0]] += 1.0
-            if np.isfinite(before).all() and (audited.target.log_density(moved) == before).all():
+            if np.isfinite(before).any() and (audited.target.log_density(moved) == before).all():
                 raise ModelError(
                     f"With {self.name} the data say nothing about {name!r}, whose prior is "
                     f"improper, so the model has no posterior. Give {name!r} a proper prior."
                 )
-
-
-def sampled(
-    audited: Audited, start: Array, rng: np.random.Generator, advance: Advance | None = None
-) -> Array:
-    """Posterior draws shaped (chain, draw, size), from the draws of a similar model."""
-    fit = fitted(audited, start)
-    return fit.restored(
-        sample(fit.target, fit.points, rng, advance=advance).points, rng, every=False
-    )
-
-
-def starting_points(audited: Audited, values: Mapping[str, Any]) -> Array:
-    """Another model's values as points of this one, as far as they are possible in it."""
-    start = audited.unconstrain(values)
-    start = np.where(np.isfinite(start), start, audited.start)
-    is_possible = np.isfinite(audited.periodic.log_density(start))
-    return start[is_possible] if is_possible.any() else audited.start
-
-
-def starting_values(audited: Audited, points: Array, rng: np.random.Generator) -> dict[str, Any]:
-    """A few of the points, shaped (chain, draw, size), as values of the free variables."""
-    flat = points.reshape(points.shape[0] * points.shape[1], -1)
-    return audited.constrain(flat[:: -(-len(flat) // STARTS)], rng)
 
 
 def labels_of(audited: Audited) -> Labels:

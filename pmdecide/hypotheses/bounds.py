@@ -164,8 +164,9 @@ def bayes_factor_bound(
         )
     # These load PyMC, which a z or a p-value has no need of.
     from pmdecide.evidence.points import posterior_points
-    from pmdecide.hypotheses.atoms import starting_values
     from pmdecide.hypotheses.likelihood import Likelihood
+    from pmdecide.hypotheses.nodes import Nodes
+    from pmdecide.hypotheses.refitting import Start
     from pmdecide.hypotheses.sides import Settings
 
     settings, seed = Settings(potentials, backend, target_mcse), resolve_seed(random_seed)
@@ -173,8 +174,8 @@ def bayes_factor_bound(
     with progress("Bayes factor bound", progressbar) as advance:
         full = settings.audit(model)
         points = posterior_points(full, idata)
-        likelihood = Likelihood(full, null or {}, points, settings)
-        side = likelihood.null.fit(starting_values(full, points, rng), rng)
+        nodes = Nodes(full, null or {}, points, settings)
+        side, likelihood = nodes.null.fit(Start.of(full, points, rng), rng), Likelihood(nodes)
         likelihood.explore(rng, advance, executor, whole=True)
         curves, node_error = likelihood.curves(side.log_evidence)
     one, other = (curve.largest_log_bf10() for curve in curves)

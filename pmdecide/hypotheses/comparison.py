@@ -1,14 +1,17 @@
 """The evidence on both sides of a test, for any pairing of points and regions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pmdecide.display.content import Check
 from pmdecide.errors import InputError, ModelError
-from pmdecide.hypotheses.atoms import Atom, starting_values
+from pmdecide.evidence.estimate import Evidence
+from pmdecide.hypotheses.atoms import Atom
+from pmdecide.hypotheses.refitting import Refitting, Start, starting_points
 from pmdecide.hypotheses.regions import Region
 from pmdecide.hypotheses.shares import posterior_shares, prior_shares
 from pmdecide.hypotheses.sides import Settings, Side, during
@@ -57,23 +60,35 @@ class Hypotheses:
         check_improper_cancel(models, [n for a in self._atoms.values() for n in a.fixed.values])
 
     def compare(
-        self,
-        points: Array,
-        rng: np.random.Generator,
-        advance: Advance,
-        doubt: str = "",
-        known: Mapping[int, Side] | None = None,
+        self, points: Array, rng: np.random.Generator, advance: Advance, doubt: str
     ) -> Comparison:
-        """From posterior draws of the written model. `known` sides are not fitted again."""
-        sides, regions = dict(known or {}), self._regions(points, rng)
-        if written := [i for i in range(2) if i not in self._atoms and i not in sides]:
+        """From posterior draws of the written model."""
+        sides, regions = dict[int, Side](), self._regions(points, rng)
+        if written := [i for i in range(2) if i not in self._atoms]:
             report = during(advance, "the written model", 0.05, 0.5 if self._atoms else 1.0)
-            found = self._parts([regions[i] for i in written], points, rng, report, doubt)
+            fit = partial(self._settings.evidence, self.full, points, rng, advance=report)
+            parts = [regions[i] for i in written]
+            found = self._parts(parts, points, partial(fit, doubt=doubt), rng, report)
             sides.update(zip(written, found, strict=True))
         for i, atom in self._atoms.items():
-            if i not in sides:
-                report = during(advance, atom.name, *((0.5, 1.0) if written or i else (0.05, 0.5)))
-                sides[i] = atom.fit(starting_values(self.full, points, rng), rng, report)
+            report = during(advance, atom.name, *((0.5, 1.0) if written or i else (0.05, 0.5)))
+            sides[i] = atom.fit(Start.of(self.full, points, rng), rng, report)
+        return Comparison(self.full, (sides[0], sides[1]), regions)
+
+    def repeat(self, earlier: Sequence[Side | Start], rng: np.random.Generator) -> Comparison:
+        """Each side is either known already, or is fitted from a start under another prior."""
+        sides = {i: side for i, side in enumerate(earlier) if isinstance(side, Side)}
+        starts = {i: start for i, start in enumerate(earlier) if isinstance(start, Start)}
+        regions: tuple[Region | None, Region | None] = None, None
+        if written := [i for i in starts if i not in self._atoms]:
+            near = starts[written[0]]
+            points = starting_points(self.full, near.values)
+            regions = self._regions(points[None], rng)
+            fit = partial(Refitting(self.full, points, self._settings, near.proposal).evidence, rng)
+            parts = [regions[i] for i in written]
+            found = self._parts(parts, points[None], fit, rng, lambda stage, done: None)
+            sides.update(zip(written, found, strict=True))
+        sides |= {i: atom.fit(starts[i], rng) for i, atom in self._atoms.items() if i in starts}
         return Comparison(self.full, (sides[0], sides[1]), regions)
 
     def _regions(
@@ -93,9 +108,9 @@ class Hypotheses:
         self,
         regions: list[Region | None],
         points: Array,
+        fit: Callable[[], Evidence],
         rng: np.random.Generator,
         advance: Advance,
-        doubt: str,
     ) -> list[Side]:
         """Within a region the prior is the written one, cut down and scaled back up to 1."""
         full, settings = self.full, self._settings
@@ -104,7 +119,7 @@ class Hypotheses:
             at = np.median(np.concatenate(points), axis=0)
             prior = prior_shares(full, regions, at, settings, rng)
         # Between two regions the evidence of the whole cancels, unless one of them is integrated.
-        evidence = settings.evidence(full, points, rng, advance=advance, doubt=doubt)
+        evidence = fit()
         whole = Side.of("the model as written", full, evidence)
         if not any(regions):
             return [whole]

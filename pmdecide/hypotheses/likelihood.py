@@ -1,21 +1,17 @@
 """The likelihood of one scalar, with every other variable integrated out under its prior."""
 
-from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
 from scipy.interpolate import make_interp_spline
 
-from pmdecide.errors import ConvergenceError, InputError
-from pmdecide.hypotheses.atoms import Atom, ImpossibleError, starting_values
-from pmdecide.hypotheses.comparison import check_improper_cancel
-from pmdecide.hypotheses.sides import Settings
-from pmdecide.model.audited import Audited
-from pmdecide.model.fixing import ELEMENTWISE_TRANSFORMS
+from pmdecide.errors import ConvergenceError
+from pmdecide.hypotheses.nodes import Node, Nodes
 from pmdecide.numerics.bounds import LikelihoodCurve
 from pmdecide.numerics.parallel import map_jobs
 from pmdecide.numerics.target import Advance, Array
+from pmdecide.numerics.transport.stack import Proposal
 
 MAX_NODES = 60
 # Below its peak by these logs, the likelihood no longer matters, and is too steep to interpolate.
@@ -24,69 +20,43 @@ FAR = 700.0
 
 
 class Likelihood:
-    """Each node is an atom's evidence. Nodes are placed in the sampler's coordinate."""
+    """A spline through nodes, which are added where it is in doubt."""
 
-    def __init__(
-        self, full: Audited, null: Mapping[str, Any], points: Array, settings: Settings
-    ) -> None:
-        self._full, self._settings = full, settings
-        self.null = Atom(full, null, settings)
-        (self._name, self._atom), *others = self.null.fixed.values.items()
-        transform = full.model.rvs_to_transforms[full.model[self._name]]
-        is_plain = transform is None or transform.name in ELEMENTWISE_TRANSFORMS
-        is_line = self._name not in (*full.discrete, *full.findings.circular)
-        if others or self._atom.count() != 1 or not is_plain or not is_line:
-            raise InputError(
-                f"A bound needs a null on one number that can vary along a line, and this one is "
-                f"{self.null.name}. Name one continuous scalar, or one element: {{'beta[age]': 0}}."
-            )
-        self._element = int(np.flatnonzero(~np.ma.getmaskarray(self._atom))[0])
-        self._column = full.columns([self._name])[self._element]
-        self._points = points.reshape(-1, points.shape[2])
-        self._nodes: dict[float, tuple[float, float]] = {}
-
-    def _values(self, nodes: Any) -> Array:
-        points = np.tile(np.median(self._points, axis=0), (len(nodes), 1))
-        points[:, self._column] = nodes
-        return self._full.constrain(points)[self._name].reshape(len(nodes), -1)[:, self._element]
-
-    def _fit(self, job: tuple[float, np.random.Generator]) -> tuple[float, float]:
-        (value,), rng = self._values([job[0]]), job[1]
-        values = np.ma.array(np.full(self._atom.shape, value), mask=np.ma.getmaskarray(self._atom))
-        atom = Atom(self._full, {self._name: values}, self._settings)
-        check_improper_cancel([self.null.audited, atom.audited], [])
-        nearest = np.argsort(np.abs(self._points[:, self._column] - job[0]))[:512]
-        try:
-            side = atom.fit(starting_values(self._full, self._points[None, nearest], rng), rng)
-        except ImpossibleError:
-            return -np.inf, 0.0
-        return side.log_evidence, side.mcse
+    def __init__(self, fitter: Nodes) -> None:
+        self._fitter = fitter
+        self._nodes: dict[float, Node] = {}
 
     def explore(
         self, rng: np.random.Generator, advance: Advance, executor: Executor | None, whole: bool
     ) -> None:
         """Add nodes until the curve is known: the `whole` of it, or only the height of its peak."""
-        low, middle, high = np.quantile(self._points[:, self._column], [0.16, 0.5, 0.84])
-        steps = [-4.0, -2.4, -1.1, 0, 1.1, 2.4, 4.0] if whole else [-1.8, -0.6, 0.6, 1.8]
-        wanted = (middle + (high - low) / 2 * np.array(steps)).tolist()
+        low, middle, high = np.quantile(self._fitter.coordinates, [0.16, 0.5, 0.84])
+        steps = [0, -4.0, -2.4, -1.1, 1.1, 2.4, 4.0] if whole else [-0.6, -1.8, 0.6, 1.8]
+        first, *wanted = (middle + (high - low) / 2 * np.array(steps)).tolist()
+        self._nodes[first] = self._fitter.fit((first, None, rng))
         while wanted:
             if len(self._nodes) + len(wanted) > MAX_NODES:
                 raise ConvergenceError(
-                    f"The likelihood of {self._name!r} could not be followed with {MAX_NODES} "
-                    "fits. It may rise without limit, and then there is no bound above zero. Pass "
-                    "a z or a p_value instead."
+                    f"The likelihood of {self._fitter.name!r} could not be followed with "
+                    f"{MAX_NODES} fits. It may rise without limit, and then there is no bound "
+                    "above zero. Pass a z or a p_value instead."
                 )
-            jobs = zip(wanted, rng.spawn(len(wanted)), strict=True)
-            for node, found in zip(wanted, map_jobs(self._fit, jobs, executor), strict=True):
+            proposals = [self._proposal_near(node) for node in wanted]
+            jobs = zip(wanted, proposals, rng.spawn(len(wanted)), strict=True)
+            for node, found in zip(wanted, map_jobs(self._fitter.fit, jobs, executor), strict=True):
                 self._nodes[node] = found
                 advance("following the likelihood", len(self._nodes) / (len(self._nodes) + 6))
             depth = NEGLIGIBLE if whole else 0.1
             wanted = self._further(depth) or self._between(depth)
 
+    def _proposal_near(self, node: float) -> Proposal | None:
+        return self._nodes[min(self._nodes, key=lambda other: abs(other - node))].proposal
+
     def _table(self) -> tuple[Array, Array, Array]:
         """The nodes in order, how far each is below the highest, and their errors."""
         nodes = np.array(sorted(self._nodes))
-        heights, errors = np.array([self._nodes[node] for node in nodes]).T
+        found = [self._nodes[node] for node in nodes]
+        heights, errors = np.array([(each.log_evidence, each.mcse) for each in found]).T
         return nodes, heights.max() - heights, errors
 
     def _further(self, depth: float) -> list[float]:
@@ -126,11 +96,10 @@ class Likelihood:
     def curves(self, log_null: float) -> tuple[list[LikelihoodCurve], float]:
         """The curve by both splines, and the error of its nodes."""
         nodes, *splines = self._splines()
-        peak = max(height for height, _ in self._nodes.values())
+        peak = max(node.log_evidence for node in self._nodes.values())
         grid = np.interp(np.linspace(0, len(nodes) - 1, 3001), np.arange(len(nodes)), nodes)
-        null = self._atom.compressed()[0]
-        offsets, edges = self._values(grid) - null, self._values([-FAR, FAR]) - null
-        if self._full.value_name(self._name) == self._name:
+        offsets, edges = self._fitter.offsets(grid), self._fitter.offsets([-FAR, FAR])
+        if not self._fitter.is_transformed:
             edges = np.array([-np.inf, np.inf])
         edges = np.where(np.abs(edges) > 1e100, np.copysign(np.inf, edges), edges)
         order, curves = np.argsort(offsets), []

@@ -1,6 +1,7 @@
 """Draws from a mixture of posteriors, in a container that ArviZ and `decide` take."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -47,10 +48,11 @@ def mixture_values(
 ) -> dict[str, Any]:
     """The named variables, from the side that each draw was allotted to."""
     mixed: dict[str, Any] = {}
+    reader_of = cache(partial(reader, names=names))
     for i in np.unique(chosen):
         side, region, rows = sides[i], regions[i], np.flatnonzero(chosen == i)
         flat = side.points.reshape(side.points.shape[0] * side.points.shape[1], -1)
-        points, read = flat[evenly(len(flat), len(rows))], reader(side.audited, names)
+        points, read = flat[evenly(len(flat), len(rows))], reader_of(side.audited)
         while len(rows):
             # One seed gives the region and the values the same draws of any discrete variables.
             seed = rng.integers(2**63)

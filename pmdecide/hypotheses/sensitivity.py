@@ -128,7 +128,7 @@ def prior_sensitivity(
     with progress("Prior sensitivity", progressbar) as advance:
         subject = _subject(result, averaged_over, model, settings)
         grid = Grid.read(subject.full, values, max_points)
-        study = subject.study(grid, target_mcse, rng)
+        study = subject.study(grid, target_mcse)
         found, rows = dict[int, Point](), dict[int, xr.Dataset]()
         for position, answer in study.answers(grid.settings, rng, advance, executor):
             found[position] = subject.point(answer, rng)

@@ -13,6 +13,7 @@ from pmdecide.model.audited import Audited, audit
 from pmdecide.model.resolve import pymc_model
 from pmdecide.numerics.integral import MAX_EVALUATIONS
 from pmdecide.numerics.target import Advance, Array
+from pmdecide.numerics.transport.stack import Proposal
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,18 @@ class Settings:
         options = {"potentials": self.potentials, "backend": self.backend} | options
         return audit(model, improper=[rv.name for rv in pymc_model(model).free_RVs], **options)
 
-    def evidence(
-        self, audited: Audited, points: Array, rng: np.random.Generator, **options: Any
-    ) -> Evidence:
-        """One of the two integrals of a Bayes factor, to its share of the error."""
-        limits = {
+    @property
+    def limits(self) -> dict[str, Any]:
+        """For one of the two integrals of a Bayes factor, with its share of the error."""
+        return {
             "target_mcse": self.target_mcse / np.sqrt(2),
             "max_evaluations": int(self.max_evaluations),
         }
-        return log_evidence(audited, points, rng, **limits, **options)
+
+    def evidence(
+        self, audited: Audited, points: Array, rng: np.random.Generator, **options: Any
+    ) -> Evidence:
+        return log_evidence(audited, points, rng, **self.limits, **options)
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class Side:
         The value of each fixed variable, masked where it is still free.
     log_prior_share, log_posterior_share
         How much of the written model's prior and posterior a region holds.
+    proposal
+        Fitted to the model's posterior, unless that had to be folded first.
     """
 
     name: str
@@ -69,11 +75,14 @@ class Side:
     log_posterior_share: float = 0.0
     notes: tuple[str, ...] = ()
     checks: tuple[Check, ...] = ()
+    proposal: Proposal | None = None
 
     @classmethod
     def of(cls, name: str, audited: Audited, evidence: Evidence, **fields: Any) -> "Side":
         checks = tuple(check for check in evidence.checks if check.name != "Precision")
         fields = {"notes": evidence.notes, "checks": checks} | fields
+        if evidence.fit.target is audited.target:
+            fields["proposal"] = evidence.integral.proposal
         points = evidence.integral.points
         return cls(name, evidence.log_value, evidence.mcse, audited, points, **fields)
 

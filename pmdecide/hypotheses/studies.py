@@ -1,6 +1,6 @@
 """Repeat an analysis at other values of `pm.Data`: by reweighting a nearby fit, or by a new one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,9 +9,9 @@ import numpy as np
 
 from pmdecide.caching import cached_property
 from pmdecide.errors import PmdecideError
-from pmdecide.hypotheses.atoms import sampled, starting_points, starting_values
 from pmdecide.hypotheses.comparison import Comparison, Hypotheses, check_improper_cancel
 from pmdecide.hypotheses.grid import Grid, Setting, describe
+from pmdecide.hypotheses.refitting import Refitting, Start, starting_points
 from pmdecide.hypotheses.regions import Region
 from pmdecide.hypotheses.reweighting import Reweighted, Reweighter
 from pmdecide.hypotheses.shares import prior_shares
@@ -25,6 +25,9 @@ from pmdecide.numerics.target import Advance
 REACH = 5
 # Weights with up to this error still show a sampler where to start.
 ROUGH = 0.1
+
+Job = tuple[Setting, list[Side | Start], np.random.Generator]
+"""For each side: its answer if reweighting gave one, or else where its new fit starts."""
 
 
 @dataclass(frozen=True)
@@ -55,21 +58,19 @@ class Refit:
     settings: Settings
     hypotheses: tuple[Any, ...]
 
-    def __call__(
-        self, job: tuple[Setting, Mapping[str, Any], dict[int, Side], np.random.Generator]
-    ) -> Answer:
-        setting, values, known, rng = job
+    def __call__(self, job: Job) -> Answer:
+        setting, earlier, rng = job
         try:
             full = self.settings.audit(fix(self.model, setting).model)
-            start = starting_points(full, values)
             if not self.hypotheses:
-                side = Side("", 0.0, 0.0, full, sampled(full, start, rng))
+                (near,) = earlier
+                assert isinstance(near, Start)
+                start = starting_points(full, near.values)
+                points, proposal = Refitting(full, start, self.settings, near.proposal).draws(rng)
+                side = Side("", 0.0, 0.0, full, points, proposal=proposal)
                 return Answer(setting, (side,), (None,), (None,), "refitted")
             null, alternative = self.hypotheses
-            hypotheses = Hypotheses(full, null, alternative, self.settings)
-            needed = [i for i, h in enumerate(self.hypotheses) if not isinstance(h, Mapping)]
-            points = sampled(full, start, rng) if set(needed) - set(known) else start[None]
-            found = hypotheses.compare(points, rng, lambda stage, done: None, known=known)
+            found = Hypotheses(full, null, alternative, self.settings).repeat(earlier, rng)
         except PmdecideError as error:
             raise type(error)(f"At {describe(setting)}: {error}") from None
         return Answer(setting, found.sides, found.regions, (None, None), "refitted")
@@ -78,10 +79,8 @@ class Refit:
 class Study:
     """The fits so far, from which other settings are reached. `tolerance` is the error allowed."""
 
-    def __init__(
-        self, first: Answer, values: Mapping[str, Any], refit: Refit, grid: Grid, tolerance: float
-    ) -> None:
-        self._first, self._first_values, self._refit = first, values, refit
+    def __init__(self, first: Answer, refit: Refit, grid: Grid, tolerance: float) -> None:
+        self._first, self._refit = first, refit
         self._grid, self._tolerance = grid, tolerance
         self._anchors: list[list[tuple[Setting, Side]]] = [
             [(first.setting, s)] for s in first.sides
@@ -154,7 +153,7 @@ class Study:
                 advance("refitting", 1 - len(waiting) / len(settings))
                 self.refits += 1
                 for i, side in enumerate(answer.sides):
-                    self._anchors[i] += [(answer.setting, side)] * (i not in job[2])
+                    self._anchors[i] += [(answer.setting, side)] * isinstance(job[1][i], Start)
                 yield position, answer
 
     def _nearest(self, side: int, setting: Setting) -> list[int]:
@@ -201,27 +200,30 @@ class Study:
 
     def _job(
         self, setting: Setting, moved: list[Reweighted | None], rng: np.random.Generator
-    ) -> tuple[Setting, Mapping[str, Any], dict[int, Side], np.random.Generator]:
+    ) -> Job:
         """A side that was reached is kept, unless it is a region, whose share needs the new fit."""
-        known = {}
+        earlier: list[Side | Start] = []
         for i, each in enumerate(moved):
             if each and each.error <= self._tolerance and not self._first.regions[i]:
                 mcse = float(np.hypot(each.side.mcse, each.error))
-                known[i] = replace(each.resampled(rng), mcse=mcse)
-        return setting, self._starting_values(setting, moved, rng), known, rng
+                earlier.append(replace(each.resampled(rng), mcse=mcse))
+            else:
+                earlier.append(self._start(i, setting, moved, rng))
+        return setting, earlier, rng
 
-    def _starting_values(
-        self, setting: Setting, moved: list[Reweighted | None], rng: np.random.Generator
-    ) -> Mapping[str, Any]:
-        """From the written model's nearest draws, with any peak that the new prior raises."""
-        own = [i for i, side in enumerate(self._first.sides) if not side.atom]
-        if not own:
-            return self._first_values
-        i = max(own, key=lambda i: self._first.sides[i].log_posterior_share)
-        side = self._anchors[i][self._nearest(i, setting)[0]][1]
+    def _start(
+        self, i: int, setting: Setting, moved: list[Reweighted | None], rng: np.random.Generator
+    ) -> Start:
+        """The side's nearest draws, with any peak that the new prior raises."""
+        sides = self._first.sides
+        if not sides[i].atom:
+            # The whole of the written model is fitted, and the larger region is more like it.
+            own = [j for j, side in enumerate(sides) if not side.atom]
+            i = max(own, key=lambda j: sides[j].log_posterior_share)
+        side = nearest = self._anchors[i][self._nearest(i, setting)[0]][1]
         if (each := moved[i]) is not None and each.error < ROUGH:
             side = each.resampled(rng)
-        return starting_values(side.audited, side.points, rng)
+        return Start.of(side.audited, side.points, rng, nearest.proposal)
 
 
 def _spaced(positions: list[int], reach: int) -> list[int]:

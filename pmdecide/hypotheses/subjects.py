@@ -14,10 +14,10 @@ from pmdecide.display.content import Check
 from pmdecide.errors import DrawsError, InputError, PmdecideError
 from pmdecide.evidence.points import posterior_points
 from pmdecide.hypotheses import mixing, wording
-from pmdecide.hypotheses.atoms import starting_values
 from pmdecide.hypotheses.factor import BayesFactor
 from pmdecide.hypotheses.grid import Grid
 from pmdecide.hypotheses.likelihood import Likelihood
+from pmdecide.hypotheses.nodes import Nodes
 from pmdecide.hypotheses.sides import Settings, Side, reader
 from pmdecide.hypotheses.studies import Answer, Refit, Study
 from pmdecide.model.fixing import fix
@@ -54,13 +54,12 @@ class FactorSubject:
         self._points = posterior_points(self.full, origin.idata, check=False)
         self._null_evidence: list[float] = []
 
-    def study(self, grid: Grid, target_mcse: float, rng: np.random.Generator) -> Study:
+    def study(self, grid: Grid, target_mcse: float) -> Study:
         origin, found = self.result.origin, self.result.origin.comparison
         first = Answer(grid.current, found.sides, found.regions, (None, None), "")
         settings = replace(self.settings, target_mcse=target_mcse)
         refit = Refit(self.full.model, settings, (origin.null, origin.alternative))
-        values = starting_values(self.full, self._points, rng)
-        return Study(first, values, refit, grid, 0.7 * target_mcse)
+        return Study(first, refit, grid, 0.7 * target_mcse)
 
     def point(self, answer: Answer, rng: np.random.Generator) -> Point:
         null, other = answer.sides
@@ -89,7 +88,7 @@ class FactorSubject:
         if np.ptp([origin.comparison.sides[0].log_evidence, *self._null_evidence]) > 1e-6:
             return None
         try:
-            likelihood = Likelihood(self.full, origin.null, self._points, self.settings)
+            likelihood = Likelihood(Nodes(self.full, origin.null, self._points, self.settings))
             likelihood.explore(rng, lambda stage, done: None, executor, whole=False)
         except PmdecideError:
             # The null is not one number, or its likelihood has no peak: there is no bound to show.
@@ -125,14 +124,13 @@ class DecisionSubject:
             v.name for v in (*model.free_RVs, *model.deterministics) if v.name in self._stored
         ]
 
-    def study(self, grid: Grid, target_mcse: float, rng: np.random.Generator) -> Study:
+    def study(self, grid: Grid, target_mcse: float) -> Study:
         if self._test:
-            return self._test.study(grid, target_mcse, rng)
+            return self._test.study(grid, target_mcse)
         points = posterior_points(self.full, self._stored)
         first = Answer(grid.current, (Side("", 0.0, 0.0, self.full, points),), (None,), (None,), "")
         tolerance = np.sqrt((1 / LEAST_WORTH - 1) / np.prod(points.shape[:2]))
-        values = starting_values(self.full, points, rng)
-        return Study(first, values, Refit(self.full.model, self.settings, ()), grid, tolerance)
+        return Study(first, Refit(self.full.model, self.settings, ()), grid, tolerance)
 
     def point(self, answer: Answer, rng: np.random.Generator) -> Point:
         values, weights, chains = self._values(answer, rng)

@@ -2,6 +2,7 @@
 
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,19 +10,24 @@ from scipy.special import logsumexp, softmax
 
 from pmdecide.errors import ConvergenceError, ModelError
 from pmdecide.evidence.prior import prior_points
+from pmdecide.evidence.underflow import check_computable
 from pmdecide.hypotheses import mixing
-from pmdecide.hypotheses.atoms import Atom, starting_values
+from pmdecide.hypotheses.atoms import Atom
 from pmdecide.hypotheses.averaging import probability_errors
 from pmdecide.hypotheses.comparison import check_improper_cancel
 from pmdecide.hypotheses.inclusion import Elements
+from pmdecide.hypotheses.refitting import STARTS, Start, is_plain
 from pmdecide.hypotheses.sides import Settings, Side, reader
 from pmdecide.model.audited import Audited
 from pmdecide.model.masking import Masked
+from pmdecide.numerics.nearby import nearby_integral
 from pmdecide.numerics.parallel import map_jobs
-from pmdecide.numerics.selection.frames import Spikes
+from pmdecide.numerics.proposal import Draws, fit_to_draws, structure_at
+from pmdecide.numerics.selection.frames import Frames, Spikes, SubModels
 from pmdecide.numerics.selection.prior import Included, InclusionPrior, every_submodel
 from pmdecide.numerics.selection.survey import TOP_MODELS, Survey, survey
 from pmdecide.numerics.target import Advance, Array
+from pmdecide.numerics.transport.stack import Proposal
 
 # Up to the first, sub-models are fitted one by one by choice. Up to the second, if need be.
 FEW_SUBMODELS, MAX_ONE_BY_ONE = 8, 256
@@ -97,33 +103,83 @@ class Selection:
         return Spikes(masked.audited.target, columns, at, centre, scale)
 
     def one_by_one(
-        self, rng: np.random.Generator, advance: Advance, executor: Executor | None
+        self,
+        masked: Masked | None,
+        rng: np.random.Generator,
+        advance: Advance,
+        executor: Executor | None,
     ) -> Averaged:
-        """Each sub-model is derived, sampled and integrated as `bayes_factor` would do it."""
+        """Each sub-model is sampled and integrated on its own, in `masked` if that can serve."""
+        # A probability moves by at most a quarter of the change in its log odds.
+        full, settings = self.full, self.settings
+        settings = replace(settings, target_mcse=3 * settings.target_mcse)
+        whole = Side.of("", full, settings.evidence(full, self.points, rng, doubt=self.doubt))
+        shared = None
+        if masked and whole.proposal and not full.findings.weighted:
+            flat = whole.points.reshape(-1, whole.points.shape[2])
+            shared = SharedFrames.of(masked.audited, self._spikes(masked, flat, rng), flat, rng)
+        fit = partial(self._fit, settings, Start.of(full, whole.points, rng), shared)
         models, sides = every_submodel(self.elements.count), []
-        jobs = zip(models, rng.spawn(len(models)), strict=True)
-        for side in map_jobs(self._fit, jobs, executor):
-            sides.append(side)
+        jobs = zip(models[:-1], rng.spawn(len(models) - 1), strict=True)
+        for side in map_jobs(fit, jobs, executor):
+            # A worker returns a copy of the density, which would be compiled again to read it.
+            sides.append(side if side.atom or not shared else replace(side, audited=shared.audited))
             advance("fitting each sub-model", len(sides) / len(models))
+        sides.append(whole)
         heights = np.array([s.log_evidence for s in sides]) + self.prior.log_probability(models)
         errors = np.array([side.mcse for side in sides])
         chosen = mixing.allot(softmax(heights), mixing.FEWEST_DRAWS, rng)
         values = mixing.mixture_values(sides, [None] * len(sides), chosen, self.names, rng)
         return Averaged(_summed(models, heights, errors), values, models[chosen], "one by one")
 
-    def _fit(self, job: tuple[Included, np.random.Generator]) -> Side:
-        included, rng = job
-        # A probability moves by at most a quarter of the change in its log odds.
-        full, settings = (
-            self.full,
-            replace(self.settings, target_mcse=3 * self.settings.target_mcse),
-        )
-        if included.all():
-            return Side.of("", full, settings.evidence(full, self.points, rng, doubt=self.doubt))
+    def _fit(
+        self,
+        settings: Settings,
+        start: Start,
+        shared: "SharedFrames | None",
+        job: tuple[Included, np.random.Generator],
+    ) -> Side:
+        (included, rng), full = job, self.full
+        if shared and (side := shared.fit(included, settings, rng)):
+            return side
         values = self.elements.spread(np.ma.array(self.elements.values, mask=included))
         atom = Atom(full, {name: x for name, x in values.items() if x.count()}, settings)
         check_improper_cancel([full, atom.audited], [])
-        return atom.fit(starting_values(full, self.points, rng), rng)
+        return atom.fit(start, rng)
+
+
+@dataclass(frozen=True)
+class SharedFrames:
+    """The full model's draws and proposal, in coordinates where every sub-model looks like it."""
+
+    audited: Audited
+    frames: Frames
+    states: Array
+    proposal: Proposal
+
+    @classmethod
+    def of(
+        cls, audited: Audited, spikes: Spikes, points: Array, rng: np.random.Generator
+    ) -> "SharedFrames":
+        frames, states = Frames.begin(spikes, points)
+        states = states[:: -(-len(states) // STARTS)]
+        frames, states = frames.refitted(np.ones((len(states), len(spikes.columns)), bool), states)
+        full = SubModels(frames, np.ones((1, len(spikes.columns)), bool))
+        draws = Draws(states, *full.value_and_gradient(states))
+        return cls(audited, frames, states, fit_to_draws(draws, structure_at(full, states, rng)))
+
+    def fit(self, included: Included, settings: Settings, rng: np.random.Generator) -> Side | None:
+        target = SubModels(self.frames, included[None])
+        # A new fit does better in the sub-model's own coordinates, where its structure shows.
+        options = {"proposal": self.proposal, "refits": 0, **settings.limits}
+        found = nearby_integral(target, self.states, rng, **options)
+        if not found:
+            return None
+        points = np.stack([target.points(chain) for chain in found.points])
+        if not is_plain(self.audited, points):
+            return None
+        check_computable(self.audited, points)
+        return Side("", found.log_value, found.mcse, self.audited, points)
 
 
 def averaged(
@@ -136,14 +192,15 @@ def averaged(
 ) -> Averaged:
     """By the cheapest route that is sound."""
     full, count = selection.full, 2**selection.elements.count
+    masked = Masked(full, selection.elements.spikes, selection.settings.backend)
+    usable = None if masked.obstacle else masked
     if count <= min(FEW_SUBMODELS, max_submodels) and method != "search":
-        return selection.one_by_one(rng, advance, executor)
+        return selection.one_by_one(usable, rng, advance, executor)
     most = min(MAX_ONE_BY_ONE, max_submodels)
     remedy = (
         f"Each sub-model then needs a fit of its own, and there are more than {most}. Name fewer "
         "elements, or reparameterise the model: non-centre its scales, and centre its predictors."
     )
-    masked = Masked(full, selection.elements.spikes, selection.settings.backend)
     if masked.obstacle and count > most:
         raise ModelError(f"The sub-models can't share one density, as {masked.obstacle}. {remedy}")
     if not masked.obstacle:
@@ -156,7 +213,7 @@ def averaged(
         except ConvergenceError as error:
             if count > most:
                 raise ConvergenceError(f"{error} {remedy}") from None
-    return selection.one_by_one(rng, advance, executor)
+    return selection.one_by_one(usable, rng, advance, executor)
 
 
 def _summed(models: Included, heights: Array, errors: Array) -> Survey:

@@ -10,6 +10,7 @@ from pmdecide.errors import ConvergenceError, ModelError
 from pmdecide.hypotheses.regions import Region
 from pmdecide.hypotheses.sides import Settings
 from pmdecide.model.audited import Audited
+from pmdecide.numerics.flat_walls import flat_walled_integral
 from pmdecide.numerics.integral import Integral
 from pmdecide.numerics.means import mean_error
 from pmdecide.numerics.pinned import Pinned
@@ -157,25 +158,19 @@ class Tally:
         columns = np.flatnonzero(np.isin(target.free, region.audited.columns(region.sources)))
         kept = np.vstack(self._kept[i])[:, target.free]
         kept = kept[np.isfinite(target.log_density(kept))] if len(kept) else kept
-        start, walls = find_points(
-            target, inside, typical[:KEPT_DRAWS, target.free], columns, self._rng, kept
-        )
+        draws, rng = typical[:KEPT_DRAWS, target.free], self._rng
+        start, walls = find_points(target, inside, draws, columns, rng, kept)
         if not len(start) or _is_rounding(region.audited, target.filled(start)):
             raise ModelError(
                 f"No point of {region.name} was found where the {self._kind} has any density, so "
                 "it is empty, or has probability zero. Check its bounds against the support of "
                 "the prior. To test an exact value, pass it as an atom: {'name': value}."
             )
+        limits = settings.limits | {"target_mcse": share_of_error * settings.target_mcse}
         try:
-            return truncated_integral(
-                target,
-                inside,
-                start,
-                walls,
-                self._rng,
-                target_mcse=share_of_error * settings.target_mcse,
-                max_evaluations=int(settings.max_evaluations),
-            )
+            return flat_walled_integral(
+                target, inside, start, walls, draws, rng, **limits
+            ) or truncated_integral(target, inside, start, walls, rng, **limits)
         except ConvergenceError as error:
             raise ConvergenceError(
                 f"The {self._kind} probability of {region.name} could not be estimated. {error}"

@@ -49,7 +49,11 @@ class Fixed:
 
     def free_values(self, whole: Mapping[str, Any]) -> dict[str, Any]:
         """From arrays (points, ...) of the original's variables to those of this model's."""
-        parts = {rest: whole[name][:, index] for name, (rest, index) in self.remainders.items()}
+        parts = {
+            rest: whole[name][:, index]
+            for name, (rest, index) in self.remainders.items()
+            if rest not in whole
+        }
         return {rv.name: {**whole, **parts}[rv.name] for rv in self.model.free_RVs}
 
 
@@ -77,6 +81,22 @@ def fix(
             builder.add_free(rv, fixed.get(rv.name), collapses.get(rv.name), typical.get(rv.name))
         kept = builder.add_others(dict(potentials or {}))
     return Fixed(builder.model, fixed, tuple(collapses), builder.remainders, kept)
+
+
+def fix_at_data(
+    model: Any, name: str, fixed: np.ma.MaskedArray, potentials: Mapping[str, str]
+) -> tuple[Fixed, str]:
+    """Fix one element at a new `pm.Data`, whose name is returned. No prior may collapse."""
+    with GRAPH_LOCK:
+        builder, data_name = Builder(model, {}), unused_name(model, f"{name}_fixed")
+        data = pm.Data(data_name, np.float64(fixed.compressed()[0]), model=builder.model)
+        for rv in model.free_RVs:
+            if rv.name == name:
+                builder.add_fixed(rv, np.ma.getmaskarray(fixed), pt.full(fixed.shape, data))
+            else:
+                builder.add_free(rv, None, None, None)
+        kept = builder.add_others(dict(potentials))
+    return Fixed(builder.model, {name: fixed}, (), builder.remainders, kept), data_name
 
 
 def typical_values(model: Any) -> dict[str, Any]:
@@ -130,9 +150,8 @@ class Builder:
             self.model.register_data_var(copy, self._dims(variable))
 
     def add_free(self, rv: Any, fixed: Any, collapse: Collapse | None, typical: Any) -> None:
-        new = self._copy(rv)
         if fixed is None and collapse is None:
-            self._register(rv, new, rv.name, self._dims(rv), self._initval(rv))
+            self._register(rv, self._copy(rv), rv.name, self._dims(rv), self._initval(rv))
             return
         fixed = np.ma.masked_all(typical.shape) if fixed is None else fixed
         _check_whole_numbers(rv, fixed)
@@ -142,8 +161,15 @@ class Builder:
             is_free, centre = is_free & ~collapse.mask, self._centre(collapse)
             value = pt.where(collapse.mask, pt.where(collapse.is_zero, 0.0, centre), value)
             near = pt.where(collapse.mask, centre, near)
+        self.add_fixed(rv, is_free, value, near, has_collapsed=collapse is not None)
+
+    def add_fixed(
+        self, rv: Any, is_free: Any, value: Any, near: Any = None, *, has_collapsed: bool = False
+    ) -> None:
+        """`near` is just inside the support, for the centres of priors that `value` collapses."""
+        new, near = self._copy(rv), value if near is None else near
         if is_free.any():
-            rest = self._remainder(rv, new, is_free, collapse is not None)
+            rest = self._remainder(rv, new, is_free, has_collapsed)
             value, near = pt.where(is_free, rest, value), pt.where(is_free, rest, near)
         whole = pm.Deterministic(rv.name, typed_like(rv, value), self.model, self._dims(rv))
         self._memo[rv], self._near[rv] = whole, near.astype(rv.type.dtype)

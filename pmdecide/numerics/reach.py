@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
+from pmdecide.numerics.dragging import drag
 from pmdecide.numerics.target import Array, Indices, Target
 
 Inside = Callable[[Array], np.ndarray]
@@ -64,7 +65,7 @@ def _candidates(
     count = min(4000, MEMORY_ELEMENTS // draws.shape[1])
     own = draws[:, columns]
     centre = np.median(own, axis=0)
-    drag = _drag(draws, columns)
+    slopes = drag(own, draws) if len(columns) <= MAX_DRAGGING else None
 
     def cloud(stretch: Array | float) -> Array:
         first, second = own[rng.integers(len(own), size=(2, count))]
@@ -72,8 +73,8 @@ def _candidates(
 
     def moved(values: Array) -> Array:
         points = draws[rng.integers(len(draws), size=count)]
-        if drag is not None:
-            points += (values - points[:, columns]) @ drag
+        if slopes is not None:
+            points += (values - points[:, columns]) @ slopes
         points[:, columns] = values
         return points
 
@@ -89,16 +90,6 @@ def _candidates(
             for label in np.unique(labels):
                 ordered[:, labels == label] = sign * np.sort(sign * ordered[:, labels == label])
             yield moved(ordered)
-
-
-def _drag(draws: Array, columns: Indices) -> Array | None:
-    """How the other coordinates follow these, where the draws show that beyond doubt."""
-    if len(columns) > MAX_DRAGGING or len(columns) == draws.shape[1]:
-        return None
-    centred = draws - draws.mean(axis=0)
-    slopes = np.linalg.lstsq(centred[:, columns], centred)[0]
-    explained = (centred[:, columns] @ slopes).var(axis=0) / (centred.var(axis=0) + 1e-300)
-    return slopes * (explained > 0.05 + 5 * len(columns) / len(draws))
 
 
 def _walls(

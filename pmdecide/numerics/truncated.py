@@ -5,7 +5,6 @@ is given a stand-in, a quadratic potential whose force restores that balance. It
 draws and the integral are those of the truncated target itself.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,6 +19,7 @@ from pmdecide.numerics.proposal import Draws, fit_to_draws, structure_at
 from pmdecide.numerics.reach import Inside
 from pmdecide.numerics.sampler import CHAINS_RETURNED
 from pmdecide.numerics.target import Array, Indices, Target
+from pmdecide.numerics.wrapper import Wrapper
 
 CHAINS = 128
 MAX_DIRECTIONS = 24
@@ -37,10 +37,9 @@ TURNS = (1.0, 0.5, 1.0, 0.2)
 
 
 @dataclass(frozen=True)
-class _Cushioned:
+class _Cushioned(Wrapper):
     """The whole target times the walls' stand-in, which is quadratic in `features`."""
 
-    whole: Target
     walls: Indices
     centre: Array
     directions: Array
@@ -64,14 +63,6 @@ class _Cushioned:
         directions = axes / widths / spread[:, None]
         return cls(whole, walls, centre, directions, -forces.mean(axis=0), stiffness)
 
-    @property
-    def blocks(self) -> Indices:
-        return self.whole.blocks
-
-    @property
-    def names(self) -> Sequence[str]:
-        return self.whole.names
-
     def cushion(self, points: Array) -> tuple[Array, Array]:
         """The log of the stand-in, and its gradient in the walls' coordinates."""
         features = (points[:, self.walls] - self.centre) @ self.directions
@@ -91,22 +82,17 @@ class _Cushioned:
 
 
 @dataclass(frozen=True)
-class Truncated:
+class _Truncated(Wrapper):
     """A target that is zero outside a region. Its gradient includes the push of the walls."""
 
     smooth: _Cushioned
     inside: Inside
 
-    @property
-    def blocks(self) -> Indices:
-        return self.smooth.blocks
-
-    @property
-    def names(self) -> Sequence[str]:
-        return self.smooth.names
-
     def log_density(self, points: Array) -> Array:
-        return np.where(self.inside(points), self.smooth.whole.log_density(points), -np.inf)
+        heights, is_inside = np.full(len(points), -np.inf), self.inside(points)
+        if is_inside.any():
+            heights[is_inside] = self.whole.log_density(points[is_inside])
+        return heights
 
     def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
         value, gradient = self.smooth.value_and_gradient(points)
@@ -131,7 +117,7 @@ def truncated_integral(
     if efficiency < 0.2:
         run.refit(points)
         points = run.collect(32, thinning=int(min(6, np.ceil(0.3 / efficiency))))
-    truncated, points = Truncated(run.smooth, inside), _end_to_end(points)
+    truncated, points = _Truncated(run.target, run.smooth, inside), _end_to_end(points)
     # Annealing gains little against a wall, so the first estimate gets no room for it.
     first = min(max_evaluations, FIRST_EVALUATIONS)
     found = log_integral(truncated, points, rng, target_mcse=target_mcse, max_evaluations=first)
@@ -147,7 +133,7 @@ def truncated_integral(
 
 def _longer_bridge(run: "_Run", target_mcse: float, most: int) -> Bridge:
     """Corners and separate parts overlap any proposal thinly, which more draws make up for."""
-    truncated, proposal = Truncated(run.smooth, run.inside), run.proposal
+    truncated, proposal = _Truncated(run.target, run.smooth, run.inside), run.proposal
     count = min(20_000, MEMORY_ELEMENTS // proposal.size)
     at_posterior, at_proposal = np.empty((CHAINS, 0)), np.empty(0)
     needs_draws = needs_proposals = True
@@ -239,7 +225,8 @@ class _Run:
         shorter = np.where(rng.random(CHAINS) < 0.3, 1.0, np.exp(rng.uniform(-3, 0, CHAINS)))
         offsets = (np.arange(ROW) - rng.integers(ROW, size=(CHAINS, 1))) * shorter[:, None]
         row = self.points[:, None] + offsets[..., None] * steps[:, None]
-        heights = Truncated(self.smooth, self.inside).log_density(row.reshape(CHAINS * ROW, -1))
+        truncated = _Truncated(self.target, self.smooth, self.inside)
+        heights = truncated.log_density(row.reshape(CHAINS * ROW, -1))
         scores = np.nan_to_num(heights, nan=-np.inf).reshape(CHAINS, ROW) + rng.gumbel(
             size=(CHAINS, ROW)
         )

@@ -13,10 +13,12 @@ import numpy as np
 from scipy.special import expit, log_expit
 
 from pmdecide.caching import cached_property
+from pmdecide.numerics.dragging import drag
 from pmdecide.numerics.selection.prior import Included
-from pmdecide.numerics.target import Array, Indices, Target
+from pmdecide.numerics.target import Array, Indices, Target, work_of
 
 CURVATURE_POINTS = 24
+SHEAR_POINTS, SHEAR_STEPS = 1000, 3
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,33 @@ class Frames:
         )
         offsets = distances / scale
         offsets[:, side != 0] += np.log(-np.expm1(-offsets[:, side != 0] - 1e-300))
-        shear = _shear(offsets, points[:, spikes.others])
-        states = np.hstack([offsets, points[:, spikes.others] - offsets @ shear])
-        return cls(spikes, scale, shear, np.zeros(len(scale)), np.eye(len(scale))), states
+        others = points[:, spikes.others]
+        shear = drag(np.clip(offsets - np.median(offsets, axis=0), -10, 10), others)
+        frames = cls(spikes, scale, shear, np.zeros(len(scale)), np.eye(len(scale)))
+        some = slice(None, None, -(-len(points) // SHEAR_POINTS))
+        for _ in range(SHEAR_STEPS if len(spikes.others) else 0):
+            frames = frames._resheared(offsets[some], others[some])
+        return frames, np.hstack([offsets, others - offsets @ frames.shear])
+
+    def _resheared(self, offsets: Array, others: Array) -> "Frames":
+        """With a Newton step towards the shear along which the density's slope varies least.
+
+        Many coordinates that each follow an offset a little, as group effects follow a
+        coefficient, are lost in the noise of a regression, but not in that of the curvature.
+        """
+        count, rest = len(self.scale), others - offsets @ self.shear
+        states, full = np.hstack([offsets, rest]), SubModels(self, np.ones((1, count), bool))
+        slopes = full.value_and_gradient(states)[1]
+        slopes = slopes[np.isfinite(slopes).all(axis=1)]
+        if len(slopes) < CURVATURE_POINTS:
+            return self
+        centred = rest - rest.mean(axis=0)
+        steps = -(_curvatures(full, states)[:, count:] @ centred.T) @ centred / len(rest)
+        # Each step is as long as the draws' own slopes bear out.
+        slopes -= slopes.mean(axis=0)
+        changes = slopes[:, count:] @ steps.T
+        lengths = -(changes * slopes[:, :count]).sum(axis=0) / ((changes**2).sum(axis=0) + 1e-300)
+        return replace(self, shear=self.shear + np.clip(lengths, 0, 2)[:, None] * steps)
 
     def refitted(self, included: Included, states: Array) -> tuple["Frames", Array]:
         """Frames fitted where the chains are now, and the same chains in those frames."""
@@ -85,16 +111,7 @@ class Frames:
         plain = replace(self, pull=np.zeros(count), precision=np.eye(count))
         full = SubModels(plain, np.ones((1, count), bool))
         centres = np.hstack([offsets * included, states[:, count:]])
-        steps = np.vstack([np.eye(count, states.shape[1]), -np.eye(count, states.shape[1])])
-        curvatures = []
-        for centre in centres[:: -(-len(centres) // CURVATURE_POINTS)]:
-            slopes = full.value_and_gradient(centre + steps)[1][:, :count]
-            curvatures.append(
-                np.nan_to_num(slopes[count:] - slopes[:count], posinf=0, neginf=0) / 2
-            )
-        # A chain in the neck of a funnel would outweigh all the others.
-        ranked = np.array(sorted(curvatures, key=np.trace))
-        mean = ranked[len(ranked) // 4 : len(ranked) - len(ranked) // 4].mean(axis=0)
+        mean = _curvatures(full, centres)[:, :count]
         values, vectors = np.linalg.eigh((mean + mean.T) / 2)
         precision = (vectors * np.maximum(np.abs(values), 1e-2)) @ vectors.T
         pulls = full.value_and_gradient(centres)[1][:, :count] + centres[:, :count] @ precision
@@ -130,13 +147,16 @@ class Frames:
         )
 
 
-def _shear(offsets: Array, others: Array) -> Array:
-    """Regression slopes, for the coordinates that follow the offsets beyond doubt."""
-    centred = np.clip(offsets - np.median(offsets, axis=0), -10, 10)
-    centred -= centred.mean(axis=0)
-    slopes = np.linalg.lstsq(centred, others - others.mean(axis=0))[0]
-    explained = (centred @ slopes).var(axis=0) / (others.var(axis=0) + 1e-300)
-    return slopes * (explained > 0.02 + 4 * offsets.shape[1] / len(offsets))
+def _curvatures(full: "SubModels", states: Array) -> Array:
+    """How fast the gradient typically falls with each offset, shaped (offsets, size)."""
+    count, found = full.included.shape[1], []
+    steps = np.vstack([np.eye(count, states.shape[1]), -np.eye(count, states.shape[1])])
+    for centre in states[:: -(-len(states) // CURVATURE_POINTS)]:
+        slopes = full.value_and_gradient(centre + steps)[1]
+        found.append(np.nan_to_num(slopes[count:] - slopes[:count], posinf=0, neginf=0) / 2)
+    # A chain in the neck of a funnel would outweigh all the others.
+    ranked = sorted(found, key=np.trace)
+    return np.mean(ranked[len(ranked) // 4 : len(ranked) - len(ranked) // 4], axis=0)
 
 
 class SubModels:
@@ -166,6 +186,10 @@ class SubModels:
     @property
     def names(self) -> Sequence[str]:
         return self._frames.spikes.target.names
+
+    @property
+    def work(self) -> int:
+        return work_of(self._frames.spikes.target)
 
     def _on_included(self, change: Any, values: Array) -> Array:
         values = np.array(

@@ -1,0 +1,89 @@
+"""Fit a model that the user never sampled, from the fit of a similar one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pmdecide.evidence.estimate import Evidence
+from pmdecide.hypotheses.sides import Settings
+from pmdecide.model.audited import Audited
+from pmdecide.model.fitted import fitted
+from pmdecide.numerics.integral import Integral, log_integral
+from pmdecide.numerics.nearby import nearby_integral
+from pmdecide.numerics.sampler import sample
+from pmdecide.numerics.target import Advance, Array, Target
+from pmdecide.numerics.transport.stack import Proposal
+
+STARTS = 1000
+
+
+@dataclass(frozen=True)
+class Start:
+    """Some draws of the similar model's free variables, and its proposal if that can be reused."""
+
+    values: Mapping[str, Any]
+    proposal: Proposal | None = None
+
+    @classmethod
+    def of(
+        cls,
+        audited: Audited,
+        points: Array,
+        rng: np.random.Generator,
+        proposal: Proposal | None = None,
+    ) -> "Start":
+        """From points shaped (chain, draw, size)."""
+        flat = points.reshape(points.shape[0] * points.shape[1], -1)
+        return cls(audited.constrain(flat[:: -(-len(flat) // STARTS)], rng), proposal)
+
+
+def starting_points(audited: Audited, values: Mapping[str, Any]) -> Array:
+    """Another model's values as points of this one."""
+    start = audited.unconstrain(values)
+    return np.where(np.isfinite(start), start, audited.start)
+
+
+def is_plain(audited: Audited, points: Array) -> bool:
+    """Whether one bridge spans the density as it is, with no labellings or angles to fold."""
+    return fitted(audited, points).target is audited.target
+
+
+@dataclass(frozen=True)
+class Refitting:
+    """Quickly where `start` or `proposal` is close enough, and else by sampling from scratch."""
+
+    audited: Audited
+    start: Array
+    settings: Settings
+    proposal: Proposal | None = None
+
+    def draws(self, rng: np.random.Generator) -> tuple[Array, Proposal | None]:
+        """Shaped (chain, draw, size), with a proposal for the next fit if there is one."""
+        points, found = self._drawn(rng, None)
+        return points, found and found.proposal
+
+    def evidence(self, rng: np.random.Generator, advance: Advance | None = None) -> Evidence:
+        points, found = self._drawn(rng, advance)
+
+        def integrate(target: Target, *arguments: Any, **options: Any) -> Integral:
+            return found or log_integral(target, *arguments, **options)
+
+        return self.settings.evidence(
+            self.audited, points, rng, advance=advance, integrate=integrate
+        )
+
+    def _drawn(
+        self, rng: np.random.Generator, advance: Advance | None
+    ) -> tuple[Array, Integral | None]:
+        audited = self.audited
+        is_possible = np.isfinite(audited.periodic.log_density(self.start))
+        fit = fitted(audited, self.start[is_possible] if is_possible.any() else audited.start)
+        if fit.target is audited.target:
+            limits = self.settings.limits
+            found = nearby_integral(fit.target, fit.points, rng, proposal=self.proposal, **limits)
+            if found and is_plain(audited, found.points):
+                return found.points, found
+        points = sample(fit.target, fit.points, rng, advance=advance).points
+        return fit.restored(points, rng, every=False), None
