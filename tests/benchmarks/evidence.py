@@ -21,10 +21,11 @@ from pmdecide.model.density import Density
 from pmdecide.model.space import Space
 from tests.benchmarks import evidence_peers as peers
 from tests.benchmarks.common import header, in_a_new_process, row
-from tests.benchmarks.fresh_models import FRESH
+from tests.benchmarks.fresh_models import FRESH, LONG
 from tests.benchmarks.known_models import LARGE, TUNED
 
-MODELS = TUNED | LARGE | FRESH
+MODELS = TUNED | LARGE | FRESH | LONG
+SLOW = {*LARGE, *LONG, "Gaussian process 63"}
 SMC_SECONDS = 90
 
 
@@ -123,8 +124,7 @@ def accuracy(names, fits, folder):
     scores = []
     for name in names:
         case = Case(name, folder)
-        slow = case.size > 5000 or name.startswith("Gaussian process")
-        seeds = range(min(fits, 3) if slow else fits)
+        seeds = range(min(fits, 3) if name in SLOW else fits)
         errors, reported = np.array([case.ours(seed) for seed in seeds]).T
         scores += list(errors / reported)
         # R takes minutes on 1000 parameters, and neither peer can fit 10,000 to 2000 draws.
@@ -132,6 +132,8 @@ def accuracy(names, fits, folder):
             : 0 if case.size > 2000 else 1 if case.size > 400 else 4 if case.size > 110 else None
         ]
         by_dense = seeds[: 0 if case.size > 2000 else 4 if case.size > 400 else None]
+        if name in LONG:
+            by_r = by_dense = ()
         r = np.array([case.r(seed) for seed in by_r]).reshape(-1, 2)
         row(name, len(seeds), *map(rmse, (errors, *r.T, [case.dense(seed) for seed in by_dense])))
     scores = np.abs(scores)
@@ -144,7 +146,7 @@ def accuracy(names, fits, folder):
 def smc(names, fits, folder):
     header("Sequential Monte Carlo", "Model", "Error of pm.sample_smc")
     for case in (Case(name, folder) for name in names):
-        if case.size <= 110:
+        if case.size <= 110 and case.name not in LONG:
             error = case.smc()
             row(case.name, f"over {SMC_SECONDS} s" if np.isnan(error) else f"{error:+.3f}")
 
@@ -163,7 +165,7 @@ def timed_sampling(name, path):
 def timed_evidence(name, path):
     quiet()
     model, idata, seconds = MODELS[name]()[0], pickle.loads(path.read_bytes()), []
-    for _ in range(1 if name in LARGE or name.startswith("Gaussian process") else 2):
+    for _ in range(1 if name in SLOW else 2):
         start = time.perf_counter()
         dec.marginal_likelihood(idata, model=model, random_seed=1, progressbar=False)
         seconds.append(time.perf_counter() - start)

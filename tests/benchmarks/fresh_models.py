@@ -151,6 +151,44 @@ def faint_hierarchy(groups):
     return normal_means(rng.normal(rng.normal(0, 0.4, groups), sigma), sigma, centred=True)
 
 
+def long_table(rows):
+    """Each row is a visitor, and has one of few doses, so the exact answer needs only counts."""
+    rng = np.random.default_rng(31)
+    doses = np.linspace(0, 3, 25)
+    which = rng.integers(len(doses), size=rows)
+    y = rng.binomial(1, expit(-3 + 0.8 * doses[which] - 0.1 * doses[which] ** 2))
+    with pm.Model() as model:
+        powers = doses[which, None] ** [1, 2]
+        pm.Bernoulli(
+            "y", logit_p=pm.Normal("a", 0, 3) + powers @ pm.Normal("b", shape=2), observed=y
+        )
+    hits, trials = np.bincount(which, y), np.bincount(which)
+
+    def collapsed(a, *b):
+        eta = a[:, None] + np.transpose(b) @ (doses[:, None] ** [1, 2]).T
+        prior = stats.norm.logpdf(a, 0, 3) + stats.norm.logpdf(b).sum(axis=0)
+        return eta @ hits - np.logaddexp(0, eta) @ trials + prior
+
+    return model, lambda: log_integral(collapsed, [-3.0, 0.8, -0.1], 41)
+
+
+def long_regression(rows):
+    rng = np.random.default_rng(32)
+    x = rng.normal(size=(rows, 4))
+    y = x @ [1, 0, -2, 0.5] + rng.normal(size=rows)
+    with pm.Model() as model:
+        sd = pt.sqrt(pm.InverseGamma("variance", 3, 2))
+        pm.Normal("y", x @ pm.Normal("beta", 0, sd, shape=4), sd, observed=y)
+    precision, shape = x.T @ x + np.eye(4), 3 + rows / 2
+    rate = 2 + (y @ y - y @ x @ np.linalg.solve(precision, x.T @ y)) / 2
+    normal = -(rows * np.log(2 * np.pi) + np.linalg.slogdet(precision)[1]) / 2
+    return model, lambda: normal + gammaln(shape) - shape * np.log(rate) + np.log(2**3 / 2)
+
+
+LONG = {
+    "logistic 3, on 100,000 rows": partial(long_table, 100_000),
+    "regression 5, on 1,000,000 rows": partial(long_regression, 1_000_000),
+}
 FRESH = {
     "stochastic volatility 201": partial(stochastic_volatility, 200),
     "beta-binomial 72": partial(beta_binomial, 70),

@@ -8,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pmdecide.model.density import Density
-from pmdecide.model.graph import interpreter, sums
+from pmdecide.model.graph import interpreter, shortcut, sums
 from pmdecide.model.graph.function import BatchedFunction
+from pmdecide.model.resolve import pymc_model
 from pmdecide.model.space import Space
+from tests.evidence import gallery
 
 ROWS = 301
 RNG = np.random.default_rng(0)
@@ -61,6 +63,19 @@ def test_a_likelihood_is_the_same_at_ordinary_and_extreme_points(likelihood, mon
     np.testing.assert_allclose(alone, value, rtol=1e-9)
     usable = np.isfinite(gradient).all(axis=1) & (np.abs(value) < 1e12)
     np.testing.assert_allclose(found[1][usable], gradient[usable], rtol=1e-7, atol=1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", gallery.NAMES)
+def test_ordinary_models_are_the_same(name, monkeypatch):
+    space = Space(pymc_model(gallery.case(name)[0]))
+    points = space.start + np.random.default_rng(1).normal(0, 0.3, (20, space.layout.size))
+    monkeypatch.setattr(shortcut, "LARGE", 2)
+    found = []
+    for least in (2, np.inf):
+        monkeypatch.setattr(interpreter, "WORTH_A_SHORTCUT", least)
+        found.append(np.column_stack(Density(space).value_and_gradient(points)))
+    np.testing.assert_allclose(*found, rtol=1e-7, atol=1e-7)
 
 
 OPERATIONS = [

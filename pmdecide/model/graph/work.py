@@ -9,6 +9,7 @@ from pmdecide.model.graph.kernels import Kernel, PointByPoint
 # An operation that runs point by point: PyTensor's own, and a user's, such as an ODE solver.
 CALL_WORK = 20_000
 BLACK_BOX_WORK = 500_000
+_BLAS_GAIN = 8
 _PASSES = {
     "Switch": 3,
     **dict.fromkeys(["Exp", "Log", "Sigmoid"], 7),
@@ -18,7 +19,10 @@ _PASSES = {
 
 
 def work_of_step(op: Any, kernel: Kernel, arrays: Sequence[Any]) -> int:
+    """`arrays` are the inputs and then the results."""
     elements = max(getattr(array, "size", 1) for array in arrays)
+    if scalar_name(op) == "Dot":
+        return max(elements // _BLAS_GAIN, arrays[-1].size)
     if not isinstance(kernel, PointByPoint):
         return elements * _PASSES.get(scalar_name(op), 1)
     is_builtin = type(op).__module__.startswith("pytensor.tensor")
