@@ -1,5 +1,6 @@
 """The model with its hyperparameters fixed, and labelled draws."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from pmdecide.errors import ModelError
 from pmdecide.model.audited import Audited
 from pmdecide.model.density import Density
 from pmdecide.model.fixing import fix
+from pmdecide.model.freeing import with_data_freed
 from pmdecide.model.space import Space
 from pmdecide.model.variables import Labels
 from pmdecide.numerics.target import Array
@@ -32,27 +34,40 @@ def pseudo_posterior(
     audited = hyperparameters.audited
     points = hyperparameters.points(estimates.peak.hyper, latent.reshape(chains * length, size))
     values = audited.constrain(points, rng, deterministics=True)
-    notes = []
+    near, notes = hyperparameters.for_model(estimates.near), []
     if estimates.at_boundary.any():
-        if exact := _on_boundary(audited, hyperparameters.for_model(estimates.value), values):
-            return PseudoPosterior(exact[0], audited.labelled(exact[1], chains))
         limits = hyperparameters.for_model(estimates.value)
+        for model in _fixable(audited.model, limits, near):
+            if exact := _on_boundary(model, audited.potentials, limits, values):
+                return PseudoPosterior(exact[0], audited.labelled(exact[1], chains))
         values |= {n: np.where(np.isfinite(x), x, values[n]) for n, x in limits.items()}
         notes.append(
             "The model has no density on the boundary itself, so .model and the latent values in "
             ".idata are for a point just inside it, where the marginal likelihood is the same."
         )
-    fixed = fix(audited.model, hyperparameters.for_model(estimates.near), audited.potentials)
+    fixed = fix(audited.model, near, audited.potentials)
     return PseudoPosterior(fixed.model, audited.labelled(values, chains), (*notes,))
 
 
+def _fixable(model: Any, limits: dict[str, Any], near: dict[str, Any]) -> Iterator[Any]:
+    """The model, and then one in which the `pm.Data` on a boundary can collapse a prior."""
+    yield model
+    starts = {
+        name: np.where(np.isfinite(limit), limit + np.sign(near[name] - limit) / 2, 1.0)
+        for name, limit in limits.items()
+        if model[name] in model.data_vars and (limit != near[name]).any()
+    }
+    if starts:
+        yield with_data_freed(model, starts)
+
+
 def _on_boundary(
-    audited: Audited, limits: dict[str, Any], near: dict[str, Any]
+    model: Any, potentials: dict[str, str], limits: dict[str, Any], near: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]] | None:
     if sum(np.count_nonzero(~np.isfinite(value)) for value in limits.values()) > 1:
         return None  # Their ratios would be lost.
     try:
-        fixed = fix(audited.model, limits, audited.potentials)
+        fixed = fix(model, limits, potentials)
     except ModelError:
         return None
     space = Space(fixed.model)

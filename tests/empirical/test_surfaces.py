@@ -19,7 +19,7 @@ EVEN_COUNTS = np.array([5, 6, 5, 4, 5, 5, 6, 4, 5, 5])
         {"centred": True},
         {"centred": False, "tau": lambda: pm.Data("tau", 3.0)},
         pytest.param({"centred": False}, marks=slow),
-        pytest.param({"centred": True, "tau": lambda: pm.Data("tau", 3.0)}, marks=slow),
+        {"centred": True, "tau": lambda: pm.Data("tau", 3.0)},
     ],
 )
 def test_eight_schools_pool_completely(options):
@@ -31,9 +31,25 @@ def test_eight_schools_pool_completely(options):
     assert np.isnan(result.standard_error["tau"])
     draws = result.idata["posterior"]
     assert (draws["tau"] == 0).all()
-    is_exact = not any("just inside" in note for note in result.assumptions)
-    assert is_exact or (options["centred"] and "tau" in options)
-    np.testing.assert_allclose(draws["theta"], 7.685617, atol=1e-3 if is_exact else 0.1)
+    assert not any("just inside" in note for note in result.assumptions)
+    np.testing.assert_allclose(draws["theta"], 7.685617, atol=1e-3)
+    assert result.model["tau"].eval(mode="FAST_COMPILE") == 0
+
+
+@slow
+def test_one_of_several_scales_in_data_collapses_its_groups_alone():
+    y = np.array([0.2, -0.3, 0.1, 4.0, -5.0, 3.0])
+    with pm.Model(coords={"kind": ["quiet", "loud"]}) as model:
+        tau = pm.Data("tau", [1.0, 1.0], dims="kind")
+        theta = pm.Normal("theta", pm.Data("mu", 0.5), tau[np.repeat([0, 1], 3)])
+        pm.Normal("y", theta, 1, observed=y)
+    result = fit(model, ["mu", "tau"])
+    assert result.at_boundary["tau"].to_numpy().tolist() == [True, False]
+    assert result.model["mu"].get_value() == result.estimate["mu"]
+    assert result.model.named_vars_to_dims["tau"] == ("kind",)
+    spread = result.idata["posterior"]["theta"].std(["chain", "draw"]).to_numpy()
+    assert (spread[:3] < 1e-12).all()
+    assert (spread[3:] > 0.8).all()
 
 
 @pytest.mark.parametrize(
