@@ -41,6 +41,10 @@ class Conditioned:
         self.labels: Sequence[str] = [self.outer.name_of(j) for j in range(self.outer.size)]
         self.logarithmic: Mask = np.zeros(self.outer.size, bool)
 
+    @property
+    def slope_cost(self) -> float:
+        return 1.0
+
     def filled(self, hyper: Array, latent: Array) -> Array:
         """Points in the audited model's coordinates."""
         points = np.empty((len(latent), len(self._point)), order="F")
@@ -77,6 +81,12 @@ class Elementwise(Conditioned):
     def __init__(self, graphs: "_Graphs", *arguments: Any) -> None:
         super().__init__(*arguments)
         self._graphs, self._power = graphs, np.ones(1)
+
+    @property
+    def slope_cost(self) -> float:
+        """A Gaussian process has a whole covariance matrix to differentiate for each point."""
+        function = self._graphs.slopes
+        return max(1.0, function.widest / self._graphs.ends[-1]) if function else np.inf
 
     def _values(self, hyper: Array, latent: Array) -> list[Array]:
         values = self.outer.split(np.atleast_2d(hyper)) | self.inner.split(latent)

@@ -8,6 +8,7 @@ from scipy.sparse.csgraph import connected_components
 
 from pmdecide.numerics.marginal.groups import find_groups
 from pmdecide.numerics.marginal.laplace import Laplace
+from pmdecide.numerics.marginal.moved import Moved
 from pmdecide.numerics.marginal.quadrature import Rule
 
 
@@ -72,3 +73,48 @@ def test_rules_integrate_a_shifted_normal(width):
     rule = Rule.at_level(2, width)
     heights = -((rule.nodes - 0.4) ** 2).sum(axis=1) / 2 - width * np.log(2 * np.pi) / 2
     assert np.exp(heights + rule.log_weights).sum() == pytest.approx(1, abs=1e-6)
+
+
+def counts_joint(loadings, blocks):
+    """Poisson counts whose log mean is h[0] + h[1] * loadings @ u, with u normal about h[2]."""
+    y = np.random.default_rng(0).poisson(2, len(loadings))
+
+    def value_and_gradient(h, u):
+        linear = h[0] + h[1] * u @ loadings.T
+        value = (y * linear - np.exp(linear)).sum(axis=1) - ((u - h[2]) ** 2).sum(axis=1) / 2
+        return value, h[1] * (y - np.exp(linear)) @ loadings - (u - h[2])
+
+    def slopes(h, u):
+        residuals = y - np.exp(h[0] + h[1] * u @ loadings.T)
+        return np.column_stack(
+            [residuals.sum(axis=1), (residuals @ loadings * u).sum(axis=1), (u - h[2]).sum(axis=1)]
+        )
+
+    return SimpleNamespace(
+        start=np.zeros(len(blocks)),
+        blocks=blocks,
+        logarithmic=np.zeros(3, bool),
+        slope_cost=1.0,
+        value_and_gradient=value_and_gradient,
+        log_density=lambda h, u: value_and_gradient(h, u)[0],
+        slopes=slopes,
+    )
+
+
+@pytest.mark.parametrize(("widest", "border"), [(1, 0), (4, 0), (3, 3)])
+def test_gradients_through_the_mode_are_those_of_the_values(widest, border):
+    rng, hyper = np.random.default_rng(widest), np.array([0.3, 0.8, -0.1])
+    labels = scattered(rng, rng.integers(1, widest + 1, 12), border)[1]
+    reads = (np.repeat(np.arange(12), 3)[:, None] == labels) | (labels < 0)
+    joint = counts_joint(0.7 * rng.normal(size=reads.shape) * reads, (labels < 0).astype(int))
+    groups = find_groups(joint, hyper, joint.start, np.ones(len(labels)))
+    assert len(groups.border) == border
+    laplace = Laplace(joint, groups, converged=1e-18)
+    moved = Moved(joint, laplace, hyper + 0.05, laplace.draw(hyper + 0.05, 31, rng))
+    for surface in (laplace, moved):
+        rises = [surface.value(hyper + m) - surface.value(hyper - m) for m in 1e-3 * np.eye(3)]
+        np.testing.assert_allclose(surface.gradient(hyper), np.array(rises) / 2e-3, atol=2e-3)
+    moved.difference = 1e-3
+    by_gradients = moved.scores(0.1 * np.eye(3))
+    joint.slope_cost = np.inf
+    np.testing.assert_allclose(by_gradients, moved.scores(0.1 * np.eye(3)), atol=1e-3)

@@ -45,9 +45,14 @@ class Gaussian:
         return replace(self, mean=mean)
 
     @cached_property
+    def diagonal(self) -> Array:
+        """Of `spread`, which is triangular."""
+        within = np.diagonal(self.roots, axis1=1, axis2=2)
+        return 1 / self.groups.scatter(within, np.diagonal(self.corner))
+
+    @cached_property
     def log_volume(self) -> float:
-        diagonals = np.diagonal(self.roots, axis1=1, axis2=2), np.diagonal(self.corner)
-        return -float(sum(np.log(diagonal).sum() for diagonal in diagonals))
+        return float(np.log(self.diagonal).sum())
 
     @cached_property
     def conditional_scale(self) -> Array:

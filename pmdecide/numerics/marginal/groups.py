@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from pmdecide.caching import cached_property
 from pmdecide.numerics.marginal.joint import Joint, Mask
 from pmdecide.numerics.target import Array, Indices
 
@@ -29,6 +30,14 @@ class Groups:
     def colours(self) -> int:
         """How many directions reveal the whole Hessian."""
         return self.members.shape[1] + len(self.border)
+
+    @cached_property
+    def probes(self) -> Array:
+        """Those directions, as columns: one place in every group, or one value of the border."""
+        width, probes = self.members.shape[1], np.zeros((self.size + 1, self.colours))
+        probes[self.members, np.arange(width)] = 1
+        probes[self.border, np.arange(width, self.colours)] = 1
+        return probes[:-1]
 
     def gather(self, values: Array, padding: float = 0.0) -> Array:
         """From (size, ...) to (groups, width, ...)."""

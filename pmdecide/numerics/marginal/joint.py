@@ -27,6 +27,8 @@ class Joint(Protocol):
         As for a `Target`, of the latent values.
     labels
         The name of each hyperparameter, for messages.
+    slope_cost
+        About how many times dearer a point is in `slopes` than in `value_and_gradient`.
     """
 
     start: Array
@@ -34,6 +36,9 @@ class Joint(Protocol):
     blocks: Indices
     names: Sequence[str]
     labels: Sequence[str]
+
+    @property
+    def slope_cost(self) -> float: ...
 
     def log_density(self, hyper: Array, latent: Array) -> Array: ...
 

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from pmdecide.numerics.marginal.adjoint import laplace_gradient
 from pmdecide.numerics.marginal.gaussian import Gaussian
 from pmdecide.numerics.marginal.groups import Groups
 from pmdecide.numerics.marginal.joint import Joint
@@ -88,6 +89,11 @@ class Laplace(Guide):
         twin._converged = max(converged, self._converged)
         return twin
 
+    def gradient(self, hyper: Array) -> Array | None:
+        if self.joint.slope_cost > 4 * len(hyper) or not (gaussian := self.fit(hyper).gaussian):
+            return None
+        return laplace_gradient(self.joint, hyper, gaussian)
+
     def _fit(self, hyper: Array) -> Fit:
         point, scale = self.joint.start, np.ones(len(self.joint.start))
         if self.last is not None:
@@ -136,10 +142,7 @@ class Laplace(Guide):
         """The value, gradient and curvature, and how far the values contradict the gradients."""
         groups, width = self.groups, self.groups.members.shape[1]
         step = (point + step) - point
-        moves = np.zeros((groups.colours, groups.size + 1))
-        moves[np.arange(width), groups.members] = 1
-        moves[np.arange(width, groups.colours), groups.border] = 1
-        moves = moves[:, :-1] * step
+        moves = groups.probes.T * step
         points = np.vstack([point, point + moves, point - moves])
         values, gradients = self.joint.value_and_gradient(hyper, points)
         if not (np.isfinite(values).all() and np.isfinite(gradients).all() and step.all()):

@@ -39,6 +39,10 @@ class Normalised:
         self.labels, self.logarithmic = joint.labels, joint.logarithmic
         self._cached = (b"", np.empty(0))
 
+    @property
+    def slope_cost(self) -> float:
+        return self._joint.slope_cost
+
     def _log_mass(self, hyper: Array) -> Array:
         key, found = self._cached
         if key != hyper.tobytes():

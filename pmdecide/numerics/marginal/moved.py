@@ -10,9 +10,10 @@ from typing import Self
 import numpy as np
 from scipy.special import softmax
 
+from pmdecide.numerics.marginal.adjoint import moved_gradient
 from pmdecide.numerics.marginal.chains import LatentChains
 from pmdecide.numerics.marginal.joint import Joint
-from pmdecide.numerics.marginal.laplace import Guide
+from pmdecide.numerics.marginal.laplace import Guide, Laplace
 from pmdecide.numerics.marginal.surface import Integrated
 from pmdecide.numerics.target import Array
 from pmdecide.numerics.weights import log_mean, systematic_rows
@@ -46,7 +47,7 @@ class Moved(Integrated):
         volume = self.guide.gaussian(anchor).inverse(state) if self.guide else 0.0
         self.anchor, self._normals, self.best = anchor, state.T, (0.0, anchor)
         self._heights = self.joint.log_density(anchor, draws) + volume
-        self._cached = (b"", np.nan)
+        self._cached = (b"", np.empty(0))
 
     def fork(self) -> Self:
         twin = super().fork()
@@ -55,14 +56,14 @@ class Moved(Integrated):
 
     def hasty(self) -> Self:
         twin = self.fork()
-        twin.guide = self.guide and self.guide.loosened(0.05)
+        twin.guide = self.guide and self.guide.loosened(0.05 * min(len(self.joint.start), 100))
         return twin
 
     def thinned(self, count: int, seed: int | None = None) -> Self:
         """With about `count` of the draws. Given a seed, it may draw afresh to `extend` itself."""
         twin, rows = self.fork(), slice(None, None, max(1, len(self._heights) // count))
         twin._normals = np.asfortranarray(self._normals[rows])
-        twin._heights, twin._seed, twin._cached = self._heights[rows], seed, (b"", np.nan)
+        twin._heights, twin._seed, twin._cached = self._heights[rows], seed, (b"", np.empty(0))
         return twin
 
     def extend(self, hyper: Array) -> bool:
@@ -79,7 +80,9 @@ class Moved(Integrated):
         return True
 
     def log_weights(self, hyper: Array) -> Array:
-        return self.moved(hyper, slice(None))[1]
+        if self._cached[0] != hyper.tobytes():
+            self._cached = hyper.tobytes(), self.moved(hyper, slice(None))[1]
+        return self._cached[1]
 
     def moved(self, hyper: Array, rows: slice | np.ndarray) -> tuple[Array, Array]:
         """Some of the draws at other hyperparameters, and their log weights."""
@@ -92,16 +95,30 @@ class Moved(Integrated):
         return points, np.where(heights < np.inf, heights, -np.inf)
 
     def value(self, hyper: Array) -> float:
-        if self._cached[0] != hyper.tobytes():
-            log_weights = self.log_weights(hyper)
-            is_usable = efficiency(log_weights) >= LEAST_EFFICIENCY
-            value = self._offset + log_mean(log_weights) if is_usable else np.nan
-            self._cached = hyper.tobytes(), value
-            self.best = (value, hyper) if value > self.best[0] else self.best
-        return self._cached[1]
+        log_weights = self.log_weights(hyper)
+        is_usable = efficiency(log_weights) >= LEAST_EFFICIENCY
+        value = self._offset + log_mean(log_weights) if is_usable else np.nan
+        self.best = (value, hyper) if value > self.best[0] else self.best
+        return value
+
+    def gradient(self, hyper: Array) -> Array | None:
+        if (guide := self._differentiable) is None or np.isnan(self.value(hyper)):
+            return None
+        weights = softmax(self.log_weights(hyper))
+        return moved_gradient(self.joint, hyper, guide.gaussian(hyper), self._normals, weights)
+
+    @property
+    def _differentiable(self) -> Laplace | None:
+        """The guide, if gradients through it cost less than differences in each hyperparameter."""
+        is_cheaper = 1 + self.joint.slope_cost < len(self.anchor)
+        return self.guide if is_cheaper and isinstance(self.guide, Laplace) else None
 
     def scores(self, basis: Array) -> Array:
         """Each draw's part in the slope at the anchor, shaped (draws, columns)."""
+        if (guide := self._differentiable) is not None:
+            found = self._scores_by_gradients(guide, basis)
+            if np.isfinite(found).all():
+                return found
         steps, found = self.steps(basis), np.empty((len(self._heights), basis.shape[1]))
         with np.errstate(invalid="ignore"):
             for k, move in enumerate((basis * steps).T):
@@ -109,6 +126,18 @@ class Moved(Integrated):
                     self.anchor - move
                 )
         return found / (2 * steps)
+
+    def _scores_by_gradients(self, guide: Laplace, basis: Array) -> Array:
+        """Any velocity of the draws leaves the mean as it is, so a one-sided difference will do."""
+        here, steps = guide.gaussian(self.anchor), self.steps(basis)
+        points = here.points(self._normals)
+        gradients = self.joint.value_and_gradient(self.anchor, points)[1]
+        found = self.joint.slopes(self.anchor, points) @ basis
+        for k, move in enumerate((basis * steps).T):
+            there = guide.gaussian(self.anchor + move)
+            rises = np.einsum("ij,ij->i", gradients, there.points(self._normals) - points)
+            found[:, k] += (rises + (there.diagonal / here.diagonal - 1).sum()) / steps[k]
+        return found
 
     def draw(self, hyper: Array, count: int, rng: np.random.Generator) -> Array:
         points, log_weights = self.moved(hyper, slice(None))
@@ -125,7 +154,7 @@ class Batchwise(Integrated):
 
     def value(self, hyper: Array) -> float:
         rows = self._rng.choice(self._count, min(BATCH, self._count), replace=False)
-        self._last = self._moved.moved(hyper, rows)
+        self._last = self._moved.fork().moved(hyper, rows)
         return log_mean(self._last[1])
 
     def draw(self, hyper: Array, count: int, rng: np.random.Generator) -> Array:

@@ -77,9 +77,9 @@ class SampledSearch:
                 return self._finish(peak, target, draws)
         raise self._too_noisy(f"the search was still moving after {MAX_ROUNDS} rounds")
 
-    def _draw(self, hyper: Array, count: int) -> Array:
+    def _draw(self, hyper: Array, count: int, thin: bool = False) -> Array:
         gaussian = next((g for guide in self.guides if (g := guide.fit(hyper).gaussian)), None)
-        return self.chains.draw(hyper, gaussian, count)
+        return self.chains.draw(hyper, gaussian, count, thin=thin)
 
     def _moved(self, hyper: Array, draws: Array, guide: Guide | None) -> Moved:
         usable = guide if guide and guide.fit(hyper).gaussian else None
@@ -145,7 +145,7 @@ class SampledSearch:
             if len(peak.free):
                 raise self._too_noisy("its last steps did not shrink")
         self.advance("drawing the pseudo-posterior", 0.6)
-        points = self._draw(peak.hyper, max(draws, 2000))
+        points = self._draw(peak.hyper, max(draws, 2000), thin=True)
         values, vectors = np.linalg.eigh(covariance)
         errors = peak.basis @ (vectors * np.sqrt(np.maximum(values, 0)))
         surface = self._moved(peak.hyper, points, self.guide)

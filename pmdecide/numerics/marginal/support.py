@@ -74,6 +74,10 @@ class Within:
         self.labels = joint.labels
         self.logarithmic = joint.logarithmic | ranges.bounded
 
+    @property
+    def slope_cost(self) -> float:
+        return self._joint.slope_cost
+
     def log_density(self, hyper: Array, latent: Array) -> Array:
         return self._joint.log_density(self._ranges.inside(hyper), latent)
 

@@ -6,9 +6,10 @@ That is the same however the scale is written, and is proper even where the like
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
-from scipy.special import gammaincinv, logsumexp, ndtri
+from scipy.special import gammaincinv, ndtri
 from scipy.stats import qmc
 
 from pmdecide.errors import ConvergenceError
@@ -19,11 +20,13 @@ from pmdecide.numerics.marginal.solution import Solution, off_boundary
 from pmdecide.numerics.marginal.surface import Integrated
 from pmdecide.numerics.sampler import sample
 from pmdecide.numerics.target import Array, Indices
+from pmdecide.numerics.weights import log_mean
 
 PILOT = 16
 # The mean number of latent draws at each value of the hyperparameters, and the fewest of those.
 SHARE = 14
 FEWEST_VALUES = 200
+MOST_GROWTH = 16
 LEAST_EFFICIENCY = 0.2
 WIDER = 0.15
 
@@ -89,8 +92,7 @@ def with_uncertainty(
     measure = Measure(surface.joint, peak, profiles)
     if isinstance(surface, Moved):
         surface = Batchwise(surface, solution.draws[..., 0].size, rng)
-    share = min(SHARE, count / FEWEST_VALUES)
-    if found := _by_importance(surface, measure, count, share, rng):
+    if found := _by_importance(surface, measure, count, rng):
         return found
     latent = np.concatenate(solution.draws)
     spread = np.where(surface.joint.logarithmic, 0.05, 0.05 * measure.scale)
@@ -111,36 +113,37 @@ def with_uncertainty(
 
 
 def _by_importance(
-    surface: Integrated, measure: Measure, count: int, share: float, rng: np.random.Generator
+    surface: Integrated, measure: Measure, count: int, rng: np.random.Generator
 ) -> tuple[Array, Array] | None:
     """Importance sampling, in which each hyperparameter value gets latent draws by its weight.
 
-    It gets `share` of them on average. None if the weights are too uneven.
+    While too few values hold most of the draws, every other draw is dropped and more values are
+    tried. None if that does not even them out.
     """
-    proposals = _proposals(measure, rng)
-    pilot = np.array(
-        [surface.value(h) - q for (h, q), _ in zip(proposals, range(PILOT), strict=False)]
-    )
-    level = logsumexp(np.nan_to_num(pilot, nan=-np.inf, neginf=-np.inf)) - np.log(PILOT)
-    hypers, latent = (
-        np.empty((count, len(measure.scale))),
-        np.empty((count, len(surface.joint.start))),
-    )
-    done, squares, owed = 0, 0, rng.random()
-    for (hyper, log_proposal), _ in zip(proposals, range(int(4 * count / share)), strict=False):
-        with np.errstate(all="ignore"):
-            owed += min(
-                np.nan_to_num(share * np.exp(surface.value(hyper) - log_proposal - level)), count
-            )
-        if size := min(int(owed), count - done):
-            hypers[done : done + size] = hyper
-            latent[done : done + size] = surface.draw(hyper, size, rng)
-            done, squares, owed = done + size, squares + size**2, owed % 1
-        if done == count:
-            return (
-                (hypers, latent) if count**2 / squares > LEAST_EFFICIENCY * count / share else None
-            )
+    proposals, values = _proposals(measure, rng), max(count / SHARE, FEWEST_VALUES)
+    pilot = [_log_weight(surface, *next(proposals)) for _ in range(PILOT)]
+    level = log_mean(np.array(pilot)) - np.log(count / values)
+    hypers, sources = np.empty((count, len(measure.scale))), np.empty(count, np.intp)
+    latent = np.empty((count, len(surface.joint.start)))
+    done, owed = 0, rng.random()
+    for i, (hyper, log_proposal) in enumerate(islice(proposals, int(MOST_GROWTH * values))):
+        owed += min(np.nan_to_num(np.exp(_log_weight(surface, hyper, log_proposal) - level)), count)
+        while size := min(int(owed), count - done):
+            rows = slice(done, done + size)
+            hypers[rows], latent[rows], sources[rows] = hyper, surface.draw(hyper, size, rng), i
+            done, owed = done + size, owed - size
+            if done < count:
+                break
+            if count**2 / (np.bincount(sources) ** 2).sum() > LEAST_EFFICIENCY * values:
+                return hypers, latent
+            done, owed, level = count // 2, owed / 2, level + np.log(2)
+            for kept in (hypers, latent, sources):
+                kept[:done] = kept[1::2]
     return None
+
+
+def _log_weight(surface: Integrated, hyper: Array, log_proposal: float) -> float:
+    return float(np.fmax(surface.value(hyper) - log_proposal, -np.inf))
 
 
 def _proposals(measure: Measure, rng: np.random.Generator) -> Iterator[tuple[Array, float]]:
