@@ -14,7 +14,7 @@ from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, GRAPH_LOCK, rewritten
 from pmdecide.model.layout import Layout
 from pmdecide.numerics.marginal.joint import Mask
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Array, work_of
 
 
 class Conditioned:
@@ -44,6 +44,10 @@ class Conditioned:
     @property
     def slope_cost(self) -> float:
         return 1.0
+
+    @property
+    def work(self) -> int:
+        return work_of(self._whole)
 
     def filled(self, hyper: Array, latent: Array) -> Array:
         """Points in the audited model's coordinates."""
@@ -87,6 +91,10 @@ class Elementwise(Conditioned):
         """A Gaussian process has a whole covariance matrix to differentiate for each point."""
         function = self._graphs.slopes
         return max(1.0, function.widest / self._graphs.ends[-1]) if function else np.inf
+
+    @property
+    def work(self) -> int:
+        return self._graphs.value.work
 
     def _values(self, hyper: Array, latent: Array) -> list[Array]:
         values = self.outer.split(np.atleast_2d(hyper)) | self.inner.split(latent)

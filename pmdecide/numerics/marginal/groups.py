@@ -1,19 +1,26 @@
 """Split latent values into small independent groups and a border that they all may touch.
 
-The number of evaluations grows with the log of the number of groups at most.
+Where whole variables make the border, the number of evaluations grows with the log of the number of
+groups at most.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
 from pmdecide.caching import cached_property
+from pmdecide.numerics.marginal.dissection import dissected
 from pmdecide.numerics.marginal.joint import Joint, Mask
 from pmdecide.numerics.target import Array, Indices
 
 MAX_GROUP = 24
 MAX_BORDER = 1500
+# With more colours than this, the values are probed one by one for a better split.
+FEW_COLOURS = 40
+MAX_DISSECTED = 20_000
+PROBED_AT_ONCE = 128
 # Each probe moves a random share of the coordinates. Large groups need the small shares.
 SHARES = np.repeat([0.5, 0.25, 0.1, 0.03], [32, 16, 8, 8])
 
@@ -67,6 +74,10 @@ def find_groups(joint: Joint, hyper: Array, point: Array, step: Array) -> Groups
             if not len(border) and best.colours <= 3:
                 break
         inside = inside & (blocks != block)
+    if best.colours > FEW_COLOURS and (touches := _touches(joint, hyper, point, step)) is not None:
+        labels = dissected(touches)
+        cut = Groups(size, _members(labels[labels >= 0], labels >= 0), np.flatnonzero(labels < 0))
+        best = cut if cut.colours < 0.7 * best.colours else best
     return best if len(best.border) <= MAX_BORDER else None
 
 
@@ -85,13 +96,33 @@ def _components(
         moved = grown
     else:
         return None
-    _, first, label, counts = np.unique(
-        _signatures(moved[:, inside]), return_index=True, return_inverse=True, return_counts=True
-    )
-    if counts.max() > MAX_GROUP:
+    signatures = _signatures(moved[:, inside])
+    is_small = np.unique(signatures, return_counts=True)[1].max() <= MAX_GROUP
+    return _members(signatures, inside) if is_small else None
+
+
+def _touches(joint: Joint, hyper: Array, point: Array, step: Array) -> sparse.csr_array | None:
+    """Which values change each other's gradients, by moving each alone. None if too many do."""
+    size, rows, found = len(point), [], 0
+    if size > MAX_DISSECTED:
         return None
+    for start in range(0, size, PROBED_AT_ONCE):
+        moves = np.eye(min(PROBED_AT_ONCE, size - start), size, start) * step
+        gradients = joint.value_and_gradient(hyper, np.vstack([point, point + moves]))[1]
+        rows.append(sparse.csr_array(_changed(gradients)))
+        if (found := found + rows[-1].nnz) > size**2 / 4:
+            return None
+    touches = sparse.vstack(rows, format="csr")
+    return touches + touches.T
+
+
+def _members(labels: NDArray[np.integer], inside: Mask) -> Indices:
+    """The rows of `Groups.members`, from a label for each value that is inside."""
+    _, first, label, counts = np.unique(
+        labels, return_index=True, return_inverse=True, return_counts=True
+    )
     order = np.argsort(label, kind="stable")
-    members = np.full((len(counts), counts.max()), len(point))
+    members = np.full((len(counts), counts.max()), len(inside))
     members[np.arange(counts.max()) < counts[:, None]] = np.flatnonzero(inside)[order]
     return members[np.argsort(first)]
 

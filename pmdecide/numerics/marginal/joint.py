@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from pmdecide import wording
 from pmdecide.numerics.target import Array, Indices
 
 Mask = NDArray[np.bool_]
@@ -29,6 +30,8 @@ class Joint(Protocol):
         The name of each hyperparameter, for messages.
     slope_cost
         About how many times dearer a point is in `slopes` than in `value_and_gradient`.
+    work
+        As for a `Target`.
     """
 
     start: Array
@@ -39,6 +42,9 @@ class Joint(Protocol):
 
     @property
     def slope_cost(self) -> float: ...
+
+    @property
+    def work(self) -> int: ...
 
     def log_density(self, hyper: Array, latent: Array) -> Array: ...
 
@@ -57,8 +63,24 @@ class Joint(Protocol):
 def listed(joint: Joint, coordinates: Iterable[int] | None = None) -> str:
     """The names of some hyperparameters, or of all, for a message."""
     chosen = joint.labels if coordinates is None else [joint.labels[j] for j in coordinates]
-    labels = list(dict.fromkeys(map(repr, chosen)))
-    return ", ".join(labels[:6]) + ", ..." * (len(labels) > 6)
+    return wording.listed(dict.fromkeys(chosen))
+
+
+class Wrapper:
+    """The attributes of a `Joint` that is made from another."""
+
+    def __init__(self, joint: Joint) -> None:
+        self._joint = joint
+        self.start, self.blocks, self.names = joint.start, joint.blocks, joint.names
+        self.labels, self.logarithmic = joint.labels, joint.logarithmic
+
+    @property
+    def slope_cost(self) -> float:
+        return self._joint.slope_cost
+
+    @property
+    def work(self) -> int:
+        return self._joint.work
 
 
 @dataclass(frozen=True)
@@ -75,6 +97,10 @@ class Given:
     @property
     def names(self) -> Sequence[str]:
         return self.joint.names
+
+    @property
+    def work(self) -> int:
+        return self.joint.work
 
     def log_density(self, points: Array) -> Array:
         return self.joint.log_density(self.hyper, points)

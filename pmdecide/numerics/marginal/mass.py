@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import logsumexp, stdtrit
 from scipy.stats import qmc, t
 
-from pmdecide.numerics.marginal.joint import Joint
+from pmdecide.numerics.marginal.joint import Joint, Wrapper
 from pmdecide.numerics.marginal.laplace import Laplace
 from pmdecide.numerics.marginal.surface import Surface
 from pmdecide.numerics.target import Array
@@ -30,18 +30,12 @@ class Weighted(Surface):
         return float(logsumexp(heights) - np.log(POINTS)) + gaussian.log_volume
 
 
-class Normalised:
+class Normalised(Wrapper):
     """A `Joint` less the log mass, which counts as part of its first element."""
 
     def __init__(self, joint: Joint, mass: Surface) -> None:
-        self._joint, self._mass = joint, mass
-        self.start, self.blocks, self.names = joint.start, joint.blocks, joint.names
-        self.labels, self.logarithmic = joint.labels, joint.logarithmic
-        self._cached = (b"", np.empty(0))
-
-    @property
-    def slope_cost(self) -> float:
-        return self._joint.slope_cost
+        super().__init__(joint)
+        self._mass, self._cached = mass, (b"", np.empty(0))
 
     def _log_mass(self, hyper: Array) -> Array:
         key, found = self._cached

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, logit
 
-from pmdecide.numerics.marginal.joint import Joint, Mask
+from pmdecide.numerics.marginal.joint import Joint, Mask, Wrapper
 from pmdecide.numerics.target import Array
 
 JUST = 1e-5
@@ -65,18 +65,12 @@ class Ranges:
         return self.upper - self.lower
 
 
-class Within:
+class Within(Wrapper):
     """A `Joint` whose hyperparameters can't leave their ranges."""
 
     def __init__(self, joint: Joint, ranges: Ranges) -> None:
-        self._joint, self._ranges = joint, ranges
-        self.start, self.blocks, self.names = joint.start, joint.blocks, joint.names
-        self.labels = joint.labels
-        self.logarithmic = joint.logarithmic | ranges.bounded
-
-    @property
-    def slope_cost(self) -> float:
-        return self._joint.slope_cost
+        super().__init__(joint)
+        self._ranges, self.logarithmic = ranges, joint.logarithmic | ranges.bounded
 
     def log_density(self, hyper: Array, latent: Array) -> Array:
         return self._joint.log_density(self._ranges.inside(hyper), latent)
