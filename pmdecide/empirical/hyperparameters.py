@@ -79,6 +79,18 @@ class Hyperparameters:
         """Points of the audited model."""
         return self.conditioned.filled(self.ranges.inside(hypers), latent)
 
+    def values(self, hypers: Array, latent: Array, rng: np.random.Generator) -> dict[str, Any]:
+        """Of every variable and Deterministic, from a row of hyperparameters for each draw."""
+        points = self.points(hypers, latent)
+        # Neighbouring draws share their hyperparameters, and with them any large matrix.
+        cuts = 1 + np.flatnonzero(np.diff(hypers, axis=0).any(axis=1))
+        is_worth_it = self.joint.slope_cost > 20 and len(cuts) < len(points) / 2
+        runs = np.split(points, cuts) if is_worth_it else [points]
+        parts = [self.audited.constrain(run, rng, deterministics=True) for run in runs]
+        if len(parts) == 1:
+            return parts[0]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
     def elements(self, hypers: Array) -> Array:
         """From (points, coordinates) to (points, elements)."""
         values = self._own_values(self.ranges.inside(hypers))

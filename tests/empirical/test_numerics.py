@@ -118,3 +118,15 @@ def test_gradients_through_the_mode_are_those_of_the_values(widest, border):
     by_gradients = moved.scores(0.1 * np.eye(3))
     joint.slope_cost = np.inf
     np.testing.assert_allclose(by_gradients, moved.scores(0.1 * np.eye(3)), atol=1e-3)
+
+
+@pytest.mark.parametrize(("shape", "most"), [((600,), 55), ((20, 20), 150)])
+def test_a_series_or_a_lattice_is_cut_into_groups(shape, most):
+    cells = np.random.default_rng(0).permutation(np.indices(shape).reshape(len(shape), -1).T)
+    distance = np.abs(cells[:, None] - cells).sum(axis=2)
+    precision = 4.5 * (distance == 0) - (distance == 1)
+    joint = normal_joint(precision, np.zeros(len(cells), int))
+    groups = find_groups(joint, np.empty(0), joint.start, np.ones(len(cells)))
+    assert groups.colours < most
+    value = Laplace(joint, groups).value(np.zeros(1))
+    assert value == pytest.approx(-np.linalg.slogdet(precision / (2 * np.pi))[1] / 2, abs=1e-7)

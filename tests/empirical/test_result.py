@@ -30,14 +30,14 @@ there is -29.674244 ± 0.000011.
 Shrinkage of theta
       Raw  Shrunken  95% interval
   -  ----  --------  ------------
-  A  28.0       7.7  -2.2 to 29.2
-  B   8.0       7.7  -4.6 to 20.7
-  C  -3.0       7.7  -9.9 to 20.0
-  D   7.0       7.7  -5.2 to 20.1
-  E  -1.0       7.7  -8.2 to 16.4
-  F   1.0       7.7  -7.1 to 18.1
-  G  18.0       7.7  -0.9 to 24.6
-  H  12.0       7.7  -6.3 to 24.5
+  A  28.0       7.7  -2.1 to 29.6
+  B   8.0       7.7  -4.2 to 20.1
+  C  -3.0       7.7  -9.8 to 20.1
+  D   7.0       7.7  -5.0 to 20.1
+  E  -1.0       7.7  -8.4 to 16.5
+  F   1.0       7.7  -7.9 to 18.6
+  G  18.0       7.7  -1.3 to 25.1
+  H  12.0       7.7  -6.2 to 24.2
 
 Assumptions
   - The latent variables are normal, and are integrated out exactly.

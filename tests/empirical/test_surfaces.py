@@ -4,6 +4,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from scipy import stats
+from scipy.special import log_expit
 
 import pmdecide as dec
 from tests.empirical.common import assert_matches, fit, maximum_of
@@ -147,7 +148,10 @@ def test_separation_has_no_finite_estimate():
         pm.Bernoulli(
             "y", logit_p=pm.Flat("slope") * np.array([-2, -1, 1, 3.0]), observed=[0, 0, 1, 1]
         )
-    assert_matches(fit(model, "slope"), {"slope": np.inf}, 0.0)
+    result = fit(model, "slope")
+    assert_matches(result, {"slope": np.inf}, 0.0)
+    at_lower_end = log_expit(float(result.lower["slope"]) * np.array([2, 1, 1, 3])).sum()
+    assert at_lower_end == pytest.approx(-1.9207, abs=0.01)
 
 
 def test_two_variances_that_only_add_are_flat():

@@ -20,7 +20,7 @@ MOST_MOVES = 4
 class LatentChains:
     """Hamiltonian chains that keep their place, in the units of a normal approximation.
 
-    That needs almost no warm-up. Where it mixes slowly, as in skewed tails, the chains make more
+    That needs almost no warm-up. Where it mixes slowly, as in skewed groups, the chains make more
     moves for each draw. Where it mixes badly, the general sampler takes over for good.
     """
 
@@ -35,11 +35,12 @@ class LatentChains:
     ) -> Array:
         """At least `count` draws, shaped (chain, draw, size). A mean is cheaper without `thin`."""
         target, moves = Given(self.joint, hyper), 0
-        while gaussian is not None and self._efficiency * MOST_MOVES > LEAST_EFFICIENCY:
+        most = MOST_MOVES if gaussian and _has_separate_groups(gaussian) else 1
+        while gaussian is not None and self._efficiency * most > LEAST_EFFICIENCY:
             moves = max(moves + 1, int(np.ceil(thin * LEAST_EFFICIENCY / self._efficiency)))
             points, efficiency = self._by_own_chains(target, gaussian, count, moves)
             self._efficiency = efficiency / moves
-            if efficiency > LEAST_EFFICIENCY / (1 if thin else MOST_MOVES):
+            if efficiency > LEAST_EFFICIENCY / (1 if thin else most):
                 return points.reshape(CHAINS_RETURNED, -1, points.shape[2])
         start = self._points if gaussian is None else gaussian.points(self._normals.T)
         points = sample(target, start, self.rng, draws=count).points
@@ -72,3 +73,8 @@ class LatentChains:
         worth = min(effective_size(watched).min(), effective_size(distances).min())
         is_moving = moved.min() > 0.1 and self._step > SHORTEST_STEP / 2
         return points, float(worth / points[..., 0].size * is_moving)
+
+
+def _has_separate_groups(gaussian: Gaussian) -> bool:
+    """Then the worst of many tails explains slow mixing. Elsewhere it may mean an unseen funnel."""
+    return not len(gaussian.groups.border) and min(gaussian.groups.members.shape) > 1

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.linalg import solve_triangular
+from scipy.linalg.lapack import dtrtrs
 
 from pmdecide.caching import cached_property
 from pmdecide.numerics.marginal.groups import Groups
@@ -68,7 +68,7 @@ class Gaussian:
         """Offsets from the mean."""
         grouped, border = self.groups.gather(normals), normals[self.groups.border]
         if len(border):
-            border = solve_triangular(self.corner, border, lower=True, trans=1, check_finite=False)
+            border = dtrtrs(self.corner.T, border)[0]
             grouped -= (self.coupling @ border).reshape(grouped.shape)
         return self.groups.scatter(_times(self._inverse_roots.swapaxes(1, 2), grouped), border)
 
@@ -78,7 +78,7 @@ class Gaussian:
         border = gradient[self.groups.border]
         if len(border):
             border = border - self.coupling.T @ grouped.reshape(-1, gradient.shape[1])
-            border = solve_triangular(self.corner, border, lower=True, check_finite=False)
+            border = dtrtrs(self.corner.T, border, trans=1)[0]
         return self.groups.scatter(grouped, border)
 
     def points(self, normals: Array) -> Array:

@@ -89,6 +89,11 @@ class Laplace(Guide):
         twin._converged = max(converged, self._converged)
         return twin
 
+    @property
+    def _is_loose(self) -> bool:
+        """Then a one-sided difference is good enough for the curvature."""
+        return self._converged >= 1e-3
+
     def gradient(self, hyper: Array) -> Array | None:
         if self.joint.slope_cost > 4 * len(hyper) or not (gaussian := self.fit(hyper).gaussian):
             return None
@@ -116,7 +121,7 @@ class Laplace(Guide):
             if (STEP * scale < 1e-11 * np.abs(point)).any():
                 break
             if decrement < self._converged * max(1, len(point) / 100):
-                if misjudged > (0.5 if self._converged < 1e-3 else 3):
+                if misjudged > (3 if self._is_loose else 0.5):
                     continue
                 if not gaussian.regular or not rounding < ROUNDING * max(1, len(point) / 100):
                     break
@@ -143,19 +148,22 @@ class Laplace(Guide):
         groups, width = self.groups, self.groups.members.shape[1]
         step = (point + step) - point
         moves = groups.probes.T * step
-        points = np.vstack([point, point + moves, point - moves])
+        points = point + np.vstack([0 * step, moves, *([] if self._is_loose else [-moves])])
         values, gradients = self.joint.value_and_gradient(hyper, points)
         if not (np.isfinite(values).all() and np.isfinite(gradients).all() and step.all()):
             return values[0], gradients[0], None, np.inf
-        up, down = np.split(gradients[1:], 2)
-        change = (down - up).T / 2
+        if self._is_loose:
+            change = (gradients[0] - gradients[1:]).T
+            bends = 2 * (values[1:] - values[0]) - ((gradients[0] + gradients[1:]) * moves).sum(1)
+        else:
+            change = -np.subtract(*np.split(gradients[1:], 2)).T / 2
+            bends = values[1:].reshape(2, -1).sum(0) - 2 * values[0] + (change.T * moves).sum(1)
         within = groups.gather(change[:, :width]) / groups.gather(step, 1.0)[:, None, :]
         within += np.eye(width) * (groups.members == groups.size)[..., None]
         across = change[:, width:] / step[groups.border]
         gaussian = Gaussian.from_precision(
             groups, point, within, groups.gather(across), across[groups.border]
         )
-        bends = values[1:].reshape(2, -1).sum(axis=0) - 2 * values[0] + (change.T * moves).sum(1)
         return values[0], gradients[0], gaussian, np.abs(bends).max() - 1e-14 * abs(values[0])
 
     def _length(self, hyper: Array, point: Array, step: Array, value: float, slope: float) -> float:

@@ -135,9 +135,14 @@ def _on_boundary(surface: Surface, peak: Peak, j: int, path: list[Point]) -> Pea
     straight = end.hyper + direction * (edge.hyper[j] - end.hyper[j]) / direction[j]
     if surface.value(straight) < top - 200 * surface.tolerance:
         raise _flat(surface, peak, j, edge.hyper - straight)
+    hyper = end.hyper
     if not surface.joint.logarithmic[j]:
         direction *= abs(edge.hyper[j] - path[0].hyper[j]) / 12
-    return Peak(end.hyper, end.value, axes.basis, {**peak.limits, j: direction})
+        # Steps that double go so far out that a profile would never get back to the slope.
+        for steps in 2 ** np.arange(12, -1, -1):
+            if surface.value(hyper - steps * direction) > end.value - surface.tolerance / 1e3:
+                hyper = hyper - steps * direction
+    return Peak(hyper, surface.value(hyper), axes.basis, {**peak.limits, j: direction})
 
 
 def refined(surface: Surface, peak: Peak) -> Peak:

@@ -121,7 +121,9 @@ def _by_importance(
     tried. None if that does not even them out.
     """
     proposals, values = _proposals(measure, rng), max(count / SHARE, FEWEST_VALUES)
-    pilot = [_log_weight(surface, *next(proposals)) for _ in range(PILOT)]
+    pilot = [_log_weight(surface, *proposal) for proposal in islice(proposals, PILOT)]
+    if not pilot:
+        return None
     level = log_mean(np.array(pilot)) - np.log(count / values)
     hypers, sources = np.empty((count, len(measure.scale))), np.empty(count, np.intp)
     latent = np.empty((count, len(surface.joint.start)))
