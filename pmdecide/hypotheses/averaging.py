@@ -84,9 +84,8 @@ class ModelProbabilities(Result):
 
     def chart(self) -> Intervals:
         table = self._ranked()
-        chance, reach = table["probability"].to_numpy(), 2 * table["mcse"].to_numpy()
         series = [
-            Series("Posterior", chance, (chance - reach).clip(0), (chance + reach).clip(max=1)),
+            wording.posterior_series(table["probability"], table["mcse"]),
             Series("Prior", table["prior"].to_numpy()),
         ]
         labels = [str(name) for name in table.index]

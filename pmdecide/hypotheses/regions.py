@@ -13,6 +13,7 @@ from pmdecide.errors import InputError, PmdecideError
 from pmdecide.hypotheses.sides import reader
 from pmdecide.model.audited import Audited
 from pmdecide.numerics.target import Array
+from pmdecide.wording import listed
 
 RegionFunction = Callable[[xr.Dataset], Any]
 PROBES = 64
@@ -53,7 +54,7 @@ class Region:
         sources = frozenset(audited.findings.above(needed).intersection(free))
         name = getattr(function, "__name__", "<lambda>")
         if name == "<lambda>":
-            name = f"a region of {', '.join(reads[:3])}{', …' * (len(reads) > 3)}"
+            name = f"a region of {listed(reads, 3, str)}"
         return cls(name, audited, function, reads, sources, reader(audited, needed))
 
     def on(self, audited: Audited) -> "Region":

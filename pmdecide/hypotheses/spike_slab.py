@@ -18,11 +18,13 @@ from pmdecide.errors import InputError, LimitError
 from pmdecide.evidence.points import doubt_about, posterior_points
 from pmdecide.hypotheses import mixing, wording
 from pmdecide.hypotheses.inclusion import Elements
+from pmdecide.hypotheses.selection import Averaged, Selection
 from pmdecide.hypotheses.sides import Settings
-from pmdecide.hypotheses.submodels import Averaged, Selection, averaged
+from pmdecide.hypotheses.submodels import averaged
 from pmdecide.numerics.sampler import CHAINS_RETURNED
 from pmdecide.numerics.selection.survey import Survey
 from pmdecide.results import RandomSeed, Result, resolve_seed
+from pmdecide.wording import listed
 
 METHODS = ("auto", "enumerate", "search")
 MAX_SUBMODELS = 2**12
@@ -104,9 +106,8 @@ class SpikeAndSlab(Result):
         verb = "is" if len(kept) < 2 else "are"
         start = f"{len(kept) or 'None'} of {len(table)} elements {verb} more probably in than out"
         told = f"{start}: {_some(kept)}." if kept else f"{start}."
-        return told + f" Too close to call: {_some(list(table.index[is_tied]))}." * bool(
-            is_tied.any()
-        )
+        ties = list(table.index[is_tied])
+        return f"{told} Too close to call: {_some(ties)}." if ties else told
 
     def content(self) -> Content:
         elements: list[list[Cell]] = [
@@ -131,11 +132,8 @@ class SpikeAndSlab(Result):
 
     def chart(self) -> Intervals:
         table = self._ranked()
-        chance, reach = table["inclusion"].to_numpy(), 2 * table["mcse"].to_numpy()
         prior = table["prior_inclusion"].to_numpy()
-        series = [
-            Series("Posterior", chance, (chance - reach).clip(0), (chance + reach).clip(max=1))
-        ]
+        series = [wording.posterior_series(table["inclusion"], table["mcse"])]
         is_common = np.ptp(prior) < 1e-12
         return Intervals(
             list(table.index),
@@ -158,8 +156,7 @@ class SpikeAndSlab(Result):
 
 
 def _some(names: Sequence[str]) -> str:
-    more = len(names) - SHOWN_NAMES
-    return ", ".join(names[:SHOWN_NAMES]) + f" and {more} more" * (more > 0)
+    return listed(names, SHOWN_NAMES, str)
 
 
 def _brief(names: Sequence[str]) -> str:

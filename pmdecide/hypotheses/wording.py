@@ -1,7 +1,10 @@
-"""How the size of a Bayes factor is put into words and cells."""
+"""How the size of a Bayes factor is put or a probability is put into words, cells and bars."""
+
+from typing import Any
 
 import numpy as np
 
+from pmdecide.display.charts import Series
 from pmdecide.display.content import Cell, Estimate
 
 # The grades of Lee and Wagenmakers (2013), after Jeffreys.
@@ -31,3 +34,8 @@ def grade(log_value: float) -> str:
 def probability(log_odds: float, mcse: float) -> Estimate:
     value, rest = np.exp(-np.logaddexp(0, [-log_odds, log_odds]))
     return Estimate(float(value), float(value * rest * mcse))
+
+
+def posterior_series(probabilities: Any, errors: Any) -> Series:
+    chance, reach = np.asarray(probabilities), TIE * np.asarray(errors)
+    return Series("Posterior", chance, (chance - reach).clip(0), (chance + reach).clip(max=1))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -18,7 +18,9 @@ from pmdecide.numerics.selection.total import log_total
 from pmdecide.numerics.selection.walk import Sweep, Walk, keys
 from pmdecide.numerics.target import Advance, Array
 
-CHAINS, COPIES, SWEEPS = 128, 4, 8
+CHAINS, COPIES = 128, 4
+# A round has this many sweeps, and among them this many Gibbs steps over the list.
+SWEEPS, LISTINGS = 8, 2
 HELD_CHAINS = 64
 MAX_ROUNDS = 24
 TOP_MODELS = 100
@@ -44,12 +46,32 @@ class Survey:
 
 @dataclass(frozen=True)
 class _Run:
-    """One copy of the chains, with its sweeps and its Gibbs steps over the list."""
+    """One copy of the chains, with what it has seen. Only `visited` grows with every sweep.
+
+    Attributes
+    ----------
+    kept
+        The sweeps of the first round, and the last of each later one.
+    chances, inclusion, listed
+        Sums over rounds of each chain's means: in its sweeps, and in its Gibbs steps over the list.
+    """
 
     walk: Walk
-    sweeps: list[Sweep]
-    inclusion: list[Array]
-    listed: list[Array]
+    kept: list[Sweep]
+    visited: list[Included]
+    chances: Array
+    inclusion: Array
+    listed: Array
+
+    def then(self, more: "_Run") -> "_Run":
+        return _Run(
+            more.walk,
+            self.kept + more.kept[-1:],
+            self.visited + more.visited,
+            self.chances + more.chances,
+            self.inclusion + more.inclusion,
+            self.listed + more.listed,
+        )
 
 
 def survey(
@@ -77,30 +99,24 @@ def survey(
         listed = _worth_listing(walk, listed, rng)
     earlier = np.vstack([walk.sweep(rng).included for _ in range(4)])
     # The jobs are fixed copies of the chains, so that the number of workers changes nothing.
-    runs = [_Run(walk, [], [], [])] * COPIES
+    walks, runs = [walk] * COPIES, list[_Run]()
     for round_ in range(MAX_ROUNDS):
-        jobs = [(run.walk, seed) for run, seed in zip(runs, rng.spawn(COPIES), strict=True)]
-        for i, more in enumerate(map_jobs(partial(_carry_on, listed), jobs, executor)):
-            advance(
-                "enumerating" if enumerate_all else "searching", 0.7 - 0.4 / (1 + round_ + i / 4)
-            )
-            run = runs[i]
-            runs[i] = _Run(
-                more.walk,
-                run.sweeps + more.sweeps,
-                run.inclusion + more.inclusion,
-                run.listed + more.listed,
-            )
-        found, slowest = _estimates(runs, listed)
-        if slowest is None and found.mcse.max() <= target_mcse / (
-            1 + (enumerate_all and round_ < 3)
-        ):
+        jobs, more = zip(walks, rng.spawn(COPIES), strict=True), []
+        for run in map_jobs(partial(_carry_on, listed), jobs, executor):
+            more.append(run)
+            done = 0.7 - 0.4 / (1 + round_ + len(more) / COPIES)
+            advance("enumerating" if enumerate_all else "searching", done)
+        runs = list(map(_Run.then, runs, more)) if runs else more
+        walks, (found, slowest) = [run.walk for run in runs], _estimates(runs, listed)
+        # Enumeration takes twice the precision asked, while that is cheap.
+        wanted = target_mcse / 2 if enumerate_all and round_ < 3 else target_mcse
+        if slowest is None and found.mcse.max() <= wanted:
             break
     if slowest is not None:
         raise ConvergenceError(f"Chains disagree about {describe(slowest)}, and rarely switch it.")
     rare = (found.probability > 1 - RARE_EXCLUSION) | ~(found.log_odds_mcse < LOOSE_LOG_ODDS)
     if rare.any():
-        whole = log_total(walk, earlier, [s for run in runs for s in run.sweeps[:SWEEPS]], rng)
+        whole = log_total(walk, earlier, [s for run in runs for s in run.kept[:SWEEPS]], rng)
         held = [(int(j), bool(found.probability[j] < 0.5)) for j in np.flatnonzero(rare)]
         jobs_held = zip(held, rng.spawn(len(held)), strict=True)
         for i, part in enumerate(map_jobs(partial(_held_total, walk), jobs_held, executor)):
@@ -126,23 +142,27 @@ def _started(
 
 
 def _worth_listing(walk: Walk, listed: Included, rng: np.random.Generator) -> Included:
-    chances = walk.choose_among(listed, rng)[1].mean(axis=0)
+    """A sub-model that is dropped in error is still visited, and counted by its visits."""
+    chances = walk.copy(slice(None, None, 4)).choose_among(listed, rng)[1].mean(axis=0)
     order = np.argsort(chances)
     kept = order[np.cumsum(chances[order]) > NEGLIGIBLE]
     return listed[np.union1d(kept, order[-TOP_MODELS // 4 :])]
 
 
 def _carry_on(listed: Included | None, job: tuple[Walk, np.random.Generator]) -> _Run:
-    run, rng = _Run(job[0].copy(), [], [], []), job[1]
-    for i in range(SWEEPS):
-        run.sweeps.append(run.walk.sweep(rng))
-        if listed is not None and i % 4 == 3:
-            inclusion, chances = run.walk.included.astype(float), np.zeros((CHAINS, len(listed)))
-            rows, chances_there = run.walk.choose_among(listed, rng)
-            inclusion[rows], chances[rows] = chances_there @ listed, chances_there
-            run.inclusion.append(inclusion)
-            run.listed.append(chances)
-    return run
+    walk, rng, sweeps = job[0].copy(), job[1], []
+    inclusion = np.zeros(walk.included.shape)
+    shares = np.zeros((CHAINS, 0 if listed is None else len(listed)))
+    for _ in range(LISTINGS):
+        sweeps += [walk.sweep(rng) for _ in range(SWEEPS // LISTINGS)]
+        if listed is not None:
+            own = walk.included.astype(float)
+            rows, chances = walk.choose_among(listed, rng)
+            own[rows] = chances @ listed
+            inclusion += own / LISTINGS
+            shares[rows] += chances / LISTINGS
+    chances = np.mean([sweep.chances for sweep in sweeps], axis=0)
+    return _Run(walk, sweeps, [sweep.included for sweep in sweeps], chances, inclusion, shares)
 
 
 def _mean_and_error(by_chain: Array) -> tuple[Array, Array]:
@@ -152,11 +172,11 @@ def _mean_and_error(by_chain: Array) -> tuple[Array, Array]:
 
 def _estimates(runs: list[_Run], listed: Included | None) -> tuple[Survey, int | None]:
     """The estimates so far, and an element whose chains have not mixed, if there is one."""
-    sweeps = [sweep for run in runs for sweep in run.sweeps]
-    chances = np.mean([sweep.chances for sweep in sweeps], axis=0)
+    visited = np.array([included for run in runs for included in run.visited])
+    rounds = len(visited) // SWEEPS
+    chances = np.sum([run.chances for run in runs], axis=0) / rounds
     (probability, mcse), (rest, rest_mcse) = map(_mean_and_error, chances)
     mcse = np.where(probability < 0.5, mcse, rest_mcse)
-    visited = np.array([sweep.included for sweep in sweeps])
     stuck = visited.mean(axis=0).var(axis=0) * FEWEST_DRAWS_A_CHAIN * 2 - probability * rest
     stuck[np.minimum(probability, rest) < RARE_EXCLUSION] = 0
     if listed is None:
@@ -165,14 +185,14 @@ def _estimates(runs: list[_Run], listed: Included | None) -> tuple[Survey, int |
         listed = visited.reshape(-1, visited.shape[2])[top]
         by_chain = (keys(visited)[..., None] == keys(listed)).mean(axis=0)
     else:
-        summed, error = _mean_and_error(np.mean([x for run in runs for x in run.inclusion], axis=0))
+        summed, error = _mean_and_error(np.sum([run.inclusion for run in runs], axis=0) / rounds)
         better = np.minimum(summed, 1 - summed) > 100 * NEGLIGIBLE
         probability, rest = (
             np.where(better, summed, probability),
             np.where(better, 1 - summed, rest),
         )
         mcse = np.where(better, error, mcse)
-        by_chain = np.mean([x for run in runs for x in run.listed], axis=0)
+        by_chain = np.sum([run.listed for run in runs], axis=0) / rounds
     shares, errors = _mean_and_error(by_chain)
     top = np.argsort(-shares, kind="stable")[:TOP_MODELS]
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -187,7 +207,7 @@ def _held_total(walk: Walk, job: tuple[tuple[int, bool], np.random.Generator]) -
     """The evidence of all sub-models with one switch held, or None if the chains never settle."""
     (column, value), rng = job
     chains = HELD_CHAINS if walk.structure is None else CHAINS
-    walk = replace(walk, included=walk.included[:chains], states=walk.states[:chains]).copy()
+    walk = walk.copy(slice(chains))
     walk.held, walk.included[:, column] = (column,), value
     if not walk.warm_up(rng):
         return None
@@ -227,6 +247,6 @@ def _put_rare(
 
 def _points(run: _Run) -> Array:
     """One chain of draws: the copy's chains laid end to end, at sweeps spread over its run."""
-    chosen = run.sweeps[len(run.sweeps) // SWEEPS - 1 :: len(run.sweeps) // SWEEPS]
+    chosen = run.kept[-SWEEPS:]
     points = [SubModels(run.walk.frames, s.included).points(s.states) for s in chosen]
     return np.stack(points, axis=1).reshape(CHAINS * len(chosen), -1)

@@ -47,8 +47,9 @@ class Walk:
     proposal: Proposal = field(default=Proposal(0, (), "none"))
     structure: Structure | None = None
 
-    def copy(self) -> "Walk":
-        return replace(self, included=self.included.copy(), states=self.states.copy())
+    def copy(self, chains: slice = slice(None)) -> "Walk":
+        included, states = self.included[chains].copy(), self.states[chains].copy()
+        return replace(self, included=included, states=states)
 
     def log_density(self, included: Included, states: Array) -> Array:
         inside = SubModels(self.frames, included).log_density(states)
