@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pmdecide.errors import ModelError
 from pmdecide.evidence.estimate import Evidence
 from pmdecide.hypotheses.sides import Settings
 from pmdecide.model.audited import Audited
@@ -47,7 +48,11 @@ def starting_points(audited: Audited, values: Mapping[str, Any]) -> Array:
 
 def is_plain(audited: Audited, points: Array) -> bool:
     """Whether one bridge spans the density as it is, with no labellings or angles to fold."""
-    return fitted(audited, points).target is audited.target
+    try:
+        return fitted(audited, points).target is audited.target
+    except ModelError:
+        # A model of its own, with nothing pinned, may yet be folded.
+        return False
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,9 @@ class Refitting:
         points, found = self._drawn(rng, advance)
 
         def integrate(target: Target, *arguments: Any, **options: Any) -> Integral:
-            return found or log_integral(target, *arguments, **options)
+            if found and target is self.audited.target:
+                return found
+            return log_integral(target, *arguments, **options)
 
         return self.settings.evidence(
             self.audited, points, rng, advance=advance, integrate=integrate
@@ -83,7 +90,7 @@ class Refitting:
         if fit.target is audited.target:
             limits = self.settings.limits
             found = nearby_integral(fit.target, fit.points, rng, proposal=self.proposal, **limits)
-            if found and is_plain(audited, found.points):
+            if found:
                 return found.points, found
         points = sample(fit.target, fit.points, rng, advance=advance).points
         return fit.restored(points, rng, every=False), None

@@ -7,6 +7,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
+from pmdecide.errors import ModelError
 from pmdecide.model.audited import Audited, audit
 from pmdecide.model.collapse import find_collapses
 from pmdecide.model.fixing import ELEMENTWISE_TRANSFORMS, Builder, typical_values, unused_name
@@ -42,13 +43,12 @@ class Masked:
         self._switches = unused_name(full.model, "included")
         with GRAPH_LOCK:
             model, is_free = self._built(full, spikes)
-            self.audited = audit(
-                model,
-                potentials=full.potentials,
-                improper=full.findings.improper,
-                data_names=[self._switches],
-                backend=backend,
-            )
+            options: Any = {"potentials": full.potentials, "improper": full.findings.improper}
+            try:
+                self.audited = audit(model, data_names=[self._switches], backend=backend, **options)
+            except ModelError as error:
+                self.obstacle = f"the model with switches is refused ({error})"
+                return
             self.is_ignored = np.concatenate([self._drop_idle_prior(n, is_free[n]) for n in spikes])
         if self.audited.mass_depends_on:
             self.obstacle = "the mass of the prior differs between sub-models"

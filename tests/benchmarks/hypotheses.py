@@ -5,9 +5,7 @@ import logging
 import os
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
-from functools import cache
-from multiprocessing import get_context
+from functools import partial
 
 import numpy as np
 import pymc as pm
@@ -19,10 +17,13 @@ import pmdecide as dec
 from pmdecide.draws import posterior
 from tests.benchmarks.common import ON_CPU, in_a_new_process, show, timed
 from tests.hypotheses import common
+from tests.hypotheses.multilevel import Multilevel
 from tests.hypotheses.regression import Regression
+from tests.hypotheses.test_workers import dask, processes
 
 QUIET = common.QUIET
 WIDTHS = np.geomspace(0.1, 100, 20)
+LOGISTIC = Multilevel()
 
 
 def timed_fit(model):
@@ -65,17 +66,7 @@ def distance():
     show("A region at any distance", headings, regions())
 
 
-def multilevel(groups=100, size=10):
-    rng = np.random.default_rng(0)
-    x, group = rng.normal(size=(groups * size, 3)), np.repeat(np.arange(groups), size)
-    y = rng.random(len(x)) < special.expit(x @ [0.2, 0.8, -0.5] + rng.normal(size=groups)[group])
-    with pm.Model() as model:
-        effects = pm.HalfNormal("tau") * pm.Normal("z", shape=groups)
-        beta = pm.Normal("beta", 0, pm.Data("width", 1.0), shape=3)
-        pm.Bernoulli("y", logit_p=pm.Normal("a", 0, 2) + x @ beta + effects[group], observed=y)
-    return model
-
-
+@np.vectorize
 def sleep_log_bf10(width):
     """Over g, since a Cauchy slab is a normal one whose variance is inverse gamma."""
     t, count = common.SLEEP.mean() / stats.sem(common.SLEEP), len(common.SLEEP)
@@ -84,6 +75,7 @@ def sleep_log_bf10(width):
     return np.log(stats.t.pdf(t, count - 1, 0, scale).mean() / stats.t.pdf(t, count - 1))
 
 
+@np.vectorize
 def schools_log_bf10(scale):
     return special.logsumexp(common.schools_given_tau(scale)[1], b=1 / 20_000) + 30.844238
 
@@ -91,7 +83,12 @@ def schools_log_bf10(scale):
 CASES = {
     "Sleep t-test": (common.sleep_model, {"delta": 0}, "width", sleep_log_bf10),
     "Eight schools": (lambda: common.schools_model(False), {"tau": 0}, "scale", schools_log_bf10),
-    "Logistic, 100 groups, 1,000 rows": (multilevel, {"beta[0]": 0}, "width", None),
+    "Logistic, 100 groups, 1,000 rows": (
+        LOGISTIC.model,
+        {"beta[0]": 0},
+        "width",
+        LOGISTIC.log_bf10,
+    ),
 }
 
 
@@ -101,9 +98,7 @@ def cold_case(name):
     idata, fit = timed_fit(model)
     result, atom = timed(lambda: dec.bayes_factor(idata, null, model=model, **QUIET))
     found, curve = timed(lambda: dec.prior_sensitivity(result, {varied: WIDTHS}, **QUIET))
-    error = "no exact value"
-    if exact:
-        error = f"{abs(found.curve['log_bf10'] - [exact(w) for w in WIDTHS]).max().item():.3f}"
+    error = f"{abs(found.curve['log_bf10'] - exact(WIDTHS)).max().item():.3f}"
     estimate = f"{result.log_bf10:.3f} ± {result.mcse:.3f}"
     return (
         [name, f"{fit:.1f}", f"{atom:.1f}", f"{atom / fit:.2f}", estimate],
@@ -119,83 +114,66 @@ def cost():
     show("A curve over 20 widths from 0.1 to 100, with its bound", headings, curves)
 
 
-@cache
-def selected(count, slab):
-    problem = Regression.simulated(count, slab)
-    model = problem.model()
-    idata, fit = timed_fit(model)
-    result, seconds = timed(dec.spike_and_slab, idata, "beta", model=model, **QUIET)
-    return problem, model, idata, fit, result, seconds
+def selection():
+    def largest_error(found, exact):
+        return f"{abs(found - exact).max().item():.4f}"
 
-
-def selection(cases=((10, 1.0), (10, 10.0))):
     def rows():
-        for count, slab in cases:
-            problem, _, _, fit, result, seconds = selected(count, slab)
-            exact = (
-                special.expit(problem.exact()[0])
-                if count <= 10
-                else problem.collapsed_gibbs(1000)[0]
-            )
-            indicators, their_seconds = timed_fit(problem.model(indicators=True))
-            theirs = posterior(indicators)["included"].mean(["chain", "draw"])
-            errors = [
-                f"{abs(x - exact).max().item():.4f}" for x in (result.inclusion["beta"], theirs)
-            ]
-            yield (
-                count,
-                slab,
-                f"{seconds:.1f}",
-                f"{seconds / fit:.1f}",
-                errors[0],
-                f"{their_seconds:.1f}",
-                errors[1],
-            )
+        for count, slab in ((10, 1.0), (10, 10.0), (50, 1.0)):
+            problem = Regression.simulated(count, slab)
+            model = problem.model()
+            idata, fit = timed_fit(model)
+            result, seconds = timed(dec.spike_and_slab, idata, "beta", model=model, **QUIET)
+            if count > 10:
+                exact, theirs = problem.collapsed_gibbs(1000)[0], ["not run"] * 2
+            else:
+                exact = special.expit(problem.exact()[0])
+                indicators, their_seconds = timed_fit(problem.model(indicators=True))
+                shares = posterior(indicators)["included"].mean(["chain", "draw"])
+                theirs = [f"{their_seconds:.1f}", largest_error(shares, exact)]
+            ours = largest_error(result.inclusion["beta"], exact)
+            yield count, slab, f"{seconds:.1f}", f"{seconds / fit:.1f}", ours, *theirs
 
     headings = ["Predictors", "Slab sd", "Seconds", "In fits", "Largest error"]
     show("Spike and slab", [*headings, "Indicators (s)", "Their largest error"], rows())
 
 
-def fifty():
-    selection([(50, 1.0)])
-
-
-def load(_):
-    time.sleep(0.5)
-    return dec.spike_and_slab, dec.prior_sensitivity
-
-
 def workers():
-    _, model, idata, *_ = selected(10, 1.0)
-    other = multilevel(10)
-    test = common.factor((other, common.sampled(other)), {"beta[0]": 0})
+    model, other = Regression.simulated(10, 1.0).model(), Multilevel(10).model()
+    draws, test = (
+        common.sampled(model),
+        common.factor((other, common.sampled(other)), {"beta[0]": 0}),
+    )
     jobs = {
-        "spike_and_slab, 10 predictors, target_mcse=0.001": lambda **options: dec.spike_and_slab(
-            idata, "beta", model=model, target_mcse=0.001, **QUIET, **options
+        "spike_and_slab, 10 predictors, target_mcse=0.0015": partial(
+            dec.spike_and_slab, draws, "beta", model=model, target_mcse=0.0015, **QUIET
         ),
-        "prior_sensitivity, logistic with 10 groups": lambda **options: dec.prior_sensitivity(
-            test, {"width": WIDTHS}, **QUIET, **options
+        "prior_sensitivity, logistic with 10 groups": partial(
+            dec.prior_sensitivity, test, {"width": WIDTHS}, **QUIET
         ),
     }
 
-    def rows(pool):
-        for name, job in jobs.items():
-            found, seconds = [], []
-            for executor in (None, pool):
-                start = time.perf_counter()
-                found.append(job(executor=executor).summary())
-                seconds.append(time.perf_counter() - start)
-            same = "yes" if found[0].equals(found[1]) else "NO"
-            yield name, *(f"{x:.1f}" for x in seconds), f"{seconds[0] / seconds[1]:.2f}", same
+    def run(job, executor):
+        start, cpu = time.perf_counter(), time.process_time()
+        found = job(executor=executor).summary()
+        return found, time.perf_counter() - start, time.process_time() - cpu
 
-    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        list(pool.map(load, range(2)))
-        headings = ["Job", "No executor (s)", "2 processes (s)", "Speed-up", "Same result"]
-        show("Workers, already started", headings, rows(pool))
+    def rows():
+        alone = {name: run(job, None) for name, job in jobs.items()}
+        for label, pool in (("2 processes", processes), ("2 Dask workers", dask)):
+            with pool(2) as executor:
+                # The workers' imports are not timed.
+                dec.prior_sensitivity(test, {"width": [0.01, 1, 1e3]}, executor=executor, **QUIET)
+                for name, job in jobs.items():
+                    (expected, before, cpu), (found, after, _) = alone[name], run(job, executor)
+                    figures = (f"{x:.2f}" for x in (before, cpu / before, after, before / after))
+                    yield name, label, *figures, "yes" if found.equals(expected) else "NO"
+
+    headings = ["Job", "Executor", "Without (s)", "Cores busy without", "With (s)", "Speed-up"]
+    show("Workers", [*headings, "Same result"], rows())
 
 
-USUAL = (distance, cost, selection, workers)
-SECTIONS = {section.__name__: section for section in (*USUAL, fifty)}
+SECTIONS = {section.__name__: section for section in (distance, cost, selection, workers)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -204,5 +182,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if arguments.cpu:
         os.environ[ON_CPU] = "1"
-    for name in arguments.sections or [section.__name__ for section in USUAL]:
+    for name in arguments.sections or SECTIONS:
         SECTIONS[name]()

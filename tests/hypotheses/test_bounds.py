@@ -3,9 +3,10 @@
 import numpy as np
 import pymc as pm
 import pytest
-from scipy import optimize, stats
+from scipy import integrate, optimize, stats
 
 import pmdecide as dec
+from pmdecide.hypotheses.nodes import Nodes
 from tests.hypotheses import common
 
 
@@ -53,7 +54,6 @@ def test_priors_are_cut_to_the_support():
     np.testing.assert_allclose(found[[0, 2]], np.log(np.array(expected) / null), atol=0.005)
 
 
-@pytest.mark.slow
 def test_a_nuisance_variable_is_integrated_out():
     """With a flat prior on log s, the likelihood of the mean has the shape of a Student t."""
 
@@ -86,6 +86,38 @@ def test_a_null_on_the_boundary():
     heights = np.exp([log_ratio(tau) for tau in (taus[1:] + taus[:-1]) / 2])
     uniform = np.log((np.cumsum(heights) / np.arange(1, 2001)).max())
     np.testing.assert_allclose(found.log_bf10[:3], [peak, peak, uniform], atol=0.02)
+
+
+@pytest.mark.parametrize("centred", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_mean_of_a_hierarchy(centred):
+    _, log_likelihood, mu = common.schools_given_tau()
+    values = np.linspace(-60, 60, 1201)[:, None]
+    posterior = mu.pdf(values) @ np.exp(log_likelihood - log_likelihood.max())
+    heights = posterior / stats.norm.pdf(values[:, 0], 0, 5)
+    heights /= heights[600]
+    radii = np.arange(1, 400)
+    areas = integrate.cumulative_trapezoid(heights, initial=0)
+    uniform = ((areas[600 + radii] - areas[600 - radii]) / (2 * radii)).max()
+    found = bound(common.schools(centred), {"mu": 0})
+    assert found.mcse.max() <= 0.01
+    errors = abs(found.log_bf10[[0, 2]] - np.log([heights.max(), uniform]))
+    assert (errors <= 4 * found.mcse[[0, 2]]).all()
+
+
+@pytest.mark.slow
+def test_an_element_whose_prior_shares_its_scale(monkeypatch):
+    """All nodes in one density, against a model of its own for each."""
+
+    def build():
+        beta = pm.Normal("beta", 0, pm.Gamma("scale", 6, 6), shape=2)
+        pm.Normal("y", [beta[0], beta.sum()], observed=[1.0, 3.0])
+
+    fitted = common.fit(build)
+    shared = bound(fitted, {"beta[0]": 0})
+    monkeypatch.setattr(Nodes, "_shared_model", lambda self: None)
+    own = bound(fitted, {"beta[0]": 0})
+    assert 0 < abs(shared.log_bf10 - own.log_bf10).max() <= 4 * np.hypot(shared.mcse, own.mcse)[0]
+    assert max(shared.mcse.max(), own.mcse.max()) <= 0.005
 
 
 @pytest.mark.parametrize(

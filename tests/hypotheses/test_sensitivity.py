@@ -1,8 +1,5 @@
 """Curves over the prior's parameters, against closed forms."""
 
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
-
 import numpy as np
 import pymc as pm
 import pytest
@@ -12,6 +9,7 @@ from scipy import optimize, special, stats
 import pmdecide as dec
 from tests.hypotheses import common
 from tests.hypotheses.common import factor, fit, normal_log_bf10, normal_mean, normal_posterior
+from tests.hypotheses.multilevel import Multilevel
 
 slow = pytest.mark.slow
 WIDTHS = np.geomspace(0.1, 100, 20)
@@ -96,15 +94,20 @@ def test_a_potential_whose_wall_moves():
     assert_right(result, normal_log_bf10(2.5) + cut)
 
 
-@slow
-def test_a_hierarchical_model_and_workers():
+def test_a_hierarchical_model():
     scales, test = np.geomspace(0.1, 100, 3), factor(common.schools(), {"tau": 0})
     result = vary(test, {"scale": scales}, bound=False)
     evidence = [special.logsumexp(common.schools_given_tau(s)[1], b=1 / 20_000) for s in scales]
     assert_right(result, np.array(evidence) + 30.844238)
-    with ProcessPoolExecutor(2, get_context("spawn")) as executor:
-        shared = vary(test, {"scale": scales}, bound=False, executor=executor)
-    xr.testing.assert_identical(shared.curve, result.curve)
+
+
+@slow
+def test_a_logistic_model_whose_null_moves_too():
+    problem, widths = Multilevel(), WIDTHS[::2]
+    model = problem.model()
+    result = vary(factor((model, common.sampled(model)), {"beta[0]": 0}), {"width": widths})
+    assert abs(result.curve["log_bf10"] - problem.log_bf10(widths)).max() <= 0.03
+    assert result.curve["mcse"].max() <= 0.015
 
 
 def ship(draws):

@@ -1,8 +1,6 @@
 """Variable selection, against exact enumeration and against one fit for each sub-model."""
 
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import cache
-from multiprocessing import get_context
 
 import numpy as np
 import pymc as pm
@@ -13,6 +11,7 @@ from scipy.special import betaln, expit, logit
 
 import pmdecide as dec
 from pmdecide.draws import posterior
+from pmdecide.hypotheses import one_by_one
 from tests.hypotheses import common
 from tests.hypotheses.common import fit
 from tests.hypotheses.regression import Regression
@@ -62,6 +61,14 @@ def test_ten_correlated_predictors(slab, method):
         assert abs(share - shares[own][0]) <= 4 * mcse <= 0.03
     kept = (posterior(result.idata)["beta"] != 0).mean(["chain", "draw"])
     xr.testing.assert_allclose(kept, result.inclusion["beta"], atol=0.04)
+
+
+def test_a_few_submodels_in_one_density():
+    problem, fitted = regression(3, 1.0)
+    result = select(fitted)
+    assert_right(result, problem.exact()[0])
+    assert result.method == "one by one"
+    assert result.log_inclusion_bf10_mcse["beta"].max() <= 0.005
 
 
 def test_a_search_under_a_beta_binomial_prior():
@@ -141,7 +148,8 @@ def variance_components():
 
 @slow
 @pytest.mark.parametrize("build", [logistic, positive, shared_scale, variance_components])
-def test_switches_agree_with_one_fit_for_each_submodel(build):
+def test_switches_agree_with_one_fit_for_each_submodel(build, monkeypatch):
+    monkeypatch.setattr(one_by_one._Shared, "fit", lambda *arguments: None)
     fitted, names = fit(build), ["beta[0]", "beta[2]"]
     fast, each = select(fitted, names, method="search"), select(fitted, names)
     assert (fast.method, each.method) == ("search", "one by one")
@@ -164,19 +172,6 @@ def test_a_spike_that_collapses_another_prior():
     assert_right(result, np.log(slab) - stats.norm.logpdf(y))
     draws = posterior(result.idata)
     assert ((draws["theta"].values == 0) == (draws["tau"].values == 0)).all()
-
-
-@slow
-@pytest.mark.parametrize("count", [2, 6])
-def test_workers_do_not_change_the_result(count):
-    fitted = regression(10, 10.0)[1]
-    names = [f"beta[x{i}]" for i in range(count)]
-    alone = select(fitted, names)
-    for executor in (ThreadPoolExecutor(3), ProcessPoolExecutor(2, get_context("spawn"))):
-        with executor:
-            shared = select(fitted, names, executor=executor)
-        assert shared.summary().equals(alone.summary())
-        xr.testing.assert_identical(posterior(shared.idata), posterior(alone.idata))
 
 
 @pytest.mark.parametrize(
