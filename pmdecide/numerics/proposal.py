@@ -184,16 +184,10 @@ class _Progress:
 def _best(*candidates: _Progress) -> _Progress:
     """The mean log ratio on held-out draws is the divergence from the target, plus a constant.
 
-    Among good fits that mean is mostly noise, and the variance, which is twice the divergence,
-    breaks the tie.
+    Among good fits the variance, which is twice the divergence, counts for more. It is far less
+    noisy, and it does not punish a tail for reaching further than the draws have got.
     """
-    leader = min(candidates, key=lambda progress: progress.log_ratio.mean())
-
-    def ties(other: _Progress) -> bool:
-        behind = other.log_ratio - leader.log_ratio
-        return other.misfit < 1 and behind.mean() < 2 * behind.std() / np.sqrt(len(behind))
-
-    return min([leader, *filter(ties, candidates)], key=lambda progress: progress.misfit)
+    return min(candidates, key=lambda each: each.log_ratio.mean() + 3 * min(each.misfit, 1))
 
 
 def _family(children: Indices, shared: Indices, local: list[Indices] | None = None) -> Family:

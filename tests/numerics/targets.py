@@ -102,6 +102,22 @@ class TwoModes(Known):
         return value, self.apart * np.exp(far - value)[:, None] - points
 
 
+class Students(Known):
+    """Independent tails that fall off as a power."""
+
+    log_integral = 0.0
+
+    def __init__(self, size, nu):
+        self.blocks, self.each = np.zeros(size, int), stats.t(nu)
+
+    def draw(self, rng, count):
+        return self.each.rvs((count, len(self.blocks)), rng)
+
+    def value_and_gradient(self, points):
+        (nu,) = self.each.args
+        return self.each.logpdf(points).sum(axis=1), -(nu + 1) * points / (nu + points**2)
+
+
 class Costly:
     """A target that says that it has the data of a million rows."""
 

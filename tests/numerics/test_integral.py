@@ -10,7 +10,7 @@ from pmdecide.numerics.integral import log_integral
 from pmdecide.numerics.sampler import sample
 from pmdecide.numerics.transport.linear import Diagonal
 from pmdecide.numerics.transport.stack import Proposal
-from tests.numerics.targets import Costly, Hierarchy, MixedLogGammas, TwoModes, Walk
+from tests.numerics.targets import Costly, Hierarchy, MixedLogGammas, Students, TwoModes, Walk
 
 
 def assert_right(found, target, cap=0.01):
@@ -116,6 +116,21 @@ def test_the_sampler_reaches_a_funnel_from_one_distant_point():
     ):
         # The draws are promised to be worth at least a tenth of their number.
         assert abs(np.mean(drawn < cut) - share) < 4 * np.sqrt(share * (1 - share) / 400)
+
+
+@pytest.mark.parametrize("target", [Students(1, 1), Students(1, 2), Students(3, 1)])
+def test_the_sampler_reaches_heavy_tails(target):
+    drawn = sample(target, np.zeros((1, len(target.blocks))), np.random.default_rng(0)).points
+    share = np.mean(np.abs(drawn) > target.each.isf(0.025))
+    assert abs(share - 0.05) < 4 * np.sqrt(0.05 * 0.95 / (drawn.size / 10))
+
+
+@pytest.mark.parametrize("target", [Students(3, 1), Students(3, 3)])
+def test_mass_in_heavy_tails_that_the_draws_missed_is_counted(target):
+    rng = np.random.default_rng(0)
+    drawn = target.draw(rng, 5000)
+    drawn = drawn[(np.abs(drawn) < target.each.isf(0.002)).all(axis=1)][:4000]
+    assert_right(log_integral(target, drawn.reshape(4, 1000, -1), rng), target, cap=0.002)
 
 
 def test_too_few_draws_and_impossible_ones_are_refused():

@@ -32,6 +32,8 @@ PILOT_CHILDREN = 32
 MAX_PAIRED = 2_000_000
 MAX_LIMITED = 12
 MARGIN = 0.3
+# A shape's Fisher information, in units of its scale. A normal's is 1.
+MAX_INFORMATION = 1.3
 # The squared error in the score, summed over 1000 children, below which a simpler fit is kept.
 NEGLIGIBLE = 0.1
 
@@ -114,6 +116,11 @@ def _curved_terms(family: Family) -> tuple[list[Term], list[Term]]:
     return location, [*lines, *(Term(power, None, 1) for power in (1, 2, 3))]
 
 
+def _score_of_gradients(residual: Array, slopes: Array) -> Array:
+    """Gradients alone show how noisy they are. Draws cut short would blur that."""
+    return fit_score(residual, np.clip(slopes, -12, 12), 0 * residual)[1]
+
+
 class StraightFit:
     """Fisher scoring for a few children. It starts with straight lines and a normal shape."""
 
@@ -174,8 +181,14 @@ class StraightFit:
         if self.score is not None:
             fitted = score_at(self.score, residual)
         elif shaped:
-            # Gradients alone show how noisy they are. Draws cut short would blur that.
-            fitted = fit_score(residual, np.clip(slopes, -12, 12), 0 * residual)[1]
+            fitted = _score_of_gradients(residual, slopes)
+            # Heavy tails inflate the scale, until the peak is narrower than the score's knots.
+            sharpness = np.mean(fitted**2, axis=1, keepdims=True) / MAX_INFORMATION
+            if sharpness.max() > 1:
+                narrower = np.sqrt(np.clip(sharpness, 1, 9))
+                self.log_scale.project(self.log_scale.fitted - np.log(narrower))
+                residual, slopes = residual * narrower, slopes / narrower
+                fitted = _score_of_gradients(residual, slopes)
         else:
             fitted = -np.clip(residual, -4, 4)
         # A few draws that earlier layers fit badly have gradients that would swamp the rest.

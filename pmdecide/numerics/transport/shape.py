@@ -17,8 +17,12 @@ _WIDTHS = np.diff(KNOTS)
 _SEGMENT_OF_HALF_STEP = np.searchsorted(KNOTS, np.arange(-200, 200, 0.5), side="right") - 1
 _BENDS = np.diff(np.diff(np.eye(len(KNOTS)), axis=0) / _WIDTHS[:, None], axis=0)
 _ROUGHNESS = _BENDS.T @ _BENDS
-_GRID = np.interp(np.arange(0, len(KNOTS) - 0.99, 1 / 8), np.arange(len(KNOTS)), KNOTS)
+_NEAR = np.interp(np.arange(0, len(KNOTS) - 0.99, 1 / 8), np.arange(len(KNOTS)), KNOTS)
+_FAR = KNOTS[-1] * 1.5 ** np.arange(1, 16)
+_GRID = np.concatenate([-_FAR[::-1], _NEAR, _FAR])
 _ON_GRID = np.array([np.interp(_GRID, KNOTS, row) for row in np.eye(len(KNOTS))])
+# Far out, it is the score times the value that is interpolated. A power law keeps that constant.
+_ON_GRID *= np.maximum(np.abs(KNOTS), 6)[:, None] / np.maximum(np.abs(_GRID), 6)
 
 _BISECTION = (16, 8, 4, 2, 1)
 NORMAL_KNOTS, NORMAL_STEP = np.linspace(-4.8, 4.8, sum(_BISECTION) + 2, retstep=True)
@@ -87,19 +91,18 @@ def fit_score(values: Array, slopes: Array, noise: Array) -> tuple[Array, Array]
 
 
 def _with_tails(score: Array, lowest: Array, highest: Array) -> Array:
-    """No heavier than a Cauchy's among the draws, and exponential beyond them.
+    """No heavier than a Cauchy's, and beyond the draws a power law that starts at their slope.
 
     There, a tail that is too heavy costs little, and one that is too light hides mass.
     """
     first, last = np.searchsorted(KNOTS, lowest) - 1, np.searchsorted(KNOTS, highest)
     seen = np.clip(np.arange(len(KNOTS)), np.maximum(first, 0), last)
     side, distance = np.sign(KNOTS), np.maximum(np.abs(KNOTS), 1)
-    extreme = np.maximum(np.where(side < 0, -lowest, highest), 1)
-    least = np.where(distance >= 4, 1.8 / distance, -np.inf)
+    steepness = -side * np.take_along_axis(score, seen, axis=1)
     beyond = (side != 0) & ((lowest > KNOTS) | (highest < KNOTS))
-    least = np.where(beyond, np.minimum(0.7, 4 / extreme), least)
-    score = np.take_along_axis(score, seen, axis=1)
-    return np.where(side == 0, score, -side * np.clip(-side * score, least, 1e4))
+    steepness = np.where(beyond, steepness * np.minimum(distance[seen] / distance, 1), steepness)
+    least = np.where(beyond | (distance >= 4), np.minimum(0.7, 1.8 / distance), -np.inf)
+    return np.where(side == 0, score, -side * np.clip(steepness, least, 1e4))
 
 
 @dataclass(frozen=True)
