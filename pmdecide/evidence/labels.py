@@ -8,6 +8,7 @@ import xarray as xr
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import DrawsError
 from pmdecide.model.variables import Labels
+from pmdecide.wording import listed
 
 
 def by_label(array: xr.DataArray, dims: tuple[str, ...], labels: Labels) -> Any:
@@ -69,8 +70,8 @@ def _positions(array: xr.DataArray, dim: str, wanted: Any) -> Any:
     if expected.equals(pd.RangeIndex(len(expected))):
         return slice(None)
     raise DrawsError(
-        f"The draws of {array.name!r} have the labels {list(found[:5])} along {dim!r}, but the "
-        f"model has {list(expected[:5])}. Pass the draws of this model."
+        f"The draws of {array.name!r} have the labels {listed(found.tolist())} along {dim!r}, "
+        f"but the model has {listed(expected.tolist())}. Pass the draws of this model."
     )
 
 

@@ -170,10 +170,13 @@ class Audited:
         variable = self.space.model[name]
         return str(self.space.model.rvs_to_values.get(variable, variable).name)
 
+    def images(self, name: str) -> list[str | None]:
+        """The sets that the steps of a variable's transform map onto, such as "positive"."""
+        return images_of(self.space.model.rvs_to_transforms.get(self.space.model[name]))
+
     def is_squeezed(self, name: str) -> bool:
         """Whether far coordinates of a variable stand for values next to a bound."""
-        images = images_of(self.space.model.rvs_to_transforms.get(self.space.model[name]))
-        return bool({"positive", "unit", "interval", "simplex"} & {*images})
+        return bool({"positive", "unit", "interval", "simplex"} & {*self.images(name)})
 
     @cached_property
     def ancestral(self) -> Ancestral:

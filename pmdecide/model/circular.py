@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import log_ndtr
 
-from pmdecide.numerics.target import Array, Indices, Target
+from pmdecide.numerics.target import Array, Indices, Target, work_of
 
 _SOFTNESS = 0.5
 _GRID = np.linspace(-np.pi, np.pi, 16, endpoint=False)
@@ -55,6 +55,10 @@ class OnePeriod:
     @property
     def names(self) -> Sequence[str]:
         return self.periodic.names
+
+    @property
+    def work(self) -> int:
+        return work_of(self.periodic)
 
     def log_density(self, points: Array) -> Array:
         return self.periodic.log_density(points) + self._window(points)[0]

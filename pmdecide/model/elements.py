@@ -10,6 +10,7 @@ import xarray as xr
 
 from pmdecide.errors import InputError
 from pmdecide.model.variables import Labels
+from pmdecide.wording import listed
 
 
 def element_names(name: str, labels: Labels) -> list[str]:
@@ -56,7 +57,7 @@ def _element_index(key: str, name: str, labels: Labels, shape: tuple[int, ...]) 
     names = element_names(name, labels)
     spaceless = [each.replace(", ", ",") for each in names]
     if key.replace(", ", ",") not in spaceless:
-        raise InputError(f"'{name}' has no element {key!r}. Choose from {_some(names)}.")
+        raise InputError(f"'{name}' has no element {key!r}. Choose from {listed(names, 12)}.")
     return np.unravel_index(spaceless.index(key.replace(", ", ",")), shape)
 
 
@@ -98,7 +99,7 @@ def _position(name: str, dim: str, label: Any, labels: Labels) -> int:
     if not isinstance(position, int | np.integer):
         raise InputError(
             f"{label!r} is not the label of one element of '{name}' along '{dim}'. "
-            f"Choose from {_some(index.tolist())}."
+            f"Choose from {listed(index.tolist(), 12)}."
         )
     return int(position)
 
@@ -118,7 +119,3 @@ def _numbers(key: str, value: Any, shape: tuple[int, ...]) -> np.ma.MaskedArray:
             "label, as in {'beta': {'age': 0}}."
         )
     return np.ma.array(data, mask=np.broadcast_to(np.ma.getmaskarray(array), shape), copy=True)
-
-
-def _some(labels: list[Any]) -> str:
-    return str(labels) if len(labels) <= 12 else f"{str(labels[:10])[:-1]}, ...]"

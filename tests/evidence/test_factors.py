@@ -131,6 +131,26 @@ def test_products_each_have_a_sign(mean):
     assert_right(evidence(model, as_draws(a=a, b=drawn)), np.log(np.trapezoid(density, b)).sum())
 
 
+@pytest.mark.parametrize("side", [1, pytest.param(-1, marks=slow)], ids=["major", "minor"])
+def test_a_sign_that_a_weak_positive_loading_barely_fixes(side):
+    y, rng = np.random.default_rng(0).normal(size=(30, 2)) * [1, 3], np.random.default_rng(0)
+    y[:, 0] += (0.03 - y[:, 0] @ y[:, 1] / (y[:, 1] @ y[:, 1])) * y[:, 1]
+    axes = np.arange(0.001, 1.5, 0.002), np.arange(-5.995, 6, 0.01)
+    w = np.stack(np.meshgrid(*axes), axis=2).reshape(-1, 2)
+    size = 1 + (w**2).sum(axis=1)
+    fit = np.einsum("pi,ij,pj->p", w, y.T @ y, w) / size / 2 - len(y) / 2 * np.log(size)
+    weight = fit + stats.norm.logpdf(y).sum() + stats.norm.logpdf(w, 0, 2).sum(axis=1) + np.log(2)
+    is_seen = np.sign(w[:, 1]) == side
+    drawn = rng.choice(w[is_seen], SHAPE, p=special.softmax(weight[is_seen]))
+    drawn += rng.uniform(-0.5, 0.5, drawn.shape) * [0.002, 0.01]
+    with pm.Model() as model:
+        loadings = pt.stack([pm.HalfNormal("a", 2), N("b", 0, 2)])
+        pm.MvNormal("y", np.zeros(2), pt.outer(loadings, loadings) + np.eye(2), observed=y)
+    exact = special.logsumexp(weight) + np.log(0.002 * 0.01)
+    assert special.softmax(weight)[is_seen].sum() < 0.95
+    assert_right(evidence(model, as_draws(a=drawn[..., 0], b=drawn[..., 1])), exact)
+
+
 X = np.random.default_rng(0).normal(size=(40, 2))
 W = np.array([[1.0, 0.8], [1.5, -1], [-2, 0.5]])
 

@@ -18,6 +18,7 @@ from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, GRAPH_LOCK, rewritte
 from pmdecide.model.priors.distribution import kinds
 from pmdecide.model.space import Space
 from pmdecide.numerics.target import Array, Indices
+from pmdecide.wording import listed
 
 _TABLE_ELEMENTS = 2**20
 _FIRST_WINDOW = 16
@@ -59,6 +60,10 @@ class StateSum:
         self._tree = self._find_structure()
 
     @property
+    def work(self) -> int:
+        return self._function.work * self._cost(self._counts) // max(self._width, 1)
+
+    @property
     def _initial(self) -> Indices:
         return (self._space.start[0, self._columns] - self._low).astype(np.intp) % self._counts
 
@@ -88,8 +93,9 @@ class StateSum:
             if self._explains(scopes, points[0], rng):
                 return self._tree
         raise ModelError(
-            f"Some values of {self._listed} make a parameter invalid for all observations at once, "
-            "so they can't be summed out one by one. Bound them so that every value is valid."
+            f"Some values of {listed(self._names)} make a parameter invalid for all observations "
+            "at once, so they can't be summed out one by one. Bound them so that every value is "
+            "valid."
         )
 
     def _widen_until_possible(self, rng: np.random.Generator) -> None:
@@ -115,13 +121,9 @@ class StateSum:
                 return False
         return True
 
-    @property
-    def _listed(self) -> str:
-        return ", ".join(map(repr, self._names))
-
     def _too_many(self, cost: str) -> LimitError:
         return LimitError(
-            f"Summing out {self._listed} takes {cost} terms at each point, and the limit is "
+            f"Summing out {listed(self._names)} takes {cost} terms at each point, and the limit is "
             f"max_discrete_terms={self._limit:,}. Raise it, narrow the variables' range, or sum "
             "them out in the model. For inclusion indicators, use spike_and_slab."
         )

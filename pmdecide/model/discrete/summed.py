@@ -63,6 +63,10 @@ class SummedOut:
     def names(self) -> list[str]:
         return list(self._layout.shapes)
 
+    @property
+    def work(self) -> int:
+        return self._rest.work + (self._sum.work if self._sum else 0)
+
     def _filled(self, points: Array) -> Array:
         full = np.tile(self._space.start, (len(points), 1))
         full[:, self._columns] = points

@@ -43,6 +43,12 @@ def check_deterministic(terms: Mapping[str, Any]) -> None:
 def check_free(distribution: Distribution) -> None:
     """Refuse a free variable that has no density on the space that the sampler explores."""
     name = distribution.name
+    if "MarginalRV" in kinds(distribution.node.op):
+        raise ModelError(
+            f"The prior of {name!r} is inside a sum made by pymc_extras.marginalize, where it "
+            "can't be told from the likelihood. Pass the model from before marginalize as model=, "
+            "with the same draws: its discrete variables are then summed out here."
+        )
     imputed = "PartialObservedRV" in kinds(distribution.node.op) or name.endswith("_unobserved")
     if imputed and (distribution.has_atoms or _is_cut_from_a_surface(distribution)):
         raise ModelError(

@@ -26,6 +26,8 @@ class Symmetry(ABC):
         That all images count, and why they can't if they are too many and unequal.
     exact
         False if the variables' own priors tell the images apart.
+    is_near
+        True if the data tell them apart too, though only a little.
     """
 
     names: list[str]
@@ -35,6 +37,7 @@ class Symmetry(ABC):
     note: str
     excess: str
     exact = False
+    is_near = False
 
     @abstractmethod
     def moved(self, points: Array, moves: Indices) -> Array:
@@ -62,7 +65,3 @@ class Symmetry(ABC):
     @abstractmethod
     def cell(self, points: Array, later: Sequence["Symmetry"]) -> Cell:
         """A region about one mode of the draws, which the `later` symmetries map onto itself."""
-
-
-def quoted(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names))

@@ -9,7 +9,7 @@ from pmdecide.errors import ModelError
 from pmdecide.model.symmetry.base import Symmetry
 from pmdecide.model.symmetry.probe import thinned
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.target import Array, Indices, Target
+from pmdecide.numerics.target import Array, Indices, Target, work_of
 
 FITTED_DRAWS = 200
 _NEGLIGIBLE = 1e-4
@@ -22,8 +22,8 @@ class Folded:
 
     Parameters
     ----------
-    prior
-        The priors of the variables that move, if they differ between images.
+    changing
+        The terms of `whole` that differ between images, if any: mostly the priors of what moves.
     points
         Posterior draws, in any of the modes.
     later
@@ -34,21 +34,27 @@ class Folded:
         self,
         whole: Target,
         symmetry: Symmetry,
-        prior: Target | None,
+        changing: Target | None,
         points: Array,
         later: Sequence[Symmetry],
     ) -> None:
-        self._whole, self.symmetry, self._prior = whole, symmetry, prior
+        self._whole, self.symmetry, self._changing = whole, symmetry, changing
         self.blocks, self.names = whole.blocks, whole.names
         points = thinned(points, FITTED_DRAWS)
         self._cell, self._moves = symmetry.cell(points, later), symmetry.identity[None]
-        if prior is not None:
+        if changing is not None:
             self._moves = self._weighty(self.fold(points))
 
     @property
+    def work(self) -> int:
+        return work_of(self._whole) + (
+            len(self._moves) * work_of(self._changing) if self._changing else 0
+        )
+
+    @property
     def is_needed(self) -> bool:
-        """False if the prior rules out all images but the one that was sampled."""
-        return self._prior is None or len(self._moves) > 1
+        """False if all images are negligible but the one that was sampled."""
+        return self._changing is None or len(self._moves) > 1
 
     def fold(self, points: Array) -> Array:
         """Move each draw into the cell."""
@@ -56,8 +62,8 @@ class Folded:
 
     def unfold(self, points: Array, rng: np.random.Generator, every: bool) -> Array:
         """Posterior draws from this target's. Without `every`, one of equal modes will do."""
-        if self._prior is not None:
-            log_odds = self._log_priors(points, self._moves)
+        if self._changing is not None:
+            log_odds = self._levels(points, self._moves)
             chosen = self._moves[(log_odds + rng.gumbel(size=log_odds.shape)).argmax(axis=0)]
             return self.symmetry.moved(points, chosen)
         return (
@@ -66,40 +72,40 @@ class Folded:
 
     def doubt(self, draws: Array) -> str:
         """Why these draws, once folded, are not draws of this target, or "" if they are."""
-        if self._prior is None:
+        if self._changing is None:
             return ""
         draws = thinned(draws, FITTED_DRAWS)
-        tilt = logsumexp(self._log_priors(self.fold(draws), self._moves), axis=0)
-        if np.std(tilt - self._prior.log_density(draws)) < _MOST_TILT:
+        tilt = logsumexp(self._levels(self.fold(draws), self._moves), axis=0)
+        if np.std(tilt - self._changing.log_density(draws)) < _MOST_TILT:
             return ""
         return f"the labellings of {self.symmetry.names[0]!r} are modes of unequal shape"
 
     def log_density(self, points: Array) -> Array:
         value = self._whole.log_density(points) + self._log_window(points)
-        if self._prior is None:
+        if self._changing is None:
             return value + self.symmetry.log_size
-        return self._with_others(value, self._log_priors(points, self._moves))
+        return self._with_others(value, self._levels(points, self._moves))
 
     def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
         value, gradient = self._whole.value_and_gradient(points)
         value = value + self._log_window(points)
-        if self._prior is None:
+        if self._changing is None:
             return value + self.symmetry.log_size, gradient
-        gradient, log_priors = gradient.copy(), np.empty((len(self._moves), len(points)))
+        gradient, levels = gradient.copy(), np.empty((len(self._moves), len(points)))
         for rows, copies, moves in self._copies(points, self._moves):
             with np.errstate(all="ignore"):
-                level, slope = self._prior.value_and_gradient(self.symmetry.moved(copies, moves))
-                log_priors[:, rows] = level.reshape(len(self._moves), -1)
+                level, slope = self._changing.value_and_gradient(self.symmetry.moved(copies, moves))
+                levels[:, rows] = level.reshape(len(self._moves), -1)
                 slope = self.symmetry.pulled_back(copies, slope, moves)
                 slope = slope.reshape(len(self._moves), -1, points.shape[1])
-                shares = softmax(log_priors[:, rows], axis=0)
+                shares = softmax(levels[:, rows], axis=0)
                 gradient[rows] += np.einsum("gp,gpi->pi", shares, slope) - slope[0]
-        return self._with_others(value, log_priors), gradient
+        return self._with_others(value, levels), gradient
 
     @staticmethod
-    def _with_others(value: Array, log_priors: Array) -> Array:
+    def _with_others(value: Array, levels: Array) -> Array:
         with np.errstate(invalid="ignore"):
-            gain = logsumexp(log_priors, axis=0) - log_priors[0]
+            gain = logsumexp(levels, axis=0) - levels[0]
             return np.where(np.isfinite(value), value + gain, value)
 
     def _log_window(self, points: Array) -> Array:
@@ -113,12 +119,12 @@ class Folded:
             part = points[(rows := slice(start, start + step))]
             yield rows, np.tile(part, (len(moves), 1)), np.repeat(moves, len(part), axis=0)
 
-    def _log_priors(self, points: Array, moves: Indices) -> Array:
+    def _levels(self, points: Array, moves: Indices) -> Array:
         """Shaped (moves, points)."""
-        assert self._prior is not None
+        assert self._changing is not None
         with np.errstate(all="ignore"):
             parts = [
-                self._prior.log_density(self.symmetry.moved(copies, each))
+                self._changing.log_density(self.symmetry.moved(copies, each))
                 for _, copies, each in self._copies(points, moves)
             ]
         return np.hstack([part.reshape(len(moves), -1) for part in parts])
@@ -127,7 +133,7 @@ class Folded:
         """The moves that are not negligible at these draws, with the identity first."""
         symmetry, every = self.symmetry, self.symmetry.every()
         moves = np.vstack([symmetry.identity, symmetry.neighbours()]) if every is None else every
-        shares = softmax(self._log_priors(points, moves), axis=0).mean(axis=1)
+        shares = softmax(self._levels(points, moves), axis=0).mean(axis=1)
         ranked = np.argsort(shares)
         kept = np.union1d(0, ranked[np.cumsum(shares[ranked]) > _NEGLIGIBLE])
         if every is None and len(kept) > 1:

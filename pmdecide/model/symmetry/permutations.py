@@ -7,12 +7,13 @@ from math import lgamma
 import numpy as np
 
 from pmdecide.errors import ModelError
-from pmdecide.model.symmetry.base import Cell, Symmetry, quoted
+from pmdecide.model.symmetry.base import Cell, Symmetry
 from pmdecide.model.symmetry.charts import PLAIN
 from pmdecide.model.symmetry.matching import Matching
 from pmdecide.model.symmetry.signs import Signs
 from pmdecide.model.symmetry.slots import Slots
 from pmdecide.numerics.target import Array, Indices
+from pmdecide.wording import listed
 
 MAX_UNEQUAL_COMPONENTS = 7
 ORDER_THEM = "order them with transform=pm.distributions.transforms.ordered, and sample again."
@@ -27,7 +28,7 @@ class Permutations(Symmetry):
         self.names = list(dict.fromkeys(name for slots in group for name in slots.names))
         self.columns = np.concatenate([slots.columns.ravel() for slots in group])
         self.identity, self.log_size = np.arange(self.count), lgamma(self.count + 1)
-        subject = f"The {self.count} components of {quoted(self.names)} can change places"
+        subject = f"The {self.count} components of {listed(self.names)} can change places"
         self.note = f"{subject}, so all {self.count}! ways count."
         self.excess = (
             f"{subject}, but their priors differ, so the posterior has up to {self.count}! unequal "
@@ -83,7 +84,7 @@ class Permutations(Symmetry):
         flips, steady = np.zeros((1, points.shape[1]), np.intp), np.ones(points.shape[1], bool)
         for symmetry in later:
             if isinstance(symmetry, Signs):
-                flips = symmetry.flips
+                flips = np.vstack([flips, symmetry.flips])
             else:
                 steady[symmetry.columns] = False
         shown = [
@@ -98,7 +99,7 @@ class Permutations(Symmetry):
 
 
 def entangled(groups: Sequence[Sequence[str]]) -> ModelError:
-    names = quoted([*dict.fromkeys(name for each in groups for name in each)])
+    names = listed([*dict.fromkeys(name for each in groups for name in each)])
     return ModelError(
         f"The labels or signs of {names} can change in several ways that depend on each other, so "
         "the posterior has many modes that can't be added up. Give the components the same prior, "

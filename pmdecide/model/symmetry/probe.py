@@ -4,16 +4,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
-from pytensor.gradient import NullTypeGradError
 
 from pmdecide.caching import cached_property
 from pmdecide.model.audited import Audited
-from pmdecide.model.graph.rewriting import GRAPH_LOCK
-from pmdecide.model.priors.transforms import images_of
-from pmdecide.model.space import SpaceFunction
 from pmdecide.model.symmetry.base import Symmetry
-from pmdecide.model.symmetry.slots import Variable
+from pmdecide.model.symmetry.movable import Movable
 from pmdecide.numerics.target import Array, Indices, Target
 
 # Chains cross a dip in the log density that is shallower than this.
@@ -33,19 +28,8 @@ class Probe:
     def __init__(self, audited: Audited, target: Target, draws: Array) -> None:
         self.audited, self.target, self.draws = audited, target, draws
         self.points = thinned(draws, _POINTS)
-        self._own = audited.built(_OwnPriors)
-
-    @cached_property
-    def variables(self) -> dict[str, Variable]:
-        """Those that are integrated over, and not held in order."""
-        layout, model, found = self.audited.layout, self.audited.space.model, {}
-        for name in self._own.names:
-            images = images_of(model.rvs_to_transforms[model[name]])
-            columns = np.arange(layout.size)[layout.slices[name]].reshape(layout.shapes[name])
-            if "ordered" not in images and columns.size:
-                image = (images[0] or "unknown") if images else "real"
-                found[name] = Variable(columns, image, type(model[name].owner.op).__name__)
-        return found
+        self._own = audited.built(Movable)
+        self.variables, self.slots = self._own.variables, self._own.slots
 
     def names_of(self, columns: Indices) -> list[str]:
         return [self.target.names[block] for block in np.unique(self.target.blocks[columns])]
@@ -77,9 +61,7 @@ class Probe:
     def _slopes(self, points: Array) -> tuple[Array, Array]:
         value, total = self.target.value_and_gradient(points)
         own = np.zeros(points.shape)
-        slopes = self._own.slopes(self.audited.in_space(points))
-        for name, slope in zip(self._own.names, slopes, strict=True):
-            own[:, self.audited.layout.slices[name]] = slope
+        own[:, self._own.columns] = self._own.slopes(self.audited.in_space(points))[0]
         is_finite = np.isfinite(value)[:, None] & np.isfinite(total) & np.isfinite(own)
         return np.where(is_finite, total, np.nan), own
 
@@ -93,7 +75,7 @@ class Probe:
 
     def _priors(self, points: Array) -> dict[str, Array]:
         values = self._own.values(self.audited.in_space(points))
-        return dict(zip(self._own.names, values, strict=True))
+        return dict(zip(self.variables, values, strict=True))
 
     def changes(self, images: Array, names: Sequence[Collection[str]]) -> tuple[Array, Array]:
         """From the first few points to their images, which are shaped (moves, points, size).
@@ -106,7 +88,7 @@ class Probe:
             whole = self.target.log_density(flat).reshape(moves, count) - level[:count]
             rest = whole.copy()
             for name, values in self._priors(flat).items():
-                rows = np.array([name in each for each in names])
+                rows = np.array([name in each for each in names], bool)
                 rest[rows] -= values.reshape(moves, count)[rows] - own[name][:count]
         return whole, rest
 
@@ -125,29 +107,3 @@ class Probe:
         rest = self.changes((self.points + images) / 2, [names] * len(images))[1]
         lowest = np.where(np.isnan(rest), -np.inf, rest).min(axis=0)
         return bool(np.median(lowest) < -LEAST_BARRIER)
-
-
-class _OwnPriors:
-    """Each continuous variable's own term of the density, and its slope in that variable."""
-
-    def __init__(self, audited: Audited) -> None:
-        self.names = [name for name in audited.layout.shapes if name not in audited.pinned]
-        self._space = audited.space
-        self._terms = [audited.findings.terms[name][0].sum() for name in self.names]
-
-    @cached_property
-    def values(self) -> SpaceFunction:
-        return self._space.function(self._terms)
-
-    @cached_property
-    def slopes(self) -> SpaceFunction:
-        inputs = [self._space.inputs[name] for name in self.names]
-        return self._space.function([*map(_slope, self._terms, inputs)])
-
-
-def _slope(term: Any, variable: Any) -> Any:
-    try:
-        with GRAPH_LOCK:
-            return pt.grad(term, variable, disconnected_inputs="ignore").ravel()
-    except (NotImplementedError, NullTypeGradError):
-        return pt.zeros(variable.type.shape).ravel()

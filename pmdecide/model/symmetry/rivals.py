@@ -14,13 +14,13 @@ from scipy.optimize import minimize
 
 from pmdecide.errors import ModelError
 from pmdecide.model.audited import Audited
-from pmdecide.model.symmetry.base import quoted
 from pmdecide.model.symmetry.charts import PLAIN
 from pmdecide.model.symmetry.permutations import ORDER_THEM, Permutations
 from pmdecide.model.symmetry.probe import LEAST_BARRIER, Probe, thinned
 from pmdecide.model.symmetry.search import equalised
 from pmdecide.model.symmetry.slots import Slots
 from pmdecide.numerics.target import Array, Indices
+from pmdecide.wording import listed
 
 # A mode that is lower by this much holds under 1% of the mass.
 _NEGLIGIBLE = 5.0
@@ -48,7 +48,7 @@ def check_relabellings(probe: Probe, slots: Sequence[Slots]) -> None:
         moves = swapped.swaps([pair for pair in pairs if pair[0] != pair[1]])
         if _has_rival(probe, swapped.moved(probe.points[[0] * len(moves)], moves), free):
             raise ModelError(
-                f"The {count} components of {quoted(swapped.names)} fit the data about as well in "
+                f"The {count} components of {listed(swapped.names)} fit the data about as well in "
                 "another order, but their weights or forms differ in a way that can't be added up. "
                 "The chains don't move between these modes, so the marginal likelihood would be "
                 f"too low. Give the components Dirichlet weights and one form, or {ORDER_THEM}"

@@ -12,12 +12,12 @@ import numpy as np
 from scipy.special import multigammaln
 from scipy.stats import ortho_group
 
-from pmdecide.model.symmetry.base import quoted
 from pmdecide.model.symmetry.charts import PLAIN
 from pmdecide.model.symmetry.folded import FITTED_DRAWS
 from pmdecide.model.symmetry.permutations import Permutations
 from pmdecide.model.symmetry.probe import Probe, thinned
-from pmdecide.numerics.target import Array, Indices, Target
+from pmdecide.numerics.target import Array, Indices, Target, work_of
+from pmdecide.wording import listed
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Rotations:
     @property
     def note(self) -> str:
         return (
-            f"The {self.columns.shape[1]} factors of {quoted(self.names)} can be rotated and "
+            f"The {self.columns.shape[1]} factors of {listed(self.names)} can be rotated and "
             "reflected, so all orientations count."
         )
 
@@ -58,11 +58,9 @@ def as_rotations(probe: Probe, symmetry: Permutations) -> Rotations | None:
 class Aligned:
     """`whole` in the one orientation that best matches a reference. The integral is the same."""
 
-    is_needed = True
-
     def __init__(self, whole: Target, symmetry: Rotations, points: Array) -> None:
         self._whole, self.symmetry, self._columns = whole, symmetry, symmetry.columns
-        self.blocks, self.names = whole.blocks, whole.names
+        self.blocks, self.names, self.work = whole.blocks, whole.names, work_of(whole)
         factors = thinned(points, FITTED_DRAWS)[:, self._columns]
         aligned = factors[:1]
         for _ in range(4):
@@ -91,9 +89,6 @@ class Aligned:
             _orthonormal(rng.normal(size=(len(points), count, count))) if every else np.eye(count)
         )
         return self.symmetry.moved(points, turns)
-
-    def doubt(self, draws: Array) -> str:
-        return ""
 
     def log_density(self, points: Array) -> Array:
         aligned, square, skew = self._parts(points)

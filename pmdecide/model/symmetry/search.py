@@ -9,7 +9,7 @@ from pmdecide.model.symmetry.charts import PLAIN, SIGN
 from pmdecide.model.symmetry.permutations import Permutations
 from pmdecide.model.symmetry.probe import Probe, thinned
 from pmdecide.model.symmetry.signs import Signs
-from pmdecide.model.symmetry.slots import Slots, candidates
+from pmdecide.model.symmetry.slots import Slots
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.target import Array
 
@@ -20,7 +20,7 @@ _MOST_SWAPS = 16
 
 def possible_slots(probe: Probe) -> list[Slots]:
     """Make all components coincide, release those that the data tell apart, and repeat."""
-    every = candidates(probe.variables)
+    every = probe.slots
     alive = sorted((s for s in every if not s.is_guess), key=lambda s: s.chart is not SIGN)
     while _swappable(alive):
         # Two points that differ only in the slots, so that any other weights are the same in both.

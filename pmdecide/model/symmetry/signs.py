@@ -6,17 +6,19 @@ from itertools import product
 import numpy as np
 
 from pmdecide.errors import ModelError
-from pmdecide.model.symmetry.base import Cell, Symmetry, quoted
+from pmdecide.model.symmetry.base import Cell, Symmetry
 from pmdecide.model.symmetry.probe import Probe, thinned
+from pmdecide.model.symmetry.waking import MAX_SIGNS, Waking
 from pmdecide.numerics.target import Array, Indices
+from pmdecide.wording import listed
 
-MAX_SIGNS, MAX_UNEQUAL_SIGNS = 64, 10
+MAX_UNEQUAL_SIGNS = 10
+# On the log scale: what stands for zero, and the spread of draws that may come close to it.
+_ZERO, _LOOSE = -30.0, 0.4
 _REMEDY = (
     "Fix each sign with a positive prior, such as a HalfNormal for one loading of each factor, and "
     "sample again."
 )
-# Zero is not the middle of these, or it is not the only one.
-_SIGNLESS = ("positive", "circle")
 
 
 class Signs(Symmetry):
@@ -28,7 +30,7 @@ class Signs(Symmetry):
         self.identity, self.log_size = np.zeros(count, np.intp), count * np.log(2)
         # Each sign is read from the coordinates that no other sign changes.
         self._alone = self.flips * (self.flips.sum(axis=0) == 1)
-        names = quoted(self.names)
+        names = listed(self.names)
         self.note = (
             f"The data can't tell {count} signs in {names}, so all 2^{count} choices are added up."
             if count > 1
@@ -75,123 +77,65 @@ class Signs(Symmetry):
         return moves
 
 
-def find_signs(probe: Probe, held: Indices) -> Signs | None:
-    """The signs that chains don't change by themselves, outside the `held` coordinates."""
-    waking = _Waking(probe, held)
+def find_signs(probe: Probe, held: Indices, suspected: Indices) -> Signs | None:
+    """The signs that chains don't change by themselves, outside the `held` coordinates.
+
+    `suspected` ones are tried even if the draws cross zero, as turning factors do.
+    """
+    waking = Waking(probe, held, suspected)
     if not waking.seeds:
         return None
-    flips = waking.flips()
-    singles = [Signs(probe, flip[None]) for flip in flips]
-    kept = [
-        probe.confirms(s)
-        and probe.has_barrier(s.moved(probe.points, s.generators())[None], s.names)
-        for s in singles
-    ]
-    if not any(kept):
+    singles = [Signs(probe, flip[None]) for flip in waking.flips()]
+    if not (kept := [s for s in singles if probe.confirms(s) and _is_barred(probe, s.flips[0])]):
         return None
-    signs = Signs(probe, flips[kept])
-    signs.exact = all(single.exact for single, keep in zip(singles, kept, strict=True) if keep)
+    signs = Signs(probe, np.vstack([single.flips for single in kept]))
+    signs.exact = all(single.exact for single in kept)
     if waking.is_cut_short:
         raise ModelError(
-            f"The data can't tell the signs of {quoted(signs.names)}, and there are more than "
+            f"The data can't tell the signs of {listed(signs.names)}, and there are more than "
             f"{MAX_SIGNS} of them to add up. {_REMEDY}"
         )
     return signs
 
 
-class _Waking:
-    """Coordinates are put to sleep at zero, and wake to a draw's value once they have a slope.
+def find_anchored_signs(probe: Probe, held: Indices) -> Signs | None:
+    """Signs that only a positive variable fixes, where that comes close to zero.
 
-    While all that a sign changes is at zero, none of it has a slope. So what wakes by itself has
-    no free sign. Then one sleeper after another is woken by hand, as the seed of a sign. What wakes
-    after it shares that sign if its slope turns over when the seed does.
+    The other sign is then a mode of its own, and may be the larger one.
     """
-
-    def __init__(self, probe: Probe, held: Indices) -> None:
-        self._probe, self._point = probe, probe.points[0]
-        self._asleep = np.zeros(len(self._point), bool)
-        for variable in probe.variables.values():
-            self._asleep[variable.columns] = variable.image not in _SIGNLESS
-        self._asleep[held] = False
-        self._is_stuck = _stuck(thinned(probe.draws, 1000))
-        self.seeds: list[Indices] = []
-        self._waves: list[tuple[Array, Array, Array]] = []
-        self.is_cut_short = False
-        if (self._asleep & self._is_stuck).any():
-            self._run()
-
-    def _run(self) -> None:
-        slopes = self._slopes(self._asleep[None])[0]
-        if np.isnan(slopes).any():
-            self._seed_what_cannot_sleep()
-            slopes = self._slopes(self._asleep[None])[0]
-        while True:
-            woken = self._asleep & (np.abs(slopes) > self._probe.flat)
-            if woken.any():
-                self._wake(woken, slopes)
-                if not self._asleep.any():
-                    return
-                slopes = self._slopes(self._asleep[None])[0]
-                continue
-            waiting = self._asleep & self._probe.is_read
-            if not (waiting & (self._is_stuck | bool(self.seeds))).any():
-                break
-            if len(self.seeds) >= MAX_SIGNS:
-                self.is_cut_short = bool((waiting & self._is_stuck).any())
-                break
-            slopes = self._seed(
-                waiting & self._is_stuck if self._is_stuck[waiting].any() else waiting
-            )
-        self._wake(self._asleep & (np.abs(slopes) > 0), slopes)
-
-    def _slopes(self, asleep: Array) -> Array:
-        return self._probe.slopes(np.where(asleep, 0.0, self._point), tied=True)
-
-    def _wake(self, woken: Array, slopes: Array) -> None:
-        if self.seeds and woken.any():
-            self._waves.append((self._asleep, woken, slopes))
-        self._asleep = self._asleep & ~woken
-
-    def _seed_what_cannot_sleep(self) -> None:
-        """A scale such as abs(x) has no density at zero. Its signs may be one, or one each."""
-        probe = self._probe
-        for name, variable in probe.variables.items():
-            columns = variable.columns[self._asleep[variable.columns]]
-            trials = np.tile(self._point, (2, 1))
-            trials[0, columns], trials[1, columns[:1]] = 0.0, -self._point[columns[:1]]
-            if len(columns) and np.isnan(probe.slopes(trials[:1])).any():
-                self._asleep[columns] = False
-                is_own = abs(probe.changes(trials[None, 1:], [[name]])[1].item()) < probe.tolerance
-                self.seeds += [*columns[:, None]] if is_own else [columns]
-        self.is_cut_short = len(self.seeds) > MAX_SIGNS
-        del self.seeds[MAX_SIGNS:]
-
-    def _seed(self, waiting: Array) -> Array:
-        """Try one from each variable, the smallest first, and prefer one that wakes others."""
-        blocks, options = self._probe.target.blocks, np.flatnonzero(waiting)
-        options = options[np.unique(blocks[options], return_index=True)[1]]
-        options = options[np.argsort(np.bincount(blocks)[blocks[options]], kind="stable")]
-        trials = self._asleep & (np.arange(len(waiting)) != options[:, None])
-        slopes = self._slopes(trials)
-        best = (trials & (np.abs(slopes) > self._probe.flat)).any(axis=1).argmax()
-        self._asleep = trials[best]
-        self.seeds.append(options[[best]])
-        return slopes[best]
-
-    def flips(self) -> Indices:
-        """For each seed, the coordinates that must change sign with it, if it is free at all."""
-        flips = np.zeros((len(self.seeds), len(self._point)), bool)
-        for flip, seed in zip(flips, self.seeds, strict=True):
-            flip[seed] = True
-        for asleep, woken, slopes in self._waves:
-            begun = (flips & ~asleep).any(axis=1)
-            images = np.where(asleep, 0.0, np.where(flips[begun], -self._point, self._point))
-            flips[begun] |= woken & (self._probe.slopes(images, tied=True) * slopes < 0)
-        return flips.astype(np.intp)
+    draws = thinned(probe.draws, 200)
+    anchors = _loose_anchors(probe, draws)
+    if not len(anchors):
+        return None
+    loosened = draws.copy()
+    loosened[:, anchors] = _ZERO
+    signs = find_signs(Probe(probe.audited, probe.target, loosened), np.r_[held, anchors], held[:0])
+    if signs is None or not (kept := [f for f in signs.flips if _is_barred(probe, f)]):
+        return None
+    signs = Signs(probe, np.array(kept))
+    signs.is_near = True
+    signs.note = f"The data barely tell the sign of {listed(signs.names)}, so both signs count."
+    return signs
 
 
-def _stuck(draws: Array) -> Array:
-    """Whether each coordinate keeps its sign along the chains, or keeps away from zero."""
-    kept = np.count_nonzero(draws[1:] * draws[:-1] > 0, axis=0) >= 0.7 * (len(draws) - 1)
-    sizes = np.abs(draws)
-    return kept | (sizes.mean(axis=0) > 2 * sizes.std(axis=0))
+def _loose_anchors(probe: Probe, draws: Array) -> Indices:
+    """The coordinates of bounded variables that stray towards their bound, and can reach it."""
+    audited, is_loose = probe.audited, draws.std(axis=0) > _LOOSE
+    names = [name for name in audited.layout.shapes if name not in audited.pinned]
+    groups = [
+        audited.columns([n]) for n in names if audited.images(n) in (["positive"], ["interval"])
+    ]
+    groups = [columns[is_loose[columns]] for columns in groups if is_loose[columns].any()]
+    trials = np.tile(draws[0], (len(groups) + 1, 1))
+    for trial, columns in zip(trials, groups, strict=False):
+        trial[columns] = _ZERO
+    levels = probe.target.log_density(trials) if groups else np.zeros(1)
+    # The Jacobian alone lowers the density by that much for each.
+    kept = [c for c, x in zip(groups, levels, strict=False) if x > levels[-1] + 3 * _ZERO * len(c)]
+    return np.concatenate([np.empty(0, np.intp), *kept])
+
+
+def _is_barred(probe: Probe, flip: Indices) -> bool:
+    return probe.has_barrier(
+        np.where(flip, -probe.points, probe.points)[None], probe.names_of(np.flatnonzero(flip))
+    )
