@@ -77,15 +77,16 @@ def _folded(probe: Probe, symmetry: Symmetry, earlier: list[Fold], later: list[S
         changing = whole if symmetry.is_near else audited.own_prior(symmetry.names)
     fold = Folded(whole, symmetry, changing, probe.draws, later)
     if audited.pinned and changing and fold.is_needed:
-        _check_maximum_stays(audited, whole, fold, fold.fold(thinned(probe.draws, 200)))
+        _check_maximum_stays(audited, whole, fold, thinned(probe.draws, 1000))
     return fold
 
 
 def _check_maximum_stays(audited: Audited, whole: Target, fold: Folded, points: Array) -> None:
-    """Pinned variables are estimated from one mode, which is sound if its share is constant."""
-    gain = fold.value_and_gradient(points)[1] - whole.value_and_gradient(points)[1]
+    """Pinned variables are estimated from the modes drawn, so all must give the same slope."""
     columns = audited.columns(audited.pinned)
-    if len(pulled := columns[np.abs(gain[:, columns].mean(axis=0)) > _MOST_PULL]):
+    gain = fold.value_and_gradient(fold.fold(points))[1] - whole.value_and_gradient(points)[1]
+    pull = np.abs(gain.mean(axis=0)) - 4 * gain.std(axis=0) / np.sqrt(len(gain))
+    if len(pulled := columns[pull[columns] > _MOST_PULL]):
         raise ModelError(
             f"The labels or signs of {listed(fold.symmetry.names)} give modes of unequal mass, and "
             f"their shares change with {audited.layout.name_of(pulled[0])!r}, so it can't be "
