@@ -1,9 +1,11 @@
 """Refuse a decision whose expected loss does not exist, or about which the chains disagree."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
+from pmdecide.decisions.criteria import CVaR
 from pmdecide.decisions.objective import Goal, Objective
 from pmdecide.display.content import Check
 from pmdecide.errors import DrawsError, LossError
@@ -21,7 +23,8 @@ def suspects(series: Array, first: np.ndarray | None = None) -> np.ndarray:
     share = tails.dominance(series).ravel()
     if first is not None:
         share[first] += 1
-    return np.argsort(-share, kind="stable")[: MOST_COLUMNS if share.size <= MOST_COLUMNS else 12]
+    most = np.arange(share.size) if share.size <= MOST_COLUMNS else share.argpartition(-12)[-12:]
+    return most[np.lexsort([most, -share[most]])]
 
 
 def judge_tails(
@@ -29,7 +32,7 @@ def judge_tails(
 ) -> tuple[Array, Check]:
     """From losses shaped (chain, draw, column), the factor that widens each column's error."""
     with np.errstate(invalid="ignore"):
-        columns = weighted(columns - np.median(columns, axis=(0, 1)), weights)
+        columns = weighted(columns - tails.median(columns.reshape(-1, columns.shape[2]).T), weights)
     index = np.array([tails.tail_index(columns[..., i]) for i in range(columns.shape[2])])
     support = np.array([existence.support(own, among) for own in np.moveaxis(columns, 2, 0)])
     if support[worst := int(support.argmin())] < 0:
@@ -58,7 +61,11 @@ def check_tails(
     unit, column = np.divmod(suspects(series, units * count + chosen), count)
     factors, checks = np.ones(series.shape[2:]), []
     for part in goal.parts:
-        values = _columns(part, points, unit, column, pooled=part.units.size != len(units))
+        is_plain = part is goal and part.sample.weights is None and part.criterion is None
+        if is_plain and series.shape[:2] == part.sample.shape:
+            values = series[:, :, unit, column]  # It still holds every draw.
+        else:
+            values = _columns(part, points, unit, column, pooled=part.units.size != len(units))
 
         def name(i: int, part: Objective = part) -> str:
             action = part.space.label(points[column[i]])
@@ -73,6 +80,9 @@ def check_tails(
 def _columns(
     part: Objective, points: np.ndarray, unit: np.ndarray, column: np.ndarray, pooled: bool
 ) -> Array:
+    if part.criterion is not None:
+        # The same tail, and enough of it to judge.
+        part = replace(part, criterion=CVaR(min(part.criterion.level, 0.7)))
     wanted, place = np.unique(column, return_inverse=True)
     values = np.empty((*part.sample.shape, len(unit)))
     for start, shown, tile in part.scores(points[wanted]):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.errors import ActionError, InputError
 from pmdecide.numerics.region import Constraint
 
@@ -22,6 +23,8 @@ def read_constraints(given: Any, as_action: Callable[[np.ndarray], Any]) -> list
 
 def _read(name: str, item: Any, as_action: Callable[[np.ndarray], Any]) -> list[Constraint]:
     def on_points(function: Callable[..., Any], *args: Any) -> Callable[[np.ndarray], np.ndarray]:
+        check_arguments(function, f"constraint {name!r}", "action", *map(repr, args))
+
         def values(point: np.ndarray) -> np.ndarray:
             try:
                 with np.errstate(all="ignore"):

@@ -17,7 +17,8 @@ from pmdecide.decisions.predict import Outcomes, Predict
 from pmdecide.decisions.problem import MAX_CELLS, Problem
 from pmdecide.decisions.sample import read_draws, read_weights
 from pmdecide.decisions.solving import Solved, solve
-from pmdecide.decisions.sweep import Sweep, sweep
+from pmdecide.decisions.sweep import Sweep
+from pmdecide.decisions.sweeping import sweep
 from pmdecide.display.charts import Chart
 from pmdecide.display.content import Content, Estimate
 from pmdecide.display.progress import progress

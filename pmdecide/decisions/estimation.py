@@ -26,7 +26,7 @@ CACHED_CELLS = 2**17
 
 def elements(loss: Loss, sample: Sample) -> Layout:
     """The labels of what the loss is about."""
-    values = loss.values(sample.first())
+    values = loss.values(sample.few())
     if not set(SAMPLE_DIMS) <= set(values.dims):
         raise LossError(
             f"The loss is about {loss.subject}, which has dimensions {values.dims}: it is "
@@ -115,7 +115,9 @@ def _means(loss: Loss, sample: Sample, units: Layout, batches: Batches) -> _Esti
     first, second = batches.finish(first), batches.finish(second)
     mean = average(first)
     first -= mean
-    second -= 2 * mean * first + mean**2
+    second -= mean**2
+    for own, shift in zip(second, first, strict=True):  # No temporary is as large as the series.
+        own -= 2 * mean * shift
     return _Estimates(mean + origin, error(first), second, first)
 
 
@@ -187,12 +189,9 @@ def _bootstrap_error(
     rounds = 32 if batches.count == batches.draws else 8
     signs = replicates(np.eye(count).reshape(blocks.chains, -1, count), rounds) > 1 / count
     keep = np.repeat(signs.reshape(rounds, blocks.chains, -1), np.diff(blocks.edges), axis=2)
-    again = [
-        loss.minimise(values[:, rows], None if weights is None else weights[..., rows])
-        for rows in keep.reshape(rounds, -1)
-        if rows.any()
-    ]
-    return np.sqrt(np.nanmean((np.array(again) - action) ** 2, axis=0))
+    keep = keep.reshape(rounds, -1)
+    again = loss.minimise_subsets(values, weights, keep[keep.any(axis=1)])
+    return np.sqrt(np.nanmean((again - action) ** 2, axis=0))
 
 
 def _check_tails(

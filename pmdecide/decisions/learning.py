@@ -7,10 +7,9 @@ import numpy as np
 
 from pmdecide.decisions.options import Options
 from pmdecide.errors import ConvergenceError, LossError
-from pmdecide.numerics.batch_means import weighted
 from pmdecide.numerics.means import effective_size
+from pmdecide.numerics.misfit import misfit
 from pmdecide.numerics.splines import fit_splines
-from pmdecide.numerics.surface import misfit
 from pmdecide.numerics.target import Array
 
 FOLDS = 4
@@ -118,6 +117,5 @@ def _unfitted(options: Options, signal: Array, fitted: Array, regrets: Array) ->
     if signal.shape[1] > 12 or not (share := misfit(signal / spread, flat)):
         return 0.0
     richer = fitted + np.sqrt(share) * residuals
-    weights = options.objective.sample.weights
     gain = (options.choice(fitted).mixed(richer) - options.choice(richer).mixed(richer)).sum(axis=1)
-    return float(weighted(gain, None if weights is None else weights.ravel()).mean())
+    return float(options.mean(gain))

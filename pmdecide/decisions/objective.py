@@ -18,6 +18,7 @@ from pmdecide.numerics.batch_means import Batches, average, weighted
 from pmdecide.numerics.target import Array
 
 TILE_CELLS = 2**21
+SHARING_POINTS = 128
 
 Watcher = Callable[[int, slice, Array], None]
 """Is shown each tile of losses, with its first draw and its points."""
@@ -66,18 +67,32 @@ class Objective:
     def losses(self, points: np.ndarray) -> Iterator[tuple[int, slice, Array]]:
         """Tiles shaped (chain, draw, unit, point), each with its first draw and its points."""
         chains, draws = self.sample.shape
-        for start, block in self.sample.blocks():
+        for start, block in self._blocks(len(points)):
             length = block.sizes["draw"]
-            # Many actions spread the cost of a call; a few wide ones are better off in the cache.
-            step = max(
-                1, TILE_CELLS // (chains * length * self.width * (4 if self.width > 8 else 1))
-            )
+            step = max(1, self._room // length)
             for first in range(0, len(points), step):
                 columns = slice(first, min(first + step, len(points)))
                 tile = self._called(block, points[columns])
                 tile = tile.reshape(chains, length, *tile.shape[1:])[self.rows]
                 yield start, columns, tile if self.sign > 0 else -tile
                 self.advance((start + length * columns.stop / len(points)) / draws)
+
+    @property
+    def _room(self) -> int:
+        """The draws of a chain times the points that one call may be given."""
+        return TILE_CELLS // (self.sample.shape[0] * self.width)
+
+    def _blocks(self, count: int) -> Iterator[tuple[int, xr.Dataset]]:
+        """Few enough draws to leave room for many points, which share the work on those draws."""
+        may_split = self.is_drawwise and self.caller.batched and self.criterion is None
+        for start, block in self.sample.blocks():
+            length = block.sizes["draw"]
+            step = max(1, self._room // min(count, SHARING_POINTS))
+            if not may_split or count < SHARING_POINTS // 8 or step >= length:
+                yield start, block
+                continue
+            for first in range(0, length, step):
+                yield start + first, block.isel(draw=slice(first, first + step))
 
     def _called(self, draws: xr.Dataset, points: np.ndarray) -> Array:
         """A point whose loss makes NaN and then skips it in a sum is NaN throughout."""

@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.decisions.labels import Layout
+from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError
 
@@ -77,9 +78,12 @@ def keywords(function: Callable[..., Any]) -> list[str]:
     return [p.name for p in found[2:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
 
 
-def bound(function: Callable[..., Any], parameters: Mapping[str, Any]) -> Callable[..., Any]:
+def bound(
+    function: Callable[..., Any], parameters: Mapping[str, Any], noun: str
+) -> Callable[..., Any]:
     """The loss with those parameters filled in that it takes by name."""
     names = [name for name in keywords(function) if name in parameters]
+    check_arguments(function, noun, "draws", "action", **dict.fromkeys(names))
     if not names:
         return function
     drawn = [name for name in names if _is_in_draws(parameters[name])]

@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.decisions.calling import LossFunction
+from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError
 from pmdecide.numerics.coupling import CoupledGenerator
@@ -53,6 +54,8 @@ class Outcomes:
             request = Predict(request)
         if not isinstance(request, Predict):
             raise InputError(f"predict must be a dec.Predict(...), not {request!r}.")
+        if callable(request.data):
+            check_arguments(request.data, "data function of Predict", "action")
         self.request, self.model, self.backend = request, given_or_context(model), backend
         self.coords = dict(request.coords or {})
         names = [request.var_names] if isinstance(request.var_names, str) else request.var_names

@@ -157,7 +157,7 @@ class Problem:
             )
 
     def _objective(self, function: Any, space: Space, probes: np.ndarray) -> Objective:
-        loss, is_random = bound(function, self.parameters), False
+        loss, is_random = bound(function, self.parameters, self.noun), False
         if self.outcomes is not None and self.outcomes.depend_on_action:
             loss, is_random = self.outcomes.behind(loss, self.seed), True
         caller = Caller(loss, space, self.units, noun=self.noun)
@@ -170,10 +170,10 @@ class Problem:
         width = max(
             self.units.size, probes.shape[1], _widest(sample.draws) if len(probes) > 1 else 1
         )
-        if few.sizes["draw"] > 8 and (drawwise := is_drawwise(tried, few.isel(draw=slice(8)))):
+        if drawwise := is_random or is_drawwise(tried, few.isel(draw=slice(8))):
             few = few.isel(draw=slice(8))
         else:
-            drawwise = is_random or is_drawwise(tried, few)
+            drawwise = few.sizes["draw"] > 8 and is_drawwise(tried, few)
         caller = check_loss(caller, few, probes, batched=not is_random)
         return Objective(sample, caller, self.sign, self.criterion, width, drawwise, is_random)
 

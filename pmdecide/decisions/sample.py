@@ -95,8 +95,12 @@ class Sample:
             yield start, block
 
     def first(self) -> xr.Dataset:
-        """Draws that are cheap to try a function on."""
-        return self.draws.isel(draw=slice(4)).compute() if self.streamed else self.draws
+        """Draws that are in memory: all of them, unless they are streamed."""
+        return self.few().compute() if self.streamed else self.draws
+
+    def few(self) -> xr.Dataset:
+        """Enough draws to find the dimensions of a function's result."""
+        return _loaded(self.draws.isel(draw=slice(4)), self.streamed)
 
     def part(self, chain: slice, draw: slice) -> "Sample":
         weights = None if self.weights is None else self.weights[chain, draw]
@@ -126,13 +130,16 @@ def _fails(function: Callable[[xr.Dataset], Any], draws: xr.Dataset) -> bool:
 
 
 def is_drawwise(function: Callable[[xr.Dataset], Any], draws: xr.Dataset) -> bool:
-    """Whether each draw's result stays the same without the other draws beside it."""
+    """Whether each draw's result stays the same without the other draws beside it.
+
+    The last draws are tried, since the first would pass a loss that seeds a generator of its own.
+    """
     count = max(1, draws.sizes["draw"] // 2)
     try:
-        whole, part = function(draws), function(draws.isel(chain=slice(1), draw=slice(count)))
+        whole, part = function(draws), function(draws.isel(chain=[-1], draw=slice(-count, None)))
     except Exception:
         return False
-    return same_numbers(whole[: len(part)], part)
+    return same_numbers(whole[-len(part) :], part)
 
 
 def read_weights(weights: Any, draws: xr.Dataset) -> Array | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from pmdecide.decisions.spaces import Choices
 from pmdecide.display.content import Check, Estimate
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.numerics.batch_means import average, error, replicates
+from pmdecide.numerics.scores import LinearScores, Scores
 from pmdecide.numerics.target import Array
 
 VERDICTS = Choices(["accept", "reject"])
@@ -40,22 +42,23 @@ def _series(
 
 
 def solve_test(loss: Hypothesis, sample: Sample, baseline: Any) -> Solution:
-    units, first = elements(loss, sample), sample.first()
+    units, first = elements(loss, sample), sample.few()
     null = _series(loss.values, sample, units)
     costs = [quantity(first, cost) for cost in (loss.false_acceptance, loss.false_rejection)]
     is_uncertain = any(set(cost.dims) & set(SAMPLE_DIMS) for cost in costs)
+    scores: Scores
     if is_uncertain:
-        each = [_series(lambda d, a=a: loss(d, a), sample, units) for a in VERDICTS.items]  # type: ignore[misc]
+        each = [_series(partial(loss, action=a), sample, units) for a in VERDICTS.items]
+        scores = Scores(np.moveaxis(np.stack(each), 0, -1))  # NumPy is slow along a short axis.
     else:
-        fixed = [units.flat(cost, "a cost") for cost in costs]
-        each = [(1 - null) * fixed[0], null * fixed[1]]
-    series = np.moveaxis(np.stack(each), 0, -1)  # NumPy is slow along a short last axis.
+        miss, alarm = (units.flat(cost, "a cost").astype(float) for cost in costs)
+        scores = LinearScores(null, np.array([miss, 0 * miss]).T, np.array([-miss, alarm]).T)
 
     def tails(_: np.ndarray) -> tuple[Array, Check]:
-        widening = np.ones(series.shape[2:])
+        widening = np.ones((units.size, 2))
         if not is_uncertain:
             return widening, Check("Tails", True, "the loss is bounded")
-        which = suspects(series.sum(axis=3))
+        which = suspects(scores.series.sum(axis=3))
         drawn = [on_elements(loss.weights(d), d, units)[..., which] for _, d in sample.blocks()]
         found, check = judge_tails(
             np.hstack(drawn), sample.weights, units.size, lambda i: f"cost{units.where(which[i])}"
@@ -64,8 +67,9 @@ def solve_test(loss: Hypothesis, sample: Sample, baseline: Any) -> Solution:
         return widening, check
 
     position = None if baseline is None else VERDICTS.position(baseline, "The baseline")
-    solution = choose(series, VERDICTS, units, position, tails)
-    chance, errors = average(null), error(null)
+    solution = choose(scores, VERDICTS, units, position, tails)
+    chance = average(null)
+    errors = scores.series_error if isinstance(scores, LinearScores) else error(null)
     solution = with_chances(solution, np.c_[chance, 1 - chance], np.c_[errors, errors])
     chances = solution.table.sel(action="accept", drop=True)
     table = solution.table.assign(
@@ -82,7 +86,7 @@ def solve_joint(loss: Loss, sample: Sample) -> Solution:
     series, squares = series if is_rank else (series, None)
     mean, errors = average(series), error(series)
     refuse_undefined(mean, loss, units)
-    joint = loss.joint_dims(loss.values(sample.first()), SAMPLE_DIMS)
+    joint = loss.joint_dims(loss.values(sample.few()), SAMPLE_DIMS)
 
     def solved(means: Array) -> Array:
         """The actions for each row of means."""
@@ -95,7 +99,8 @@ def solve_joint(loss: Loss, sample: Sample) -> Solution:
     again = solved(replicates(series, 40 if units.size <= 10_000 else 8))
     _check_chains(loss, units, series, solved(series.mean(axis=1)) != action)
     if squares is None:
-        name, losses = "prob_null", (1 - series) * (1 - action)
+        name, losses = "prob_null", series * (action - 1)
+        losses += 1 - action
         rate = series @ action / max(action.sum(), 1)
         facts = {"false discovery rate": Estimate(float(average(rate)), float(error(rate)))}
     else:

@@ -1,6 +1,5 @@
 """What could be learnt, as columns of numbers with a row for each draw."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.decisions.losses.base import quantity
+from pmdecide.decisions.mistakes import check_arguments, explained
 from pmdecide.decisions.predict import Outcomes, Predict
 from pmdecide.decisions.sample import Sample
 from pmdecide.draws import SAMPLE_DIMS
@@ -65,14 +65,18 @@ def as_experiment(experiment: Any, model: Any, backend: str | None) -> Experimen
     if isinstance(experiment, Predict):
         outcomes = Outcomes(experiment, model, backend)
         return lambda d, size, rng: outcomes.predicted(d, int(rng.integers(2**31)), size)[0]
-    try:
-        inspect.signature(experiment).bind(None, None, None)
-    except TypeError as error:
+    if not callable(experiment):
         raise InputError(
             "experiment must be a dec.Predict, or a function experiment(draws, size, rng) that "
             "uses the NumPy generator to simulate the study's data, or a summary, for each draw."
-        ) from error
-    return experiment
+        )
+    check_arguments(experiment, "experiment", "draws", "size", "rng")
+
+    def run(draws: xr.Dataset, size: Any, rng: np.random.Generator) -> Any:
+        with explained("experiment", draws):
+            return experiment(draws, size, rng)
+
+    return run
 
 
 def simulations(
@@ -113,7 +117,7 @@ def _shapes_at(experiment: Experiment, few: xr.Dataset, size: Any, own: list[Any
         return [
             a.shape[2:] for a in _arrays(experiment(few, size, np.random.default_rng(0)), few, "")
         ]
-    except (ValueError, KeyError, IndexError):  # It may know only the sizes that were asked for.
+    except (ValueError, IndexError):  # It may know only the sizes that were asked for.
         return own
 
 

@@ -11,6 +11,7 @@ from pmdecide.decisions import signals
 from pmdecide.decisions.calling import same_numbers
 from pmdecide.decisions.checks import judge_tails
 from pmdecide.decisions.learning import Learnt, learn
+from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.decisions.options import Options
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.solving import Solved
@@ -152,6 +153,7 @@ def read_costs(cost: Any, sizes: Any, index: pd.Index) -> np.ndarray | None:
     if cost is None:
         return None
     if callable(cost):
+        check_arguments(cost, "cost", str(index.name))
         cost = [cost(label) for label in index]
     elif (
         not isinstance(cost, Mapping | pd.Series)

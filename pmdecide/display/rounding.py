@@ -13,7 +13,7 @@ _CONTEXT = Context(prec=40, rounding=ROUND_HALF_UP)
 
 
 def estimate(value: float, mcse: float = 0.0, units: str = "") -> tuple[str, str]:
-    """A value and its error, to the same last digit. The error of an exact value is empty.
+    """A value and its error, to the same last digit. A negligible error is empty.
 
     The error keeps one digit, or two if the first is 1 or 2. A currency symbol goes before the
     value, and any other unit after the error.
@@ -35,14 +35,18 @@ def exact(value: float) -> str:
         return str(value)
     if value == 0:
         return "0"
+    rounded = _round(value, _last_place(value)).normalize(_CONTEXT)
+    return _write(rounded, rounded.adjusted())
+
+
+def _last_place(value: float) -> int:
     exponent = _decimal(value).adjusted()
     place = exponent - EXACT_DIGITS + 1
     if exponent in PLAIN_EXPONENTS:
         place = min(place, 0)
     if NEGLIGIBLE < 1 - value < 1:
         place = min(place, _decimal(1 - value).adjusted() - 1)
-    rounded = _round(value, place).normalize(_CONTEXT)
-    return _write(rounded, rounded.adjusted())
+    return place
 
 
 def whole(value: int) -> str:
@@ -50,8 +54,18 @@ def whole(value: int) -> str:
     return f"{value:,}" if abs(value) >= 10_000 else str(value)
 
 
+def _is_negligible(mcse: float, value: float) -> bool:
+    """Whether the error would show only past the sixth digit, and past the fourth decimal."""
+    if mcse <= NEGLIGIBLE * abs(value) or not value:
+        return mcse <= NEGLIGIBLE * abs(value)
+    place = _last_place(value)
+    if _decimal(value).adjusted() in PLAIN_EXPONENTS:
+        place = min(place, -4)
+    return mcse < 10.0**place / 2
+
+
 def _digits(value: float, mcse: float) -> tuple[str, str]:
-    if not math.isfinite(value) or mcse <= NEGLIGIBLE * abs(value):
+    if not math.isfinite(value) or _is_negligible(mcse, value):
         return exact(value), ""
     if not math.isfinite(mcse):
         return exact(float(f"{value:.3g}")), exact(mcse)

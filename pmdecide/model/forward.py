@@ -8,6 +8,7 @@ from pymc.pytensorf import compile as compile_function
 from pymc.pytensorf import find_rng_nodes, replace_rng_nodes, reseed_rngs
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.random.basic import NormalRV
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 
@@ -100,7 +101,15 @@ class _Distribution:
             parameters = arguments
             pairs = zip(parameters, op.ndims_params, strict=True)
             size = np.broadcast_shapes(*(p.shape[1 : p.ndim - core] for p, core in pairs))
-        parameters = [p[:1] if (p == p[:1]).all() else p for p in parameters]
+        parameters = [
+            p[:1] if (p[-1] == p[0]).all() and (p == p[0]).all() else p for p in parameters
+        ]
+        if type(op) is NormalRV and (parameters[1] >= 0).all():
+            # The same numbers as NumPy's `normal`, which is slow to broadcast its parameters.
+            drawn = rng.standard_normal((count, *size))
+            drawn *= parameters[1]
+            drawn += parameters[0]
+            return np.asarray(drawn, op.dtype)
         if not self._is_users:
             try:
                 drawn = op.rng_fn(rng, *parameters, (count, *size))

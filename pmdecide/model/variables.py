@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 from pytensor.graph.traversal import ancestors
 
+from pmdecide.caching import cached_property
 from pmdecide.model.graph.rewriting import as_tensor, stand_in, substituted
 
 Values = Mapping[str, Any]
@@ -44,7 +45,12 @@ class Labels:
             shape = (*sizes, *value.shape[value.ndim - len(own) :])
             arrays[name] = ((*leading, *own), np.broadcast_to(value, shape))
         used = {dim for name in values for dim in self.dims[name]}
-        return xr.Dataset(arrays, {dim: self.coords[dim] for dim in self.coords if dim in used})
+        return xr.Dataset(arrays, self._indexed.drop_vars(set(self.coords) - used).coords)
+
+    @cached_property
+    def _indexed(self) -> xr.Dataset:
+        """Built once, since indexes that are one object are quick to align."""
+        return xr.Dataset(coords=self.coords)
 
 
 def _index(labels: Sequence[Any]) -> Any:

@@ -55,8 +55,11 @@ def allocate(
     steepest, gentlest = (2 * slopes.max(), slopes.min()) if slopes.size else (1.0, 1.0)
     floor, sign = max(1e-6 * gentlest, 1e-30 * steepest), np.where(spent > total, 1.0, -1.0)
 
+    tilted = np.empty(costs.shape)
+
     def choice(level: Array) -> np.ndarray:
-        return (costs + (sign * floor * np.sinh(level))[..., None, None] * moves).argmin(axis=-1)
+        np.multiply((sign * floor * np.sinh(level))[..., None, None], moves, out=tilted)
+        return np.add(tilted, costs, out=tilted).argmin(axis=-1)
 
     near, far = none, none + np.arcsinh(steepest / floor)
     for _ in range(steps):

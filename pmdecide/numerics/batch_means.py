@@ -5,15 +5,17 @@ series give the errors of sums and differences of estimates.
 """
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
 from pmdecide.caching import cached_property
-from pmdecide.numerics.means import mean_error
+from pmdecide.numerics.means import by_block, mean_error
 from pmdecide.numerics.target import Array
 
 SERIES_CELLS = 2**18
 FEWEST_BATCHES = 32
+CACHED_CELLS = 2**18
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +45,10 @@ class Batches:
     def add(
         self, sums: Array, values: np.ndarray, start: int = 0, squares: Array | None = None
     ) -> None:
-        """Add values shaped (chain, draw, ...), which begin at draw `start`, and their squares."""
+        """Add values shaped (chain, draw, ...), which begin at draw `start`.
+
+        With `squares`, the values are shaped (chain, draw, column), and those are added too.
+        """
         stop = start + values.shape[1]
         if squares is not None and (self.weights is not None or self.count == self.draws):
             self.add(squares, np.square(values, dtype=float), start)
@@ -59,10 +64,12 @@ class Batches:
                 if squares is None:
                     sums[:, batch] += _sum(part)
                     continue
-                # Chain by chain, so that the second sum finds the values in the cache.
-                for chain, own in enumerate(part):
-                    sums[chain, batch] += _sum(own[None])[0]
-                    squares[chain, batch] += np.einsum("d...,d...->...", own, own, dtype=float)
+                # Piece by piece, so that the second sum finds the values in the cache.
+                width = max(1, CACHED_CELLS // part.shape[1])
+                for chain, first in product(range(self.chains), range(0, part.shape[2], width)):
+                    own, at = part[chain, :, first : first + width], slice(first, first + width)
+                    sums[chain, batch, at] += np.ones(len(own)) @ own
+                    squares[chain, batch, at] += np.einsum("dk,dk->k", own, own, dtype=float)
 
     def finish(self, sums: Array) -> Array:
         """Turn sums into a series, in place. An infinite mean fills its whole column."""
@@ -108,17 +115,21 @@ def average(series: Array) -> Array:
 
 def error(series: Array) -> Array:
     """The standard error of a series' mean; zero where that mean is infinite."""
-    chains, count = series.shape[:2]
+    is_short = series.size > SERIES_CELLS and series.shape[1] <= 32
     with np.errstate(all="ignore"):
-        if series.size <= SERIES_CELLS or count > 32:
-            return np.nan_to_num(mean_error(series), nan=0.0, posinf=np.inf)
-        # Batches this long are nearly independent, so one lag describes what is left.
-        centred = series - average(series)
-        squares = np.einsum("cb...,cb...->...", centred, centred)
-        lagged = np.einsum("cb...,cb...->...", centred[:, 1:], centred[:, :-1])
-        correlation = (lagged / squares * count / max(count - 1, 1)).clip(0, 0.9)
-        variance = squares / (chains * count - 1) * (1 + correlation) / (1 - correlation)
-        return np.nan_to_num(np.sqrt(variance / (chains * count)), nan=0.0, posinf=np.inf)
+        found = by_block(_one_lag_error, series) if is_short else mean_error(series)
+    return np.nan_to_num(found, nan=0.0, posinf=np.inf)
+
+
+def _one_lag_error(series: Array) -> Array:
+    """Batches this long are nearly independent, so one lag describes what is left."""
+    chains, count = series.shape[:2]
+    centred = series - average(series)
+    squares = np.einsum("cbk,cbk->k", centred, centred)
+    lagged = np.einsum("cbk,cbk->k", centred[:, 1:], centred[:, :-1])
+    correlation = (lagged / squares * count / max(count - 1, 1)).clip(0, 0.9)
+    variance = squares / (chains * count - 1) * (1 + correlation) / (1 - correlation)
+    return np.sqrt(variance / (chains * count))
 
 
 def replicates(series: Array, count: int) -> Array:

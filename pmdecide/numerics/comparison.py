@@ -43,14 +43,6 @@ def halves(series: Array) -> tuple[slice, ...] | None:
     return (slice(half), slice(half, None)) if half else None
 
 
-def held_out(series: Array) -> Array:
-    """The score of the best option, with each half of the draws scoring the other's choice."""
-    if (parts := halves(series)) is None:
-        return picked(series, average(series).argmin(axis=-1))
-    choices = [average(series[:, part]).argmin(axis=-1) for part in reversed(parts)]
-    return np.hstack([picked(series[:, p], c) for p, c in zip(parts, choices, strict=True)])
-
-
 def dissent(gaps: Array, compared: int = 1, either_way: bool = False) -> tuple[Array, np.ndarray]:
     """How surely some chain finds a column's mean negative, and which. Past 1 is beyond chance.
 

@@ -65,7 +65,9 @@ def support_of_largest(ordered: Array, count: int, slowness: float = 1, among: i
     ratios /= np.sqrt(slowness)
     # Some length fits a kink or a gap badly, so the best ones count most.
     pooled = special.logsumexp(0.4 * ratios, b=1 / len(ratios)) / 0.4
-    found = np.inf if is_light else pooled - 0.8 * np.log(longest / 25 / np.sqrt(slowness))
+    # A short tail can show little, so little is asked of it.
+    margin = min(0.8 * np.log(longest / 25 / np.sqrt(slowness)), 2 * np.log(longest / 100))
+    found = np.inf if is_light else pooled - margin
     if may_hide and ratios[is_far].max() < 1:
         found = min(found, ratios[is_far].max() - 1)
     return float(found + 0.5 * np.log(among))

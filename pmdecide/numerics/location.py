@@ -4,6 +4,7 @@ The draws lie along the last axis. `weights` may be None, and otherwise broadcas
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -76,25 +77,39 @@ def ranks(values: Array) -> Array:
     return found
 
 
+def power_pull(gaps: Array, exponent: float) -> Array:
+    """The pull of values on an action, from their gaps to it, under a loss of |gap| ** exponent."""
+    return np.copysign(np.abs(gaps) ** (exponent - 1), gaps)
+
+
 def power_centre(values: Array, weights: Array | None, exponent: float) -> Array:
     """The minimiser of the mean of |value - a| ** exponent, for an exponent above 1."""
+    shape = (centre := mean(values, weights)).shape
+    count = values.shape[-1]
+    values = np.broadcast_to(values, (*shape, count)).reshape(-1, count)
+    if weights is not None:
+        weights = np.broadcast_to(weights, (*shape, count)).reshape(-1, count)
     low, high = values.min(axis=-1), values.max(axis=-1)
-    scale = np.where(high > low, high - low, 1.0)
-    centre = mean(values, weights)
-    moved = scale
+    moved = scale = np.where(high > low, high - low, 1.0)
+    found, rows = np.empty(len(values)), np.arange(len(values))
+    centre = np.ravel(centre)
     for _ in range(100):
-        gap = (values - centre[..., None]) / scale[..., None]
+        gap = values[rows] - centre[:, None]
+        gap *= 1 / scale[:, None]
         bend = np.maximum(np.abs(gap), 1e-14) ** (exponent - 2)
-        pull = mean(gap * bend, weights)
+        if weights is not None:
+            bend *= weights[rows]
+        pull, found[rows] = np.einsum("rn,rn->r", gap, bend), centre
         low, high = np.where(pull >= 0, centre, low), np.where(pull <= 0, centre, high)
-        step = scale * pull / ((exponent - 1) * mean(bend, weights))
-        if (settled := np.minimum(np.abs(step), high - low) <= 1e-13 * scale).all():
+        step = scale * pull / ((exponent - 1) * bend.sum(axis=-1))
+        if not (is_open := np.minimum(np.abs(step), high - low) > 1e-13 * scale).any():
             break
         # Newton's step while it stays in the bracket and shrinks; bisection otherwise.
         newton = (centre + step >= low) & (centre + step <= high) & (np.abs(step) < moved / 2)
-        step = np.where(settled, 0.0, np.where(newton, step, (low + high) / 2 - centre))
-        centre, moved = centre + step, np.abs(step)
-    return centre
+        step = np.where(newton, step, (low + high) / 2 - centre)
+        state = rows, centre + step, np.abs(step), low, high, scale
+        rows, centre, moved, low, high, scale = (x[is_open] for x in state)
+    return found.reshape(shape)
 
 
 def concave_power_centre(values: Array, weights: Array | None, exponent: float) -> Array:
@@ -140,16 +155,22 @@ def tilted_mean(values: Array, weights: Array | None, rate: float) -> Array:
 
 def likeliest_window(values: Array, weights: Array | None, half_width: float) -> Array:
     """The centre of the closed window of this half-width that holds the most weight."""
-    ordered, shares = _sorted_with_shares(values, weights)
-    result = np.empty(ordered.shape[:-1])
-    for row in np.ndindex(result.shape):
-        draws, upto = ordered[row], np.r_[0.0, shares[row]]
-        ends = np.searchsorted(draws, draws + 2 * half_width, side="right")
-        held = upto[ends] - upto[:-1]
-        best = np.flatnonzero(held >= held.max() - 1e-12)
-        first = best[len(best) // 2]
-        result[row] = (draws[first] + draws[ends[first] - 1]) / 2
-    return result
+    ordered, count = np.sort(values), values.shape[-1]
+    rows = ordered.reshape(-1, count)
+    ends: Any = np.array([row.searchsorted(row + 2 * half_width, side="right") for row in rows])
+    ends = ends.reshape(values.shape)
+    if weights is None:
+        held = (ends - np.arange(count)) / count
+    else:
+        shares = _sorted_with_shares(values, weights)[1]
+        held = np.take_along_axis(shares, np.broadcast_to(ends - 1, shares.shape), -1)
+        held[..., 1:] -= shares[..., :-1]
+    # Of the windows that are as good, the middle one. NaN makes them all so.
+    row, start = np.nonzero(~(held < held.max(axis=-1, keepdims=True) - 1e-12).reshape(-1, count))
+    ties = np.bincount(row)
+    first = start[ties.cumsum() - (ties + 1) // 2].reshape(held.shape[:-1])
+    ordered, ends = np.broadcast_to(ordered, held.shape), np.broadcast_to(ends, held.shape)
+    return (_at(ordered, first) + _at(ordered, _at(ends, first) - 1)) / 2
 
 
 def mode(values: Array, weights: Array | None) -> Array:
@@ -177,16 +198,20 @@ def _density_peak(ordered: Array, mass: Array) -> float:
     """The peak of a Gaussian kernel estimate, reflected at the ends so that it may lie on one."""
     from scipy.ndimage import gaussian_filter1d
 
-    low, first, middle, third, high = np.interp([0, 0.25, 0.5, 0.75, 1], mass.cumsum(), ordered)
     shares = mass.cumsum()
+    low, first, middle, third, high = np.interp([0, 0.25, 0.5, 0.75, 1], shares, ordered)
     # The shortest quarter measures the width of the peak itself, even if there are several.
     ends = np.searchsorted(shares, shares[shares <= 0.75] + 0.25 - 1e-12)
     spread = (ordered[ends] - ordered[: len(ends)]).min(initial=third - first) / 0.637
-    width = 0.8 * spread * (mass**2).sum() ** (1 / 7)
+    width = 0.8 * spread * (mass @ mass) ** (1 / 7)
     if not width > 0:
         return float(middle)
-    span = max(low, first - 40 * spread), min(high, third + 40 * spread)
-    bins = int(np.clip(40 * (span[1] - span[0]) / width, 64, 2**14))
-    counts, edges = np.histogram(ordered, bins, span, weights=mass)
-    density = gaussian_filter1d(counts, width / (edges[1] - edges[0]), mode="reflect")
-    return float(edges[density.argmax() : density.argmax() + 2].mean())
+    low, high = max(low, first - 40 * spread), min(high, third + 40 * spread)
+    bins = int(np.clip(12 * (high - low) / width, 64, 2**14))
+    step, inside = (high - low) / bins, (ordered >= low) & (ordered <= high)
+    places = np.minimum((ordered[inside] - low) / step, bins - 1).astype(int)
+    density = gaussian_filter1d(np.bincount(places, mass[inside], bins), width / step)
+    top = int(density.argmax())
+    before, peak, after = density[[max(top - 1, 0), top, min(top + 1, bins - 1)]]
+    shift = (after - before) / (2 * (2 * peak - before - after) or 1)  # A parabola's vertex.
+    return float(low + step * (top + 0.5 + shift))

@@ -19,17 +19,17 @@ _MANY_CHAINS = 32
 
 def effective_size(values: Array) -> Array:
     """The number of independent draws that would estimate the mean as well."""
-    return _by_block(lambda block: _effective_size(_standardised(block)[0]), values)
+    return by_block(lambda block: _effective_size(_standardised(block)[0]), values)
 
 
 def mean_error(values: Array) -> Array:
     """The standard error of the mean over chains and draws, allowing for autocorrelation."""
-    return _by_block(_mean_error, values)
+    return by_block(_mean_error, values)
 
 
 def split_rhat(values: Array) -> Array:
     """Rank-normalised split R-hat. One chain is judged by its two halves; a constant gives 1."""
-    return _by_block(_split_rhat, values)
+    return by_block(_split_rhat, values)
 
 
 def drift(signs: Array) -> tuple[float, float]:
@@ -41,7 +41,8 @@ def drift(signs: Array) -> tuple[float, float]:
     return float(scores.max()), float(np.sqrt(2 * np.log(2 * len(scores))))
 
 
-def _by_block(statistic: Callable[[Array], Array], values: Array) -> Array:
+def by_block(statistic: Callable[[Array], Array], values: Array) -> Array:
+    """A statistic of each column, found for as many at a time as fit the cache."""
     values = np.asarray(values)
     columns = values.reshape(*values.shape[:2], -1)
     width = max(1, _BLOCK_CELLS // (values.shape[0] * values.shape[1]))

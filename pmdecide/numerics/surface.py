@@ -1,4 +1,8 @@
-"""A conditional mean learnt from simulations, as simple as held-out error allows."""
+"""A conditional mean learnt from simulations, as simple as held-out error allows.
+
+It tries a few fixed bases, which suits very many independent rows of a few inputs. The search in
+`splines` handles many inputs and correlated draws, but takes 10 to 60 times as long on such rows.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -9,12 +13,11 @@ from typing import Any
 import numpy as np
 from scipy import linalg, sparse
 from scipy.interpolate import NdBSpline
-from scipy.spatial import KDTree
 
+from pmdecide.numerics.misfit import misfit
 from pmdecide.numerics.target import Array
 
 MAX_TERMS = 1200
-NEIGHBOUR_ROWS = 20_000
 
 
 @dataclass(frozen=True)
@@ -104,17 +107,3 @@ def _coefficients(design: Any, values: Array) -> Array:
     gram = gram.toarray() if sparse.issparse(gram) else gram
     ridge = np.diag(1e-11 * np.diag(gram) + 1e-6)
     return linalg.cho_solve(linalg.cho_factor(gram + ridge), design.T @ values)
-
-
-def misfit(unit: Array, residuals: Array) -> float:
-    """The correlation of neighbours' residuals, if it is beyond chance."""
-    unit, residuals = unit[:NEIGHBOUR_ROWS], residuals[:NEIGHBOUR_ROWS]
-    # Ties would all get one and the same neighbour.
-    unit = unit + 1e-9 * np.random.default_rng(0).standard_normal(unit.shape)
-    neighbours = KDTree(unit).query(unit, k=2, eps=1.0)[1][:, 1]
-    products = (residuals * residuals[neighbours]).sum(axis=1)
-    # Rows that are close in a chain are alike whatever the fit.
-    products = products[np.abs(neighbours - np.arange(len(unit))) > min(50, len(unit) // 50)]
-    if not len(products) or products.mean() <= 6 * products.std() / np.sqrt(len(products)):
-        return 0.0
-    return float(products.mean() / (residuals**2).sum(axis=1).mean())

@@ -2,9 +2,16 @@
 
 import numpy as np
 
+from pmdecide.numerics.means import by_block
 from pmdecide.numerics.target import Array
 
 SHORTEST_TAIL = 20
+
+
+def median(values: Array) -> Array:
+    """Along the last axis. On a few thousand values, a sort is far quicker than `np.median`."""
+    ordered, count = np.sort(values), values.shape[-1]
+    return ordered[..., (count - 1) // 2] / 2 + ordered[..., count // 2] / 2
 
 
 def _tail_length(count: int) -> int:
@@ -17,7 +24,7 @@ def tail_index(values: Array) -> float:
     A generalised Pareto fit takes the gap between ordinary losses and those of a rare event for
     a heavy tail, so the spacings and the very largest values must both bear it out.
     """
-    distances = np.abs(values - np.median(values)).ravel()
+    distances = np.abs(values.ravel() - median(values.ravel()))
     length = _tail_length(len(distances))
     # A sampler's rejections repeat values, and so does a loss with few outcomes.
     tail = np.unique(np.partition(distances, -length - 1)[-length - 1 :])
@@ -26,7 +33,7 @@ def tail_index(values: Array) -> float:
         return 0.0
     top = tail[-max(len(tail) // 3, SHORTEST_TAIL) :]
     farthest = _pareto_shape(top[1:] - top[0]) + 3.5 / np.sqrt(len(top))
-    return float(min(_pareto_shape(tail[1:] - tail[0]), 1.05 * hill_index(tail), farthest))
+    return min(_pareto_shape(tail[1:] - tail[0]), 1.05 * float(hill_index(tail)), float(farthest))
 
 
 def hill_index(ordered: Array) -> Array:
@@ -35,7 +42,7 @@ def hill_index(ordered: Array) -> Array:
     One wide gap, as below the losses of a rare event, is no heavy tail, so gaps are capped.
     """
     gaps = np.diff(np.log(ordered.clip(1e-300))) * np.arange(ordered.shape[-1] - 1, 0, -1)
-    return np.minimum(gaps, 10 * np.median(gaps, axis=-1, keepdims=True)).mean(axis=-1)
+    return np.minimum(gaps, 10 * median(gaps)[..., None]).mean(axis=-1)
 
 
 def _pareto_shape(excess: Array) -> float:
@@ -55,7 +62,11 @@ def widening(index: Array) -> Array:
 
 def dominance(series: Array) -> Array:
     """The share of each column's variance that its most extreme batch holds: a cheap screen."""
-    with np.errstate(all="ignore"):
-        centred = series - series.mean(axis=(0, 1))
+
+    def shares(block: Array) -> Array:
+        centred = block - block.mean(axis=(0, 1))
         largest = np.maximum(centred.max(axis=(0, 1)), -centred.min(axis=(0, 1)))
-        return np.nan_to_num(largest**2 / np.einsum("cb...,cb...->...", centred, centred))
+        return largest**2 / np.einsum("cbk,cbk->k", centred, centred)
+
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(by_block(shares, series))

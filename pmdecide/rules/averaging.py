@@ -14,16 +14,22 @@ from pmdecide.model.variables import Values, take
 from pmdecide.numerics.moments import Moments
 from pmdecide.numerics.parallel import map_jobs
 from pmdecide.numerics.target import Advance, Array
-from pmdecide.rules.calling import Caller
+from pmdecide.rules.calling import RuleCaller
 from pmdecide.rules.rows import Rows, describe
 from pmdecide.rules.sample_space import SampleSpace
 from pmdecide.rules.scoring import Scoring
 
-BATCH_VALUES, BATCH_ROWS = 2**20, 2**16
+BATCH_VALUES, BATCH_ROWS = 2**22, 2**18
+"""NumPy gives arrays of 4 MB or more huge pages. Smaller ones spend much of their time on page
+faults, most of all in a Dask worker, whose allocator hands back all that is freed."""
 
 
 def losses_of(
-    caller: Caller, scoring: Scoring, choices: Sequence[Any], values: Values, possible: Any = True
+    caller: RuleCaller,
+    scoring: Scoring,
+    choices: Sequence[Any],
+    values: Values,
+    possible: Any = True,
 ) -> Array:
     """A rule's loss averaged over its choices, shaped (parameter values, data sets)."""
     total = 0.0
@@ -47,7 +53,7 @@ def losses_of(
 
 
 def summed(
-    callers: Sequence[Caller], scoring: Scoring, states: Values, space: SampleSpace
+    callers: Sequence[RuleCaller], scoring: Scoring, states: Values, space: SampleSpace
 ) -> Array:
     """Exact risks, shaped (rules, states)."""
     count = len(space.probability)
@@ -69,7 +75,11 @@ def summed(
     return risks
 
 
-def no_expectation(caller: Caller, where: str) -> LossError:
+def _with_rows(value: Array, count: int) -> Array:
+    return np.broadcast_to(value, (count, *value.shape[1:]))
+
+
+def no_expectation(caller: RuleCaller, where: str) -> LossError:
     return caller.refusal(
         f"seems to have an infinite risk{' at ' * bool(where)}{where}: ever rarer data give ever "
         "larger losses, and their average does not settle. Use a bounded loss, or temper the rule"
@@ -82,7 +92,7 @@ class Simulation:
 
     simulator: Simulator
     scoring: Scoring
-    callers: Sequence[Caller]
+    callers: Sequence[RuleCaller]
     grid: Rows
     draws: int
     seed: int
@@ -102,10 +112,9 @@ class Simulation:
         simulator, rows = self.simulator, np.repeat(np.arange(first, last), count)
         streams = np.random.SeedSequence(self.seed, spawn_key=(first, done)).spawn(2)
         names = [*simulator.parameters, *simulator.observed]
-        drawn = simulator.draw(
-            self.grid.take(rows), len(rows), np.random.default_rng(streams[0]), names
-        )
-        data = {name: drawn[name] for name in simulator.visible}
+        fixed = self.grid.take(rows if last - first > 1 else rows[:1])
+        drawn = simulator.draw(fixed, len(rows), np.random.default_rng(streams[0]), names)
+        data = {name: _with_rows(drawn[name], len(rows)) for name in simulator.visible}
         values = {name: drawn[name][None] for name in simulator.parameters}
         # Randomised rules, too, all get the same random numbers.
         losses = [

@@ -16,7 +16,7 @@ from pmdecide.rules.base import ModelRule
 from pmdecide.rules.best_actions import BestActions
 from pmdecide.rules.limits import MAX_VALUES, check_draws, check_work
 from pmdecide.rules.posterior_choice import choose_methods
-from pmdecide.rules.posteriors import MAX_ERROR, Method, Solved
+from pmdecide.rules.posteriors import MAX_ERROR, BayesActions, Method
 from pmdecide.rules.rows import describe
 from pmdecide.rules.sample_space import layout_of
 from pmdecide.rules.scoring import Scoring
@@ -41,11 +41,11 @@ class BayesRule(ModelRule):
         rows = self._read(data)
         return rows.label(self._solve(rows.values).expected)
 
-    def _solve(self, data: Values, least: float = 1.0) -> Solved:
+    def _solve(self, data: Values, least: float = 1.0) -> BayesActions:
         """Solve each distinct data set once, and refuse if less than a share `least` can be."""
         _, pending, copies = np.unique(layout_of(data).join(data), True, True, axis=0)
         firsts = pending[copies]
-        parts: list[Solved] = []
+        parts: list[BayesActions] = []
         for method in self._methods:
             parts += method.solve(data, pending)
             pending = np.setdiff1d(pending, np.concatenate([pending[:0], *(p.rows for p in parts)]))
@@ -56,9 +56,9 @@ class BayesRule(ModelRule):
                 "These data may be impossible under the prior, or the posterior too hard for "
                 "it. Raise max_draws, give the priors lighter tails, or write the rule yourself."
             )
-        solved = Solved.joined(parts)
+        solved = BayesActions.joined(parts)
         solved = solved.where(np.searchsorted(solved.rows, firsts[rows]))
-        return Solved(rows, solved.action, solved.expected, solved.error)
+        return BayesActions(rows, solved.action, solved.expected, solved.error)
 
     def try_out(self, data: Values, truth: Values) -> Check:
         """Over data from the prior, the losses met must average the losses expected."""

@@ -20,7 +20,7 @@ def trial_rows(width: int) -> int:
 
 
 @dataclass(frozen=True)
-class Caller:
+class RuleCaller:
     """A named rule, and the labels of its data. The `design` variables become coordinates."""
 
     name: Any
@@ -79,7 +79,7 @@ class Caller:
             )
         return action.drop_vars("draw", errors="ignore")
 
-    def vetted(self, data: Values) -> "Caller":
+    def vetted(self, data: Values) -> "RuleCaller":
         """This caller with its action's shape known, once the rule has passed a trial."""
         if isinstance(self.rule, ModelRule):
             return self

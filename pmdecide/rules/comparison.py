@@ -15,7 +15,7 @@ from pmdecide.model.variables import take
 from pmdecide.numerics.target import Advance
 from pmdecide.rules import averaging, sample_space
 from pmdecide.rules.base import AnyRule, checks_of
-from pmdecide.rules.calling import Caller, trial_rows
+from pmdecide.rules.calling import RuleCaller, trial_rows
 from pmdecide.rules.rows import Rows
 from pmdecide.rules.scoring import Scoring
 from pmdecide.rules.table import RiskTable
@@ -38,7 +38,7 @@ class Comparison:
     simulator: Simulator
     grid: Rows
     scoring: Scoring
-    callers: tuple[Caller, ...]
+    callers: tuple[RuleCaller, ...]
 
     @classmethod
     def of(
@@ -52,7 +52,7 @@ class Comparison:
         scoring = Scoring(loss, actions, simulator.labels, example)
         data = {name: trial[name] for name in simulator.visible}
         callers = tuple(
-            Caller(name, rule, simulator.labels, simulator.design).vetted(data)
+            RuleCaller(name, rule, simulator.labels, simulator.design).vetted(data)
             for name, rule in rules.items()
         )
         return cls(simulator, grid, scoring, callers)

@@ -17,7 +17,7 @@ from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.surface import fit_surface
 from pmdecide.numerics.target import Array
 from pmdecide.rules import sample_space, sufficiency
-from pmdecide.rules.calling import Caller
+from pmdecide.rules.calling import RuleCaller
 from pmdecide.rules.rows import Rows
 
 Mean = tuple[Callable[[Values], Array], tuple[Check, ...]]
@@ -34,7 +34,7 @@ class Conditioning:
     simulator: Simulator
     likelihood: Likelihood
     grid: Rows
-    caller: Caller
+    caller: RuleCaller
     statistic: sufficiency.Statistic
     rng: np.random.Generator
 

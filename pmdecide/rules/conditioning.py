@@ -15,7 +15,7 @@ from pmdecide.model.variables import Labels, Values
 from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, resolve_seed
 from pmdecide.rules.base import AnyRule, ModelRule
-from pmdecide.rules.calling import Caller
+from pmdecide.rules.calling import RuleCaller
 from pmdecide.rules.conditional_means import Conditioning, by_regression, by_summation
 from pmdecide.rules.limits import MAX_VALUES, check_draws, check_work
 from pmdecide.rules.rows import grid_names, read_grid
@@ -107,7 +107,7 @@ def rao_blackwell(
         simulator,
         Likelihood(simulator, backend),
         grid,
-        Caller("rule", rule, simulator.labels),
+        RuleCaller("rule", rule, simulator.labels),
         _Flat(statistic, simulator.labels),
         np.random.default_rng(resolve_seed(random_seed)),
     )

@@ -14,7 +14,7 @@ from pmdecide.rules.joint import Joint
 from pmdecide.rules.posteriors import (
     MIN_EFFECTIVE,
     SPACE_NODES,
-    Solved,
+    BayesActions,
     chunks,
     normalised,
     solve_on_nodes,
@@ -27,7 +27,7 @@ LINE_NODES = (48, 192, 768, 3072, 12_288)
 class _Found:
     """Solved rows, with the frames that solved them and the log of their marginal likelihoods."""
 
-    solved: Solved
+    solved: BayesActions
     frames: Frames
     log_mass: Array
 
@@ -45,7 +45,7 @@ class Local:
         kind = "quadrature" if self.joint.size == 1 else "quasi-random importance sampling"
         return f"{kind} about each mode"
 
-    def solve(self, data: Values, rows: Indices) -> Iterator[Solved]:
+    def solve(self, data: Values, rows: Indices) -> Iterator[BayesActions]:
         return (found.solved for found in self._adapt(data, rows))
 
     def misfit(self, data: Values, truth: Array) -> Array:

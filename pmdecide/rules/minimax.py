@@ -17,7 +17,7 @@ from pmdecide.numerics.outcomes import halved
 from pmdecide.results import RandomSeed
 from pmdecide.rules import sample_space
 from pmdecide.rules.best_actions import BestActions
-from pmdecide.rules.problem import Problem, TableRule
+from pmdecide.rules.problem import ListedProblem, TableRule
 from pmdecide.rules.rows import Rows, grid_names, read_grid
 from pmdecide.rules.sample_space import MAX_CELLS, SampleSpace
 from pmdecide.rules.scoring import Scoring
@@ -76,7 +76,7 @@ def minimax(
     likelihood, states = Likelihood(simulator, backend), simulator.settled(grid.values, len(grid))
     scoring = Scoring(loss, actions, simulator.labels, {n: v[None, :1] for n, v in states.items()})
     space = _sample_space(simulator, likelihood, grid.values, max_cells)
-    problem = Problem(states, space, BestActions(scoring), regret)
+    problem = ListedProblem(states, space, BestActions(scoring), regret)
     with progress("Minimax", progressbar) as advance:
         solution, smooth = _solve(problem, lambda done: advance("closing the bounds", done))
     rule = TableRule(simulator, problem, solution, smooth)
@@ -127,7 +127,7 @@ def _sample_space(
     )
 
 
-def _solve(problem: Problem, advance: Any) -> tuple[Solution, bool]:
+def _solve(problem: ListedProblem, advance: Any) -> tuple[Solution, bool]:
     """The solution, and whether its action varies smoothly with the data."""
     bounds, options = problem.best.bounds, problem.best.options
     if bounds is not None:
@@ -151,7 +151,7 @@ def _solve(problem: Problem, advance: Any) -> tuple[Solution, bool]:
 
 
 def _on_finer_nodes(
-    problem: Problem, solution: Solution, rule: TableRule, likelihood: Likelihood
+    problem: ListedProblem, solution: Solution, rule: TableRule, likelihood: Likelihood
 ) -> Solution:
     """Judge the rule and the prior on nodes that neither was fitted to."""
     space = problem.space
@@ -178,7 +178,11 @@ def _certificate(solution: Solution) -> Check:
 
 
 def _between_points(
-    simulator: Simulator, likelihood: Likelihood, grid: Rows, problem: Problem, rule: TableRule
+    simulator: Simulator,
+    likelihood: Likelihood,
+    grid: Rows,
+    problem: ListedProblem,
+    rule: TableRule,
 ) -> Sentence:
     """The bounds hold on the grid, so say how the rule does halfway between its points."""
     varying = [name for name, value in grid.values.items() if np.ptp(value, axis=0).any()]

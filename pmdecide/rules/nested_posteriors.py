@@ -21,7 +21,7 @@ from pmdecide.rules.joint import Joint
 from pmdecide.rules.posteriors import (
     MIN_EFFECTIVE,
     SPACE_NODES,
-    Solved,
+    BayesActions,
     chunks,
     normalised,
     solve_on_nodes,
@@ -42,7 +42,7 @@ class Nested:
     def name(self) -> str:
         return f"importance sampling on slices along {self.outer}"
 
-    def solve(self, data: Values, rows: Indices) -> Iterator[Solved]:
+    def solve(self, data: Values, rows: Indices) -> Iterator[BayesActions]:
         joint = self.joint
         for part in chunks(rows, FINE * joint.size**3 // 8 + FINE * joint.pool.size):
             slices = find_slices(joint.given(take(data, part)), len(part), self.axis, joint.pool)
@@ -57,7 +57,9 @@ class Nested:
                         pending &= ~np.isin(part, solved.rows)
                         yield solved
 
-    def _round(self, data: Values, rows: Indices, slices: Slices, count: int) -> Solved | None:
+    def _round(
+        self, data: Values, rows: Indices, slices: Slices, count: int
+    ) -> BayesActions | None:
         points, log_volume = sliced_nodes(slices, self.axis, count)
         values, log_joint = self.joint.evaluate(points, take(data, rows))
         effective = normalised(log_joint + log_volume)[1]

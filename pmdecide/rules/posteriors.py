@@ -18,7 +18,7 @@ SPACE_NODES = (256, 1024, 4096, 16_384, 65_536)
 
 
 @dataclass(frozen=True)
-class Solved:
+class BayesActions:
     """The Bayes actions of some rows of data.
 
     `error` is the expected loss given away by deciding on one set of nodes and judging on another,
@@ -31,12 +31,14 @@ class Solved:
     error: Array
 
     @classmethod
-    def joined(cls, parts: Sequence["Solved"]) -> "Solved":
+    def joined(cls, parts: Sequence["BayesActions"]) -> "BayesActions":
         whole = cls(*(np.concatenate([vars(p)[name] for p in parts]) for name in vars(parts[0])))
         return whole.where(np.argsort(whole.rows))
 
-    def where(self, kept: Any) -> "Solved":
-        return Solved(self.rows[kept], self.action[kept], self.expected[kept], self.error[kept])
+    def where(self, kept: Any) -> "BayesActions":
+        return BayesActions(
+            self.rows[kept], self.action[kept], self.expected[kept], self.error[kept]
+        )
 
     def good(self, tolerance: float, effective: Any, is_last: bool) -> Any:
         """Two halves can agree by luck, so nodes too few for the tolerance must agree closely."""
@@ -52,7 +54,7 @@ class Method(Protocol):
     @property
     def name(self) -> str: ...
 
-    def solve(self, data: Values, rows: Indices) -> Iterator[Solved]: ...
+    def solve(self, data: Values, rows: Indices) -> Iterator[BayesActions]: ...
 
 
 def chunks(rows: Indices, width: int) -> list[Indices]:
@@ -69,7 +71,9 @@ def normalised(log_weights: Array) -> tuple[Array, Array]:
     return weights, possible / (weights**2).sum(axis=0)
 
 
-def solve_on_nodes(best: BestActions, rows: Indices, values: Values, log_weights: Array) -> Solved:
+def solve_on_nodes(
+    best: BestActions, rows: Indices, values: Values, log_weights: Array
+) -> BayesActions:
     """Decide on all the nodes, and again on the even and on the odd ones."""
     weights, _ = normalised(log_weights)
     action = best(values, weights)
@@ -83,7 +87,7 @@ def solve_on_nodes(best: BestActions, rows: Indices, values: Values, log_weights
         worse = np.where(weights > 0, other, 0.0) - losses
         excess += ((weights * worse).sum(axis=0) - (own * worse[half]).sum(axis=0)) / 4
     with np.errstate(divide="ignore", invalid="ignore"):
-        return Solved(rows, action, expected, np.where(excess <= 0, 0.0, excess / spread))
+        return BayesActions(rows, action, expected, np.where(excess <= 0, 0.0, excess / spread))
 
 
 @dataclass(frozen=True)
@@ -96,14 +100,14 @@ class Discrete:
     log_prior: Array
     name = "an exact sum over the parameter values"
 
-    def solve(self, data: Values, rows: Indices) -> Iterator[Solved]:
+    def solve(self, data: Values, rows: Indices) -> Iterator[BayesActions]:
         values = {name: value[:, None] for name, value in self.values.items()}
         for part in chunks(rows, sum(value.size for value in values.values())):
             table = self.likelihood.table(values, take(data, part))
             weights, effective = normalised(table + self.log_prior[:, None])
             action = self.best(values, weights)
             expected = self.best.expected(values, weights, action)
-            yield Solved(part, action, expected, np.zeros(len(part))).where(effective > 0)
+            yield BayesActions(part, action, expected, np.zeros(len(part))).where(effective > 0)
 
 
 class Sampled:
@@ -121,7 +125,7 @@ class Sampled:
         order = np.argsort(first.reshape(self._total, -1)[:, 0], kind="stable")
         self._draws = {name: v[order % len(v), None] for name, v in draws.items()}
 
-    def solve(self, data: Values, rows: Indices) -> Iterator[Solved]:
+    def solve(self, data: Values, rows: Indices) -> Iterator[BayesActions]:
         strides = [4**i for i in range(12, 0, -1) if self._total // 4**i >= 1000]
         for stride in (*strides, 1):
             values, done = take(self._draws, slice(stride // 2, None, stride)), [rows[:0]]

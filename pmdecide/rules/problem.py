@@ -17,7 +17,7 @@ from pmdecide.rules.sample_space import SampleSpace
 
 
 @dataclass(frozen=True)
-class Problem:
+class ListedProblem:
     """States of nature, outcomes and a loss."""
 
     states: Values
@@ -63,7 +63,7 @@ class TableRule(ModelRule):
     """Looks up each data set's outcome. A smooth rule on a line is interpolated between nodes."""
 
     def __init__(
-        self, simulator: Simulator, problem: Problem, solution: Solution, smooth: bool
+        self, simulator: Simulator, problem: ListedProblem, solution: Solution, smooth: bool
     ) -> None:
         super().__init__(simulator, problem.best.coords)
         self._space = replace(problem.space, probability=problem.space.probability[:0])

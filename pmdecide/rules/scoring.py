@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pmdecide.decisions.calling import Caller as LossCaller
-from pmdecide.decisions.calling import same_numbers
+from pmdecide.decisions.calling import Caller, same_numbers
 from pmdecide.decisions.labels import Layout, refuse_dropped_labels
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.selection import Test
+from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.decisions.spaces import Box, Choices, action_space
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError, LossError
@@ -36,6 +36,7 @@ class Scoring:
     def __init__(self, loss: Any, actions: Any, labels: Labels, example: Values) -> None:
         if not callable(loss):
             raise InputError(f"loss must be a function loss(draws, action), not {loss!r}.")
+        check_arguments(loss, "loss", "draws", "action")
         self.loss, self.labels = loss, labels
         self.layout: Layout | None = None
         if isinstance(loss, Loss):
@@ -122,7 +123,7 @@ class Scoring:
     def _one_by_one(self, draws: xr.Dataset, action: xr.DataArray) -> Array:
         table = np.empty((draws.sizes["chain"], len(action)))
         for one, rows in returned.distinct(action):
-            losses = LossCaller(self.loss, Choices([one]))(draws.isel(draw=rows), np.zeros((1, 1)))
+            losses = Caller(self.loss, Choices([one]))(draws.isel(draw=rows), np.zeros((1, 1)))
             table[:, rows] = losses.reshape(-1, len(rows))
         return table
 

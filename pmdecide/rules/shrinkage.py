@@ -66,14 +66,19 @@ def james_stein(
                 f"{count}. With fewer, no such rule improves on the estimates themselves."
             )
         precision = _like(sigma, "sigma", x, dims) ** -2.0
+        # Variables need no aligning, and `_like` has already put the labels in one order.
         if to_mean:
-            centre = x.dot(precision, dim=dims) / precision.sum(dims)
+            centre = xr.dot(x.variable, precision, dim=dims) / precision.sum(dims)
         else:
             centre = _like(towards, "towards", x, dims)
-        distance = x - centre
-        total = (distance**2).dot(precision, dim=dims)
+        is_moved = bool(centre.values.any())
+        distance = x.variable - centre if is_moved else x.variable
+        total = xr.dot(distance, distance, precision, dim=dims)
         kept = 1 - constant / total.where(total > 0, np.inf)
-        return distance * (kept if form == "plain" else kept.clip(0)) + centre
+        shrunk = distance * (kept if form == "plain" else kept.clip(0))
+        if is_moved:
+            shrunk += centre
+        return xr.DataArray(shrunk, x.coords)
 
     return rule
 
@@ -87,7 +92,7 @@ def _estimates(data: xr.Dataset, estimate: Any) -> xr.DataArray:
     raise InputError(f"Tell james_stein which observed variable to shrink: one of {names}.")
 
 
-def _like(value: Any, name: str, x: xr.DataArray, dims: list[Any]) -> xr.DataArray:
+def _like(value: Any, name: str, x: xr.DataArray, dims: list[Any]) -> xr.Variable:
     """One value for each estimate, matched by label where there are labels."""
     one = x.isel({d: 0 for d in x.dims if d not in dims}, drop=True)
     if hasattr(value, "to_xarray") and one.ndim == 1:
@@ -97,7 +102,7 @@ def _like(value: Any, name: str, x: xr.DataArray, dims: list[Any]) -> xr.DataArr
             value = (
                 value.sel({d: one[d] for d in value.indexes}).variable.set_dims(one.sizes).values
             )
-        return one.copy(data=np.broadcast_to(np.asarray(value, float), one.shape))
+        return xr.Variable(one.dims, np.broadcast_to(np.asarray(value, float), one.shape))
     except (KeyError, ValueError) as error:
         raise InputError(
             f"{name} must be a number, or have the estimates' dimensions {dict(one.sizes)} and "

@@ -6,12 +6,14 @@ count CPU time on a busy machine.
 
 import argparse
 import logging
+import os
 import resource
 import subprocess
 import sys
 import tempfile
 import time
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +22,9 @@ from scipy import optimize, special
 
 import pmdecide as dec
 from tests.benchmarks import common
+from tests.benchmarks.information import beside_voi
 from tests.decisions.common import SAMPLES, SHAPE, autoregressive, dataset, normal, squared
+from tests.decisions.tails import WITH_MEAN, WITHOUT_MEAN, verdicts
 
 clock, full = time.perf_counter, False
 
@@ -57,16 +61,23 @@ def actions():
     labelled = xr.DataArray(grid, dims="action")
 
     def rows():
-        for loss in (squared, newsvendor):
+        for loss, skipna in [
+            (squared, True),
+            (squared, False),
+            (newsvendor, True),
+            (newsvendor, False),
+        ]:
             calls = [
-                lambda loss=loss: loss(draws, labelled).mean(SAMPLES).argmin("action"),
-                lambda loss=loss: dec.decide(draws, loss, grid).summary(),
+                lambda f=loss, s=skipna: (
+                    f(draws, labelled).mean(SAMPLES, skipna=s).argmin("action")
+                ),
+                lambda f=loss: dec.decide(draws, f, grid).summary(),
             ]
             times, peaks = [timed(c)[0] for c in calls], [peak_megabytes(c) for c in calls]
-            yield loss.__name__, *times, times[0] / times[1], *peaks, peaks[0] / peaks[1]
+            yield loss.__name__, skipna, *times, times[0] / times[1], *peaks, peaks[0] / peaks[1]
 
-    columns = ["Loss", "Broadcast, s", "decide, s", "Speed-up", "Broadcast, MB", "decide, MB"]
-    show("4000 draws x 10,000 actions", [*columns, "Saving"], rows())
+    columns = ["Loss", "`skipna`", "Broadcast, s", "`decide`, s", "Speed-up", "Broadcast, MB"]
+    show("4000 draws x 10,000 actions", [*columns, "`decide`, MB", "Saving"], rows())
 
 
 def allocation():
@@ -107,57 +118,72 @@ def allocation():
     show("100 stores share a total, 4000 draws", columns, rows())
 
 
-def ready_made():
-    x = np.tile(np.random.default_rng(0).standard_normal((*SHAPE, 5000)), 20)
-    draws, flat, losses = (
-        dataset({"gene": np.arange(100_000)}, x=x),
-        x.reshape(4000, -1),
-        dec.losses,
-    )
+def newton(flat, exponent):
+    centre = flat.mean(axis=0)
+    for _ in range(5):
+        bend = np.abs(gap := flat - centre) ** (exponent - 2)
+        centre = centre + (gap * bend).sum(axis=0) / bend.sum(axis=0) / (exponent - 1)
+    return centre
 
+
+def fullest_window(flat, width):
+    ranks = np.arange(len(flat))
+    return [x[(x.searchsorted(x + width) - ranks).argmax()] for x in np.sort(flat.T)]
+
+
+def ready_made():
     def null(d):
         return d["x"] <= 0
 
-    pairs = {
-        "squared": (losses.squared("x"), "mean", lambda: flat.mean(axis=0)),
-        "absolute": (losses.absolute("x"), "median", lambda: np.median(flat, axis=0)),
-        "pinball": (losses.pinball("x", 0.9), "quantile", lambda: np.quantile(flat, 0.9, axis=0)),
-        "interval": (
-            losses.interval("x"),
-            "two quantiles",
-            lambda: np.quantile(flat, [0.025, 0.975], axis=0),
-        ),
-        "linex": (
-            losses.linex("x", 0.5),
-            "logsumexp",
-            lambda: special.logsumexp(-0.5 * flat, axis=0),
-        ),
-        "hypothesis": (losses.hypothesis(null), "mean of a test", lambda: (flat <= 0).mean(axis=0)),
-        "false_discovery": (
+    losses = dec.losses
+    quick = {
+        "`squared`": (losses.squared("x"), "Mean", lambda x: x.mean(axis=0)),
+        "`hypothesis`": (losses.hypothesis(null), "Mean of a test", lambda x: (x <= 0).mean(0)),
+        "`false_discovery`": (
             losses.false_discovery(null),
-            "the same, sorted",
-            lambda: np.sort((flat <= 0).mean(axis=0)),
-        ),
-        "rank": (
-            losses.rank("x"),
-            "mean of argsort twice",
-            lambda: flat.argsort().argsort().mean(axis=0),
+            "The same, sorted",
+            lambda x: np.sort((x <= 0).mean(axis=0)),
         ),
     }
+    slow = {
+        "`absolute`": (losses.absolute("x"), "Median", lambda x: np.median(x, axis=0)),
+        "`pinball`": (losses.pinball("x", 0.9), "Quantile", lambda x: np.quantile(x, 0.9, axis=0)),
+        "`interval`": (
+            losses.interval("x"),
+            "Two quantiles",
+            lambda x: np.quantile(x, [0.025, 0.975], axis=0),
+        ),
+        "`linex`": (losses.linex("x", 0.5), "`logsumexp`", lambda x: special.logsumexp(-x / 2, 0)),
+        "`rank`": (losses.rank("x"), "`argsort` twice", lambda x: x.argsort().argsort().mean(0)),
+        "`power`, 3": (losses.power("x", 3), "Five Newton steps", lambda x: newton(x, 3)),
+    }
+    window = losses.zero_one("x", 0.5), "Sort and search", lambda x: fullest_window(x, 1)
+    mode = (
+        losses.zero_one("x"),
+        "Peak of a histogram",
+        lambda x: [np.histogram(own, 30)[0].argmax() for own in x.T],
+    )
+    concave = (
+        losses.power("x", 0.5),
+        "Try every draw",
+        lambda x: [np.sqrt(abs(own - own[:, None])).mean(axis=1).argmin() for own in x.T],
+    )
+    groups = [(quick, 4000, 100_000), (quick, 1000, 100_000), (slow, 400, 100_000)]
+    groups += [({"`zero_one`, a window": window}, 1000, 5000)]
+    groups += [({"`zero_one`, the mode": mode}, 1000, 500), ({"`power`, 0.5": concave}, 1000, 30)]
 
     def rows():
-        nonlocal flat
-        for name, (loss, reduction, bare) in pairs.items():
-            # What sorts or exponentiates is slow enough to time on fewer draws.
-            is_quick = name in ("squared", "hypothesis", "false_discovery")
-            some = draws.isel(draw=slice(None if is_quick else 100))
-            flat = some["x"].values.reshape(-1, 100_000)
-            base = timed(bare, 1 + is_quick)[0]
-            seconds = timed(lambda loss=loss, some=some: dec.decide(some, loss), 1 + is_quick)[0]
-            yield f"`{name}`", len(flat), reduction, base, seconds, seconds / base
+        for group, count, width in groups:
+            x = np.random.default_rng(0).standard_normal((4, count // 4, min(width, 5000)))
+            x = np.tile(x, width // x.shape[2])
+            draws, repeats = dataset({"gene": np.arange(width)}, x=x), 2 if group is quick else 1
+            for name, (loss, reduction, bare) in group.items():
+                base = timed(partial(bare, x.reshape(count, width)), repeats)[0]
+                seconds = timed(partial(dec.decide, draws, loss), repeats)[0]
+                yield name, count, f"{width:,}", reduction, base, seconds, seconds / base
 
-    columns = ["Loss", "Draws", "Bare reduction", "Bare, s", "decide, s", "Ratio"]
-    show("Ready-made losses over 100,000 elements", columns, rows())
+    columns = ["Loss", "Draws", "Elements", "Bare reduction", "Bare, s", "`decide`, s", "Ratio"]
+    show("Ready-made losses", columns, rows())
 
 
 def prediction():
@@ -167,6 +193,7 @@ def prediction():
 
     logging.getLogger("pymc").setLevel(logging.ERROR)
     rng, prices = np.random.default_rng(0), np.linspace(1, 10, 50)
+    stride = 1 if full else 5
     draws = dataset(level=rng.normal(4, 0.1, SHAPE), slope=rng.normal(0.25, 0.02, SHAPE))
     idata = container({"posterior": draws.assign_coords(chain=range(4), draw=range(1000))})
     with pm.Model() as model:
@@ -176,11 +203,11 @@ def prediction():
 
     def loop():
         revenues = []
-        for value in prices:
+        for value in prices[::stride]:
             pm.set_data({"price": np.full(10, value)}, model=model)
             found = pm.sample_posterior_predictive(idata, model, progressbar=False, random_seed=1)
             revenues.append(value * found["posterior_predictive"]["sales"].mean().item())
-        return prices[np.argmax(revenues)]
+        return prices[::stride][np.argmax(revenues)]
 
     def ours():
         return dec.decide(
@@ -194,8 +221,9 @@ def prediction():
 
     results = {"decide, first call": timed(ours, 1), "decide, again": timed(ours, 1)}
     pm.sample_posterior_predictive(idata, model, progressbar=False)  # Fills the compiler's cache.
-    results = {"set_data and sample_posterior_predictive": timed(loop, 1), **results}
-    base = next(iter(results.values()))[0]
+    seconds, best = timed(loop, 1)
+    base = seconds * stride
+    results = {"`set_data` and `sample_posterior_predictive`": (base, best), **results}
     rows = [
         (name, seconds, base / seconds, float(best)) for name, (seconds, best) in results.items()
     ]
@@ -227,6 +255,21 @@ def coverage():
     cases = [(0.0, 2, 400), (0.9, 2, 400), (0.98, 2, 400), (0.9, 100, 300)][: 3 + full]
     columns = ["Autocorrelation", "Actions", "Runs", "Coverage", "Refused"]
     show("95% intervals for a loss difference", columns, ((*c, *covered(*c)) for c in cases))
+
+
+def tails():
+    cases = [(1000, 0), (4000, 0), (16_000, 0), (1000, 0.9), (4000, 0.9), (16_000, 0.9)]
+
+    def cell(loss, truth, draws, rho):
+        runs = (100 if draws < 10_000 else 25) * (10 if full else 1)
+        refused, flagged, misses = verdicts(loss, draws, rho, runs, truth)
+        shares = [refused, flagged] + ([] if np.isnan(truth) else [np.mean(misses < 2)])
+        return " / ".join(f"{100 * share:.0f}" for share in shares)
+
+    losses = {name: (loss, np.nan) for name, loss in WITHOUT_MEAN.items()} | WITH_MEAN
+    rows = ([name, *(cell(*pair, *case) for case in cases)] for name, pair in losses.items())
+    columns = ["Loss", *(f"{draws:,} draws" + f", AR {rho}" * bool(rho) for draws, rho in cases)]
+    show("Heavy tails: % refused / % that fail the check / % of answers covered", columns, rows)
 
 
 def growth():
@@ -273,6 +316,7 @@ def information():
 
     columns = ["Learning", "Exact", "Mean", "RMSE", "Mean reported error", "Seconds"]
     show(f"Value of information, {len(samples)} samples of 4000 draws", columns, rows())
+    beside_voi(full)
 
 
 def streaming():
@@ -336,7 +380,17 @@ def capped(path):
         run("Refusing a billion cells", too_many)
 
 
-SECTIONS = [actions, allocation, ready_made, prediction, coverage, growth, information, streaming]
+SECTIONS = [
+    actions,
+    allocation,
+    ready_made,
+    prediction,
+    coverage,
+    tails,
+    growth,
+    information,
+    streaming,
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -346,6 +400,8 @@ if __name__ == "__main__":
     parser.add_argument("--capped", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     clock, full = time.process_time if arguments.cpu else clock, arguments.full
+    if arguments.cpu:
+        os.environ[common.ON_CPU] = "1"
     if arguments.capped:
         capped(arguments.capped)
     for section in [] if arguments.capped else SECTIONS:

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import multiprocessing
+import os
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 
@@ -11,7 +12,7 @@ import pymc as pm
 
 import pmdecide as dec
 from pmdecide.model.simulate import Simulator
-from tests.benchmarks.common import timed
+from tests.benchmarks.common import show, timed
 from tests.rules.common import binomial, normal, normal_means, normal_sample, of_length
 
 POINTS, DRAWS, MEANS = 100, 10_000, 8
@@ -22,14 +23,6 @@ SHRINKERS = {
     "positive part": dec.rules.james_stein(),
 }
 PROPORTIONS = {f"+{k}": lambda d, k=k: (d["x"] + k) / (10 + 2 * k) for k in (0, 1, 1.58)}
-
-
-def table(columns, rows):
-    for row in (columns, ["---"] * len(columns)):
-        print(f"| {' | '.join(row)} |")
-    for row in rows:
-        print(f"| {' | '.join(row)} |", flush=True)
-    print()
 
 
 def shrinkage(points=POINTS, draws=DRAWS, means=MEANS, **options):
@@ -94,6 +87,8 @@ def growth():
 
 
 def executors():
+    import dask
+
     from tests.rules.test_scale import local_cluster
 
     def row(label, executor):
@@ -108,6 +103,11 @@ def executors():
         yield row("2 processes", pool)
     with local_cluster(n_workers=2) as cluster, cluster.get_client() as client:
         yield row("2 Dask workers", client.get_executor())
+    trimming = "MALLOC_TRIM_THRESHOLD_"
+    os.environ.pop(trimming, None)  # The first cluster left it there.
+    dask.config.set({f"distributed.nanny.pre-spawn-environ.{trimming}": None})
+    with local_cluster(n_workers=2) as cluster, cluster.get_client() as client:
+        yield row(f"The same, without `{trimming}`", client.get_executor())
 
 
 def minimax(stride):
@@ -156,15 +156,20 @@ def main():
     parser.add_argument("--full", action="store_true", help="run the loop at all 100 points")
     stride = 1 if parser.parse_args().full else 10
     logging.getLogger("pymc").setLevel(logging.ERROR)
-    print(f"PyMC {pm.__version__}\n")
-    table(
+    print(f"PyMC {pm.__version__}")
+    show(
+        "Risk against a loop",
         ["Model", "`risk`, first call", "Again", "Loop", "Speed-up", "Largest gap, in errors"],
         against_the_loop(stride),
     )
-    table(["Points", "Data sets", "Means", "Time", "Peak memory"], growth())
-    table(["Executor", "Time", "Speed-up", "Same result"], executors())
-    table(["Minimax problem", "Relative error", "Gap between bounds", "Time"], minimax(stride))
-    table(["Bayes rule", "To build and check", "For each data set"], bayes_rules())
+    show("Growth and memory", ["Points", "Data sets", "Means", "Time", "Peak memory"], growth())
+    show("Executors", ["Executor", "Time", "Speed-up", "Same result"], executors())
+    show(
+        "Minimax",
+        ["Minimax problem", "Relative error", "Gap between bounds", "Time"],
+        minimax(stride),
+    )
+    show("Bayes rules", ["Bayes rule", "To build and check", "For each data set"], bayes_rules())
 
 
 if __name__ == "__main__":

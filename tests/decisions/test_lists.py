@@ -256,3 +256,23 @@ def test_intervals_for_differences_cover(rho, count):
 def test_a_baseline_that_is_ruled_out_is_left():
     found = dec.decide(normal(), lambda d, a: d["x"] + a, [0.0, np.inf], baseline=np.inf)
     assert (found.action, found.gain.value, found.table["gain"][0]) == (0, np.inf, np.inf)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_tiles_of_a_few_draws_give_what_one_tile_does(weighted, monkeypatch):
+    draws, options = stores(shape=(4, 100)), {"per": "store", "baseline": 40}
+    options["weights"] = np.random.default_rng(0).random((4, 100)) if weighted else None
+    whole = dec.decide(draws, stock_cost, range(0, 400, 2), **options)
+    monkeypatch.setattr("pmdecide.decisions.objective.TILE_CELLS", 50_000)
+    split = dec.decide(draws, stock_cost, range(0, 400, 2), **options)
+    xr.testing.assert_allclose(split.table, whole.table)
+
+
+def test_a_loss_that_seeds_its_own_noise_is_given_all_the_draws(monkeypatch):
+    def loss(d, a):
+        return (d["x"] + np.random.default_rng(1).normal(size=d["x"].shape) - a) ** 2
+
+    monkeypatch.setattr("pmdecide.decisions.objective.TILE_CELLS", 50_000)
+    draws, grid = normal(), np.linspace(-1, 1, 200)
+    expected = loss(draws, xr.DataArray(grid, dims="action")).mean(("chain", "draw"))
+    np.testing.assert_allclose(dec.decide(draws, loss, grid).table["expected_loss"], expected)

@@ -65,7 +65,8 @@ def test_the_mode_of_counts():
 
 
 @pytest.mark.parametrize(
-    "loss", [losses.squared("x"), losses.absolute("x"), losses.linex("x", 0.3)]
+    "loss",
+    [losses.squared("x"), losses.absolute("x"), losses.power("x", 1.2), losses.linex("x", 0.3)],
 )
 @pytest.mark.parametrize("elements", [60, 3000])
 def test_errors_allow_for_autocorrelation_in_every_element(loss, elements):
@@ -76,6 +77,36 @@ def test_errors_allow_for_autocorrelation_in_every_element(loss, elements):
     scores = (found.action - getattr(loss, "asymmetry", 0) / -2) / found.action_mcse
     assert set(found.action.dims) == {"i", "j"}
     assert scores.std() == pytest.approx(1, abs=0.05 + 3 / np.sqrt(2 * elements))
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_windows_on_subsets_share_a_sort_and_hold_as_much_as_one_by_one(weighted):
+    rng, loss = np.random.default_rng(0), losses.zero_one("x", 0.4)
+    values, keep = rng.normal(size=(5, 200)).round(2), rng.random((3, 200)) < 0.5
+    weights = rng.random(200) if weighted else None
+
+    def missed(actions):
+        return (
+            loss.pointwise(values, actions[..., None])
+            * keep[:, None]
+            @ (weights if weighted else np.ones(200))
+        )
+
+    slow = losses.Loss.minimise_subsets(loss, values, weights, keep)
+    np.testing.assert_allclose(missed(loss.minimise_subsets(values, weights, keep)), missed(slow))
+
+
+@pytest.mark.parametrize("baseline", [None, "accept"])
+@pytest.mark.parametrize("chains", [1, 4])
+def test_a_test_with_fixed_costs_agrees_with_the_same_loss_on_a_list(chains, baseline):
+    x = autoregressive(np.random.default_rng(0), (chains, 400, 9), 0.5) + np.linspace(0, 1.5, 9)
+    draws, loss = dataset({"i": range(9)}, x=x), losses.hypothesis(lambda d: d["x"] < 0, 3, 1)
+    fast, slow = (
+        dec.decide(draws, loss, a, baseline=baseline) for a in (None, ["accept", "reject"])
+    )
+    xr.testing.assert_allclose(fast.table[list(slow.table)], slow.table)
+    for name in ("action", "expected_loss", "mcse", "tied"):
+        xr.testing.assert_allclose(getattr(fast, name), getattr(slow, name))
 
 
 def test_a_large_offset_costs_no_digits():

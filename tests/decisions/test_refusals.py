@@ -184,6 +184,9 @@ def test_slow_chains_are_not_taken_to_disagree():
     [
         (lambda d, a: a if d["x"] > 0 else 0, [1, 2], "as one condition, at action '1'"),
         (dec.losses.hypothesis(lambda d: -1 < d["x"] < 1), None, "as one condition"),
+        (lambda d, a: d.zz - a, [1, 2], "at action '1': 'zz'. The draws hold 'x'"),
+        (lambda d, a: d.x.zz - a, dec.Continuous(0, 1), "'zz'. It was asked of a DataArray"),
+        (dec.losses.squared(lambda d: d.zz), None, "'zz'. The draws hold 'x'"),
         (dec.losses.hypothesis(lambda d: d["z"] < 1), None, "does not exist"),
         (dec.losses.squared("x", weight=lambda d: d["z"]), None, "does not exist"),
     ],
@@ -191,3 +194,24 @@ def test_slow_chains_are_not_taken_to_disagree():
 def test_a_common_mistake_in_a_function_of_the_draws_is_explained(loss, actions, message):
     with pytest.raises(dec.LossError, match=message):
         dec.decide(SMALL, loss, actions)
+
+
+@pytest.mark.parametrize(
+    ("loss", "actions", "message"),
+    [
+        (lambda d: d["x"], [1, 2], r"loss is called with \(draws, action\), but it takes \(d\)"),
+        (lambda d, a, cost: d["x"], [1, 2], "missing a required argument: 'cost'"),
+        (dec.losses.squared(lambda d, a: d["x"]), None, r"called with \(draws\)"),
+        (squared, dec.Continuous(0, 1, constraints=lambda d, a: a), r"called with \(action\)"),
+    ],
+)
+def test_a_function_with_the_wrong_arguments_is_named(loss, actions, message):
+    with pytest.raises(dec.InputError, match=message):
+        dec.decide(SMALL, loss, actions)
+
+
+def test_an_error_of_the_users_own_is_left_as_it_was_raised():
+    with pytest.raises(AttributeError, match="zz"):
+        dec.decide(SMALL, lambda d, a: np.zz(d["x"]), [1, 2])
+    with pytest.raises(TypeError, match="len"):
+        dec.decide(SMALL, lambda d, a: len(), [1, 2])

@@ -34,6 +34,14 @@ def test_a_mean_that_only_just_fails_to_exist_is_refused(loss, actions):
             dec.decide(dataset(x=cauchy(seed)), loss, actions)
 
 
+def test_the_worst_share_needs_a_mean_only_on_its_own_side():
+    for seed in range(5):
+        draws, careful = dataset(x=abs(cauchy(seed))), dec.cvar(0.99)
+        with pytest.raises(dec.LossError, match="does not exist"):
+            dec.decide(draws, lambda d, a: a + d["x"], [0, 1], criterion=careful)
+        assert dec.decide(draws, lambda d, a: a - d["x"], [0, 1], criterion=careful).action == 0
+
+
 def test_many_units_without_a_mean_are_refused():
     draws = dataset({"unit": range(200)}, x=cauchy(0, (4, 250, 200)))
     with pytest.raises(dec.LossError, match="does not exist"):

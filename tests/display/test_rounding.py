@@ -27,6 +27,11 @@ finite = st.floats(allow_nan=False, allow_infinity=False)
         (2.5e-300, 1.2e-301, ("2.50e-300", "0.12e-300")),
         (0.0, 5e-9, ("0e-9", "5e-9")),
         (0.3, 1e-17, ("0.3", "")),
+        (-31.311347123, 4e-9, ("-31.3113", "")),
+        (-31.311347123, 6e-5, ("-31.31135", "0.00006")),
+        (-1234567.8912, 0.003, ("-1,234,567.891", "0.003")),
+        (1.23456789e-9, 3e-17, ("1.23457e-9", "")),
+        (0.99999997, 1e-8, ("0.999999970", "0.000000010")),
         (inf, inf, ("inf", "")),
         (-inf, nan, ("-inf", "")),
         (nan, 1.0, ("n/a", "")),
@@ -73,7 +78,7 @@ def test_rounding_moves_a_value_by_a_small_share_of_its_error(value, mcse):
         assert abs(shown - value) <= mcse * Decimal("0.17")
         assert abs(error - mcse) <= mcse * Decimal("0.17")
     else:
-        assert mcse <= abs(value) * Decimal("1e-10")
+        assert mcse <= abs(value) * Decimal("5e-6")
         assert abs(shown - value) <= abs(value) * Decimal("5e-6")
 
 

@@ -13,17 +13,19 @@ import pytest
 import xarray as xr
 
 import pmdecide as dec
+from pmdecide.rules.averaging import BATCH_ROWS
 from tests.rules.common import normal
 
 SQUARED = dec.losses.squared("theta")
 GRID = {"theta": np.linspace(0, 2, 4)}
+DRAWS = BATCH_ROWS + 1000
 
 
 def compare(half=lambda d: d["x"] / 2, executor=None):
     """Eight batches, two to a point, with a randomised rule among the rules."""
     rules = {"half": half, "noisy": lambda d, rng: d["x"] + rng.normal(size=d.sizes["draw"])}
     result = dec.risk(
-        rules, SQUARED, at=GRID, draws=70_000, executor=executor, model=normal(), random_seed=1
+        rules, SQUARED, at=GRID, draws=DRAWS, executor=executor, model=normal(), random_seed=1
     )
     return result.datasets()["risk"]
 
@@ -103,7 +105,7 @@ def test_ctrl_c_stops_within_a_batch():
     calls = []
 
     def half(d):
-        if d.sizes["draw"] == 2**16:
+        if d.sizes["draw"] == BATCH_ROWS:
             calls.append(_thread.interrupt_main())
         return d["x"] / 2
 

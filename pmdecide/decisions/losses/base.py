@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.decisions.labels import Layout
-from pmdecide.decisions.mistakes import explained
+from pmdecide.decisions.mistakes import check_arguments, explained
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError, LossError
 from pmdecide.numerics.target import Array
@@ -28,6 +28,8 @@ def quantity(draws: xr.Dataset, source: Any) -> xr.DataArray:
                 f"There is no variable {source!r} in the draws, which hold {listed(draws, 12)}."
             )
         return draws[source]
+    if callable(source):
+        check_arguments(source, "function of the draws", "draws")
     with explained("loss", draws):
         values = source(draws) if callable(source) else source
     if not isinstance(values, xr.DataArray) and np.ndim(values):
@@ -74,6 +76,11 @@ class Loss(ABC):
         returns the error of that mean.
         """
         return self.minimise(values, weights), None
+
+    def minimise_subsets(self, values: Array, weights: Array | None, keep: np.ndarray) -> Array:
+        """The best actions on the draws that each row of `keep` marks, along a first axis."""
+        subsets = ((values[..., k], None if weights is None else weights[..., k]) for k in keep)
+        return np.array([self.minimise(*subset) for subset in subsets])
 
     @property
     @abstractmethod

@@ -25,7 +25,10 @@ class Power(Loss):
 
     def pointwise(self, values: Any, action: Any) -> Any:
         error = values - action
-        return error * error if self.exponent == 2 else abs(error) ** self.exponent
+        if self.exponent != 2:
+            return abs(error) ** self.exponent
+        error *= error
+        return error
 
     def minimise(self, values: Array, weights: Array | None) -> Array:
         if self.exponent == 2:
@@ -41,14 +44,25 @@ class Power(Loss):
         if self.exponent == 1:
             return location.quantile_with_error(values, weights, 0.5, error)
         action = self.minimise(values, weights)
-        if self.exponent < 1.5:  # The curvature has no variance, so it cannot be estimated.
+        if self.exponent < 1:
             return action, None
         gaps = values - action[..., None]
         scale = np.abs(gaps).max(axis=-1).clip(min=1e-300)
         gaps /= scale[..., None]
-        bend = np.maximum(np.abs(gaps), 1e-6) ** (self.exponent - 2)
-        slope = (self.exponent - 1) * location.mean(bend, weights)
-        return action, scale * error(gaps * bend) / slope
+        if self.exponent >= 1.5:
+            bend = np.maximum(np.abs(gaps), 1e-6) ** (self.exponent - 2)
+            slope = (self.exponent - 1) * location.mean(bend, weights)
+            return action, scale * error(gaps * bend) / slope
+        # Here the curvature at one point has no variance, so it is taken across a few errors.
+        pull = error(location.power_pull(gaps, self.exponent))
+        reach = (4 * pull * location.mean(np.abs(gaps), weights) ** (2 - self.exponent)).clip(1e-12)
+        below, above = (
+            location.mean(
+                location.power_pull(gaps + way * reach[..., None], self.exponent), weights
+            )
+            for way in (1, -1)
+        )
+        return action, scale * pull * 2 * reach / (below - above)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -33,6 +33,12 @@ class ZeroOne(Loss):
             return location.likeliest_window(values, weights, self.half_width)
         return location.mode(values, weights)
 
+    def minimise_subsets(self, values: Array, weights: Array | None, keep: np.ndarray) -> Array:
+        if not self.half_width:
+            return super().minimise_subsets(values, weights, keep)
+        # As weights, the subsets share one sort.
+        return self.minimise(values[None], keep[:, None] * (1.0 if weights is None else weights))
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Interval(Loss):

@@ -1,0 +1,75 @@
+"""The probability that each action of a list is the best, counted tile by tile."""
+
+from typing import Any
+
+import numpy as np
+
+from pmdecide.decisions.objective import Objective
+from pmdecide.numerics.batch_means import Batches
+from pmdecide.numerics.target import Array
+
+
+class Winners:
+    """Counts the draws in which each action has the least loss. Actions that tie share a draw."""
+
+    def __init__(self, batches: Batches, units: int, actions: int) -> None:
+        self._batches, self._actions = batches, actions
+        self._counts = batches.zeros(units, actions)
+        self._has_ties = False
+
+    def see(self, start: int, columns: slice, tile: Array) -> None:
+        if not columns.start:
+            self._least = np.full(tile.shape[:3], np.inf)
+            self._winner = np.zeros(tile.shape[:3], int)
+            self._shared = np.zeros(tile.shape[:3], bool)
+        if columns.stop - columns.start == self._actions:
+            matches = tile == tile.min(axis=3, keepdims=True)
+            self._share(start, columns, matches, matches.sum(axis=3))
+            return
+        winner = tile.argmin(axis=3)
+        least = np.take_along_axis(tile, winner[..., None], axis=3)[..., 0]
+        # Ties that none of several hundred draws shows are too rare to move a probability.
+        some, shared = np.s_[:, :: max(1, least[..., 0].size // 800)], np.zeros(least.shape, bool)
+        shared[some] = np.count_nonzero(tile[some] == least[some][..., None], axis=3) > 1
+        better = least < self._least
+        self._shared = np.where(better, shared, self._shared | (least == self._least))
+        np.copyto(self._winner, winner + columns.start, where=better)
+        np.minimum(self._least, least, out=self._least)
+        if columns.stop == self._actions:
+            self._has_ties |= bool(self._shared.any())
+            self._count(start)
+
+    def _share(self, start: int, columns: slice, matches: np.ndarray, ways: np.ndarray) -> None:
+        self._batches.add(self._counts[..., columns], matches / ways.clip(1)[..., None], start)
+
+    def _count(self, start: int) -> None:
+        chain, draw, unit = np.ix_(*map(np.arange, self._winner.shape))
+        batch = np.searchsorted(self._batches.edges, start + draw, side="right") - 1
+        weights = self._batches.weights
+        shares = 1.0 if weights is None else weights[chain, start + draw]
+        np.add.at(self._counts, (chain, batch, unit, self._winner), shares)
+
+    def series(self, objective: Objective, points: np.ndarray) -> Array:
+        if self._has_ties:
+            self._count_again(objective, points)
+        return self._batches.finish(self._counts)
+
+    def _count_again(self, objective: Objective, points: np.ndarray) -> None:
+        """Ties across tiles need the least loss of each draw first, and the matches after."""
+        self._counts[:] = 0
+        held: list[tuple[slice, Array, np.ndarray]] = []
+        least: dict[int, Array] = {}
+        for start, _, tile in objective.losses(points):
+            least[start] = np.minimum(least.get(start, np.inf), tile.min(axis=3))
+        for start, columns, tile in objective.losses(points):
+            held.append((columns, tile.shape[3], np.packbits(tile == least[start][..., None])))
+            if columns.stop == self._actions:
+                shape = least[start].shape
+
+                def unpacked(width: Any, bits: np.ndarray, shape: Any = shape) -> np.ndarray:
+                    return np.unpackbits(bits, count=np.prod(shape) * width).reshape(*shape, width)
+
+                ways = sum(unpacked(width, bits).sum(axis=3) for _, width, bits in held)
+                for shown, width, bits in held:
+                    self._share(start, shown, unpacked(width, bits), np.asarray(ways))
+                held = []
