@@ -12,7 +12,7 @@ report <- function(model, tool, fit, read) {
 
 mixed <- function(model, formula, data, family = NULL, quadrature = FALSE) {
   read <- function(fixed, blocks, fit) {
-    spread <- lapply(blocks, function(b) c(attr(b, "stddev"), if (nrow(b) > 1) attr(b, "correlation")[2, 1]))
+    spread <- lapply(blocks, function(b) c(attr(b, "stddev"), attr(b, "correlation")[lower.tri(b)]))
     c(fixed, unlist(spread), if (is.null(family)) sigma(fit))
   }
   from_lme4 <- function(fit) read(fixef(fit), VarCorr(fit), fit)
@@ -36,3 +36,4 @@ if (file.exists(file("toenail")))
   mixed("toenail", y ~ terbinafine * time + (1 | patient), read.csv(file("toenail")), binomial, TRUE)
 mixed("crossed", y ~ x + (1 | subject) + (1 | item), read.csv(file("crossed")), binomial)
 mixed("binary_slopes", y ~ x + (x | g), read.csv(file("binary_slopes")), binomial)
+mixed("four_slopes_counts", y ~ x1 + x2 + x3 + (x1 + x2 + x3 | g), read.csv(file("four_slopes_counts")), poisson)

@@ -1,7 +1,8 @@
 """`empirical_bayes` beside lme4, glmmTMB, metafor and `pm.sample`.
 
-Run `python -m tests.benchmarks.empirical [section ...]`. The default section is `compare`; the
-others are `scale`, `coverage` and `workers`. Pass `--cpu` to count CPU time on a busy machine.
+Run `python -m tests.benchmarks.empirical [section ...]`. The sections are `compare`, `scale`,
+`coverage` and `workers`, and all run by default. Pass `--models all` to compare every model, and
+`--cpu` to count CPU time on a busy machine.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -23,13 +25,18 @@ import pymc as pm
 from scipy.special import expit
 
 from pmdecide import empirical_bayes
+from pmdecide.empirical.profiles import profiles_of
 from tests.benchmarks.common import ON_CPU, in_a_new_process, show, timed
 from tests.conftest import SHARED_DATA
-from tests.empirical import models, untuned
+from tests.empirical import applied, models, untuned
+from tests.rules.test_scale import local_cluster
 
 QUIET = {"random_seed": 1, "progressbar": False}
-BUILDERS = {build.__name__: build for build in [*models.REFERENCE, *untuned.UNTUNED]}
-BY_DEFAULT = ["rats", "schools", "sleepstudy", "cbpp", "toenail", "crossed", "binary_slopes"]
+BUILDERS = {b.__name__: b for b in [*models.REFERENCE, *untuned.UNTUNED, *applied.APPLIED]}
+# `pm.sample` takes most of the time, so by default it is run on these alone.
+TIMED = ["schools", "toenail", "crossed", "dirichlet_counts", "four_slopes_counts"]
+TIMED += ["gp_counts", "hsgp_counts"]
+FITTED = [*(build.__name__ for build in models.REFERENCE), "binary_slopes", *TIMED[2:]]
 ORDER_IN_R = {
     "sleepstudy": [
         "beta[0]",
@@ -49,8 +56,13 @@ def cold(function, *arguments):
     return in_a_new_process(function, *arguments, start="fork")
 
 
+def untimed(function, *arguments):
+    with ProcessPoolExecutor(2, get_context("fork")) as pool:
+        return list(pool.map(function, *arguments))
+
+
 def build(name):
-    if BUILDERS[name] in untuned.UNTUNED:
+    if BUILDERS[name] not in models.REFERENCE:
         return BUILDERS[name]()
     return BUILDERS[name](lambda file: pd.read_csv(SHARED_DATA / file))
 
@@ -58,14 +70,17 @@ def build(name):
 def fit_one(name):
     case = build(name)
     fit, seconds = timed(empirical_bayes, case.names, model=case.model, **QUIET)
-    table = fit.summary()
-    if isinstance(case, untuned.Untuned):
-        estimate, errors, top = case.truth_near(table)
-        truth, errors = (pd.Series(values, case.elements) for values in (estimate, errors))
-    else:
-        truth, top = pd.Series(case.estimate), case.log_maximum
+    return fit.summary(), fit.log_marginal_likelihood, seconds
+
+
+def truth_of(name, table):
+    """The true estimates, standard errors and maximum."""
+    case = build(name)
+    if isinstance(case, models.Case):
         errors = pd.Series(case.standard_error, dtype=float)
-    return table, truth, errors, fit.log_marginal_likelihood - top, seconds
+        return pd.Series(case.estimate), errors, case.log_maximum
+    estimate, errors, top = case.truth_near(table)
+    return pd.Series(estimate, case.elements), pd.Series(errors, case.elements), top
 
 
 def sample_one(name):
@@ -84,7 +99,8 @@ def in_r():
     if not shutil.which("Rscript"):
         return {}
     with tempfile.TemporaryDirectory() as folder:
-        tables = {name: BUILDERS[name]().data for name in ("crossed", "binary_slopes")}
+        simulated = ("crossed", "binary_slopes", "four_slopes_counts")
+        tables = {name: BUILDERS[name]().data for name in simulated}
         tables["schools"] = {"yi": models.SCHOOLS, "vi": models.SCHOOL_ERRORS**2}
         tables["baseball"] = {"yi": models.batting(), "vi": 1}
         for name, table in tables.items():
@@ -103,16 +119,23 @@ def in_r():
 
 
 def compare(names):
+    names, sampled = (names, names) if names else (FITTED, TIMED)
     needs_data = {"rats", "pumps", "bcg", "bcg_reml", "toenail"}
+    names = [name for name in names if SHARED_DATA.exists() or name not in needs_data]
     peers, accuracy, times = in_r(), [], []
     tools = ["lme4", "lme4 nAGQ=25", "glmmTMB", "metafor"]
-    for name in (name for name in names if SHARED_DATA.exists() or name not in needs_data):
-        table, truth, errors, log_error, seconds = cold(fit_one, name)
+    fits = [cold(fit_one, name) for name in names]
+    truths = untimed(truth_of, names, [table for table, *_ in fits])
+    for name, (table, found, seconds), (truth, errors, top) in zip(
+        names, fits, truths, strict=True
+    ):
         spread = (table["standard_error"] / errors - 1).abs().max()
         row = [name, f"{distance(table['estimate'], truth, table):.4f}"]
-        row += ["" if np.isnan(spread) else f"{spread:.1%}", f"{abs(log_error):.4f}"]
-        sampling = cold(sample_one, name)
-        costs = [name, f"{seconds:.1f}", f"{sampling:.1f}", f"{seconds / sampling:.2f}"]
+        row += ["" if np.isnan(spread) else f"{spread:.1%}", f"{abs(found - top):.4f}"]
+        costs = [name, f"{seconds:.1f}", "", ""]
+        if name in sampled:
+            sampling = cold(sample_one, name)
+            costs[2:] = f"{sampling:.1f}", f"{seconds / sampling:.2f}"
         for tool in tools:
             found = peers.get((name, tool))
             theirs = found and pd.Series(found[1:], ORDER_IN_R.get(name, truth.index))
@@ -146,57 +169,71 @@ def scale(_):
     show("Growth", ["Each group", "Groups", "Seconds", "Added peak memory, MB"], rows)
 
 
-def cover_one(groups, repeats):
-    rng, covered = np.random.default_rng(groups), []
-    for seed in range(repeats):
-        theta = rng.normal(size=groups)
-        data = theta + rng.normal(size=groups)
-        model, options = models.normal_means(data, 1.0), QUIET | {"random_seed": seed}
-        fit = empirical_bayes(["mu", "tau"], model=model, profile=False, **options)
-        plug_in = fit.idata["posterior"]["theta"].quantile([0.025, 0.975], ["chain", "draw"])
-        ends = [fit.shrinkage()[["lower", "upper"]].to_numpy().T, plug_in.to_numpy()]
-        covered.append([np.mean((low <= theta) & (theta <= high)) for low, high in ends])
-    errors = np.std(covered, axis=0) / np.sqrt(repeats)
-    return [
-        f"{mean:.1%} ± {error:.1%}"
-        for mean, error in zip(np.mean(covered, axis=0), errors, strict=True)
-    ]
+def cover_one(groups, seed):
+    rng = np.random.default_rng([groups, seed])
+    theta = rng.normal(size=groups)
+    model = models.normal_means(theta + rng.normal(size=groups), 1.0)
+    fit = empirical_bayes(
+        ["mu", "tau"], model=model, profile=False, **QUIET | {"random_seed": seed}
+    )
+    plug_in = fit.idata["posterior"]["theta"].quantile([0.025, 0.975], ["chain", "draw"])
+    ends = [fit.shrinkage()[["lower", "upper"]].to_numpy().T, plug_in.to_numpy()]
+    return [np.mean((low <= theta) & (theta <= high)) for low, high in ends]
 
 
 def coverage(_):
-    rows = (
-        [groups, repeats, *cover_one(groups, repeats)] for groups, repeats in [(8, 100), (100, 25)]
-    )
+    rows = []
+    for groups, repeats in [(8, 100), (100, 25)]:
+        covered = np.transpose(untimed(cover_one, [groups] * repeats, range(repeats)))
+        cells = [f"{x.mean():.1%} ± {x.std() / np.sqrt(repeats):.1%}" for x in covered]
+        rows.append([groups, repeats, *cells])
     show("Coverage of 95% intervals", ["Groups", "Data sets", "Printed", "Plug-in"], rows)
 
 
 def workers(_):
-    case, rows = build("crossed"), []
-    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        list(pool.map(build_nothing, range(2)))
-        for name, executor in [("none", None), ("2 processes", pool)]:
+    """The profiles alone, since the rest of a fit does not use the executor."""
+    case, rows = build("item_response"), []
+
+    def profiled(executor):
+        spent = []
+        if executor:
+            list(executor.map(prepare, range(2)))
+
+        def timed_profiles(*arguments):
             start = time.perf_counter()
-            fit = empirical_bayes(
-                case.names, model=case.model, profile=True, executor=executor, **QUIET
-            )
-            rows.append(
-                [name, f"{time.perf_counter() - start:.1f}", f"{float(fit.upper['item_sd']):.10f}"]
-            )
-    show(
-        "All profiles of the crossed model", ["Executor", "Seconds", "Upper end for item_sd"], rows
-    )
+            found = profiles_of(*arguments)
+            spent.append(time.perf_counter() - start)
+            return found
+
+        options = {"profile": True, "draws": 100, "executor": executor}
+        with mock.patch("pmdecide.empirical.fit.profiles_of", timed_profiles):
+            return empirical_bayes(case.names, model=case.model, **options, **QUIET), spent[0]
+
+    def row(label, executor):
+        fit, seconds = profiled(executor)
+        same = "yes" if fit.summary().equals(alone.summary()) else "no"
+        rows.append([label, f"{seconds:.1f}", f"{baseline / seconds:.2f}x", same])
+
+    alone, baseline = profiled(None)
+    rows.append(["None", f"{baseline:.1f}", "1x", ""])
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        row("2 processes", pool)
+    with local_cluster(n_workers=2) as cluster, cluster.get_client() as client:
+        row("2 Dask workers", client.get_executor())
+    columns = ["Executor", "Seconds", "Speed-up", "Same result"]
+    show("The 20 profiles of item_response", columns, rows)
 
 
-def build_nothing(_):
-    """A job that makes a worker import this module."""
+def prepare(_):
+    """A job that makes a worker import the libraries, and lasts so that each worker gets one."""
     time.sleep(1)
 
 
 def main():
     sections = {f.__name__: f for f in (compare, scale, coverage, workers)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", default=["compare"], metavar="section")
-    parser.add_argument("--models", nargs="+", default=BY_DEFAULT, choices=[*BUILDERS, "all"])
+    parser.add_argument("sections", nargs="*", default=list(sections), metavar="section")
+    parser.add_argument("--models", nargs="+", default=[], choices=[*BUILDERS, "all"])
     parser.add_argument("--cpu", action="store_true")
     arguments = parser.parse_args()
     if arguments.cpu:

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from scipy.sparse.csgraph import connected_components
 
-from pmdecide.numerics.marginal.groups import find_groups
+from pmdecide.numerics.marginal.apart import Apart
+from pmdecide.numerics.marginal.groups import find_groups, owners_of_elements
 from pmdecide.numerics.marginal.laplace import Laplace
 from pmdecide.numerics.marginal.moved import Moved
 from pmdecide.numerics.marginal.quadrature import Rule
@@ -79,16 +80,17 @@ def counts_joint(loadings, blocks):
     """Poisson counts whose log mean is h[0] + h[1] * loadings @ u, with u normal about h[2]."""
     y = np.random.default_rng(0).poisson(2, len(loadings))
 
-    def value_and_gradient(h, u):
+    def elements(h, u):
         linear = h[0] + h[1] * u @ loadings.T
-        value = (y * linear - np.exp(linear)).sum(axis=1) - ((u - h[2]) ** 2).sum(axis=1) / 2
-        return value, h[1] * (y - np.exp(linear)) @ loadings - (u - h[2])
+        return np.hstack([y * linear - np.exp(linear), -((u - h[2]) ** 2) / 2])
 
-    def slopes(h, u):
+    def value_and_gradient(h, u):
         residuals = y - np.exp(h[0] + h[1] * u @ loadings.T)
-        return np.column_stack(
-            [residuals.sum(axis=1), (residuals @ loadings * u).sum(axis=1), (u - h[2]).sum(axis=1)]
-        )
+        return elements(h, u).sum(axis=1), h[1] * residuals @ loadings - (u - h[2])
+
+    def slopes(h, u, weights=1.0):
+        rises = [elements(h + m, u) - elements(h - m, u) for m in 1e-30j * np.eye(3)]
+        return (np.imag(rises) * weights).sum(axis=2).T / 2e-30
 
     return SimpleNamespace(
         start=np.zeros(len(blocks)),
@@ -98,6 +100,7 @@ def counts_joint(loadings, blocks):
         value_and_gradient=value_and_gradient,
         log_density=lambda h, u: value_and_gradient(h, u)[0],
         slopes=slopes,
+        elements=elements,
     )
 
 
@@ -109,7 +112,9 @@ def test_gradients_through_the_mode_are_those_of_the_values(widest, border):
     joint = counts_joint(0.7 * rng.normal(size=reads.shape) * reads, (labels < 0).astype(int))
     groups = find_groups(joint, hyper, joint.start, np.ones(len(labels)))
     assert len(groups.border) == border
-    laplace = Laplace(joint, groups, converged=1e-18)
+    probe = hyper, joint.start, np.ones(len(labels))
+    apart = None if border else Apart(joint, groups, owners_of_elements(joint, groups, *probe))
+    laplace = Laplace(joint, groups, apart, converged=1e-18)
     moved = Moved(joint, laplace, hyper + 0.05, laplace.draw(hyper + 0.05, 31, rng))
     for surface in (laplace, moved):
         rises = [surface.value(hyper + m) - surface.value(hyper - m) for m in 1e-3 * np.eye(3)]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.empirical import models, untuned
+from tests.empirical import applied, models, untuned
 from tests.empirical.common import assert_matches, fit
 
 
@@ -49,7 +49,7 @@ def test_profile_intervals_of_sleepstudy_are_those_of_lme4():
     "build",
     [
         pytest.param(b, marks=[pytest.mark.slow] * (b is not untuned.gp_regression))
-        for b in untuned.UNTUNED
+        for b in [*untuned.UNTUNED, *applied.APPLIED]
     ],
 )
 def test_models_with_no_published_answer(build):

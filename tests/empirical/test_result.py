@@ -15,7 +15,8 @@ import pmdecide as dec
 from pmdecide.numerics.means import mean_error
 from tests.empirical.common import fit
 from tests.empirical.models import SCHOOL_ERRORS, SCHOOLS, normal_means, schools
-from tests.empirical.untuned import binomial_groups
+from tests.empirical.untuned import dirichlet_counts
+from tests.rules.test_scale import local_cluster
 
 SNAPSHOT = """\
 Empirical Bayes
@@ -147,32 +148,36 @@ def test_a_seed_gives_the_same_result_with_any_executor(pooled):
 
 
 @pytest.mark.slow
-def test_monte_carlo_profiles_are_the_same_in_other_processes():
-    model = binomial_groups(np.array([0, 1, 7, 3, 2, 5, 0, 8, 2, 4]))[0]
-    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        _assert_same(fit(model, "tau"), fit(model, "tau", executor=pool))
+def test_monte_carlo_profiles_are_the_same_with_any_number_of_processes():
+    case = dirichlet_counts(groups=12)
+    alone = fit(case.model, case.names)
+    assert "Monte Carlo" in alone.method
+    for workers in (1, 3):
+        with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+            _assert_same(alone, fit(case.model, case.names, executor=pool))
 
 
-@pytest.mark.slow
-def test_profiles_of_functions_are_the_same_on_dask():
-    distributed = pytest.importorskip("distributed")
+@pytest.mark.parametrize(
+    ("workers", "processes"), [(3, False), pytest.param(2, True, marks=pytest.mark.slow)]
+)
+def test_profiles_of_functions_are_the_same_on_dask(simplex, workers, processes):
+    options = {"n_workers": workers, "processes": processes}
+    with local_cluster(**options) as cluster, cluster.get_client() as client:
+        shared = fit(simplex[0], "w", profile=True, executor=client.get_executor())
+    _assert_same(simplex[1], shared)
+
+
+def test_profiles_of_functions_are_the_same_in_another_process(simplex):
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        _assert_same(simplex[1], fit(simplex[0], "w", profile=True, executor=pool))
+
+
+@pytest.fixture(scope="module")
+def simplex():
     with pm.Model() as model:
-        pm.Poisson(
-            "y",
-            10 * pm.Dirichlet("w", np.ones(3)) * pm.Gamma("g", 9, 9, shape=(4, 1)),
-            observed=np.arange(12).reshape(4, 3),
-        )
-    options = {
-        "host": "127.0.0.1",
-        "n_workers": 2,
-        "threads_per_worker": 1,
-        "dashboard_address": None,
-    }
-    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
-        _assert_same(
-            fit(model, "w", profile=True),
-            fit(model, "w", profile=True, executor=client.get_executor()),
-        )
+        rates = 10 * pm.Dirichlet("w", np.ones(3)) * pm.Gamma("g", 9, 9, shape=(4, 1))
+        pm.Poisson("y", rates, observed=np.arange(12).reshape(4, 3))
+    return model, fit(model, "w", profile=True)
 
 
 def test_the_model_is_left_as_it_was():

@@ -4,8 +4,11 @@ It takes the place of two new fits for each hyperparameter. The third derivative
 second differences of gradients, along as many directions as reveal the Hessian.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
+from pmdecide.numerics.marginal.apart import Apart
 from pmdecide.numerics.marginal.gaussian import Gaussian
 from pmdecide.numerics.marginal.joint import Joint
 from pmdecide.numerics.target import Array
@@ -22,14 +25,20 @@ def laplace_gradient(joint: Joint, hyper: Array, gaussian: Gaussian) -> Array:
 
 
 def moved_gradient(
-    joint: Joint, hyper: Array, gaussian: Gaussian, normals: Array, weights: Array
+    joint: Joint,
+    hyper: Array,
+    gaussian: Gaussian,
+    normals: Array,
+    weights: Array,
+    apart: Apart | None,
 ) -> Array:
     """Of a weighted mean of the log density at points that follow the fit, plus the log volume.
 
-    `normals` is shaped (points, size), and the weights add up to 1.
+    `normals` is shaped (points, size), and `weights` has one row, or one for each group `apart`.
     """
     groups, points = gaussian.groups, gaussian.points(normals)
-    gradients = joint.value_and_gradient(hyper, points)[1].T * weights
+    gradients = joint.value_and_gradient(hyper, points)[1].T
+    gradients = gradients * (apart.by_value(weights) if apart else weights)
     pulled, width = gaussian.pulled(gradients), groups.members.shape[1]
     # How the result changes with each row of the precision's Cholesky factor.
     within = groups.gather(pulled) @ groups.gather(normals.T).swapaxes(1, 2) + np.eye(width)
@@ -39,7 +48,26 @@ def moved_gradient(
     probes = np.hstack([groups.probes + rows, groups.probes - rows])
     signs = np.repeat([0.25, -0.25], groups.colours)
     indirect = _through_fit(joint, hyper, gaussian, probes, signs, gradients.sum(axis=1))
-    return weights @ joint.slopes(hyper, points) + indirect
+    if apart:
+        return apart.slope(hyper, points, weights) + indirect
+    return weights[0] @ joint.slopes(hyper, points) + indirect
+
+
+def moved_scores(
+    joint: Joint, hyper: Array, fit: Callable[[Array], Gaussian], normals: Array, moves: Array
+) -> Array:
+    """To first order, how much each of those points gains along each move.
+
+    Any velocity of the points leaves the mean gain as it is, so a one-sided difference will do.
+    """
+    here = fit(hyper)
+    points = here.points(normals)
+    gradients = joint.value_and_gradient(hyper, points)[1]
+    gains = joint.slopes(hyper, points) @ moves.T
+    for k, there in enumerate(fit(hyper + move) for move in moves):
+        gains[:, k] += np.einsum("ij,ij->i", gradients, there.points(normals) - points)
+        gains[:, k] += (there.diagonal / here.diagonal - 1).sum()
+    return gains
 
 
 def _upper_half(matrices: Array) -> Array:

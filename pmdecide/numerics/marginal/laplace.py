@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from pmdecide.numerics.marginal.adjoint import laplace_gradient
+from pmdecide.numerics.marginal.apart import Apart
 from pmdecide.numerics.marginal.gaussian import Gaussian
 from pmdecide.numerics.marginal.groups import Groups
 from pmdecide.numerics.marginal.joint import Joint
@@ -78,11 +79,16 @@ class Guide(Integrated):
 
 
 class Laplace(Guide):
-    """Newton's method to the mode, and the curvature there. Exact for normal latent values."""
+    """Newton's method to the mode, and the curvature there. Exact for normal latent values.
 
-    def __init__(self, joint: Joint, groups: Groups, converged: float = CONVERGED) -> None:
+    It has an `apart` if the groups are independent and the density shows the share of each.
+    """
+
+    def __init__(
+        self, joint: Joint, groups: Groups, apart: Apart | None = None, converged: float = CONVERGED
+    ) -> None:
         super().__init__(joint)
-        self.groups, self._converged = groups, converged
+        self.groups, self.apart, self._converged = groups, apart, converged
 
     def loosened(self, converged: float) -> Self:
         twin = self.fork()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pmdecide.numerics.marginal.apart import Apart
 from pmdecide.numerics.marginal.climb import Point
 from pmdecide.numerics.marginal.groups import Groups, find_groups, owners_of_elements
 from pmdecide.numerics.marginal.joint import Joint
@@ -58,19 +59,20 @@ def choose(joint: Joint, hyper: Array, basis: Array | None, last: Method | None)
     if owners is None and groups.size <= MAX_WIDTH:
         groups = Groups(groups.size, np.arange(groups.size)[None], np.empty(0, np.intp))
         owners = owners_of_elements(joint, groups, hyper, point, step)
-    laplace, width = Laplace(joint, groups), groups.members.shape[1]
+    apart = None if owners is None else Apart(joint, groups, owners)
+    laplace, width = Laplace(joint, groups, apart), groups.members.shape[1]
     laplace.last = near if near and near.groups.same_as(groups) else None
     if laplace.fit(hyper).gaussian is None:
         return None
     if laplace.is_exact(hyper):
         laplace = laplace.loosened(ONE_STEP)
-        exact = laplace if owners is None else Quadrature(laplace, owners, Rule.for_normal(width))
+        exact = laplace if apart is None else Quadrature(laplace, apart, Rule.for_normal(width))
         return Method("normal", exact, exact, laplace=laplace)
-    if owners is None or width > MAX_WIDTH:
+    if apart is None or width > MAX_WIDTH:
         return Method("laplace", laplace, laplace=laplace)
     levels = range(2 if width == 1 else 0, 12)
     rules = [rule for level in levels if (rule := Rule.at_level(level, width))]
-    ladder = [Quadrature(laplace, owners, rule) for rule in rules]
+    ladder = [Quadrature(laplace, apart, rule) for rule in rules]
     if basis is None:
         return Method("quadrature", ladder[0], ladder[0], laplace=laplace)
     return _calibrated(

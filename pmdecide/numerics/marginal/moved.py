@@ -2,21 +2,21 @@
 
 Draws of the latent values keep their place in a guide's normal approximation while that follows
 the hyperparameters. Their weights then reflect only what the guide misses, whether the model is
-centred or not.
+centred or not. Independent groups each have their own weights, in a row of their own.
 """
 
 from typing import Self
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import logsumexp, softmax
 
-from pmdecide.numerics.marginal.adjoint import moved_gradient
+from pmdecide.numerics.marginal.adjoint import moved_gradient, moved_scores
+from pmdecide.numerics.marginal.apart import picked
 from pmdecide.numerics.marginal.chains import LatentChains
 from pmdecide.numerics.marginal.joint import Joint
 from pmdecide.numerics.marginal.laplace import Guide, Laplace
 from pmdecide.numerics.marginal.surface import Integrated
 from pmdecide.numerics.target import Array
-from pmdecide.numerics.weights import log_mean, systematic_rows
 
 LEAST_EFFICIENCY = 0.12
 BATCH = 64
@@ -39,6 +39,7 @@ class Moved(Integrated):
     def __init__(self, joint: Joint, guide: Guide | None, anchor: Array, draws: Array) -> None:
         super().__init__(joint)
         self.guide, self._offset = guide, 0.0
+        self._apart = guide.apart if isinstance(guide, Laplace) else None
         self._seed: int | None = None
         self._anchor_at(anchor, draws)
 
@@ -46,8 +47,14 @@ class Moved(Integrated):
         state = np.array(draws.T, order="C")
         volume = self.guide.gaussian(anchor).inverse(state) if self.guide else 0.0
         self.anchor, self._normals, self.best = anchor, state.T, (0.0, anchor)
-        self._heights = self.joint.log_density(anchor, draws) + volume
+        self._heights = self._heights_at(anchor, draws, volume)
         self._cached = (b"", np.empty(0))
+
+    def _heights_at(self, hyper: Array, points: Array, volume: float) -> Array:
+        if self._apart is None:
+            return self.joint.log_density(hyper, points)[None] + volume
+        heights = self._apart.log_densities(hyper, points)
+        return heights + volume / len(heights)
 
     def fork(self) -> Self:
         twin = super().fork()
@@ -61,9 +68,9 @@ class Moved(Integrated):
 
     def thinned(self, count: int, seed: int | None = None) -> Self:
         """With about `count` of the draws. Given a seed, it may draw afresh to `extend` itself."""
-        twin, rows = self.fork(), slice(None, None, max(1, len(self._heights) // count))
+        twin, rows = self.fork(), slice(None, None, max(1, len(self._normals) // count))
         twin._normals = np.asfortranarray(self._normals[rows])
-        twin._heights, twin._seed, twin._cached = self._heights[rows], seed, (b"", np.empty(0))
+        twin._heights, twin._seed, twin._cached = self._heights[:, rows], seed, (b"", np.empty(0))
         return twin
 
     def extend(self, hyper: Array) -> bool:
@@ -72,10 +79,10 @@ class Moved(Integrated):
         old, ahead = self.fork(), self.log_weights(hyper)
         gaussian = self.guide.gaussian(hyper) if self.guide else None
         chains = LatentChains(self.joint, np.random.default_rng(self._seed))
-        draws = chains.draw(hyper, gaussian, len(ahead))
+        draws = chains.draw(hyper, gaussian, len(self._normals), thin=False)
         self._anchor_at(hyper, draws.reshape(-1, draws.shape[2]))
         # Both samples meet half way, where neither's weights are extreme.
-        self._offset += log_mean(ahead / 2) - log_mean(self.log_weights(old.anchor) / 2)
+        self._offset += _log_mean(ahead / 2) - _log_mean(self.log_weights(old.anchor) / 2)
         self._seed += 1
         return True
 
@@ -84,28 +91,29 @@ class Moved(Integrated):
             self._cached = hyper.tobytes(), self.moved(hyper, slice(None))[1]
         return self._cached[1]
 
+    def efficiency(self, hyper: Array) -> float:
+        """The share of the draws that the value is worth."""
+        log_weights = self.log_weights(hyper)
+        if not np.isfinite(log_weights.max(axis=1)).all():
+            return 0.0
+        variances = log_weights.shape[1] * (softmax(log_weights, axis=1) ** 2).sum(axis=1) - 1
+        return float(1 / (1 + variances.sum()))
+
     def moved(self, hyper: Array, rows: slice | np.ndarray) -> tuple[Array, Array]:
         """Some of the draws at other hyperparameters, and their log weights."""
         points, volume = self._normals[rows], 0.0
         if self.guide:
             if (gaussian := self.guide.fit(hyper).gaussian) is None:
-                return points, np.full(len(points), np.nan)
+                return points, np.nan * self._heights[:, rows]
             points, volume = gaussian.points(points), gaussian.log_volume
-        heights = self.joint.log_density(hyper, points) + volume - self._heights[rows]
+        heights = self._heights_at(hyper, points, volume) - self._heights[:, rows]
         return points, np.where(heights < np.inf, heights, -np.inf)
 
     def value(self, hyper: Array) -> float:
-        log_weights = self.log_weights(hyper)
-        is_usable = efficiency(log_weights) >= LEAST_EFFICIENCY
-        value = self._offset + log_mean(log_weights) if is_usable else np.nan
+        is_usable = self.efficiency(hyper) >= LEAST_EFFICIENCY
+        value = self._offset + _log_mean(self.log_weights(hyper)) if is_usable else np.nan
         self.best = (value, hyper) if value > self.best[0] else self.best
         return value
-
-    def gradient(self, hyper: Array) -> Array | None:
-        if (guide := self._differentiable) is None or np.isnan(self.value(hyper)):
-            return None
-        weights = softmax(self.log_weights(hyper))
-        return moved_gradient(self.joint, hyper, guide.gaussian(hyper), self._normals, weights)
 
     @property
     def _differentiable(self) -> Laplace | None:
@@ -113,35 +121,55 @@ class Moved(Integrated):
         is_cheaper = 1 + self.joint.slope_cost < len(self.anchor)
         return self.guide if is_cheaper and isinstance(self.guide, Laplace) else None
 
+    def gradient(self, hyper: Array) -> Array | None:
+        if (guide := self._differentiable) is None or np.isnan(self.value(hyper)):
+            return None
+        gaussian, weights = guide.gaussian(hyper), softmax(self.log_weights(hyper), axis=1)
+        return moved_gradient(self.joint, hyper, gaussian, self._normals, weights, self._apart)
+
     def scores(self, basis: Array) -> Array:
         """Each draw's part in the slope at the anchor, shaped (draws, columns)."""
+        anchor, steps = self.anchor, self.steps(basis)
+        moves = (basis * steps).T
         if (guide := self._differentiable) is not None:
-            found = self._scores_by_gradients(guide, basis)
+            found = moved_scores(self.joint, anchor, guide.gaussian, self._normals, moves) / steps
             if np.isfinite(found).all():
                 return found
-        steps, found = self.steps(basis), np.empty((len(self._heights), basis.shape[1]))
         with np.errstate(invalid="ignore"):
-            for k, move in enumerate((basis * steps).T):
-                found[:, k] = self.log_weights(self.anchor + move) - self.log_weights(
-                    self.anchor - move
-                )
-        return found / (2 * steps)
+            rises = [self.log_weights(anchor + m) - self.log_weights(anchor - m) for m in moves]
+            return np.sum(rises, axis=1).T / (2 * steps)
 
-    def _scores_by_gradients(self, guide: Laplace, basis: Array) -> Array:
-        """Any velocity of the draws leaves the mean as it is, so a one-sided difference will do."""
-        here, steps = guide.gaussian(self.anchor), self.steps(basis)
-        points = here.points(self._normals)
-        gradients = self.joint.value_and_gradient(self.anchor, points)[1]
-        found = self.joint.slopes(self.anchor, points) @ basis
-        for k, move in enumerate((basis * steps).T):
-            there = guide.gaussian(self.anchor + move)
-            rises = np.einsum("ij,ij->i", gradients, there.points(self._normals) - points)
-            found[:, k] += (rises + (there.diagonal / here.diagonal - 1).sum()) / steps[k]
-        return found
+    def controlled_scores(self, basis: Array) -> Array:
+        """With less noise: the gradient in the latent values has mean zero, and explains much."""
+        scores = self.scores(basis)
+        if not isinstance(self.guide, Laplace):
+            return scores
+        gaussian = self.guide.gaussian(self.anchor)
+        gradients = self.joint.value_and_gradient(self.anchor, gaussian.points(self._normals))[1]
+        # These are nearly uncorrelated. Each half of the draws sets the rates for the other.
+        controls, parts = (
+            np.array_split(gaussian.pulled(gradients.T).T, 2),
+            np.array_split(scores, 2),
+        )
+        rates = [
+            x.T @ (y - y.mean(axis=0)) / (x**2).sum(axis=0)[:, None]
+            for x, y in zip(controls, parts, strict=True)
+        ]
+        rest = scores - np.vstack([controls[0] @ rates[1], controls[1] @ rates[0]])
+        return rest if rest.var(axis=0).sum() < 0.8 * scores.var(axis=0).sum() else scores
 
     def draw(self, hyper: Array, count: int, rng: np.random.Generator) -> Array:
-        points, log_weights = self.moved(hyper, slice(None))
-        return _resampled(points, log_weights, count, rng)
+        return self.resampled(*self.moved(hyper, slice(None)), count, rng)
+
+    def resampled(
+        self, points: Array, log_weights: Array, count: int, rng: np.random.Generator
+    ) -> Array:
+        """Copies of a draw come together, so that they show as autocorrelation."""
+        places = (np.arange(count) + rng.random((len(log_weights), 1))) / count
+        rows = picked(softmax(log_weights, axis=1), places)
+        if self._apart is None:
+            return points[rows[0]]
+        return np.take_along_axis(points, self._apart.by_value(rows).T, axis=0)
 
 
 class Batchwise(Integrated):
@@ -155,19 +183,12 @@ class Batchwise(Integrated):
     def value(self, hyper: Array) -> float:
         rows = self._rng.choice(self._count, min(BATCH, self._count), replace=False)
         self._last = self._moved.fork().moved(hyper, rows)
-        return log_mean(self._last[1])
+        return _log_mean(self._last[1])
 
     def draw(self, hyper: Array, count: int, rng: np.random.Generator) -> Array:
         """From the batch that gave the last value."""
-        return _resampled(*self._last, count, rng)
+        return self._moved.resampled(*self._last, count, rng)
 
 
-def efficiency(log_weights: Array) -> float:
-    if not np.isfinite(log_weights.max()):
-        return 0.0
-    return float(1 / (softmax(log_weights) ** 2).sum() / len(log_weights))
-
-
-def _resampled(points: Array, log_weights: Array, count: int, rng: np.random.Generator) -> Array:
-    """Copies of a draw come together, so that they show as autocorrelation."""
-    return points[systematic_rows(softmax(log_weights).cumsum(), count, rng)]
+def _log_mean(log_weights: Array) -> float:
+    return float((logsumexp(log_weights, axis=1) - np.log(log_weights.shape[1])).sum())

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy import sparse
 
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
+from pmdecide.numerics.marginal.apart import Apart, picked
 from pmdecide.numerics.marginal.gaussian import Gaussian
 from pmdecide.numerics.marginal.laplace import LOG_ROOT_TWO_PI, Laplace
 from pmdecide.numerics.marginal.surface import Integrated
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.numerics.target import Array
 
 # The spacing of a grid, and how many standard deviations it reaches.
 SPACINGS = (1.1, 0.85, 0.65, 0.45, 0.3, 0.2, 0.1, 0.05, 0.02, 0.008)
@@ -61,16 +60,11 @@ def _unstretched(nodes: Array | np.float64) -> Array:
 
 
 class Quadrature(Integrated):
-    """`owners` gives the group of each element of the density."""
+    """One rule for every group, about its own mode and in units of its own curvature."""
 
-    def __init__(self, laplace: Laplace, owners: Indices, rule: Rule) -> None:
+    def __init__(self, laplace: Laplace, apart: Apart, rule: Rule) -> None:
         super().__init__(laplace.joint)
-        self.laplace, self.owners, self.rule = laplace, owners, rule
-        self._groups = laplace.groups
-        shape = (len(self._groups.members), len(owners))
-        self._sum = sparse.csr_array(
-            (np.ones(len(owners)), (owners, np.arange(len(owners)))), shape
-        )
+        self.laplace, self.rule, self._apart, self._groups = laplace, rule, apart, laplace.groups
         self._cached: tuple[bytes, float, Array] = (b"", np.nan, np.empty(0))
 
     def fork(self) -> Self:
@@ -95,11 +89,10 @@ class Quadrature(Integrated):
         gaussian, total = self.laplace.gaussian(hyper), np.zeros(len(hyper))
         counts = shares > 1e-15
         used = np.flatnonzero(counts.any(axis=0))
-        for part in self._parts(len(used)):
+        for part in self._apart.batches(len(used)):
             # A node of no weight goes to the mode, since its gradient may be NaN.
             nodes = self.rule.nodes[used[part]].T * counts[:, None, used[part]]
-            weights = shares[:, used[part]][self.owners].T
-            total += self.joint.slopes(hyper, self._points(gaussian, nodes), weights).sum(axis=0)
+            total += self._apart.slope(hyper, self._points(gaussian, nodes), shares[:, used[part]])
         return total
 
     def draw(self, hyper: Array, count: int, rng: np.random.Generator) -> Array:
@@ -108,19 +101,17 @@ class Quadrature(Integrated):
             return self.laplace.draw(hyper, count, rng)
         shares, gaussian = self._integrate(hyper)[1], self.laplace.gaussian(hyper)
         groups, width = self._groups.members.shape
-        ladder = (shares.cumsum(axis=1) + np.arange(groups)[:, None]).ravel()
         state, height = np.zeros((groups, width)), np.full(groups, -np.inf)
         draws = np.empty((count + BURN_IN, self._groups.size))
-        for part in self._parts(len(draws)):
+        for part in self._apart.batches(len(draws)):
             size = (groups, part.stop - part.start)
-            picks = np.searchsorted(ladder, rng.random(size) + np.arange(groups)[:, None])
-            picks = np.minimum(picks, shares.size - 1)
-            grid = _unstretched(self.rule.nodes)[picks % shares.shape[1]].swapaxes(1, 2)
+            picks = picked(shares, rng.random(size))
+            grid = _unstretched(self.rule.nodes)[picks].swapaxes(1, 2)
             nodes, log_slopes = _stretched(
                 grid + self.rule.spacing * rng.uniform(-0.5, 0.5, grid.shape)
             )
             ratios = self._heights(hyper, gaussian, nodes) + log_slopes.sum(axis=1)
-            ratios -= np.log(shares.ravel()[picks])
+            ratios -= np.log(np.take_along_axis(shares, picks, axis=1))
             for i, (ratio, luck) in enumerate(
                 zip(ratios.T, rng.exponential(size=size).T, strict=True)
             ):
@@ -139,7 +130,9 @@ class Quadrature(Integrated):
             return fit.value, np.empty(0)
         shape = (len(self._groups.members), nodes.shape[1], len(nodes))
         nodes = np.broadcast_to(nodes.T, shape)
-        heights = [self._heights(hyper, fit.gaussian, nodes[..., p]) for p in self._parts(shape[2])]
+        heights = [
+            self._heights(hyper, fit.gaussian, nodes[..., p]) for p in self._apart.batches(shape[2])
+        ]
         with np.errstate(all="ignore"):
             shares = np.hstack(heights) + self.rule.log_weights
             top = shares.max(axis=1, keepdims=True)
@@ -154,11 +147,7 @@ class Quadrature(Integrated):
 
     def _heights(self, hyper: Array, gaussian: Gaussian, nodes: Array) -> Array:
         """Each group's log density at its own nodes, which are shaped (groups, width, nodes)."""
-        heights = self._sum @ self.joint.elements(hyper, self._points(gaussian, nodes)).T
+        heights = self._apart.log_densities(hyper, self._points(gaussian, nodes))
         if (padding := self._groups.members == self._groups.size).any():
             heights -= ((nodes**2 / 2 + LOG_ROOT_TWO_PI) * padding[..., None]).sum(axis=1)
         return np.where(heights < np.inf, heights, -np.inf)
-
-    def _parts(self, count: int) -> list[slice]:
-        size = max(1, MEMORY_ELEMENTS // len(self.owners))
-        return [slice(start, min(start + size, count)) for start in range(0, count, size)]

@@ -11,7 +11,7 @@ from pmdecide.numerics.marginal.climb import Point, climb, with_axes
 from pmdecide.numerics.marginal.joint import Joint, listed
 from pmdecide.numerics.marginal.laplace import Guide
 from pmdecide.numerics.marginal.maximum import settle
-from pmdecide.numerics.marginal.moved import Moved, efficiency
+from pmdecide.numerics.marginal.moved import Moved
 from pmdecide.numerics.marginal.profile import Peak
 from pmdecide.numerics.marginal.regressed import DRAWS_PER_COORDINATE, Regressed
 from pmdecide.numerics.means import mean_error
@@ -58,7 +58,7 @@ class SampledSearch:
             self.advance("climbing by Monte Carlo", 0.2 + 0.2 * round_ / (round_ + 2))
             count = int(np.clip(PILOT * self.noise * 2, PILOT, 4 * BATCH))
             surface, top = self._pilot(hyper, basis, count, choose=basis is None or round_ % 3 == 0)
-            if top.value > 0.3 or efficiency(surface.log_weights(top.hyper)) < 0.6:
+            if top.value > 0.3 or surface.efficiency(top.hyper) < 0.6:
                 hyper, basis = top.hyper, top.basis
                 continue
             try:
@@ -73,7 +73,7 @@ class SampledSearch:
                 hyper, basis = surface.best[1], None
                 continue
             hyper, basis = peak.hyper, None
-            if efficiency(surface.log_weights(hyper)) > 0.5:
+            if surface.efficiency(hyper) > 0.5:
                 return self._finish(peak, target, draws)
         raise self._too_noisy(f"the search was still moving after {MAX_ROUNDS} rounds")
 
@@ -126,7 +126,7 @@ class SampledSearch:
                 self.advance("refining by Monte Carlo", 0.4 + 0.2 * used / (used + 2 * BATCH))
                 wanted = 2 * self.noise / target**2
                 points = self._draw(peak.hyper, int(np.clip(wanted, PILOT, BATCH)))
-                scores = self._moved(peak.hyper, points, self.guide).scores(peak.basis)
+                scores = self._moved(peak.hyper, points, self.guide).controlled_scores(peak.basis)
                 used += len(scores)
                 slopes.append(scores.mean(axis=0))
                 covariances.append(_covariance_of_mean(scores.reshape(*points.shape[:2], -1)))
