@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 
 from pmdecide.errors import InputError, PmdecideError
-from pmdecide.evidence.underflow import check_computable
 from pmdecide.hypotheses.atoms import Atom, ImpossibleError
 from pmdecide.hypotheses.comparison import check_improper_cancel
-from pmdecide.hypotheses.refitting import STARTS, Start, is_plain, starting_points
+from pmdecide.hypotheses.refitting import STARTS, Start, pinned_integral
 from pmdecide.hypotheses.sides import Settings
 from pmdecide.model.audited import Audited
 from pmdecide.model.fixing import ELEMENTWISE_TRANSFORMS, Fixed, fix_at_data
-from pmdecide.numerics.nearby import nearby_integral
-from pmdecide.numerics.pinned import Pinned
 from pmdecide.numerics.target import Array, affordable
 from pmdecide.numerics.transport.stack import Proposal
 
@@ -81,7 +78,7 @@ class Nodes:
         except PmdecideError:
             # Each node's own model then gives its answer, or its own refusal.
             return None
-        return None if audited.findings.weighted else (fixed, audited)
+        return fixed, audited
 
     def fit(self, job: tuple[float, Proposal | None, np.random.Generator]) -> Node:
         """At a node, with the proposal of its nearest neighbour."""
@@ -93,7 +90,7 @@ class Nodes:
         atom = Atom(self._full, {self.name: self._fixed_at(node)}, self._settings)
         check_improper_cancel([self.null.audited, atom.audited], [])
         try:
-            side = atom.fit(Start(near.values, None if self._shared else proposal), rng)
+            side = atom.fit(Start(near.values), rng)
         except ImpossibleError:
             return Node(-np.inf, 0.0)
         return Node(side.log_evidence, side.mcse, side.proposal)
@@ -101,16 +98,8 @@ class Nodes:
     def _in_shared(
         self, fixed: Fixed, audited: Audited, node: float, near: Start, rng: np.random.Generator
     ) -> Node | None:
-        start = starting_points(audited, fixed.free_values(near.values))
-        start[:, -1] = self._values([node])[0]
-        target = Pinned(audited.target, start[0], np.arange(start.shape[1] - 1))
-        heights = audited.target.log_density(start)
-        if not len(target.free):
-            return Node(float(heights[0]), 0.0) if np.isfinite(heights[0]) else None
-        start, limits = start[np.isfinite(heights), :-1], self._settings.limits
-        draws = affordable(target, FEWEST_DRAWS, MOST_DRAWS)
-        found = nearby_integral(target, start, rng, proposal=near.proposal, draws=draws, **limits)
-        if not found or not is_plain(audited, points := target.filled(found.points)):
-            return None
-        check_computable(audited, points)
-        return Node(found.log_value, found.mcse, found.proposal)
+        (data,) = audited.pinned
+        start, value = Start(fixed.free_values(near.values), near.proposal), self._values([node])[0]
+        draws = affordable(audited.target, FEWEST_DRAWS, MOST_DRAWS)
+        found = pinned_integral(audited, start, {data: value}, self._settings, rng, draws)
+        return found and Node(found.log_value, found.mcse, found.proposal)

@@ -1,19 +1,21 @@
 """Fit a model that the user never sampled, from the fit of a similar one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from pmdecide.errors import ModelError
 from pmdecide.evidence.estimate import Evidence
+from pmdecide.evidence.underflow import check_computable
 from pmdecide.hypotheses.sides import Settings
 from pmdecide.model.audited import Audited
 from pmdecide.model.fitted import fitted
 from pmdecide.numerics.integral import Integral, log_integral
 from pmdecide.numerics.nearby import nearby_integral
-from pmdecide.numerics.sampler import sample
+from pmdecide.numerics.pinned import Pinned
+from pmdecide.numerics.sampler import CHAINS_RETURNED, sample
 from pmdecide.numerics.target import Advance, Array, Target
 from pmdecide.numerics.transport.stack import Proposal
 
@@ -53,6 +55,36 @@ def is_plain(audited: Audited, points: Array) -> bool:
     except ModelError:
         # A model of its own, with nothing pinned, may yet be folded.
         return False
+
+
+def pinned_integral(
+    audited: Audited,
+    near: Start,
+    data: Mapping[str, Any],
+    settings: Settings,
+    rng: np.random.Generator,
+    draws: int = 4000,
+) -> Integral | None:
+    """At these values of the `pm.Data` that are the last coordinates, with nothing to compile.
+
+    Its points have the data beside them. None asks for a model of its own.
+    """
+    if audited.findings.weighted:
+        return None
+    start = starting_points(audited, {**near.values, **{n: x[None] for n, x in data.items()}})
+    free = np.arange(audited.layout.size - len(audited.columns(data)))
+    target, heights = Pinned(audited.target, start[0], free), audited.target.log_density(start)
+    if not (is_possible := np.isfinite(heights)).any():
+        return None
+    options = {"proposal": near.proposal, "draws": draws, **settings.limits}
+    if len(free):
+        found = nearby_integral(target, start[is_possible][:, free], rng, **options)
+    else:
+        found = log_integral(target, np.empty((CHAINS_RETURNED, draws // CHAINS_RETURNED, 0)), rng)
+    if not found or not is_plain(audited, points := target.filled(found.points)):
+        return None
+    check_computable(audited, points)
+    return replace(found, points=points)
 
 
 @dataclass(frozen=True)

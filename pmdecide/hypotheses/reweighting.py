@@ -21,7 +21,7 @@ MAX_TAIL_INDEX = 0.7
 MILD = 5.0
 # Fresh draws of a prior can look for mass that the old draws miss, in up to this many dimensions.
 MAX_PROBED = 3
-# Past this error the old draws are too far off for fresh ones to mend.
+# Past this error the old draws are too far off for fresh ones to mend, except in one dimension.
 HOPELESS = 0.3
 
 
@@ -77,8 +77,9 @@ class Reweighter:
         self._heights: dict[int, tuple[Side, Array]] = {}
 
     def at(self, points: Array, setting: Setting) -> Array:
-        """Points of the model without the data, with the data beside them."""
+        """Points of the model with these data beside them, in place of any others."""
         data = np.concatenate([setting[name].ravel() for name in self._names])
+        points = points[..., : self.audited.layout.size - len(data)]
         return np.concatenate([points, np.broadcast_to(data, (*points.shape[:-1], len(data)))], -1)
 
     def reweighted(
@@ -97,7 +98,8 @@ class Reweighter:
         if not np.isfinite(log_weights.max()) or (region and _moves(region, before, points)):
             unmoved = replace(side, audited=self.audited, points=points.reshape(*shape, -1))
             return Reweighted(unmoved, np.zeros(shape), np.inf)
-        is_near = _error(log_weights, shape, np.inf) < HOPELESS
+        is_single = len(self.audited.columns(self._probed)) == 1
+        is_near = is_single or _error(log_weights, shape, np.inf) < HOPELESS
         ceiling = min(log_weights.max(), _ceiling(log_weights))
         if is_near and (probes := self._probes(side, before, points, ceiling, region, rng)):
             points, log_weights = _joined(points, log_weights, probes, shape, rng)
@@ -176,7 +178,9 @@ def _joined(
 
 
 def _ceiling(log_weights: Array) -> float:
-    return log_mean(log_weights) + float(np.log(MILD / 2))
+    """A little above the mean weight, without the few draws that may make up most of that."""
+    capped = np.minimum(log_weights, np.quantile(log_weights, 0.99, method="higher"))
+    return log_mean(capped) + float(np.log(MILD / 2))
 
 
 def _error(log_weights: Array, shape: Any, max_tail_index: float = MAX_TAIL_INDEX) -> float:

@@ -11,7 +11,7 @@ from pmdecide.caching import cached_property
 from pmdecide.errors import PmdecideError
 from pmdecide.hypotheses.comparison import Comparison, Hypotheses, check_improper_cancel
 from pmdecide.hypotheses.grid import Grid, Setting, describe
-from pmdecide.hypotheses.refitting import Refitting, Start, starting_points
+from pmdecide.hypotheses.refitting import Refitting, Start, pinned_integral, starting_points
 from pmdecide.hypotheses.regions import Region
 from pmdecide.hypotheses.reweighting import Reweighted, Reweighter
 from pmdecide.hypotheses.shares import prior_shares
@@ -52,15 +52,22 @@ class Refit:
     """What a new fit needs, in a form that can be sent to a worker.
 
     `hypotheses` are the null and the alternative, or empty if only the posterior is wanted.
+    `pinned` has each side's density with the data as coordinates, where there is one.
     """
 
     model: Any
     settings: Settings
     hypotheses: tuple[Any, ...]
+    pinned: tuple[Audited | None, ...] = ()
 
     def __call__(self, job: Job) -> Answer:
         setting, earlier, rng = job
         try:
+            earlier = [self._in_pinned(i, each, setting, rng) for i, each in enumerate(earlier)]
+            sides = tuple(each for each in earlier if isinstance(each, Side))
+            if len(sides) == len(earlier):
+                nothing = (None,) * len(sides)
+                return Answer(setting, sides, nothing, nothing, "refitted")
             full = self.settings.audit(fix(self.model, setting).model)
             if not self.hypotheses:
                 (near,) = earlier
@@ -74,6 +81,15 @@ class Refit:
         except PmdecideError as error:
             raise type(error)(f"At {describe(setting)}: {error}") from None
         return Answer(setting, found.sides, found.regions, (None, None), "refitted")
+
+    def _in_pinned(
+        self, i: int, near: Side | Start, setting: Setting, rng: np.random.Generator
+    ) -> Side | Start:
+        if not self.pinned or isinstance(near, Side) or (audited := self.pinned[i]) is None:
+            return near
+        if not (found := pinned_integral(audited, near, setting, self.settings, rng)):
+            return near
+        return Side("", found.log_value, found.mcse, audited, found.points, proposal=found.proposal)
 
 
 class Study:
@@ -118,6 +134,12 @@ class Study:
         pairs = zip(self._first.regions, self._reweighters, strict=True)
         return tuple(region.on(own.audited) if region and own else None for region, own in pairs)
 
+    @cached_property
+    def _pinned_refit(self) -> Refit:
+        """A region's share needs a model of its own."""
+        pinned = [reweighter and reweighter.audited for reweighter in self._reweighters]
+        return replace(self._refit, pinned=() if any(self._first.regions) else tuple(pinned))
+
     def answers(
         self,
         settings: Sequence[Setting],
@@ -147,7 +169,7 @@ class Study:
             ]
             waiting = list(failed)
             for position, job, answer in zip(
-                chosen, jobs, map_jobs(self._refit, jobs, executor), strict=True
+                chosen, jobs, map_jobs(self._pinned_refit, jobs, executor), strict=True
             ):
                 waiting.remove(position)
                 advance("refitting", 1 - len(waiting) / len(settings))

@@ -45,6 +45,13 @@ def test_a_narrow_prior_that_raises_a_peak_where_there_are_no_draws():
     assert_right(result, common.cauchy_log_bf10(4.5, widths))
 
 
+def test_a_narrow_peak_on_a_wide_shoulder():
+    """Chains that are fitted to the peak seldom reach the shoulder, which holds 5%."""
+    test = factor(common.cauchy_mean(3.0), {"delta": 0})
+    for width in (1e-5, 1e-2):
+        assert_right(vary(test, {"width": [width]}, bound=False), common.cauchy_log_bf10(3, width))
+
+
 def test_two_names_one_of_which_holds_an_integer_and_moves_the_null():
     def build():
         shift = pm.Normal("shift", 0, pm.Data("spread", 0.5))
