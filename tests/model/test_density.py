@@ -129,6 +129,12 @@ def test_compiled_backends_give_the_same_values(backend):
         np.testing.assert_allclose(found, expected, rtol=1e-9)
 
 
+def test_a_compiled_backend_sizes_its_batches_by_the_data():
+    x = pt.dscalar()
+    function = BatchedFunction([x], [pt.sin(x * np.arange(5000.0)).sum()], [1.0], backend="jax")
+    assert function.widest == 5000
+
+
 def test_an_unknown_backend_is_named():
     with pytest.raises(InputError, match="'cuda' is unknown"):
         Density(Space(graphs.build(graphs.discrete_labels)), backend="cuda")

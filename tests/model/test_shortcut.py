@@ -40,6 +40,9 @@ LIKELIHOODS = {
     "censored": lambda eta, s: pm.Censored(
         "y", pm.Normal.dist(eta, s), -1, 1, observed=REALS.clip(-1, 1)
     ),
+    "item response": lambda eta, s: pm.Bernoulli(
+        "y", logit_p=(eta[:, None] - [0, 1]) * pt.stack([s, s**2]), observed=X > 0
+    ),
     "matrix": lambda eta, s: pm.Normal("y", eta[:, None] * [1, 2], s * np.r_[1, 3], observed=X),
 }
 
@@ -92,11 +95,13 @@ OPERATIONS = [
     lambda a, b: pt.switch(b.sum() > 0, a, 0.0),
     lambda a, b: pt.switch(pt.eq(pt.floor(b), 1), -1.0, a),
     lambda a, b: a - b.mean(),
+    lambda a, b: a * np.c_[[1.0, -2.0]],
+    lambda a, b: a + np.c_[[1.0, -2.0]] * b.mean(),
 ]
 STEPS = st.tuples(st.sampled_from(OPERATIONS), st.integers(0, 5), st.integers(0, 5))
 
 
-@settings(derandomize=True, max_examples=40, deadline=None)
+@settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.lists(STEPS, min_size=2, max_size=6))
 def test_any_arithmetic_is_the_same(steps):
     inputs = [pt.dscalar(), pt.tensor(shape=(ROWS,))]

@@ -1,9 +1,12 @@
 import numpy as np
+import pymc as pm
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+from pmdecide.model.density import Density
+from pmdecide.model.space import Space
 from pmdecide.numerics.proposal import Draws, fit_to_draws, structure_at
 from pmdecide.numerics.transport.linear import fit_stretch
 from pmdecide.numerics.transport.probes import find_neighbours
@@ -124,3 +127,13 @@ def test_latent_values_are_modelled_given_their_hyperparameter():
     target, rng = Hierarchy(600, 1.0), np.random.default_rng(0)
     first = structure_at(target, target.draw(rng, 100), rng).families[0]
     assert (first.children.tolist(), first.shared.tolist()) == (list(range(1, 601)), [0])
+
+
+def test_a_hyperparameter_with_few_neighbours_does_not_hide_a_crossed_effect():
+    with pm.Model() as model:
+        item = pm.Normal("item", 0, pm.HalfNormal("spread"), shape=15)
+        eta = (pm.Normal("person", shape=(60, 1)) - item) * pm.LogNormal("slope", shape=15)
+        pm.Bernoulli("y", logit_p=eta, observed=np.eye(60, 15))
+    target, rng = Density(Space(model)), np.random.default_rng(0)
+    structure = structure_at(target, rng.normal(size=(20, 91)), rng)
+    assert {target.names[b] for b in target.blocks[structure.families[0].children]} == {"person"}

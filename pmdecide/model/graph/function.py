@@ -15,7 +15,7 @@ from pmdecide.model.graph.interpreter import Interpreter
 from pmdecide.model.graph.kernels import NeedsCompilerError
 from pmdecide.model.graph.rewriting import BEFORE_EVALUATION, GRAPH_LOCK, rewritten
 from pmdecide.model.graph.tracing import trace
-from pmdecide.model.graph.work import CALL_WORK
+from pmdecide.model.graph.work import BLACK_BOX_WORK
 from pmdecide.numerics.batches import even_batch_size, map_batches
 
 BACKENDS = (None, "numpy", "numba", "c", "jax")
@@ -53,14 +53,13 @@ class BatchedFunction:
         outputs = rewritten(outputs, BEFORE_EVALUATION)
         points = [np.asarray(x, t)[..., None] for x, t in zip(examples, self._dtypes, strict=True)]
         self._interpreter = None
-        if backend not in _MODES:
-            with suppress(NeedsCompilerError), np.errstate(all="ignore"), GRAPH_LOCK:
-                self._interpreter = Interpreter(inputs, outputs, points)
-        if self._interpreter:
+        self.widest, self.work = max((point.size for point in points), default=1), BLACK_BOX_WORK
+        # Every backend needs the sizes that this finds, to bound its memory and its work.
+        with suppress(NeedsCompilerError), np.errstate(all="ignore"), GRAPH_LOCK:
+            self._interpreter = Interpreter(inputs, outputs, points)
             self.widest, self.work = self._interpreter.widest, self._interpreter.work
-        else:
-            self.widest, self.work = max((point.size for point in points), default=1), CALL_WORK
-            self._compiled = _compiled(inputs, outputs, backend)
+        if backend in _MODES or not self._interpreter:
+            self._interpreter, self._compiled = None, _compiled(inputs, outputs, backend)
 
     def __call__(self, *values: Any, count: int | None = None) -> list[Any]:
         """Each value is shaped (points, ...), or (1, ...) to be shared. So is each result."""
@@ -120,9 +119,15 @@ def _compiled(
     if backend == "jax":
         import jax
 
-        mapped = jax.jit(jax.vmap(function.vm.jit_fn, in_axes=-1, out_axes=-1))
-        return lambda *values: [np.asarray(result) for result in mapped(*values)]
+        return partial(_padded, jax.jit(jax.vmap(function.vm.jit_fn, in_axes=-1, out_axes=-1)))
     return partial(_point_by_point, function)
+
+
+def _padded(mapped: Any, *values: Any) -> list[Any]:
+    """JAX compiles anew for each length of batch, so lengths are rounded up to a power of two."""
+    count = values[0].shape[-1]
+    rows = np.minimum(np.arange(1 << (count - 1).bit_length()), count - 1)
+    return [np.asarray(result)[..., :count] for result in mapped(*(x[..., rows] for x in values))]
 
 
 def _point_by_point(function: Any, *values: Any) -> list[Any]:

@@ -107,8 +107,11 @@ class _Shortcut:
             return False
         if not is_float:
             return self._assume(name, output, node.inputs)
+        # A core must have the shape of its value, which broadcasting alone may not give it.
         if any(self._examples[v].size not in (1, example.size) for v in node.inputs):
-            return False
+            large = [v for v in node.inputs if self._examples[v].size > 1]
+            if name == "Switch" or any(self._as_scaled(v).core is None for v in large):
+                return False
         if scaled := self._rewritten(name, node):
             self._scaled[output] = scaled
         return bool(scaled)

@@ -26,6 +26,8 @@ def verdict(ufunc: np.ufunc, flags: Any, axes: tuple[int, ...]) -> Any:
 
 
 def total_of_product(left: Any, right: Any) -> Any:
+    if left.shape[:-1] != right.shape[:-1]:
+        return total(left * right, tuple(range(left.ndim - 1)))
     left, right = (side.reshape(-1, side.shape[-1]) for side in (left, right))
     if left.shape[1] == 1 or right.shape[1] == 1:
         return (left.T @ right).ravel()

@@ -6,8 +6,8 @@ from typing import Any
 from pmdecide.model.graph.elementwise import scalar_name
 from pmdecide.model.graph.kernels import Kernel, PointByPoint
 
-# An operation that runs point by point: PyTensor's own, and a user's, such as an ODE solver.
-CALL_WORK = 20_000
+# An operation that runs point by point: PyTensor's own, and an ODE solver or a long loop.
+_CALL_WORK = 20_000
 BLACK_BOX_WORK = 500_000
 _BLAS_GAIN = 8
 _PASSES = {
@@ -26,4 +26,4 @@ def work_of_step(op: Any, kernel: Kernel, arrays: Sequence[Any]) -> int:
     if not isinstance(kernel, PointByPoint):
         return elements * _PASSES.get(scalar_name(op), 1)
     is_builtin = type(op).__module__.startswith("pytensor.tensor")
-    return elements + (CALL_WORK if is_builtin else BLACK_BOX_WORK)
+    return elements + (_CALL_WORK if is_builtin else BLACK_BOX_WORK)

@@ -62,13 +62,21 @@ def _next_family(
 ) -> Family | None:
     """Coordinates of nearly least degree, none adjacent: multiple minimum degree elimination."""
     known = {i: others for i, others in neighbours.items() if others is not None}
-    if not known:
-        return None
-    least = min(map(len, known.values()))
-    # Latent values go before their hyperparameters, even at the price of a few more parents.
-    candidates = [i for i in known if len(known[i]) <= least + max(2, least // 2)]
-    last = max(candidates, key=rank.__getitem__)
-    pool = [i for i in known if blocks[i] == blocks[last] and len(known[i]) <= least + MAX_LOCAL]
+    while known:
+        least = min(map(len, known.values()))
+        # Latent values go before their hyperparameters, even at the price of a few more parents.
+        candidates = [i for i in known if len(known[i]) <= least + max(2, least // 2)]
+        block = blocks[max(candidates, key=rank.__getitem__)]
+        pool = {i: near for i, near in known.items() if blocks[i] == block}
+        if family := _family_within(pool, least, rank):
+            return family
+        # A hyperparameter may have fewer neighbours than the values of a large, crossed effect.
+        known = {i: near for i, near in known.items() if i not in pool}
+    return None
+
+
+def _family_within(known: dict[int, set[int]], least: int, rank: Indices) -> Family | None:
+    pool = [i for i in known if len(known[i]) <= least + MAX_LOCAL]
     children: list[int] = []
     taken: set[int] = set()
     for i in sorted(pool, key=lambda i: (len(known[i]), -i)):
