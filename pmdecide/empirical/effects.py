@@ -8,7 +8,8 @@ from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.model.conditioned import Elementwise
 from pmdecide.model.roles import effects_of
 from pmdecide.numerics.marginal.laplace import Laplace
-from pmdecide.numerics.marginal.solution import Solution, off_boundary
+from pmdecide.numerics.marginal.peak import off_boundary
+from pmdecide.numerics.marginal.solution import Solution
 
 # The likelihood is raised to these powers, until the prior no longer matters.
 POWERS = (1e2, 1e4, 1e6)

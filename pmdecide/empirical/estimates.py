@@ -8,7 +8,7 @@ from scipy.special import ndtri
 
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.numerics.marginal.joint import Mask
-from pmdecide.numerics.marginal.profile import Peak
+from pmdecide.numerics.marginal.peak import Peak
 from pmdecide.numerics.target import Array
 
 # Along a boundary's direction, exp and its kin have reached their limits in floating point here.
@@ -34,6 +34,7 @@ class Estimates:
     def __init__(self, hyperparameters: Hyperparameters, peak: Peak) -> None:
         self.hyperparameters, self.peak = hyperparameters, peak
         self._elements = hyperparameters.elements
+        self._steps = peak.units(hyperparameters.joint.logarithmic)
         self.near = self._elements(peak.hyper[None])[0]
         self._jacobian = self._jacobian_at(peak.hyper)
         self.value, self.at_boundary = self._limits()
@@ -67,11 +68,6 @@ class Estimates:
     @property
     def _outward(self) -> Array:
         return sum(self.peak.limits.values(), np.zeros(len(self.peak.hyper)))
-
-    @property
-    def _steps(self) -> Array:
-        errors = np.linalg.norm(self.peak.basis, axis=1)
-        return np.where(self.hyperparameters.joint.logarithmic | (errors == 0), 1.0, errors)
 
     def _jacobian_at(self, hyper: Array) -> Array:
         """Shaped (elements, coordinates), for a move of `_steps` in each."""

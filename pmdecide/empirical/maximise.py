@@ -5,19 +5,18 @@ from dataclasses import replace
 import numpy as np
 
 from pmdecide.empirical.hyperparameters import Hyperparameters
+from pmdecide.empirical.log_value import with_log_value
 from pmdecide.errors import ModelError
 from pmdecide.evidence.prior import log_prior_mass
 from pmdecide.model.conditioned import Conditioned
-from pmdecide.model.fitted import fitted
-from pmdecide.numerics.integral import log_integral
-from pmdecide.numerics.marginal.joint import Given, Joint
+from pmdecide.numerics.marginal.joint import Joint
 from pmdecide.numerics.marginal.mass import Normalised, Weighted
-from pmdecide.numerics.marginal.methods import MAX_WIDTH, Method, choose
+from pmdecide.numerics.marginal.methods import Method, choose
+from pmdecide.numerics.marginal.peak import off_boundary
 from pmdecide.numerics.marginal.sampled import WORST_ERROR
-from pmdecide.numerics.marginal.solution import Solution, off_boundary, solve
+from pmdecide.numerics.marginal.solution import Solution, solve
 from pmdecide.numerics.marginal.support import Within
 from pmdecide.numerics.marginal.surface import Surface
-from pmdecide.numerics.pinned import Pinned
 from pmdecide.numerics.target import Advance, Array
 
 
@@ -36,7 +35,7 @@ def maximise(
     def solved(joint: Joint) -> Solution:
         found = solve(joint, starts, rng, draws=draws, target_mcse=target_mcse, advance=advance)
         advance("integrating", 0.62)
-        return _with_log_value(hyperparameters, joint, found, rng, 0.9 * target_mcse)
+        return with_log_value(hyperparameters, joint, found, rng, 0.9 * target_mcse)
 
     if not audited.mass_depends_on:
         mass, solution = (
@@ -63,52 +62,6 @@ def maximise(
         raise _unknown_mass(hyperparameters)
     errors = np.column_stack([solution.errors, basis @ shift])
     return replace(solution, errors=errors, value_error=float(np.hypot(solution.value_error, gap)))
-
-
-def _with_log_value(
-    hyperparameters: Hyperparameters,
-    joint: Joint,
-    found: Solution,
-    rng: np.random.Generator,
-    target: float,
-) -> Solution:
-    """By the bridge, unless the integral is exact and has no other labellings to miss."""
-    chains, length, size = found.draws.shape
-    if found.method != "sampled" and not (found.method == "quadrature" and 1 < size <= MAX_WIDTH):
-        return found
-    latent, free = found.draws.reshape(-1, size), hyperparameters.conditioned.free
-    _check_proper(hyperparameters, found.peak.hyper, latent)
-    points = hyperparameters.points(found.peak.hyper, latent)
-    fit = fitted(hyperparameters.audited, points.reshape(chains, length, -1))
-    if found.method != "sampled" and not fit.folds:
-        return found
-    whole = Pinned(fit.target, points[0], free) if fit.folds else Given(joint, found.peak.hyper)
-    draws = fit.points[..., free] if fit.folds else found.draws
-    integral = log_integral(whole, draws, rng, target_mcse=target, doubt=fit.doubt)
-    hyperparameters.notes += fit.notes
-    log_value = integral.log_value
-    if fit.folds:
-        # The audited density lacks any mass that `joint` divides out.
-        log_value += joint.log_density(found.peak.hyper, latent[:1])[0]
-        log_value -= hyperparameters.joint.log_density(found.peak.hyper, latent[:1])[0]
-    return replace(found, log_value=float(log_value), value_error=integral.mcse)
-
-
-def _check_proper(hyperparameters: Hyperparameters, hyper: Array, latent: Array) -> None:
-    """Under a flat prior, a direction in which the density never changes has no finite integral."""
-    joint, improper = hyperparameters.joint, hyperparameters.audited.findings.improper
-    columns = np.isin(np.array(joint.names)[joint.blocks], improper)
-    if not 0 < (count := columns.sum()) < len(latent) // 4:
-        return
-    gradients = joint.value_and_gradient(hyper, latent[:: len(latent) // (count + 30)])[1][
-        :, columns
-    ]
-    gradients = np.nan_to_num(gradients / (np.linalg.norm(gradients, axis=0) + 1e-300))
-    if np.linalg.matrix_rank(gradients, tol=1e-9) < count:
-        raise ModelError(
-            f"The prior of {', '.join(map(repr, improper))} is improper, and the data do not "
-            "identify all of it, so it can't be integrated out. Give it a proper prior."
-        )
 
 
 def _prior(hyperparameters: Hyperparameters) -> Joint:

@@ -15,7 +15,8 @@ from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.errors import InputError
 from pmdecide.numerics.marginal.along import Along
 from pmdecide.numerics.marginal.moved import Moved
-from pmdecide.numerics.marginal.profile import Peak, Profile, profile
+from pmdecide.numerics.marginal.peak import Peak
+from pmdecide.numerics.marginal.profile import Profile, profile
 from pmdecide.numerics.marginal.solution import Solution
 from pmdecide.numerics.marginal.surface import Surface
 from pmdecide.numerics.parallel import map_jobs
@@ -108,7 +109,7 @@ def profiles_of(
         for e in np.flatnonzero(estimates.is_shown).tolist()
         if e in elements or estimates.at_boundary[e]
     ]
-    widest = np.argsort(-np.linalg.norm(peak.basis, axis=1), kind="stable")
+    widest = np.argsort(-peak.errors, kind="stable")
     scales = [j for j in widest if logarithmic[j]][:MAX_BY_DEFAULT]
     coordinates = sorted({*peak.limits, *scales, *(owners[e] for e in wanted if e in owners)})
     if isinstance(surface, Moved):

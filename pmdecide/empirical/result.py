@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.special import ndtri
 
-from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
+from pmdecide.display.charts import Chart
 from pmdecide.display.content import Content
-from pmdecide.empirical.wording import describe, percent, row_label
+from pmdecide.empirical.charting import estimates_chart, profile_chart, shrinkage_chart
+from pmdecide.empirical.wording import describe
 from pmdecide.errors import InputError
 from pmdecide.results import Result
 
@@ -135,19 +134,12 @@ class EmpiricalBayes(Result):
         if kind not in (None, "shrinkage", "profile"):
             raise InputError(f"kind is {kind!r}. Pass 'shrinkage' or 'profile'.")
         if kind is None and not self.effects and not self.profiles:
-            table = self._table
-            series = Series("Estimate", table["estimate"], table["lower"], table["upper"])
-            return Intervals(
-                list(table.index),
-                [series],
-                "Value",
-                f"Estimates and {percent(self.level)} intervals",
-            )
+            return estimates_chart(self)
         if kind == "profile" or (
             kind is None and (var_name in self._table.index or not self.effects)
         ):
-            return self._profile_chart(_chosen(var_name, self.profiles, "profile"))
-        return self._shrinkage_chart(_chosen(var_name, self.effects, "latent variable"))
+            return profile_chart(self, _chosen(var_name, self.profiles, "profile"))
+        return shrinkage_chart(self, _chosen(var_name, self.effects, "latent variable"))
 
     def datasets(self) -> dict[str, xr.Dataset]:
         scalars = ["log_marginal_likelihood", "log_marginal_likelihood_mcse", "level"]
@@ -159,48 +151,6 @@ class EmpiricalBayes(Result):
 
     def content(self) -> Content:
         return describe(self)
-
-    def _shrinkage_chart(self, name: str) -> Intervals:
-        table = self.shrinkage(name)
-        series = [
-            Series(
-                f"Shrunken, {percent(self.level)} interval",
-                table["shrunken"],
-                table["lower"],
-                table["upper"],
-            )
-        ]
-        if table["raw"].notna().any():
-            series.append(Series("Raw", table["raw"]))
-        if "hierarchical" in table:
-            ends = table["hierarchical_lower"], table["hierarchical_upper"]
-            series.append(Series("Hierarchical", table["hierarchical"], *ends))
-        labels = [row_label(label) for label in table.index]
-        return Intervals(
-            labels, series, name, f"Shrinkage of {name}", linked="hierarchical" not in table
-        )
-
-    def _profile_chart(self, name: str) -> Curves:
-        curve, row = self.profiles[name], self._table.loc[name]
-        fall = curve["log_marginal_likelihood"] - self.log_marginal_likelihood
-        cut = -(ndtri((1 + self.level) / 2) ** 2) / 2
-        # Where the curve levels off towards infinity, the axis stops.
-        is_level = (fall - fall.iloc[-1]).abs()[::-1].cummax()[::-1] < 0.01
-        shown = (fall > cut - 3) & ~(is_level & (row["upper"] == np.inf))
-        x, y = curve["value"][shown], fall[shown]
-        marks = [Mark("Estimate", row["estimate"])] if np.isfinite(row["estimate"]) else []
-        if not np.isnan([row["lower"], row["upper"]]).any():
-            ends = np.clip([row["lower"], row["upper"]], x.min(), x.max())
-            marks.append(Mark(f"{percent(self.level)} interval", *ends))
-        return Curves(
-            [Curve("Profile", x, y)],
-            x_label=name,
-            y_label="Log marginal likelihood, less its maximum",
-            title=f"Profile likelihood of {name}",
-            x_marks=marks,
-            y_marks=[Mark(f"{percent(self.level)} cut-off", cut)],
-            log_x=bool(x.min() > 0 and x.max() > 100 * row["lower"] > 0),
-        )
 
 
 def _chosen(name: str | None, options: Mapping[str, Any], kind: str) -> str:

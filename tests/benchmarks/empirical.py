@@ -15,6 +15,7 @@ import tempfile
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 from unittest import mock
@@ -226,6 +227,7 @@ def workers(_):
 
 def prepare(_):
     """A job that makes a worker import the libraries, and lasts so that each worker gets one."""
+    import_module("pmdecide.empirical.fit")
     time.sleep(1)
 
 

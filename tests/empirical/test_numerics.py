@@ -7,10 +7,10 @@ import pytest
 from scipy.sparse.csgraph import connected_components
 
 from pmdecide.numerics.marginal.apart import Apart
-from pmdecide.numerics.marginal.groups import find_groups, owners_of_elements
 from pmdecide.numerics.marginal.laplace import Laplace
 from pmdecide.numerics.marginal.moved import Moved
-from pmdecide.numerics.marginal.quadrature import Rule
+from pmdecide.numerics.marginal.nodes import Rule
+from pmdecide.numerics.marginal.probing import find_groups, owners_of_elements
 
 
 def normal_joint(precision, blocks):

@@ -21,7 +21,7 @@ from tests.rules.test_scale import local_cluster
 SNAPSHOT = """\
 Empirical Bayes
 The marginal likelihood is highest at mu = 7.69, tau = 0 (on its boundary). Its log
-there is -29.674244 ± 0.000011.
+there is -29.6742.
 
               Estimate  Standard error  95% profile interval
   ---  ---------------  --------------  --------------------

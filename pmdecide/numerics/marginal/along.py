@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from pmdecide.numerics.marginal.profile import Peak
+from pmdecide.numerics.marginal.peak import Peak
 from pmdecide.numerics.marginal.surface import Surface
 from pmdecide.numerics.target import Array
 
@@ -26,8 +26,7 @@ class Along(Surface):
         super().__init__(copy(surface.joint))
         self.tolerance, self.difference = surface.tolerance, surface.difference
         self._surface, self._function, self._centre = surface, function, peak.hyper
-        errors = np.linalg.norm(peak.basis, axis=1)
-        self._units = np.where(surface.joint.logarithmic | (errors == 0), 1.0, errors)
+        self._units = peak.units(surface.joint.logarithmic)
         height, slopes = self._expand(peak.hyper)
         moving = [j for j, outward in peak.limits.items() if abs(slopes @ outward) > 0.1]
         way = peak.limits[moving[0]] if moving else peak.basis @ (slopes @ peak.basis)

@@ -1,24 +1,15 @@
 """Go uphill on a surface that may be badly scaled, level in places and undefined in others."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
+from pmdecide.numerics.marginal.peak import Point
 from pmdecide.numerics.marginal.surface import Surface
 from pmdecide.numerics.target import Array, Indices
 
 LONGEST_STEP = 2.0
 FURTHEST_LOG = 200.0
-
-
-@dataclass(frozen=True)
-class Point:
-    """`basis` spans the free coordinates, and `basis @ basis.T` approximates their covariance."""
-
-    hyper: Array
-    value: float
-    basis: Array
 
 
 def ascend(

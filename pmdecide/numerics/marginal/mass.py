@@ -1,13 +1,14 @@
 """Divide by a prior's mass, where that changes with the hyperparameters and has no closed form."""
 
 import numpy as np
-from scipy.special import logsumexp, stdtrit
+from scipy.special import stdtrit
 from scipy.stats import qmc, t
 
 from pmdecide.numerics.marginal.joint import Joint, Wrapper
 from pmdecide.numerics.marginal.laplace import Laplace
 from pmdecide.numerics.marginal.surface import Surface
 from pmdecide.numerics.target import Array
+from pmdecide.numerics.weights import log_mean
 
 POINTS = 4096
 
@@ -27,7 +28,7 @@ class Weighted(Surface):
             return np.nan
         heights = self.joint.log_density(hyper, gaussian.points(self._points)) - self._heights
         heights = np.where(heights < np.inf, heights, -np.inf)
-        return float(logsumexp(heights) - np.log(POINTS)) + gaussian.log_volume
+        return log_mean(heights) + gaussian.log_volume
 
 
 class Normalised(Wrapper):

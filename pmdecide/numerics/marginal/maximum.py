@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from pmdecide.errors import ConvergenceError, ModelError
-from pmdecide.numerics.marginal.climb import FURTHEST_LOG, Point, ascend, climb, with_axes
+from pmdecide.numerics.marginal.climb import FURTHEST_LOG, ascend, climb, with_axes
 from pmdecide.numerics.marginal.joint import listed
-from pmdecide.numerics.marginal.profile import Ending, Peak, walk
+from pmdecide.numerics.marginal.peak import Peak, Point
+from pmdecide.numerics.marginal.ridge import Ending, walk
 from pmdecide.numerics.marginal.surface import Surface
 from pmdecide.numerics.target import Array
 
@@ -60,8 +61,7 @@ def _weak(surface: Surface, peak: Peak, is_regular: bool) -> list[int]:
     """Coordinates whose ridge does not fall as the curvature says, the worst first."""
     doubts = {}
     for j in peak.free:
-        error = np.linalg.norm(peak.basis[j])
-        move = peak.basis @ peak.basis[j] / error
+        error, move = peak.errors[j], peak.ridge(j)
         reach = float(surface.reach(move, 1.0))
         falls = [peak.value - surface.value(peak.hyper + side * move / reach) for side in (1, -1)]
         is_log = surface.joint.logarithmic[j]
@@ -73,7 +73,7 @@ def _weak(surface: Surface, peak: Peak, is_regular: bool) -> list[int]:
 
 def _is_smooth(surface: Surface, peak: Peak, j: int) -> bool:
     """At a kink, the curvature depends on the step that measured it."""
-    move = peak.basis @ peak.basis[j] / np.linalg.norm(peak.basis[j])
+    move = peak.ridge(j)
     length = 0.2 / surface.reach(move, 1.0)
     bend = 2 * peak.value - sum(surface.value(peak.hyper + s * length * move) for s in (1, -1))
     return bool(abs(bend - length**2) < 0.3 * length**2 + surface.tolerance / 5)

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from pmdecide.numerics.marginal.apart import Apart
-from pmdecide.numerics.marginal.climb import Point
-from pmdecide.numerics.marginal.groups import Groups, find_groups, owners_of_elements
+from pmdecide.numerics.marginal.groups import Groups
 from pmdecide.numerics.marginal.joint import Joint
 from pmdecide.numerics.marginal.laplace import Laplace
-from pmdecide.numerics.marginal.quadrature import Quadrature, Rule
+from pmdecide.numerics.marginal.nodes import Rule
+from pmdecide.numerics.marginal.peak import Point
+from pmdecide.numerics.marginal.probing import find_groups, owners_of_elements
+from pmdecide.numerics.marginal.quadrature import Quadrature
 from pmdecide.numerics.marginal.surface import Direct, Integrated
 from pmdecide.numerics.target import Array
 

@@ -13,8 +13,9 @@ from scipy.special import logsumexp, softmax
 from pmdecide.numerics.marginal.adjoint import moved_gradient, moved_scores
 from pmdecide.numerics.marginal.apart import picked
 from pmdecide.numerics.marginal.chains import LatentChains
+from pmdecide.numerics.marginal.guide import Guide
 from pmdecide.numerics.marginal.joint import Joint
-from pmdecide.numerics.marginal.laplace import Guide, Laplace
+from pmdecide.numerics.marginal.laplace import Laplace
 from pmdecide.numerics.marginal.surface import Integrated
 from pmdecide.numerics.target import Array
 

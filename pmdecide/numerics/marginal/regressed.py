@@ -3,8 +3,8 @@
 import numpy as np
 
 from pmdecide.numerics.marginal.gaussian import Gaussian
+from pmdecide.numerics.marginal.guide import Fit, Guide
 from pmdecide.numerics.marginal.joint import Joint
-from pmdecide.numerics.marginal.laplace import Fit, Guide
 from pmdecide.numerics.target import Array
 
 DRAWS_PER_COORDINATE = 6

@@ -7,12 +7,12 @@ import numpy as np
 
 from pmdecide.errors import ConvergenceError, ModelError
 from pmdecide.numerics.marginal.chains import LatentChains
-from pmdecide.numerics.marginal.climb import Point, climb, with_axes
+from pmdecide.numerics.marginal.climb import climb, with_axes
+from pmdecide.numerics.marginal.guide import Guide
 from pmdecide.numerics.marginal.joint import Joint, listed
-from pmdecide.numerics.marginal.laplace import Guide
 from pmdecide.numerics.marginal.maximum import settle
 from pmdecide.numerics.marginal.moved import Moved
-from pmdecide.numerics.marginal.profile import Peak
+from pmdecide.numerics.marginal.peak import Peak, Point
 from pmdecide.numerics.marginal.regressed import DRAWS_PER_COORDINATE, Regressed
 from pmdecide.numerics.means import mean_error
 from pmdecide.numerics.target import Advance, Array

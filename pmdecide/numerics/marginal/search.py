@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 
 from pmdecide.errors import ConvergenceError
-from pmdecide.numerics.marginal.climb import Point, ascend, with_axes
+from pmdecide.numerics.marginal.climb import ascend, with_axes
 from pmdecide.numerics.marginal.joint import listed
 from pmdecide.numerics.marginal.maximum import settle
-from pmdecide.numerics.marginal.profile import Peak
+from pmdecide.numerics.marginal.peak import Peak, Point
 from pmdecide.numerics.marginal.surface import Surface
 from pmdecide.numerics.target import Array
 
@@ -38,8 +38,7 @@ def search(surface: Surface, first: Point, starts: Sequence[Array]) -> tuple[Pea
     rng = np.random.default_rng(0)
     best, is_known = first, partial(_is_near, surface, found=found)
     for _ in range(6):
-        widths = np.linalg.norm(best.basis, axis=1)
-        widths = np.where(surface.joint.logarithmic, 1.5, 3 * widths)
+        widths = np.where(surface.joint.logarithmic, 1.5, 3 * best.errors)
         jumps = widths * rng.standard_normal((RESTARTS // 2, len(widths)))
         tops = _scan(surface, with_axes(surface, best, everything))
         for start in [*tops, *starts, *(best.hyper + np.vstack([jumps, -jumps]))]:

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from pmdecide.errors import ConvergenceError
-from pmdecide.numerics.marginal.climb import Point, with_axes
+from pmdecide.numerics.marginal.climb import with_axes
+from pmdecide.numerics.marginal.guide import Guide
 from pmdecide.numerics.marginal.joint import Joint
-from pmdecide.numerics.marginal.laplace import Guide
 from pmdecide.numerics.marginal.maximum import refined
 from pmdecide.numerics.marginal.methods import Method, choose
-from pmdecide.numerics.marginal.profile import Peak
+from pmdecide.numerics.marginal.peak import Peak, Point, off_boundary
+from pmdecide.numerics.marginal.quadrature import Quadrature
 from pmdecide.numerics.marginal.sampled import SampledSearch
 from pmdecide.numerics.marginal.search import highest, search
-from pmdecide.numerics.marginal.surface import Integrated, Surface
+from pmdecide.numerics.marginal.surface import Integrated
 from pmdecide.numerics.marginal.variational import Variational
 from pmdecide.numerics.sampler import CHAINS_RETURNED
 from pmdecide.numerics.target import Advance, Array
@@ -125,18 +126,6 @@ def _by_structure(joint: Joint, starts: Sequence[Array]) -> tuple[Method, tuple[
     raise _Inexact
 
 
-def off_boundary(surface: Surface, peak: Peak) -> Array:
-    """On a boundary every model looks normal, so methods are judged a little way inside."""
-    hyper = peak.hyper
-    for outward in peak.limits.values():
-        level = surface.value(hyper)
-        for _ in range(40):
-            if not surface.value(hyper - outward / 2) > level - 2:
-                break
-            hyper = hyper - outward / 2
-    return hyper
-
-
 def _exact(
     method: Method, rough: Peak, others: list[Point], rng: np.random.Generator, draws: int
 ) -> Solution:
@@ -150,7 +139,7 @@ def _exact(
     value_error = abs(finer.value(peak.hyper) - peak.value) + 1e-6 + 1e-5 * len(peak.limits)
     length = -(-draws // CHAINS_RETURNED)
     points = [surface.draw(peak.hyper, length, rng) for _ in range(CHAINS_RETURNED)]
-    nodes = len(surface.rule.nodes) if hasattr(surface, "rule") else 0
+    nodes = len(surface.rule.nodes) if isinstance(surface, Quadrature) else 0
     return Solution(
         method.name,
         peak,

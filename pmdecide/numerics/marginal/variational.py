@@ -4,8 +4,8 @@ import numpy as np
 from scipy.optimize import minimize
 
 from pmdecide.numerics.marginal.gaussian import Gaussian
+from pmdecide.numerics.marginal.guide import LOG_ROOT_TWO_PI, Fit, Guide
 from pmdecide.numerics.marginal.joint import Joint
-from pmdecide.numerics.marginal.laplace import LOG_ROOT_TWO_PI, Fit, Guide
 from pmdecide.numerics.target import Array
 
 PAIRS = 16
