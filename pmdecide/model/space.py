@@ -115,7 +115,14 @@ class SpaceFunction:
         self._layout, self._function, self.work = layout, function, function.work
 
     def __call__(self, points: Any) -> list[Any]:
-        return self._function(*self._layout.split(points).values(), count=len(points))
+        values = self._layout.split(points).values()
+        return self._function(*map(_once_if_constant, values), count=len(points))
+
+
+def _once_if_constant(values: Any) -> Any:
+    """So that the work on a variable that is held fixed is done once."""
+    constant = len(values) > 1 and (values[0] == values[-1]).all() and (values == values[0]).all()
+    return values[:1] if constant else values
 
 
 def _initial_values(model: Any) -> list[Any]:

@@ -151,4 +151,6 @@ def test_the_work_on_a_shared_value_is_done_once_for_each_value(monkeypatch):
         given[0] = value
         expected = values @ np.linalg.cholesky(np.eye(40) + value).T
         np.testing.assert_allclose(function(given, values)[0], expected, atol=1e-12)
+    np.testing.assert_allclose(function(given, values[:1])[0], expected[:1], atol=1e-12)
     assert len(calls) == 2
+    np.testing.assert_allclose(function(0 * given, values[:1])[0], values[:1], atol=1e-12)

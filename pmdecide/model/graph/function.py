@@ -67,11 +67,11 @@ class BatchedFunction:
         if self._interpreter:
             # The work on a shared value is done once. Compiled code needs the value repeated.
             shared = [
-                np.asarray(_batch_last(value), dtype) if len(value) == 1 < count else None
+                np.asarray(_batch_last(value), dtype) if len(value) == 1 else None
                 for value, dtype in zip(values, self._dtypes, strict=True)
             ]
             with np.errstate(all="ignore"):
-                function, widest = self._interpreter.given(shared)
+                function, widest = self._interpreter.given(shared, count)
         else:
             values = tuple(np.broadcast_to(value, (count, *value.shape[1:])) for value in values)
             function, widest = self._compiled, self.widest

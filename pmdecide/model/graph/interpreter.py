@@ -29,20 +29,24 @@ class Interpreter:
             if short.work < self._plain.work and _holds(short(*points)).all():
                 self._usual = short
         self.work, self.widest = self._usual.work, self._plain.widest
-        self._last: tuple[list[Any], Program] | None = None
+        self._last: tuple[list[Any], Program] = [None] * len(inputs), self._usual
 
-    def given(self, shared: Sequence[Any]) -> tuple[Callable[..., list[Any]], int]:
+    def given(self, shared: Sequence[Any], count: int) -> tuple[Callable[..., list[Any]], int]:
         """The function of all inputs, with the work on those that are not None done, and its width.
 
         Callers often keep the same hyperparameters for many calls, so the last are remembered.
         """
-        if all(value is None for value in shared):
-            return partial(self._run, self._usual), self.widest
-        last = self._last
-        if not last or not all(map(np.array_equal, last[0], shared)):
-            copies = [None if value is None else value.copy() for value in shared]
-            self._last = last = copies, self._usual.given(copies)
-        return partial(self._run, last[1]), last[1].widest
+        kept, program = self._last
+        pairs = zip(kept, shared, strict=True)
+        if not all((count == 1 and old is None) or np.array_equal(old, new) for old, new in pairs):
+            program = self._usual
+            if count > 1 and any(value is not None for value in shared):
+                copies = [None if value is None else value.copy() for value in shared]
+                program = program.given(copies)
+                self._last = copies, program
+        return partial(
+            self._run, program
+        ), self.widest if program is self._usual else program.widest
 
     def _run(self, usual: Program, *values: Any) -> list[Any]:
         if self._usual is self._plain:
