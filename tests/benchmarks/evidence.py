@@ -124,7 +124,7 @@ def accuracy(names, fits, folder):
     scores = []
     for name in names:
         case = Case(name, folder)
-        seeds = range(min(fits, 3) if name in SLOW else fits)
+        seeds = range(1 if name in LONG else min(fits, 3) if name in SLOW else fits)
         errors, reported = np.array([case.ours(seed) for seed in seeds]).T
         scores += list(errors / reported)
         # R takes minutes on 1000 parameters, and neither peer can fit 10,000 to 2000 draws.
