@@ -102,4 +102,4 @@ class Nodes:
         start, value = Start(fixed.free_values(near.values), near.proposal), self._values([node])[0]
         draws = affordable(audited.target, FEWEST_DRAWS, MOST_DRAWS)
         found = pinned_integral(audited, start, {data: value}, self._settings, rng, draws)
-        return found and Node(found.log_value, found.mcse, found.proposal)
+        return Node(found.log_value, found.mcse, found.proposal) if found else None

@@ -99,7 +99,7 @@ class Refitting:
     def draws(self, rng: np.random.Generator) -> tuple[Array, Proposal | None]:
         """Shaped (chain, draw, size), with a proposal for the next fit if there is one."""
         points, found = self._drawn(rng, None)
-        return points, found and found.proposal
+        return points, found.proposal if found else None
 
     def evidence(self, rng: np.random.Generator, advance: Advance | None = None) -> Evidence:
         points, found = self._drawn(rng, advance)

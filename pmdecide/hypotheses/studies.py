@@ -137,7 +137,7 @@ class Study:
     @cached_property
     def _pinned_refit(self) -> Refit:
         """A region's share needs a model of its own."""
-        pinned = [reweighter and reweighter.audited for reweighter in self._reweighters]
+        pinned = [each.audited if each else None for each in self._reweighters]
         return replace(self._refit, pinned=() if any(self._first.regions) else tuple(pinned))
 
     def answers(

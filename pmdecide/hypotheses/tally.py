@@ -166,7 +166,8 @@ class Tally:
                 "it is empty, or has probability zero. Check its bounds against the support of "
                 "the prior. To test an exact value, pass it as an atom: {'name': value}."
             )
-        limits = settings.limits | {"target_mcse": share_of_error * settings.target_mcse}
+        limits = settings.limits
+        limits["target_mcse"] = share_of_error * settings.target_mcse
         try:
             return flat_walled_integral(
                 target, inside, start, walls, draws, rng, **limits
