@@ -17,6 +17,7 @@ from pmdecide.display.content import Cell, Check, Content, Estimate, Table
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.hypotheses import wording
+from pmdecide.numerics.batches import serial_blas
 from pmdecide.numerics.bounds import CLASSES, normal_curve, sellke_log_bf10
 from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, Result, resolve_seed
@@ -171,7 +172,7 @@ def bayes_factor_bound(
 
     settings, seed = Settings(potentials, backend, target_mcse), resolve_seed(random_seed)
     rng = np.random.default_rng(seed)
-    with progress("Bayes factor bound", progressbar) as advance:
+    with progress("Bayes factor bound", progressbar) as advance, serial_blas():
         full = settings.audit(model)
         points = posterior_points(full, idata)
         nodes = Nodes(full, null or {}, points, settings)

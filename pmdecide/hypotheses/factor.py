@@ -20,6 +20,7 @@ from pmdecide.hypotheses.costs import BayesTest
 from pmdecide.hypotheses.picture import Picture
 from pmdecide.hypotheses.regions import RegionFunction
 from pmdecide.hypotheses.sides import Settings
+from pmdecide.numerics.batches import serial_blas
 from pmdecide.numerics.integral import MAX_EVALUATIONS
 from pmdecide.results import RandomSeed, Result, resolve_seed
 
@@ -245,7 +246,7 @@ def bayes_factor(
     prior_odds, seed = log_odds_of("prior_null", prior_null), resolve_seed(random_seed)
     rng = np.random.default_rng(seed)
     null, alternative = _own_copy(null), _own_copy(alternative)
-    with progress("Bayes factor", progressbar) as advance:
+    with progress("Bayes factor", progressbar) as advance, serial_blas():
         advance("checking the model and its draws", 0.0)
         full = settings.audit(model)
         hypotheses = Hypotheses(full, null, alternative, settings)

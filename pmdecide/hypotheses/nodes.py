@@ -13,6 +13,7 @@ from pmdecide.hypotheses.refitting import STARTS, Start, pinned_integral
 from pmdecide.hypotheses.sides import Settings
 from pmdecide.model.audited import Audited
 from pmdecide.model.fixing import ELEMENTWISE_TRANSFORMS, Fixed, fix_at_data
+from pmdecide.numerics.batches import serial_blas
 from pmdecide.numerics.target import Array, affordable
 from pmdecide.numerics.transport.stack import Proposal
 
@@ -80,6 +81,7 @@ class Nodes:
             return None
         return fixed, audited
 
+    @serial_blas()
     def fit(self, job: tuple[float, Proposal | None, np.random.Generator]) -> Node:
         """At a node, with the proposal of its nearest neighbour."""
         node, proposal, rng = job

@@ -17,6 +17,7 @@ from pmdecide.hypotheses.selection import Averaged, Selection
 from pmdecide.hypotheses.sides import Settings, Side
 from pmdecide.model.audited import Audited
 from pmdecide.model.masking import Masked
+from pmdecide.numerics.batches import serial_blas
 from pmdecide.numerics.nearby import nearby_integral
 from pmdecide.numerics.parallel import map_jobs
 from pmdecide.numerics.proposal import Draws, fit_to_draws, structure_at
@@ -92,6 +93,7 @@ def one_by_one(
     return Averaged(_summed(models, heights, errors), values, models[chosen], "one by one")
 
 
+@serial_blas()
 def _fit(
     selection: Selection,
     settings: Settings,

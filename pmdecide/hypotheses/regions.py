@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError, PmdecideError
 from pmdecide.hypotheses.sides import reader
@@ -45,6 +46,7 @@ class Region:
         cls, audited: Audited, function: RegionFunction, points: Array, rng: np.random.Generator
     ) -> "Region":
         """`points` are draws shaped (chain, draw, size), on which the function is tried."""
+        check_arguments(function, "region", "draws")
         flat = points.reshape(points.shape[0] * points.shape[1], -1)
         draws = audited.dataset(flat[None, rng.integers(len(flat), size=PROBES)], rng)
         reads = _variables_read(function, draws)

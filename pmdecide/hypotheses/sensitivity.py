@@ -21,6 +21,7 @@ from pmdecide.hypotheses.flips import find_flips
 from pmdecide.hypotheses.grid import Grid, Setting
 from pmdecide.hypotheses.sides import Settings
 from pmdecide.hypotheses.subjects import DecisionSubject, FactorSubject, Point
+from pmdecide.numerics.batches import serial_blas
 from pmdecide.results import RandomSeed, Result, resolve_seed
 
 MAX_POINTS = 1000
@@ -125,7 +126,7 @@ def prior_sensitivity(
     check_positive(max_points=max_points)
     settings, seed = Settings(potentials, backend, target_mcse), resolve_seed(random_seed)
     rng = np.random.default_rng(seed)
-    with progress("Prior sensitivity", progressbar) as advance:
+    with progress("Prior sensitivity", progressbar) as advance, serial_blas():
         subject = _subject(result, averaged_over, model, settings)
         grid = Grid.read(subject.full, values, max_points)
         study = subject.study(grid, target_mcse)

@@ -21,6 +21,7 @@ from pmdecide.hypotheses.inclusion import Elements
 from pmdecide.hypotheses.selection import Averaged, Selection
 from pmdecide.hypotheses.sides import Settings
 from pmdecide.hypotheses.submodels import averaged
+from pmdecide.numerics.batches import serial_blas
 from pmdecide.numerics.sampler import CHAINS_RETURNED
 from pmdecide.numerics.selection.survey import Survey
 from pmdecide.results import RandomSeed, Result, resolve_seed
@@ -230,7 +231,7 @@ def spike_and_slab(
     settings = Settings(potentials, backend, target_mcse)
     seed = resolve_seed(random_seed)
     rng = np.random.default_rng(seed)
-    with progress("Spike and slab", progressbar) as advance:
+    with progress("Spike and slab", progressbar) as advance, serial_blas():
         advance("checking the model and its draws", 0.0)
         full = settings.audit(model)
         elements = Elements.read(full, var_names, spike)

@@ -18,6 +18,7 @@ from pmdecide.hypotheses.shares import prior_shares
 from pmdecide.hypotheses.sides import Settings, Side
 from pmdecide.model.audited import Audited
 from pmdecide.model.fixing import fix
+from pmdecide.numerics.batches import serial_blas
 from pmdecide.numerics.parallel import map_jobs
 from pmdecide.numerics.target import Advance
 
@@ -60,6 +61,7 @@ class Refit:
     hypotheses: tuple[Any, ...]
     pinned: tuple[Audited | None, ...] = ()
 
+    @serial_blas()
     def __call__(self, job: Job) -> Answer:
         setting, earlier, rng = job
         try:

@@ -151,6 +151,7 @@ def test_chains_that_saw_one_labelling_of_a_mixture_prove_no_order():
     [
         (lambda d: d["theta"] > 0, dec.InputError, r"\.all\('school'\)"),
         (lambda d: d["mu"], dec.InputError, "True or False"),
+        (lambda d, a: d["mu"] > a, dec.InputError, r"called with \(draws\)"),
         (lambda d: True, dec.InputError, "True or False"),
         (lambda d: d["nu"] > 0, dec.InputError, "could not be evaluated"),
         (lambda d: -1 < d["mu"] < 1, dec.InputError, "join conditions with &"),

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import expit
 
 from pmdecide.errors import ConvergenceError
+from pmdecide.numerics.batches import serial_blas
 from pmdecide.numerics.bridge import Bridge
 from pmdecide.numerics.integral import LEAST_OVERLAP
 from pmdecide.numerics.parallel import map_jobs
@@ -149,6 +150,7 @@ def _worth_listing(walk: Walk, listed: Included, rng: np.random.Generator) -> In
     return listed[np.union1d(kept, order[-TOP_MODELS // 4 :])]
 
 
+@serial_blas()
 def _carry_on(listed: Included | None, job: tuple[Walk, np.random.Generator]) -> _Run:
     walk, rng, sweeps = job[0].copy(), job[1], []
     inclusion = np.zeros(walk.included.shape)
@@ -203,6 +205,7 @@ def _estimates(runs: list[_Run], listed: Included | None) -> tuple[Survey, int |
     return found, int(stuck.argmax()) if stuck.max() > 0 else None
 
 
+@serial_blas()
 def _held_total(walk: Walk, job: tuple[tuple[int, bool], np.random.Generator]) -> Bridge | None:
     """The evidence of all sub-models with one switch held, or None if the chains never settle."""
     (column, value), rng = job
