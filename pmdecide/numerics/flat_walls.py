@@ -58,8 +58,9 @@ class _Unwalled(Wrapper):
         return points, volume, tilt
 
     def log_density(self, points: Array) -> Array:
-        placed, volume, _ = self.placed(points)
-        return self.whole.log_density(placed) + volume
+        with np.errstate(all="ignore"):
+            placed, volume, _ = self.placed(points)
+            return self.whole.log_density(placed) + volume
 
     def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
         placed, volume, tilt = self.placed(points)
