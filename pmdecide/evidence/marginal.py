@@ -69,7 +69,9 @@ class MarginalLikelihood(Result):
 
     def content(self) -> Content:
         estimate = Estimate(self.log_marginal_likelihood, self.mcse)
-        rows: list[list[Any]] = [["Method", self.method], ["Density evaluations", self.evaluations]]
+        parts = self.method.removesuffix(" proposal").split(", ", 1)
+        rows: list[list[Any]] = [[*row] for row in zip(["Method", "Proposal"], parts, strict=False)]
+        rows.append(["Density evaluations", self.evaluations])
         if abs(self.log_prior_mass) > 1e-9:
             rows.append(["Log prior mass, divided out", round(self.log_prior_mass, 3)])
         would_change: list[Sentence] = [

@@ -13,6 +13,7 @@ from pmdecide.numerics.integral import log_integral
 from pmdecide.numerics.pinned import Pinned
 from pmdecide.numerics.sampler import CHAINS_RETURNED, sample
 from pmdecide.numerics.target import Array
+from pmdecide.wording import listed
 
 PILOT_DRAWS = 4000
 MAX_DRAWS = 4_000_000
@@ -160,7 +161,7 @@ def _sampled(
 
 def _unreachable(names: Sequence[str], error: Exception) -> ConvergenceError:
     return ConvergenceError(
-        f"The prior of {', '.join(map(repr, names))} is not normalised, and its mass could not be "
+        f"The prior of {listed(names)} is not normalised, and its mass could not be "
         "estimated. State the restriction in the distribution, for example with pm.Truncated or "
         f"pm.ZeroSumNormal. Sampling the prior gave: {error}"
     )

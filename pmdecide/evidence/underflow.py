@@ -9,6 +9,8 @@ from pmdecide.numerics.target import Array
 # Logs and log odds begin to round to the edge of their support at about 37.
 _FAR = 25.0
 _BEYOND = 1.5
+# Far coordinates of these stand for values next to a bound.
+_SQUEEZED = {"positive", "unit", "interval", "simplex"}
 
 
 def check_computable(audited: Audited, points: Array) -> None:
@@ -16,7 +18,7 @@ def check_computable(audited: Audited, points: Array) -> None:
     flat = points.reshape(points.shape[0] * points.shape[1], points.shape[2])
     for name, part in audited.layout.slices.items():
         values = flat[:, part]
-        if not audited.is_squeezed(name) or not values.size:
+        if _SQUEEZED.isdisjoint(audited.images(name)) or not values.size:
             continue
         for pick, sign in ((np.argmin, -1), (np.argmax, 1)):
             column = pick(values.min(axis=0) if sign < 0 else values.max(axis=0))

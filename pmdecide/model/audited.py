@@ -1,8 +1,7 @@
 """A model whose density has been audited, as a continuous target that is ready to integrate."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import xarray as xr
@@ -15,6 +14,7 @@ from pmdecide.model.circular import OnePeriod
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS, SummedOut
 from pmdecide.model.graph.function import check_backend
 from pmdecide.model.graph.rewriting import GRAPH_LOCK
+from pmdecide.model.kept import kept
 from pmdecide.model.layout import Layout
 from pmdecide.model.priors.ancestral import Ancestral
 from pmdecide.model.priors.findings import Findings
@@ -22,17 +22,13 @@ from pmdecide.model.priors.potentials import roles_of
 from pmdecide.model.priors.refusals import check_likelihood
 from pmdecide.model.priors.transforms import images_of
 from pmdecide.model.resolve import given_or_context, is_bambi, pymc_model
-from pmdecide.model.snapshot import Fingerprint, FrozenSpace, state_of
+from pmdecide.model.snapshot import Fingerprint, FrozenSpace
 from pmdecide.model.space import SpaceFunction
-from pmdecide.model.variables import Labels, Values
+from pmdecide.model.variables import Labels, Values, columns_of
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.target import Array, Indices, Target
 
 T = TypeVar("T")
-
-CACHED_AUDITS = 4
-# For each model that is still alive: its state, and what was built for it in that state.
-_cache: WeakKeyDictionary[Any, tuple[Hashable, dict[Hashable, Any]]] = WeakKeyDictionary()
 
 
 def audit(
@@ -66,18 +62,11 @@ def audit(
         backend,
         max_discrete_terms,
     )
-    with GRAPH_LOCK:
-        state = state_of(built)
-        if built not in _cache or _cache[built][0] != state:
-            _cache[built] = state, {}
-        audits, key = _cache[built][1], (is_bambi(given), tuple(roles.items()), options)
-        audited = Audited(given, audits.pop(key, {}))
-        if not vars(audited):
+    with GRAPH_LOCK, kept(built, (is_bambi(given), tuple(roles.items()), options)) as attributes:
+        audited = Audited(given, attributes)
+        if not attributes:
             audited.build(roles, *options)
-        audits[key] = vars(audited)
-        if len(audits) > CACHED_AUDITS:
-            del audits[next(iter(audits))]
-        return audited
+    return audited
 
 
 class Audited:
@@ -174,10 +163,6 @@ class Audited:
         """The sets that the steps of a variable's transform map onto, such as "positive"."""
         return images_of(self.space.model.rvs_to_transforms.get(self.space.model[name]))
 
-    def is_squeezed(self, name: str) -> bool:
-        """Whether far coordinates of a variable stand for values next to a bound."""
-        return bool({"positive", "unit", "interval", "simplex"} & {*self.images(name)})
-
     @cached_property
     def ancestral(self) -> Ancestral:
         return Ancestral(self.findings)
@@ -193,8 +178,7 @@ class Audited:
 
     def columns(self, names: Collection[str]) -> Indices:
         """The coordinates of these variables. Discrete ones have none."""
-        chosen = np.array([name in names for name in self.layout.shapes], dtype=bool)
-        return np.flatnonzero(chosen[self.layout.blocks])
+        return columns_of(self.layout, names)
 
     def _target(self, terms: Mapping[str, list[Any]]) -> Target:
         target = self._smooth(terms)

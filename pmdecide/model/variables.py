@@ -10,6 +10,8 @@ from pytensor.graph.traversal import ancestors
 
 from pmdecide.caching import cached_property
 from pmdecide.model.graph.rewriting import as_tensor, stand_in, substituted
+from pmdecide.model.layout import Layout
+from pmdecide.numerics.target import Indices
 
 Values = Mapping[str, Any]
 """For each name an array shaped (rows, ...), or (1, ...) to be shared by all rows."""
@@ -57,6 +59,11 @@ def _index(labels: Sequence[Any]) -> Any:
     if len(labels) and isinstance(labels[0], tuple):
         return np.fromiter(labels, dtype=object)
     return np.asarray(labels)
+
+
+def columns_of(layout: Layout, names: Collection[str]) -> Indices:
+    """The coordinates of those of these variables that the layout holds, in its own order."""
+    return np.flatnonzero(np.array([name in names for name in layout.shapes], bool)[layout.blocks])
 
 
 def parents(variable: Any, named: Collection[Any]) -> list[Any]:

@@ -1,6 +1,6 @@
 """Modes of unequal mass that no chain visited are added up, or the model is refused."""
 
-from itertools import product
+from itertools import permutations, product
 
 import numpy as np
 import pymc as pm
@@ -30,6 +30,13 @@ def by_enumeration(k, spread=SPREAD):
     weights = special.betaln(1 + n[:, :-1], ALPHA + later(n)) - special.betaln(1, ALPHA)
     fits = (sums**2 / (n + spread**-2) - np.log1p(n * spread**2)) / 2
     return special.logsumexp(weights.sum(axis=1) + fits.sum(axis=1)) + stats.norm.logpdf(Y).sum()
+
+
+def log_fit_of_clusters():
+    clusters = [Y[k == LABELS] for k in range(3)]
+    return sum(
+        stats.multivariate_normal.logpdf(y, cov=np.eye(len(y)) + SPREAD**2) for y in clusters
+    )
 
 
 def one_labelling(k):
@@ -128,17 +135,49 @@ def test_a_softmax_with_a_reference_category():
     prior = stats.norm.pdf(grid).prod(axis=1) * width**2
     # The large cluster is the reference in two of the six orders.
     each = [prior * np.exp(log_weights @ n) for n in ([4, 2, 2], [2, 4, 2], [2, 2, 4])]
-    clusters = [Y[k == LABELS] for k in range(3)]
-    fits = sum(
-        stats.multivariate_normal.logpdf(y, cov=np.eye(len(y)) + SPREAD**2) for y in clusters
-    )
     eta = (
         rng.choice(grid, SHAPE, p=each[0] / each[0].sum())
         + rng.uniform(-0.5, 0.5, (*SHAPE, 2)) * width
     )
     model = build(lambda: mixture(pm.math.softmax(pt.concatenate([[0.0], N("eta", shape=2)])), 3))
     result = evidence(model, as_draws(eta=eta, mu=one_labelling(3)[1]))
-    assert_right(result, np.log(2 * np.sum(each)) + fits, 1e-3)
+    assert_right(result, np.log(2 * np.sum(each)) + log_fit_of_clusters(), 1e-3)
+
+
+@slow
+def test_fixed_weights_that_differ():
+    w = np.array([0.4, 0.35, 0.25])
+    orders = special.logsumexp(np.log([*permutations(w)]) @ np.bincount(LABELS))
+    result = evidence(build(lambda: mixture(w, 3)), as_draws(mu=one_labelling(3)[1]))
+    assert_right(result, orders + log_fit_of_clusters())
+
+
+@slow
+def test_a_component_and_the_distance_to_another():
+    y, rng, design = Y[:6], np.random.default_rng(0), np.c_[np.ones(6), LABELS[:6]]
+    with pm.Model() as model:
+        p, first = pm.Beta("p", 1, 1), N("first", 0, SPREAD)
+        means = pt.stack([first, first + N("distance", 0, SPREAD)])
+        pm.NormalMixture("y", pt.stack([p, 1 - p]), means, 1, observed=y)
+    cov = np.linalg.inv(design.T @ design + np.eye(2) / SPREAD**2)
+    first, distance = rng.multivariate_normal(cov @ design.T @ y, cov, SHAPE).transpose(2, 0, 1)
+    orders = [
+        stats.multivariate_normal.logpdf(y, cov=np.eye(6) + SPREAD**2 * x @ x.T)
+        for x in (design, design @ [[1, 1], [0, -1]])
+    ]
+    result = evidence(model, as_draws(p=rng.beta(5, 3, SHAPE), first=first, distance=distance))
+    assert_right(result, special.logsumexp(orders) + special.betaln(5, 3))
+
+
+@slow
+def test_a_long_stick_whose_components_have_priors_of_their_own_is_refused():
+    k, rng = 30, np.random.default_rng(0)
+    with pm.Model() as model:
+        w, tau = pieces(pm.Beta("v", 1, ALPHA, shape=k))[:-1], pm.Gamma("tau", 1, 1, shape=k)
+        pm.NormalMixture("y", w, N("mu", 0, tau=tau / 50, shape=k), tau=tau, observed=Y)
+    v, mu = np.r_[0.5, 0.5, 0.9, rng.uniform(0.3, 0.9, 27)], np.r_[-8, 0, 8.5, rng.normal(0, 5, 27)]
+    with pytest.raises(dec.ModelError, match="30 components"):
+        folds_about(model, {"v": v, "mu": mu, "tau": rng.uniform(0.5, 2, k)})
 
 
 def probit_sticks():
@@ -146,12 +185,19 @@ def probit_sticks():
     return {"eta": [0, 0.1], "mu": [-8, 0, 8.5]}
 
 
-def fixed_weights():
-    mixture(np.array([0.4, 0.35, 0.25]), 3)
-    return {"mu": [-8, 0, 8.5]}
+def from_a_likelier_state():
+    moves, mu = pm.Dirichlet("moves", np.ones((2, 2))), N("mu", 0, SPREAD, shape=2)
+    each = pm.logp(N.dist(mu), Y[:6, None])
+    forward = np.log([0.8, 0.2]) + each[0]
+    for t in range(1, 6):
+        forward = pt.logsumexp(forward[:, None] + pt.log(moves), axis=0) + each[t]
+    pm.Potential("p", pt.logsumexp(forward))
+    return {"moves": [[0.7, 0.3], [0.3, 0.7]], "mu": [-8, 0]}
 
 
-@pytest.mark.parametrize("builder", [probit_sticks, pytest.param(fixed_weights, marks=slow)])
+@pytest.mark.parametrize(
+    "builder", [probit_sticks, pytest.param(from_a_likelier_state, marks=slow)]
+)
 def test_other_weights_are_refused(builder):
     with pm.Model() as model:
         mode = builder()

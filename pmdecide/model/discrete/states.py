@@ -1,6 +1,6 @@
 """The sum of a density over the states of discrete variables, with its gradient and draws."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -17,18 +17,13 @@ from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, GRAPH_LOCK, rewritten
 from pmdecide.model.priors.distribution import kinds
 from pmdecide.model.space import Space
+from pmdecide.model.variables import columns_of
 from pmdecide.numerics.target import Array, Indices
 from pmdecide.wording import listed
 
 _TABLE_ELEMENTS = 2**20
 _FIRST_WINDOW = 16
 _LOG_NEGLIGIBLE = np.log(1e-9)
-
-
-def columns_of(space: Space, names: Collection[str]) -> Indices:
-    return np.flatnonzero(
-        np.isin(space.layout.blocks, [list(space.inputs).index(n) for n in names])
-    )
 
 
 class StateSum:
@@ -44,10 +39,10 @@ class StateSum:
         limit: int,
     ) -> None:
         self._space, self._names, self._backend, self._limit = space, names, backend, limit
-        self._columns = columns_of(space, names)
+        self._columns = columns_of(space.layout, names)
         self._low, high = support.bounds(space, names)
         for name in names:
-            lowest = self._low[np.isin(self._columns, columns_of(space, [name]))]
+            lowest = self._low[np.isin(self._columns, columns_of(space.layout, [name]))]
             support.check_lowest(space, name, own_terms[name][0], lowest)
         flat = pt.concatenate([part.astype("float64").ravel() for part in parts])
         (self._flat,) = rewritten([flat], BEFORE_GRADIENT)

@@ -10,9 +10,10 @@ from pmdecide.caching import cached_property
 from pmdecide.model.black_box import or_by_differences
 from pmdecide.model.density import Density
 from pmdecide.model.discrete.scopes import summands
-from pmdecide.model.discrete.states import StateSum, columns_of
+from pmdecide.model.discrete.states import StateSum
 from pmdecide.model.layout import Layout
 from pmdecide.model.space import Space, SpaceFunction
+from pmdecide.model.variables import columns_of
 from pmdecide.numerics.target import Array, Indices
 
 MAX_DISCRETE_TERMS = 2_000_000
@@ -44,7 +45,7 @@ class SummedOut:
             space,
             Layout({n: shapes[n] for n in shapes if n not in discrete}),
         )
-        self._columns = columns_of(space, self._layout.shapes)
+        self._columns = columns_of(space.layout, self._layout.shapes)
         given, terms = terms, _without_unread(space, terms, droppable)
         self.dropped = [name for name in given if name not in terms]
         summed = [name for name in discrete if name in terms]

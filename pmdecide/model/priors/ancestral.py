@@ -12,7 +12,7 @@ from pmdecide.model.graph.rewriting import GRAPH_LOCK
 from pmdecide.model.priors.distribution import Distribution, kinds
 from pmdecide.model.priors.findings import Findings
 from pmdecide.model.space import SpaceFunction
-from pmdecide.model.variables import Values, on_stand_ins, parents
+from pmdecide.model.variables import Values, columns_of, on_stand_ins, parents
 from pmdecide.numerics.target import Array
 
 # Where a draw that rounds to the edge of its support is put.
@@ -44,7 +44,7 @@ class Ancestral:
         values = space.layout.split(points) | space.constrain(points) | self._observed
         for name in names:
             values[name] = self._draw_one(name, values, count, rng)
-        columns = np.isin(space.layout.blocks, [list(space.inputs).index(name) for name in names])
+        columns = columns_of(space.layout, names)
         drawn = np.array(np.broadcast_to(points, (count, points.shape[1])))
         drawn[:, columns] = np.nan_to_num(
             space.unconstrain(values)[:, columns], nan=np.nan, posinf=_EDGE, neginf=-_EDGE

@@ -1,6 +1,7 @@
 """Ways in which coordinates can stand for components. Arrays are shaped (points, rows, values)."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from scipy.special import expit, log_expit
@@ -27,7 +28,7 @@ class Chart:
 
 @dataclass(frozen=True, eq=False)
 class Linear(Chart):
-    """One more component than there are rows, and they add up to zero."""
+    """The components are `extension` times the rows. If there is one more, they add up to zero."""
 
     extension: Array
 
@@ -87,10 +88,16 @@ def zero_sum(length: int) -> Linear:
     return Linear(np.vstack([np.eye(length) - 1 / (root + length + 1), -np.ones(length) / root]))
 
 
+@cache
 def contrasts(length: int, reference: int) -> Linear:
     """The inputs of a softmax, one of which is held at zero."""
     padded = np.insert(np.eye(length), reference, 0.0, axis=0)
     return Linear(padded - padded.mean(axis=0))
+
+
+def offsets(length: int) -> Linear:
+    """The first component, and the others' distances from it."""
+    return Linear(np.c_[np.ones(length), np.eye(length)[:, 1:]])
 
 
 def _padded(rows: Array, before: int, after: int) -> Array:

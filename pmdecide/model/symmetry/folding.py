@@ -10,7 +10,7 @@ from pmdecide.model.symmetry.base import Symmetry
 from pmdecide.model.symmetry.folded import Folded
 from pmdecide.model.symmetry.permutations import ORDER_THEM, entangled
 from pmdecide.model.symmetry.probe import Probe, thinned
-from pmdecide.model.symmetry.rivals import check_phases, check_relabellings
+from pmdecide.model.symmetry.rivals import check_phases, near_relabellings
 from pmdecide.model.symmetry.rotations import Aligned, Rotations, as_rotations
 from pmdecide.model.symmetry.search import find_permutations, has_barrier, possible_slots
 from pmdecide.model.symmetry.signs import find_anchored_signs, find_signs
@@ -57,7 +57,7 @@ def _symmetries(probe: Probe) -> tuple[list[Rotations], list[Symmetry]]:
     if near := find_anchored_signs(probe, _columns([*rotations, *([signs] if signs else [])])):
         finite.append(near)
     moved = {*probe.names_of(_columns([*rotations, *finite]))}
-    check_relabellings(probe, [each for each in slots if moved.isdisjoint(each.names)])
+    finite += near_relabellings(probe, [each for each in slots if moved.isdisjoint(each.names)])
     check_phases(probe)
     return rotations, finite
 

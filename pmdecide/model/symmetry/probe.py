@@ -16,6 +16,8 @@ LEAST_BARRIER = 2.0
 _POINTS, _SLOPES = 8, 3
 # As a share of its size at the draws, a slope below this is zero. Differences leave that much.
 _FLAT = 1e-4
+# Weights that don't quite add up to 1 keep this many times more.
+_SILENT = 100
 
 
 def thinned(points: Array, count: int) -> Array:
@@ -41,6 +43,15 @@ class Probe:
         """
         total, own = self._slopes(points)
         return total - own * (self.is_read | (not tied))
+
+    def silent(self, slopes: Array) -> list[str]:
+        """The variables that lose their slope here, as weights do where components coincide."""
+        read = {n: v.columns[self.is_read[v.columns]] for n, v in self.variables.items()}
+        return [
+            name
+            for name, columns in read.items()
+            if len(columns) and np.abs(slopes[columns]).max() <= _SILENT * self.flat[columns].max()
+        ]
 
     @cached_property
     def is_read(self) -> Any:

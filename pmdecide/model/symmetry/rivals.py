@@ -1,7 +1,8 @@
-"""Refuse a mode that is like the sampled one, but is not its image under any symmetry found.
+"""Modes that are like the sampled one, but are not its image under any symmetry found.
 
 Such a mode is looked for where components are swapped and their weights fitted anew, and where a
-phase is moved by whole or half periods. It counts only once it has been evaluated.
+phase is moved by whole or half periods. It counts only once it has been evaluated, and the
+model is refused if it can't be added.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,32 +28,32 @@ _NEGLIGIBLE = 5.0
 # Chains that go between two modes this often have found their shares.
 _CROSSINGS = 40
 _MOST_STEPS, _MOST_PHASES = 25, 16
-# A weight has no slope while the components coincide: none above this many times `Probe.flat`.
-_SILENT = 100
+# Each order of components that the data tell apart costs an evaluation of the whole density.
+_MOST_NEAR = 4
 
 
-def check_relabellings(probe: Probe, slots: Sequence[Slots]) -> None:
-    """`slots` are those that may hold components, and that no symmetry moves."""
-    plain = [each for each in slots if each.chart is PLAIN]
+def near_relabellings(probe: Probe, slots: Sequence[Slots]) -> Iterator[Permutations]:
+    """Those among `slots` that lead to another mode. It is refused if weights must change too."""
+    plain = [each for each in slots if each.chart is PLAIN and probe.is_read[each.columns].any()]
     for count in sorted({each.count for each in plain}):
         pool = [each for each in plain if each.count == count]
-        slopes = probe.slopes(equalised(pool, probe.points[:1]))[0]
-        is_heard = probe.is_read & ~(np.abs(slopes) <= _SILENT * probe.flat)
-        if not (group := [each for each in pool if is_heard[each.columns].any()]):
+        weights = probe.silent(probe.slopes(equalised(pool, probe.points[:1]))[0])
+        if not (group := [each for each in pool if not {*each.names} <= {*weights}]):
             continue
-        weights = np.zeros(len(slopes), bool)
-        for variable in probe.variables.values():
-            weights[variable.columns] = not is_heard[variable.columns].any()
-        swapped, free = Permutations(group), np.flatnonzero(weights & probe.is_read)
-        pairs = sorted({(0, 1), (0, count - 1), (0, min(2, count - 1)), (1, min(2, count - 1))})
-        moves = swapped.swaps([pair for pair in pairs if pair[0] != pair[1]])
-        if _has_rival(probe, swapped.moved(probe.points[[0] * len(moves)], moves), free):
+        swapped, third = Permutations(group), min(2, count - 1)
+        pairs = {(0, 1), (0, third), (1, third), (0, count - 1)} - {(1, 1)}
+        starts = swapped.moved(probe.points[[0] * len(pairs)], swapped.swaps(sorted(pairs)))
+        if not _has_rival(probe, starts, probe.audited.columns(weights)):
+            continue
+        if weights or count > _MOST_NEAR:
             raise ModelError(
                 f"The {count} components of {listed(swapped.names)} fit the data about as well in "
-                "another order, but their weights or forms differ in a way that can't be added up. "
-                "The chains don't move between these modes, so the marginal likelihood would be "
-                f"too low. Give the components Dirichlet weights and one form, or {ORDER_THEM}"
+                "another order, but are not quite alike, and the chains don't move between these "
+                "modes. The marginal likelihood would be too low. Make them alike, with Dirichlet "
+                f"weights and an even chance for a chain's first state, or {ORDER_THEM}"
             )
+        swapped.is_near = True
+        yield swapped
 
 
 def check_phases(probe: Probe) -> None:

@@ -7,22 +7,23 @@ import numpy as np
 
 from pmdecide.model.symmetry.charts import PLAIN, SIGN
 from pmdecide.model.symmetry.permutations import Permutations
-from pmdecide.model.symmetry.probe import Probe, thinned
+from pmdecide.model.symmetry.probe import Probe
 from pmdecide.model.symmetry.signs import Signs
-from pmdecide.model.symmetry.slots import Slots
+from pmdecide.model.symmetry.slots import Slots, with_offsets
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.target import Array
 
 # Of the ways to combine slots, this many of the smallest and of the largest are tried.
 _MOST_GROUPS = 256
-_MOST_SWAPS = 16
+_MOST_SWAPS, _MOST_GUESSES = 16, 20
 
 
 def possible_slots(probe: Probe) -> list[Slots]:
     """Make all components coincide, release those that the data tell apart, and repeat."""
     every = probe.slots
     alive = sorted((s for s in every if not s.is_guess), key=lambda s: s.chart is not SIGN)
-    while _swappable(alive):
+    weights: list[Slots] | None = None
+    while _swappable(alive) or (weights is None and any(_holds_weights(probe, s) for s in alive)):
         # Two points that differ only in the slots, so that any other weights are the same in both.
         pair = probe.points[[0, 0]]
         for slots in alive:
@@ -32,12 +33,29 @@ def possible_slots(probe: Probe) -> list[Slots]:
             # Zero may be the one value that a variable can't take.
             points = equalised([slots for slots in alive if slots.chart is not SIGN], pair)
             gradients = probe.slopes(points)
-        apart = [s for s in alive if _is_told_apart(s, points, gradients, probe.flat)]
+        # Components that silence their weights may differ a little, as by a chain's first state.
+        silent = {*probe.silent(gradients[0])}
+        if weights is None:
+            weights = [s for s in alive if _holds_weights(probe, s) and silent.issuperset(s.names)]
+        weighted = {s.count for s in _swappable(alive) if silent.issuperset(s.names)}
+        tested = [s for s in alive if s.chart is not PLAIN or s.count not in weighted]
+        apart = [s for s in tested if _is_told_apart(s, points, gradients, probe.flat)]
         if not apart:
             break
         alive = [slots for slots in alive if slots not in apart]
     counts = {slots.count for slots in _swappable(alive)}
-    return [s for s in every if s.count in counts and (s.is_guess or s in alive)]
+    kept = [s for s in every if s.count in counts and (s.is_guess or s in alive)]
+    # Weights that were silent at zero and woke later may be those of components m and m + d.
+    for count in sorted({each.count for each in weights or () if each not in alive}):
+        if guesses := [*islice(with_offsets(probe.variables, count), _MOST_GUESSES)]:
+            others = [s for s in every if s.count == count and not s.is_guess and s not in kept]
+            others = [s for s in others if s.chart is not SIGN or _holds_weights(probe, s)]
+            kept += [*guesses, *others]
+    return kept
+
+
+def _holds_weights(probe: Probe, slots: Slots) -> bool:
+    return slots.chart is not PLAIN and probe.variables[slots.names[0]].image in ("unit", "simplex")
 
 
 def _swappable(slots: Sequence[Slots]) -> list[Slots]:
@@ -76,8 +94,8 @@ def find_permutations(probe: Probe, slots: Sequence[Slots]) -> list[Permutations
 
 def has_barrier(probe: Probe, symmetry: Permutations, signs: Signs | None = None) -> bool:
     """A swap that only does what `signs` can do leads to no further mode."""
-    others = thinned(symmetry.identity[1:], _MOST_SWAPS)
-    moves = symmetry.swaps([(0, int(other)) for other in others])
+    others = range(1, symmetry.count, 1 + symmetry.count // _MOST_SWAPS)
+    moves = symmetry.swaps([(0, other) for other in others])
     images = [symmetry.moved(probe.points, move[None]) for move in moves]
     if signs:
         images = [signs.nearest(image, probe.points) for image in images]
@@ -123,13 +141,13 @@ def _groups(slots: Sequence[Slots]) -> Iterator[Permutations]:
                 every.update(dict.fromkeys(islice(groups, _MOST_GROUPS)))
         # Weights that are written by hand move with the components, and often with each other.
         for guess in guesses:
-            others = [each for each in pool if each.names != guess.names]
             twins = [each for each in guesses if _is_like(each, guess)]
-            for chosen in dict.fromkeys([(guess,), *combinations(twins, 2)]):
-                taken = {each.names for each in chosen}
-                rest = [each for each in others if each.names not in taken]
-                groups = chain.from_iterable(combinations(rest, n) for n in range(len(rest), 0, -1))
-                every.update(dict.fromkeys((*g, *chosen) for g in islice(groups, 16)))
+            for chosen in [(guess,), *combinations(twins, 2)]:
+                taken = {name for each in chosen for name in each.names}
+                rest = [each for each in pool if taken.isdisjoint(each.names)]
+                for sizes in (range(len(rest), 0, -1), range(1, len(rest) + 1)):
+                    groups = chain.from_iterable(combinations(rest, size) for size in sizes)
+                    every.update(dict.fromkeys((*g, *chosen) for g in islice(groups, 16)))
     for group in every:
         is_distinct = len({each.place for each in group}) == len(group)
         if is_distinct and _swappable(group) and (symmetry := Permutations(group)).telling:

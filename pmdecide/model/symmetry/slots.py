@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -92,7 +93,7 @@ class Slots:
     def part(self, length: int, index: int) -> "Slots":
         """One entry along the first of the other axes that has this length."""
         axis = self.columns.shape.index(length, 1)
-        return replace(self, columns=self.columns.take(index, axis))
+        return replace(self, columns=np.moveaxis(self.columns, axis, 0)[index])
 
     def _reordered(self, components: Array, orders: Indices) -> Array:
         components[:, self.moved] = np.take_along_axis(components, self.moved[orders, None], axis=1)
@@ -117,6 +118,16 @@ def candidates(variables: Mapping[str, Variable]) -> list[Slots]:
     return found
 
 
+def with_offsets(variables: Mapping[str, Variable], count: int) -> Iterator[Slots]:
+    """Pairs of variables that could be one component, and the others' distances from it."""
+    real = {name: each.columns for name, each in variables.items() if each.image == "real"}
+    for (name, first), (other, rest) in permutations(real.items(), 2):
+        if rest.size == (count - 1) * first.size:
+            rows = np.vstack([first.ravel(), rest.reshape(count - 1, -1)])
+            chart = charts.offsets(count)
+            yield Slots((name, other), "offsets", rows, chart, np.arange(count), is_guess=True)
+
+
 def _along(name: str, variable: Variable, axis: int) -> Iterator[Slots]:
     rows, image = np.moveaxis(variable.columns, axis, 0), variable.image
     length, every = len(rows), np.arange(len(rows) + 1)
@@ -126,9 +137,10 @@ def _along(name: str, variable: Variable, axis: int) -> Iterator[Slots]:
     elif length <= _LONGEST_CHART and image == "zero sum":
         yield replace(plain, chart=charts.zero_sum(length), moved=every)
     elif length <= _LONGEST_CHART:
-        # The first or last weight of a mixture may be that of a background, which stays.
+        # The first or last weights of a mixture may be those of backgrounds, which stay.
+        spans = every, every[1:], every[:-1], every[2:], every[1:-1], every[:-2]
         chart = charts.simplex(length)
-        yield from (replace(plain, chart=chart, moved=m) for m in (every, every[1:], every[:-1]))
+        yield from (replace(plain, chart=chart, moved=span) for span in spans)
     if not 1 < length <= _LONGEST_CHART or image not in ("real", "unit", "interval"):
         return
     # What is left of the stick is the last weight, or is dropped. Or the last break is not read.

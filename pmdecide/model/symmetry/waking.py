@@ -1,9 +1,12 @@
 """Find the sets of coordinates that may change sign together, from where the slopes vanish."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pmdecide.model.symmetry.probe import Probe, thinned
 from pmdecide.numerics.target import Array, Indices
+
+Mask = NDArray[np.bool_]
 
 MAX_SIGNS = 64
 # Zero is not the middle of these, or it is not the only one.
@@ -27,7 +30,7 @@ class Waking:
         self._is_stuck = _stuck(thinned(probe.draws, 1000))
         self._is_stuck[suspected] = True
         self.seeds: list[Indices] = []
-        self._waves: list[tuple[Array, Array, Array]] = []
+        self._waves: list[tuple[Mask, Mask, Array]] = []
         self.is_cut_short = False
         if (self._asleep & self._is_stuck).any():
             self._run()
@@ -56,10 +59,10 @@ class Waking:
             )
         self._wake(self._asleep & (np.abs(slopes) > 0), slopes)
 
-    def _slopes(self, asleep: Array) -> Array:
+    def _slopes(self, asleep: Mask) -> Array:
         return self._probe.slopes(np.where(asleep, 0.0, self._point), tied=True)
 
-    def _wake(self, woken: Array, slopes: Array) -> None:
+    def _wake(self, woken: Mask, slopes: Array) -> None:
         if self.seeds and woken.any():
             self._waves.append((self._asleep, woken, slopes))
         self._asleep = self._asleep & ~woken
@@ -78,7 +81,7 @@ class Waking:
         self.is_cut_short = len(self.seeds) > MAX_SIGNS
         del self.seeds[MAX_SIGNS:]
 
-    def _seed(self, waiting: Array) -> Array:
+    def _seed(self, waiting: Mask) -> Array:
         """Try one from each variable, the smallest first, and prefer one that wakes others."""
         blocks, options = self._probe.target.blocks, np.flatnonzero(waiting)
         options = options[np.unique(blocks[options], return_index=True)[1]]
@@ -102,7 +105,7 @@ class Waking:
         return flips.astype(np.intp)
 
 
-def _stuck(draws: Array) -> Array:
+def _stuck(draws: Array) -> Mask:
     """Whether each coordinate keeps its sign along the chains, or keeps away from zero."""
     kept = np.count_nonzero(draws[1:] * draws[:-1] > 0, axis=0) >= 0.7 * (len(draws) - 1)
     sizes = np.abs(draws)
