@@ -15,8 +15,12 @@ import tempfile
 import threading
 import time
 
+import pmdecide as dec
 from tests.benchmarks.common import header, row, timed
+from tests.benchmarks.further_jobs import FURTHER_JOBS
+from tests.jobs import JOBS, Shops
 
+EVERY_JOB = dict(sorted((JOBS | FURTHER_JOBS).items()))
 SIZES = {"small": {}, "large": {"shops": 300, "rows": 3000, "predictors": 6, "actions": 200}}
 GROWTH = [
     ("marginal_likelihood", "draws", {"shops": 100, "rows": 1000, "draws": 4000}),
@@ -42,21 +46,19 @@ def delay_after_ctrl_c(job, case, wait):
 
 def measure(name, sizes, whole):
     """Runs in the fresh process. The model and the draws exist before the clock starts."""
-    from tests.jobs import JOBS, Shops, dec
-
     case = Shops(**sizes)
     needs_model = not name.startswith(("decide", "value")) or "Predict" in name
     _ = case.posterior, needs_model and (case.model, case.means, case.coin)
-    result, first = timed(JOBS[name], case)
+    result, first = timed(EVERY_JOB[name], case)
     found = {"cold": first, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10}
     if whole:
         import matplotlib.pyplot  # noqa: F401
 
-        found["warm"] = timed(JOBS[name], case)[1]
+        found["warm"] = timed(EVERY_JOB[name], case)[1]
         found["display"] = timed(lambda: (repr(result), result._repr_html_(), result.summary()))[1]
         found["figure"] = timed(lambda: result.plot().figure.savefig(io.BytesIO()))[1]
         found["report"] = timed(lambda: (dec.report(result)._repr_html_(), result.to_datatree()))[1]
-        found["stop"] = delay_after_ctrl_c(JOBS[name], case, 0.4 * found["warm"])
+        found["stop"] = delay_after_ctrl_c(EVERY_JOB[name], case, 0.4 * found["warm"])
     print(json.dumps(found))
 
 
@@ -117,14 +119,12 @@ def growth(python, names):
 
 
 if __name__ == "__main__":
-    from tests.jobs import JOBS
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pythons", nargs="+", default=[sys.executable], help="one for each PyMC")
     parser.add_argument("--jobs", nargs="+", default=[""], help="parts of the jobs' names")
     parser.add_argument("--sections", nargs="+", default=["sweep", "growth"])
     options = parser.parse_args()
-    chosen = [name for name in JOBS if any(part in name for part in options.jobs)]
+    chosen = [name for name in EVERY_JOB if any(part in name for part in options.jobs)]
     for interpreter in options.pythons if "sweep" in options.sections else ():
         sweep(interpreter, chosen)
     if "growth" in options.sections:
