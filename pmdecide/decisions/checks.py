@@ -50,7 +50,7 @@ def judge_tails(
         detail = f"heavy (Pareto index {top:.2f}), so the errors were widened"
     if support[worst] < existence.SURE:
         detail = f"too heavy for these draws to be sure that the expected {name(worst)} exists"
-    return tails.widening(index), Check("Tails", bool(top < HEAVY_INDEX), detail)
+    return tails.widening(columns, index), Check("Tails", bool(top < HEAVY_INDEX), detail)
 
 
 def check_tails(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pmdecide.numerics.means import by_block
+from pmdecide.numerics.means import by_block, effective_size
 from pmdecide.numerics.target import Array
 
 SHORTEST_TAIL = 20
@@ -55,9 +55,19 @@ def _pareto_shape(excess: Array) -> float:
     return float(np.log1p(-np.average(rates, weights=np.exp(fit - fit.max())) * excess).mean())
 
 
-def widening(index: Array) -> Array:
-    """The factor by which a standard error understates the error of a heavy-tailed mean."""
-    return 1 + 5 * np.clip(index - 0.45, 0, None)
+def widening(columns: Array, index: Array) -> Array:
+    """The factor by which a standard error understates the error of a skewed or heavy-tailed mean.
+
+    `columns` is shaped (chain, draw, column). Skew adds the second-order term in the Edgeworth
+    expansion of a 95% interval.
+    """
+    with np.errstate(all="ignore"):
+        unit = columns - columns.mean(axis=(0, 1))
+        unit /= np.abs(unit).max(axis=(0, 1))
+        squares = unit * unit
+        skew = (squares * unit).mean(axis=(0, 1)) / squares.mean(axis=(0, 1)) ** 1.5
+        of_mean = np.nan_to_num(skew**2 / effective_size(unit)).clip(max=1)
+    return 1 + np.maximum(5 * (index - 0.45), 1.2 * of_mean)
 
 
 def dominance(series: Array) -> Array:

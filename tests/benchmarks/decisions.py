@@ -219,7 +219,7 @@ def prediction():
             random_seed=1,
         ).action
 
-    results = {"decide, first call": timed(ours, 1), "decide, again": timed(ours, 1)}
+    results = {"`decide`, first call": timed(ours, 1), "`decide`, again": timed(ours, 1)}
     pm.sample_posterior_predictive(idata, model, progressbar=False)  # Fills the compiler's cache.
     seconds, best = timed(loop, 1)
     base = seconds * stride
@@ -261,7 +261,7 @@ def tails():
     cases = [(1000, 0), (4000, 0), (16_000, 0), (1000, 0.9), (4000, 0.9), (16_000, 0.9)]
 
     def cell(loss, truth, draws, rho):
-        runs = (100 if draws < 10_000 else 25) * (10 if full else 1)
+        runs = (100 if draws < 10_000 else 25) * (4 if full else 1)
         refused, flagged, misses = verdicts(loss, draws, rho, runs, truth)
         shares = [refused, flagged] + ([] if np.isnan(truth) else [np.mean(misses < 2)])
         return " / ".join(f"{100 * share:.0f}" for share in shares)
