@@ -67,7 +67,9 @@ def widening(columns: Array, index: Array) -> Array:
         squares = unit * unit
         skew = (squares * unit).mean(axis=(0, 1)) / squares.mean(axis=(0, 1)) ** 1.5
         of_mean = np.nan_to_num(skew**2 / effective_size(unit)).clip(max=1)
-    return 1 + np.maximum(5 * (index - 0.45), 1.2 * of_mean)
+    # Only some columns are examined, so one that hardly needs it is left like the rest.
+    is_skewed = (of_mean > 0.02) & (index > 0)
+    return 1 + np.maximum(5 * (index - 0.45), 1.2 * of_mean * is_skewed)
 
 
 def dominance(series: Array) -> Array:
