@@ -20,6 +20,7 @@ from pmdecide.decisions.tabulating import is_list, numbers, score_key, score_nam
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.numerics.batch_means import average, error
+from pmdecide.numerics.target import Array
 
 MOST_FLIPS = 12
 
@@ -97,6 +98,16 @@ def _leader(solved: Solved) -> int:
     return int(solved.solution.table["regret"].values.argmin())
 
 
+def _gap(solved: Solved, items: Any, before: int, after: int) -> Array:
+    """The series of one item's score less another's."""
+    if (goal := solved.goal) is None:
+        batches = solved.problem.sample.batches(1)
+        both = np.stack([solved.series(items[i], batches) for i in (before, after)], axis=-1)
+    else:
+        both = goal.series(np.array([[before], [after]]), goal.sample.batches(1))
+    return both[..., 0, 1] - both[..., 0, 0]
+
+
 def _flips(
     at: Callable[[float], Problem], values: list[float], results: list[Solved]
 ) -> list[tuple[Any, ...]]:
@@ -114,7 +125,7 @@ def _flips(
         share = ends[0] / (ends[0] - ends[1]) if np.isfinite(ends).all() else 0.5
         value = float(low + np.clip(share, 0.02, 0.98) * (high - low))
         middle = solve(at(value), lambda *_: None)
-        gap = (middle.against(items[after])[0] - middle.against(items[before])[0])[..., 0]
+        gap = _gap(middle, items, before, after)
         slope = (ends[1] - ends[0]) / (high - low)
         is_close = abs(average(gap)) <= max(0.02 * error(gap), 1e-9 * abs(ends[0] - ends[1]))
         is_narrow = high - low <= 1e-7 * max(abs(low), abs(high))
