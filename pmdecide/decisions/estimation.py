@@ -11,7 +11,7 @@ import xarray as xr
 from pmdecide.decisions.checks import check_chains, judge_tails, suspects
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.base import Loss
-from pmdecide.decisions.losses.estimates import Power
+from pmdecide.decisions.losses.estimates import Linex, Power
 from pmdecide.decisions.sample import Sample
 from pmdecide.decisions.solution import Solution, scored
 from pmdecide.display.content import Check
@@ -79,8 +79,10 @@ def solve_estimate(loss: Loss, sample: Sample) -> Solution:
         lambda i: f"another value of {loss.subject}{units.where(i % units.size)}",
         either_way=True,
     )
-    # The error of an estimate has a tail as heavy as the root of a squared loss.
-    spread = found.action_mcse * (1 if is_mean else widening)
+    # The loss's tail does not reach a quantile, and a mean feels only the root of it.
+    is_pulled = isinstance(loss, Linex) or (isinstance(loss, Power) and loss.exponent > 1)
+    is_pulled |= loss.weight is not None or sample.weights is not None
+    spread = found.action_mcse * (widening if is_pulled and not is_mean else 1)
     return Solution(
         action=_labelled(loss, units, found.action),
         units=units,
