@@ -36,6 +36,7 @@ LEAST_SHARED = 0.6
 MAX_PROPOSALS = 60_000
 # Short chains do not reach the outskirts, so their mass counts as error.
 MAX_OUTSKIRTS = 0.001
+NECK_DRAWS = 4
 # A witness marks a peak that the proposal misses if the ratio there is this far above the integral.
 MISSED = 6.0
 
@@ -118,6 +119,9 @@ def _bridged(run: "_Run", witnesses: Array, draws: int, target_mcse: float) -> I
             found = half.solve()
     check_coverage([half], [found])
     unseen = unseen_mass([half], [found], flat, MAX_UNSEEN)
+    if "conditional" in proposal.family:
+        # Short chains may stop before the neck of a funnel that the proposal does not know of.
+        unseen = max(unseen, half.unexplored(found, flat).max(), NECK_DRAWS / len(flat))
     mcse = float(np.linalg.norm([found.mcse, unseen, run.outskirts.mass]))
     if not (mcse <= 0.9 * target_mcse and found.overlap >= LEAST_SHARED):
         raise SuspectDrawsError(f"the error is {mcse:.2g} at an overlap of {found.overlap:.0%}")
