@@ -92,7 +92,7 @@ class _Progress:
         state = np.ascontiguousarray(draws.points[order].T)
         gradient = np.ascontiguousarray(draws.gradients[~judging].T)
         raw = cls((), frozenset(), state, gradient, draws.log_density[order])
-        return raw.then(linear.fit_diagonal(state))
+        return raw.then(linear.fit_diagonal(raw.seen[0] if raw.training else state))
 
     @property
     def training(self) -> int:

@@ -8,9 +8,12 @@ from scipy import stats
 from pmdecide.model.density import Density
 from pmdecide.model.space import Space
 from pmdecide.numerics.proposal import Draws, fit_to_draws, structure_at
+from pmdecide.numerics.transport.conditional import Family
 from pmdecide.numerics.transport.linear import fit_stretch
 from pmdecide.numerics.transport.probes import find_neighbours
+from pmdecide.numerics.transport.regression import fit_conditional
 from pmdecide.numerics.transport.shape import KNOTS, Shape
+from pmdecide.numerics.transport.stack import Proposal
 from tests.numerics.targets import Hierarchy, Known, MixedLogGammas, Walk
 
 TARGETS = {
@@ -137,3 +140,14 @@ def test_a_hyperparameter_with_few_neighbours_does_not_hide_a_crossed_effect():
     target, rng = Density(Space(model)), np.random.default_rng(0)
     structure = structure_at(target, rng.normal(size=(20, 91)), rng)
     assert {target.names[b] for b in target.blocks[structure.families[0].children]} == {"person"}
+
+
+def test_the_tails_of_thousands_of_skewed_values_do_not_spoil_the_overlap():
+    shape, rng = 30.0, np.random.default_rng(0)
+    logs = np.log(rng.gamma(shape, size=(2000, 700)))
+    state, gradient = (logs - logs.mean()) / logs.std(), (shape - np.exp(logs)) * logs.std()
+    family = Family(np.arange(2000), np.empty(0, int), np.empty((0, 2000), int))
+    layer = fit_conditional(family, state[:, :400], gradient[:, :400])
+    proposal = Proposal(2000, (layer,), "conditional")
+    log_density = (shape * logs - np.exp(logs)).sum(axis=0)
+    assert np.var(log_density[400:] - proposal.log_density(state[:, 400:].T)) < 0.03

@@ -31,6 +31,8 @@ PILOT_CHILDREN = 32
 # Children times features squared, up to which products of parents are features too.
 MAX_PAIRED = 2_000_000
 MAX_LIMITED = 12
+# A tail that is too light hides mass, but this many that are too heavy would spoil the overlap.
+MANY_CHILDREN = 500
 MARGIN = 0.3
 # A shape's Fisher information, in units of its scale. A normal's is 1.
 MAX_INFORMATION = 1.3
@@ -84,7 +86,8 @@ def fit_conditional(family: Family, state: Array, gradient: Array) -> Conditiona
 
     def run(part: slice, plan: _Plan) -> tuple[Conditional, float]:
         with np.errstate(all="ignore"):
-            fit = StraightFit(family[part], state[:, thinned(plan)], gradient[:, thinned(plan)])
+            seen = state[:, thinned(plan)], gradient[:, thinned(plan)]
+            fit = StraightFit(family[part], *seen, lightest=0.9 * (count >= MANY_CHILDREN))
             return fit.finish(plan), float(fit.noise.mean())
 
     pilot = slice(None, None, -(-count // PILOT_CHILDREN))
@@ -124,8 +127,10 @@ def _score_of_gradients(residual: Array, slopes: Array) -> Array:
 class StraightFit:
     """Fisher scoring for a few children. It starts with straight lines and a normal shape."""
 
-    def __init__(self, family: Family, state: Array, gradient: Array) -> None:
-        self.family, self.state = family, state
+    def __init__(
+        self, family: Family, state: Array, gradient: Array, lightest: float = 0.0
+    ) -> None:
+        self.family, self.state, self._lightest = family, state, lightest
         self.values, self.slopes = state[family.children], gradient[family.children]
         self.score: Array | None = None
         self.noise = np.empty(0)
@@ -197,7 +202,7 @@ class StraightFit:
         slopes = fitted + np.clip(error, -bound, bound, out=error)
         self.noise = np.square(error, out=error).mean(axis=1, keepdims=True)
         if shaped:
-            self.score, fitted = fit_score(residual, slopes, error / EFFICIENCY)
+            self.score, fitted = fit_score(residual, slopes, error / EFFICIENCY, self._lightest)
         return residual, fitted, slopes
 
     def _improve(self, shaped: bool) -> None:

@@ -29,6 +29,9 @@ NORMAL_KNOTS, NORMAL_STEP = np.linspace(-4.8, 4.8, sum(_BISECTION) + 2, retstep=
 
 # The expected change in the score's slope from one segment to the next.
 TYPICAL_BEND = 0.15
+# From one knot to the next, a power law's slope falls by a fifth or more, and a normal's rises by
+# up to a half.
+FLATTENING, STEEPENING = 5.0, 2.0
 # About the variance that one draw adds to score matching.
 MATCHING_NOISE = 8.0
 
@@ -50,7 +53,9 @@ def score_at(score: Array, values: Array) -> Array:
     return _interpolated(score, *_locate(values))
 
 
-def fit_score(values: Array, slopes: Array, noise: Array) -> tuple[Array, Array]:
+def fit_score(
+    values: Array, slopes: Array, noise: Array, lightest: float = 0.0
+) -> tuple[Array, Array]:
     """Each row's score at `KNOTS`, and at its own values.
 
     `noise` is the squared error of each slope. Where it is large, the fit leans on plain score
@@ -86,22 +91,30 @@ def fit_score(values: Array, slopes: Array, noise: Array) -> tuple[Array, Array]
     gram += variance[..., None] / TYPICAL_BEND**2 * _ROUGHNESS + 1e-12 * np.eye(count)
     score = np.linalg.solve(gram, moments[..., None])[..., 0]
     ends = np.clip([values.min(axis=1), values.max(axis=1)], -199, 199)[..., None]
-    score = _with_tails(score, *ends)
+    score = _with_tails(score, ends[0], ends[1], lightest)
     return score, _interpolated(score, cell, right)
 
 
-def _with_tails(score: Array, lowest: Array, highest: Array) -> Array:
-    """No heavier than a Cauchy's, and beyond the draws a power law that starts at their slope.
+def _with_tails(score: Array, lowest: Array, highest: Array, lightest: float) -> Array:
+    """No heavier than a Cauchy's. Past the draws, the slope goes on as a power of the distance.
 
-    There, a tail that is too heavy costs little, and one that is too light hides mass.
+    That power is -1 if the draws tend to a power law, and at most `lightest`, where 0 gives an
+    exponential tail and 1 a normal one.
     """
     first, last = np.searchsorted(KNOTS, lowest) - 1, np.searchsorted(KNOTS, highest)
     seen = np.clip(np.arange(len(KNOTS)), np.maximum(first, 0), last)
-    side, distance = np.sign(KNOTS), np.maximum(np.abs(KNOTS), 1)
-    steepness = -side * np.take_along_axis(score, seen, axis=1)
+    side, distance = np.sign(KNOTS).astype(int), np.maximum(np.abs(KNOTS), 1)
+    steepness, inner = (
+        -side * np.take_along_axis(score, knots.clip(0, len(KNOTS) - 1), axis=1)
+        for knots in (seen, seen - side)
+    )
+    rise = steepness / np.maximum(inner, 1e-9) - 1
+    power = np.clip(np.where(rise < 0, FLATTENING, STEEPENING) * rise, -1, lightest)
     beyond = (side != 0) & ((lowest > KNOTS) | (highest < KNOTS))
-    steepness = np.where(beyond, steepness * np.minimum(distance[seen] / distance, 1), steepness)
-    least = np.where(beyond | (distance >= 4), np.minimum(0.7, 1.8 / distance), -np.inf)
+    steepness *= np.maximum(distance / distance[seen], 1) ** (beyond * power)
+    extreme = np.maximum(np.where(side < 0, -lowest, highest), 1)
+    past = np.minimum(0.7, 1.8 / extreme * (distance / extreme) ** np.minimum(power, 0))
+    least = np.where(beyond, past, np.where(distance >= 4, 1.8 / distance, -np.inf))
     return np.where(side == 0, score, -side * np.clip(steepness, least, 1e4))
 
 
