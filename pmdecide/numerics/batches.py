@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
 
-import numpy as np
 from threadpoolctl import ThreadpoolController
+
+from pmdecide.numerics.heap import keep_freed_arrays
 
 T = TypeVar("T")
 
@@ -20,9 +21,7 @@ SHORTEST_BATCH = 16
 
 _thread = threading.local()
 
-# Once it has freed a block of this size, glibc keeps smaller ones for reuse. Otherwise it hands
-# each batch's arrays back to the system, and faulting them in again can double the time.
-np.empty(30 * 2**20, np.uint8)
+keep_freed_arrays()
 
 
 def batch_size(width: int) -> int:

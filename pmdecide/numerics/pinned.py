@@ -1,32 +1,23 @@
 """A target with some of its coordinates held fixed."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from pmdecide.numerics.target import Array, Indices, Target, work_of
+from pmdecide.numerics.target import Array, Indices
+from pmdecide.numerics.wrapper import Wrapper
 
 
 @dataclass(frozen=True)
-class Pinned:
+class Pinned(Wrapper):
     """`whole` as a function of the `free` coordinates, with the others as they are in `point`."""
 
-    whole: Target
     point: Array
     free: Indices
 
     @property
     def blocks(self) -> Indices:
         return self.whole.blocks[self.free]
-
-    @property
-    def names(self) -> Sequence[str]:
-        return self.whole.names
-
-    @property
-    def work(self) -> int:
-        return work_of(self.whole)
 
     def filled(self, points: Array) -> Array:
         """The points in the coordinates of `whole`. They may have any leading axes."""

@@ -20,7 +20,6 @@ from multiprocessing import get_context
 from pathlib import Path
 from unittest import mock
 
-import dask.distributed
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -220,11 +219,7 @@ def workers(_):
     rows.append(["None", f"{baseline:.1f}", "1x", ""])
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
         row("2 processes", pool)
-    # Dask's default makes its workers hand every large array's memory back to the system.
-    untrimmed = dask.config.set(
-        {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
-    )
-    with untrimmed, local_cluster(n_workers=2) as cluster, cluster.get_client() as client:
+    with local_cluster(n_workers=2) as cluster, cluster.get_client() as client:
         row("2 Dask workers", client.get_executor())
     columns = ["Executor", "Seconds", "Speed-up", "Same result"]
     show("The 20 profiles of item_response", columns, rows)

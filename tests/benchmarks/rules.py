@@ -3,7 +3,6 @@
 import argparse
 import logging
 import multiprocessing
-import os
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 
@@ -87,7 +86,6 @@ def growth():
 
 
 def executors():
-    import dask
 
     from tests.rules.test_scale import local_cluster
 
@@ -103,11 +101,6 @@ def executors():
         yield row("2 processes", pool)
     with local_cluster(n_workers=2) as cluster, cluster.get_client() as client:
         yield row("2 Dask workers", client.get_executor())
-    trimming = "MALLOC_TRIM_THRESHOLD_"
-    os.environ.pop(trimming, None)  # The first cluster left it there.
-    dask.config.set({f"distributed.nanny.pre-spawn-environ.{trimming}": None})
-    with local_cluster(n_workers=2) as cluster, cluster.get_client() as client:
-        yield row(f"The same, without `{trimming}`", client.get_executor())
 
 
 def minimax(stride):
