@@ -78,6 +78,7 @@ def minimax(
     space = _sample_space(simulator, likelihood, grid.values, max_cells)
     problem = ListedProblem(states, space, BestActions(scoring), regret)
     with progress("Minimax", progressbar) as advance:
+        advance("finding the rule", 0)
         solution, smooth = _solve(problem, lambda done: advance("closing the bounds", done))
     rule = TableRule(simulator, problem, solution, smooth)
     method = f"Summed exactly over {len(space):,} outcomes."
