@@ -71,6 +71,8 @@ def test_a_hundred_calls_do_not_grow_memory(name, new_models, case):
     def memory_after(calls):
         for _ in range(calls):
             repr(JOBS[name](Shops(shops=6, rows=60, draws=2000) if new_models else case))
+        # What was built for a model becomes garbage only once the model has been collected.
+        gc.collect()
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
