@@ -101,8 +101,10 @@ def test_memory_is_bounded_when_data_sets_are_large():
     assert peak < 0.25 * (400 * 100_000 * 8)
 
 
-def test_ctrl_c_stops_within_a_batch():
-    calls = []
+def test_ctrl_c_stops_within_a_batch(request):
+    # A process that was started in the background ignores the signal.
+    before, calls = signal.signal(signal.SIGINT, signal.default_int_handler), []
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
 
     def half(d):
         if d.sizes["draw"] == BATCH_ROWS:
