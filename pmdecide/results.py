@@ -18,7 +18,7 @@ RandomSeed = int | np.random.Generator | None
 def resolve_seed(random_seed: RandomSeed) -> int:
     """The integer that repeats a call, so that an unseeded result can be repeated too."""
     try:
-        rng = np.random.default_rng(random_seed)
+        rng = np.random.default_rng(random_seed)  # noqa: TID251 (the user's own stream)
     except (TypeError, ValueError) as error:
         raise InputError(
             f"random_seed is {random_seed!r}. Pass a non-negative integer, a NumPy Generator "

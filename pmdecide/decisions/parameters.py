@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
-from zlib import crc32
 
 import numpy as np
 import xarray as xr
@@ -12,6 +11,7 @@ from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError
+from pmdecide.streams import stream
 
 
 def with_parameters(draws: xr.Dataset, parameters: Mapping[str, Any], seed: int) -> xr.Dataset:
@@ -22,7 +22,7 @@ def with_parameters(draws: xr.Dataset, parameters: Mapping[str, Any], seed: int)
             raise InputError(
                 f"The parameter {name!r} has the name of a variable in the draws. Rename it."
             )
-        rng = np.random.default_rng([seed, crc32(str(name).encode())])
+        rng = stream(seed, "parameter", str(name))
         values = _drawn(name, given, shape, rng)
         if values is not None:
             draws = draws.assign({name: (SAMPLE_DIMS, values)})

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
-from zlib import crc32
 
 import numpy as np
 import xarray as xr
@@ -13,6 +12,7 @@ from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError
 from pmdecide.numerics.coupling import CoupledGenerator
+from pmdecide.streams import stream
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +83,7 @@ class Outcomes:
         first = str([draws.get_index(dim)[0] for dim in SAMPLE_DIMS])
 
         def streams(name: str) -> np.random.Generator:
-            return kind(np.random.PCG64([seed, crc32(name.encode()), crc32(first.encode())]))
+            return kind(stream(seed, "prediction", name, first).bit_generator)
 
         data = self.request.data(action) if self.depend_on_action else self.request.data
         return self._predictor(draws, data, self.coords, streams)

@@ -24,6 +24,7 @@ from pmdecide.decisions.spaces import Box, Choices, Space, action_space
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError, LimitError
 from pmdecide.numerics.target import Array
+from pmdecide.streams import fixed_stream
 from pmdecide.wording import listed
 
 MAX_CELLS = 10**9
@@ -197,6 +198,6 @@ def _probes(space: Space) -> np.ndarray:
         return spaced(np.unique([0, (count - 1) // 2, count - 1])[:, None], 3)
     region, centre = space.region, space.region.centre()
     width = np.where(np.isfinite(region.upper - region.lower), region.upper - region.lower, 1.0)
-    moves = np.random.default_rng(0).uniform(-0.4, 0.4, (2, region.size)) * width
+    moves = fixed_stream().uniform(-0.4, 0.4, (2, region.size)) * width
     moves = np.ceil(np.abs(moves)) * np.sign(moves) if region.integer else moves
     return region.clip(np.vstack([centre, centre + moves[0], centre - moves[0] / 2 + moves[1] / 4]))

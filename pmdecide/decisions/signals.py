@@ -13,6 +13,7 @@ from pmdecide.decisions.sample import Sample
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError, LimitError
 from pmdecide.numerics.target import Array
+from pmdecide.streams import fixed_stream, stream
 
 SIMULATED_ROWS = 24_000
 MOST_SIMULATIONS = 6
@@ -87,7 +88,7 @@ def simulations(
         f"The experiment's result for size {size}",
         draws.sizes["chain"] * draws.sizes["draw"],
     )
-    few, rng = draws.isel(draw=slice(2)).compute(), np.random.default_rng(seed)
+    few, rng = draws.isel(draw=slice(2)).compute(), stream(seed, "experiment")
     shapes = [a.shape[2:] for a in _arrays(experiment(few, size, rng), few, what)]
     cells = count * sum(int(np.prod(shape)) for shape in shapes)
     if cells > max_cells:
@@ -98,7 +99,7 @@ def simulations(
     runs = int(
         np.clip(min(SIMULATED_ROWS // count, max_cells / 4 // cells, most), 1, MOST_SIMULATIONS)
     )
-    rng = np.random.default_rng(seed)
+    rng = stream(seed, "experiment")
     parts = zip(
         *(_gathered(draws, lambda d: experiment(d, size, rng), what) for _ in range(runs)),
         strict=True,
@@ -114,9 +115,7 @@ def simulations(
 
 def _shapes_at(experiment: Experiment, few: xr.Dataset, size: Any, own: list[Any]) -> list[Any]:
     try:
-        return [
-            a.shape[2:] for a in _arrays(experiment(few, size, np.random.default_rng(0)), few, "")
-        ]
+        return [a.shape[2:] for a in _arrays(experiment(few, size, fixed_stream()), few, "")]
     except (ValueError, IndexError):  # It may know only the sizes that were asked for.
         return own
 
@@ -139,9 +138,7 @@ def _summaries(values: Array, other_shape: tuple[int, ...]) -> list[Array]:
 def _patterns(rows: Array) -> Array:
     """The principal components that stand out from noise, such as a slope or a group contrast."""
     rows = (rows - rows.mean(axis=0)) / rows.std(axis=0).clip(min=1e-300)
-    axes = np.random.default_rng(0).standard_normal(
-        (rows.shape[1], min(MOST_COMPONENTS, rows.shape[1]))
-    )
+    axes = fixed_stream().standard_normal((rows.shape[1], min(MOST_COMPONENTS, rows.shape[1])))
     for _ in range(4):
         axes = np.linalg.qr(rows.T @ (rows @ axes))[0]
     scores = rows @ axes

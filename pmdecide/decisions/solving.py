@@ -27,6 +27,7 @@ from pmdecide.numerics.batch_means import Batches, average, error
 from pmdecide.numerics.comparison import differences, margin, picked
 from pmdecide.numerics.lines import UnboundedError
 from pmdecide.numerics.target import Advance, Array
+from pmdecide.streams import fixed_stream
 from pmdecide.wording import plain
 
 FEW_EFFECTIVE_DRAWS = 100
@@ -133,7 +134,7 @@ def _minimise(problem: Problem, goal: Goal, space: Space, baseline: Any = None) 
             problem.check_size(grid_size(goal))
             return solve_separable(goal, space, hints)
         problem.check_size(2 * region.size // problem.units.size)
-        return solve_vector(goal, space, hints, np.random.default_rng(0))
+        return solve_vector(goal, space, hints, fixed_stream())
     except UnboundedError as endless:
         way, side = ("grows", "an upper") if endless.direction > 0 else ("falls", "a lower")
         raise ActionError(

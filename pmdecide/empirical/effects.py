@@ -10,6 +10,7 @@ from pmdecide.model.roles import effects_of
 from pmdecide.numerics.marginal.laplace import Laplace
 from pmdecide.numerics.marginal.peak import off_boundary
 from pmdecide.numerics.marginal.solution import Solution
+from pmdecide.streams import fixed_stream
 
 # The likelihood is raised to these powers, until the prior no longer matters.
 POWERS = (1e2, 1e4, 1e6)
@@ -73,7 +74,7 @@ def raw_estimates(
             return None
         last = found
         means.append(last.mean)
-    normals = np.random.default_rng(0).standard_normal((8, len(last.mean)))
+    normals = fixed_stream().standard_normal((8, len(last.mean)))
     normals[:, guide.groups.border] = 0
     latent = np.vstack([*means[-2:], last.points(normals)])
     audited = hyperparameters.audited

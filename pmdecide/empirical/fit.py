@@ -31,6 +31,7 @@ from pmdecide.numerics.marginal.uncertainty import with_uncertainty
 from pmdecide.numerics.sampler import CHAINS_RETURNED
 from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, resolve_seed
+from pmdecide.streams import fixed_stream, stream
 
 MAX_VALUES = 300_000_000
 FEWEST_DRAWS = 100
@@ -107,7 +108,7 @@ def empirical_bayes(
     """
     _check_options(draws, level, target_mcse)
     seed = resolve_seed(random_seed)
-    rng = np.random.default_rng(seed)
+    rng = stream(seed, "empirical Bayes")
     # A search visits places where the model can't be evaluated, and treats them as such.
     with progress("Empirical Bayes", progressbar) as advance, np.errstate(all="ignore"):
         advance("checking the model", 0.0)
@@ -196,4 +197,4 @@ def _full_fit(
     flat = points.reshape(-1, points.shape[2])
     few = whole.layout.split(flat[:: max(1, len(flat) // 200)])
     start = audited.layout.join(audited.layout.split(audited.start) | few)
-    return whole.dataset(points, np.random.default_rng(0)), start[None], []
+    return whole.dataset(points, fixed_stream()), start[None], []

@@ -18,6 +18,7 @@ from pmdecide.numerics.marginal.joint import Joint, Mask
 from pmdecide.numerics.marginal.methods import choose
 from pmdecide.numerics.marginal.support import Ranges, Within
 from pmdecide.numerics.target import Array
+from pmdecide.streams import fixed_stream
 
 MAX_DERIVED_SIZE = 16
 
@@ -70,7 +71,7 @@ class Hyperparameters:
         starts = [self.ranges.freed(start) for start in (*given, self._start)]
         if np.abs(starts[-1][self.joint.logarithmic]).max(initial=0.0) > 3:
             starts.append(np.where(self.joint.logarithmic, 0.0, starts[-1]))
-        jitter = np.random.default_rng(0).uniform(0.01, 0.03, len(self._start))
+        jitter = fixed_stream().uniform(0.01, 0.03, len(self._start))
         return [
             s + jitter * np.where(self.joint.logarithmic, 1, 0.1 * np.abs(s) + 1e-9) for s in starts
         ]

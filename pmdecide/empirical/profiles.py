@@ -21,6 +21,7 @@ from pmdecide.numerics.marginal.solution import Solution
 from pmdecide.numerics.marginal.surface import Surface
 from pmdecide.numerics.parallel import map_jobs
 from pmdecide.numerics.target import Advance, Array
+from pmdecide.streams import fixed_stream
 
 MAX_BY_DEFAULT = 12
 PATH_DRAWS = 500
@@ -154,7 +155,7 @@ def _profile(job: tuple[Surface, Peak, int]) -> Profile:
 def _link(estimates: Estimates, element: int) -> tuple[Callable, Callable]:
     """The element's range is told from its values at points far and wide."""
     hyper = estimates.peak.hyper
-    far = 5 * (1 + np.abs(hyper)) * np.random.default_rng(0).standard_normal((200, len(hyper)))
+    far = 5 * (1 + np.abs(hyper)) * fixed_stream().standard_normal((200, len(hyper)))
     values = estimates.hyperparameters.elements(np.vstack([hyper, far]))[:, element]
     low, high = np.nanmin(values), np.nanmax(values)
     return next(link for (a, b), link in LINKS.items() if a - 1e-9 <= low and high <= b + 1e-9)

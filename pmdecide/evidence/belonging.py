@@ -11,6 +11,7 @@ from pmdecide.evidence.balance import imbalance
 from pmdecide.model.audited import Audited
 from pmdecide.model.variables import Values
 from pmdecide.numerics.target import Array, affordable
+from pmdecide.streams import fixed_stream
 
 MAX_SURPRISE = 5.0
 _COMPARED_DRAWS = 100, 400
@@ -116,7 +117,7 @@ def _stored_density_mismatch(
     # NumPyro stores the potential energy, which is minus the log density.
     mismatch = _spread(ours - np.sign(correlation) * stored)
     single = any(_is_single(draws[name].to_numpy()) for name in values if name in draws)
-    precision, rng = (1e-7 if single else 1e-14), np.random.default_rng(0)
+    precision, rng = (1e-7 if single else 1e-14), fixed_stream()
     jittered = {n: x * (1 + precision * rng.standard_normal(x.shape)) for n, x in values.items()}
     noise = _spread(audited.periodic.log_density(audited.unconstrain(jittered)) - ours)
     rounding = np.abs(stored).max() * (1e-6 if single or _is_single(stored) else 1e-10)

@@ -22,6 +22,7 @@ from pmdecide.model.snapshot import Fingerprint
 from pmdecide.numerics.integral import MAX_EVALUATIONS
 from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, Result, resolve_seed
+from pmdecide.streams import stream
 
 _BINS = 40
 
@@ -179,7 +180,7 @@ def marginal_likelihood(
         evidence = log_evidence(
             audited,
             posterior_points(audited, idata),
-            np.random.default_rng(seed),
+            stream(seed, "marginal likelihood"),
             target_mcse=target_mcse,
             max_evaluations=int(max_evaluations),
             advance=advance,

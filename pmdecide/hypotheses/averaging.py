@@ -18,6 +18,7 @@ from pmdecide.evidence.marginal import MarginalLikelihood, check_same_data
 from pmdecide.hypotheses import mixing, wording
 from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, Result, resolve_seed
+from pmdecide.streams import stream
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -150,7 +151,7 @@ def model_probabilities(
 
     evidence = [result.log_marginal_likelihood for result in models.values()]
     log_probability = log_softmax(evidence + np.log(weights))
-    idata, told = _averaged(models, np.exp(log_probability), np.random.default_rng(seed))
+    idata, told = _averaged(models, np.exp(log_probability), stream(seed, "averaging"))
     notes = [f"{name}: {note}" for name, result in models.items() for note in result.assumptions]
     checks = [
         replace(c, name=f"{c.name}, {n}") for n, result in models.items() for c in result.checks

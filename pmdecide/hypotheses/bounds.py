@@ -21,6 +21,7 @@ from pmdecide.numerics.batches import serial_blas
 from pmdecide.numerics.bounds import CLASSES, normal_curve, sellke_log_bf10
 from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, Result, resolve_seed
+from pmdecide.streams import stream
 
 PRIORS = [*CLASSES, "-e p log p"]
 MAX_Z = 1e6
@@ -171,7 +172,7 @@ def bayes_factor_bound(
     from pmdecide.hypotheses.sides import Settings
 
     settings, seed = Settings(potentials, backend, target_mcse), resolve_seed(random_seed)
-    rng = np.random.default_rng(seed)
+    rng = stream(seed, "bounds")
     with progress("Bayes factor bound", progressbar) as advance, serial_blas():
         full = settings.audit(model)
         points = posterior_points(full, idata)

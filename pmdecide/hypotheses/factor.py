@@ -5,7 +5,6 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -23,6 +22,7 @@ from pmdecide.hypotheses.sides import Settings
 from pmdecide.numerics.batches import serial_blas
 from pmdecide.numerics.integral import MAX_EVALUATIONS
 from pmdecide.results import RandomSeed, Result, resolve_seed
+from pmdecide.streams import stream
 
 Hypothesis = Mapping[str, Any] | RegionFunction
 
@@ -244,7 +244,7 @@ def bayes_factor(
     """
     settings = Settings(deepcopy(potentials), backend, target_mcse, max_evaluations)
     prior_odds, seed = log_odds_of("prior_null", prior_null), resolve_seed(random_seed)
-    rng = np.random.default_rng(seed)
+    rng = stream(seed, "Bayes factor")
     null, alternative = _own_copy(null), _own_copy(alternative)
     with progress("Bayes factor", progressbar) as advance, serial_blas():
         advance("checking the model and its draws", 0.0)

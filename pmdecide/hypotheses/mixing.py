@@ -14,6 +14,7 @@ from pmdecide.hypotheses.sides import Side, reader
 from pmdecide.model.audited import Audited
 from pmdecide.numerics.target import Array, Indices
 from pmdecide.numerics.weights import systematic_rows
+from pmdecide.streams import stream
 
 MIXTURE_ATTRIBUTE = "pmdecide_mixture_of"
 # A Deterministic that the user left out of their draws is left out again if it is larger than this.
@@ -58,8 +59,8 @@ def mixture_values(
             seed = rng.integers(2**63)
             kept = np.ones(len(rows), bool)
             if region is not None and region.is_random:
-                kept = region.holds(points, np.random.default_rng(seed))
-            for name, value in read(points, np.random.default_rng(seed), False).items():
+                kept = region.holds(points, stream(seed, "mixing"))
+            for name, value in read(points, stream(seed, "mixing"), False).items():
                 if name not in mixed:
                     mixed[name] = np.empty((len(chosen), *value.shape[1:]), value.dtype)
                 mixed[name][rows[kept]] = value[kept]

@@ -5,7 +5,6 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -23,6 +22,7 @@ from pmdecide.hypotheses.sides import Settings
 from pmdecide.hypotheses.subjects import DecisionSubject, FactorSubject, Point
 from pmdecide.numerics.batches import serial_blas
 from pmdecide.results import RandomSeed, Result, resolve_seed
+from pmdecide.streams import stream
 
 MAX_POINTS = 1000
 
@@ -125,7 +125,7 @@ def prior_sensitivity(
     """
     check_positive(max_points=max_points)
     settings, seed = Settings(potentials, backend, target_mcse), resolve_seed(random_seed)
-    rng = np.random.default_rng(seed)
+    rng = stream(seed, "sensitivity")
     with progress("Prior sensitivity", progressbar) as advance, serial_blas():
         subject = _subject(result, averaged_over, model, settings)
         grid = Grid.read(subject.full, values, max_points)

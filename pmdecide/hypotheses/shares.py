@@ -21,6 +21,7 @@ from pmdecide.numerics.onward import onward
 from pmdecide.numerics.pinned import Pinned
 from pmdecide.numerics.sampler import CHAINS_RETURNED
 from pmdecide.numerics.target import Array
+from pmdecide.streams import fixed_stream
 
 # Below this share, integrating a posterior's region costs less than counting.
 RARE = 0.1
@@ -91,7 +92,7 @@ def _check_proper(audited: Audited, region: Region, at: Array) -> None:
     for name in sorted(region.sources.intersection(audited.findings.improper)):
         columns, verdicts = audited.columns([name]), []
         for shift in (0.0, 3.0, -3.0, 30.0, -30.0, 1e12, -1e12):
-            point, rng = np.array(at), np.random.default_rng(0)
+            point, rng = np.array(at), fixed_stream()
             point[columns] += shift * np.linspace(1, 2, len(columns))
             # So far out, a scale overflows or vanishes.
             if not shift or np.isfinite(audited.periodic.log_density(point[None]))[0]:

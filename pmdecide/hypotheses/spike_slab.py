@@ -25,6 +25,7 @@ from pmdecide.numerics.batches import serial_blas
 from pmdecide.numerics.sampler import CHAINS_RETURNED
 from pmdecide.numerics.selection.survey import Survey
 from pmdecide.results import RandomSeed, Result, resolve_seed
+from pmdecide.streams import stream
 from pmdecide.wording import listed
 
 METHODS = ("auto", "enumerate", "search")
@@ -230,7 +231,7 @@ def spike_and_slab(
         raise InputError(f"method is {method!r}. Use one of {METHODS}.")
     settings = Settings(potentials, backend, target_mcse)
     seed = resolve_seed(random_seed)
-    rng = np.random.default_rng(seed)
+    rng = stream(seed, "spike and slab")
     with progress("Spike and slab", progressbar) as advance, serial_blas():
         advance("checking the model and its draws", 0.0)
         full = settings.audit(model)

@@ -12,6 +12,7 @@ import numpy as np
 from pmdecide.caching import cached_property
 from pmdecide.numerics.means import by_block, mean_error
 from pmdecide.numerics.target import Array
+from pmdecide.streams import fixed_stream
 
 SERIES_CELLS = 2**18
 FEWEST_BATCHES = 32
@@ -142,6 +143,6 @@ def replicates(series: Array, count: int) -> Array:
     mean = average(series)
     with np.errstate(invalid="ignore"):
         centred = np.nan_to_num(blocks.series(series) - mean).reshape(chains * blocks.count, -1)
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], (count, len(centred)))
+    signs = fixed_stream().choice([-1.0, 1.0], (count, len(centred)))
     shifts = signs @ centred / np.sqrt(len(centred) * max(len(centred) - 1, 1))
     return mean + shifts.reshape(count, *mean.shape)

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import special
 
 from pmdecide.numerics.target import Array
+from pmdecide.streams import stream
 
 NORMAL_ENOUGH = 1e8
 """From this variance on, the corrected normal quantile of a count is as good as exact."""
@@ -89,12 +90,12 @@ class CoupledGenerator(np.random.Generator):
     def _log_gamma(self, shape: Array) -> Array:
         """Marsaglia and Tsang's method, with a stream of its own for the rare second tries."""
         _require(shape > 0, "a gamma shape")
-        stream = np.random.default_rng(self.integers(2**63))
-        boost = -stream.standard_exponential(shape.shape) / shape
+        own = stream(self.integers(2**63), "gamma")
+        boost = -own.standard_exponential(shape.shape) / shape
         d = np.ravel(shape) + 2 / 3
         result, at = np.empty(d.size), np.arange(d.size)
         while len(at):
-            z, e = stream.standard_normal(d.size)[at], stream.standard_exponential(d.size)[at]
+            z, e = own.standard_normal(d.size)[at], own.standard_exponential(d.size)[at]
             with np.errstate(invalid="ignore", divide="ignore"):
                 log_v = 3 * np.log1p(z / np.sqrt(9 * d[at]))
             result[at] = np.log(d[at]) + log_v

@@ -4,6 +4,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from pmdecide.numerics.target import Array
+from pmdecide.streams import fixed_stream
 
 NEIGHBOUR_ROWS = 20_000
 
@@ -12,7 +13,7 @@ def misfit(unit: Array, residuals: Array) -> float:
     """The correlation of neighbours' residuals, if it is beyond chance."""
     unit, residuals = unit[:NEIGHBOUR_ROWS], residuals[:NEIGHBOUR_ROWS]
     # Ties would all get one and the same neighbour.
-    unit = unit + 1e-9 * np.random.default_rng(0).standard_normal(unit.shape)
+    unit = unit + 1e-9 * fixed_stream().standard_normal(unit.shape)
     neighbours = KDTree(unit).query(unit, k=2, eps=1.0)[1][:, 1]
     products = (residuals * residuals[neighbours]).sum(axis=1)
     # Rows that are close in a chain are alike whatever the fit.

@@ -18,6 +18,7 @@ from pmdecide.rules.calling import RuleCaller
 from pmdecide.rules.rows import Rows, describe
 from pmdecide.rules.sample_space import SampleSpace
 from pmdecide.rules.scoring import Scoring
+from pmdecide.streams import fixed_stream, stream
 
 BATCH_VALUES, BATCH_ROWS = 2**22, 2**18
 """NumPy gives arrays of 4 MB or more huge pages. Smaller ones spend much of their time on page
@@ -63,7 +64,7 @@ def summed(
     width = sum(value[0].size for value in states.values())
     step = max(1, BATCH_VALUES // (len(space) * max(width, 1)))
     for index, caller in enumerate(callers):
-        choices = caller(space.data, np.random.default_rng(0))
+        choices = caller(space.data, fixed_stream())
         for start in range(0, count, step):
             part = slice(start, start + step)
             values = take(states, (part, None))
@@ -110,15 +111,15 @@ class Simulation:
     def __call__(self, batch: tuple[int, int, int, int]) -> Moments:
         first, last, done, count = batch
         simulator, rows = self.simulator, np.repeat(np.arange(first, last), count)
-        streams = np.random.SeedSequence(self.seed, spawn_key=(first, done)).spawn(2)
+        for_data, for_rules = ((self.seed, use, first, done) for use in ("data sets", "rules"))
         names = [*simulator.parameters, *simulator.observed]
         fixed = self.grid.take(rows if last - first > 1 else rows[:1])
-        drawn = simulator.draw(fixed, len(rows), np.random.default_rng(streams[0]), names)
+        drawn = simulator.draw(fixed, len(rows), stream(*for_data), names)
         data = {name: _with_rows(drawn[name], len(rows)) for name in simulator.visible}
         values = {name: drawn[name][None] for name in simulator.parameters}
         # Randomised rules, too, all get the same random numbers.
         losses = [
-            losses_of(caller, self.scoring, caller(data, np.random.default_rng(streams[1])), values)
+            losses_of(caller, self.scoring, caller(data, stream(*for_rules)), values)
             for caller in self.callers
         ]
         by_point = np.reshape(losses, (len(losses), last - first, count)).swapaxes(0, 1)

@@ -11,8 +11,9 @@ import xarray as xr
 from pmdecide.display.content import Check
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values
-from pmdecide.results import RandomSeed
+from pmdecide.results import RandomSeed, resolve_seed
 from pmdecide.rules.rows import Rows, read_data
+from pmdecide.streams import stream
 
 AnyRule = Callable[..., Any]
 Choices = list[tuple[Any, Any]]
@@ -36,7 +37,8 @@ class Rule(ABC):
 
     def __call__(self, data: Any, rng: RandomSeed = None) -> xr.DataArray:
         """The action for each data set. `rng` seeds the draw if the rule is randomised."""
-        rng = np.random.default_rng(rng)
+        if not isinstance(rng, np.random.Generator):
+            rng = stream(resolve_seed(rng), "rule")
         chances, actions = zip(*self.choices(data, rng), strict=True)
         chances = xr.broadcast(*map(xr.DataArray, chances))
         coin = chances[0].copy(data=rng.random(chances[0].shape))

@@ -20,6 +20,7 @@ from pmdecide.rules.posteriors import MAX_ERROR, BayesActions, Method
 from pmdecide.rules.rows import describe
 from pmdecide.rules.sample_space import layout_of
 from pmdecide.rules.scoring import Scoring
+from pmdecide.streams import stream
 
 TRIAL_ROWS, TRIAL_VALUES = 400, 1600
 TYPICAL_NODES = 1000
@@ -127,7 +128,7 @@ def bayes(
         raise ModelError("The model has no free variable, so it has no prior to be Bayes for.")
     simulator.require(simulator.free)
     simulator.check_transforms({})
-    rng = np.random.default_rng(resolve_seed(random_seed))
+    rng = stream(resolve_seed(random_seed), "Bayes rule")
     names = [*simulator.parameters, *simulator.free, *simulator.observed]
     trial = simulator.draw({}, TRIAL_ROWS, rng, names)
     trial = {name: np.broadcast_to(v, (TRIAL_ROWS, *v.shape[1:])) for name, v in trial.items()}

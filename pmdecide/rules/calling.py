@@ -10,6 +10,7 @@ from pmdecide.errors import LossError, PmdecideError
 from pmdecide.model.variables import Labels, Values, take
 from pmdecide.rules.base import AnyRule, ModelRule, choices_of
 from pmdecide.rules.rows import describe
+from pmdecide.streams import stream
 
 TRIAL_ROWS, TRIAL_CALLS = 37, 8
 TRIAL_VALUES, REPEAT_VALUES = 2**18, 2**16
@@ -122,7 +123,7 @@ class RuleCaller:
         return not _same(repeated, [column[rows] for column in repeated])
 
     def _flat(self, data: Values, rows: Any, seed: int) -> list[Any]:
-        choices = self(take(data, rows), np.random.default_rng(seed))
+        choices = self(take(data, rows), stream(seed, "rule"))
         return [np.asarray(column) for choice in choices for column in choice]
 
 

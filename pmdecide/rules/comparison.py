@@ -19,6 +19,7 @@ from pmdecide.rules.calling import RuleCaller, trial_rows
 from pmdecide.rules.rows import Rows
 from pmdecide.rules.scoring import Scoring
 from pmdecide.rules.table import RiskTable
+from pmdecide.streams import fixed_stream
 from pmdecide.wording import listed
 
 
@@ -46,7 +47,7 @@ class Comparison:
     ) -> "Comparison":
         simulator.check_transforms(grid.values)
         rows = np.linspace(0, len(grid) - 1, trial_rows(simulator.width)).astype(int)
-        names, rng = [*simulator.parameters, *simulator.observed], np.random.default_rng(0)
+        names, rng = [*simulator.parameters, *simulator.observed], fixed_stream()
         trial = simulator.draw(grid.take(rows), len(rows), rng, names)
         example = {name: trial[name][None, :1] for name in simulator.parameters}
         scoring = Scoring(loss, actions, simulator.labels, example)

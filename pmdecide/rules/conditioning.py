@@ -19,6 +19,7 @@ from pmdecide.rules.calling import RuleCaller
 from pmdecide.rules.conditional_means import Conditioning, by_regression, by_summation
 from pmdecide.rules.limits import MAX_VALUES, check_draws, check_work
 from pmdecide.rules.rows import grid_names, read_grid
+from pmdecide.streams import stream
 
 PILOT_ROWS = 20_000
 
@@ -109,7 +110,7 @@ def rao_blackwell(
         grid,
         RuleCaller("rule", rule, simulator.labels),
         _Flat(statistic, simulator.labels),
-        np.random.default_rng(resolve_seed(random_seed)),
+        stream(resolve_seed(random_seed), "conditioning"),
     )
     pilot = problem.simulate(min(PILOT_ROWS, problem.step))
     if not any(np.ptp(pilot[name], axis=0).any() for name in problem.likelihood.parameters):

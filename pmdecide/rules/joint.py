@@ -12,6 +12,7 @@ from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values, take
 from pmdecide.numerics.many_posteriors import LogJoint
 from pmdecide.numerics.target import Array
+from pmdecide.streams import fixed_stream
 
 SURPRISE = np.log(100)
 TAIL = 0.15
@@ -68,7 +69,7 @@ class Joint:
         for value in values.values():
             value[nodes, rows] = value[top[rows], rows]
         flat = {name: value.reshape(-1, *value.shape[2:]) for name, value in values.items()}
-        drawn = self.simulator.draw(flat, log_weights.size, np.random.default_rng(0), self.names)
+        drawn = self.simulator.draw(flat, log_weights.size, fixed_stream(), self.names)
         return {
             name: value.reshape(*(shape if len(value) > 1 else (1, 1)), *value.shape[1:])
             for name, value in drawn.items()

@@ -18,6 +18,7 @@ from pmdecide.rules import sample_space
 from pmdecide.rules.base import ModelRule
 from pmdecide.rules.limits import MAX_VALUES, check_draws, check_work
 from pmdecide.rules.rows import grid_names, read_grid
+from pmdecide.streams import stream
 
 TIE = 1e-9
 LINE_NODES = 500_000
@@ -163,7 +164,7 @@ def _simulated(
             f"{MIN_REJECTIONS / min(size, 1 - size):,.0f}."
         )
     rng, step = (
-        np.random.default_rng(resolve_seed(seed)),
+        stream(resolve_seed(seed), "likelihood ratio"),
         max(1, MEMORY_ELEMENTS // simulator.width),
     )
     counts = (min(step, draws - start) for start in range(0, draws, step))

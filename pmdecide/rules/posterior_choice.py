@@ -19,6 +19,7 @@ from pmdecide.rules.local_posteriors import Local
 from pmdecide.rules.nested_posteriors import Nested
 from pmdecide.rules.posteriors import Discrete, Method, Sampled
 from pmdecide.rules.sample_space import layout_of
+from pmdecide.streams import fixed_stream
 
 LINE_TOLERANCE, TOLERANCE = 1e-4, 2e-3
 MAX_MISSED = 0.006
@@ -133,7 +134,7 @@ def _listed(
     if (found := list_outcomes(log_mass, layout.join(trial), MAX_DISCRETE)) is None:
         return None
     points, (probability,) = found
-    rng = np.random.default_rng(0)
+    rng = fixed_stream()
     return simulator.draw(layout.split(points), len(points), rng, names), np.log(probability)
 
 

@@ -14,6 +14,7 @@ from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values, take
 from pmdecide.numerics.outcomes import NEGLIGIBLE, cell_nodes, halved, line_cells, list_outcomes
 from pmdecide.numerics.target import Array
+from pmdecide.streams import fixed_stream
 
 MAX_CELLS = 10_000_000
 MAX_OUTCOMES = 200_000
@@ -116,7 +117,7 @@ def _pilot(simulator: Simulator, states: Values) -> dict[str, Any]:
     count = _count(states)
     rows = np.arange(max(count, min(4000, PILOT_VALUES // simulator.width))) % count
     given = {name: value[rows] for name, value in states.items()}
-    return simulator.draw(given, len(rows), np.random.default_rng(0), simulator.observed)
+    return simulator.draw(given, len(rows), fixed_stream(), simulator.observed)
 
 
 def _log_densities(likelihood: Likelihood, states: Values, layout: Layout, points: Any) -> Array:

@@ -10,6 +10,7 @@ from pmdecide.numerics.marginal.gaussian import Gaussian
 from pmdecide.numerics.marginal.joint import Joint
 from pmdecide.numerics.marginal.surface import Integrated
 from pmdecide.numerics.target import Array
+from pmdecide.streams import fixed_stream
 
 LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
 
@@ -62,7 +63,7 @@ class Guide(Integrated):
     def is_exact(self, hyper: Array) -> bool:
         """Whether the latent values are normal, judged near the mode and far from it."""
         gaussian = self.gaussian(hyper)
-        normals = np.random.default_rng(0).standard_normal((12, len(gaussian.mean)))
+        normals = fixed_stream().standard_normal((12, len(gaussian.mean)))
         normals *= np.repeat([0.0, 1.0, 4.0, 30.0], 3)[:, None]
         squares = (normals**2).sum(axis=1) / 2
         heights = self.joint.log_density(hyper, gaussian.points(normals)) + squares

@@ -14,6 +14,7 @@ from pmdecide.numerics.marginal.probing import find_groups, owners_of_elements
 from pmdecide.numerics.marginal.quadrature import Quadrature
 from pmdecide.numerics.marginal.surface import Direct, Integrated
 from pmdecide.numerics.target import Array
+from pmdecide.streams import fixed_stream
 
 MAX_WIDTH = 3
 # Newton's method is exact for a normal, from any point near enough that rounding does no harm.
@@ -52,7 +53,7 @@ def choose(joint: Joint, hyper: Array, basis: Array | None, last: Method | None)
     if not len(joint.start):
         return Method("direct", Direct(joint), Direct(joint))
     near = last.laplace.gaussian(hyper) if last and last.laplace else None
-    jitter = np.random.default_rng(0).uniform(0.2, 0.4, (2, len(joint.start)))
+    jitter = fixed_stream().uniform(0.2, 0.4, (2, len(joint.start)))
     point, step = jitter * near.conditional_scale if near else jitter
     point = point + (near.mean if near else joint.start)
     if (groups := find_groups(joint, hyper, point, step)) is None:

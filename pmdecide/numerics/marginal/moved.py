@@ -18,6 +18,7 @@ from pmdecide.numerics.marginal.joint import Joint
 from pmdecide.numerics.marginal.laplace import Laplace
 from pmdecide.numerics.marginal.surface import Integrated
 from pmdecide.numerics.target import Array
+from pmdecide.streams import stream
 
 LEAST_EFFICIENCY = 0.12
 BATCH = 64
@@ -79,7 +80,7 @@ class Moved(Integrated):
             return False
         old, ahead = self.fork(), self.log_weights(hyper)
         gaussian = self.guide.gaussian(hyper) if self.guide else None
-        chains = LatentChains(self.joint, np.random.default_rng(self._seed))
+        chains = LatentChains(self.joint, stream(self._seed, "latent chains"))
         draws = chains.draw(hyper, gaussian, len(self._normals), thin=False)
         self._anchor_at(hyper, draws.reshape(-1, draws.shape[2]))
         # Both samples meet half way, where neither's weights are extreme.

@@ -11,6 +11,7 @@ from pmdecide.numerics.marginal.dissection import dissected
 from pmdecide.numerics.marginal.groups import Groups
 from pmdecide.numerics.marginal.joint import Joint, Mask
 from pmdecide.numerics.target import Array, Indices
+from pmdecide.streams import fixed_stream
 
 MAX_GROUP = 24
 MAX_BORDER = 1500
@@ -48,7 +49,7 @@ def _components(
     joint: Joint, hyper: Array, point: Array, step: Array, inside: Mask
 ) -> Indices | None:
     """Grow random sets until they touch nothing else. A group is then in each set or out of it."""
-    rng = np.random.default_rng(0)
+    rng = fixed_stream()
     moved = (rng.random((len(SHARES), len(point))) < SHARES[:, None]) & inside
     for _ in range(5):
         points = point + moved * step * rng.uniform(0.5, 1, moved.shape)

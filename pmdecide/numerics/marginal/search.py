@@ -12,6 +12,7 @@ from pmdecide.numerics.marginal.maximum import settle
 from pmdecide.numerics.marginal.peak import Peak, Point
 from pmdecide.numerics.marginal.surface import Surface
 from pmdecide.numerics.target import Array
+from pmdecide.streams import fixed_stream
 
 RESTARTS = 4
 MAX_SCANNED = 12
@@ -35,7 +36,7 @@ def highest(surface: Surface, starts: Sequence[Array]) -> Point:
 def search(surface: Surface, first: Point, starts: Sequence[Array]) -> tuple[Peak, list[Point]]:
     """The highest maximum, and the other maxima that scans and restarts about it lead to."""
     everything, found = np.arange(len(first.hyper)), [first]
-    rng = np.random.default_rng(0)
+    rng = fixed_stream()
     best, is_known = first, partial(_is_near, surface, found=found)
     for _ in range(6):
         widths = np.where(surface.joint.logarithmic, 1.5, 3 * best.errors)

@@ -7,6 +7,7 @@ from pmdecide.numerics.marginal.gaussian import Gaussian
 from pmdecide.numerics.marginal.guide import LOG_ROOT_TWO_PI, Fit, Guide
 from pmdecide.numerics.marginal.joint import Joint
 from pmdecide.numerics.target import Array
+from pmdecide.streams import fixed_stream
 
 PAIRS = 16
 
@@ -18,7 +19,7 @@ class Variational(Guide):
 
     def __init__(self, joint: Joint) -> None:
         super().__init__(joint)
-        half = np.random.default_rng(0).standard_normal((PAIRS, len(joint.start)))
+        half = fixed_stream().standard_normal((PAIRS, len(joint.start)))
         self._normals = np.vstack([half, -half]) / np.sqrt((half**2).mean(axis=0))
 
     def gradient(self, hyper: Array) -> Array | None:
