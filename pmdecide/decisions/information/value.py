@@ -10,10 +10,10 @@ import xarray as xr
 
 from pmdecide.decisions.charting import BARS, WIDTH
 from pmdecide.decisions.decide import Decision
+from pmdecide.decisions.information.experiments import as_experiment
+from pmdecide.decisions.information.gains import EVERYTHING, questions, read_costs, value_each
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.problem import Problem
-from pmdecide.decisions.signals import as_experiment
-from pmdecide.decisions.valuing import EVERYTHING, questions, read_costs, value_each
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
 from pmdecide.display.content import Cell, Content, Estimate, Table
 from pmdecide.display.progress import progress

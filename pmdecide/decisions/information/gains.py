@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pmdecide.decisions import signals
 from pmdecide.decisions.calling import same_numbers
 from pmdecide.decisions.checks import judge_tails
-from pmdecide.decisions.learning import Learnt, learn
+from pmdecide.decisions.information import experiments
+from pmdecide.decisions.information.regression import Learnt, learn
 from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.decisions.options import Options
 from pmdecide.decisions.problem import Problem
@@ -56,7 +56,7 @@ def value_each(
     solved: Solved,
     index: pd.Index,
     sets: Mapping[str, list[Any]],
-    experiment: signals.Experiment | None,
+    experiment: experiments.Experiment | None,
     seed: int,
     max_cells: float,
     advance: Advance,
@@ -82,7 +82,7 @@ def value_each(
         elif sets and not _determines_loss(options, sets[label]):
             what = f"What is learnt ({label})"
             found.append(
-                learn(options, [signals.known_values(problem.draws, sets[label], what)], what)
+                learn(options, [experiments.known_values(problem.draws, sets[label], what)], what)
             )
         else:
             found.append(everything)
@@ -127,12 +127,12 @@ def questions(var_names: Any, experiment: Any, sizes: Any) -> tuple[pd.Index, di
 
 
 def _from_study(
-    options: Options, problem: Problem, experiment: signals.Experiment, size: Any, seed: int
+    options: Options, problem: Problem, experiment: experiments.Experiment, size: Any, seed: int
 ) -> Learnt:
     if size == 0:
         return Learnt(np.zeros(options.objective.sample.size), 0.0)
     most = int(options.max_cells // 4 // options.table.size)
-    runs = signals.simulations(problem.draws, experiment, size, seed, options.max_cells, most)
+    runs = experiments.simulations(problem.draws, experiment, size, seed, options.max_cells, most)
     return learn(options, runs, f"The experiment's result for size {size}")
 
 
