@@ -1,9 +1,12 @@
-"""Read draws from any container, and return them in the installed PyMC's."""
+"""Read draws from any container, lend them to users' functions, and return them in PyMC's."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from pmdecide.errors import DrawsError
@@ -64,6 +67,72 @@ def _unstack(draws: xr.Dataset) -> xr.Dataset:
         return draws.unstack("sample")
     # A random subset fills no grid. End to end as one chain, it keeps its autocorrelation.
     return draws.sortby("sample").drop_vars(["sample", *SAMPLE_DIMS]).rename(sample="draw")
+
+
+class Guarded:
+    """A user's ``function(draws, *arguments)``, which can't change what it is given or wrap round.
+
+    The draws are read-only, and a function that writes to them gets a copy for each call. Arrays
+    of whole numbers are given as floats, unless the function then fails, as one that indexes with
+    them does. With `float_scalars`, so is an argument that is a single whole number.
+
+    Keep one of these for many calls: it prepares the same draws only once.
+    """
+
+    def __init__(self, function: Callable[..., Any], *, float_scalars: bool = False) -> None:
+        self._function, self._float_scalars, self._writes = function, float_scalars, False
+        self._source: xr.Dataset | None = None
+        self._lent: dict[type, xr.Dataset] = {}
+
+    def __call__(self, draws: xr.Dataset, *arguments: Any) -> Any:
+        has_whole = any(map(_is_whole, (draws.variables[name] for name in draws.data_vars)))
+        takes_whole = any(map(self._is_whole_argument, arguments))
+        for in_draws, in_arguments in [(float, float), (int, float), (float, int)]:
+            if (has_whole or in_draws is int) and (takes_whole or in_arguments is int):
+                # If floats are not the cause of an error, it comes again with whole numbers.
+                with suppress(Exception):
+                    return self._call(draws, arguments, in_draws, in_arguments)
+        return self._call(draws, arguments, int, int)
+
+    def _call(self, draws: xr.Dataset, arguments: tuple, in_draws: type, in_arguments: type) -> Any:
+        if draws is not self._source:
+            self._source, self._lent = draws, {}
+        if in_draws not in self._lent:
+            self._lent[in_draws] = _read_only(draws, in_draws)
+        given = [self._own(argument, in_arguments) for argument in arguments]
+        try:
+            return self._function(self._lent[in_draws].copy(deep=self._writes), *given)
+        except Exception as error:
+            if self._writes or not re.search("read-?only|write?able", str(error)):
+                raise
+        self._writes = True
+        return self._call(draws, arguments, in_draws, in_arguments)
+
+    def _is_whole_argument(self, argument: Any) -> bool:
+        return _is_whole(argument) or (self._float_scalars and type(argument) is int)
+
+    def _own(self, argument: Any, whole: type) -> Any:
+        if isinstance(argument, np.ndarray | xr.DataArray):
+            values = np.array(argument, whole if _is_whole(argument) else None)
+            return values if isinstance(argument, np.ndarray) else argument.copy(False, values)
+        return whole(argument) if self._is_whole_argument(argument) else argument
+
+
+def _is_whole(values: Any) -> bool:
+    is_array = isinstance(values, np.ndarray | xr.Variable | xr.DataArray)
+    return is_array and values.dtype.kind in "iu"
+
+
+def _read_only(draws: xr.Dataset, whole: type) -> xr.Dataset:
+    lent = draws.copy()
+    for name, variable in lent.variables.items():
+        # What is still in a store is read afresh, and reading it here would fill the memory.
+        if name not in lent.xindexes and variable._in_memory:
+            values = variable.values
+            values = values.astype(whole, copy=False) if _is_whole(values) else values
+            variable.data = values.view()
+            variable.data.flags.writeable = False
+    return lent
 
 
 def container(groups: Mapping[str, xr.Dataset]) -> Any:
