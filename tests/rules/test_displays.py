@@ -73,19 +73,19 @@ What would change the answer
   - Other rules, or parameter values off the grid.""",
     "bayes_risk": """\
 Bayes risk
-'level' has the least Bayes risk: 0.01442 ± 0.00006.
+'level' has the least Bayes risk: 0.01443 ± 0.00006.
 
   Rule           Bayes risk     Above the best
   ------  -----------------  -----------------
-  level   0.01442 ± 0.00006
-  x/n     0.01659 ± 0.00008  0.00217 ± 0.00005
-  biased  0.02660 ± 0.00012  0.01218 ± 0.00009
+  level   0.01443 ± 0.00006
+  x/n     0.01674 ± 0.00008  0.00231 ± 0.00005
+  biased  0.02667 ± 0.00012  0.01223 ± 0.00009
 
 Assumptions
   - From 100,000 simulated data sets, the same for every rule. Drawn from the prior: p.
 
 Checks: passed
-  ok  tails: the losses' tail index is at most 0.19
+  ok  tails: the losses' tail index is at most 0.00
 
 What would change the answer
   - Another prior. risk() shows each rule at each parameter value.""",
