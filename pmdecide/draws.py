@@ -26,6 +26,10 @@ def group(idata: Any, name: str) -> xr.Dataset | None:
 
 def posterior(idata: Any) -> xr.Dataset:
     """The posterior draws, with `chain` and `draw` first and in the order they were sampled."""
+    return in_sampling_order(posterior_as_given(idata))
+
+
+def posterior_as_given(idata: Any) -> xr.Dataset:
     draws = idata if isinstance(idata, xr.Dataset) else group(idata, "posterior")
     if draws is None and isinstance(idata, xr.DataTree) and idata.name == "posterior":
         draws = idata.to_dataset()
@@ -34,7 +38,7 @@ def posterior(idata: Any) -> xr.Dataset:
             f"This {type(idata).__name__} has no posterior draws. Pass the result of pm.sample(), "
             "or an xarray Dataset with dimensions 'chain' and 'draw'."
         )
-    return in_sampling_order(draws)
+    return draws
 
 
 def in_sampling_order(draws: xr.Dataset) -> xr.Dataset:

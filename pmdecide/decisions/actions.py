@@ -1,8 +1,23 @@
-"""Action sets as users state them: a list, or a labelled box of numbers with constraints."""
+"""Action sets: as users state them, and as rows of numbers that a solver can work on."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmdecide.caching import cached_property
+from pmdecide.decisions.labels import Layout
+from pmdecide.decisions.mistakes import check_arguments
+from pmdecide.errors import ActionError, InputError
+from pmdecide.numerics.region import Constraint, Region
+from pmdecide.wording import listed, plain
+
+ACTION = "action"
+"""The dimension along which a loss is given many actions at once."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,3 +70,237 @@ class Integer(Bounded):
     """
 
     integer = True
+
+
+@dataclass(frozen=True, eq=False)
+class Choices:
+    """A finite action set. A point is a row that holds the position of one action."""
+
+    items: Any
+
+    @property
+    def points(self) -> np.ndarray:
+        return np.arange(len(self.items))[:, None]
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """The actions as an array, of objects unless all are strings or all are numbers."""
+        kinds = set(map(type, self.items))
+        if any(all(issubclass(kind, base) for kind in kinds) for base in (str, Real)):
+            return np.array(self.items)
+        return np.fromiter(self.items, dtype=object, count=len(self.items))
+
+    @property
+    def index(self) -> np.ndarray:
+        """Labels for a table: the actions themselves if they are strings or numbers."""
+        if self.values.dtype != object:
+            return self.values
+        return np.array([self.label(point) for point in self.points])
+
+    def one(self, point: np.ndarray) -> Any:
+        return self.items[int(point[0])]
+
+    def many(self, points: np.ndarray) -> xr.DataArray | None:
+        if self.values.dtype == object:
+            return None
+        return xr.DataArray(self.values[points[:, 0].astype(int)], dims=ACTION)
+
+    def label(self, point: np.ndarray) -> str:
+        item = self.one(point)
+        if isinstance(item, xr.DataArray):
+            return str(item.values.tolist())
+        if isinstance(item, float):  # In full if it was typed, and rounded if it was computed.
+            return min(
+                f"{item:.12g}", f"{item:.6g}", key=lambda text: (float(text) != item, len(text))
+            )
+        return str(getattr(item, "__name__", item))
+
+    def position(self, action: Any, what: str) -> int:
+        action = plain(action)
+        for position, item in enumerate(self.items):
+            if item is action or _equal(item, action):
+                return position
+        raise ActionError(
+            f"{what} {action!r} is not one of the actions ({listed(self.items)}). Pick one of "
+            "them, or add it to the list."
+        )
+
+
+def _equal(item: Any, action: Any) -> bool:
+    if isinstance(item, float) and isinstance(action, Real):
+        return bool(np.isclose(item, float(action), rtol=1e-12, atol=0))
+    if isinstance(item, np.ndarray | xr.DataArray | pd.Series):
+        return np.array_equal(item, action)
+    return bool(np.all(item == action))
+
+
+@dataclass(frozen=True, eq=False)
+class Box:
+    """A `Continuous` or `Integer` set with its labels settled. A point is the action, flat."""
+
+    layout: Layout
+    region: Region
+
+    def one(self, point: np.ndarray) -> Any:
+        return self.layout.wrap(self._typed(point))
+
+    def many(self, points: np.ndarray) -> xr.DataArray:
+        return self.layout.array(self._typed(points), (ACTION,))
+
+    def _typed(self, points: np.ndarray) -> np.ndarray:
+        return points.astype(np.int64 if self.region.integer else float)
+
+    def label(self, point: np.ndarray) -> str:
+        numbers = ", ".join(f"{value:.6g}" for value in point[:6]) + ", ..." * (len(point) > 6)
+        return f"({numbers})" if self.layout.dims else numbers
+
+    def point(self, action: Any, what: str) -> np.ndarray:
+        point = self.layout.flat(action, what.lower()).astype(float)
+        if broken := self.region.broken(point):
+            raise ActionError(
+                f"{what} {self.label(point)} does not keep to {broken}. Give an action from the "
+                "action set, or widen the set."
+            )
+        return point
+
+
+Space = Choices | Box
+
+
+def action_space(actions: Any, units: Layout | None = None) -> Space:
+    """Check an action set. `units` gives the dimensions along which each unit has its own."""
+    if isinstance(actions, Bounded):
+        return _box(actions, units or Layout({}))
+    if isinstance(actions, str | Mapping) or not isinstance(actions, Iterable):
+        raise InputError(
+            f"actions must be a list, Continuous(...) or Integer(...), not {actions!r}."
+        )
+    if isinstance(actions, set | frozenset):
+        actions = sorted(actions, key=str)
+    is_numpy = isinstance(actions, np.ndarray | xr.DataArray) and actions.ndim == 1
+    if is_numpy and actions.dtype.kind not in "mM":
+        items: Any = np.asarray(actions).tolist()
+    else:
+        items = actions if isinstance(actions, range) else [plain(item) for item in actions]
+    if not len(items):
+        raise ActionError("The list of actions is empty. Give at least one action.")
+    return Choices(items)
+
+
+def _box(actions: Bounded, units: Layout) -> Box:
+    layout = _layout(actions, units)
+    lower, upper = (
+        layout.flat(default if bound is None else bound, f"the {side} bound").astype(float)
+        for bound, default, side in [
+            (actions.lower, -np.inf, "lower"),
+            (actions.upper, np.inf, "upper"),
+        ]
+    )
+    if actions.integer:
+        lower, upper = np.ceil(lower), np.floor(upper)
+    if len(empty := np.flatnonzero(~(lower <= upper) | (lower == np.inf) | (upper == -np.inf))):
+        raise ActionError(
+            f"No action lies between the bounds {lower[empty[0]]:g} and {upper[empty[0]]:g}"
+            f"{layout.where(empty[0])}. Correct the bounds."
+        )
+    total = _total(actions, lower.sum(), upper.sum())
+    if total is not None and np.isfinite(lower).all():
+        upper = np.clip(lower + (total - lower.sum()), lower, upper)
+    constraints = _read_constraints(actions.constraints, layout.wrap)
+    exact = actions.total is not None
+    return Box(layout, Region(lower, upper, actions.integer, total, exact, constraints))
+
+
+def _layout(actions: Bounded, units: Layout) -> Layout:
+    indexes = dict(units.indexes)
+    for bound in (actions.lower, actions.upper):
+        if isinstance(bound, xr.DataArray):
+            indexes = {**Layout.of(bound, bound.dims).indexes, **indexes}
+    for dim, labels in (actions.coords or {}).items():
+        indexes[dim] = pd.Index(labels.values if isinstance(labels, xr.DataArray) else labels)
+        if not len(indexes[dim]) or not indexes[dim].is_unique:
+            raise ActionError(f"The labels of {dim!r} are empty or repeated. List each one once.")
+    return Layout(indexes)
+
+
+def _total(actions: Bounded, least: float, most: float) -> float | None:
+    if actions.total is not None and actions.max_total is not None:
+        raise InputError("Both total and max_total were given. Keep one of them.")
+    exact = actions.total is not None
+    given = actions.total if exact else actions.max_total
+    if given is None or (not exact and given == np.inf):
+        return None
+    total = float(np.floor(given) if actions.integer else given)
+    slack = 1e-12 * abs(total)
+    if not total >= least - slack or (exact and (total > most + slack or total != given)):
+        raise ActionError(
+            f"No action is feasible: {'total' if exact else 'max_total'} is {given:g}, but the "
+            f"{'whole numbers' if actions.integer else 'components'} within the bounds add up to "
+            f"between {least:g} and {most:g}. Change the total or the bounds."
+        )
+    return total
+
+
+def _read_constraints(given: Any, as_action: Callable[[np.ndarray], Any]) -> list[Constraint]:
+    """Read functions, SciPy's dicts and constraint classes, alone, in a list or named in a dict."""
+    if given is None:
+        return []
+    if callable(given) or hasattr(given, "lb") or (isinstance(given, Mapping) and "fun" in given):
+        given = [given]
+    if not isinstance(given, Mapping):
+        given = {f"constraint {i + 1}": item for i, item in enumerate(given)}
+    return [c for name, item in given.items() for c in _constraint(str(name), item, as_action)]
+
+
+def _constraint(name: str, item: Any, as_action: Callable[[np.ndarray], Any]) -> list[Constraint]:
+    def on_points(function: Callable[..., Any], *args: Any) -> Callable[[np.ndarray], np.ndarray]:
+        check_arguments(function, f"constraint {name!r}", "action", *map(repr, args))
+
+        def values(point: np.ndarray) -> np.ndarray:
+            try:
+                with np.errstate(all="ignore"):
+                    found = np.ravel(function(as_action(point.copy()), *args))
+            except KeyError as error:
+                raise ActionError(
+                    f"{name!r} looked up a label that the action does not have: {error}. Use "
+                    "those of the action's coords."
+                ) from error
+            if found.dtype.kind not in "biuf" or np.isnan(found).any():
+                raise ActionError(
+                    f"{name!r} returned {found} at the action {point}. It must return numbers "
+                    "everywhere within the bounds, at least zero where the action is allowed."
+                )
+            return found
+
+        return values
+
+    if callable(item):
+        return [Constraint(name, on_points(item))]
+    if isinstance(item, Mapping) and item.get("type") in ("eq", "ineq"):
+        slack = on_points(item["fun"], *item.get("args", ()))
+        return [Constraint(name, slack, equality=item["type"] == "eq")]
+    if hasattr(item, "lb"):
+        values = on_points(item.fun) if hasattr(item, "fun") else lambda point: item.A @ point
+        return _between(name, values, *np.broadcast_arrays(np.ravel(item.lb), np.ravel(item.ub)))
+    raise InputError(
+        f"{name!r} is a {type(item).__name__}. Give a function of the action that is at least "
+        "zero where the action is allowed, or one of SciPy's constraints."
+    )
+
+
+def _between(
+    name: str, values: Callable[[np.ndarray], np.ndarray], lower: np.ndarray, upper: np.ndarray
+) -> list[Constraint]:
+    def side(limit: np.ndarray, sign: int, rows: np.ndarray, equality: bool) -> list[Constraint]:
+        def slack(point: np.ndarray) -> np.ndarray:
+            gap = sign * (limit - values(point))
+            return gap[np.broadcast_to(rows, gap.shape)]
+
+        return [Constraint(name, slack, equality)] if rows.any() else []
+
+    equal = lower == upper
+    return [
+        *side(upper, 1, equal, True),
+        *side(upper, 1, ~equal & np.isfinite(upper), False),
+        *side(lower, -1, ~equal & np.isfinite(lower), False),
+    ]

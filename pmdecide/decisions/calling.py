@@ -8,14 +8,20 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmdecide.decisions.actions import ACTION, Box, Space
 from pmdecide.decisions.labels import Layout, refuse_dropped_labels
 from pmdecide.decisions.mistakes import explained
-from pmdecide.decisions.spaces import ACTION, Space
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import LossError
 from pmdecide.wording import listed
 
 LossFunction = Callable[[xr.Dataset, Any], Any]
+
+REPEATS = 4
+"""Of the calls at each trial action, to see whether the loss draws random numbers."""
+
+SHARED_NOISE = 12
+"""Means that vary this many times more than independent noise allows are beyond any chance."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +112,9 @@ class Caller:
 
     def _refuse_average(self, result: xr.DataArray, draws: xr.Dataset, point: np.ndarray) -> None:
         """A constant, such as the loss of doing nothing, is the same on any draws."""
+        again = self._labelled(self._call(draws, self.space.one(point)), draws, point)
+        if not same_numbers(result.values, again.values):
+            raise _shared_noise(self.noun)
         for position in (0, -1):
             single = draws.isel({dim: [position] for dim in self.sample_dims})
             again = self._call(single, self.space.one(point))
@@ -154,3 +163,57 @@ def same_numbers(first: np.ndarray, second: np.ndarray) -> bool:
 def spaced(points: np.ndarray, count: int) -> np.ndarray:
     """Up to `count` rows, from the first to the last."""
     return points[np.unique(np.linspace(0, len(points) - 1, count).round().astype(int))]
+
+
+def check_loss(caller: Caller, draws: xr.Dataset, probes: np.ndarray, batched: bool) -> Caller:
+    """The caller, told whether it may pass many actions at once."""
+    caller = caller.probed(draws, probes)
+    _refuse_shared_noise(caller, draws, probes)
+    if isinstance(caller.space, Box) and caller.units.size > 1 and len(probes) > 1:
+        _refuse_coupled_units(caller, caller.space, draws, probes)
+    return caller if batched else replace(caller, batched=False)
+
+
+def _refuse_shared_noise(caller: Caller, draws: xr.Dataset, probes: np.ndarray) -> None:
+    """An analysis of variance between calls: noise of each draw's own averages out in a call."""
+    first = caller(draws, probes)
+    if all(same_numbers(first, caller(draws, probes)) for _ in range(REPEATS - 1)):
+        return
+    some = slice(None, None, -(-caller.units.size // 100))
+    calls = np.stack([caller(draws, probes)[:, some] for _ in range(3 * REPEATS)])
+    with np.errstate(invalid="ignore", over="ignore"):
+        noise = np.nan_to_num(calls - calls.mean(axis=0), posinf=0, neginf=0)
+        between, within = noise.mean(axis=1).var(axis=0), noise.var(axis=1).mean(axis=0)
+    is_random = np.ptp(noise, axis=0).any(axis=0)
+    if (is_random & (len(first) * between > SHARED_NOISE * within)).any():
+        raise _shared_noise(caller.noun)
+
+
+def _shared_noise(noun: str) -> LossError:
+    return LossError(
+        f"The {noun} uses one random number for all the draws, so its mean changes from call to "
+        "call and no number of draws averages that out. Give each draw a number of its own, with "
+        "size=draws[name].shape, or pass the distribution in parameters=."
+    )
+
+
+def unit_of(box: Box, units: Layout) -> np.ndarray:
+    """The unit to which each component of the action belongs."""
+    return box.layout.flat(units.array(np.arange(units.size)), "per=")
+
+
+def _refuse_coupled_units(caller: Caller, box: Box, draws: xr.Dataset, probes: np.ndarray) -> None:
+    """Move the actions of some units, by each bit of their positions. The rest must not notice."""
+    units, before = unit_of(box, caller.units), caller(draws, probes[:1])
+    numbers = np.arange(caller.units.size)
+    for bit in range(min(int(numbers[-1]).bit_length(), 3)):
+        for side in (0, 1):
+            still = (numbers >> bit) % 2 == side
+            after = caller(draws, np.where(still[units], probes[0], probes[1])[None])
+            if not same_numbers(before[:, still], after[:, still]):
+                dims = ", ".join(caller.units.dims)
+                raise LossError(
+                    f"The {caller.noun} of one {dims} depends on the action of another, so they "
+                    f"cannot be decided one by one. Sum the {caller.noun} over {dims!r} and drop "
+                    "per=, keeping the labels in the action's coords."
+                )

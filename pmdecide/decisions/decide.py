@@ -15,10 +15,10 @@ from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.parameters import is_uncertain
 from pmdecide.decisions.predict import Outcomes, Predict
 from pmdecide.decisions.problem import MAX_CELLS, Problem
-from pmdecide.decisions.sample import read_draws, read_weights
+from pmdecide.decisions.sample import read_draws
 from pmdecide.decisions.solving import Solved, solve
-from pmdecide.decisions.sweep import Sweep
-from pmdecide.decisions.sweeping import sweep
+from pmdecide.decisions.sweep import Sweep, sweep
+from pmdecide.decisions.weights import DrawOrder, normalised
 from pmdecide.display.charts import Chart
 from pmdecide.display.content import Content, Estimate
 from pmdecide.display.progress import progress
@@ -138,14 +138,17 @@ class Decision(Result):
             The model that predicts from the other draws, if it is not the same.
         """
         problem = self.solved.problem
-        stored = problem.stored if idata is None else read_draws(idata)
-        new = read_weights(weights, stored)
-        if idata is None and problem.weights is not None:
-            new = read_weights(problem.weights * (1 if new is None else new), stored)
+        if idata is not None:
+            problem = replace(
+                problem, stored=read_draws(idata), order=DrawOrder.of(idata), weights=None
+            )
+        if (new := problem.order.weights(weights)) is not None:
+            old = 1 if problem.weights is None else problem.weights
+            problem = replace(problem, weights=normalised(old * new))
         outcomes = problem.outcomes
         if outcomes is not None and model is not None:
             outcomes = Outcomes(outcomes.request, model, outcomes.backend)
-        return _decision(replace(problem, stored=stored, weights=new, outcomes=outcomes), False)
+        return _decision(replace(problem, outcomes=outcomes), False)
 
     def sweep(self, *, progressbar: bool = True, **values: Iterable[float]) -> Sweep:
         """Decide again at each value of one parameter of the loss.
@@ -221,7 +224,7 @@ def decide(
         is averaged over: a SciPy or PyMC distribution, a list of equally likely values, or a dict
         of values and their probabilities.
     weights
-        Importance weights on the draws, shaped (chain, draw).
+        Importance weights: a DataArray with the draws' labels, or an array shaped (chain, draw).
     model, backend
         The PyMC or Bambi model for `predict`, by default the context's, and how to evaluate it.
     random_seed
@@ -257,7 +260,8 @@ def decide(
         actions = list(actions)
     problem = Problem(
         stored=stored,
-        weights=read_weights(weights, stored),
+        order=(order := DrawOrder.of(idata)),
+        weights=order.weights(weights),
         candidates=_candidates(loss, utility),
         is_utility=utility is not None,
         actions=actions,

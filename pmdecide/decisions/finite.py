@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmdecide.decisions.actions import ACTION, Choices
 from pmdecide.decisions.checks import check_chains, check_mixing, check_tails
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.objective import Goal, Objective
 from pmdecide.decisions.solution import Solution, estimate, scored
-from pmdecide.decisions.spaces import ACTION, Choices
 from pmdecide.decisions.winners import Winners
 from pmdecide.display.content import Check
 from pmdecide.errors import ActionError

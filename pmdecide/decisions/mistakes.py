@@ -1,6 +1,7 @@
 """Common mistakes in a user's function of the draws. Any other error is left as it was raised."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -47,6 +48,12 @@ def explained(noun: str, draws: xr.Dataset, where: Callable[[], str] = str) -> I
             f"{holds}. Correct the name, or add the variable with predict=."
         ) from error
     except ValueError as error:
+        if re.search("conflicting (dimension )?sizes|could not be broadcast together", str(error)):
+            raise LossError(
+                f"The {noun} combines arrays whose sizes do not match{where()}: {error}. The draws "
+                f"have the sizes {dict(draws.sizes)}. A sample from elsewhere needs one value for "
+                "each chain and draw, or can be passed as a list in parameters=."
+            ) from error
         if not str(error).startswith("The truth value of an array"):
             raise
         raise LossError(

@@ -7,18 +7,17 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmdecide.decisions.actions import Space
 from pmdecide.decisions.calling import Caller
 from pmdecide.decisions.criteria import CVaR
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.missing import skips_nan
 from pmdecide.decisions.sample import Sample
-from pmdecide.decisions.spaces import Space
 from pmdecide.errors import LossError
 from pmdecide.numerics.batch_means import Batches, average, weighted
 from pmdecide.numerics.target import Array
 
 TILE_CELLS = 2**21
-SHARING_POINTS = 128
 
 Watcher = Callable[[int, slice, Array], None]
 """Is shown each tile of losses, with its first draw and its points."""
@@ -32,6 +31,8 @@ class Objective:
     ----------
     width
         About how many values the loss works on for one draw and one point.
+    is_drawwise
+        Whether the loss may be given some of the draws without the others.
     rows
         The chains and draws to keep, for a loss that has to be given all of them.
     """
@@ -67,7 +68,7 @@ class Objective:
     def losses(self, points: np.ndarray) -> Iterator[tuple[int, slice, Array]]:
         """Tiles shaped (chain, draw, unit, point), each with its first draw and its points."""
         chains, draws = self.sample.shape
-        for start, block in self._blocks(len(points)):
+        for start, block in self.sample.blocks():
             length = block.sizes["draw"]
             step = max(1, self._room // length)
             for first in range(0, len(points), step):
@@ -81,18 +82,6 @@ class Objective:
     def _room(self) -> int:
         """The draws of a chain times the points that one call may be given."""
         return TILE_CELLS // (self.sample.shape[0] * self.width)
-
-    def _blocks(self, count: int) -> Iterator[tuple[int, xr.Dataset]]:
-        """Few enough draws to leave room for many points, which share the work on those draws."""
-        may_split = self.is_drawwise and self.caller.batched and self.criterion is None
-        for start, block in self.sample.blocks():
-            length = block.sizes["draw"]
-            step = max(1, self._room // min(count, SHARING_POINTS))
-            if not may_split or count < SHARING_POINTS // 8 or step >= length:
-                yield start, block
-                continue
-            for first in range(0, length, step):
-                yield start + first, block.isel(draw=slice(first, first + step))
 
     def _called(self, draws: xr.Dataset, points: np.ndarray) -> Array:
         """A point whose loss makes NaN and then skips it in a sum is NaN throughout."""

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from pmdecide.caching import cached_property
-from pmdecide.decisions.actions import Continuous
+from pmdecide.decisions.actions import Box, Choices, Continuous
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.selection import Hypothesis
 from pmdecide.decisions.objective import Objective
 from pmdecide.decisions.solving import Solved, solve
-from pmdecide.decisions.spaces import Box, Choices
 from pmdecide.errors import ActionError, InputError, LimitError
 from pmdecide.numerics.allocation import Allocation, allocate, at
 from pmdecide.numerics.batch_means import weighted

@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 
+from pmdecide.decisions.actions import ACTION
 from pmdecide.decisions.losses.selection import Test
 from pmdecide.decisions.parameters import is_uncertain
 from pmdecide.decisions.solving import Solved
-from pmdecide.decisions.spaces import ACTION
 from pmdecide.decisions.tabulating import (
     is_list,
     name_of,

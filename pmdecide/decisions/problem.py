@@ -8,8 +8,8 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.caching import cached_property
-from pmdecide.decisions.actions import Continuous
-from pmdecide.decisions.calling import Caller, spaced
+from pmdecide.decisions.actions import Box, Choices, Continuous, Space, action_space
+from pmdecide.decisions.calling import Caller, LossFunction, check_loss, spaced
 from pmdecide.decisions.criteria import CVaR
 from pmdecide.decisions.estimation import elements
 from pmdecide.decisions.labels import Layout, refuse_dropped_labels
@@ -18,16 +18,17 @@ from pmdecide.decisions.losses.selection import Hypothesis, Rank
 from pmdecide.decisions.objective import Objective
 from pmdecide.decisions.parameters import bound, with_parameters
 from pmdecide.decisions.predict import Outcomes
-from pmdecide.decisions.probing import check_loss
 from pmdecide.decisions.sample import Sample, is_drawwise
-from pmdecide.decisions.spaces import Box, Choices, Space, action_space
-from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.decisions.weights import DrawOrder
+from pmdecide.draws import SAMPLE_DIMS, Guarded
 from pmdecide.errors import InputError, LimitError
 from pmdecide.numerics.target import Array
 from pmdecide.streams import fixed_stream
 from pmdecide.wording import listed
 
 MAX_CELLS = 10**9
+CELLS_OF_A_PAIR = (250, 10)
+"""Without and with `per`. By default they allow 2,000 and 10,000 components: hours of search."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -35,6 +36,7 @@ class Problem:
     """`candidates` holds the loss or utility, or several by name if it is not known which."""
 
     stored: xr.Dataset
+    order: DrawOrder
     weights: Array | None
     candidates: Mapping[str, Callable[..., Any]]
     is_utility: bool
@@ -144,6 +146,8 @@ class Problem:
         """Each candidate, tried on a few points of `space` and ready for many."""
         if isinstance(space, Choices):
             self.check_size(len(space.items))
+        elif space.region.size > self.units.size or space.region.constraints:
+            self._check_components(space.region.size)
         probes = _probes(space)
         return {name: self._objective(f, space, probes) for name, f in self.candidates.items()}
 
@@ -157,14 +161,27 @@ class Problem:
                 "that are numbers, thin the draws, or raise max_cells."
             )
 
+    def _check_components(self, size: int) -> None:
+        """A search's matrices, and the cells of each of its steps, grow as the size squared."""
+        most = int(np.sqrt(min(self.max_cells, 1e30) / CELLS_OF_A_PAIR[self.per is not None]))
+        if size > most:
+            raise LimitError(
+                f"The action has {size:,} components that must be searched together, and the limit "
+                f"is {most:,}. If the {self.noun} is a sum over them, use per= with bounds or a "
+                "total. Otherwise use fewer components, or raise max_cells."
+            )
+
     def _objective(self, function: Any, space: Space, probes: np.ndarray) -> Objective:
-        loss, is_random = bound(function, self.parameters, self.noun), False
+        loss: LossFunction = Guarded(
+            bound(function, self.parameters, self.noun), float_scalars=isinstance(space, Box)
+        )
+        is_random = False
         if self.outcomes is not None and self.outcomes.depend_on_action:
             loss, is_random = self.outcomes.behind(loss, self.seed), True
         caller = Caller(loss, space, self.units, noun=self.noun)
 
         def tried(draws: xr.Dataset) -> np.ndarray:
-            return caller(draws, probes[:2])
+            return caller(draws, probes)
 
         sample = Sample(self.draws, self.weights).read_by(tried, drawwise=is_random)
         few = sample.first()
@@ -173,8 +190,6 @@ class Problem:
         )
         if drawwise := is_random or is_drawwise(tried, few.isel(draw=slice(8))):
             few = few.isel(draw=slice(8))
-        else:
-            drawwise = few.sizes["draw"] > 8 and is_drawwise(tried, few)
         caller = check_loss(caller, few, probes, batched=not is_random)
         return Objective(sample, caller, self.sign, self.criterion, width, drawwise, is_random)
 

@@ -1,5 +1,6 @@
 """The draws that a decision averages over: weighted or not, in memory or streamed from a store."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,10 +9,9 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.decisions.calling import same_numbers
-from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.missing import refuse_nan_draws
 from pmdecide.draws import SAMPLE_DIMS, group, in_sampling_order, posterior
-from pmdecide.errors import DrawsError, InputError
+from pmdecide.errors import DrawsError
 from pmdecide.numerics.batch_means import Batches
 from pmdecide.numerics.target import Array
 
@@ -19,6 +19,8 @@ RESIDENT_BYTES = 2**26
 """Draws larger than this are read a block at a time."""
 
 BLOCK_BYTES = 2**25
+FAR = 1000
+"""A draw is moved by this many times its own size, to lie past any threshold."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +66,7 @@ class Sample:
         """
         read, few = list(self.draws.data_vars), None
         if self.draws.nbytes > RESIDENT_BYTES and (not is_light or is_stored(self.draws)):
-            few = self.draws.isel(draw=slice(2)).compute()
+            few = self.draws.isel(draw=slice(3)).compute()
             read = [name for name in read if _fails(function, few.drop_vars([name]))]
         checked: set[Any] = set()
 
@@ -130,40 +132,40 @@ def _fails(function: Callable[[xr.Dataset], Any], draws: xr.Dataset) -> bool:
 
 
 def is_drawwise(function: Callable[[xr.Dataset], Any], draws: xr.Dataset) -> bool:
-    """Whether each draw's result stays the same without the other draws beside it.
+    """Whether each draw's result stays the same, whichever draws lie beside it.
 
-    The last draws are tried, since the first would pass a loss that seeds a generator of its own.
+    The last draws are tried alone, since the first would pass a loss that seeds a generator.
     """
     count = max(1, draws.sizes["draw"] // 2)
     try:
         whole, part = function(draws), function(draws.isel(chain=[-1], draw=slice(-count, None)))
     except Exception:
         return False
-    return same_numbers(whole[-len(part) :], part)
+    if not same_numbers(whole[-len(part) :], part):
+        return False
+    # A threshold on a share of the draws shows only among draws on both sides of it.
+    turn = np.arange(len(whole)).reshape(draws.sizes["chain"], -1) % 3
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            low, high, mixed = (function(_displaced(draws, way)) for way in (-1, 1, turn - 1))
+    except Exception:  # It takes no such values, which says nothing about how it treats draws.
+        return True
+    rows = (turn.ravel() == i for i in range(3))
+    pairs = zip((low, whole, high), rows, strict=True)
+    return all(same_numbers(alone[own], mixed[own]) for alone, own in pairs if own.any())
 
 
-def read_weights(weights: Any, draws: xr.Dataset) -> Array | None:
-    """Weights on the draws, matched by label where they have labels."""
-    if weights is None:
-        return None
-    samples = Layout.of(draws, SAMPLE_DIMS)
-    if isinstance(weights, xr.DataArray) and set(weights.dims) == set(SAMPLE_DIMS):
-        weights = samples.ordered(weights, "the weights", DrawsError).transpose(*SAMPLE_DIMS)
-    values = np.asarray(weights, dtype=float)
-    if values.shape not in (samples.shape, (samples.size,)):
-        raise InputError(
-            f"The weights have shape {values.shape}, and the draws {samples.shape}. Give one "
-            "weight for each chain and draw."
-        )
-    if not (np.isfinite(values).all() and (values >= 0).all() and values.any()):
-        raise InputError("The weights must be finite, at least zero and not all zero: not logs.")
-    values = values.reshape(samples.shape) / values.max()
-    if (size := values.sum() ** 2 / (values**2).sum()) < min(10, values.size / 4):
-        raise DrawsError(
-            f"The weights leave the worth of {size:.1f} draws, too few to tell a Monte Carlo "
-            "error. Sample from the weighted distribution itself."
-        )
-    return values / values.mean()
+def _displaced(draws: xr.Dataset, way: Any) -> xr.Dataset:
+    """Each draw far below its values, as it is, or far above, for a `way` of -1, 0 or 1."""
+    shape = [draws.sizes[dim] for dim in SAMPLE_DIMS]
+    ways, moved = xr.Variable(SAMPLE_DIMS, np.broadcast_to(way, shape)), {}
+    for name in draws.data_vars:
+        values = draws.variables[name]
+        if set(SAMPLE_DIMS) <= set(values.dims) and values.dtype.kind in "iuf":
+            moved[name] = values + ways * FAR * (1 + abs(values.astype(float)))
+        elif set(SAMPLE_DIMS) <= set(values.dims) and values.dtype == bool:
+            moved[name] = values & (ways == 0) | (ways > 0)
+    return draws.assign(moved)
 
 
 def read_draws(idata: Any) -> xr.Dataset:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmdecide.decisions.actions import Choices
 from pmdecide.decisions.checks import check_chains, judge_tails, suspects
 from pmdecide.decisions.estimation import elements, on_elements, refuse_undefined
 from pmdecide.decisions.finite import choose, with_chances
@@ -16,7 +17,6 @@ from pmdecide.decisions.losses.base import Loss, quantity
 from pmdecide.decisions.losses.selection import FalseDiscovery, Hypothesis
 from pmdecide.decisions.sample import Sample
 from pmdecide.decisions.solution import Solution, scored
-from pmdecide.decisions.spaces import Choices
 from pmdecide.display.content import Check, Estimate
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.numerics.batch_means import average, error, replicates

@@ -3,10 +3,10 @@
 import numpy as np
 import xarray as xr
 
+from pmdecide.decisions.actions import Box
 from pmdecide.decisions.checks import check_chains, check_mixing, check_tails
 from pmdecide.decisions.objective import Goal, WorstRegret
 from pmdecide.decisions.solution import Price, Solution, bounds_array, scored
-from pmdecide.decisions.spaces import Box
 from pmdecide.errors import ActionError
 from pmdecide.numerics import lines
 from pmdecide.numerics.allocation import allocate, at

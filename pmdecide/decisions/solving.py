@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmdecide.decisions.actions import Box, Choices, Space
 from pmdecide.decisions.estimation import solve_estimate
 from pmdecide.decisions.finite import solve_finite
 from pmdecide.decisions.labels import Layout
@@ -18,7 +19,6 @@ from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.selecting import solve_joint, solve_test
 from pmdecide.decisions.separable import grid_size, solve_separable
 from pmdecide.decisions.solution import Solution, estimate, scored
-from pmdecide.decisions.spaces import Box, Choices, Space
 from pmdecide.decisions.vectors import solve_vector
 from pmdecide.display.content import Check
 from pmdecide.draws import SAMPLE_DIMS

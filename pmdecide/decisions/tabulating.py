@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.decisions.actions import ACTION, Choices
 from pmdecide.decisions.solving import Solved
-from pmdecide.decisions.spaces import ACTION, Choices
 from pmdecide.display.content import Estimate
 from pmdecide.numerics.comparison import picked
 from pmdecide.wording import plain

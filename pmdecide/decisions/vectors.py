@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from pmdecide.decisions.actions import Box
+from pmdecide.decisions.calling import unit_of
 from pmdecide.decisions.checks import check_chains, check_mixing, check_tails
 from pmdecide.decisions.objective import Goal
 from pmdecide.decisions.prices import shadow_prices
-from pmdecide.decisions.probing import unit_of
 from pmdecide.decisions.sections import section_error, sections_of
 from pmdecide.decisions.solution import Solution, bounds_array, scored
-from pmdecide.decisions.spaces import Box
 from pmdecide.decisions.switches import refuse_blind_edges
 from pmdecide.errors import ActionError, ConvergenceError
 from pmdecide.numerics.batch_means import average, error

@@ -6,9 +6,9 @@ import numpy as np
 import xarray as xr
 from scipy.optimize.elementwise import find_minimum
 
+from pmdecide.decisions.actions import Box, Choices
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.windows import ZeroOne
-from pmdecide.decisions.spaces import Box, Choices
 from pmdecide.errors import ActionError, InputError, LimitError, LossError
 from pmdecide.model.variables import Values
 from pmdecide.numerics.batches import MEMORY_ELEMENTS

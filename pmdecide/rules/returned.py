@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmdecide.decisions.actions import Choices, Space
 from pmdecide.decisions.labels import Layout
-from pmdecide.decisions.spaces import Choices, Space
 from pmdecide.errors import LossError
 
 DEFAULT_NAME = re.compile(r".*_dim_\d+")

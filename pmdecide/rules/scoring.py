@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmdecide.decisions.actions import Box, Choices, action_space
 from pmdecide.decisions.calling import Caller, same_numbers
 from pmdecide.decisions.labels import Layout, refuse_dropped_labels
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.selection import Test
 from pmdecide.decisions.mistakes import check_arguments
-from pmdecide.decisions.spaces import Box, Choices, action_space
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError, LossError
 from pmdecide.model.variables import Labels, Values

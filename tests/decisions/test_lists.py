@@ -259,7 +259,7 @@ def test_a_baseline_that_is_ruled_out_is_left():
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-def test_tiles_of_a_few_draws_give_what_one_tile_does(weighted, monkeypatch):
+def test_tiles_of_a_few_actions_give_what_one_tile_does(weighted, monkeypatch):
     draws, options = stores(shape=(4, 100)), {"per": "store", "baseline": 40}
     options["weights"] = np.random.default_rng(0).random((4, 100)) if weighted else None
     whole = dec.decide(draws, stock_cost, range(0, 400, 2), **options)

@@ -11,7 +11,7 @@ import xarray as xr
 
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.mistakes import check_arguments, explained
-from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.draws import SAMPLE_DIMS, Guarded
 from pmdecide.errors import InputError, LossError
 from pmdecide.numerics.target import Array
 from pmdecide.wording import listed
@@ -31,7 +31,7 @@ def quantity(draws: xr.Dataset, source: Any) -> xr.DataArray:
     if callable(source):
         check_arguments(source, "function of the draws", "draws")
     with explained("loss", draws):
-        values = source(draws) if callable(source) else source
+        values = Guarded(source)(draws) if callable(source) else source
     if not isinstance(values, xr.DataArray) and np.ndim(values):
         raise InputError(
             f"A ready-made loss needs labelled values, but got a {type(values).__name__}. Use "
@@ -122,7 +122,7 @@ class Loss(ABC):
         return action
 
     def __call__(self, draws: xr.Dataset, action: Any) -> xr.DataArray:
-        loss = self.pointwise(self.values(draws), self.encode(action))
+        loss = self.pointwise(self.values(draws).astype(float, copy=False), self.encode(action))
         weights = self.weights(draws)
         return loss if weights is None else loss * weights
 

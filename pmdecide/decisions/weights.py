@@ -1,0 +1,144 @@
+"""Importance weights, matched to their draws however those were stacked, shuffled or transposed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmdecide.draws import SAMPLE_DIMS, in_sampling_order, posterior_as_given
+from pmdecide.errors import DrawsError, InputError
+from pmdecide.numerics.target import Array
+from pmdecide.wording import listed
+
+FEWEST_EFFECTIVE = 10
+"""Draws that the weights must leave, for a Monte Carlo error to be told from them."""
+
+
+@dataclass(frozen=True, eq=False)
+class DrawOrder:
+    """Where the draws lay as they were given.
+
+    Attributes
+    ----------
+    given
+        The numbers from zero, with the dimensions and labels that the draws were given with.
+    sampled
+        The same numbers in sampling order, shaped (chain, draw).
+    """
+
+    given: xr.DataArray
+    sampled: np.ndarray
+
+    @classmethod
+    def of(cls, idata: Any) -> "DrawOrder":
+        draws = posterior_as_given(idata)
+        names = set(SAMPLE_DIMS) if "draw" in draws.dims else {"sample"}
+        # They count as transposed if any variable is.
+        layouts = {tuple(d for d in values.dims if d in names) for values in draws.values()}
+        dims = max(layouts, key=lambda dims: (len(dims), dims), default=())
+        dims += tuple(
+            d for d in (*SAMPLE_DIMS, "sample") if d in names & set(draws.dims) - set(dims)
+        )
+        shape = [draws.sizes[dim] for dim in dims]
+        coords = draws.drop_dims(set(draws.dims) - set(dims)).coords
+        given = xr.DataArray(np.arange(np.prod(shape)).reshape(shape), coords, dims)
+        return cls(given, in_sampling_order(given.to_dataset(name="place"))["place"].values)
+
+    @property
+    def _is_subset(self) -> bool:
+        """Whether they were stacked and fill no grid, so that they count as one chain."""
+        return self.given.dims == ("sample",) and len(self.sampled) == 1
+
+    def weights(self, weights: Any) -> Array | None:
+        """Shaped (chain, draw) in sampling order, with a mean of one."""
+        if weights is None:
+            return None
+        if isinstance(weights, pd.Series) and set(weights.index.names) == set(SAMPLE_DIMS):
+            weights = xr.DataArray(weights, dims="sample")
+        if not isinstance(weights, xr.DataArray):
+            return normalised(self._by_position(np.asarray(weights, float), is_named=False))
+        if self._is_subset and weights.sizes == {"chain": 1, "draw": self.given.size}:
+            return normalised(in_sampling_order(weights.to_dataset(name="w"))["w"].values)
+        names = _label_names(self.given)
+        if names and set(names) <= set(_label_names(weights)):
+            names += [str(dim) for dim in self.given.dims if dim not in (*names, "sample")]
+            return normalised(self._by_label(weights, names))
+        if weights.sizes == dict(zip(SAMPLE_DIMS, self.sampled.shape, strict=True)):
+            weights = weights.transpose(*SAMPLE_DIMS)
+        if weights.ndim == 1 and set(SAMPLE_DIMS) <= set(weights.coords):
+            weights = in_sampling_order(weights.to_dataset(name="w"))["w"]
+        weights = weights.sortby([dim for dim in SAMPLE_DIMS if dim in weights.xindexes])
+        return normalised(self._by_position(weights.values, weights.dims == SAMPLE_DIMS))
+
+    def _by_label(self, weights: xr.DataArray, names: list[str]) -> Array:
+        if set(weights.dims) - {*names, "sample"} - {d for d, n in weights.sizes.items() if n == 1}:
+            raise self._wrong_shape(weights.shape)
+        ours, theirs = _labels(self.given, names), _labels(weights, names)
+        values = weights.values.ravel()
+        if not theirs.equals(ours):
+            is_first = ~theirs.duplicated()
+            places = theirs[is_first].get_indexer(ours)
+            if (places < 0).any():
+                raise DrawsError(
+                    f"The labels of the weights do not match the draws: ({', '.join(names)}) = "
+                    f"{listed(ours[places < 0], 3, str)} missing. Compute the weights from the "
+                    "same draws."
+                )
+            values = values[is_first][places]
+        return values[self.sampled]
+
+    def _by_position(self, values: Array, is_named: bool) -> Array:
+        """`is_named` says that the axes are known to be chain and draw."""
+        shape, size = self.sampled.shape, self.sampled.size
+        if values.shape not in (shape, self.given.shape, (size,)):
+            raise self._wrong_shape(values.shape)
+        if self._is_subset:  # It has no other order than the one that it came in.
+            return values.ravel()[self.sampled]
+        is_transposed = self.given.dims == SAMPLE_DIMS[::-1]
+        in_order = self.given.values.T if is_transposed else self.given.values
+        is_shuffled = not np.array_equal(in_order.ravel(), self.sampled.ravel())
+        could_be_either = values.ndim == 1 or shape[0] == shape[1]
+        if is_shuffled or (is_transposed and min(shape) > 1 and could_be_either and not is_named):
+            raise InputError(
+                "The weights have no labels, and the draws are shuffled or transposed, so the "
+                "order of the weights is ambiguous. Pass a DataArray with the draws' labels, as "
+                "xarray's arithmetic on the draws returns."
+            )
+        return values.T if values.shape == shape[::-1] != shape else values.reshape(shape)
+
+    def _wrong_shape(self, shape: tuple[int, ...]) -> InputError:
+        return InputError(
+            f"The weights have shape {shape}, and the draws {self.given.shape}. Give one weight "
+            "for each chain and draw."
+        )
+
+
+def _label_names(array: xr.DataArray) -> list[str]:
+    names = [name for name in SAMPLE_DIMS if name in array.coords and array[name].ndim]
+    return names or ["sample"] * ("sample" in array.coords)
+
+
+def _labels(array: xr.DataArray, names: list[str]) -> pd.MultiIndex:
+    if missing := [name for name in names if name not in (*array.coords, *array.dims)]:
+        raise InputError(f"The weights lack {listed(missing)}. Give one for each chain and draw.")
+    each = (array[name].variable.set_dims(array.sizes).values.ravel() for name in names)
+    return pd.MultiIndex.from_arrays(list(each))
+
+
+def effective_draws(weights: Array) -> float:
+    """Kish's effective sample size."""
+    return float(weights.sum() ** 2 / (weights**2).sum())
+
+
+def normalised(weights: Array) -> Array:
+    if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any()):
+        raise InputError("The weights must be finite, at least zero and not all zero: not logs.")
+    weights = weights / weights.max()
+    if (size := effective_draws(weights)) < min(FEWEST_EFFECTIVE, weights.size / 4):
+        raise DrawsError(
+            f"The weights leave the worth of {size:.1f} draws, too few to tell a Monte Carlo "
+            "error. Sample from the weighted distribution itself."
+        )
+    return weights / weights.mean()

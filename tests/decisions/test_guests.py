@@ -1,0 +1,184 @@
+"""A user's function can't spoil the draws or the answer, and weights follow their draws."""
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import pmdecide as dec
+from pmdecide.decisions import objective, sample
+from tests.decisions.common import SAMPLES, SHAPE, assert_within_error, dataset, normal, squared
+
+PAIR = {"part": ["a", "b"]}
+
+
+def in_place(d, a):
+    error = d["x"]
+    error -= a
+    return error**2
+
+
+def centred_in_place(d):
+    d["x"].values[:] -= 1
+    return d["x"]
+
+
+@pytest.mark.parametrize(
+    ("loss", "actions", "best"),
+    [
+        (in_place, [2, 3, 4], 3),
+        (in_place, dec.Continuous(0, 9), 3),
+        (dec.losses.squared(centred_in_place), None, 2),
+    ],
+)
+def test_a_loss_that_works_in_place_is_right_and_changes_nothing(loss, actions, best):
+    draws = normal(mean=3, shape=(2, 500))
+    assert dec.decide(draws, loss, actions).action == pytest.approx(best, abs=0.1)
+    assert draws.identical(normal(mean=3, shape=(2, 500)))
+
+
+def test_a_constraint_that_works_in_place_does_not_move_the_action():
+    def room(a):
+        a *= 2
+        return 4 - a.sum()
+
+    actions = dec.Continuous(0, 9, coords=PAIR, constraints=room)
+    found = dec.decide(
+        normal(mean=3, shape=(2, 50)), lambda d, a: squared(d, a).sum("part"), actions
+    )
+    np.testing.assert_allclose(found.action, 1, atol=1e-5)
+
+
+def test_large_counts_do_not_wrap_round():
+    draws = dataset(x=np.random.default_rng(0).poisson(4e9, SHAPE))
+    found = dec.decide(draws, squared, dec.Integer(0, 10**10))
+    assert found.action == round(draws["x"].values.mean())
+    assert found.evaluate(found.action).expected_loss == pytest.approx(draws["x"].values.var())
+
+
+@pytest.mark.parametrize("power", [lambda a: a**4, lambda a: np.power(a, 4)])
+@pytest.mark.parametrize("upper", [10**6, None])
+def test_large_actions_do_not_wrap_round(power, upper):
+    found = dec.decide(
+        normal(3, 3), lambda d, a: power(a) - 1e6 * d["x"] * a, dec.Integer(0, upper)
+    )
+    assert found.action == 91
+
+
+def test_whole_actions_still_index_and_count():
+    prices = [5.0, 1.0, 3.0]
+    found = dec.decide(normal(), lambda d, a: d["x"] + sum(prices[:a]) - 4 * a, dec.Integer(0, 3))
+    assert found.action == 3
+
+
+@pytest.mark.parametrize("actions", [[2, 3, 4], dec.Continuous(0, 9)])
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda rng, x: rng.normal(),
+        lambda rng, x: rng.normal() + rng.normal(size=x.shape),
+        lambda rng, x: rng.poisson(1),
+    ],
+)
+def test_one_random_number_for_all_draws_is_refused(noise, actions):
+    rng = np.random.default_rng(0)
+    with pytest.raises(dec.LossError, match="one random number for all the draws"):
+        dec.decide(normal(mean=3), lambda d, a: squared(d, a + noise(rng, d["x"])), actions)
+
+
+def test_a_random_number_for_each_draw_is_averaged():
+    rng = np.random.default_rng(0)
+    found = dec.decide(
+        normal(mean=3), lambda d, a: squared(d, a + rng.normal(size=d["x"].shape)), [2, 3, 4]
+    )
+    assert found.action == 3
+    assert_within_error(found.expected_loss, found.mcse, 2, cap=0.06)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_loss_that_combines_draws_gets_all_of_them(monkeypatch, is_large, whole):
+    def loss(d, a):
+        return a + 0 * d["x"] + xr.where((d["x"] > a).mean(SAMPLES) > 0.05, np.inf, 0)
+
+    monkeypatch.setattr(objective, "TILE_CELLS", 2**15)
+    if is_large:
+        monkeypatch.setattr(sample, "RESIDENT_BYTES", 10_000)
+        monkeypatch.setattr(sample, "BLOCK_BYTES", 5_000)
+    demand = np.random.default_rng(0).lognormal(4, 0.3, SHAPE)
+    demand = demand.astype(int) if whole else demand
+    found = dec.decide(dataset(x=demand), loss, range(70, 500))
+    assert found.action == np.ceil(np.quantile(demand, 0.95, method="inverted_cdf"))
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, lambda x: xr.DataArray(x, dims=SAMPLES)])
+def test_a_sample_of_another_length_is_explained(wrap):
+    with pytest.raises(dec.LossError, match="sizes do not match"):
+        dec.decide(normal(), lambda d, a: a * (d["x"] - wrap(np.ones((4, 500)))), [0, 1])
+
+
+def test_a_huge_vector_is_refused_before_the_loss_is_called():
+    actions = dec.Continuous(0, 9, coords={"part": np.arange(10**5)})
+    with pytest.raises(dec.LimitError, match="100,000 components"):
+        dec.decide(normal(), lambda d, a: pytest.fail("called"), actions)
+
+
+DRAWS = normal(shape=(4, 100)).assign_coords(chain=range(4), draw=range(100))
+SHUFFLE = np.random.default_rng(0).permutation(400)
+LAYOUTS = {
+    "plain": DRAWS,
+    "transposed": DRAWS.transpose(),
+    "reversed": DRAWS.isel(draw=slice(None, None, -1)),
+    "thinned": DRAWS.isel(draw=slice(None, None, 2)),
+    "one chain": DRAWS.sel(chain=0),
+    "stacked": DRAWS.stack(sample=SAMPLES),
+    "shuffled": DRAWS.stack(sample=SAMPLES).isel(sample=SHUFFLE),
+    "subset": DRAWS.stack(sample=SAMPLES).isel(sample=SHUFFLE[:250]),
+    "resampled": DRAWS.stack(sample=SAMPLES).isel(sample=SHUFFLE // 2 * 2),
+    "reloaded": DRAWS.stack(sample=SAMPLES).isel(sample=SHUFFLE).reset_index("sample"),
+    "unlabelled": DRAWS.drop_vars(SAMPLES).transpose(),
+}
+
+
+def tilt(draws):
+    return np.exp(draws["x"] / 2)
+
+
+def tilted_mean(draws):
+    return pytest.approx(np.average(draws["x"], weights=tilt(draws)))
+
+
+def estimate(draws, weights=None):
+    return dec.decide(draws, dec.losses.squared("x"), weights=weights)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_labelled_weights_follow_their_draws(layout):
+    draws = LAYOUTS[layout]
+    plain = estimate(draws)
+    assert estimate(draws, tilt(draws)).action == tilted_mean(draws)
+    assert plain.repeat(weights=tilt(draws)).action == tilted_mean(draws)
+    assert plain.repeat(weights=tilt(plain.draws)).action == tilted_mean(draws)
+    if layout != "one chain":
+        for other in ("plain", "reversed", "shuffled"):
+            assert estimate(draws, tilt(LAYOUTS[other])).action == tilted_mean(draws)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_flat_weights_are_refused_where_their_order_is_ambiguous(layout):
+    draws = LAYOUTS[layout]
+    flat = tilt(draws).values.ravel()
+    if layout in ("transposed", "reversed", "shuffled", "reloaded", "unlabelled"):
+        with pytest.raises(dec.InputError, match="ambiguous"):
+            estimate(draws, flat)
+    else:
+        assert estimate(draws, flat).action == tilted_mean(draws)
+
+
+def test_the_shape_of_unlabelled_weights_tells_chains_from_draws():
+    for weights in (tilt(DRAWS).values, tilt(DRAWS).values.T):
+        assert estimate(DRAWS.transpose(), weights).action == tilted_mean(DRAWS)
+
+
+def test_weights_that_lack_some_draws_are_refused():
+    with pytest.raises(dec.DrawsError, match="labels of the weights"):
+        estimate(DRAWS, tilt(LAYOUTS["subset"]))
