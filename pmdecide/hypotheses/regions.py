@@ -9,10 +9,11 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.decisions.mistakes import check_arguments
-from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.draws import SAMPLE_DIMS, Guarded
 from pmdecide.errors import InputError, PmdecideError
 from pmdecide.hypotheses.sides import reader
 from pmdecide.model.audited import Audited
+from pmdecide.numerics.shared_noise import CALLS
 from pmdecide.numerics.target import Array
 from pmdecide.wording import listed
 
@@ -105,7 +106,8 @@ def _variables_read(function: RegionFunction, draws: xr.Dataset) -> tuple[str, .
             "many draws at once, so join conditions with &, | and ~, as in "
             "(d['x'] > -1) & (d['x'] < 1), and not with and, or, if or -1 < d['x'] < 1."
         ) from error
-    for part in (np.flatnonzero(whole), np.flatnonzero(~whole), [0]):
+    repeats = [np.arange(len(whole))] * CALLS
+    for part in (np.flatnonzero(whole), np.flatnonzero(~whole), np.arange(1), *repeats):
         if len(part) and (_verdicts(function, draws.isel(draw=part)) != whole[part]).any():
             raise InputError(
                 "The region's answer for one draw depends on the other draws, or on chance. State "
@@ -126,7 +128,7 @@ def _agrees(function: RegionFunction, expected: Any, draws: xr.Dataset) -> bool 
 
 
 def _verdicts(function: RegionFunction, draws: xr.Dataset) -> Any:
-    answer = function(draws)
+    answer = Guarded(function)(draws)
     if isinstance(answer, xr.DataArray):
         if extra := [d for d in answer.dims if d not in SAMPLE_DIMS and answer.sizes[d] > 1]:
             raise InputError(

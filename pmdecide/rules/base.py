@@ -2,17 +2,20 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 import xarray as xr
 
 from pmdecide.display.content import Check
+from pmdecide.draws import Guarded
 from pmdecide.model.simulate import Simulator
-from pmdecide.model.variables import Values
+from pmdecide.model.variables import Labels, Values, take
 from pmdecide.results import RandomSeed, resolve_seed
-from pmdecide.rules.rows import Rows, read_data
+from pmdecide.rules.designs import Designs
+from pmdecide.rules.rows import Rows, describe, read_data
 from pmdecide.streams import stream
 
 AnyRule = Callable[..., Any]
@@ -35,6 +38,10 @@ class Rule(ABC):
     def choices(self, data: Any, rng: np.random.Generator | None = None) -> Choices:
         """Each action that the rule may take on the data, after its probability."""
 
+    def checks_at(self, designs: Values) -> tuple[Check, ...]:
+        """The checks of the rule as it acts at these rows of values of `pm.Data`."""
+        return self.checks
+
     def __call__(self, data: Any, rng: RandomSeed = None) -> xr.DataArray:
         """The action for each data set. `rng` seeds the draw if the rule is randomised."""
         if not isinstance(rng, np.random.Generator):
@@ -50,7 +57,12 @@ class Rule(ABC):
 
 
 class ModelRule(Rule):
-    """A rule built from a model, which works on plain rows of its observed variables."""
+    """A rule built from a model, which works on plain rows of its observed variables.
+
+    Where the data come with other values of the model's `pm.Data`, it is built again for those.
+    """
+
+    designs: Designs
 
     def __init__(self, simulator: Simulator, action_coords: Mapping[Any, Any]) -> None:
         self._observed, self._labels = simulator.observed, simulator.labels
@@ -62,36 +74,84 @@ class ModelRule(Rule):
 
     def choices(self, data: Any, rng: np.random.Generator | None = None) -> Choices:
         rows = self._read(data)
-        return [
-            (rows.label(chance), rows.label(action, self._action_coords))
-            for chance, action in zip(*self.choose(rows.values), strict=True)
+        found = [(where, *rule.choose(own)) for where, rule, own in self._by_design(rows)]
+        places, chances, actions = zip(*found, strict=True)
+        choices = []
+        for i in range(max(map(len, chances))):
+            # A design with fewer choices repeats one, with no chance.
+            chance = in_order(places, [c[i % len(c)] * (i < len(c)) for c in chances])
+            action = in_order(places, [a[i % len(a)] for a in actions])
+            choices.append((rows.label(chance), rows.label(action, self._action_coords)))
+        return choices
+
+    def checks_at(self, designs: Values) -> tuple[Check, ...]:
+        """Those that fail at any design, or else those of the first."""
+        if not (
+            followed := {name: x for name, x in designs.items() if name in self.designs.values}
+        ):
+            return self.checks
+        each = [
+            [replace(c, name=f"{c.name} at {describe(design)}") for c in rule.checks]
+            if rule
+            else self.checks
+            for _, design, rule in self.designs.each(followed)
         ]
+        return tuple(check for checks in each for check in checks if not check.passed) or (
+            *each[0],
+        )
 
     def _read(self, data: Any) -> Rows:
-        return read_data(data, self._observed, self._labels)
+        ours, theirs = self._labels, self.designs.labels
+        labels = Labels({**theirs.dims, **ours.dims}, {**theirs.coords, **ours.coords})
+        given = [name for name in self.designs.values if name in data]
+        return read_data(data, [*self._observed, *given], labels)
+
+    def _by_design(self, rows: Rows) -> Iterator[tuple[Any, Self, Values]]:
+        """The rows of each design, with its rule and their observations."""
+        data = {name: rows.values[name] for name in self._observed}
+        if not (designs := {name: x for name, x in rows.values.items() if name not in data}):
+            yield slice(None), self, data
+            return
+        for where, _, rule in self.designs.each(designs):
+            yield where, rule or self, take(data, where)
+
+
+def in_order(places: Sequence[Any], parts: Sequence[Any]) -> Any:
+    """The parts of an array, put back in the rows that they came from."""
+    if len(parts) == 1:
+        return parts[0]
+    return np.concatenate(parts)[np.argsort(np.concatenate(places))]
 
 
 def choices_of(rule: AnyRule, data: xr.Dataset, rng: np.random.Generator | None) -> Choices:
     """Call any rule. One that asks for a generator gets it."""
     if isinstance(rule, Rule):
         return rule.choices(data, rng)
-    # A copy, so that a rule that assigns to the data can't change what the next rule sees.
-    data = data.copy()
+    return [(1.0, lent(lambda own: _call(rule, own, rng), data))]
+
+
+def lent(function: Callable[[xr.Dataset], Any], data: xr.Dataset) -> Any:
+    """Call a user's function of the data, with the design guarded as the observations are."""
+    design = [name for name in data.coords if name not in data.xindexes]
+    return Guarded(lambda own: function(own.set_coords(design)))(data.reset_coords(design))
+
+
+def _call(rule: AnyRule, data: xr.Dataset, rng: np.random.Generator | None) -> Any:
     try:
         parameters = inspect.signature(rule).parameters
     except (TypeError, ValueError):
-        return [(1.0, rule(data))]
+        return rule(data)
     if "rng" in parameters:
-        return [(1.0, rule(data, rng=rng))]
+        return rule(data, rng=rng)
     positional = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     wants_two = sum(p.default is p.empty for p in positional) == 2
-    return [(1.0, rule(data, rng) if wants_two else rule(data))]
+    return rule(data, rng) if wants_two else rule(data)
 
 
-def checks_of(rules: Mapping[Any, AnyRule]) -> tuple[Check, ...]:
+def checks_of(rules: Mapping[Any, AnyRule], designs: Values) -> tuple[Check, ...]:
     return tuple(
         Check(f"{name}: {check.name}", check.passed, check.detail)
         for name, rule in rules.items()
         if isinstance(rule, Rule)
-        for check in rule.checks
+        for check in rule.checks_at(designs)
     )

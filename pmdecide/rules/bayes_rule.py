@@ -12,8 +12,9 @@ from pmdecide.errors import ConvergenceError, InputError, ModelError
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values, take
 from pmdecide.results import RandomSeed, resolve_seed
-from pmdecide.rules.base import ModelRule
+from pmdecide.rules.base import ModelRule, in_order
 from pmdecide.rules.best_actions import BestActions
+from pmdecide.rules.designs import Designs
 from pmdecide.rules.limits import MAX_VALUES, check_draws, check_work
 from pmdecide.rules.posterior_choice import choose_methods
 from pmdecide.rules.posteriors import MAX_ERROR, BayesActions, Method
@@ -40,7 +41,8 @@ class BayesRule(ModelRule):
     def expected_loss(self, data: Any) -> xr.DataArray:
         """The posterior expected loss of the action taken, for each data set."""
         rows = self._read(data)
-        return rows.label(self._solve(rows.values).expected)
+        found = [(where, rule._solve(own).expected) for where, rule, own in self._by_design(rows)]
+        return rows.label(in_order(*zip(*found, strict=True)))
 
     def _solve(self, data: Values, least: float = 1.0) -> BayesActions:
         """Solve each distinct data set once, and refuse if less than a share `least` can be."""
@@ -128,7 +130,8 @@ def bayes(
         raise ModelError("The model has no free variable, so it has no prior to be Bayes for.")
     simulator.require(simulator.free)
     simulator.check_transforms({})
-    rng = stream(resolve_seed(random_seed), "Bayes rule")
+    seed = resolve_seed(random_seed)
+    rng = stream(seed, "Bayes rule")
     names = [*simulator.parameters, *simulator.free, *simulator.observed]
     trial = simulator.draw({}, TRIAL_ROWS, rng, names)
     trial = {name: np.broadcast_to(v, (TRIAL_ROWS, *v.shape[1:])) for name, v in trial.items()}
@@ -141,4 +144,19 @@ def bayes(
         rows = slice(max(TRIAL_ROWS // 4, TRIAL_VALUES // simulator.space.layout.size))
         data = {name: trial[name][rows] for name in simulator.observed}
         rule.checks = (rule.try_out(data, take(truth, rows)),)
+
+    def rebuilt(copy: Any, design: Values) -> BayesRule:
+        return bayes(
+            loss,
+            actions,
+            tolerance=tolerance,
+            max_draws=max_draws,
+            max_values=max_values,
+            model=copy,
+            random_seed=seed,
+            progressbar=False,
+            backend=backend,
+        )
+
+    rule.designs = Designs(model, simulator, {}, rebuilt)
     return rule

@@ -8,12 +8,14 @@ import xarray as xr
 
 from pmdecide.errors import LossError, PmdecideError
 from pmdecide.model.variables import Labels, Values, take
+from pmdecide.numerics.shared_noise import CALLS, shares_noise
 from pmdecide.rules.base import AnyRule, ModelRule, choices_of
 from pmdecide.rules.rows import describe
 from pmdecide.streams import stream
 
 TRIAL_ROWS, TRIAL_CALLS = 37, 8
 TRIAL_VALUES, REPEAT_VALUES = 2**18, 2**16
+NOISE_ROWS, NOISE_VALUES = 400, 2**20
 
 
 def trial_rows(width: int) -> int:
@@ -78,13 +80,18 @@ class RuleCaller:
                 f"returned {found} for the data {describe(take(data, row))}. "
                 "It must give an action for every data set that the model can produce"
             )
+        # Counts are lent as floats, and a loss may index with an action that was made from them.
+        has_counts = any(value.dtype.kind in "iu" for value in data.values())
+        if has_counts and values.dtype.kind == "f" and _is_whole(values):
+            action = action.astype(np.int64)
         return action.drop_vars("draw", errors="ignore")
 
     def vetted(self, data: Values) -> "RuleCaller":
         """This caller with its action's shape known, once the rule has passed a trial."""
         if isinstance(self.rule, ModelRule):
             return self
-        count = trial_rows(sum(value[0].size for value in data.values()))
+        width = sum(value[0].size for value in data.values())
+        count = trial_rows(width)
         rows = np.arange(count) % len(next(iter(data.values())))
         many, few = (self._flat(data, part, 0)[1].shape[1:] for part in (rows, rows[::2]))
         if many != few:
@@ -95,16 +102,27 @@ class RuleCaller:
         caller = replace(self, action_shape=many)
         if not caller.is_random(take(data, rows)):
             caller._refuse_leaks(data, rows)
+        elif caller._shares_noise(data, np.resize(rows, max(count, NOISE_VALUES // width))):
+            raise caller._shared_noise()
         return caller
+
+    def _shares_noise(self, data: Values, rows: Any) -> bool:
+        calls = zip(
+            *(self._flat(data, rows[:NOISE_ROWS], seed) for seed in range(CALLS)), strict=False
+        )
+        return any(shares_noise(_numbers(np.stack(column))) for column in calls)
+
+    def _shared_noise(self) -> LossError:
+        return self.refusal(
+            "draws one random number for a whole batch. Draw one for each data set, as in "
+            "rng.random(data.sizes['draw'])"
+        )
 
     def _refuse_leaks(self, data: Values, rows: Any) -> None:
         """One data set's action must not depend on the others in its batch."""
         first = self._flat(data, rows, 0)
         if not all(_same(first, self._flat(data, rows, seed)) for seed in range(1, TRIAL_CALLS)):
-            raise self.refusal(
-                "draws one random number for a whole batch. Draw one for each data set, as in "
-                "rng.random(data.sizes['draw'])"
-            )
+            raise self._shared_noise()
         for part in np.array_split(np.arange(len(rows)), [2, len(rows) // 2 + 1]):
             if not _same([column[part] for column in first], self._flat(data, rows[part], 0)):
                 raise self.refusal(
@@ -125,6 +143,16 @@ class RuleCaller:
     def _flat(self, data: Values, rows: Any, seed: int) -> list[Any]:
         choices = self(take(data, rows), stream(seed, "rule"))
         return [np.asarray(column) for choice in choices for column in choice]
+
+
+def _is_whole(values: Any) -> bool:
+    return bool(((values == values.round()) & (abs(values) < 2**53)).all())
+
+
+def _numbers(actions: Any) -> Any:
+    if actions.dtype.kind in "biuf":
+        return actions
+    return np.unique(actions.astype(str), return_inverse=True)[1].reshape(actions.shape)
 
 
 def _same(first: list[Any], second: list[Any]) -> bool:

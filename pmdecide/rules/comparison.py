@@ -63,7 +63,8 @@ class Comparison:
 
     @property
     def checks(self) -> tuple[Check, ...]:
-        return checks_of({caller.name: caller.rule for caller in self.callers})
+        designs = {name: self.grid.values[name] for name in self.simulator.design}
+        return checks_of({caller.name: caller.rule for caller in self.callers}, designs)
 
     def exact(self, backend: str | None) -> RiskTable | str:
         """The risks by summation, or else why they can't be summed."""
@@ -96,6 +97,8 @@ class Comparison:
             except (InputError, ConvergenceError) as error:
                 # A sum asks about outcomes far rarer than any that a rule was built to meet.
                 return str(error).rstrip(".")
+        if self.scoring.is_random:
+            return "the loss draws random numbers"
         covariance = np.broadcast_to(0.0, (len(grid), len(value), len(value)))
         return self._table(value, covariance, f"Summed exactly over {len(space):,} outcomes.")
 

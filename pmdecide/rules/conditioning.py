@@ -14,9 +14,10 @@ from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Labels, Values
 from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, resolve_seed
-from pmdecide.rules.base import AnyRule, ModelRule
+from pmdecide.rules.base import AnyRule, Choices, ModelRule, Rule, choices_of, lent
 from pmdecide.rules.calling import RuleCaller
 from pmdecide.rules.conditional_means import Conditioning, by_regression, by_summation
+from pmdecide.rules.designs import Designs, updated
 from pmdecide.rules.limits import MAX_VALUES, check_draws, check_work
 from pmdecide.rules.rows import grid_names, read_grid
 from pmdecide.streams import stream
@@ -33,7 +34,7 @@ class _Flat:
 
     def __call__(self, data: Values) -> Array:
         count = len(next(iter(data.values())))
-        found = self.function(self.labels.dataset(data, {"draw": count}))
+        found = lent(self.function, self.labels.dataset(data, {"draw": count}))
         found = list(found.values()) if isinstance(found, Mapping) else found
         parts = found if isinstance(found, list | tuple) else [found]
         if not all("draw" in getattr(p, "dims", ["draw"]) and np.ndim(p) for p in parts):
@@ -42,6 +43,16 @@ class _Flat:
             )
         arrays = [p.transpose("draw", ...) if isinstance(p, xr.DataArray) else p for p in parts]
         return np.hstack([np.asarray(array, float).reshape(count, -1) for array in arrays])
+
+
+class _AtDesign(Rule):
+    """A rule that finds one design beside all its data."""
+
+    def __init__(self, rule: AnyRule, design: xr.Dataset) -> None:
+        self._rule, self._design = rule, design
+
+    def choices(self, data: Any, rng: np.random.Generator | None = None) -> Choices:
+        return choices_of(self._rule, data.assign_coords(self._design), rng)
 
 
 class RaoBlackwell(ModelRule):
@@ -99,7 +110,7 @@ def rao_blackwell(
     InputError
         If the statistic is not sufficient.
     """
-    at, draws = {} if at is None else at, check_draws(draws)
+    at, draws, seed = {} if at is None else at, check_draws(draws), resolve_seed(random_seed)
     simulator = Simulator(model, grid_names(at), backend)
     check_work(draws, simulator.width, max_values)
     grid = read_grid(at, simulator)
@@ -110,7 +121,7 @@ def rao_blackwell(
         grid,
         RuleCaller("rule", rule, simulator.labels),
         _Flat(statistic, simulator.labels),
-        stream(resolve_seed(random_seed), "conditioning"),
+        stream(seed, "conditioning"),
     )
     pilot = problem.simulate(min(PILOT_ROWS, problem.step))
     if not any(np.ptp(pilot[name], axis=0).any() for name in problem.likelihood.parameters):
@@ -126,4 +137,20 @@ def rao_blackwell(
         mean, checks = by_summation(problem, pilot) or by_regression(problem, pilot, draws)
     conditioned = RaoBlackwell(simulator, action, mean)
     conditioned.checks = checks
+
+    def rebuilt(copy: Any, design: Values) -> RaoBlackwell:
+        known = _AtDesign(rule, conditioned.designs.labels.dataset(design, {}))
+        return rao_blackwell(
+            known,
+            statistic,
+            at=updated(at, design),
+            draws=draws,
+            max_values=max_values,
+            model=copy,
+            random_seed=seed,
+            progressbar=False,
+            backend=backend,
+        )
+
+    conditioned.designs = Designs(model, simulator, grid.values, rebuilt)
     return conditioned

@@ -16,6 +16,7 @@ from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, resolve_seed
 from pmdecide.rules import sample_space
 from pmdecide.rules.base import ModelRule
+from pmdecide.rules.designs import Designs, updated
 from pmdecide.rules.limits import MAX_VALUES, check_draws, check_work
 from pmdecide.rules.rows import grid_names, read_grid
 from pmdecide.streams import stream
@@ -110,7 +111,8 @@ def neyman_pearson(
         raise InputError(
             f"null fixes {list(null)} and alternative {list(alternative)}: fix the same."
         )
-    simulator = Simulator(model, list(null), backend)
+    simulator, seed = Simulator(model, list(null), backend), resolve_seed(random_seed)
+    null, alternative = dict(null), dict(alternative)
     hypotheses = [read_grid(values, simulator) for values in (null, alternative)]
     if (loose := sample_space.unfixed(simulator)) or any(len(h) != 1 for h in hypotheses):
         raise InputError(
@@ -126,11 +128,27 @@ def neyman_pearson(
     else:
         check_work(draws := check_draws(draws), simulator.width, max_values)
         with progress("Neyman-Pearson", progressbar):
-            ratios = _simulated(test, simulator, hypotheses[0].values, size, draws, random_seed)
+            ratios = _simulated(test, simulator, hypotheses[0].values, size, draws, seed)
         test.calibrate(ratios, np.full(draws, 1 / draws), size)
         test.size_mcse = float(np.sqrt(size * (1 - size) / draws))
         how = f"± {test.size_mcse:.1g}, from {draws:,} simulated data sets"
     test.checks = (Check("size", True, f"{size:g} {how}"),)
+
+    def rebuilt(copy: Any, design: Values) -> NeymanPearson:
+        return neyman_pearson(
+            updated(null, design),
+            updated(alternative, design),
+            size=size,
+            actions=actions,
+            draws=draws,
+            max_values=max_values,
+            model=copy,
+            random_seed=seed,
+            progressbar=False,
+            backend=backend,
+        )
+
+    test.designs = Designs(model, simulator, states, rebuilt)
     return test
 
 
@@ -156,17 +174,14 @@ def _simulated(
     null: Values,
     size: float,
     draws: int,
-    seed: RandomSeed,
+    seed: int,
 ) -> Array:
     if min(size, 1 - size) * draws < MIN_REJECTIONS:
         raise InputError(
             f"draws={draws:,} is too few to set a size of {size:g}. Raise it to at least "
             f"{MIN_REJECTIONS / min(size, 1 - size):,.0f}."
         )
-    rng, step = (
-        stream(resolve_seed(seed), "likelihood ratio"),
-        max(1, MEMORY_ELEMENTS // simulator.width),
-    )
+    rng, step = stream(seed, "likelihood ratio"), max(1, MEMORY_ELEMENTS // simulator.width)
     counts = (min(step, draws - start) for start in range(0, draws, step))
     return np.concatenate(
         [test.log_ratio(simulator.draw(null, count, rng, simulator.observed)) for count in counts]

@@ -17,6 +17,7 @@ from pmdecide.numerics.outcomes import halved
 from pmdecide.results import RandomSeed
 from pmdecide.rules import sample_space
 from pmdecide.rules.best_actions import BestActions
+from pmdecide.rules.designs import Designs, updated
 from pmdecide.rules.problem import ListedProblem, TableRule
 from pmdecide.rules.rows import Rows, grid_names, read_grid
 from pmdecide.rules.sample_space import MAX_CELLS, SampleSpace
@@ -80,7 +81,21 @@ def minimax(
     with progress("Minimax", progressbar) as advance:
         advance("finding the rule", 0)
         solution, smooth = _solve(problem, lambda done: advance("closing the bounds", done))
-    rule = TableRule(simulator, problem, solution, smooth)
+    rule, at = TableRule(simulator, problem, solution, smooth), dict(at)
+
+    def rebuilt(copy: Any, design: Values) -> Any:
+        return minimax(
+            loss,
+            actions,
+            at=updated(at, design),
+            regret=regret,
+            max_cells=max_cells,
+            model=copy,
+            progressbar=False,
+            backend=backend,
+        ).rule
+
+    rule.designs = Designs(model, simulator, grid.values, rebuilt)
     method = f"Summed exactly over {len(space):,} outcomes."
     if space.edges is not None:
         solution = _on_finer_nodes(problem, solution, rule, likelihood)

@@ -9,6 +9,7 @@ import xarray as xr
 from scipy import stats
 
 from pmdecide.display.content import Check
+from pmdecide.model.variables import Values
 from pmdecide.numerics.games import best_safe_mixture, solve_game
 from pmdecide.numerics.target import Array
 from pmdecide.rules.base import AnyRule, Choices, Rule, checks_of, choices_of
@@ -25,7 +26,10 @@ class Mixture(Rule):
     def __init__(self, rules: Mapping[Any, AnyRule], weights: Mapping[Any, float]) -> None:
         self.weights = {name: float(weight) for name, weight in weights.items() if weight}
         self._rules = {name: rules[name] for name in self.weights}
-        self.checks = checks_of(self._rules)
+        self.checks = self.checks_at({})
+
+    def checks_at(self, designs: Values) -> tuple[Check, ...]:
+        return checks_of(self._rules, designs)
 
     def choices(self, data: Any, rng: np.random.Generator | None = None) -> Choices:
         batch = {dim: data.sizes[dim] for dim in ("chain", "draw") if dim in data.dims}

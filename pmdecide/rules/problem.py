@@ -46,6 +46,10 @@ class ListedProblem:
 
     def losses(self, actions: Any) -> Array:
         losses = self.best.losses(self.values, actions) - self.floor[:, None]
+        if self.best.scoring.is_random:
+            raise LossError(
+                "The loss draws random numbers, and minimax sums exactly. Return their mean."
+            )
         losses = np.where(self.space.probability > 0, losses, 0.0)
         if not np.isfinite(losses).all():
             raise LossError(

@@ -163,8 +163,8 @@ def risk(
     grid = read_grid(at, simulator, max_points)
     check_comparison(len(grid), draws, simulator.width, len(rules), max_values)
     comparison = Comparison.of(rules, loss, actions, simulator, grid)
-    table = "simulation was asked for" if method == "simulate" else comparison.exact(backend)
     checks, used_seed = comparison.checks, None
+    table = "simulation was asked for" if method == "simulate" else comparison.exact(backend)
     if isinstance(table, str):
         if method == "exact":
             raise InputError(f"The risk cannot be summed exactly: {table}. Use method='auto'.")

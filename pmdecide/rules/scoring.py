@@ -15,11 +15,14 @@ from pmdecide.decisions.labels import Layout, refuse_dropped_labels
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.selection import Test
 from pmdecide.decisions.mistakes import check_arguments
-from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.draws import SAMPLE_DIMS, Guarded
 from pmdecide.errors import InputError, LossError
 from pmdecide.model.variables import Labels, Values
+from pmdecide.numerics.shared_noise import CALLS, shares_noise
 from pmdecide.numerics.target import Array
 from pmdecide.rules import returned
+
+TRIAL_ROWS, TRIAL_VALUES = 200, 2**18
 
 
 class Scoring:
@@ -31,6 +34,8 @@ class Scoring:
         The action set, if one was given.
     layout
         The labels of one action, where the loss or the action set says what they are.
+    is_random
+        Whether the loss draws random numbers, or None before it has been called.
     """
 
     def __init__(self, loss: Any, actions: Any, labels: Labels, example: Values) -> None:
@@ -39,6 +44,7 @@ class Scoring:
         check_arguments(loss, "loss", "draws", "action")
         self.loss, self.labels = loss, labels
         self.layout: Layout | None = None
+        self.is_random: bool | None = None
         if isinstance(loss, Loss):
             values = loss.values(self.dataset(_corner(example), 1))
             own = Layout.of(values, [dim for dim in values.dims if dim not in SAMPLE_DIMS])
@@ -82,10 +88,27 @@ class Scoring:
     def table(self, values: Values, action: xr.DataArray) -> Array:
         """The losses, shaped (values, data sets). A ready-made loss is summed over its elements."""
         draws = self.dataset(values, len(action))
+        if self.is_random is None:
+            self.is_random = self._draws_numbers(draws, action)
         if self._batched:
             return self._together(draws, action)
         together = self._verified(draws, action) if self._batched is None else None
         return self._one_by_one(draws, action) if together is None else together
+
+    def _draws_numbers(self, draws: xr.Dataset, action: xr.DataArray) -> bool:
+        """Refuse a loss whose random numbers are the same for all the data sets."""
+        width = sum(values[:1, :1].size for values in draws.values())
+        count = int(np.clip(TRIAL_VALUES // max(width, 1), 10, TRIAL_ROWS))
+        trial = draws.isel(chain=[0], draw=np.arange(count) % len(action))
+        losses = self._together if self._batched else self._one_by_one
+        same = action[np.zeros(count, int)]
+        calls = np.concatenate([losses(trial, same) for _ in range(CALLS)])
+        if shares_noise(calls):
+            raise LossError(
+                "the loss uses one random number for all the data sets, and no number of them "
+                "averages that out. Give each a number of its own, with size=draws[name].shape"
+            )
+        return not same_numbers(calls, np.broadcast_to(calls[0], calls.shape))
 
     def _verified(self, draws: xr.Dataset, action: xr.DataArray) -> Array | None:
         """All the losses in one call, if that gives what one action at a time does."""
@@ -113,7 +136,7 @@ class Scoring:
 
     def _together(self, draws: xr.Dataset, action: xr.DataArray) -> Array:
         with np.errstate(all="ignore"):
-            result = xr.DataArray(self.loss(draws, action)).variable
+            result = xr.DataArray(Guarded(self.loss)(draws, action)).variable
         others = [dim for dim in result.dims if dim not in SAMPLE_DIMS]
         if others and isinstance(self.loss, Loss):
             result, others = result.sum(others, skipna=False), []
@@ -122,8 +145,9 @@ class Scoring:
 
     def _one_by_one(self, draws: xr.Dataset, action: xr.DataArray) -> Array:
         table = np.empty((draws.sizes["chain"], len(action)))
+        loss = Guarded(self.loss, float_scalars=True)
         for one, rows in returned.distinct(action):
-            losses = Caller(self.loss, Choices([one]))(draws.isel(draw=rows), np.zeros((1, 1)))
+            losses = Caller(loss, Choices([one]))(draws.isel(draw=rows), np.zeros((1, 1)))
             table[:, rows] = losses.reshape(-1, len(rows))
         return table
 

@@ -183,3 +183,18 @@ def test_a_model_with_only_discrete_variables():
         draws, lambda d: d["n"] <= 10, model=model, random_seed=0, progressbar=False
     )
     assert_right(result, np.log(likelihood[n > 10].mean() / likelihood[n <= 10].mean()))
+
+
+def test_a_region_that_works_in_place_changes_no_draws():
+    def in_place(draws):
+        draws["delta"] -= 1
+        return draws["delta"] < -1
+
+    result, after = factor(normal_mean(0.5), in_place), normal_posterior(0.5, 1)
+    assert_right(result, after.logsf(0) - after.logcdf(0))
+
+
+def test_a_rare_region_with_one_random_number_is_refused():
+    rng = np.random.default_rng(0)
+    with pytest.raises(dec.InputError, match="on chance"):
+        factor(normal_mean(0.5), lambda d: d["delta"] > 3 + rng.normal())
