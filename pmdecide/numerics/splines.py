@@ -3,10 +3,11 @@
 It finds the few inputs and interactions that matter among many, which a fixed basis cannot.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 import numpy as np
+from scipy import special
 
 from pmdecide.numerics.target import Array
 
@@ -15,6 +16,27 @@ SHORTLIST = 48
 HIGHEST_DEGREE = 5
 COMPONENTS = 4
 BENT_INPUTS = 24
+RANK_KNOTS = 256
+HEAVY = 1.5
+"""Tails are heavy where the standard deviation is this many times what the deciles imply."""
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """A sample's distribution function, interpolated, with ties at their middle."""
+
+    knots: Array
+    levels: Array
+
+    @classmethod
+    def of(cls, sample: Array) -> "Ranks":
+        levels = (np.arange(RANK_KNOTS) + 0.5) / RANK_KNOTS
+        quantiles = np.sort(sample, axis=None)[(levels * sample.size).astype(int)]
+        knots, counts = np.unique(quantiles, return_counts=True)
+        return cls(knots, (counts.cumsum() - counts / 2) / RANK_KNOTS)
+
+    def __call__(self, values: Array) -> Array:
+        return np.interp(values, self.knots, self.levels)
 
 
 @dataclass(frozen=True)
@@ -22,8 +44,10 @@ class Splines:
     """A plane in all the inputs, plus `terms`: products of the features at these positions.
 
     A feature is ``max(side * (direction - knot), 0)``, or the direction itself where side is 0.
+    An input with heavy tails also enters by its normal scores, which outliers can't dominate.
     """
 
+    heavy: dict[int, Ranks]
     centre: Array
     spread: Array
     directions: Array
@@ -32,7 +56,7 @@ class Splines:
     coefficients: Array = field(default_factory=lambda: np.empty(0))
 
     def unit(self, inputs: Array) -> Array:
-        return (inputs - self.centre) / self.spread
+        return (_with_scores(inputs, self.heavy) - self.centre) / self.spread
 
     def feature_values(self, unit: Array, which: np.ndarray | slice = slice(None)) -> Array:
         """Shaped (feature, row)."""
@@ -55,26 +79,35 @@ def fit_splines(inputs: Array, values: Array, weights: Array | None, repeats: fl
     `repeats` is how many rows tell as much as one independent row does.
     """
     root = np.ones(len(inputs)) if weights is None else np.sqrt(weights / weights.mean())
-    centre, spread = inputs.mean(axis=0), np.where(np.ptp(inputs, axis=0), inputs.std(axis=0), 1)
-    unit = (inputs - centre) / spread
+    bulk = np.subtract(*np.quantile(inputs, [0.9, 0.1], axis=0)) / (2 * special.ndtri(0.9))
+    is_heavy = (inputs.std(axis=0) > HEAVY * bulk) & (bulk > 0)
+    heavy = {int(i): Ranks.of(inputs[:, i]) for i in np.flatnonzero(is_heavy)}
+    unit = _with_scores(inputs, heavy)
+    centre, spread = unit.mean(axis=0), np.where(np.ptp(unit, axis=0), unit.std(axis=0), 1)
+    unit = (unit - centre) / spread
     plane = np.column_stack([np.ones(len(unit)), unit]) * root[:, None]
-    targets = _components(values - values.mean(axis=0)) * root[:, None]
+    targets = leading_components(values - values.mean(axis=0)) * root[:, None]
     basis, sizes, turn = np.linalg.svd(plane, full_matrices=False)
     rank = sizes > 1e-7 * sizes[0]
     slopes = (turn[rank].T @ (basis[:, rank].T @ targets / sizes[rank, None]))[1:]
     directions = _directions(unit, slopes, targets)
-    shell = Splines(centre, spread, directions, _features(directions @ unit.T))
+    shell = Splines(heavy, centre, spread, directions, _features(directions @ unit.T))
     terms = _choose_terms(shell, unit, basis[:, rank].T, targets, root, repeats)
-    shell = Splines(centre, spread, directions, shell.features, terms)
+    shell = replace(shell, terms=terms)
     design = shell.design(inputs) * root[:, None]
     lengths = np.linalg.norm(design, axis=0).clip(min=1e-300)
     design /= lengths
     gram = design.T @ design + 1e-11 * np.eye(len(lengths))
     solved = np.linalg.solve(gram, design.T @ (values * root[:, None])) / lengths[:, None]
-    return Splines(centre, spread, directions, shell.features, terms, solved)
+    return replace(shell, coefficients=solved)
 
 
-def _components(centred: Array) -> Array:
+def _with_scores(inputs: Array, heavy: dict[int, Ranks]) -> Array:
+    scores = (special.ndtri(ranks(inputs[:, i])) for i, ranks in heavy.items())
+    return np.column_stack([inputs, *scores])
+
+
+def leading_components(centred: Array) -> Array:
     """A few combinations that hold most of the outputs' variation, which choose the terms."""
     centred = centred / (np.abs(centred).max() or 1.0)
     if centred.shape[1] > 200:

@@ -1,25 +1,33 @@
 """What could be learnt, as columns of numbers with a row for each draw."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from pmdecide.decisions.information.designs import doubled, label
+from pmdecide.decisions.information.summaries import likelihood_statistics, side_by_side
 from pmdecide.decisions.losses.base import quantity
 from pmdecide.decisions.mistakes import check_arguments, explained
 from pmdecide.decisions.predict import Outcomes, Predict
 from pmdecide.decisions.sample import Sample
-from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.draws import SAMPLE_DIMS, Guarded
 from pmdecide.errors import InputError, LimitError
+from pmdecide.numerics.shared_noise import CALLS, shares_noise
 from pmdecide.numerics.target import Array
 from pmdecide.streams import fixed_stream, stream
 
 SIMULATED_ROWS = 24_000
 MOST_SIMULATIONS = 6
-MOST_COMPONENTS = 8
+TRIAL_DRAWS = 200
+ANCHORS, ANCHORS_PER_PARAMETER, MOST_ANCHORS = 32, 6, 384
+"""The draws at which each study's likelihood is evaluated."""
 
-Experiment = Callable[[xr.Dataset, Any, np.random.Generator], Any]
+LIKELIHOOD_TERMS, MOST_LIKELIHOOD_TERMS = 1e8, 2e9
+"""About a second's work, past which studies are repeated less, and the most that is ever done."""
 
 
 def _arrays(found: Any, draws: xr.Dataset, what: str) -> list[Array]:
@@ -50,98 +58,140 @@ def _gathered(draws: xr.Dataset, function: Callable[[xr.Dataset], Any], what: st
     sample = Sample(draws).read_by(function, drawwise=True, scan=False)
     blocks = [_arrays(function(block), block, what) for _, block in sample.blocks()]
     parts = (np.concatenate(part, axis=1) for part in zip(*blocks, strict=True))
-    return [part.reshape(sample.size, *part.shape[2:]) for part in parts]
+    return [_flat(part) for part in parts]
 
 
-def _columns(parts: list[Array]) -> Array:
-    return np.hstack([part.reshape(len(part), -1) for part in parts])
+def _flat(part: Array) -> Array:
+    return part.reshape(part.shape[0] * part.shape[1], *part.shape[2:])
 
 
 def known_values(draws: xr.Dataset, sources: list[Any], what: str) -> Array:
     """The values of some variables, or of functions of the draws."""
-    return _columns(_gathered(draws, lambda d: [quantity(d, s) for s in sources], what))
+    return side_by_side(_gathered(draws, lambda d: [quantity(d, s) for s in sources], what))
 
 
-def as_experiment(experiment: Any, model: Any, backend: str | None) -> Experiment:
-    if isinstance(experiment, Predict):
-        outcomes = Outcomes(experiment, model, backend)
-        return lambda d, size, rng: outcomes.predicted(d, int(rng.integers(2**31)), size)[0]
-    if not callable(experiment):
-        raise InputError(
-            "experiment must be a dec.Predict, or a function experiment(draws, size, rng) that "
-            "uses the NumPy generator to simulate the study's data, or a summary, for each draw."
-        )
-    check_arguments(experiment, "experiment", "draws", "size", "rng")
+@dataclass(frozen=True)
+class Studies:
+    """Several runs of an experiment for every draw, one run after another along the first axis.
 
-    def run(draws: xr.Dataset, size: Any, rng: np.random.Generator) -> Any:
+    Attributes
+    ----------
+    growing
+        For each part of the result, the axes that grow with the size of the study.
+    sufficient
+        Statistics of each study's likelihood, if that is known.
+    """
+
+    runs: int
+    parts: list[Array]
+    growing: list[tuple[int, ...]]
+    sufficient: Array | None
+
+
+class Experiment:
+    """A user's function or a `Predict`, which simulates one study for each draw."""
+
+    def __init__(self, given: Any, model: Any, backend: str | None) -> None:
+        self._given, self._outcomes = given, None
+        if isinstance(given, Predict):
+            self._outcomes = Outcomes(given, model, backend)
+        elif callable(given):
+            check_arguments(given, "experiment", "draws", "size", "rng")
+            self._given = Guarded(lambda draws, design, rng: given(draws, deepcopy(design), rng))
+        else:
+            raise InputError(
+                "experiment must be a dec.Predict, or a function experiment(draws, size, rng) "
+                "that uses the NumPy generator to simulate the study's data, or a summary, for "
+                "each draw."
+            )
+
+    def __call__(self, draws: xr.Dataset, design: Any, rng: np.random.Generator) -> Any:
+        if self._outcomes is not None:
+            return self._outcomes.predicted(draws, int(rng.integers(2**31)), deepcopy(design))[0]
         with explained("experiment", draws):
-            return experiment(draws, size, rng)
+            return self._given(draws, design, rng)
 
-    return run
+    def studies(
+        self, draws: xr.Dataset, design: Any, seed: int, max_cells: float, most: int
+    ) -> Studies:
+        """Run it up to `most` times for every draw."""
+        what, count = result_of(design), draws.sizes["chain"] * draws.sizes["draw"]
+        few = draws.isel(draw=slice(2)).compute()
+        shapes = self._shapes(few, design)
+        width = sum(int(np.prod(shape)) for shape in shapes)
+        if (cells := count * width) > max_cells:
+            raise LimitError(
+                f"{what} has {cells:.3g} values, and the limit is {max_cells:.3g}. Simulate a "
+                "summary of the data, such as their mean or count, or raise max_cells."
+            )
+        if self._outcomes is None:
+            self._refuse_shared_noise(draws, design)
+        likelihood = self._likelihood(draws, design, width)
+        runs = min(SIMULATED_ROWS // count, max_cells / 4 // max(cells, 1), most)
+        if likelihood is not None:
+            runs = min(runs, LIKELIHOOD_TERMS // (cells * len(likelihood.anchors)))
+        runs, rng = int(np.clip(runs, 1, MOST_SIMULATIONS)), stream(seed, "experiment")
+        found = [_gathered(draws, lambda d: self(d, design, rng), what) for _ in range(runs)]
+        parts = [np.concatenate(part) for part in zip(*found, strict=True)]
+        sufficient = None
+        if likelihood is not None:
+            sufficient = likelihood_statistics(likelihood.of(parts), likelihood.anchors)
+        return Studies(runs, parts, self._growing(few, design, shapes), sufficient)
 
+    def _refuse_shared_noise(self, draws: xr.Dataset, design: Any) -> None:
+        some, rng = draws.isel(chain=[0], draw=slice(TRIAL_DRAWS)).compute(), fixed_stream()
+        if some.sizes["draw"] < TRIAL_DRAWS / 10:
+            some = _spaced(draws, TRIAL_DRAWS)
+        calls = (_arrays(self(some, design, rng), some, result_of(design)) for _ in range(CALLS))
+        if any(shares_noise(np.stack([*map(_flat, part)])) for part in zip(*calls, strict=True)):
+            raise InputError(
+                "The experiment uses one random number for all the draws, so it simulates one "
+                "study and not one for each. Give each draw numbers of its own, as "
+                "rng.normal(draws[name], sd) and rng.normal(0, sd, draws[name].shape) do."
+            )
 
-def simulations(
-    draws: xr.Dataset, experiment: Experiment, size: Any, seed: int, max_cells: float, most: int
-) -> list[Array]:
-    """Several runs of the experiment for every draw, with raw observations summarised."""
-    what, count = (
-        f"The experiment's result for size {size}",
-        draws.sizes["chain"] * draws.sizes["draw"],
-    )
-    few, rng = draws.isel(draw=slice(2)).compute(), stream(seed, "experiment")
-    shapes = [a.shape[2:] for a in _arrays(experiment(few, size, rng), few, what)]
-    cells = count * sum(int(np.prod(shape)) for shape in shapes)
-    if cells > max_cells:
-        raise LimitError(
-            f"{what} has {cells:.3g} values, and the limit is {max_cells:.3g}. Simulate a summary "
-            "of the data, such as their mean or count, or raise max_cells."
-        )
-    runs = int(
-        np.clip(min(SIMULATED_ROWS // count, max_cells / 4 // cells, most), 1, MOST_SIMULATIONS)
-    )
-    rng = stream(seed, "experiment")
-    parts = zip(
-        *(_gathered(draws, lambda d: experiment(d, size, rng), what) for _ in range(runs)),
-        strict=True,
-    )
-    stacked = [np.concatenate(part) for part in parts]
-    if size is not None and any(np.prod(shape) > 1 for shape in shapes):
-        others = _shapes_at(experiment, few, 2 * size, shapes)
-        stacked = [
-            s for p, other in zip(stacked, others, strict=True) for s in _summaries(p, other)
+    def _shapes(self, few: xr.Dataset, design: Any) -> list[tuple[int, ...]]:
+        found = self(few, design, fixed_stream())
+        return [part.shape[2:] for part in _arrays(found, few, result_of(design))]
+
+    def _growing(
+        self, few: xr.Dataset, design: Any, shapes: list[tuple[int, ...]]
+    ) -> list[tuple[int, ...]]:
+        try:
+            pairs = list(zip(shapes, self._shapes(few, doubled(design)), strict=True))
+        except Exception:  # It may know only the designs that were asked for.
+            pairs = list(zip(shapes, shapes, strict=True))
+        return [
+            tuple(i for i, (a, b) in enumerate(zip(ours, other, strict=False), 1) if 1 < a != b)
+            for ours, other in pairs
         ]
-    return np.split(_columns(stacked), runs)
+
+    def _likelihood(self, draws: xr.Dataset, design: Any, width: int) -> Any:
+        """None unless the model gives it, and the result has more values than parameters."""
+        if (outcomes := self._outcomes) is None or width <= 1:
+            return None
+        from pmdecide.model.study_likelihood import study_likelihood
+
+        data = outcomes.request.data
+        data = data(deepcopy(design)) if outcomes.depend_on_action else data
+        anchors = _spaced(draws, MOST_ANCHORS)
+        study = self(anchors.isel(chain=[0], draw=slice(8)), design, fixed_stream())
+        likelihood = study_likelihood(
+            outcomes.model, anchors, study, data, outcomes.coords, outcomes.backend
+        )
+        if likelihood is None or width <= (size := likelihood.anchors.shape[1]):
+            return None
+        likelihood.thin(max(ANCHORS, ANCHORS_PER_PARAMETER * size))
+        terms = draws.sizes["chain"] * draws.sizes["draw"] * width * len(likelihood.anchors)
+        return likelihood if terms <= MOST_LIKELIHOOD_TERMS else None
 
 
-def _shapes_at(experiment: Experiment, few: xr.Dataset, size: Any, own: list[Any]) -> list[Any]:
-    try:
-        return [a.shape[2:] for a in _arrays(experiment(few, size, fixed_stream()), few, "")]
-    except (ValueError, IndexError):  # It may know only the sizes that were asked for.
-        return own
+def result_of(design: Any) -> str:
+    return "The experiment's result" + ("" if design is None else f" for size {label(design)}")
 
 
-def _summaries(values: Array, other_shape: tuple[int, ...]) -> list[Array]:
-    """Along a dimension that grows with the size: the usual sufficient statistics, and patterns."""
-    pairs = enumerate(zip(values.shape[1:], other_shape, strict=False), 1)
-    axes = tuple(axis for axis, (ours, theirs) in pairs if ours != theirs and ours > 1)
-    if not axes:
-        return [values]
-    mean = values.mean(axis=axes, keepdims=True)
-    found = [mean]
-    if (np.ptp(values) > 1) or (values != np.round(values)).any():
-        found.append(values.std(axis=axes))
-        if (values > 0).all():
-            found += [np.log(values).mean(axis=axes), values.max(axis=axes)]
-    return [*found, _patterns((values - mean).reshape(len(values), -1))]
-
-
-def _patterns(rows: Array) -> Array:
-    """The principal components that stand out from noise, such as a slope or a group contrast."""
-    rows = (rows - rows.mean(axis=0)) / rows.std(axis=0).clip(min=1e-300)
-    axes = fixed_stream().standard_normal((rows.shape[1], min(MOST_COMPONENTS, rows.shape[1])))
-    for _ in range(4):
-        axes = np.linalg.qr(rows.T @ (rows @ axes))[0]
-    scores = rows @ axes
-    variances, turn = np.linalg.eigh(scores.T @ scores / len(rows))
-    noise = (1 + np.sqrt(rows.shape[1] / len(rows))) ** 2 * (1.15 + 1 / rows.shape[1])
-    return scores @ turn[:, variances > (noise if rows.shape[1] > 4 else 1e-9)]
+def _spaced(draws: xr.Dataset, count: int) -> xr.Dataset:
+    """About this many, from all along the chains."""
+    draws = draws.isel(chain=slice(count))
+    step = max(1, draws.sizes["chain"] * draws.sizes["draw"] // count)
+    return draws.isel(draw=slice(None, None, step)).compute()

@@ -1,7 +1,8 @@
 """Value each thing that could be learnt, and weigh it against its cost."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,7 @@ import pandas as pd
 from pmdecide.decisions.calling import same_numbers
 from pmdecide.decisions.checks import judge_tails
 from pmdecide.decisions.information import experiments
-from pmdecide.decisions.information.regression import Learnt, learn
-from pmdecide.decisions.mistakes import check_arguments
+from pmdecide.decisions.information.regression import Learnt, learn, learn_from_studies
 from pmdecide.decisions.options import Options
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.solving import Solved
@@ -20,7 +20,6 @@ from pmdecide.errors import InputError
 from pmdecide.numerics.batch_means import average, error
 from pmdecide.numerics.comparison import margin
 from pmdecide.numerics.target import Advance, Array
-from pmdecide.wording import listed
 
 EVERYTHING = "everything"
 
@@ -34,6 +33,7 @@ class Values:
     perfect: Estimate
     widening: float = 1.0
     checks: tuple[Check, ...] = ()
+    statistics: tuple[str, ...] = ()
 
     def table(self, index: pd.Index) -> pd.DataFrame:
         value = average(self.series).clip(0, max(self.perfect.value, 0))
@@ -57,6 +57,7 @@ def value_each(
     index: pd.Index,
     sets: Mapping[str, list[Any]],
     experiment: experiments.Experiment | None,
+    designs: Sequence[Any],
     seed: int,
     max_cells: float,
     advance: Advance,
@@ -77,8 +78,7 @@ def value_each(
     for i, label in enumerate(index):
         advance(str(label), i / len(index))
         if experiment is not None:
-            size = label if index.name == "size" else None
-            found.append(_from_study(options, problem, experiment, size, seed))
+            found.append(_from_study(options, problem, experiment, designs[i], seed))
         elif sets and not _determines_loss(options, sets[label]):
             what = f"What is learnt ({label})"
             found.append(
@@ -89,28 +89,13 @@ def value_each(
     series = batches.series(np.stack([f.gains.reshape(sample.shape) for f in found], axis=-1))
     # A gain that no draw shows may still be there, at about one draw's worth.
     doubts = [f.doubt + (f is not everything) * perfect.value / sample.size for f in found]
-    return Values(series, np.array(doubts), perfect, widening, (tails,) * (not tails.passed))
+    checks = (tails,) * (not tails.passed)
+    statistics = tuple(dict.fromkeys(name for f in found for name in f.statistics))
+    return Values(series, np.array(doubts), perfect, widening, checks, statistics)
 
 
-def questions(var_names: Any, experiment: Any, sizes: Any) -> tuple[pd.Index, dict[str, list[Any]]]:
-    """The rows of the result, and the variables that each would learn."""
-    if (var_names is not None and experiment is not None) or (
-        sizes is not None and experiment is None
-    ):
-        raise InputError("Give var_names, or an experiment with its sizes, but not a mixture.")
-    if sizes is not None:
-        values = np.unique(list(sizes) if isinstance(sizes, Iterable) else sizes)
-        if (
-            not values.size
-            or values.dtype.kind not in "iuf"
-            or not ((values >= 0) & (values < np.inf)).all()
-        ):
-            raise InputError(f"sizes must be numbers, at least zero, not {sizes!r}.")
-        return pd.Index(values.astype(int) if (values % 1 == 0).all() else values, name="size"), {}
-    if var_names is None:
-        return pd.Index(
-            [EVERYTHING if experiment is None else "the study's result"], name="learning"
-        ), {}
+def read_sets(var_names: Any) -> dict[str, list[Any]]:
+    """The sets of variables to learn, by their labels."""
 
     def sources(given: Any) -> list[Any]:
         return [given] if isinstance(given, str) or callable(given) else list(given)
@@ -123,17 +108,17 @@ def questions(var_names: Any, experiment: Any, sizes: Any) -> tuple[pd.Index, di
         raise InputError(
             "var_names is empty. Name a variable, or leave it out to learn everything."
         )
-    return pd.Index(list(sets), name="learning"), sets
+    return sets
 
 
 def _from_study(
-    options: Options, problem: Problem, experiment: experiments.Experiment, size: Any, seed: int
+    options: Options, problem: Problem, experiment: experiments.Experiment, design: Any, seed: int
 ) -> Learnt:
-    if size == 0:
+    if isinstance(design, Real) and design == 0:
         return Learnt(np.zeros(options.objective.sample.size), 0.0)
     most = int(options.max_cells // 4 // options.table.size)
-    runs = experiments.simulations(problem.draws, experiment, size, seed, options.max_cells, most)
-    return learn(options, runs, f"The experiment's result for size {size}")
+    studies = experiment.studies(problem.draws, design, seed, options.max_cells, most)
+    return learn_from_studies(options, studies, experiments.result_of(design))
 
 
 def _determines_loss(options: Options, sources: list[Any]) -> bool:
@@ -147,26 +132,3 @@ def _determines_loss(options: Options, sources: list[Any]) -> bool:
     held = draws.assign({name: first[name].broadcast_like(draws[name]) for name in names})
     losses = goal.caller(held, options.points)
     return same_numbers(losses, np.broadcast_to(losses[:1], losses.shape))
-
-
-def read_costs(cost: Any, sizes: Any, index: pd.Index) -> np.ndarray | None:
-    if cost is None:
-        return None
-    if callable(cost):
-        check_arguments(cost, "cost", str(index.name))
-        cost = [cost(label) for label in index]
-    elif (
-        not isinstance(cost, Mapping | pd.Series)
-        and np.ndim(cost) == 1
-        and np.shape(cost) == np.shape(sizes)
-    ):
-        cost = [dict(zip(sizes, cost, strict=True))[size] for size in index]  # Sizes are sorted.
-    elif isinstance(cost, Mapping | pd.Series):
-        cost = [cost.get(label, np.nan) for label in index]
-    values = np.atleast_1d(np.asarray(cost, float))
-    if values.shape != (len(index),) or not np.isfinite(values).all():
-        raise InputError(
-            f"cost must give a finite number for each of {listed(index)}. For a cost for each "
-            "observation, pass a function such as lambda size: 200 + 5 * size."
-        )
-    return values

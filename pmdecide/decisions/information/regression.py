@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pmdecide.decisions.information.experiments import Studies
+from pmdecide.decisions.information.summaries import summarise
 from pmdecide.decisions.options import Options
 from pmdecide.errors import ConvergenceError, LossError
 from pmdecide.numerics.means import effective_size
@@ -15,6 +17,8 @@ from pmdecide.numerics.target import Array
 FOLDS = 4
 MOST_ROWS = 32_000
 ROWS_PER_INPUT = 15
+MOST_MISSED = 0.1
+"""The share of a study's information that its summary may leave out, and the error then count."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,28 @@ class Learnt:
 
     gains: Array
     doubt: float
+    statistics: tuple[str, ...] = ()
+
+
+def learn_from_studies(options: Options, studies: Studies, what: str) -> Learnt:
+    sample = options.objective.sample
+    regrets = _regrets(options).reshape(sample.size, -1)[:MOST_ROWS]
+    room = sample.size // ROWS_PER_INPUT
+    summary = summarise(studies.parts, studies.growing, studies.sufficient, regrets, room)
+    if summary.missed > MOST_MISSED:
+        raise _too_many(what, sum(part[0].size for part in studies.parts), sample.size)
+    if not np.ptp(summary.columns, axis=0).any():
+        return Learnt(np.zeros(sample.size), 0.0)
+    learnt = learn(options, np.split(summary.columns, studies.runs), what)
+    doubt = np.hypot(learnt.doubt, summary.missed * options.mean(learnt.gains))
+    return Learnt(learnt.gains, float(doubt), summary.names)
+
+
+def _too_many(what: str, inputs: int, draws: int) -> ConvergenceError:
+    return ConvergenceError(
+        f"{what} has {inputs:,} values, too many to regress on with {draws:,} draws. "
+        "Give a function that summarises them, or use more draws."
+    )
 
 
 def learn(options: Options, signals: Sequence[Array], what: str) -> Learnt:
@@ -32,12 +58,9 @@ def learn(options: Options, signals: Sequence[Array], what: str) -> Learnt:
     others. The truth lies between, and their distance says how good the fit is.
     """
     sample = options.objective.sample
-    regrets = _finite(options, options.table - options.current[..., None])
+    regrets = _regrets(options)
     if (inputs := signals[0].shape[1]) * ROWS_PER_INPUT > sample.size:
-        raise ConvergenceError(
-            f"{what} has {inputs:,} values, too many to regress on with {sample.size:,} draws. "
-            "Give a function that summarises them, or use more draws."
-        )
+        raise _too_many(what, inputs, sample.size)
     repeats = _repeats(regrets.reshape(*sample.shape, -1), signals)
     fold = np.arange(sample.size) * FOLDS // sample.size
     everything = _fitted(options, regrets, signals, np.ones(sample.size, bool), None, repeats)
@@ -54,9 +77,9 @@ def learn(options: Options, signals: Sequence[Array], what: str) -> Learnt:
     )
 
 
-def _finite(options: Options, regrets: Array) -> Array:
+def _regrets(options: Options) -> Array:
     """An action that some draws rule out gets a penalty in them that no gain makes up for."""
-    weights = options.objective.sample.weights
+    regrets, weights = options.table - options.current[..., None], options.objective.sample.weights
     if weights is not None:
         regrets[weights.ravel() == 0] = 0
     if np.isfinite(regrets).all():

@@ -10,8 +10,10 @@ import xarray as xr
 
 from pmdecide.decisions.charting import BARS, WIDTH
 from pmdecide.decisions.decide import Decision
-from pmdecide.decisions.information.experiments import as_experiment
-from pmdecide.decisions.information.gains import EVERYTHING, questions, read_costs, value_each
+from pmdecide.decisions.information import designs
+from pmdecide.decisions.information.experiments import Experiment
+from pmdecide.decisions.information.gains import EVERYTHING, read_sets, value_each
+from pmdecide.decisions.information.summaries import LIKELIHOOD, RAW
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.problem import Problem
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
@@ -36,11 +38,15 @@ class ValueOfInformation(Result):
     cost, net_value
         The cost, and the gain less that. Both are None if no cost was given.
     best_size
-        The size of greatest net value, or 0 if no study pays. It is None without sizes and costs.
+        The size or design of greatest net value, or 0 if no study pays. It is None without sizes
+        and costs.
     tied
         The sizes, 0 among them, that are too close to call, and nothing if one is clearly best.
     perfect
         The value of learning everything, which nothing can exceed, with ``.value`` and ``.mcse``.
+    statistics
+        What a study's raw observations were reduced to: "likelihood", "mean", "quantiles" and so
+        on. It is empty if the result was used as it is.
     """
 
     value: Any
@@ -50,6 +56,7 @@ class ValueOfInformation(Result):
     best_size: Any
     tied: tuple[Any, ...]
     perfect: Estimate
+    statistics: tuple[str, ...]
     table: pd.DataFrame
 
     def summary(self) -> pd.DataFrame:
@@ -58,61 +65,79 @@ class ValueOfInformation(Result):
 
     def datasets(self) -> dict[str, xr.Dataset]:
         perfect = {"value": self.perfect.value, "mcse": self.perfect.mcse}
-        return {"value": self.table.to_xarray(), "perfect": xr.Dataset(perfect)}
+        value = self.table.to_xarray().assign_attrs(statistics=", ".join(self.statistics) or None)
+        return {"value": value, "perfect": xr.Dataset(perfect)}
 
     @property
     def _is_sized(self) -> bool:
         return self.table.index.name == "size"
 
-    def _estimate(self, label: Any, column: str = "value") -> Estimate:
-        return Estimate(self.table.loc[label, column], self.table.loc[label, "mcse"], True)
+    @property
+    def _is_numbered(self) -> bool:
+        """Whether the sizes lie along a line, which designs do not."""
+        return self._is_sized and self.table.index.dtype.kind in "iuf"
+
+    def _estimate(self, row: int, column: str = "value") -> Estimate:
+        return Estimate(self.table[column].iloc[row], self.table["mcse"].iloc[row], True)
+
+    def _name(self, label: Any) -> str:
+        if not self._is_sized:
+            return f"learning {label}"
+        return f"size {label:,g}" if self._is_numbered else f"design {label}"
 
     def content(self) -> Content:
         table, has_cost = self.table, self.cost is not None
-        order = table.index if self._is_sized else table.sort_values("value", ascending=False).index
-        rows: list[list[Cell]] = [[label, self._estimate(label)] for label in order]
-        for row, label in zip(rows, order if has_cost else (), strict=False):
-            row += [Estimate(table.loc[label, "cost"], 0, True), self._estimate(label, "net_value")]
-        columns = [str(table.index.name).capitalize(), "Value", *["Cost", "Net value"] * has_cost]
+        order = range(len(table)) if self._is_sized else np.argsort(-table["value"].to_numpy())
+        labels = list(table.index if self._is_numbered else map(str, table.index))
+        rows: list[list[Cell]] = [[labels[i], self._estimate(i)] for i in order]
+        for row, i in zip(rows, order if has_cost else (), strict=False):
+            row += [Estimate(table["cost"].iloc[i], 0, True), self._estimate(i, "net_value")]
+        subject = "Size" if self._is_numbered else "Design" if self._is_sized else "Learning"
+        columns = [subject, "Value", *["Cost", "Net value"] * has_cost]
         return Content(
             title="Value of information",
             conclusion=self._conclusion(),
             tables=[Table(columns, rows if len(rows) > 1 or has_cost else [])],
-            assumptions=["The decision waits for the information, and is then made once."],
+            assumptions=[
+                "The decision waits for the information, and is then made once.",
+                *self._reduction(),
+            ],
             checks=self.checks,
             would_change=self._would_change(),
             is_recommendation=has_cost,
         )
 
+    def _reduction(self) -> list[str]:
+        others = ", ".join(name for name in self.statistics if name != LIKELIHOOD)
+        if LIKELIHOOD in self.statistics:
+            also = f", helped by summaries ({others})" if others else ""
+            return [f"The observations are read through the model's likelihood{also}."]
+        return [f"The observations are read through summaries: {others}."] if others else []
+
     def _conclusion(self) -> list[Cell]:
         table = self.table
-        top = table["value" if self.cost is None else "net_value"].idxmax()
-        subject = f"a study of size {top:,g}" if self._is_sized else f"learning {top}"
+        top = int(table["value" if self.cost is None else "net_value"].argmax())
+        subject = "a study of " * self._is_sized + self._name(table.index[top])
         words: list[Cell] = [f"{subject[0].upper()}{subject[1:]} is worth ", self._estimate(top)]
         if self.cost is not None:
             words += [", or ", self._estimate(top, "net_value"), " after its cost"]
-            verdict = (
-                "It pays to learn more. " if table.loc[top, "net_value"] > 0 else "Decide now. "
-            )
-            if self._is_sized and self.best_size:
-                verdict = f"Run a study of size {top:,g}. "
+            pays = table["net_value"].iloc[top] > 0
+            verdict = "It pays to learn more. " if pays else "Decide now. "
+            if self._is_sized and pays:
+                verdict = f"Run {subject}. "
                 words[0] = words[0] if self.tied else "It is worth "
             if self.tied:
-                names = (
-                    "deciding now"
-                    if x == 0
-                    else f"size {x:,g}"
-                    if self._is_sized
-                    else f"learning {x}"
-                    for x in self.tied
-                )
+                labels = map(designs.label, self.tied)
+                names = ("deciding now" if x == 0 else self._name(x) for x in labels)
                 verdict = f"Too close to call between {listed(names, 4, str)}. "
             words.insert(0, verdict)
-        bound = [" Learning everything is worth ", self.perfect, "."] * bool(top != EVERYTHING)
+        bound = [" Learning everything is worth ", self.perfect, "."] * bool(
+            table.index[top] != EVERYTHING
+        )
         return [*words, ".", *bound]  # type: ignore[list-item]
 
     def _would_change(self) -> list[Any]:
-        if self.best_size is None or self.best_size != self.table.index.max():
+        if not self._is_numbered or self.best_size != self.table.index.max():
             return []
         return ["The best size is the largest that was tried, so a larger one may be better."]
 
@@ -125,7 +150,7 @@ class ValueOfInformation(Result):
         table = self.table
         value, reach = table["value"], WIDTH * table["mcse"]
         ceiling = [Mark("Perfect information", self.perfect.value)]
-        if not self._is_sized or len(table) == 1:
+        if not self._is_numbered or len(table) == 1:
             table = table.sort_values("value", ascending=False)
             value, reach = table["value"], WIDTH * table["mcse"]
             series = [Series("Value", value, value - reach, value + reach)]
@@ -164,13 +189,14 @@ def value_of_information(
     var_names: Any = None,
     *,
     experiment: Any = None,
-    sizes: Iterable[float] | float | None = None,
+    sizes: Iterable[Any] | float | None = None,
     cost: Callable[[Any], float] | Sequence[float] | Mapping[Any, float] | float | None = None,
     model: Any = None,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
     backend: str | None = None,
     max_cells: float = MAX_CELLS,
+    max_sizes: int = designs.MAX_SIZES,
 ) -> ValueOfInformation:
     """The expected gain from learning everything, some variables, or the result of a study.
 
@@ -184,10 +210,11 @@ def value_of_information(
         The variables to learn exactly and together: names, or functions of the draws. A dict of
         such sets values each one. With neither this nor `experiment`, everything is learnt.
     experiment
-        A function ``experiment(draws, size, rng)`` that simulates a study's data, or better a
+        A function ``experiment(draws, size, rng)`` that simulates a study's data, or a
         summary of them, for each draw. Or a `Predict`, whose ``data`` is a function of the size.
     sizes
-        The sizes of study to value.
+        The sizes of study to value: numbers, or designs such as tuples and dicts. The experiment
+        and the cost get each as it is.
     cost
         In the units of the loss: a function of the size, or one number for each size or set.
     model, backend
@@ -196,8 +223,8 @@ def value_of_information(
         The seed of the simulated studies.
     progressbar
         Show a bar during long work.
-    max_cells
-        The most losses or simulated values to hold in memory.
+    max_cells, max_sizes
+        The most losses or simulated values to hold in memory, and the most sizes to value.
 
     Returns
     -------
@@ -211,19 +238,34 @@ def value_of_information(
     ... # doctest: +SKIP
     """
     problem = _problem(decision)
-    sizes = list(sizes) if isinstance(sizes, Iterable) else sizes
-    index, sets = questions(var_names, experiment, sizes)
-    costs, seed = read_costs(cost, sizes, index), resolve_seed(random_seed)
+    if (sizes if experiment is None else var_names) is not None:
+        raise InputError("Give var_names, or an experiment with its sizes, but not a mixture.")
+    sets = {} if var_names is None else read_sets(var_names)
+    if sizes is None:
+        labels = list(sets) or [EVERYTHING if experiment is None else "the study's result"]
+        index, studies = pd.Index(labels, name="learning"), [None]
+        costs = designs.read_costs(cost, index, labels, labels)
+    else:
+        given = designs.read_sizes(sizes, max_sizes)
+        index, studies = designs.by_label(given)
+        costs = designs.read_costs(cost, index, studies, given)
+    seed = resolve_seed(random_seed)
     if experiment is not None:
         model = problem.outcomes.model if model is None and problem.outcomes else model
-        experiment = as_experiment(experiment, model, backend)
+        experiment = Experiment(experiment, model, backend)
     with progress("Valuing information", progressbar) as advance:
-        values = value_each(decision.solved, index, sets, experiment, seed, max_cells, advance)
+        values = value_each(
+            decision.solved, index, sets, experiment, studies, seed, max_cells, advance
+        )
     table = values.table(index)
     if costs is not None:
         table["cost"], table["net_value"] = costs, table["value"] - costs
     best, tied = (None, ()) if costs is None else values.best(table["net_value"])
-    is_many = isinstance(var_names, Mapping) or isinstance(sizes, list)
+    if sizes is not None:
+        design_of = dict(zip(index, studies, strict=True))
+        best, *close = (design_of.get(label, label) for label in (best, *tied))
+        tied = tuple(close)
+    is_many = isinstance(var_names, Mapping) or designs.is_many(sizes)
     layout = Layout({str(index.name): index} if is_many else {})
     columns = ("value", "mcse", "cost", "net_value")
     fields: dict[str, Any] = {k: layout.wrap(table[k]) if k in table else None for k in columns}
@@ -232,6 +274,7 @@ def value_of_information(
         best_size=best if index.name == "size" else None,
         tied=tied,
         perfect=values.perfect,
+        statistics=() if values.statistics == (RAW,) else values.statistics,
         table=table,
         checks=decision.checks + values.checks,
         random_seed=None if experiment is None else seed,
