@@ -16,3 +16,29 @@ def shared_csv():
         return pd.read_csv(SHARED_DATA / name)
 
     return read
+
+
+@pytest.fixture(autouse=True)
+def contradictions(monkeypatch):
+    """PyTensor would hide a wrong kernel from every test, so having to correct one is a failure."""
+    from pmdecide.model.graph import checking
+
+    found, agrees = [], checking.agrees
+
+    def recording(reference, point, results):
+        if not (verdict := agrees(reference, point, results)):
+            found.append((point, results))
+        return verdict
+
+    monkeypatch.setattr(checking, "agrees", recording)
+    yield found
+    assert not found
+
+
+@pytest.fixture
+def interpreter_only(monkeypatch):
+    """Fail wherever PyTensor has to take over."""
+    from pmdecide.model.graph import function
+
+    for name in ("stacked", "compiled"):
+        monkeypatch.setattr(function, name, lambda *_: pytest.fail("PyTensor took over"))

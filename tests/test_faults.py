@@ -12,9 +12,11 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import xarray as xr
+from threadpoolctl import threadpool_limits
 
 from pmdecide.display import progress
 from pmdecide.model.snapshot import state_of
+from pmdecide.numerics.batches import map_batches, serial_blas
 from tests import jobs
 from tests.jobs import JOBS, Shops
 
@@ -123,3 +125,23 @@ for request in (
 def test_jax_gives_the_same_values(job, case):
     with_jax, plain = job(case, backend="jax").summary(), job(case).summary()
     pd.testing.assert_frame_equal(with_jax, plain, atol=1e-5)
+
+
+def test_jax_keeps_its_settings_and_pymc_can_still_change_them():
+    found = run(
+        "import jax, pytensor, pytensor.tensor as pt\n"
+        "from pmdecide.model.graph.function import BatchedFunction, np\n"
+        "before, x = dict(jax.config.values), pt.dscalar()\n"
+        "(ours,) = BatchedFunction([x], [x + 1e-12], [1.0], 'jax')(np.ones(50))\n"
+        "print(before == jax.config.values, (ours > 1).all())\n"
+        "print(pytensor.function([x], x + 1e-12, mode='JAX')(1.0).dtype)"
+    )
+    assert found == ["True", "True", "float64"]
+
+
+@pytest.mark.parametrize("limit", ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "threadpoolctl"])
+def test_a_limit_of_one_thread_is_kept(limit, monkeypatch):
+    monkeypatch.setenv(limit, "1")
+    with threadpool_limits(1 if limit == "threadpoolctl" else None), serial_blas():
+        used = map_batches(lambda _: threading.current_thread(), 100, 1)
+    assert set(used) == {threading.current_thread()}

@@ -20,7 +20,7 @@ from pmdecide.empirical.profiles import profiles_of, requested
 from pmdecide.empirical.pseudo_posterior import as_idata, pseudo_posterior
 from pmdecide.empirical.result import COLUMNS, EmpiricalBayes
 from pmdecide.errors import DrawsError, InputError, LimitError, ModelError
-from pmdecide.evidence.points import posterior_points
+from pmdecide.evidence.points import model_of, posterior_points
 from pmdecide.model.audited import Audited, audit
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
 from pmdecide.model.priors import improper_variables
@@ -112,7 +112,7 @@ def empirical_bayes(
     # A search visits places where the model can't be evaluated, and treats them as such.
     with progress("Empirical Bayes", progressbar) as advance, np.errstate(all="ignore"):
         advance("checking the model", 0.0)
-        given = given_or_context(model)
+        given = given_or_context(model_of(idata, model))
         built = pymc_model(given)
         names = estimable(built, var_names, roles_of(built, potentials))
         data = [variable.name for variable in built.data_vars if variable.name in names]

@@ -39,7 +39,7 @@ class Hyperparameters:
         self.conditioned = conditioned(audited, names, backend)
         space, self.notes = audited.space, list[str]()
         wanted = [*names, *derived_from(space.model, names)]
-        function = space.function(space.symbolic([space.model[name] for name in wanted]))
+        function = space.values_of(wanted)
         self._function, self._wanted = function, wanted
         start = audited.start[0, self.conditioned.held]
         examples = {n: x[0] for n, x in self._own_values(start[None]).items()}

@@ -76,7 +76,7 @@ def _on_boundary(
     if not np.isfinite(Density(space).log_density(points[:1])).all():
         return None
     names = [name for name in near if name not in limits]
-    values = space.function(space.symbolic([fixed.model[name] for name in names]))(points)
+    values = space.values_of(names)(points)
     count = max(map(len, near.values()))
     exact = {name: x[None] for name, x in limits.items()} | dict(zip(names, values, strict=True))
     return fixed.model, {n: np.broadcast_to(exact[n], (count, *exact[n].shape[1:])) for n in near}

@@ -16,8 +16,10 @@ from pmdecide.streams import fixed_stream
 MAX_SURPRISE = 5.0
 _COMPARED_DRAWS = 100, 400
 _NUTS_STATS = {"tree_depth", "depth"}
-# Another step in the sweep leaves one of these, and the stored density is then out of date.
+# PyMC's other steps leave one of these, and the stored density is then out of date.
 _OTHER_STEP_STATS = {"accept", "accepted", "p_jump", "nstep_in", "scaling"}
+# A step moves the log density by about 1. An edit that moves it this much fails the balance test.
+_STEP_SPREAD = 0.3
 _REMEDY = "Restore the data and priors that were sampled, or sample the model again."
 
 
@@ -86,7 +88,9 @@ def _changed_data(audited: Audited, idata: Any) -> str | None:
 
 def _stored_density(audited: Audited, idata: Any, draws: xr.Dataset) -> Any:
     stats = group(idata, "sample_stats")
-    if stats is None or audited.discrete or not audited.layout.size or "draw" not in stats.dims:
+    if stats is None or "draw" not in stats.dims:
+        return None
+    if audited.discrete or audited.left_out or not audited.layout.size:
         return None
     name = next((name for name in ("lp", "logp") if name in stats), None)
     if not name or not _NUTS_STATS & {*stats} or _OTHER_STEP_STATS & {*stats}:
@@ -121,7 +125,16 @@ def _stored_density_mismatch(
     jittered = {n: x * (1 + precision * rng.standard_normal(x.shape)) for n, x in values.items()}
     noise = _spread(audited.periodic.log_density(audited.unconstrain(jittered)) - ours)
     rounding = np.abs(stored).max() * (1e-6 if single or _is_single(stored) else 1e-10)
-    return 0.0 if mismatch <= 10 * noise + rounding + 1e-8 else mismatch
+    if mismatch <= 10 * noise + rounding + 1e-8:
+        return 0.0
+    return None if _is_out_of_date(ours + audited.log_exact_mass - stored) else mismatch
+
+
+def _is_out_of_date(differences: Array) -> bool:
+    """If another step follows NUTS, the stored density is another draw's: as high on average."""
+    spread = differences.std()
+    is_level = abs(differences.mean()) < MAX_SURPRISE * spread / np.sqrt(len(differences))
+    return bool(is_level and spread > _STEP_SPREAD)
 
 
 def _is_single(values: Any) -> bool:

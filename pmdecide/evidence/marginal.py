@@ -15,7 +15,7 @@ from pmdecide.display.content import Content, Estimate, Sentence, Table
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.evidence.estimate import log_evidence
-from pmdecide.evidence.points import doubt_about, posterior_points
+from pmdecide.evidence.points import doubt_about, model_of, posterior_points
 from pmdecide.model.audited import audit
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
 from pmdecide.model.snapshot import Fingerprint
@@ -175,7 +175,10 @@ def marginal_likelihood(
     with progress("Marginal likelihood", progressbar) as advance:
         advance("checking the model and its draws", 0.0)
         audited = audit(
-            model, potentials=potentials, backend=backend, max_discrete_terms=max_discrete_terms
+            model_of(idata, model),
+            potentials=potentials,
+            backend=backend,
+            max_discrete_terms=max_discrete_terms,
         )
         evidence = log_evidence(
             audited,

@@ -11,11 +11,17 @@ from pmdecide.evidence.belonging import check_belongs, check_sampled
 from pmdecide.evidence.labels import by_label
 from pmdecide.model import bambi
 from pmdecide.model.audited import Audited
+from pmdecide.model.pruning import as_sampled
 from pmdecide.model.variables import Labels
 from pmdecide.numerics.target import Array
 
 # A few divergences are left to the bridge's own check for regions that the draws missed.
 MAX_DIVERGING = 0.005
+
+
+def model_of(idata: Any, model: Any) -> Any:
+    """The model that gave these draws: without what was added since for prediction alone."""
+    return model if idata is None else as_sampled(model, posterior(idata).data_vars)
 
 
 def posterior_points(audited: Audited, idata: Any, *, check: bool = True) -> Array:

@@ -165,7 +165,7 @@ def bayes_factor_bound(
             normal_curve(z).largest_log_bf10(), np.zeros(4), z, prior_null, "no effect", notes
         )
     # These load PyMC, which a z or a p-value has no need of.
-    from pmdecide.evidence.points import posterior_points
+    from pmdecide.evidence.points import model_of, posterior_points
     from pmdecide.hypotheses.likelihood import Likelihood
     from pmdecide.hypotheses.nodes import Nodes
     from pmdecide.hypotheses.refitting import Start
@@ -174,7 +174,7 @@ def bayes_factor_bound(
     settings, seed = Settings(potentials, backend, target_mcse), resolve_seed(random_seed)
     rng = stream(seed, "bounds")
     with progress("Bayes factor bound", progressbar) as advance, serial_blas():
-        full = settings.audit(model)
+        full = settings.audit(model_of(idata, model))
         points = posterior_points(full, idata)
         nodes = Nodes(full, null or {}, points, settings)
         side, likelihood = nodes.null.fit(Start.of(full, points, rng), rng), Likelihood(nodes)

@@ -12,7 +12,7 @@ from pmdecide.arguments import check_positive, log_odds_of
 from pmdecide.display.charts import Chart
 from pmdecide.display.content import Cell, Check, Content, Estimate, Sentence, Table
 from pmdecide.display.progress import progress
-from pmdecide.evidence.points import doubt_about, posterior_points
+from pmdecide.evidence.points import doubt_about, model_of, posterior_points
 from pmdecide.hypotheses import mixing, wording
 from pmdecide.hypotheses.comparison import NAMES, Comparison, Hypotheses
 from pmdecide.hypotheses.costs import BayesTest
@@ -248,7 +248,7 @@ def bayes_factor(
     null, alternative = _own_copy(null), _own_copy(alternative)
     with progress("Bayes factor", progressbar) as advance, serial_blas():
         advance("checking the model and its draws", 0.0)
-        full = settings.audit(model)
+        full = settings.audit(model_of(idata, model))
         hypotheses = Hypotheses(full, null, alternative, settings)
         points = posterior_points(full, idata)
         found = hypotheses.compare(points, rng, advance, doubt_about(idata))

@@ -94,8 +94,7 @@ def reader(
     audited: Audited, names: Sequence[str]
 ) -> Callable[[Array, np.random.Generator | None, bool], dict[str, Any]]:
     """From points to the values of some variables, with no work spent on any other."""
-    space = audited.space
-    function = space.function(space.symbolic([space.model[name] for name in names]))
+    function = audited.space.values_of(names)
 
     def read(points: Array, rng: np.random.Generator | None, prior: bool) -> dict[str, Any]:
         return dict(zip(names, function(audited.in_space(points, rng, prior=prior)), strict=True))

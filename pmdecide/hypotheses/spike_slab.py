@@ -15,7 +15,7 @@ from pmdecide.display.charts import Intervals, Mark, Series
 from pmdecide.display.content import Cell, Check, Content, Estimate, Table
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError, LimitError
-from pmdecide.evidence.points import doubt_about, posterior_points
+from pmdecide.evidence.points import doubt_about, model_of, posterior_points
 from pmdecide.hypotheses import mixing, wording
 from pmdecide.hypotheses.inclusion import Elements
 from pmdecide.hypotheses.selection import Averaged, Selection
@@ -234,7 +234,7 @@ def spike_and_slab(
     rng = stream(seed, "spike and slab")
     with progress("Spike and slab", progressbar) as advance, serial_blas():
         advance("checking the model and its draws", 0.0)
-        full = settings.audit(model)
+        full = settings.audit(model_of(idata, model))
         elements = Elements.read(full, var_names, spike)
         _check_limits(elements.count, method, max_submodels, max_atoms)
         prior, stated_prior = elements.prior(prior_inclusion)

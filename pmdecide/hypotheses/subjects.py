@@ -12,7 +12,7 @@ from pmdecide.arguments import log_odds_of
 from pmdecide.decisions.decide import Decision
 from pmdecide.display.content import Check
 from pmdecide.errors import DrawsError, InputError, PmdecideError
-from pmdecide.evidence.points import posterior_points
+from pmdecide.evidence.points import model_of, posterior_points
 from pmdecide.hypotheses import mixing, wording
 from pmdecide.hypotheses.factor import BayesFactor
 from pmdecide.hypotheses.grid import Grid
@@ -118,7 +118,7 @@ class DecisionSubject:
         self.settings = settings
         if model is None and (outcomes := result.solved.problem.outcomes) is not None:
             model = outcomes.model
-        self.full = self._test.full if self._test else settings.audit(model)
+        self.full = self._test.full if self._test else settings.audit(model_of(self._stored, model))
         model = self.full.model
         self._names = [
             v.name for v in (*model.free_RVs, *model.deterministics) if v.name in self._stored

@@ -21,6 +21,7 @@ from pmdecide.model.priors.findings import Findings
 from pmdecide.model.priors.potentials import roles_of
 from pmdecide.model.priors.refusals import check_likelihood
 from pmdecide.model.priors.transforms import images_of
+from pmdecide.model.pruning import left_out_of
 from pmdecide.model.resolve import given_or_context, is_bambi, pymc_model
 from pmdecide.model.snapshot import Fingerprint, FrozenSpace
 from pmdecide.model.space import SpaceFunction
@@ -118,11 +119,16 @@ class Audited:
         self.mass_depends_on = self.findings.mass_depends_on
 
     @property
+    def left_out(self) -> tuple[str, ...]:
+        return left_out_of(self.model)
+
+    @property
     def notes(self) -> tuple[str, ...]:
         summed = [f"The discrete variable {name!r} is summed out." for name in self.discrete]
         angles = [f"The angle {name!r} counts over one turn." for name in self.findings.circular]
         scaled = [bambi.DEFAULT_PRIORS] if self.bambi and self.bambi.auto_scale else []
-        return (*self.findings.notes, *summed, *angles, *scaled)
+        barren = [f"No data depend on {name!r}, so it is left out." for name in self.left_out]
+        return (*self.findings.notes, *barren, *summed, *angles, *scaled)
 
     @cached_property
     def observed(self) -> Fingerprint:
@@ -276,5 +282,4 @@ class Audited:
 
     @cached_property
     def _to_deterministics(self) -> SpaceFunction:
-        variables = [self.space.model[name] for name in self._deterministics]
-        return self.space.function(self.space.symbolic(variables))
+        return self.space.values_of(self._deterministics)

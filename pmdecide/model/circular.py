@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import log_ndtr
 
 from pmdecide.numerics.target import Array, Indices, Target, work_of
+from pmdecide.streams import fixed_stream
 
 _SOFTNESS = 0.5
 _GRID = np.linspace(-np.pi, np.pi, 16, endpoint=False)
@@ -43,7 +44,7 @@ class OnePeriod:
     def lift(self, points: Array) -> Array:
         """Shift draws of angles by whole periods, so that they are draws of this target."""
         angles = points[..., self.columns]
-        blurred = angles + _SOFTNESS * np.random.default_rng(0).standard_normal(angles.shape)
+        blurred = angles + _SOFTNESS * fixed_stream().standard_normal(angles.shape)
         lifted = points.copy()
         lifted[..., self.columns] -= 2 * np.pi * np.round((blurred - self.centre) / (2 * np.pi))
         return lifted

@@ -88,7 +88,7 @@ def _probe(rv: Any, inputs: list[Any], probes: list[Any], name: str) -> tuple[An
         outputs = [support_point(rv), pm.logp(rv, point, warn_rvs=False)]
     except NotImplementedError:
         return typical, np.zeros(shape, bool)
-    function = BatchedFunction([*inputs, point], outputs, [value[-1] for value in probes])
+    function = BatchedFunction([*inputs, point], outputs, [x[-1] for x in probes], tolerant=True)
     centres = function(*given, typical)[0]
     centres[0] = np.where(np.abs(centres[2]) < 0.2 * np.abs(centres[1]), 0.0, centres[2])
     peak = function(*given, centres)[1]

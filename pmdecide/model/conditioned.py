@@ -153,7 +153,7 @@ class _Graphs:
 
     def _function(self, outputs: list[Any], more: Mapping[Any, Any]) -> BatchedFunction:
         inputs, examples = [*self._inputs.values(), *more], [*self._examples, *more.values()]
-        return BatchedFunction(inputs, outputs, examples, self._backend)
+        return BatchedFunction(inputs, outputs, examples, self._backend, tolerant=True)
 
     def _gradient(self, total: Any, names: Sequence[str]) -> Any:
         with GRAPH_LOCK:

@@ -12,15 +12,6 @@ from pmdecide.model.space import Space, SpaceFunction
 from pmdecide.numerics.target import Array, Indices
 
 
-def log_terms(space: Space) -> dict[str, Any]:
-    """The elementwise log density of each variable, Jacobian included, and each Potential."""
-    model = space.model
-    variables = [*model.free_RVs, *model.observed_RVs, *model.potentials]
-    with GRAPH_LOCK:
-        terms = space.on_inputs(model.logp(variables, jacobian=True, sum=False))
-    return {variable.name: term for variable, term in zip(variables, terms, strict=True)}
-
-
 class Density:
     """The sum of a model's log density terms, as a `Target`.
 
@@ -46,7 +37,7 @@ class Density:
         check_backend(backend)
         self.space, self._backend = space, backend
         if terms is None:
-            terms = [term for name, term in log_terms(space).items() if name not in without]
+            terms = [term for name, term in space.log_terms.items() if name not in without]
         total = pt.add(pt.zeros((), "float64"), *(term.sum() for term in terms))
         (self._total,) = rewritten([total], BEFORE_GRADIENT)
 

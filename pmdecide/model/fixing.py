@@ -1,6 +1,6 @@
 """A new model in which some variables, or some of their elements, are fixed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable
 
 from pmdecide.errors import InputError, ModelError
@@ -18,6 +19,7 @@ from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor
 from pmdecide.model.resolve import pymc_model
 from pmdecide.model.space import Space
 from pmdecide.model.variables import Labels, parents
+from pmdecide.streams import fixed_stream
 
 ELEMENTWISE_TRANSFORMS = ("log", "logodds", "interval", "log_exp_m1", "circular")
 
@@ -103,7 +105,7 @@ def typical_values(model: Any) -> dict[str, Any]:
     """A value of each free variable inside its support, away from the symmetric initial point."""
     space = Space(model)
     is_smooth = ~np.isin(list(space.layout.shapes), space.discrete_names)
-    jitter = np.random.default_rng(0).uniform(0.1, 0.4, space.layout.size)
+    jitter = fixed_stream().uniform(0.1, 0.4, space.layout.size)
     values = space.constrain(space.start + jitter * is_smooth[space.layout.blocks])
     return {name: value[0] for name, value in values.items()}
 
@@ -181,7 +183,10 @@ class Builder:
         whole = typed_like(rv, pt.where(is_free, as_tensor(slab), value))
         self._memo[rv] = pm.Deterministic(rv.name, whole, self.model, self._dims(rv))
 
-    def add_others(self, potentials: dict[str, str]) -> dict[str, str]:
+    def add_others(
+        self, potentials: dict[str, str], without: Set[Any] = frozenset()
+    ) -> dict[str, str]:
+        """All but the free variables. Deterministics of those in `without` are left out."""
         original, model = self.original, self.model
         for rv in original.observed_RVs:
             new, data = self._copy(rv), self._copy(original.rvs_to_values[rv])
@@ -197,6 +202,8 @@ class Builder:
             else:
                 pm.Potential(term.name, new, model, self._dims(term))
         for variable in original.deterministics:
+            if not without.isdisjoint(ancestors([variable])):
+                continue
             new = self._copy(variable)
             new.name = variable.name
             model.deterministics.append(new)

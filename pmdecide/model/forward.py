@@ -4,17 +4,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pytensor.tensor as pt
+from pymc.distributions.custom import CustomDistRV
+from pymc.distributions.multivariate import CARRV
+from pymc.distributions.simulator import SimulatorRV
 from pymc.pytensorf import compile as compile_function
 from pymc.pytensorf import find_rng_nodes, replace_rng_nodes, reseed_rngs
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.raise_op import Assert
 from pytensor.tensor.random.basic import NormalRV
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 
-from pmdecide.model.graph.function import BatchedFunction
-from pmdecide.model.graph.kernels import is_array
+from pmdecide.caching import cached_property
+from pmdecide.model.graph.elementwise import is_library
+from pmdecide.model.graph.function import BatchedFunction, ShapeError, check_shapes, stacked
+from pmdecide.model.graph.reference import is_array
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, rewritten, stand_in, substituted
+from pmdecide.streams import fixed_stream
 
 
 class Forward:
@@ -31,16 +39,21 @@ class Forward:
     def __init__(
         self, inputs: Sequence[Any], output: Any, examples: Sequence[Any], backend: str | None
     ) -> None:
-        output = _inlined(rewritten([output], ())[0])
+        self._inputs, self._output = list(inputs), _with_right_samplers(rewritten([output], ())[0])
+        self._shapes = [example.shape for example in examples]
+        output = _with_right_samplers(_inlined(self._output))
         nodes = _random_nodes(output)
         self.is_random = bool(nodes)
         self._draws: list[tuple[_Function, _Distribution]] = []
-        inputs, examples, rng = list(inputs), list(examples), np.random.default_rng(0)
-        if not all(isinstance(node.op, RandomVariable) for node in nodes):
-            self._loop: _CompiledLoop | None = _CompiledLoop(inputs, output)
-            self.example = self._loop([x[None] for x in examples], 1, rng)[0]
-            return
-        self._loop = None
+        self._finish: _Function | None = None
+        if all(isinstance(node.op, RandomVariable) for node in nodes):
+            self.example = self._plan(output, list(examples), backend)
+        else:
+            self.example = self([x[None] for x in examples], 1, fixed_stream())[0]
+
+    def _plan(self, output: Any, examples: list[Any], backend: str | None) -> Any:
+        """Each random variable in turn becomes one more input of what follows it."""
+        inputs, rng = list(self._inputs), fixed_stream()
         while nodes := _random_nodes(output):
             node = nodes[0]
             arguments = [v for v in node.inputs[1:] if is_array(v)]
@@ -48,18 +61,30 @@ class Forward:
             self._draws.append(draw)
             examples.append(draw[1](draw[0]([x[None] for x in examples]), 1, rng)[0])
             inputs.append(stand_in(node.outputs[1], examples[-1].shape)[0])
-            (output,) = substituted([output], {node.outputs[1]: inputs[-1]})
+            # A later draw may take the generator that this one returns.
+            drawn = dict(zip(node.outputs, [node.inputs[0], inputs[-1]], strict=True))
+            (output,) = substituted([output], drawn)
         self._finish = _Function(inputs, [output], examples, backend)
-        self.example = self._finish([x[None] for x in examples])[0][0]
+        return self._finish([x[None] for x in examples])[0][0]
 
     def __call__(self, values: Sequence[Any], count: int, rng: np.random.Generator) -> Any:
         """Each value is shaped (count, ...) or (1, ...), and so is the result."""
-        if self._loop is not None:
-            return self._loop(values, count, rng)
-        values = list(values)
-        for arguments, distribution in self._draws:
-            values.append(distribution(arguments(values), count, rng))
-        return self._finish(values)[0]
+        check_shapes(self._inputs, self._shapes, values)
+        if self._finish is not None:
+            known = list(values)
+            try:
+                for arguments, distribution in self._draws:
+                    known.append(distribution(arguments(known), count, rng))
+                return self._finish(known)[0]
+            except ShapeError:
+                if not self.is_random:
+                    raise
+        return self._loop(values, count, rng)
+
+    @cached_property
+    def _loop(self) -> "_CompiledLoop":
+        """On the graph as written: once it is opened up, PyMC may fail to advance a generator."""
+        return _CompiledLoop(self._inputs, self._output)
 
 
 class _Function:
@@ -88,10 +113,9 @@ class _Distribution:
 
     def __init__(self, node: Any) -> None:
         self._op, self._has_size = node.op, is_array(node.inputs[1])
+        self._size: tuple[int, ...] | None = None
         # A sampler that the user wrote may index its parameters, and so misread an extra axis.
-        self._is_users = any(
-            cls.__name__ in ("CustomDistRV", "SimulatorRV") for cls in type(node.op).__mro__
-        ) or type(node.op).__module__.partition(".")[0] not in ("pymc", "pytensor")
+        self._is_users = isinstance(node.op, CustomDistRV | SimulatorRV) or not is_library(node.op)
 
     def __call__(self, arguments: list[Any], count: int, rng: np.random.Generator) -> Any:
         op = self._op
@@ -101,6 +125,9 @@ class _Distribution:
             parameters = arguments
             pairs = zip(parameters, op.ndims_params, strict=True)
             size = np.broadcast_shapes(*(p.shape[1 : p.ndim - core] for p, core in pairs))
+        self._size = size if self._size is None else self._size
+        if size != self._size or (self._has_size and (arguments[0] != size).any()):
+            raise ShapeError("The number of draws depends on a value.")
         parameters = [
             p[:1] if (p[-1] == p[0]).all() and (p == p[0]).all() else p for p in parameters
         ]
@@ -124,10 +151,10 @@ class _Distribution:
 
 
 class _CompiledLoop:
-    """For distributions that draw in a loop: time series, and truncation by rejection."""
+    """PyMC's own sampler, for time series, truncation by rejection and a random number of draws."""
 
     def __init__(self, inputs: list[Any], output: Any) -> None:
-        (output,) = replace_rng_nodes([output])
+        self._output, (output,) = output, replace_rng_nodes([output])
         self._generators = find_rng_nodes([output])
         self._function = compile_function(
             inputs, output, on_unused_input="ignore", allow_input_downcast=True
@@ -137,7 +164,7 @@ class _CompiledLoop:
         with GRAPH_LOCK:
             reseed_rngs(self._generators, int(rng.integers(2**63)))
             rows = [self._function(*(v[i % len(v)] for v in values)) for i in range(count)]
-        return np.array(rows)
+        return stacked(self._output, rows)
 
 
 def _random_nodes(output: Any) -> list[Any]:
@@ -156,3 +183,25 @@ def _inlined(output: Any) -> Any:
         inner = [outer.get(v, v) for v in node.op.inner_outputs]
         (output,) = substituted([output], dict(zip(node.outputs, inner, strict=True)))
     return output
+
+
+def _with_right_samplers(output: Any) -> Any:
+    while node := next((n for n in _random_nodes(output) if isinstance(n.op, CARRV)), None):
+        (output,) = substituted([output], dict(zip(node.outputs, _car(node), strict=True)))
+    return output
+
+
+def _car(node: Any) -> list[Any]:
+    """A draw with the precision Q = tau (D - alpha W) of the density. PyMC's own has Q squared."""
+    rng, size, mu, weights, alpha, tau, is_valid = node.inputs
+    weights = weights if is_array(weights) else weights.toarray()
+    weights = weights.squeeze(tuple(range(weights.ndim - 2))).astype("float64")
+    roots = pt.sqrt(weights.sum(axis=0))
+    eigenvalues, basis = pt.linalg.eigh(weights / pt.outer(roots, roots))
+    shape = (*size, mu.shape[-1]) if is_array(size) else mu.shape
+    next_rng, z = NormalRV().make_node(rng, pt.stack([*shape]), 0.0, 1.0).outputs
+    scales = (tau[..., None] * (1 - alpha[..., None] * eigenvalues)) ** -0.5
+    drawn = mu + (z * scales) @ basis.T / roots
+    valid = Assert("-1 < alpha < 1, tau > 0, and W is a symmetric adjacency matrix")
+    drawn = valid(drawn, pt.all(is_valid), pt.all(abs(alpha) < 1), pt.all(tau > 0))
+    return [next_rng, drawn.astype(node.outputs[1].dtype)]

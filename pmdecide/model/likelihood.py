@@ -35,7 +35,9 @@ class Likelihood:
             terms = [_log_density(rv, typed) for rv in model.observed_RVs]
         inputs = [tensor for tensor, _ in pairs.values()]
         total = pt.add(pt.zeros((), "float64"), *terms)
-        self._function = BatchedFunction(inputs, [total], list(examples.values()), backend)
+        self._function = BatchedFunction(
+            inputs, [total], list(examples.values()), backend, tolerant=True
+        )
         self._width = sum(example.size for example in examples.values())
 
     def paired(self, parameters: Values, data: Values) -> Any:

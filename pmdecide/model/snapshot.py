@@ -1,18 +1,19 @@
 """A model as it stands now, and what tells its states and its data sets apart."""
 
 import hashlib
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import ismethod
 from typing import Any
 
 import numpy as np
-from pymc.model.fgraph import deepcopy_shared_variable
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.tensor.random.type import RandomType
 from scipy import sparse
 
 from pmdecide.caching import cached_property
+from pmdecide.model.cloning import detached
 from pmdecide.model.graph.function import evaluate
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, substituted
 from pmdecide.model.space import Space
@@ -28,21 +29,42 @@ def _digest(arrays: Iterable[Any]) -> str:
 
 
 def stored_inputs(model: Any) -> list[Any]:
-    """The shared variables that the model's graphs read, `pm.Data` among them."""
-    roots = [*model.named_vars.values(), *model.rvs_to_values.values()]
-    shared = [v for v in graph_inputs(roots) if hasattr(v, "get_value")]
-    return [v for v in shared if not isinstance(v.type, RandomType)]
+    """The shared variables and arrays that the model's graphs read, `pm.Data` among them.
+
+    A constant shares its memory with the user's array, which may be edited in place.
+    """
+    sources = graph_inputs([*model.named_vars.values(), *model.rvs_to_values.values()])
+    return [v for v in sources if _is_stored(v)]
+
+
+def _is_stored(variable: Any) -> bool:
+    if isinstance(variable, Constant):
+        return bool(getattr(variable.data, "ndim", 0))
+    return hasattr(variable, "get_value") and not isinstance(variable.type, RandomType)
+
+
+def _inner_arrays(outputs: Iterable[Any]) -> Iterator[Any]:
+    """The constants in the bodies of loops and of symbolic distributions."""
+    for node in toposort(list(outputs)):
+        if inner := getattr(node.op, "inner_outputs", None):
+            yield from (v.data for v in graph_inputs(inner) if _is_stored(v))
+            yield from _inner_arrays(inner)
+
+
+def _contents(variable: Any) -> Any:
+    return variable.data if isinstance(variable, Constant) else variable.get_value(borrow=True)
 
 
 def state_of(model: Any) -> Hashable:
-    """Differs once a variable is added, a transform is swapped, or data or labels are set."""
+    """Differs once a variable is added, a transform is swapped, or data or labels change."""
     return (
         tuple(model.named_vars.values()),
         tuple(model.rvs_to_values.values()),
         tuple(map(id, model.rvs_to_transforms.values())),
         tuple(map(id, model.rvs_to_initial_values.values())),
         tuple(model.coords.items()),
-        _digest(variable.get_value(borrow=True) for variable in stored_inputs(model)),
+        _digest(map(_contents, stored_inputs(model))),
+        _digest(_inner_arrays(model.named_vars.values())),
     )
 
 
@@ -60,7 +82,7 @@ class FrozenSpace(Space):
     """A space whose functions keep today's data, even if they are built after `pm.set_data`."""
 
     def __init__(self, model: Any, data_names: Sequence[str] = ()) -> None:
-        self._copies = {v: deepcopy_shared_variable(v) for v in stored_inputs(model)}
+        self._copies = {v: detached(v) for v in stored_inputs(model)}
         super().__init__(_twin(model), data_names)
         # An ordered variable starts at NaN if its initial values were passed only to the sampler.
         self.start[~np.isfinite(self.start)] = 0.0
@@ -88,7 +110,7 @@ class FrozenSpace(Space):
         model = self.model
         read = {*graph_inputs([*model.basic_RVs, *model.potentials, *model.rvs_to_values.values()])}
         stored = read.intersection(self._copies)
-        named = {v.name: self._copies[v].get_value() for v in model.data_vars if v in stored}
+        named = {v.name: _contents(self._copies[v]) for v in model.data_vars if v in stored}
         return named | self.observed
 
 

@@ -1,6 +1,6 @@
 """A model's free variables as one unconstrained vector, and the way there and back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,10 +49,20 @@ class Space:
             return substituted([as_tensor(graph) for graph in value_graphs], self._replacements)
 
     def function(self, outputs: Sequence[Any], backend: str | None = None) -> "SpaceFunction":
-        """Tensors of `inputs`, as a function of points shaped (points, size)."""
+        """Tensors of `inputs`, as a function of points shaped (points, size).
+
+        They are NaN where an operation raises, since a density is probed far from its mass.
+        """
+        return self._function(outputs, backend=backend, tolerant=True)
+
+    def values_of(self, names: Iterable[str]) -> "SpaceFunction":
+        """The named variables as a function of points. An operation that raises is refused."""
+        return self._function(self.symbolic([self.model[name] for name in names]))
+
+    def _function(self, outputs: Sequence[Any], **options: Any) -> "SpaceFunction":
         examples = [value[0] for value in self.layout.split(self.start).values()]
         inputs = list(self.inputs.values())
-        return SpaceFunction(self.layout, BatchedFunction(inputs, outputs, examples, backend))
+        return SpaceFunction(self.layout, BatchedFunction(inputs, outputs, examples, **options))
 
     def symbolic(self, variables: Sequence[Any]) -> list[Any]:
         """Model variables, or any expressions of them, as tensors of `inputs`."""
@@ -75,6 +85,15 @@ class Space:
         return self.layout.join(dict(zip(self.inputs, self._from_constrained(*given), strict=True)))
 
     @cached_property
+    def log_terms(self) -> Mapping[str, Any]:
+        """The elementwise log density of each variable, Jacobian included, and each Potential."""
+        model = self.model
+        variables = [*model.free_RVs, *model.observed_RVs, *model.potentials]
+        with GRAPH_LOCK:
+            terms = self.on_inputs(model.logp(variables, jacobian=True, sum=False))
+        return {variable.name: term for variable, term in zip(variables, terms, strict=True)}
+
+    @cached_property
     def constrained_start(self) -> dict[str, Any]:
         """The initial value of each free variable, which gives its shape too."""
         return {name: value[0] for name, value in self.constrain(self.start).items()}
@@ -85,7 +104,7 @@ class Space:
 
     @cached_property
     def _to_deterministics(self) -> "SpaceFunction":
-        return self.function(self.symbolic(self.model.deterministics))
+        return self.values_of(variable.name for variable in self.model.deterministics)
 
     @cached_property
     def _from_constrained(self) -> BatchedFunction:

@@ -19,6 +19,13 @@ MEMORY_ELEMENTS = 2**21
 # NumPy is slow along a last axis that is shorter than this, unless its length is 1.
 SHORTEST_BATCH = 16
 
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
+
 _thread = threading.local()
 
 keep_freed_arrays()
@@ -46,8 +53,8 @@ def map_batches(
 ) -> list[T]:
     """Apply `function` to consecutive slices of `range(count)`. The cores change no result."""
     parts = [slice(start, min(start + size, count)) for start in range(0, count, size)]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    if not threads or len(parts) < 2 or cores == 1 or getattr(_thread, "is_worker", False):
+    is_serial = not threads or len(parts) < 2 or getattr(_thread, "is_worker", False)
+    if is_serial or (cores := allowed_threads()) == 1:
         return [function(part) for part in parts]
     pool = ThreadPoolExecutor(cores, initializer=lambda: setattr(_thread, "is_worker", True))
     try:
@@ -57,9 +64,21 @@ def map_batches(
         pool.shutdown(cancel_futures=True)
 
 
+def allowed_threads() -> int:
+    """The cores that we may run on, within the limits that the user has set for numerical code."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    settings = (os.environ.get(name, "").partition(",")[0] for name in _THREAD_VARIABLES)
+    limits = [int(setting) for setting in settings if setting.isdigit() and int(setting)]
+    return min([cores or 1, *limits, *_blas.users_limits()])
+
+
 @cache
 def _controller() -> ThreadpoolController:
-    return ThreadpoolController()
+    return ThreadpoolController().select(user_api="blas")
+
+
+def _blas_threads() -> list[int]:
+    return [library.num_threads for library in _controller().lib_controllers]
 
 
 class _SerialBlas:
@@ -69,11 +88,17 @@ class _SerialBlas:
         self._lock = threading.Lock()
         self._holders = 0
 
+    def users_limits(self) -> list[int]:
+        """What `threadpoolctl` allows each BLAS, apart from our own hold on it."""
+        with self._lock:
+            return self._before if self._holders else _blas_threads()
+
     @contextmanager
     def held(self) -> Iterator[None]:
         with self._lock:
             if not self._holders:
-                self._limit = _controller().limit(limits=1, user_api="blas")
+                self._before = _blas_threads()
+                self._limit = _controller().limit(limits=1)
             self._holders += 1
         try:
             yield
@@ -84,4 +109,5 @@ class _SerialBlas:
                     self._limit.restore_original_limits()
 
 
-serial_blas = _SerialBlas().held
+_blas = _SerialBlas()
+serial_blas = _blas.held

@@ -152,6 +152,32 @@ def test_a_density_stored_in_mid_sweep_is_ignored(model):
     assert posterior_points(audit(model), stale).size
 
 
+def test_a_step_that_leaves_no_statistic_is_no_reason_to_refuse(model):
+    idata, audited = with_density(model), audit(model)
+    before = DRAWS.assign(rate=DRAWS["rate"].roll(draw=1))
+    points = posterior_points(audited, before, check=False).reshape(2000, -1)
+    group(idata, "sample_stats")["lp"].values[:] = audited.target.log_density(points).reshape(4, -1)
+    assert_right(evidence(model, idata), EXACT)
+    with pytest.raises(dec.DrawsError):
+        evidence(conjugate(width=1.5), idata)
+
+
+def test_variables_added_for_prediction_change_nothing():
+    model = conjugate()
+    idata = with_density(model)
+    with model:
+        ahead = N("ahead", model["level"].sum(), 1e-6, shape=30)
+        pm.Deterministic("total", ahead.sum() + pm.Poisson("visits", abs(ahead[0])))
+    result = evidence(model, idata)
+    assert_right(result, EXACT)
+    assert "No data depend on 'ahead', so it is left out." in result.assumptions
+    test = dec.bayes_factor(idata, {"rate": 2.0}, model=model, random_seed=1, progressbar=False)
+    exact = stats.nbinom.logpmf(4, 2, 0.5) - stats.poisson.logpmf(4, 2)
+    assert abs(test.log_bf10 - exact) < 4 * test.mcse + 1e-5
+    with pytest.raises(dec.DrawsError, match="lack the free variable 'rate'"):
+        evidence(model, DRAWS.drop_vars("rate"))
+
+
 @pytest.mark.parametrize("change", [{"data": Y + 0.01}, {"noise": 1.01}])
 def test_changed_data_are_named(change):
     model = conjugate()

@@ -1,7 +1,4 @@
-"""Models whose discrete variables pymc-extras has already summed out.
-
-It holds PyMC 6 back to an older release, so these tests run only where it is installed.
-"""
+"""Models whose discrete variables pymc-extras has already summed out."""
 
 import numpy as np
 import pymc as pm
@@ -13,7 +10,6 @@ from tests.evidence.common import as_draws, assert_right, evidence, sampled
 from tests.evidence.test_labellings import SPREAD, data, log_evidence_of, one_labelling
 
 extras = pytest.importorskip("pymc_extras")
-pytestmark = pytest.mark.slow
 N, QUIET = pm.Normal, {"random_seed": 1, "progressbar": False}
 
 

@@ -6,7 +6,7 @@ import pytest
 from pytensor.link.c.op import COp
 
 from pmdecide.errors import InputError
-from pmdecide.model.density import Density, log_terms
+from pmdecide.model.density import Density
 from pmdecide.model.graph import linear_algebra
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.space import Space
@@ -68,7 +68,7 @@ def test_batches_agree_with_pymc_point_by_point(builder):
 def test_a_shared_value_gives_what_its_repeats_give(builder):
     space = Space(graphs.build(builder))
     smooth = [x for name, x in space.inputs.items() if name not in space.discrete_names]
-    total = sum(term.sum() for term in log_terms(space).values())
+    total = sum(term.sum() for term in space.log_terms.values())
     arrays = list(space.layout.split(scattered(space, 3)).values())
     outputs = [total, *pt.grad(total, smooth)]
     function = BatchedFunction(list(space.inputs.values()), outputs, [a[0] for a in arrays])

@@ -5,7 +5,6 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 
-from pmdecide.model.graph import function
 from pmdecide.model.graph.function import BatchedFunction
 
 DATA = np.random.default_rng(0).normal(size=6)
@@ -42,8 +41,8 @@ GRAPHS = {
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_value_and_gradient_need_no_compiler(name, monkeypatch):
-    monkeypatch.delattr(function, "_compiled")
+@pytest.mark.usefixtures("interpreter_only")
+def test_value_and_gradient_need_no_compiler(name):
     x = pt.tensor(shape=(3,))
     points = np.random.default_rng(0).uniform(0.5, 2, (5, 3))
     value = GRAPHS[name](x)
@@ -56,12 +55,11 @@ def test_value_and_gradient_need_no_compiler(name, monkeypatch):
     np.testing.assert_allclose(gradient @ step, change, rtol=1e-4)
 
 
-def test_a_loop_whose_shapes_change_is_left_to_the_compiler(monkeypatch):
-    compiled = []
-    monkeypatch.setattr(function, "_compiled", lambda *given: compiled.append(given))
-    x = pt.tensor(shape=(3,))
-    BatchedFunction([x], [looped(lambda t: x[:t].mean(), sequences=[np.arange(1, 4)])], [DATA[:3]])
-    assert compiled
+def test_a_loop_whose_shapes_change_is_left_to_pytensor():
+    x, points = pt.tensor(shape=(3,)), DATA.reshape(2, 3)
+    means = looped(lambda t: x[:t].mean(), sequences=[np.arange(1, 4)])
+    (found,) = BatchedFunction([x], [means], [points[0]])(points)
+    np.testing.assert_allclose(found, points.cumsum(axis=1) / [1, 2, 3])
 
 
 def test_a_singular_matrix_spoils_only_its_own_point():

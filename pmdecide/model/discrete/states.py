@@ -19,6 +19,7 @@ from pmdecide.model.priors.distribution import kinds
 from pmdecide.model.space import Space
 from pmdecide.model.variables import columns_of
 from pmdecide.numerics.target import Array, Indices
+from pmdecide.streams import fixed_stream
 from pmdecide.wording import listed
 
 _TABLE_ELEMENTS = 2**20
@@ -75,7 +76,7 @@ class StateSum:
         return rows.reshape(len(rows), -1).T
 
     def _find_structure(self) -> JunctionTree:
-        rng, start = np.random.default_rng(0), self._space.start
+        rng, start = fixed_stream(), self._space.start
         self._widen_until_possible(rng)
         for rounds in (8, 64):
             points = start + 0.3 * rng.standard_normal((rounds, start.shape[1]))
@@ -214,7 +215,7 @@ class StateSum:
             )
         examples = [*(x[0] for x in space.layout.split(space.start).values()), np.ones(self._width)]
         function = BatchedFunction(
-            [*space.inputs.values(), weights], [joined], examples, self._backend
+            [*space.inputs.values(), weights], [joined], examples, self._backend, tolerant=True
         )
         return function, sum(prod(x.type.shape) for x in smooth)
 

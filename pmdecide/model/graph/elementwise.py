@@ -5,7 +5,9 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
+import pytensor.scalar as ps
 from pytensor.graph.traversal import toposort
+from pytensor.scalar.loop import ScalarLoop
 from scipy import special
 
 
@@ -14,7 +16,16 @@ def _softplus(x: Any) -> Any:
 
 
 def _smallest_first(ufunc: np.ufunc, *values: Any) -> Any:
-    return reduce(ufunc, values if len(values) == 2 else sorted(values, key=np.size))
+    if len(values) == 2:
+        return ufunc(*values)
+    # Two whole numbers could overflow, and two booleans would be added as `or`.
+    dtype = np.result_type(*values)
+    return reduce(partial(ufunc, dtype=dtype), sorted(values, key=np.size))
+
+
+def _clip(x: Any, low: Any, high: Any) -> Any:
+    """Where the bounds cross, PyTensor takes the lower one and NumPy the upper."""
+    return np.where(x < low, low, np.where(x > high, high, x))
 
 
 def _log1mexp(x: Any) -> Any:
@@ -22,31 +33,31 @@ def _log1mexp(x: Any) -> Any:
 
 
 # Those that name no ufunc, or name a slow one.
-_BY_CLASS: dict[str, Callable[..., Any]] = {
-    "Add": partial(_smallest_first, np.add),
-    "Mul": partial(_smallest_first, np.multiply),
-    "Cast": np.asarray,
-    "Identity": np.asarray,
-    "Clip": np.clip,
-    "Second": lambda like, value: np.broadcast_arrays(like, value)[1],
-    "Reciprocal": lambda x: 1.0 / x,
-    "Sigmoid": lambda x: 1.0 / (1.0 + np.exp(-x)),
-    "Softplus": _softplus,
-    "Log1mexp": _log1mexp,
-    "TriGamma": lambda x: special.zeta(2.0, x),
+_BY_CLASS: dict[type, Callable[..., Any]] = {
+    ps.Add: partial(_smallest_first, np.add),
+    ps.Mul: partial(_smallest_first, np.multiply),
+    ps.Cast: np.asarray,
+    ps.Identity: np.asarray,
+    ps.Clip: _clip,
+    ps.Second: lambda like, value: np.broadcast_arrays(like, value)[1],
+    ps.Reciprocal: lambda x: 1.0 / x,
+    ps.Sigmoid: lambda x: 1.0 / (1.0 + np.exp(-x)),
+    ps.Softplus: _softplus,
+    ps.Log1mexp: _log1mexp,
+    ps.math.TriGamma: lambda x: special.zeta(2.0, x),
 }
 
 
 def numpy_form(scalar_op: Any) -> Callable[..., Any] | None:
     """The function on arrays, or None if the operation exists for scalars only."""
-    if (function := _BY_CLASS.get(type(scalar_op).__name__)) is not None:
+    if (function := _BY_CLASS.get(type(scalar_op))) is not None:
         return function
-    if type(scalar_op).__name__ == "Composite":
+    if type(scalar_op) is ps.Composite:
         body = _inner_graph(scalar_op)
         if body is None or scalar_op.nout > 1:
             return body
         return lambda *values: body(*values)[0]
-    if type(scalar_op).__name__ == "ScalarLoop":
+    if type(scalar_op) is ScalarLoop:
         step = _inner_graph(scalar_op)
         return step and partial(_loop, scalar_op, step)
     spec = getattr(scalar_op, "nfunc_spec", None)
@@ -97,9 +108,15 @@ def _loop(scalar_op: Any, body: Callable[..., list[Any]], *values: Any) -> Any:
     return shaped if len(shaped) > 1 else shaped[0]
 
 
+def is_library(op: Any) -> bool:
+    """Whether its class is PyTensor's or PyMC's. Anyone else's may have any name or parent."""
+    return type(op).__module__.partition(".")[0] in ("pytensor", "pymc")
+
+
 def scalar_name(op: Any) -> str:
-    """The class of an operation, or of the scalar operation that it maps or reduces with."""
-    return type(getattr(op, "scalar_op", op)).__name__
+    """The class of a library's operation, or of the scalar one that it maps or reduces with."""
+    scalar_op = getattr(op, "scalar_op", op)
+    return type(scalar_op).__name__ if is_library(op) and is_library(scalar_op) else ""
 
 
 def working_dtype(variable: Any) -> np.dtype[Any]:

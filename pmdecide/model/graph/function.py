@@ -1,44 +1,54 @@
 """The face of this package: a graph as a function of arrays whose first axis is the batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
-import pytensor
 
-from pmdecide.errors import InputError
+from pmdecide.caching import cached_property
+from pmdecide.errors import InputError, ModelError
+from pmdecide.model.graph.checking import Checked
+from pmdecide.model.graph.compiled import MODES, compiled
 from pmdecide.model.graph.elementwise import working_dtype
-from pmdecide.model.graph.indexing import with_batch
 from pmdecide.model.graph.interpreter import Interpreter
-from pmdecide.model.graph.kernels import NeedsCompilerError
+from pmdecide.model.graph.reference import Reference, Tolerance
 from pmdecide.model.graph.rewriting import BEFORE_EVALUATION, GRAPH_LOCK, rewritten
-from pmdecide.model.graph.tracing import trace
-from pmdecide.model.graph.work import BLACK_BOX_WORK
-from pmdecide.numerics.batches import even_batch_size, map_batches
+from pmdecide.model.graph.work import BLACK_BOX_WORK, CALL_WORK
 
-BACKENDS = (None, "numpy", "numba", "c", "jax")
-_MODES = {"numba": "NUMBA", "c": "CVM", "jax": "JAX"}
+BACKENDS = (None, "numpy", *MODES)
+# A compiler takes a few seconds, so it is called once Python would have taken as long.
+COMPILING_WORK = 100_000 * CALL_WORK
+
+
+class ShapeError(ModelError):
+    """An array has other shapes at some points than at others."""
 
 
 class BatchedFunction:
     """Evaluates `outputs` at many values of `inputs`, in bounded memory and on all cores.
+
+    The first of these that can answer does:
+
+    1. our interpreter, or the compiler that `backend` names;
+    2. PyTensor's default compiler, where the work repays it;
+    3. PyTensor's Python implementation, against which the other two are checked as they run.
 
     Parameters
     ----------
     inputs, outputs
         Tensor variables. Shared variables among the other inputs are read once, here.
     examples
-        One valid value of each input. It fixes the shapes.
+        One valid value of each input. It fixes their shapes.
     backend
-        None or "numpy" interprets the graph, unless it has a loop that needs PyTensor's default
-        compiler. "numba", "c" and "jax" compile it.
+        None or "numpy" interprets the graph. "numba", "c" and "jax" compile it.
+    tolerant
+        Whether an operation that raises gives NaN at that point, and not a `ModelError`.
 
     Attributes
     ----------
-    work
-        About how many array elements are passed over for one point.
+    widest, work
+        The size of the largest array for one point, and about how many elements are passed over.
     """
 
     def __init__(
@@ -47,55 +57,72 @@ class BatchedFunction:
         outputs: Sequence[Any],
         examples: Sequence[Any],
         backend: str | None = None,
+        *,
+        tolerant: bool = False,
     ) -> None:
         check_backend(backend)
+        self._inputs, self._outputs = inputs, rewritten(outputs, BEFORE_EVALUATION)
         self._dtypes = [working_dtype(variable) for variable in inputs]
-        outputs = rewritten(outputs, BEFORE_EVALUATION)
-        points = [np.asarray(x, t)[..., None] for x, t in zip(examples, self._dtypes, strict=True)]
-        self._interpreter = None
-        self.widest, self.work = max((point.size for point in points), default=1), BLACK_BOX_WORK
-        # Every backend needs the sizes that this finds, to bound its memory and its work.
-        with suppress(NeedsCompilerError), np.errstate(all="ignore"), GRAPH_LOCK:
-            self._interpreter = Interpreter(inputs, outputs, points)
-            self.widest, self.work = self._interpreter.widest, self._interpreter.work
-        if backend in _MODES or not self._interpreter:
-            self._interpreter, self._compiled = None, _compiled(inputs, outputs, backend)
+        examples = [np.asarray(x, dtype) for x, dtype in zip(examples, self._dtypes, strict=True)]
+        self._shapes = [example.shape for example in examples]
+        tolerance = Tolerance(tolerant, any(dtype.kind in "iu" for dtype in self._dtypes))
+        self._reference, self._spent = Reference(inputs, self._outputs, tolerance), 0
+        self.widest, self.work = max((x.size for x in examples), default=1), BLACK_BOX_WORK
+        fast: Any = None
+        # Whatever stops the interpreter, PyTensor either answers or names the fault.
+        with suppress(Exception), np.errstate(all="ignore"), GRAPH_LOCK:
+            fast = Interpreter(inputs, self._outputs, examples, tolerance)
+            # Every backend needs these sizes, to bound its memory and its work.
+            self.widest, self.work = fast.widest, fast.work
+        if backend in MODES:
+            fast = compiled(inputs, self._outputs, backend, self.widest)
+        self._fast = fast and Checked(fast, self._reference, self.work).probed(examples)
+        if not fast or tolerant:
+            self._reference.rehearse(*examples)
 
     def __call__(self, *values: Any, count: int | None = None) -> list[Any]:
         """Each value is shaped (points, ...), or (1, ...) to be shared. So is each result."""
         count = max(len(value) for value in values) if count is None else count
-        if self._interpreter:
-            # The work on a shared value is done once. Compiled code needs the value repeated.
-            shared = [
-                np.asarray(_batch_last(value), dtype) if len(value) == 1 else None
-                for value, dtype in zip(values, self._dtypes, strict=True)
-            ]
-            with np.errstate(all="ignore"):
-                function, widest = self._interpreter.given(shared, count)
-        else:
-            values = tuple(np.broadcast_to(value, (count, *value.shape[1:])) for value in values)
-            function, widest = self._compiled, self.widest
+        values = tuple(np.asarray(x, t) for x, t in zip(values, self._dtypes, strict=True))
+        check_shapes(self._inputs, self._shapes, values)
+        if self._fast and (results := self._fast(values, count)):
+            return results
+        self._spent += count * self._reference.work
+        repays = self._spent > COMPILING_WORK
+        if repays and self._compiled and (results := self._compiled(values, count)):
+            return results
+        points = [self._reference(*(x[i % len(x)] for x in values)) for i in range(count)]
+        return list(map(stacked, self._outputs, zip(*points, strict=True)))
 
-        def run(part: slice) -> list[Any]:
-            columns = [
-                np.ascontiguousarray(_batch_last(value if len(value) == 1 else value[part]), dtype)
-                for value, dtype in zip(values, self._dtypes, strict=True)
-            ]
-            with np.errstate(all="ignore"):
-                return [with_batch(r, part.stop - part.start) for r in function(*columns)]
-
-        size = even_batch_size(widest, count)
-        parts = map_batches(run, count, size, threads=bool(self._interpreter))
-        return [_batch_first(np.concatenate(p, axis=-1)) for p in zip(*parts, strict=True)]
+    @cached_property
+    def _compiled(self) -> Checked | None:
+        """None if the compiler lacks some operation of the graph."""
+        with suppress(Exception):
+            function = compiled(self._inputs, self._outputs, None, self.widest)
+            return Checked(function, self._reference, self.work)
+        return None
 
 
-# These run for every batch, where np.moveaxis would cost as much as a small graph does.
-def _batch_last(array: Any) -> Any:
-    return array.transpose(*range(1, array.ndim), 0)
+def check_shapes(
+    variables: Sequence[Any], shapes: Sequence[tuple[int, ...]], values: Sequence[Any]
+) -> None:
+    for variable, shape, value in zip(variables, shapes, values, strict=True):
+        if value.shape[1:] != shape:
+            raise _changing_shape(variable, [shape, value.shape[1:]])
 
 
-def _batch_first(array: Any) -> Any:
-    return array.transpose(-1, *range(array.ndim - 1))
+def stacked(variable: Any, rows: Sequence[Any]) -> Any:
+    if len(shapes := sorted({np.shape(row) for row in rows})) > 1:
+        raise _changing_shape(variable, shapes)
+    return np.array(rows)
+
+
+def _changing_shape(variable: Any, shapes: Sequence[tuple[int, ...]]) -> ShapeError:
+    name = repr(variable.name) if variable.name else "A variable"
+    return ShapeError(
+        f"{name} has the shape {shapes[0]} at some values and {shapes[1]} at others. Keep the "
+        "length of each named variable fixed: sum it, or pad it with zeros."
+    )
 
 
 def check_backend(backend: str | None) -> None:
@@ -103,48 +130,7 @@ def check_backend(backend: str | None) -> None:
         raise InputError(f"backend={backend!r} is unknown. Use one of {BACKENDS}.")
 
 
-def _compiled(
-    inputs: Sequence[Any], outputs: Sequence[Any], backend: str | None
-) -> Callable[..., list[Any]]:
-    with GRAPH_LOCK:
-        frozen = {v: v.type.make_constant(v.get_value()) for v in _shared_inputs(outputs)}
-        function = pytensor.function(
-            list(inputs),
-            list(outputs),
-            givens=frozen,
-            mode=_MODES.get(backend or ""),
-            on_unused_input="ignore",
-            allow_input_downcast=True,
-        )
-    if backend == "jax":
-        import jax
-
-        return partial(_padded, jax.jit(jax.vmap(function.vm.jit_fn, in_axes=-1, out_axes=-1)))
-    return partial(_point_by_point, function)
-
-
-def _padded(mapped: Any, *values: Any) -> list[Any]:
-    """JAX compiles anew for each length of batch, so lengths are rounded up to a power of two."""
-    count = values[0].shape[-1]
-    rows = np.minimum(np.arange(1 << (count - 1).bit_length()), count - 1)
-    return [np.asarray(result)[..., :count] for result in mapped(*(x[..., rows] for x in values))]
-
-
-def _point_by_point(function: Any, *values: Any) -> list[Any]:
-    count = values[0].shape[-1] if values else 1
-    # A compiled function keeps its work space between calls, so threads must take turns.
-    with GRAPH_LOCK:
-        points = [function(*(value[..., i] for value in values)) for i in range(count)]
-    return [np.stack(column, axis=-1) for column in zip(*points, strict=True)]
-
-
-def _shared_inputs(outputs: Sequence[Any]) -> list[Any]:
-    inputs = pytensor.graph.traversal.graph_inputs(outputs)
-    return [variable for variable in inputs if hasattr(variable, "get_value")]
-
-
 def evaluate(outputs: Sequence[Any]) -> list[Any]:
     """The values of a graph that has no inputs but constants and shared variables."""
-    with np.errstate(all="ignore"), GRAPH_LOCK:
-        program = trace([], rewritten(outputs, ["canonicalize"]), [], [])
-    return [np.array(result[..., 0]) for result in program()]
+    results = Reference([], rewritten(outputs, ["canonicalize"]), Tolerance())()
+    return [np.array(result) for result in results]

@@ -58,7 +58,12 @@ def scatter(positions: Any, size: int, overwrite: bool) -> Callable[..., Any]:
 
 def pointwise_positions(shape: tuple[int, ...], indices: Sequence[Any]) -> Any:
     """Flat positions, batch included, when each point has its own indices on the leading axes."""
-    leading = np.ravel_multi_index(indices, shape[: len(indices)], mode="wrap")
+    lengths = shape[: len(indices)]
+    forwards = [
+        np.where(i < 0, np.add(i, n, dtype=np.intp), i)
+        for i, n in zip(indices, lengths, strict=True)
+    ]
+    leading = np.ravel_multi_index(forwards, lengths)
     trailing = shape[len(indices) : -1]
     stride = int(np.prod(trailing))
     leading = leading.reshape(*leading.shape[:-1], *(1,) * len(trailing), leading.shape[-1])

@@ -8,30 +8,51 @@ import numpy as np
 
 from pmdecide.model.graph.indexing import with_batch
 from pmdecide.model.graph.program import Program
+from pmdecide.model.graph.reference import Tolerance
 from pmdecide.model.graph.shortcut import shortcut
 from pmdecide.model.graph.sums import verdict
 from pmdecide.model.graph.tracing import Example, trace
+from pmdecide.numerics.batches import even_batch_size, map_batches
 
 WORTH_A_SHORTCUT = 200
 
 
 class Interpreter:
-    """`points` holds one valid value of each input, as a batch."""
+    """An `Evaluator`. `examples` holds one valid value of each input."""
 
     def __init__(
-        self, inputs: Sequence[Any], outputs: Sequence[Any], points: Sequence[Any]
+        self,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        examples: Sequence[Any],
+        tolerance: Tolerance,
     ) -> None:
         seen: dict[Any, Example] = {}
-        batched = [True] * len(inputs)
-        self._plain = self._usual = trace(inputs, outputs, points, batched, seen)
-        if self._plain.widest >= WORTH_A_SHORTCUT:
-            short = trace(inputs, shortcut(outputs, seen), points, batched)
+        points, batched = [example[..., None] for example in examples], [True] * len(inputs)
+        self._plain = self._usual = trace(inputs, outputs, points, batched, tolerance, seen)
+        if self._plain.widest >= WORTH_A_SHORTCUT and not self._plain.measures_shapes:
+            short = trace(inputs, shortcut(outputs, seen), points, batched, tolerance)
             if short.work < self._plain.work and _holds(short(*points)).all():
                 self._usual = short
         self.work, self.widest = self._usual.work, self._plain.widest
         self._last: tuple[list[Any], Program] = [None] * len(inputs), self._usual
 
-    def given(self, shared: Sequence[Any], count: int) -> tuple[Callable[..., list[Any]], int]:
+    def __call__(self, values: Sequence[Any], count: int) -> list[Any]:
+        # The work on a shared value is done once.
+        shared = [_batch_last(value) if len(value) == 1 else None for value in values]
+        with np.errstate(all="ignore"):
+            function, widest = self._given(shared, count)
+
+        def run(part: slice) -> list[Any]:
+            columns = [_batch_last(value if len(value) == 1 else value[part]) for value in values]
+            with np.errstate(all="ignore"):
+                results = function(*map(np.ascontiguousarray, columns))
+            return [with_batch(result, part.stop - part.start) for result in results]
+
+        parts = map_batches(run, count, even_batch_size(widest, count))
+        return [_batch_first(np.concatenate(p, axis=-1)) for p in zip(*parts, strict=True)]
+
+    def _given(self, shared: Sequence[Any], count: int) -> tuple[Callable[..., list[Any]], int]:
         """The function of all inputs, with the work on those that are not None done, and its width.
 
         Callers often keep the same hyperparameters for many calls, so the last are remembered.
@@ -61,6 +82,15 @@ class Interpreter:
         for result, other in zip(results, others, strict=True):
             result[..., ~holds] = other
         return results
+
+
+# These run for every batch, where np.moveaxis would cost as much as a small graph does.
+def _batch_last(array: Any) -> Any:
+    return array.transpose(*range(1, array.ndim), 0)
+
+
+def _batch_first(array: Any) -> Any:
+    return array.transpose(-1, *range(array.ndim - 1))
 
 
 def _holds(found: Sequence[Any]) -> Any:

@@ -4,30 +4,32 @@ A builder is given the node, an example of each input and which inputs vary over
 returns None where it has no fast form, and the node is then run point by point.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pytensor.scalar as ps
+import pytensor.sparse
 import pytensor.tensor as pt
-from pytensor.scalar import ScalarType
-from scipy import special
+from pytensor.compile.ops import TypeCastingOp
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor import basic, elemwise, extra_ops, math, subtensor
+from pytensor.tensor.shape import Reshape, SpecifyShape
+from scipy import sparse, special
 
 from pmdecide.model.graph import indexing, linear_algebra, sums
-from pmdecide.model.graph.elementwise import numpy_form, scalar_name, working_dtype
+from pmdecide.model.graph.elementwise import is_library, numpy_form, working_dtype
+from pmdecide.model.graph.reference import IfElse, Operation, Tolerance, is_array
 
 Kernel = Callable[..., Any]
 
 # A reduction over fewer elements than this is left to NumPy.
 _MANY = 64
 
-# An operation's own code may keep state between calls, as ODE solvers do.
-_PERFORMING = threading.RLock()
 
-
-class NeedsCompilerError(Exception):
-    """The graph has a loop or a value that NumPy would evaluate too slowly, or not at all."""
+class CannotInterpretError(Exception):
+    """The graph has a loop, a shape or a value that a batch can't hold. PyTensor takes it over."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Site:
     node: Any
     examples: Sequence[Any]
     batched: Sequence[bool]
+    tolerance: Tolerance
 
     @property
     def op(self) -> Any:
@@ -48,62 +51,63 @@ class Site:
         return [value[..., 0][()] if is_array(variable) else value for variable, value in pairs]
 
 
-def is_array(variable: Any) -> bool:
-    """Whether its value gets a batch axis: sparse matrices, slices and generators do not."""
-    return type(variable.type) is pt.TensorType or isinstance(variable.type, ScalarType)
-
-
-def _perform(node: Any, values: Sequence[Any]) -> list[Any]:
-    storage: list[list[Any]] = [[None] for _ in node.outputs]
-    with _PERFORMING:
-        node.op.perform(node, list(values), storage)
-    return [cell[0] for cell in storage]
-
-
 class PointByPoint:
-    """The operation's own Python implementation, in a loop."""
+    """The operation's own implementation, in a loop.
+
+    Only here can a shape depend on a value, so each result must have the shape of the example's.
+    """
 
     def __init__(self, site: Site) -> None:
         if any(site.batched) and not all(map(is_array, site.node.outputs)):
-            raise NeedsCompilerError
-        self._node, self._examples = site.node, site.examples
+            raise CannotInterpretError
+        self._node, self._tolerance = site.node, site.tolerance
+        self._operation = Operation(site.node)
+        self._shapes: list[tuple[int, ...]] = []
 
     def _at(self, values: Sequence[Any], point: int) -> list[Any]:
         inputs = [
-            value[..., point % value.shape[-1]].copy() if is_array(variable) else value
+            _of_point(variable, value, point % value.shape[-1]) if is_array(variable) else value
             for variable, value in zip(self._node.inputs, values, strict=True)
         ]
-        return _perform(self._node, inputs)
-
-    def _attempt(self, values: Sequence[Any], point: int) -> list[Any]:
-        """A singular matrix spoils its own point, not the batch."""
         try:
-            return self._at(values, point)
-        except np.linalg.LinAlgError:
-            return [np.full(np.shape(result), np.nan) for result in self._at(self._examples, 0)]
+            results = self._operation(*inputs)
+        except Exception as error:
+            if not (self._shapes and self._tolerance.forgives(self._node, error)):
+                raise
+            return [np.full(shape, np.nan) for shape in self._shapes]
+        shapes = [getattr(result, "shape", ()) for result in results]
+        self._shapes = self._shapes or shapes
+        if shapes != self._shapes:
+            raise CannotInterpretError
+        return results
 
     def __call__(self, *values: Any) -> Any:
         pairs = zip(self._node.inputs, values, strict=True)
         batch = max((value.shape[-1] for var, value in pairs if is_array(var)), default=1)
-        columns = zip(*(self._attempt(values, point) for point in range(batch)), strict=True)
+        columns = zip(*(self._at(values, point) for point in range(batch)), strict=True)
         outputs = [
-            np.stack(column, axis=-1) if is_array(variable) else column[0]
-            for variable, column in zip(self._node.outputs, columns, strict=True)
+            np.stack(column, axis=-1).astype(working_dtype(v)) if is_array(v) else column[0]
+            for v, column in zip(self._node.outputs, columns, strict=True)
         ]
         return outputs if len(outputs) > 1 else outputs[0]
+
+
+def _of_point(variable: Any, value: Any, point: int) -> Any:
+    one = value[..., point].copy()
+    return one[()] if isinstance(variable.type, ps.ScalarType) else one
 
 
 def _elementwise(site: Site) -> Kernel | None:
     function = numpy_form(getattr(site.op, "scalar_op", site.op))
     if function is None:
         if any(site.batched):
-            raise NeedsCompilerError
+            raise CannotInterpretError
         return None
     if len(site.node.outputs) > 1:
         return function
     dtype = working_dtype(site.node.outputs[0])
     kinds = {working_dtype(variable).kind for variable in site.node.inputs}
-    if dtype.kind != "b" and function is not np.where and "f" not in kinds:
+    if dtype.kind != "b" and function is not np.where and kinds <= {*"biu"}:
         # NumPy would add booleans as `or`, and take the log of an int8 in half precision.
         return lambda *values: function(*(v.astype(dtype) for v in values)).astype(dtype)
     return lambda *values: function(*values).astype(dtype, copy=False)
@@ -115,26 +119,27 @@ def _axes(site: Site) -> tuple[int, ...]:
     return tuple(int(axis) % ndim for axis in axes)
 
 
-def _reduce(site: Site) -> Kernel:
-    name = scalar_name(site.op).lower().removeprefix("scalar")
-    ufunc = {
-        "add": np.add,
-        "mul": np.multiply,
-        "and": np.bitwise_and,
-        "or": np.bitwise_or,
-        "maximum": np.maximum,
-        "minimum": np.minimum,
-    }.get(name)
+_REDUCERS: dict[type, np.ufunc] = {
+    ps.Add: np.add,
+    ps.Mul: np.multiply,
+    ps.AND: np.bitwise_and,
+    ps.OR: np.bitwise_or,
+    ps.Maximum: np.maximum,
+    ps.Minimum: np.minimum,
+}
+
+
+def _reduce(site: Site) -> Kernel | None:
+    ufunc = _REDUCERS.get(type(site.op.scalar_op))
     axes, dtype = _axes(site), working_dtype(site.node.outputs[0])
     if ufunc is None:
-        return PointByPoint(site)
+        return None
     if site.examples[0].size >= _MANY and site.examples[0].dtype == dtype:
         if ufunc is np.add and dtype.kind == "f":
             return lambda x: sums.total(x, axes)
-        if name in ("and", "or") and dtype.kind == "b":
-            return lambda x: sums.verdict(
-                np.logical_and if name == "and" else np.logical_or, x, axes
-            )
+        if ufunc in (np.bitwise_and, np.bitwise_or) and dtype.kind == "b":
+            logical = np.logical_and if ufunc is np.bitwise_and else np.logical_or
+            return lambda x: sums.verdict(logical, x, axes)
     return lambda x: ufunc.reduce(x, axis=axes, dtype=dtype)
 
 
@@ -149,7 +154,7 @@ def _shuffle(site: Site) -> Kernel:
 def _rearranged(site: Site) -> Any:
     """Where each output element comes from, found by running the operation on positions."""
     positions = indexing.positions_in(site.examples[0]).astype(float)
-    return _perform(site.node, [positions, *site.constants(1)])
+    return Operation(site.node)(positions, *site.constants(1))
 
 
 def _rearrange(site: Site) -> Kernel | None:
@@ -166,7 +171,9 @@ def _reshape(site: Site) -> Kernel | None:
     return lambda x, *_: x.reshape(*shape, x.shape[-1])
 
 
-def _allocate(site: Site) -> Kernel:
+def _allocate(site: Site) -> Kernel | None:
+    if any(site.batched[1:]):
+        return None
     shape = [int(length) for length in site.constants(1)]
     return lambda x, *_: np.broadcast_to(x, (*shape, x.shape[-1]))
 
@@ -201,9 +208,11 @@ def _same_batch(arrays: Sequence[Any]) -> list[Any]:
     return [indexing.with_batch(array, batch) for array in arrays]
 
 
-def _join(site: Site) -> Kernel:
+def _join(site: Site) -> Kernel | None:
     # PyTensor 2 passes the axis as the first input.
     skip = 0 if hasattr(site.op, "axis") else 1
+    if any(site.batched[:skip]):
+        return None
     axis = int(site.examples[0][0] if skip else site.op.axis) % site.node.outputs[0].type.ndim
     return lambda *values: np.concatenate(_same_batch(values[skip:]), axis=axis)
 
@@ -230,12 +239,17 @@ def _dot(site: Site) -> Kernel:
     return run
 
 
+def _cholesky(site: Site) -> Kernel:
+    return lambda x: linear_algebra.cholesky(x, site.op.lower)
+
+
 def _solve(site: Site) -> Kernel:
     op, solve = site.op, linear_algebra.solve_triangular
+    is_triangular = isinstance(op, _SOLVE_TRIANGULAR)
 
     def run(matrix: Any, right: Any) -> Any:
         columns = right[:, None] if op.b_ndim == 1 else right
-        if type(op).__name__ == "SolveTriangular":
+        if is_triangular:
             solution = solve(matrix, columns, op.lower, op.unit_diagonal)
         else:
             factor = matrix if op.lower else matrix.swapaxes(0, 1)
@@ -246,13 +260,47 @@ def _solve(site: Site) -> Kernel:
 
 
 def _check(site: Site) -> Kernel | None:
-    """A failed check spoils its own point, not the batch."""
     if not any(site.batched[1:]):
-        _perform(site.node, [np.zeros(()), *site.constants(1)])
+        Operation(site.node)(np.zeros(()), *site.constants(1))
         return lambda x, *_: x
-    if working_dtype(site.node.outputs[0]).kind != "f":
+    is_forgiven = site.tolerance.forgives(site.node, AssertionError())
+
+    def run(x: Any, *conditions: Any) -> Any:
+        holds = np.all(_same_batch(conditions), axis=0)
+        if holds.all():
+            return indexing.with_batch(x, max(len(holds), x.shape[-1]))
+        if not is_forgiven:
+            raise CannotInterpretError
+        return np.where(holds, x, np.nan)
+
+    return run
+
+
+def _branch(site: Site) -> Kernel | None:
+    count = len(site.node.outputs)
+    shapes = [example.shape[:-1] for example in site.examples[1:]]
+    if shapes[:count] != shapes[count:]:
         return None
-    return lambda x, *conditions: np.where(np.all(_same_batch(conditions), axis=0), x, np.nan)
+
+    def run(test: Any, *branches: Any) -> Any:
+        results = [np.where(test, branches[i], branches[count + i]) for i in range(count)]
+        return results if count > 1 else results[0]
+
+    return run
+
+
+def _sparse_dot(site: Site) -> Kernel | None:
+    """A constant sparse matrix times a dense vector or matrix, on either side."""
+    left, right = map(sparse.issparse, site.examples)
+    if left == right or not is_array(site.node.outputs[0]):
+        return None
+
+    def product(matrix: Any, dense: Any) -> Any:
+        return (matrix @ dense.reshape(len(dense), -1)).reshape(matrix.shape[0], *dense.shape[1:])
+
+    if left:
+        return product
+    return lambda dense, matrix: product(matrix.T, dense.swapaxes(0, -2)).swapaxes(0, -2)
 
 
 def _softmax_gradient(site: Site) -> Kernel:
@@ -264,30 +312,54 @@ def _unchanged(site: Site) -> Kernel:
     return lambda x, *_: x
 
 
-# By the name of a class of the operation: the classes move between modules across versions.
-BUILDERS: dict[str, Callable[[Site], Kernel | None]] = {
-    "Elemwise": _elementwise,
-    "ScalarOp": _elementwise,
-    "CAReduce": _reduce,
-    "FusedTotal": lambda site: site.op.kernel,
-    "DimShuffle": _shuffle,
-    "Reshape": _reshape,
-    "Alloc": _allocate,
-    "Join": _join,
-    "MakeVector": _make_vector,
-    "CumOp": _cumulative,
-    "Dot": _dot,
-    "Cholesky": lambda site: lambda x: linear_algebra.cholesky(x, site.op.lower),
-    "CheckAndRaise": _check,
-    "Softmax": lambda site: lambda x: special.softmax(x, axis=_axes(site)),
-    "LogSoftmax": lambda site: lambda x: special.log_softmax(x, axis=_axes(site)),
-    "SoftmaxGrad": _softmax_gradient,
-    **dict.fromkeys(["SolveTriangular", "CholeskySolve"], _solve),
-    **dict.fromkeys(["ExtractDiag", "Repeat", "Split"], _rearrange),
-    **dict.fromkeys(["Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1"], _read),
-    **dict.fromkeys(["IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1"], _write),
+def _class_behind(result: Any) -> type:
+    """The classes of linear algebra move between modules across versions."""
+    return type(result.owner.op.core_op)
+
+
+def _classes(module: Any, *names: str) -> list[type]:
+    """Those that this version has."""
+    return [vars(module)[name] for name in names if name in vars(module)]
+
+
+_MATRIX = pt.dmatrix()
+_SOLVE_TRIANGULAR = _class_behind(pt.linalg.solve_triangular(_MATRIX, _MATRIX))
+_READS = _classes(subtensor, "Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1")
+_WRITES = _classes(subtensor, "IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1")
+
+BUILDERS: dict[type, Callable[[Site], Kernel | None]] = {
+    elemwise.Elemwise: _elementwise,
+    ps.ScalarOp: _elementwise,
+    elemwise.CAReduce: _reduce,
+    sums.FusedTotal: lambda site: site.op.kernel,
+    elemwise.DimShuffle: _shuffle,
+    Reshape: _reshape,
+    basic.Alloc: _allocate,
+    basic.Join: _join,
+    basic.MakeVector: _make_vector,
+    extra_ops.CumOp: _cumulative,
+    math.Dot: _dot,
+    pytensor.sparse.math.Dot: _sparse_dot,
+    pytensor.sparse.math.StructuredDot: _sparse_dot,
+    _class_behind(pt.linalg.cholesky(_MATRIX)): _cholesky,
+    _SOLVE_TRIANGULAR: _solve,
+    _class_behind(pt.linalg.cho_solve((_MATRIX, True), _MATRIX)): _solve,
+    CheckAndRaise: _check,
+    IfElse: _branch,
+    pt.special.Softmax: lambda site: lambda x: special.softmax(x, axis=_axes(site)),
+    pt.special.LogSoftmax: lambda site: lambda x: special.log_softmax(x, axis=_axes(site)),
+    **dict.fromkeys(_classes(pt.special, "SoftmaxGrad"), _softmax_gradient),
+    **dict.fromkeys([basic.ExtractDiag, extra_ops.Repeat, basic.Split], _rearrange),
+    **dict.fromkeys(_READS, _read),
+    **dict.fromkeys(_WRITES, _write),
     **dict.fromkeys(
-        ["TypeCastingOp", "ViewOp", "SpecifyShape", "ScalarFromTensor", "TensorFromScalar"],
+        [TypeCastingOp, SpecifyShape, basic.ScalarFromTensor, basic.TensorFromScalar],
         _unchanged,
     ),
 }
+
+
+def builder_of(op: Any) -> Callable[[Site], Kernel | None] | None:
+    """Only a library's own subclasses are known to compute what their parents do."""
+    classes = type(op).__mro__ if is_library(op) else [type(op)]
+    return next((BUILDERS[cls] for cls in classes if cls in BUILDERS), None)

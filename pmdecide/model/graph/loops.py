@@ -5,16 +5,14 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from pytensor.graph.traversal import toposort
 
 from pmdecide.model.graph.elementwise import working_dtype
 from pmdecide.model.graph.indexing import with_batch
-from pmdecide.model.graph.kernels import Kernel, NeedsCompilerError, Site, is_array
+from pmdecide.model.graph.kernels import CannotInterpretError, Kernel, Site
 from pmdecide.model.graph.rewriting import BEFORE_EVALUATION, rewritten
 
 # Beyond about this length, compiling the loop repays its cost.
 MAX_STEPS = 500
-_SIZING = {"Alloc", "AllocEmpty", "ARange", "Reshape", "Nonzero"}
 
 
 def scan(site: Site, make_program: Callable[..., Any]) -> Kernel:
@@ -23,8 +21,8 @@ def scan(site: Site, make_program: Callable[..., Any]) -> Kernel:
     graph = site.op.fgraph.unfreeze() if hasattr(site.op.fgraph, "unfreeze") else site.op.fgraph
     stepwise = graph.inputs[: len(graph.inputs) - info.n_non_seqs]
     plain = not (info.as_while or info.n_untraced_sit_sot or site.batched[0])
-    if not plain or not 0 < steps <= MAX_STEPS or _changes_shape(graph.outputs, stepwise):
-        raise NeedsCompilerError
+    if not plain or not 0 < steps <= MAX_STEPS:
+        raise CannotInterpretError
     reads, start = info.tap_array, 1 + info.n_seqs
     lengths = start + len(reads)
     shared = lengths + info.n_nit_sot
@@ -35,7 +33,7 @@ def scan(site: Site, make_program: Callable[..., Any]) -> Kernel:
     sizes += [int(x.item()) for x in site.examples[lengths:shared]]
     places = [*offsets, *[0] * info.n_nit_sot]
     if (np.subtract(sizes, places)[info.n_mit_mot :] != steps).any():
-        raise NeedsCompilerError
+        raise CannotInterpretError
 
     def arguments(values: Sequence[Any], buffers: Sequence[Any], step: int) -> list[Any]:
         earlier = zip(buffers, offsets, reads, strict=False)
@@ -47,7 +45,8 @@ def scan(site: Site, make_program: Callable[..., Any]) -> Kernel:
 
     first = arguments(site.examples, site.examples[start:lengths], 0)
     varies = [*[True] * len(stepwise), *site.batched[shared:]]
-    inner = make_program(graph.inputs, rewritten(graph.outputs, BEFORE_EVALUATION), first, varies)
+    body = rewritten(graph.outputs, BEFORE_EVALUATION)
+    inner = make_program(graph.inputs, body, first, varies, site.tolerance)
     shapes = [x.shape[1:-1] for x in site.examples[start:lengths]]
     shapes += [x.shape[:-1] for x in inner(*first)[len(graph.outputs) - info.n_nit_sot :]]
     dtypes = [working_dtype(variable) for variable in site.node.outputs]
@@ -68,22 +67,3 @@ def scan(site: Site, make_program: Callable[..., Any]) -> Kernel:
         return buffers if len(buffers) > 1 else buffers[0]
 
     return run
-
-
-def _changes_shape(outputs: Sequence[Any], stepwise: Sequence[Any]) -> bool:
-    """Whether a shape may differ between steps, as that of `x[:t]` does."""
-    changing = set(stepwise)
-    for node in toposort(outputs):
-        name = type(node.op).__name__
-        if name in ("Shape", "Shape_i") or not changing.intersection(node.inputs):
-            continue
-        sliced = any(isinstance(entry, slice) for entry in getattr(node.op, "idx_list", ()))
-        counts = [v for v in node.inputs if v in changing and not _is_float(v)]
-        if counts and (sliced or name in _SIZING):
-            return True
-        changing.update(node.outputs)
-    return False
-
-
-def _is_float(variable: Any) -> bool:
-    return is_array(variable) and working_dtype(variable).kind == "f"

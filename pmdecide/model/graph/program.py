@@ -23,13 +23,17 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """`memory` has a slot for each value, which is filled already if the value does not vary."""
+    """`memory` has a slot for each value, which is filled already if the value does not vary.
+
+    It `measures_shapes` if some step runs only to confirm a shape that could depend on a value.
+    """
 
     steps: list[Step]
     inputs: list[int]
     outputs: list[int]
     memory: list[Any]
     widest_input: int
+    measures_shapes: bool
 
     @property
     def widest(self) -> int:

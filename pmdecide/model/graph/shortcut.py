@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.traversal import toposort
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.math import Sum
 
 from pmdecide.model.graph.elementwise import scalar_name, working_dtype
 from pmdecide.model.graph.scaled import Algebra, Scaled
@@ -41,7 +43,7 @@ def shortcut(outputs: Sequence[Any], examples: Mapping[Any, Example]) -> list[An
 
 def _name(variable: Any) -> str:
     op = variable.owner.op if variable.owner else None
-    return scalar_name(op) if type(op).__name__ == "Elemwise" else ""
+    return scalar_name(op) if type(op) is Elemwise else ""
 
 
 class _Shortcut:
@@ -99,7 +101,7 @@ class _Shortcut:
     def _simplified(self, node: Any, output: Any) -> bool:
         example, name = self._examples[output], _name(output)
         is_float = working_dtype(output).kind == "f"
-        if type(node.op).__name__ == "Sum" and is_float and not output.type.ndim:
+        if type(node.op) is Sum and is_float and not output.type.ndim:
             if (count := self._examples[node.inputs[0]].size) >= LARGE:
                 self._tensors[output] = self._algebra.total(self._as_scaled(node.inputs[0]), count)
             return count >= LARGE

@@ -6,17 +6,20 @@ from math import prod
 from typing import Any
 
 import numpy as np
-import pytensor
 import pytensor.tensor as pt
-from pytensor.graph.basic import Constant
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.traversal import toposort
+from pytensor.scan.op import Scan
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import Elemwise
 
 from pmdecide.model.graph.elementwise import scalar_name, working_dtype
 from pmdecide.model.graph.indexing import with_batch
-from pmdecide.model.graph.kernels import BUILDERS, Kernel, PointByPoint, Site, is_array
+from pmdecide.model.graph.kernels import Kernel, PointByPoint, Site, builder_of
 from pmdecide.model.graph.loops import scan
 from pmdecide.model.graph.program import Program, Step
-from pmdecide.model.graph.work import work_of_step
+from pmdecide.model.graph.reference import Tolerance, is_array, stored_value
+from pmdecide.model.graph.work import work_of_call, work_of_kernel
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ def trace(
     outputs: Sequence[Any],
     examples: Sequence[Any],
     batched: Sequence[bool],
+    tolerance: Tolerance,
     seen: dict[Any, Example] | None = None,
 ) -> Program:
     """One run on the examples fixes every shape, and computes all that does not vary.
@@ -68,19 +72,23 @@ def trace(
     varying = {variable for variable, varies in zip(inputs, batched, strict=True) if varies}
     nodes = list(toposort(outputs, blockers=inputs))
     last_reader = {v: node for node in nodes for v in node.inputs}
-    calls = []
+    calls, unsure, measured = [], set[Any](), set[Any]()
     for node in nodes:
         values = [known[v] if v in known else _stored_value(v) for v in node.inputs]
         known.update(zip(node.inputs, values, strict=True))
         unused = _unused_inputs(node)
         flags = [v in varying and i not in unused for i, v in enumerate(node.inputs)]
-        kernel = _kernel(Site(node, values, flags))
+        kernel = _kernel(Site(node, values, flags, tolerance))
         results = kernel(*values)
         results = results if len(node.outputs) > 1 else [results]
         known.update(zip(node.outputs, results, strict=True))
+        measured.update(v for i, v in enumerate(node.inputs) if i in unused and v in unsure)
         if any(flags):
             varying.update(node.outputs)
-            work = work_of_step(node.op, kernel, [*values, *results])
+            if _may_change_shape(node, flags) or unsure.intersection(node.inputs):
+                unsure.update(v for v in node.outputs if None in getattr(v.type, "shape", ()))
+            work_of = work_of_call if isinstance(kernel, PointByPoint) else work_of_kernel
+            work = work_of(node.op, [*values, *results])
             calls.append((kernel, list(zip(node.inputs, flags, strict=True)), node.outputs, work))
         if seen is not None:
             for v in filter(is_array, (*node.inputs, *node.outputs)):
@@ -89,7 +97,7 @@ def trace(
             if last_reader[v] is node and v in varying:
                 known[v] = _placeholder(known[v])
     known.update({v: _stored_value(v) for v in outputs if v not in known})
-    return _linked(inputs, outputs, calls, known, varying)
+    return _linked(inputs, outputs, calls, known, varying, measured)
 
 
 def _linked(
@@ -98,6 +106,7 @@ def _linked(
     calls: list[Any],
     known: dict[Any, Any],
     varying: set[Any],
+    measured: set[Any],
 ) -> Program:
     """Number the values, drop calls that nothing needs, and free each value after its use."""
     slots: dict[tuple[Any, bool], int] = {}
@@ -107,7 +116,8 @@ def _linked(
 
     results, steps = [slot(variable, variable in varying) for variable in outputs], []
     for kernel, reads, writes, work in reversed(calls):
-        if any((variable, True) in slots for variable in writes):
+        # A shape that was read at the example is right only while the step that made it agrees.
+        if any((v, True) in slots or v in measured for v in writes):
             last_uses = [slot(*read) for read in reads if read not in slots]
             written = [slot(variable, True) for variable in writes]
             width = max(known[variable].size for variable in writes)
@@ -115,7 +125,7 @@ def _linked(
     given = [slot(variable, True) for variable in inputs]
     memory = [None if varies else known[variable] for variable, varies in slots]
     widest = max((known[variable].size for variable in inputs if variable in varying), default=1)
-    return Program(steps[::-1], given, results, memory, widest)
+    return Program(steps[::-1], given, results, memory, widest, bool(measured))
 
 
 def _placeholder(value: Any) -> Any:
@@ -124,7 +134,7 @@ def _placeholder(value: Any) -> Any:
 
 
 def _stored_value(variable: Any) -> Any:
-    value = variable.data if isinstance(variable, Constant) else variable.get_value()
+    value = stored_value(variable)
     return np.asarray(value, working_dtype(variable))[..., None] if is_array(variable) else value
 
 
@@ -133,19 +143,28 @@ def _unused_inputs(node: Any) -> set[int]:
     return {0} if scalar_name(node.op) in ("Shape", "Shape_i", "Second") else set()
 
 
+def _may_change_shape(node: Any, varies: Sequence[bool]) -> bool:
+    """A length can come from a whole number or a mask, or be made up by an unknown operation."""
+    pairs = zip(node.inputs, varies, strict=True)
+    counts = any(flag and working_dtype(v).kind != "f" for v, flag in pairs)
+    op = getattr(node.op, "core_op", node.op)
+    return not isinstance(op, Elemwise) and (counts or not builder_of(op))
+
+
 def _kernel(site: Site) -> Kernel:
-    classes = [cls.__name__ for cls in type(site.op).__mro__]
-    if "Scan" in classes and any(site.batched):
+    op, kernel = site.op, None
+    if type(op) is Scan and any(site.batched):
         return scan(site, trace)
-    if "Scan" in classes or "IfElse" in classes:
-        return _lazy(site)
-    if "Blockwise" in classes:
+    if type(op) is Blockwise:
         return _blockwise(site)
-    if "OpFromGraph" in classes:
-        inner = trace(site.op.inner_inputs, site.op.inner_outputs, site.examples, site.batched)
+    if isinstance(op, OpFromGraph) and type(op).perform is OpFromGraph.perform:
+        inner = trace(
+            op.inner_inputs, op.inner_outputs, site.examples, site.batched, site.tolerance
+        )
         return lambda *values: _unpacked(_broadcast_batch(inner(*values), site, values))
-    builder = next((BUILDERS[name] for name in classes if name in BUILDERS), None)
-    return (builder and builder(site)) or PointByPoint(site)
+    if builder := builder_of(op):
+        kernel = builder(site)
+    return kernel or PointByPoint(site)
 
 
 def _unpacked(results: Sequence[Any]) -> Any:
@@ -162,23 +181,6 @@ def _broadcast_batch(results: Sequence[Any], site: Site, values: Sequence[Any]) 
     return [with_batch(result, batch) for result in results]
 
 
-def _lazy(site: Site) -> Kernel:
-    """Operations that have no plain Python implementation: a branch, or a loop over constants."""
-    if type(site.op).__name__ == "IfElse":
-        count = len(site.node.outputs)
-        return lambda test, *branches: _unpacked(
-            [np.where(test, branches[i], branches[count + i]) for i in range(count)]
-        )
-    node = site.node
-    storage = {v: [value] for v, value in zip(node.inputs, site.constants(0), strict=True)}
-    storage.update({variable: [None] for variable in node.outputs})
-    # The loop runs once, which takes far less time than compiling its body would.
-    with pytensor.config.change_flags(cxx=""):
-        node.op.make_thunk(node, storage, {v: [v in node.inputs] for v in storage}, [], impl="py")()
-    results = [storage[v][0][..., None] if is_array(v) else storage[v][0] for v in node.outputs]
-    return lambda *_: _unpacked(results)
-
-
 def _blockwise(site: Site) -> Kernel:
     """Fold the operation's own batch dimensions into ours, and use its core's kernel."""
     depth = site.op.batch_ndim(site.node)
@@ -192,7 +194,7 @@ def _blockwise(site: Site) -> Kernel:
         pt.tensor(dtype=variable.type.dtype, shape=variable.type.shape[depth:])
         for variable in site.node.inputs
     ]
-    core = _kernel(Site(site.op.core_op.make_node(*core_inputs), firsts, varies))
+    core = _kernel(Site(site.op.core_op.make_node(*core_inputs), firsts, varies, site.tolerance))
 
     def fold(value: Any, batch: int) -> Any:
         shape = value.shape[depth:-1]

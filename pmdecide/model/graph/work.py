@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pmdecide.model.graph.elementwise import scalar_name
-from pmdecide.model.graph.kernels import Kernel, PointByPoint
+from pytensor.compile.ops import FromFunctionOp
+from pytensor.scan.op import Scan
+
+from pmdecide.model.graph.elementwise import is_library, scalar_name
 
 # An operation that runs point by point: PyTensor's own, and an ODE solver or a long loop.
-_CALL_WORK = 20_000
+CALL_WORK = 20_000
 BLACK_BOX_WORK = 500_000
 _BLAS_GAIN = 8
 _PASSES = {
@@ -18,12 +20,23 @@ _PASSES = {
 }
 
 
-def work_of_step(op: Any, kernel: Kernel, arrays: Sequence[Any]) -> int:
-    """`arrays` are the inputs and then the results."""
+def is_black_box(op: Any) -> bool:
+    """Whether it runs code of the user's, or a solver's."""
+    op = getattr(op, "core_op", op)
+    return not is_library(op) or isinstance(op, FromFunctionOp) or ".ode." in type(op).__module__
+
+
+def work_of_kernel(op: Any, arrays: Sequence[Any]) -> int:
+    """In a batch. `arrays` are the inputs and then the results."""
     elements = max(getattr(array, "size", 1) for array in arrays)
     if scalar_name(op) == "Dot":
         return max(elements // _BLAS_GAIN, arrays[-1].size)
-    if not isinstance(kernel, PointByPoint):
-        return elements * _PASSES.get(scalar_name(op), 1)
-    is_builtin = type(op).__module__.startswith("pytensor.tensor")
-    return elements + (_CALL_WORK if is_builtin else BLACK_BOX_WORK)
+    return elements * _PASSES.get(scalar_name(op), 1)
+
+
+def work_of_call(op: Any, arrays: Sequence[Any]) -> int:
+    """By the operation's own implementation."""
+    elements = max(getattr(array, "size", 1) for array in arrays)
+    if isinstance(op, Scan) and hasattr(steps := arrays[0], "item"):
+        return elements + CALL_WORK * steps.item() * len(op.fgraph.apply_nodes)
+    return elements + (BLACK_BOX_WORK if is_black_box(op) else CALL_WORK)

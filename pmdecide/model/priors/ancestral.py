@@ -1,6 +1,7 @@
 """Draw free variables from their distributions, and weigh them by what the sampler also saw."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from pmdecide.model.forward import Forward
 from pmdecide.model.graph.rewriting import GRAPH_LOCK
 from pmdecide.model.priors.distribution import Distribution, kinds
 from pmdecide.model.priors.findings import Findings
+from pmdecide.model.priors.samplers import follows_its_density
 from pmdecide.model.space import SpaceFunction
 from pmdecide.model.variables import Values, columns_of, on_stand_ins, parents
 from pmdecide.numerics.target import Array
@@ -26,10 +28,18 @@ class Ancestral:
         self._findings, self._space, self._model = findings, findings.space, findings.model
         self._observed = {name: value[None] for name, value in self._space.observed.items()}
         self._steps: dict[str, tuple[list[str], Forward]] = {}
+        self._drawable: dict[str, bool] = {}
 
     def can_draw(self, name: str) -> bool:
-        distribution = Distribution(self._model, self._model[name])
-        return name not in self._findings.unnormalised and not distribution.has({"ICARRV"})
+        """Whether its forward draws stand for its prior. If not, its density must be sampled."""
+        if name not in self._drawable:
+            distribution = Distribution(self._model, self._model[name])
+            is_known = name not in self._findings.unnormalised and not distribution.has({"ICARRV"})
+            self._drawable[name] = is_known and (
+                "PartialObservedRV" in kinds(distribution.node.op)
+                or follows_its_density(self._space, name, partial(self._draw_one, name))
+            )
+        return self._drawable[name]
 
     def draw(
         self, names: Sequence[str], points: Array, count: int, rng: np.random.Generator
@@ -41,7 +51,7 @@ class Ancestral:
         space = self._space
         if not names:
             return np.array(np.broadcast_to(points, (count, points.shape[1]))), np.zeros(count)
-        values = space.layout.split(points) | space.constrain(points) | self._observed
+        values = space.layout.split(points) | space.constrain(points)
         for name in names:
             values[name] = self._draw_one(name, values, count, rng)
         columns = columns_of(space.layout, names)
@@ -65,7 +75,7 @@ class Ancestral:
             if name not in self._steps:
                 self._steps[name] = self._step(name)
         above, forward = self._steps[name]
-        return forward([values[parent] for parent in above], count, rng)
+        return forward([{**values, **self._observed}[parent] for parent in above], count, rng)
 
     def _step(self, name: str) -> tuple[list[str], Forward]:
         space, model = self._space, self._model

@@ -71,7 +71,7 @@ def _car(distribution: Distribution) -> Any:
             f"The CAR variable {distribution.name!r} has a vector alpha or tau, for which PyMC's "
             "log density is not that of a CAR. Write one CAR variable for each value."
         )
-    degrees = weights.sum(axis=-1).astype("float64")
+    degrees = weights.sum(axis=weights.ndim - 1).astype("float64")
     return (0.5 * pt.log(2 * np.pi / degrees)).sum()
 
 

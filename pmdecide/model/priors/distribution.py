@@ -19,12 +19,14 @@ ON_A_SURFACE = {"DirichletRV", "StickBreakingWeightsRV", "ZeroSumNormalRV", "Wis
 _FLATTENING = {"Clip", "Maximum", "Minimum", "ScalarMaximum", "ScalarMinimum", "Switch"}
 _ROUNDING = {"Floor", "Ceil", "Trunc", "RoundHalfToEven", "RoundHalfAwayFromZero"}
 _SERIES = {"RandomWalkRV", "AutoRegressiveRV", "EulerMaruyamaRV"}
+_CUSTOM = {"CustomDistRV", "CustomSymbolicDistRV", "SimulatorRV"}
 _LIBRARIES = {"pymc", "pytensor", "pymc_extras"}
 
 
 def kinds(thing: Any) -> set[str]:
-    """The names of its classes: the classes themselves move between modules across versions."""
-    return {cls.__name__ for cls in type(thing).__mro__}
+    """The names of the libraries' classes that it is of. They move between modules over time."""
+    classes = type(thing).__mro__
+    return {cls.__name__ for cls in classes if cls.__module__.partition(".")[0] in _LIBRARIES}
 
 
 def random_nodes(outputs: Sequence[Any]) -> list[Any]:
@@ -77,6 +79,12 @@ class Distribution:
     def has_own_logp(self) -> bool:
         """Whether the user wrote any of its density, so that its constant is unknown."""
         return any(_is_users(node.op) for node in self.parts)
+
+    @property
+    def foreign_class(self) -> type | None:
+        """The class of any part that comes from another package, such as BART."""
+        ops = (node.op for node in self.parts if _is_users(node.op))
+        return next((type(op) for op in ops if not kinds(op) & _CUSTOM), None)
 
     @property
     def has_atoms(self) -> bool:

@@ -9,7 +9,6 @@ import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
 
 from pmdecide.errors import ModelError
-from pmdecide.model.density import log_terms
 from pmdecide.model.priors import constants, refusals, transforms, validity
 from pmdecide.model.priors.distribution import IMPROPER, Distribution, kinds
 from pmdecide.model.priors.potentials import likelihood_note
@@ -56,7 +55,7 @@ class Findings:
         self.unnormalised: list[str] = []
         self.circular: list[str] = []
         self.potentials = [name for name, role in roles.items() if role == "prior"]
-        raw = {name: term for name, term in log_terms(space).items() if name not in pinned}
+        raw = {name: term for name, term in space.log_terms.items() if name not in pinned}
         refusals.check_deterministic(raw)
         self.terms = {name: [term] for name, term in raw.items()}
         self._drop_constant_potentials()
@@ -178,6 +177,7 @@ class Findings:
             found |= unbounded(self.space, terms, doubtful)
         improper = [name for name in self.unnormalised if name in found]
         for name in improper:
+            refusals.check_flat_kind(Distribution(self.model, self.model[name]))
             if name not in allowed:
                 raise _improper_error(name, "prior of")
             self.unnormalised.remove(name)

@@ -11,6 +11,7 @@ import numpy as np
 from pmdecide.model.black_box import AnyDensity
 from pmdecide.model.priors.transforms import scattered
 from pmdecide.model.space import Space
+from pmdecide.streams import fixed_stream
 
 _AXES = 32
 _LEAST_FALL = 3.0
@@ -20,7 +21,7 @@ _DOUBLINGS = {False: 24, True: 8}
 
 def unbounded(space: Space, terms: list[Any], names: list[str]) -> set[str]:
     """Those of the named variables along which the sum of `terms` has infinite mass."""
-    rng, density = np.random.default_rng(0), AnyDensity(space, terms=terms)
+    rng, density = fixed_stream(), AnyDensity(space, terms=terms)
     columns = np.flatnonzero(np.isin(space.layout.blocks, [density.names.index(n) for n in names]))
     count = 2 * len(columns) + 256
     points = scattered(space, rng, count, np.resize([0.1, 1.0, 3.0, 30.0], count)[:, None])

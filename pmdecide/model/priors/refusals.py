@@ -71,5 +71,17 @@ def check_free(distribution: Distribution) -> None:
         )
 
 
+def check_flat_kind(distribution: Distribution) -> None:
+    """A level density means a flat prior only in `pm.Flat`, or where it is written by hand."""
+    if foreign := distribution.foreign_class:
+        kind = next(cls for cls in foreign.__mro__ if cls.__module__ != "abc")
+        raise ModelError(
+            f"{distribution.name!r} is a {kind.__name__.removesuffix('RV')} variable, whose log "
+            "density does not fall off and so does not state its prior. No likelihood can be "
+            "averaged over it. Use a prior with a density, such as a spline or a Gaussian process "
+            "in place of BART, or pm.Flat or pm.CustomDist(logp=...) for an improper one."
+        )
+
+
 def _is_cut_from_a_surface(distribution: Distribution) -> bool:
     return "PartialObservedRV" in kinds(distribution.node.op) and distribution.has(ON_A_SURFACE)

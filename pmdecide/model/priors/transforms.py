@@ -14,6 +14,7 @@ from pytensor.graph.traversal import ancestors
 from pmdecide.errors import ModelError
 from pmdecide.model.priors.distribution import ON_A_SURFACE, Distribution, kinds
 from pmdecide.model.space import Space
+from pmdecide.streams import fixed_stream
 
 # Transforms by the set that they map the real line onto.
 _IMAGES = {
@@ -191,7 +192,7 @@ def is_exchangeable(distribution: Distribution, base: Any, space: Space) -> bool
     order = np.arange(free.type.shape[-1])
     orders = [order, np.roll(order, 1), np.r_[order[:2][::-1], order[2:]]]
     graphs = space.symbolic([log_density(free[..., each]) for each in orders])
-    first, *others = space.function(graphs)(scattered(space, np.random.default_rng(0), 16))
+    first, *others = space.function(graphs)(scattered(space, fixed_stream(), 16))
     return bool(np.isfinite(first).any() and np.allclose(first, others, rtol=1e-11, atol=1e-11))
 
 

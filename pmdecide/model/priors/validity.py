@@ -14,6 +14,7 @@ from pytensor.graph.traversal import toposort
 from pmdecide.model.priors.distribution import kinds
 from pmdecide.model.priors.transforms import scattered
 from pmdecide.model.space import Space
+from pmdecide.streams import fixed_stream
 
 _WRAPPERS = {"All", "MakeVector", "AND", "DimShuffle", "TensorFromScalar", "ScalarFromTensor"}
 # A parameter that underflows to its bound, or passes it by rounding, is not invalid.
@@ -37,7 +38,7 @@ def violations(space: Space, terms: Mapping[str, Any]) -> dict[str, Any]:
         domains[name] = [test for node in nodes for test in _out_of_domain(node)]
         operands[name] = [term, *(v for pair in pairs for v in pair)]
     scales = np.resize(_SCALES, _PROBES)
-    points = scattered(space, np.random.default_rng(0), _PROBES, scales[:, None] * _reach(space))
+    points = scattered(space, fixed_stream(), _PROBES, scales[:, None] * _reach(space))
     # Far out, a matrix may fail to factor through rounding alone.
     near = scales <= 2
     failed = _evaluated(space, [*checks.values(), *domains.values()], points)

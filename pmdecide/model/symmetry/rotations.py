@@ -17,6 +17,7 @@ from pmdecide.model.symmetry.folded import FITTED_DRAWS
 from pmdecide.model.symmetry.permutations import Permutations
 from pmdecide.model.symmetry.probe import Probe, thinned
 from pmdecide.numerics.target import Array, Indices, Target, work_of
+from pmdecide.streams import fixed_stream
 from pmdecide.wording import listed
 
 
@@ -79,7 +80,7 @@ class Aligned:
     def fold(self, points: Array) -> Array:
         turns = _orthonormal(points[:, self._columns].mT @ self._frame)
         points = self.symmetry.moved(points, turns)
-        noise = np.triu(np.random.default_rng(0).normal(0, self._spread, turns.shape), 1)
+        noise = np.triu(fixed_stream().normal(0, self._spread, turns.shape), 1)
         points[:, self._columns] += self._frame @ (noise - noise.mT)
         return points
 

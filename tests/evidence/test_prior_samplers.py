@@ -1,0 +1,86 @@
+"""A distribution is trusted only for what is known of it."""
+
+import numpy as np
+import pymc as pm
+import pytensor.sparse
+import pytensor.tensor as pt
+import pytest
+from pymc.distributions.continuous import WaldRV
+from pytensor.tensor.random.op import RandomVariable
+from scipy import sparse, stats
+
+import pmdecide as dec
+from pmdecide.model.audited import audit
+from tests.evidence.common import as_draws, build, sampled
+
+QUIET = {"random_seed": 1, "progressbar": False}
+RING = np.roll(np.eye(4), 1, 1) + np.roll(np.eye(4), -1, 1)
+
+
+def log_odds(distribution, cut):
+    return distribution.logsf(cut) - distribution.logcdf(cut)
+
+
+@pytest.mark.parametrize("form", [RING, pytensor.sparse.as_sparse(sparse.csr_matrix(RING))])
+def test_a_region_under_a_car_prior(form):
+    y, precision = np.array([1.0, 0.5, 0.0, 0.5]), 4 * (2 * np.eye(4) - 0.5 * RING)
+    model = build(lambda: pm.Normal("y", pm.CAR("phi", np.zeros(4), form, 0.5, 4.0), observed=y))
+    after = np.linalg.inv(precision + np.eye(4))
+    draws = as_draws(phi=np.random.default_rng(0).multivariate_normal(after @ y, after, (4, 1000)))
+    found = dec.bayes_factor(draws, lambda d: d["phi"][..., 0] > 0.25, model=model, **QUIET)
+    prior = stats.norm(0, np.linalg.inv(precision)[0, 0] ** 0.5)
+    exact = log_odds(prior, 0.25) - log_odds(stats.norm(after[0] @ y, after[0, 0] ** 0.5), 0.25)
+    assert abs(found.log_bf10 - exact) < 4 * found.mcse < 0.05
+
+
+@pytest.mark.parametrize("factor", [0.8, 1.25])
+def test_a_wrong_sampler_gives_way_to_the_density(factor, monkeypatch):
+    def make():
+        return build(lambda: pm.Normal("y", pm.Wald("x", 2, 3), 1e4, observed=0.0))
+
+    assert audit(make()).ancestral.can_draw("x")
+    right, model = WaldRV.rng_fn, make()
+    monkeypatch.setattr(WaldRV, "rng_fn", staticmethod(lambda *given: factor * right(*given)))
+    assert not audit(model).ancestral.can_draw("x")
+    found = dec.bayes_factor(sampled(model), lambda d: d["x"] > 2, model=model, **QUIET)
+    assert abs(found.log_bf10) < 4 * found.mcse < 0.1
+
+
+class ForestRV(RandomVariable):
+    """Like BART: its prior lives in a step method of its own, and its log density is 0."""
+
+    name, signature, dtype = "forest", "()->()", "floatX"
+
+    @classmethod
+    def rng_fn(cls, rng, centre, size):
+        return rng.normal(centre, size=size)
+
+
+class Forest(pm.Continuous):
+    rv_op = ForestRV()
+
+    @classmethod
+    def dist(cls, centre, **options):
+        return super().dist([centre], **options)
+
+    def logp(value, centre):
+        return pt.zeros_like(value)
+
+    def support_point(rv, size, centre):
+        return pt.zeros_like(rv)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda draws: dec.bayes_factor(draws, {"effect": 0}),
+        lambda draws: dec.marginal_likelihood(draws),
+        lambda draws: dec.empirical_bayes("effect"),
+    ],
+)
+def test_a_level_density_of_an_unknown_kind_is_not_a_flat_prior(call):
+    rng = np.random.default_rng(0)
+    with pm.Model():
+        pm.Normal("y", Forest("f", 0.0, shape=3) + pm.Normal("effect"), observed=np.ones(3))
+        with pytest.raises(dec.ModelError, match="'f' is a Forest variable"):
+            call(as_draws(f=rng.normal(size=(2, 100, 3)), effect=rng.normal(size=(2, 100))))
