@@ -53,7 +53,7 @@ class Checked:
         except Exception:  # PyTensor either gives the answer, or the error that users should see.
             return None
         self._earn(count)
-        rows = self._rows(results[0], count)
+        rows = self._rows(results, count)
         while self._credit > 0 and (row := next(rows, None)) is not None:
             point = [value[row % len(value)] for value in values]
             if not agrees(self._reference, point, [result[row] for result in results]):
@@ -69,13 +69,15 @@ class Checked:
             debt = 0 if self._longest < GROWTH <= count else min(self._credit, 0)
             self._credit, self._longest = debt + ALLOWANCE, count
 
-    def _rows(self, first: Any, count: int) -> Iterator[int]:
+    def _rows(self, results: Sequence[Any], count: int) -> Iterator[int]:
         """A row that moves on from batch to batch, and then those with the extreme results."""
         self._turn += 1
-        totals = np.real(first).reshape(count, first[0].size).sum(axis=1)
-        yield from dict.fromkeys(
-            [int(count * (self._turn * _GOLDEN % 1)), totals.argmax(), totals.argmin(), count - 1]
-        )
+        rows = [int(count * (self._turn * _GOLDEN % 1)), count - 1]
+        for first in results[:1]:
+            with np.errstate(all="ignore"):
+                totals = first.reshape(count, first[0].size).sum(axis=1)
+            rows[1:1] = totals.argmax(), totals.argmin()
+        yield from dict.fromkeys(rows)
 
 
 def _varied(example: Any, rng: np.random.Generator) -> Any:

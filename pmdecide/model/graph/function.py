@@ -85,6 +85,8 @@ class BatchedFunction:
         count = max(len(value) for value in values) if count is None else count
         values = tuple(np.asarray(x, t) for x, t in zip(values, self._dtypes, strict=True))
         check_shapes(self._inputs, self._shapes, values)
+        if not self._outputs:
+            return []
         if self._fast and (results := self._fast(values, count)):
             return results
         self._spent += count * self._reference.work
