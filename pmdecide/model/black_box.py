@@ -5,7 +5,6 @@ from functools import wraps
 from typing import Any
 
 import numpy as np
-from pytensor.gradient import NullTypeGradError
 
 from pmdecide.model.density import Density
 from pmdecide.numerics.target import Array, Target
@@ -22,7 +21,7 @@ def or_by_differences(exact: Method) -> Method:
         if not vars(target).get("_lacks_gradient"):
             try:
                 return exact(target, points)
-            except (NotImplementedError, NullTypeGradError):
+            except NotImplementedError:
                 target._lacks_gradient = True
         return _by_differences(target, points)
 

@@ -1,17 +1,17 @@
 """An audited model as a density of its latent values, given the variables that are pinned."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.gradient import NullTypeGradError
 
 from pmdecide.caching import cached_property
 from pmdecide.model.audited import Audited
 from pmdecide.model.graph.function import BatchedFunction
-from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, GRAPH_LOCK, rewritten
+from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, gradients, rewritten
 from pmdecide.model.layout import Layout
 from pmdecide.numerics.marginal.joint import Mask
 from pmdecide.numerics.target import Array, work_of
@@ -156,8 +156,7 @@ class _Graphs:
         return BatchedFunction(inputs, outputs, examples, self._backend, tolerant=True)
 
     def _gradient(self, total: Any, names: Sequence[str]) -> Any:
-        with GRAPH_LOCK:
-            slopes = pt.grad(total, [self._inputs[n] for n in names], disconnected_inputs="ignore")
+        slopes = gradients(total, [self._inputs[name] for name in names])
         return pt.concatenate([pt.zeros(0), *(slope.ravel() for slope in slopes)])
 
     @cached_property
@@ -190,7 +189,7 @@ class _Graphs:
         )
         try:
             return self._function([self._gradient(total, self._pinned)], weights)
-        except (NullTypeGradError, NotImplementedError):
+        except NotImplementedError:
             return None
 
 
@@ -198,6 +197,10 @@ def conditioned(audited: Audited, pinned: Sequence[str], backend: str | None) ->
     """The hyperparameters are the coordinates of `pinned`, in that order."""
     integrated = [name for name in audited.layout.shapes if name not in pinned]
     arguments = (audited.layout, pinned, audited.start[0], integrated)
-    if audited.discrete or audited.findings.circular:
-        return Conditioned(audited.target, *arguments)
-    return Elementwise(_Graphs(audited, pinned, integrated, backend), None, *arguments)
+    if not (audited.discrete or audited.findings.circular):
+        graphs = _Graphs(audited, pinned, integrated, backend)
+        # The whole target takes differences where a black box has no gradient.
+        with suppress(NotImplementedError):
+            if not integrated or graphs.gradient:
+                return Elementwise(graphs, None, *arguments)
+    return Conditioned(audited.target, *arguments)

@@ -7,7 +7,7 @@ import pytensor.tensor as pt
 
 from pmdecide.caching import cached_property
 from pmdecide.model.graph.function import check_backend
-from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, GRAPH_LOCK, rewritten
+from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, gradients, rewritten
 from pmdecide.model.space import Space, SpaceFunction
 from pmdecide.numerics.target import Array, Indices
 
@@ -70,8 +70,7 @@ class Density:
         inputs = self.space.inputs
         discrete = self.space.discrete_names
         smooth = [name for name in inputs if name not in discrete]
-        with GRAPH_LOCK:
-            slopes = pt.grad(self._total, [inputs[n] for n in smooth], disconnected_inputs="ignore")
+        slopes = gradients(self._total, [inputs[name] for name in smooth])
         by_name = dict(zip(smooth, slopes, strict=True))
         parts = [by_name.get(name, pt.zeros(x.type.shape)).ravel() for name, x in inputs.items()]
         return self.space.function([self._total, pt.concatenate(parts)], self._backend)

@@ -204,6 +204,14 @@ def test_a_black_box_may_fail_in_the_tails_of_a_fit_but_not_in_a_prediction():
         predicted(model, as_draws(mu=np.linspace(0, 4, 100).reshape(2, 50)), "solved")
 
 
+def test_latent_values_may_pass_through_a_black_box():
+    with pm.Model() as model:
+        x = N("x", 0, pm.HalfNormal("s"), shape=2)
+        N("y", solver(x[0]) + x[1], observed=Y - Y.mean() + 0.5)
+    fit = dec.empirical_bayes("s", model=model, **QUIET)
+    assert float(fit.estimate["s"]) == pytest.approx(np.sqrt((0.25 - 1 / 12) / 2), abs=0.01)
+
+
 def test_a_sparse_design():
     design = X * (np.abs(X) > 0.5)
     matrix = pytensor.sparse.as_sparse_variable(sparse.csr_matrix(design))

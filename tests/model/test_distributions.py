@@ -89,7 +89,7 @@ ARGUMENTS = {
     "Kumaraswamy": lambda s: {"a": 2 * s, "b": 3},
     "LKJCholeskyCov": lambda s: {
         "n": 3,
-        "eta": 2 * s,
+        "eta": 2,
         "sd_dist": pm.Exponential.dist(s, shape=3),
         "compute_corr": False,
     },

@@ -14,7 +14,7 @@ from pmdecide.model.discrete import support
 from pmdecide.model.discrete.elimination import JunctionTree, log_sum
 from pmdecide.model.discrete.scopes import find_scopes
 from pmdecide.model.graph.function import BatchedFunction
-from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, GRAPH_LOCK, rewritten
+from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, GRAPH_LOCK, gradients, rewritten
 from pmdecide.model.priors.distribution import kinds
 from pmdecide.model.space import Space
 from pmdecide.model.variables import columns_of
@@ -207,9 +207,7 @@ class StateSum:
         space, weights = self._space, pt.tensor(dtype="float64", shape=(self._width,))
         smooth = [x for name, x in space.inputs.items() if name not in space.discrete_names]
         with GRAPH_LOCK:
-            slopes = pt.grad(
-                None, smooth, known_grads={self._flat: weights}, disconnected_inputs="ignore"
-            )
+            slopes = gradients(None, smooth, known_grads={self._flat: weights})
             joined = _zero_times_anything_is_zero(
                 pt.concatenate([s.ravel() for s in slopes]), weights
             )

@@ -157,13 +157,9 @@ class Reference:
         self._shapes: dict[Any, list[tuple[int, ...]]] = {}
         self.work = len(self._nodes) * CALL_WORK
         # A switch between constants is typed as single precision, and is exact.
-        rounded = [
-            v.type.dtype
-            for node in self._nodes
-            for v in node.outputs
-            if is_array(v) and getattr(node.op, "scalar_op", None) != ps.switch
-        ]
-        is_single = {"float16", "float32", "complex64"} & {*rounded}
+        rounding = (n for n in self._nodes if getattr(n.op, "scalar_op", None) != ps.switch)
+        rounded = filter(is_array, [*inputs, *(v for node in rounding for v in node.outputs)])
+        is_single = {"float16", "float32", "complex64"} & {v.type.dtype for v in rounded}
         self.precision = float(np.finfo(np.float32 if is_single else float).eps)
 
     def __call__(self, *values: Any) -> list[Any]:

@@ -52,6 +52,15 @@ def _log_one_minus_sigmoid(graph: Any, node: Any) -> list[Any] | None:
     return None
 
 
+def gradients(total: Any, variables: Sequence[Any], **options: Any) -> list[Any]:
+    """Raises NotImplementedError wherever PyTensor has no derivative, or fails to build it."""
+    try:
+        with GRAPH_LOCK:
+            return list(pt.grad(total, list(variables), disconnected_inputs="ignore", **options))
+    except Exception as error:
+        raise NotImplementedError(f"PyTensor has no gradient: {error}") from error
+
+
 def as_tensor(variable: Any) -> Any:
     """A plain tensor, for a variable of `pymc.dims` too."""
     return variable.values if hasattr(variable.type, "dims") else pt.as_tensor(variable)

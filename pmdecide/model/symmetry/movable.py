@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.gradient import NullTypeGradError
 
 from pmdecide.caching import cached_property
 from pmdecide.model.audited import Audited
-from pmdecide.model.graph.rewriting import GRAPH_LOCK
+from pmdecide.model.graph.rewriting import gradients
 from pmdecide.model.space import SpaceFunction
 from pmdecide.model.symmetry.slots import Variable, candidates
 
@@ -50,7 +49,6 @@ class Movable:
 
 def _slope(term: Any, variable: Any) -> Any:
     try:
-        with GRAPH_LOCK:
-            return pt.grad(term, variable, disconnected_inputs="ignore").ravel()
-    except (NotImplementedError, NullTypeGradError):
+        return gradients(term, [variable])[0].ravel()
+    except NotImplementedError:
         return pt.zeros(variable.type.shape).ravel()
