@@ -5,7 +5,7 @@ import pandas as pd
 
 from pmdecide.display.content import Check
 from pmdecide.empirical.estimates import Estimates
-from pmdecide.numerics.marginal.solution import Solution
+from pmdecide.empirical.marginal.solution import Solution
 
 # A maximum within this of the highest is a rival explanation of the data.
 CLOSE = 2.0

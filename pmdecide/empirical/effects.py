@@ -5,11 +5,11 @@ import xarray as xr
 
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.empirical.hyperparameters import Hyperparameters
+from pmdecide.empirical.marginal.laplace import Laplace
+from pmdecide.empirical.marginal.peak import off_boundary
+from pmdecide.empirical.marginal.solution import Solution
 from pmdecide.model.conditioned import Elementwise
 from pmdecide.model.roles import effects_of
-from pmdecide.numerics.marginal.laplace import Laplace
-from pmdecide.numerics.marginal.peak import off_boundary
-from pmdecide.numerics.marginal.solution import Solution
 from pmdecide.streams import fixed_stream
 
 # The likelihood is raised to these powers, until the prior no longer matters.

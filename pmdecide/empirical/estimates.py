@@ -7,8 +7,8 @@ import pandas as pd
 from scipy.special import ndtri
 
 from pmdecide.empirical.hyperparameters import Hyperparameters
-from pmdecide.numerics.marginal.joint import Mask
-from pmdecide.numerics.marginal.peak import Peak
+from pmdecide.empirical.marginal.joint import Mask
+from pmdecide.empirical.marginal.peak import Peak
 from pmdecide.numerics.target import Array
 
 # Along a boundary's direction, exp and its kin have reached their limits in floating point here.

@@ -15,20 +15,20 @@ from pmdecide.empirical.checks import checks_of, method_of, other_maxima
 from pmdecide.empirical.effects import effect_names, effects, raw_estimates
 from pmdecide.empirical.estimates import Estimates
 from pmdecide.empirical.hyperparameters import Hyperparameters
+from pmdecide.empirical.marginal.uncertainty import with_uncertainty
 from pmdecide.empirical.maximise import maximise
 from pmdecide.empirical.profiles import profiles_of, requested
 from pmdecide.empirical.pseudo_posterior import as_idata, pseudo_posterior
 from pmdecide.empirical.result import COLUMNS, EmpiricalBayes
 from pmdecide.errors import DrawsError, InputError, LimitError, ModelError
 from pmdecide.evidence.points import model_of, posterior_points
+from pmdecide.inference.sampler import CHAINS_RETURNED
 from pmdecide.model.audited import Audited, audit
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
 from pmdecide.model.priors import improper_variables
 from pmdecide.model.priors.potentials import roles_of
 from pmdecide.model.resolve import given_or_context, pymc_model
 from pmdecide.model.roles import estimable
-from pmdecide.numerics.marginal.uncertainty import with_uncertainty
-from pmdecide.numerics.sampler import CHAINS_RETURNED
 from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, resolve_seed
 from pmdecide.streams import fixed_stream, stream

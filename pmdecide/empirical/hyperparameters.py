@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmdecide.empirical.marginal.joint import Joint, Mask
+from pmdecide.empirical.marginal.methods import choose
+from pmdecide.empirical.marginal.support import Ranges, Within
 from pmdecide.model import bambi
 from pmdecide.model.audited import Audited
 from pmdecide.model.conditioned import Elementwise, conditioned
@@ -14,9 +17,6 @@ from pmdecide.model.elements import element_names
 from pmdecide.model.layout import Layout
 from pmdecide.model.roles import are_logs, derived_from
 from pmdecide.model.variables import Labels
-from pmdecide.numerics.marginal.joint import Joint, Mask
-from pmdecide.numerics.marginal.methods import choose
-from pmdecide.numerics.marginal.support import Ranges, Within
 from pmdecide.numerics.target import Array
 from pmdecide.streams import fixed_stream
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from pmdecide.empirical.hyperparameters import Hyperparameters
+from pmdecide.empirical.marginal.joint import Given, Joint
+from pmdecide.empirical.marginal.methods import MAX_WIDTH
+from pmdecide.empirical.marginal.solution import Solution
 from pmdecide.errors import ModelError
+from pmdecide.inference.integral import log_integral
+from pmdecide.inference.pinned import Pinned
 from pmdecide.model.fitted import fitted
-from pmdecide.numerics.integral import log_integral
-from pmdecide.numerics.marginal.joint import Given, Joint
-from pmdecide.numerics.marginal.methods import MAX_WIDTH
-from pmdecide.numerics.marginal.solution import Solution
-from pmdecide.numerics.pinned import Pinned
 from pmdecide.numerics.target import Array
 
 

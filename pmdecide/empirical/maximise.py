@@ -6,17 +6,17 @@ import numpy as np
 
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.empirical.log_value import with_log_value
+from pmdecide.empirical.marginal.joint import Joint
+from pmdecide.empirical.marginal.mass import Normalised, Weighted
+from pmdecide.empirical.marginal.methods import Method, choose
+from pmdecide.empirical.marginal.peak import off_boundary
+from pmdecide.empirical.marginal.sampled import WORST_ERROR
+from pmdecide.empirical.marginal.solution import Solution, solve
+from pmdecide.empirical.marginal.support import Within
+from pmdecide.empirical.marginal.surface import Surface
 from pmdecide.errors import ModelError
 from pmdecide.evidence.prior import log_prior_mass
 from pmdecide.model.conditioned import Conditioned
-from pmdecide.numerics.marginal.joint import Joint
-from pmdecide.numerics.marginal.mass import Normalised, Weighted
-from pmdecide.numerics.marginal.methods import Method, choose
-from pmdecide.numerics.marginal.peak import off_boundary
-from pmdecide.numerics.marginal.sampled import WORST_ERROR
-from pmdecide.numerics.marginal.solution import Solution, solve
-from pmdecide.numerics.marginal.support import Within
-from pmdecide.numerics.marginal.surface import Surface
 from pmdecide.numerics.target import Advance, Array
 
 

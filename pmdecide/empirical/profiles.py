@@ -12,13 +12,13 @@ from scipy.special import expit, logit, ndtri
 
 from pmdecide.empirical.estimates import INFINITY, Estimates
 from pmdecide.empirical.hyperparameters import Hyperparameters
+from pmdecide.empirical.marginal.along import Along
+from pmdecide.empirical.marginal.moved import Moved
+from pmdecide.empirical.marginal.peak import Peak
+from pmdecide.empirical.marginal.profile import Profile, profile
+from pmdecide.empirical.marginal.solution import Solution
+from pmdecide.empirical.marginal.surface import Surface
 from pmdecide.errors import InputError
-from pmdecide.numerics.marginal.along import Along
-from pmdecide.numerics.marginal.moved import Moved
-from pmdecide.numerics.marginal.peak import Peak
-from pmdecide.numerics.marginal.profile import Profile, profile
-from pmdecide.numerics.marginal.solution import Solution
-from pmdecide.numerics.marginal.surface import Surface
 from pmdecide.numerics.parallel import map_jobs
 from pmdecide.numerics.target import Advance, Array
 from pmdecide.streams import fixed_stream

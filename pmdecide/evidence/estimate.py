@@ -8,15 +8,15 @@ import numpy as np
 from pmdecide.display.content import Check
 from pmdecide.evidence.prior import Mass, log_prior_mass
 from pmdecide.evidence.underflow import check_computable
-from pmdecide.model.audited import Audited
-from pmdecide.model.fitted import Fitted, fitted
-from pmdecide.numerics.integral import (
+from pmdecide.inference.integral import (
     LEAST_OVERLAP,
     MAX_EVALUATIONS,
     MAX_RHAT,
     Integral,
     log_integral,
 )
+from pmdecide.model.audited import Audited
+from pmdecide.model.fitted import Fitted, fitted
 from pmdecide.numerics.target import Advance, Array
 
 

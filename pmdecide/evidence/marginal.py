@@ -16,10 +16,10 @@ from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.evidence.estimate import log_evidence
 from pmdecide.evidence.points import doubt_about, model_of, posterior_points
+from pmdecide.inference.integral import MAX_EVALUATIONS
 from pmdecide.model.audited import audit
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
 from pmdecide.model.snapshot import Fingerprint
-from pmdecide.numerics.integral import MAX_EVALUATIONS
 from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream

@@ -7,11 +7,11 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from pmdecide.errors import ConvergenceError, ModelError
+from pmdecide.inference.integral import log_integral
+from pmdecide.inference.pinned import Pinned
+from pmdecide.inference.sampler import CHAINS_RETURNED, sample
 from pmdecide.model.audited import Audited
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.integral import log_integral
-from pmdecide.numerics.pinned import Pinned
-from pmdecide.numerics.sampler import CHAINS_RETURNED, sample
 from pmdecide.numerics.target import Array
 from pmdecide.wording import listed
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from pmdecide.display import rounding
 from pmdecide.errors import ConvergenceError, InputError, ModelError
+from pmdecide.hypotheses.dragging import regressed_to_zero
 from pmdecide.hypotheses.refitting import Refitting, Start, starting_points
 from pmdecide.hypotheses.sides import Settings, Side
 from pmdecide.model.audited import Audited
@@ -14,7 +15,6 @@ from pmdecide.model.collapse import nudged
 from pmdecide.model.elements import element_names
 from pmdecide.model.fixing import Fixed, fix, typical_values
 from pmdecide.model.variables import Labels
-from pmdecide.numerics.dragging import regressed_to_zero
 from pmdecide.numerics.target import Advance, Array
 
 MAX_NAMED = 4

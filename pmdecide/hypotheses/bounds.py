@@ -17,8 +17,8 @@ from pmdecide.display.content import Cell, Check, Content, Estimate, Table
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.hypotheses import wording
+from pmdecide.hypotheses.prior_classes import CLASSES, normal_curve, sellke_log_bf10
 from pmdecide.numerics.batches import serial_blas
-from pmdecide.numerics.bounds import CLASSES, normal_curve, sellke_log_bf10
 from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream

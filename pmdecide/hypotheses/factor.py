@@ -19,8 +19,8 @@ from pmdecide.hypotheses.costs import BayesTest
 from pmdecide.hypotheses.picture import Picture
 from pmdecide.hypotheses.regions import RegionFunction
 from pmdecide.hypotheses.sides import Settings
+from pmdecide.inference.integral import MAX_EVALUATIONS
 from pmdecide.numerics.batches import serial_blas
-from pmdecide.numerics.integral import MAX_EVALUATIONS
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
 

@@ -10,11 +10,11 @@ import xarray as xr
 
 from pmdecide.errors import InputError, ModelError
 from pmdecide.hypotheses.atoms import check_not_recentred, check_support, labels_of
+from pmdecide.hypotheses.jumps.prior import InclusionPrior
 from pmdecide.model.audited import Audited
 from pmdecide.model.elements import element_names, read_values
 from pmdecide.model.fixing import refuse_other_roles
 from pmdecide.model.variables import Labels
-from pmdecide.numerics.selection.prior import InclusionPrior
 from pmdecide.numerics.target import Array
 
 BETA_BINOMIAL = "beta-binomial"

@@ -8,10 +8,10 @@ from scipy.interpolate import make_interp_spline
 
 from pmdecide.errors import ConvergenceError
 from pmdecide.hypotheses.nodes import Node, Nodes
-from pmdecide.numerics.bounds import LikelihoodCurve
+from pmdecide.hypotheses.prior_classes import LikelihoodCurve
+from pmdecide.inference.flow.stack import Proposal
 from pmdecide.numerics.parallel import map_jobs
 from pmdecide.numerics.target import Advance, Array
-from pmdecide.numerics.transport.stack import Proposal
 
 MAX_NODES = 60
 # Below its peak by these logs, the likelihood no longer matters, and is too steep to interpolate.

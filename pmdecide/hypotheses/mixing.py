@@ -11,9 +11,9 @@ from pmdecide.draws import SAMPLE_DIMS, container, group, posterior
 from pmdecide.hypotheses.comparison import Comparison
 from pmdecide.hypotheses.regions import Region
 from pmdecide.hypotheses.sides import Side, reader
+from pmdecide.inference.weights import systematic_rows
 from pmdecide.model.audited import Audited
 from pmdecide.numerics.target import Array, Indices
-from pmdecide.numerics.weights import systematic_rows
 from pmdecide.streams import stream
 
 MIXTURE_ATTRIBUTE = "pmdecide_mixture_of"

@@ -12,20 +12,20 @@ from pmdecide.hypotheses import mixing
 from pmdecide.hypotheses.atoms import Atom
 from pmdecide.hypotheses.averaging import probability_errors
 from pmdecide.hypotheses.comparison import check_improper_cancel
+from pmdecide.hypotheses.jumps.frames import Frames, Spikes, SubModels
+from pmdecide.hypotheses.jumps.prior import Included, every_submodel
+from pmdecide.hypotheses.jumps.survey import TOP_MODELS, Survey
 from pmdecide.hypotheses.refitting import STARTS, Start, is_plain
 from pmdecide.hypotheses.selection import Averaged, Selection
 from pmdecide.hypotheses.sides import Settings, Side
+from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.nearby import nearby_integral
+from pmdecide.inference.proposal import Draws, fit_to_draws, structure_at
 from pmdecide.model.audited import Audited
 from pmdecide.model.masking import Masked
 from pmdecide.numerics.batches import serial_blas
-from pmdecide.numerics.nearby import nearby_integral
 from pmdecide.numerics.parallel import map_jobs
-from pmdecide.numerics.proposal import Draws, fit_to_draws, structure_at
-from pmdecide.numerics.selection.frames import Frames, Spikes, SubModels
-from pmdecide.numerics.selection.prior import Included, every_submodel
-from pmdecide.numerics.selection.survey import TOP_MODELS, Survey
 from pmdecide.numerics.target import Advance, Array
-from pmdecide.numerics.transport.stack import Proposal
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from pmdecide.errors import ModelError
 from pmdecide.evidence.estimate import Evidence
 from pmdecide.evidence.underflow import check_computable
 from pmdecide.hypotheses.sides import Settings
+from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.integral import Integral, log_integral
+from pmdecide.inference.nearby import nearby_integral
+from pmdecide.inference.pinned import Pinned
+from pmdecide.inference.sampler import CHAINS_RETURNED, sample
 from pmdecide.model.audited import Audited
 from pmdecide.model.fitted import fitted
-from pmdecide.numerics.integral import Integral, log_integral
-from pmdecide.numerics.nearby import nearby_integral
-from pmdecide.numerics.pinned import Pinned
-from pmdecide.numerics.sampler import CHAINS_RETURNED, sample
 from pmdecide.numerics.target import Advance, Array, Target
-from pmdecide.numerics.transport.stack import Proposal
 
 STARTS = 1000
 

@@ -9,12 +9,12 @@ from scipy.special import softmax
 from pmdecide.hypotheses.grid import Setting
 from pmdecide.hypotheses.regions import Region
 from pmdecide.hypotheses.sides import Side
+from pmdecide.inference.weights import log_mean, systematic_rows
 from pmdecide.model.audited import Audited
 from pmdecide.model.variables import parents
 from pmdecide.numerics.means import mean_error
 from pmdecide.numerics.tails import tail_index
 from pmdecide.numerics.target import Array
-from pmdecide.numerics.weights import log_mean, systematic_rows
 
 MAX_TAIL_INDEX = 0.7
 # Weights that stay within this multiple of their mean have no tail to speak of.

@@ -8,12 +8,12 @@ import numpy as np
 
 from pmdecide.evidence.prior import prior_points
 from pmdecide.hypotheses.inclusion import Elements
+from pmdecide.hypotheses.jumps.frames import Spikes
+from pmdecide.hypotheses.jumps.prior import Included, InclusionPrior
+from pmdecide.hypotheses.jumps.survey import Survey, survey
 from pmdecide.hypotheses.sides import Settings, reader
 from pmdecide.model.audited import Audited
 from pmdecide.model.masking import Masked
-from pmdecide.numerics.selection.frames import Spikes
-from pmdecide.numerics.selection.prior import Included, InclusionPrior
-from pmdecide.numerics.selection.survey import Survey, survey
 from pmdecide.numerics.target import Advance, Array
 
 

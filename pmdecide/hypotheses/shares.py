@@ -15,11 +15,11 @@ from pmdecide.evidence.prior import log_prior_mass, prior_points
 from pmdecide.hypotheses.regions import Region
 from pmdecide.hypotheses.sides import Settings
 from pmdecide.hypotheses.tally import KEPT_DRAWS, Regions, Shares, Tally
+from pmdecide.inference.onward import onward
+from pmdecide.inference.pinned import Pinned
+from pmdecide.inference.sampler import CHAINS_RETURNED
 from pmdecide.model.audited import Audited
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.onward import onward
-from pmdecide.numerics.pinned import Pinned
-from pmdecide.numerics.sampler import CHAINS_RETURNED
 from pmdecide.numerics.target import Array
 from pmdecide.streams import fixed_stream
 

@@ -9,11 +9,11 @@ import numpy as np
 from pmdecide.arguments import check_positive
 from pmdecide.display.content import Check
 from pmdecide.evidence.estimate import Evidence, log_evidence
+from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.integral import MAX_EVALUATIONS
 from pmdecide.model.audited import Audited, audit
 from pmdecide.model.resolve import pymc_model
-from pmdecide.numerics.integral import MAX_EVALUATIONS
 from pmdecide.numerics.target import Advance, Array
-from pmdecide.numerics.transport.stack import Proposal
 
 
 @dataclass(frozen=True)

@@ -18,12 +18,12 @@ from pmdecide.errors import InputError, LimitError
 from pmdecide.evidence.points import doubt_about, model_of, posterior_points
 from pmdecide.hypotheses import mixing, wording
 from pmdecide.hypotheses.inclusion import Elements
+from pmdecide.hypotheses.jumps.survey import Survey
 from pmdecide.hypotheses.selection import Averaged, Selection
 from pmdecide.hypotheses.sides import Settings
 from pmdecide.hypotheses.submodels import averaged
+from pmdecide.inference.sampler import CHAINS_RETURNED
 from pmdecide.numerics.batches import serial_blas
-from pmdecide.numerics.sampler import CHAINS_RETURNED
-from pmdecide.numerics.selection.survey import Survey
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
 from pmdecide.wording import listed

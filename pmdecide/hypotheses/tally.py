@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from pmdecide.errors import ConvergenceError, ModelError
+from pmdecide.hypotheses.flat_walls import flat_walled_integral
+from pmdecide.hypotheses.reach import find_points
 from pmdecide.hypotheses.regions import Region
 from pmdecide.hypotheses.sides import Settings
+from pmdecide.hypotheses.truncated import truncated_integral
+from pmdecide.inference.integral import Integral
+from pmdecide.inference.pinned import Pinned
+from pmdecide.inference.sampler import CHAINS_RETURNED
 from pmdecide.model.audited import Audited
-from pmdecide.numerics.flat_walls import flat_walled_integral
-from pmdecide.numerics.integral import Integral
 from pmdecide.numerics.means import mean_error
-from pmdecide.numerics.pinned import Pinned
-from pmdecide.numerics.reach import find_points
-from pmdecide.numerics.sampler import CHAINS_RETURNED
 from pmdecide.numerics.target import Array
-from pmdecide.numerics.truncated import truncated_integral
 
 KEPT_DRAWS = 4000
 FEWEST_HITS = 100

@@ -13,8 +13,7 @@ from pmdecide.model.audited import Audited
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, gradients, rewritten
 from pmdecide.model.layout import Layout
-from pmdecide.numerics.marginal.joint import Mask
-from pmdecide.numerics.target import Array, work_of
+from pmdecide.numerics.target import Array, Mask, work_of
 
 
 class Conditioned:

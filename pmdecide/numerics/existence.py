@@ -2,7 +2,7 @@
 
 A power law of index 1 or more has none. It is fitted to the largest quarter of the draws, the
 largest eighth and so on, and so are tails that have one: a lighter power law and a lognormal.
-The constants were set by simulation, which `python -m tests.benchmarks.decisions tails` repeats.
+The constants were set by simulation, which `python -m benchmarks.decisions tails` repeats.
 """
 
 import numpy as np

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 Indices = NDArray[np.intp]
 Advance = Callable[[str, float], None]
 """Takes the name of the current stage, and the share of the whole job that is done."""

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from scipy.sparse.csgraph import connected_components
 
-from pmdecide.numerics.marginal.apart import Apart
-from pmdecide.numerics.marginal.laplace import Laplace
-from pmdecide.numerics.marginal.moved import Moved
-from pmdecide.numerics.marginal.nodes import Rule
-from pmdecide.numerics.marginal.probing import find_groups, owners_of_elements
+from pmdecide.empirical.marginal.apart import Apart
+from pmdecide.empirical.marginal.laplace import Laplace
+from pmdecide.empirical.marginal.moved import Moved
+from pmdecide.empirical.marginal.nodes import Rule
+from pmdecide.empirical.marginal.probing import find_groups, owners_of_elements
 
 
 def normal_joint(precision, blocks):

@@ -5,9 +5,9 @@ import pymc as pm
 import xarray as xr
 
 import pmdecide as dec
+from pmdecide.inference.sampler import sample
 from pmdecide.model.audited import audit
 from pmdecide.model.fitted import fitted
-from pmdecide.numerics.sampler import sample
 
 
 def build(builder, **options):

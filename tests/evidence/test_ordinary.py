@@ -5,9 +5,9 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 
+from pmdecide.inference.sampler import sample
 from pmdecide.model.audited import audit
 from pmdecide.model.fitted import fitted
-from pmdecide.numerics.sampler import sample
 from tests.evidence.common import build
 from tests.evidence.gallery import G, W, X, Y
 

@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import pmdecide as dec
 from pmdecide.hypotheses.sides import Settings
-from pmdecide.numerics.sampler import sample
+from pmdecide.inference.sampler import sample
 
 QUIET = {"random_seed": 1, "progressbar": False}
 SCHOOLS_Y = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])

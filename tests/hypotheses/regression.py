@@ -7,7 +7,7 @@ import pymc as pm
 from scipy import stats
 from scipy.special import expit, logsumexp, softmax
 
-from pmdecide.numerics.selection.prior import every_submodel
+from pmdecide.hypotheses.jumps.prior import every_submodel
 
 INTERCEPT_SD = 5.0
 LOG_SIGMAS = np.linspace(-2.0, 2.5, 300)

@@ -14,11 +14,11 @@ from pmdecide.display.content import Check
 from pmdecide.hypotheses.flips import find_flips
 from pmdecide.hypotheses.grid import Grid
 from pmdecide.hypotheses.inclusion import Elements
+from pmdecide.hypotheses.jumps.survey import Survey
 from pmdecide.hypotheses.picture import Picture
 from pmdecide.hypotheses.sensitivity_display import Shown
 from pmdecide.hypotheses.subjects import Point
 from pmdecide.model.variables import Labels
-from pmdecide.numerics.selection.survey import Survey
 from tests.hypotheses import common
 
 CHECKS = (Check("Precision", True, "error 0.002, target 0.01"),)

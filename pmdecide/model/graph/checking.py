@@ -14,9 +14,9 @@ Evaluator = Callable[[Sequence[Any], int], list[Any]]
 """From values shaped (count, ...) or (1, ...), and the count, to results shaped (count, ...)."""
 
 # Checks may take this share of the work on the points, which is never less than a microsecond each.
-SHARE, LEAST_WORK = 0.05, 1000
-# A batch this many times longer than any before starts a new stage, and earns about 4 ms of checks.
-GROWTH, ALLOWANCE = 8, 200 * CALL_WORK
+SHARE, LEAST_WORK = 0.04, 1000
+# A batch this many times longer than any before starts a new stage, and earns about 3 ms of checks.
+GROWTH, ALLOWANCE = 8, 150 * CALL_WORK
 PROBES = 4
 # Results agree to this many rounding errors: 2e-8 in double precision. Single gets `_LOOSEST`.
 _ROUNDINGS, _LOOSEST = 1e8, 1e-3

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pmdecide.errors import ModelError
+from pmdecide.inference.integral import FEWEST_DRAWS
 from pmdecide.model.audited import Audited
 from pmdecide.model.symmetry.base import Symmetry
 from pmdecide.model.symmetry.folded import Folded
@@ -14,7 +15,6 @@ from pmdecide.model.symmetry.rivals import check_phases, near_relabellings
 from pmdecide.model.symmetry.rotations import Aligned, Rotations, as_rotations
 from pmdecide.model.symmetry.search import find_permutations, has_barrier, possible_slots
 from pmdecide.model.symmetry.signs import find_anchored_signs, find_signs
-from pmdecide.numerics.integral import FEWEST_DRAWS
 from pmdecide.numerics.target import Array, Indices, Target
 from pmdecide.wording import listed
 

@@ -1,0 +1,250 @@
+"""`empirical_bayes` beside lme4, glmmTMB, metafor and `pm.sample`.
+
+Run `python -m benchmarks.empirical [section ...]`. The sections are `compare`, `scale`,
+`coverage` and `workers`, and all run by default. Pass `--models all` to compare every model, and
+`--cpu` to count CPU time on a busy machine.
+"""
+
+import argparse
+import logging
+import os
+import resource
+import shutil
+import subprocess
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+from multiprocessing import get_context
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+from scipy.special import expit
+
+from benchmarks.common import ON_CPU, in_a_new_process, show, timed
+from pmdecide import empirical_bayes
+from pmdecide.empirical.profiles import profiles_of
+from tests.conftest import SHARED_DATA
+from tests.empirical import applied, models, untuned
+from tests.rules.test_scale import local_cluster
+
+QUIET = {"random_seed": 1, "progressbar": False}
+BUILDERS = {b.__name__: b for b in [*models.REFERENCE, *untuned.UNTUNED, *applied.APPLIED]}
+# `pm.sample` takes most of the time, so by default it is run on these alone.
+TIMED = ["schools", "toenail", "crossed", "dirichlet_counts", "four_slopes_counts"]
+TIMED += ["gp_counts", "hsgp_counts"]
+FITTED = [*(build.__name__ for build in models.REFERENCE), "binary_slopes", *TIMED[2:]]
+ORDER_IN_R = {
+    "sleepstudy": [
+        "beta[0]",
+        "beta[1]",
+        "chol_stds[0]",
+        "chol_stds[1]",
+        "chol_corr[0, 1]",
+        "sigma",
+    ],
+    "cbpp": [*(f"beta[{i}]" for i in range(4)), "sd"],
+    "toenail": [*(f"beta[{i}]" for i in range(4)), "sd"],
+}
+
+
+def cold(function, *arguments):
+    """In a process that has imported everything and computed nothing."""
+    return in_a_new_process(function, *arguments, start="fork")
+
+
+def untimed(function, *arguments):
+    with ProcessPoolExecutor(2, get_context("fork")) as pool:
+        return list(pool.map(function, *arguments))
+
+
+def build(name):
+    if BUILDERS[name] not in models.REFERENCE:
+        return BUILDERS[name]()
+    return BUILDERS[name](lambda file: pd.read_csv(SHARED_DATA / file))
+
+
+def fit_one(name):
+    case = build(name)
+    fit, seconds = timed(empirical_bayes, case.names, model=case.model, **QUIET)
+    return fit.summary(), fit.log_marginal_likelihood, seconds
+
+
+def truth_of(name, table):
+    """The true estimates, standard errors and maximum."""
+    case = build(name)
+    if isinstance(case, models.Case):
+        errors = pd.Series(case.standard_error, dtype=float)
+        return pd.Series(case.estimate), errors, case.log_maximum
+    estimate, errors, top = case.truth_near(table)
+    return pd.Series(estimate, case.elements), pd.Series(errors, case.elements), top
+
+
+def sample_one(name):
+    options = {"cores": 1} if os.environ.get(ON_CPU) else {}
+    return timed(pm.sample, model=build(name).model, chains=4, **QUIET, **options)[1]
+
+
+def distance(estimate, truth, table):
+    """The worst error in standard errors. On a boundary, half of the interval stands in."""
+    scale = table["standard_error"].fillna((table["upper"] - table["lower"]) / 2)
+    return ((estimate - truth).abs() / scale).dropna().max()
+
+
+def in_r():
+    """For each model and tool, the seconds and the estimates."""
+    if not shutil.which("Rscript"):
+        return {}
+    with tempfile.TemporaryDirectory() as folder:
+        simulated = ("crossed", "binary_slopes", "four_slopes_counts")
+        tables = {name: BUILDERS[name]().data for name in simulated}
+        tables["schools"] = {"yi": models.SCHOOLS, "vi": models.SCHOOL_ERRORS**2}
+        tables["baseball"] = {"yi": models.batting(), "vi": 1}
+        for name, table in tables.items():
+            pd.DataFrame(table).to_csv(Path(folder, f"{name}.csv"))
+        for path in SHARED_DATA.glob("*.csv"):
+            shutil.copy(path, folder)
+        script, clock = (
+            Path(__file__).with_suffix(".R"),
+            "cpu" if os.environ.get(ON_CPU) else "wall",
+        )
+        run = subprocess.run(
+            ["Rscript", script, folder, clock], capture_output=True, text=True, check=True
+        )
+    rows = [line.rstrip(", ").split(",") for line in run.stdout.splitlines()]
+    return {(name, tool): [float(x) for x in numbers] for name, tool, *numbers in rows}
+
+
+def compare(names):
+    names, sampled = (names, names) if names else (FITTED, TIMED)
+    needs_data = {"rats", "pumps", "bcg", "bcg_reml", "toenail"}
+    names = [name for name in names if SHARED_DATA.exists() or name not in needs_data]
+    peers, accuracy, times = in_r(), [], []
+    tools = ["lme4", "lme4 nAGQ=25", "glmmTMB", "metafor"]
+    fits = [cold(fit_one, name) for name in names]
+    truths = untimed(truth_of, names, [table for table, *_ in fits])
+    for name, (table, found, seconds), (truth, errors, top) in zip(
+        names, fits, truths, strict=True
+    ):
+        spread = (table["standard_error"] / errors - 1).abs().max()
+        row = [name, f"{distance(table['estimate'], truth, table):.4f}"]
+        row += ["" if np.isnan(spread) else f"{spread:.1%}", f"{abs(found - top):.4f}"]
+        costs = [name, f"{seconds:.1f}", "", ""]
+        if name in sampled:
+            sampling = cold(sample_one, name)
+            costs[2:] = f"{sampling:.1f}", f"{seconds / sampling:.2f}"
+        for tool in tools:
+            found = peers.get((name, tool))
+            theirs = found and pd.Series(found[1:], ORDER_IN_R.get(name, truth.index))
+            row.append(f"{distance(theirs, truth, table):.3f}" if found else "")
+            costs.append(f"{found[0]:.2f}" if found else "")
+        accuracy.append(row)
+        times.append(costs)
+    ours = ["Estimate", "Standard error", "Log maximum"]
+    show("Worst error, of estimates in standard errors", ["Model", *ours, *tools], accuracy)
+    show("Seconds, cold", ["Model", "empirical_bayes", "pm.sample", "Ratio", *tools], times)
+
+
+def grow_one(kind, groups):
+    rng = np.random.default_rng(0)
+    effect = rng.normal(0, 1, groups)
+    if kind == "normal means":
+        model, names = models.normal_means(effect + rng.normal(size=groups), 1.0), ["mu", "tau"]
+    else:
+        group = np.repeat(np.arange(groups), 4)
+        design = np.column_stack([np.ones(len(group)), rng.normal(size=len(group))])
+        y = rng.binomial(1, expit(design @ [-0.5, 1.0] + effect[group]))
+        model, names = models.random_intercepts(design, group, y, centred=True), ["beta", "sd"]
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds = timed(empirical_bayes, names, model=model, **QUIET)[1]
+    return f"{seconds:.1f}", (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024
+
+
+def scale(_):
+    jobs = [(kind, n) for kind in ("normal means", "4 binary trials") for n in (100, 1000, 10_000)]
+    rows = ([kind, f"{n:,}", *cold(grow_one, kind, n)] for kind, n in jobs)
+    show("Growth", ["Each group", "Groups", "Seconds", "Added peak memory, MB"], rows)
+
+
+def cover_one(groups, seed):
+    rng = np.random.default_rng([groups, seed])
+    theta = rng.normal(size=groups)
+    model = models.normal_means(theta + rng.normal(size=groups), 1.0)
+    fit = empirical_bayes(
+        ["mu", "tau"], model=model, profile=False, **QUIET | {"random_seed": seed}
+    )
+    plug_in = fit.idata["posterior"]["theta"].quantile([0.025, 0.975], ["chain", "draw"])
+    ends = [fit.shrinkage()[["lower", "upper"]].to_numpy().T, plug_in.to_numpy()]
+    return [np.mean((low <= theta) & (theta <= high)) for low, high in ends]
+
+
+def coverage(_):
+    rows = []
+    for groups, repeats in [(8, 100), (100, 25)]:
+        covered = np.transpose(untimed(cover_one, [groups] * repeats, range(repeats)))
+        cells = [f"{x.mean():.1%} ± {x.std() / np.sqrt(repeats):.1%}" for x in covered]
+        rows.append([groups, repeats, *cells])
+    show("Coverage of 95% intervals", ["Groups", "Data sets", "Printed", "Plug-in"], rows)
+
+
+def workers(_):
+    """The profiles alone, since the rest of a fit does not use the executor."""
+    case, rows = build("item_response"), []
+
+    def profiled(executor):
+        spent = []
+        if executor:
+            list(executor.map(prepare, range(2)))
+
+        def timed_profiles(*arguments):
+            start = time.perf_counter()
+            found = profiles_of(*arguments)
+            spent.append(time.perf_counter() - start)
+            return found
+
+        options = {"profile": True, "draws": 100, "executor": executor}
+        with mock.patch("pmdecide.empirical.fit.profiles_of", timed_profiles):
+            return empirical_bayes(case.names, model=case.model, **options, **QUIET), spent[0]
+
+    def row(label, executor):
+        fit, seconds = profiled(executor)
+        same = "yes" if fit.summary().equals(alone.summary()) else "no"
+        rows.append([label, f"{seconds:.1f}", f"{baseline / seconds:.2f}x", same])
+
+    alone, baseline = profiled(None)
+    rows.append(["None", f"{baseline:.1f}", "1x", ""])
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        row("2 processes", pool)
+    with local_cluster(n_workers=2) as cluster, cluster.get_client() as client:
+        row("2 Dask workers", client.get_executor())
+    columns = ["Executor", "Seconds", "Speed-up", "Same result"]
+    show("The 20 profiles of item_response", columns, rows)
+
+
+def prepare(_):
+    """A job that makes a worker import the libraries, and lasts so that each worker gets one."""
+    import_module("pmdecide.empirical.fit")
+    time.sleep(1)
+
+
+def main():
+    sections = {f.__name__: f for f in (compare, scale, coverage, workers)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", default=list(sections), metavar="section")
+    parser.add_argument("--models", nargs="+", default=[], choices=[*BUILDERS, "all"])
+    parser.add_argument("--cpu", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.cpu:
+        os.environ[ON_CPU] = "1"
+    logging.getLogger("pymc").setLevel(logging.CRITICAL)
+    warnings.simplefilter("ignore")
+    for name in arguments.sections:
+        sections[name](list(BUILDERS) if "all" in arguments.models else arguments.models)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,186 @@
+"""Accuracy and cost of the tests: `python -m benchmarks.hypotheses [section ...]`."""
+
+import argparse
+import logging
+import os
+import time
+import warnings
+from functools import partial
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from arviz_stats import bayes_factor as kernel_bayes_factor
+from scipy import special, stats
+
+import pmdecide as dec
+from benchmarks.common import ON_CPU, in_a_new_process, show, timed
+from pmdecide.draws import posterior
+from tests.hypotheses import common
+from tests.hypotheses.multilevel import Multilevel
+from tests.hypotheses.regression import Regression
+from tests.hypotheses.test_workers import dask, processes
+
+QUIET = common.QUIET
+WIDTHS = np.geomspace(0.1, 100, 20)
+LOGISTIC = Multilevel()
+
+
+def timed_fit(model):
+    logging.getLogger("pymc").setLevel(logging.ERROR)
+    cores = 1 if os.environ.get(ON_CPU) else None
+    with warnings.catch_warnings(action="ignore"):
+        return timed(pm.sample, model=model, chains=4, cores=cores, **QUIET)
+
+
+def distance():
+    def rows():
+        for slab, prior in [("normal", stats.norm()), ("cauchy", stats.cauchy())]:
+            for sds in (0, 2, 4, 6, 10):
+                # The null lies this many posterior standard deviations out.
+                z = sds * 2**0.5 if slab == "normal" else float(sds)
+                fit, exact = (
+                    getattr(common, f"{slab}_mean")(z),
+                    getattr(common, f"{slab}_log_bf10")(z),
+                )
+                result = common.factor(fit, {"delta": 0})
+                groups = {"posterior": fit[1], "prior": common.scalar_draws("delta", prior)}
+                with warnings.catch_warnings(action="ignore"):
+                    kernel = kernel_bayes_factor(xr.DataTree.from_dict(groups), "delta")["delta"]
+                theirs = kernel["BF10"] if isinstance(kernel, dict) else kernel.sel(bf_type="BF10")
+                error = f"{result.log_bf10 - exact:+.4f} ± {result.mcse:.4f}"
+                yield slab, sds, f"{exact:.3f}", error, f"{np.log(float(theirs)) - exact:+.2f}"
+
+    headings = ["Slab", "Standard deviations out", "log BF10", "pmdecide's error", "ArviZ's error"]
+    show("An atom at any distance", headings, rows())
+
+    def regions():
+        for sds in (0, 3, 6, 20):
+            after = common.normal_posterior(sds * 2**0.5, 1)
+            exact, fit = after.logsf(0) - after.logcdf(0), common.normal_mean(sds * 2**0.5)
+            result, seconds = timed(common.factor, fit, lambda d: d["delta"] < 0)
+            error = f"{result.log_bf10 - exact:+.4f} ± {result.mcse:.4f}"
+            yield sds, int((fit[1]["delta"] < 0).sum()), f"{exact:.3f}", error, f"{seconds:.1f}"
+
+    headings = ["Standard deviations out", "Draws inside", "log BF10", "Error", "Seconds"]
+    show("A region at any distance", headings, regions())
+
+
+@np.vectorize
+def sleep_log_bf10(width):
+    """Over g, since a Cauchy slab is a normal one whose variance is inverse gamma."""
+    t, count = common.SLEEP.mean() / stats.sem(common.SLEEP), len(common.SLEEP)
+    g = stats.invgamma(0.5, scale=width**2 / 2).ppf((np.arange(100_000) + 0.5) / 100_000)
+    scale = np.sqrt(1 + count * g)
+    return np.log(stats.t.pdf(t, count - 1, 0, scale).mean() / stats.t.pdf(t, count - 1))
+
+
+@np.vectorize
+def schools_log_bf10(scale):
+    return special.logsumexp(common.schools_given_tau(scale)[1], b=1 / 20_000) + 30.844238
+
+
+CASES = {
+    "Sleep t-test": (common.sleep_model, {"delta": 0}, "width", sleep_log_bf10),
+    "Eight schools": (lambda: common.schools_model(False), {"tau": 0}, "scale", schools_log_bf10),
+    "Logistic, 100 groups, 1,000 rows": (
+        LOGISTIC.model,
+        {"beta[0]": 0},
+        "width",
+        LOGISTIC.log_bf10,
+    ),
+}
+
+
+def cold_case(name):
+    build, null, varied, exact = CASES[name]
+    model = build()
+    idata, fit = timed_fit(model)
+    result, atom = timed(lambda: dec.bayes_factor(idata, null, model=model, **QUIET))
+    found, curve = timed(lambda: dec.prior_sensitivity(result, {varied: WIDTHS}, **QUIET))
+    error = f"{abs(found.curve['log_bf10'] - exact(WIDTHS)).max().item():.3f}"
+    estimate = f"{result.log_bf10:.3f} ± {result.mcse:.3f}"
+    return (
+        [name, f"{fit:.1f}", f"{atom:.1f}", f"{atom / fit:.2f}", estimate],
+        [name, f"{curve:.1f}", f"{curve / fit:.2f}", found.refits, error],
+    )
+
+
+def cost():
+    atoms, curves = zip(*(in_a_new_process(cold_case, name) for name in CASES), strict=True)
+    headings = ["Model", "pm.sample (s)", "bayes_factor (s)", "In fits", "log BF10"]
+    show("One atom, first call in a new process", headings, atoms)
+    headings = ["Model", "Seconds", "In fits", "Refits", "Largest error in log BF10"]
+    show("A curve over 20 widths from 0.1 to 100, with its bound", headings, curves)
+
+
+def selection():
+    def largest_error(found, exact):
+        return f"{abs(found - exact).max().item():.4f}"
+
+    def rows():
+        for count, slab in ((10, 1.0), (10, 10.0), (50, 1.0)):
+            problem = Regression.simulated(count, slab)
+            model = problem.model()
+            idata, fit = timed_fit(model)
+            result, seconds = timed(dec.spike_and_slab, idata, "beta", model=model, **QUIET)
+            if count > 10:
+                exact, theirs = problem.collapsed_gibbs(1000)[0], ["not run"] * 2
+            else:
+                exact = special.expit(problem.exact()[0])
+                indicators, their_seconds = timed_fit(problem.model(indicators=True))
+                shares = posterior(indicators)["included"].mean(["chain", "draw"])
+                theirs = [f"{their_seconds:.1f}", largest_error(shares, exact)]
+            ours = largest_error(result.inclusion["beta"], exact)
+            yield count, slab, f"{seconds:.1f}", f"{seconds / fit:.1f}", ours, *theirs
+
+    headings = ["Predictors", "Slab sd", "Seconds", "In fits", "Largest error"]
+    show("Spike and slab", [*headings, "Indicators (s)", "Their largest error"], rows())
+
+
+def workers():
+    model, other = Regression.simulated(10, 1.0).model(), Multilevel(10).model()
+    draws, test = (
+        common.sampled(model),
+        common.factor((other, common.sampled(other)), {"beta[0]": 0}),
+    )
+    jobs = {
+        "spike_and_slab, 10 predictors, target_mcse=0.0015": partial(
+            dec.spike_and_slab, draws, "beta", model=model, target_mcse=0.0015, **QUIET
+        ),
+        "prior_sensitivity, logistic with 10 groups": partial(
+            dec.prior_sensitivity, test, {"width": WIDTHS}, **QUIET
+        ),
+    }
+
+    def run(job, executor):
+        start, cpu = time.perf_counter(), time.process_time()
+        found = job(executor=executor).summary()
+        return found, time.perf_counter() - start, time.process_time() - cpu
+
+    def rows():
+        alone = {name: run(job, None) for name, job in jobs.items()}
+        for label, pool in (("2 processes", processes), ("2 Dask workers", dask)):
+            with pool(2) as executor:
+                # The workers' imports are not timed.
+                dec.prior_sensitivity(test, {"width": [0.01, 1, 1e3]}, executor=executor, **QUIET)
+                for name, job in jobs.items():
+                    (expected, before, cpu), (found, after, _) = alone[name], run(job, executor)
+                    figures = (f"{x:.2f}" for x in (before, cpu / before, after, before / after))
+                    yield name, label, *figures, "yes" if found.equals(expected) else "NO"
+
+    headings = ["Job", "Executor", "Without (s)", "Cores busy without", "With (s)", "Speed-up"]
+    show("Workers", [*headings, "Same result"], rows())
+
+
+SECTIONS = {section.__name__: section for section in (distance, cost, selection, workers)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}")
+    parser.add_argument("--cpu", action="store_true", help="CPU seconds, with one core to sample")
+    arguments = parser.parse_args()
+    if arguments.cpu:
+        os.environ[ON_CPU] = "1"
+    for name in arguments.sections or SECTIONS:
+        SECTIONS[name]()

@@ -1,0 +1,126 @@
+"""A normal distribution whose precision is block diagonal with a dense border."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.linalg.lapack import dtrtrs
+
+from pmdecide.caching import cached_property
+from pmdecide.empirical.marginal.groups import Groups
+from pmdecide.inference.flow.stack import PullBack
+from pmdecide.numerics.target import Array
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """A `Layer` from standard normals. Its arrays of points are shaped (size, points).
+
+    The Cholesky factor of the precision has `roots` for the groups, then `coupling` and `corner`
+    in the border's rows. `regular` is false if the curvature had to be made positive first.
+    """
+
+    groups: Groups
+    mean: Array
+    roots: Array
+    coupling: Array
+    corner: Array
+    regular: bool = True
+
+    @classmethod
+    def from_precision(
+        cls, groups: Groups, mean: Array, within: Array, across: Array, border: Array
+    ) -> "Gaussian":
+        """Shapes: (groups, width, width), (groups, width, border) and (border, border)."""
+        roots, regular = _root(within)
+        coupling = (_inverted(roots) @ across).reshape(groups.members.size, len(border))
+        corner, also_regular = _root(border - coupling.T @ coupling)
+        return cls(groups, mean, roots, coupling, corner, regular and also_regular)
+
+    @classmethod
+    def independent(cls, mean: Array, scale: Array) -> "Gaussian":
+        groups = Groups(len(mean), np.arange(len(mean))[:, None], np.empty(0, np.intp))
+        return cls(groups, mean, 1 / scale[:, None, None], np.empty((len(mean), 0)), np.eye(0))
+
+    def about(self, mean: Array) -> "Gaussian":
+        return replace(self, mean=mean)
+
+    @cached_property
+    def diagonal(self) -> Array:
+        """Of `spread`, which is triangular."""
+        within = np.diagonal(self.roots, axis1=1, axis2=2)
+        return 1 / self.groups.scatter(within, np.diagonal(self.corner))
+
+    @cached_property
+    def log_volume(self) -> float:
+        return float(np.log(self.diagonal).sum())
+
+    @cached_property
+    def conditional_scale(self) -> Array:
+        """Each coordinate's standard deviation, given all the others."""
+        border = (self.coupling**2).sum(axis=0) + (self.corner**2).sum(axis=1)
+        return self.groups.scatter((self.roots**2).sum(axis=2), border) ** -0.5
+
+    @cached_property
+    def _inverse_roots(self) -> Array:
+        return _inverted(self.roots)
+
+    def spread(self, normals: Array) -> Array:
+        """Offsets from the mean."""
+        grouped, border = self.groups.gather(normals), normals[self.groups.border]
+        if len(border):
+            border = dtrtrs(self.corner.T, border)[0]
+            grouped -= (self.coupling @ border).reshape(grouped.shape)
+        return self.groups.scatter(_times(self._inverse_roots.swapaxes(1, 2), grouped), border)
+
+    def pulled(self, gradient: Array) -> Array:
+        """The transpose of `spread`: a gradient in terms of the normals."""
+        grouped = _times(self._inverse_roots, self.groups.gather(gradient))
+        border = gradient[self.groups.border]
+        if len(border):
+            border = border - self.coupling.T @ grouped.reshape(-1, gradient.shape[1])
+            border = dtrtrs(self.corner.T, border, trans=1)[0]
+        return self.groups.scatter(grouped, border)
+
+    def points(self, normals: Array) -> Array:
+        """From and to arrays shaped (points, size)."""
+        return self.spread(normals.T).T + self.mean
+
+    def forward(self, state: Array) -> tuple[float, PullBack]:
+        state[:] = self.spread(state) + self.mean[:, None]
+
+        def pull_back(gradient: Array) -> None:
+            gradient[:] = self.pulled(gradient)
+
+        return self.log_volume, pull_back
+
+    def inverse(self, state: Array) -> float:
+        state -= self.mean[:, None]
+        border = state[self.groups.border]
+        grouped = _times(self.roots.swapaxes(1, 2), self.groups.gather(state))
+        grouped += (self.coupling @ border).reshape(grouped.shape)
+        state[:] = self.groups.scatter(grouped, self.corner.T @ border)
+        return self.log_volume
+
+
+def _times(matrices: Array, columns: Array) -> Array:
+    return matrices * columns if matrices.shape[1] == 1 else matrices @ columns
+
+
+def _inverted(roots: Array) -> Array:
+    return 1 / roots if roots.shape[1] <= 1 else np.linalg.inv(roots)
+
+
+def _root(matrices: Array) -> tuple[Array, bool]:
+    """Cholesky factors, after turning any negative curvature round."""
+    matrices = (matrices + matrices.swapaxes(-1, -2)) / 2
+    if matrices.shape[-1] == 1:
+        return np.sqrt(np.where(matrices == 0, 1.0, np.abs(matrices))), bool((matrices > 0).all())
+    try:
+        return np.linalg.cholesky(matrices), True
+    except np.linalg.LinAlgError:
+        scale = np.sqrt(np.abs(np.diagonal(matrices, axis1=-2, axis2=-1)))[..., None]
+        scale[scale == 0] = 1
+        values, vectors = np.linalg.eigh(matrices / scale / scale.swapaxes(-1, -2))
+        values = np.maximum(np.abs(values), 1e-8 * np.abs(values).max(initial=1.0))
+        mended = (vectors * values[..., None, :]) @ vectors.swapaxes(-1, -2)
+        return scale * np.linalg.cholesky(mended), False

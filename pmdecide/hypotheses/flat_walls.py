@@ -1,0 +1,175 @@
+"""Integrate a region that lies beyond one flat wall, or between two parallel ones.
+
+Signs, intervals and contrasts are of this kind. The log of the distance from the wall is then a
+coordinate in which the region is the whole space, and the target is smooth.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import expit, log_expit
+
+from pmdecide.hypotheses.dragging import drag
+from pmdecide.hypotheses.reach import Inside
+from pmdecide.inference.integral import Integral
+from pmdecide.inference.nearby import nearby_integral
+from pmdecide.inference.wrapper import Wrapper
+from pmdecide.numerics.target import Array, Indices, Target
+
+MAX_WALLS = 20
+STARTS = 1000
+# Each round of a search for a wall cuts its bracket into this many parts.
+PARTS, ROUNDS = 32, 10
+REACHES = 2.0 ** np.arange(-40, 24)
+STRETCHES = (1, 3, 10, 100)
+
+
+@dataclass(frozen=True)
+class _Unwalled(Wrapper):
+    """`whole`, where ``points @ normal`` lies from `low` to `low + width`, which may be infinite.
+
+    The `pivot` coordinate is the log, or the log odds, of the depth. `normal` is 1 or -1 there.
+    """
+
+    normal: Array
+    pivot: int
+    low: float
+    width: float
+
+    def depth(self, points: Array) -> Array:
+        return points @ self.normal - self.low
+
+    def states(self, points: Array) -> Array:
+        states, depth = np.array(points), self.depth(points)
+        states[:, self.pivot] = np.log(depth) - np.log1p(-depth / self.width)
+        if np.isfinite(self.width):
+            states[:, self.pivot] -= np.log(self.width)
+        return states
+
+    def placed(self, states: Array) -> tuple[Array, Array, Array]:
+        """The points, the log of the depth's slope in the pivot, and the slope of that."""
+        points, own = np.array(states), states[..., self.pivot]
+        depth, volume, tilt = np.exp(own), own, np.ones_like(own)
+        if np.isfinite(self.width):
+            depth, tilt = self.width * expit(own), 1 - 2 * expit(own)
+            volume = np.log(self.width) + log_expit(own) + log_expit(-own)
+        points[..., self.pivot] = 0
+        points[..., self.pivot] = (depth - self.depth(points)) * self.normal[self.pivot]
+        return points, volume, tilt
+
+    def log_density(self, points: Array) -> Array:
+        with np.errstate(all="ignore"):
+            placed, volume, _ = self.placed(points)
+            return self.whole.log_density(placed) + volume
+
+    def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
+        placed, volume, tilt = self.placed(points)
+        value, gradient = self.whole.value_and_gradient(placed)
+        inwards = gradient[:, self.pivot] * self.normal[self.pivot]
+        gradient = gradient - inwards[:, None] * self.normal
+        gradient[:, self.pivot] = inwards * np.exp(volume) + tilt
+        return value + volume, gradient
+
+
+def flat_walled_integral(
+    target: Target,
+    inside: Inside,
+    found: Array,
+    walls: Indices,
+    draws: Array,
+    rng: np.random.Generator,
+    *,
+    target_mcse: float,
+    max_evaluations: int,
+) -> Integral | None:
+    """From points `found` inside and `draws` of the whole. None for a region of another kind."""
+    draws = draws[:: -(-len(draws) // STARTS)]
+    with np.errstate(all="ignore"):
+        smooth = _unwalled(target, inside, found, walls, draws, rng)
+        if smooth is None or not _agrees(smooth, inside, np.vstack([found, draws])):
+            return None
+        start = _dragged(smooth, draws, rng)
+        is_possible = np.isfinite(target.log_density(start))
+        for stretch in STRETCHES:
+            cloud = start + stretch * (draws - rng.permutation(draws))
+            if not _agrees(smooth, inside, cloud):
+                return None
+        integral = nearby_integral(
+            smooth,
+            smooth.states(start[is_possible]),
+            rng,
+            target_mcse=target_mcse,
+            max_evaluations=max_evaluations,
+            witnesses=smooth.states(found[:: -(-len(found) // STARTS)]),
+        )
+        if integral is None:
+            return None
+        points = smooth.placed(integral.points)[0]
+        flat = points.reshape(-1, points.shape[2])
+        is_right = all(_agrees(smooth, inside, x) for x in (flat, _mirrored(smooth, flat)))
+    return replace(integral, points=points) if is_right else None
+
+
+def _agrees(smooth: _Unwalled, inside: Inside, points: Array) -> bool:
+    depth = smooth.depth(points)
+    return bool((inside(points) == ((depth > 0) & (depth < smooth.width))).all())
+
+
+def _mirrored(smooth: _Unwalled, points: Array) -> Array:
+    """As far outside the first wall as they are inside it."""
+    mirrored = np.array(points)
+    mirrored[:, smooth.pivot] -= 2 * smooth.depth(points) * smooth.normal[smooth.pivot]
+    return mirrored
+
+
+def _unwalled(
+    target: Target,
+    inside: Inside,
+    found: Array,
+    walls: Indices,
+    draws: Array,
+    rng: np.random.Generator,
+) -> _Unwalled | None:
+    """The walls that a line meets, on the guess that they are flat."""
+    outside, spread = draws[~inside(draws)], draws.std(axis=0)
+    if len(walls) > MAX_WALLS or not len(outside):
+        return None
+    base, normal = found[0], np.zeros(len(spread))
+    normal[walls] = 1.0
+    if len(walls) > 1:
+        ends = outside[0] + 0.01 * spread * rng.standard_normal((2 * len(walls), len(spread)))
+        patch = (_crossings(inside, base, ends) / spread)[:, walls]
+        normal[walls] = np.linalg.svd(patch - patch.mean(axis=0))[2][-1] / spread[walls]
+    pivot = int(np.abs(normal * spread).argmax())
+    # Depth grows away from the bulk of the draws.
+    normal *= np.sign((base - np.median(outside, axis=0)) @ normal) / abs(normal[pivot])
+    step = normal * spread**2 / np.linalg.norm(normal * spread)
+    edges = []
+    for sign in (-1, 1):
+        line = base + sign * REACHES[:, None] * step
+        beyond = line[~inside(line)][:1]
+        edges.append(_crossings(inside, base, beyond)[0] @ normal if len(beyond) else np.inf)
+    if not edges[0] < edges[1]:
+        return None
+    return _Unwalled(target, normal, pivot, edges[0], edges[1] - edges[0])
+
+
+def _crossings(inside: Inside, base: Array, ends: Array) -> Array:
+    """Where the lines from `base` to each of `ends` first leave the region."""
+    reached, ways = np.zeros((len(ends), 1, 1)), (ends - base)[:, None]
+    for round_ in range(1, ROUNDS + 1):
+        shares = reached + np.arange(1, PARTS)[:, None] / PARTS**round_
+        verdicts = inside((base + shares * ways).reshape(-1, len(base))).reshape(len(ends), -1)
+        reached += verdicts.cumprod(axis=1).sum(axis=1)[:, None, None] / PARTS**round_
+    return base + (reached * ways)[:, 0]
+
+
+def _dragged(smooth: _Unwalled, draws: Array, rng: np.random.Generator) -> Array:
+    """The draws, moved along their regression to about where a normal's would be in the region."""
+    depth = smooth.depth(draws)
+    spread = depth.std()
+    scale = spread / max(1.0, -depth.mean() / spread)
+    wanted = -scale * np.log1p(rng.random(len(draws)) * np.expm1(-smooth.width / scale))
+    moved = draws + (wanted - depth)[:, None] * drag(depth[:, None], draws)
+    moved[:, smooth.pivot] += (wanted - smooth.depth(moved)) * smooth.normal[smooth.pivot]
+    return moved

@@ -1,0 +1,1 @@
+"""Sampling and integrating a density of which only values and gradients are known."""

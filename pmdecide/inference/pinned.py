@@ -1,0 +1,34 @@
+"""A target with some of its coordinates held fixed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pmdecide.inference.wrapper import Wrapper
+from pmdecide.numerics.target import Array, Indices
+
+
+@dataclass(frozen=True)
+class Pinned(Wrapper):
+    """`whole` as a function of the `free` coordinates, with the others as they are in `point`."""
+
+    point: Array
+    free: Indices
+
+    @property
+    def blocks(self) -> Indices:
+        return self.whole.blocks[self.free]
+
+    def filled(self, points: Array) -> Array:
+        """The points in the coordinates of `whole`. They may have any leading axes."""
+        full = np.empty((*points.shape[:-1], len(self.point)))
+        full[...] = self.point
+        full[..., self.free] = points
+        return full
+
+    def log_density(self, points: Array) -> Array:
+        return self.whole.log_density(self.filled(points))
+
+    def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
+        value, gradient = self.whole.value_and_gradient(self.filled(points))
+        return value, gradient[:, self.free]

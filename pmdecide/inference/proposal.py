@@ -1,0 +1,245 @@
+"""Fit a proposal to draws and gradients, choosing among families on held-out draws."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pmdecide.inference.flow import linear
+from pmdecide.inference.flow.conditional import Family
+from pmdecide.inference.flow.funnel import fit_funnel
+from pmdecide.inference.flow.regression import MAX_VALUES, fit_conditional
+from pmdecide.inference.flow.stack import Layer, Proposal, log_normal
+from pmdecide.inference.flow.structure import MAX_CHAIN, Structure, find_structure
+from pmdecide.numerics.batches import batch_size, map_batches
+from pmdecide.numerics.target import Array, Indices, Target
+
+# Once log p - log q has less variance than this, a richer family would not repay its fitting.
+GOOD_ENOUGH = 0.01
+FUNNEL = "funnel"
+MAX_DENSE = 1500
+MAX_HYPERPARAMETERS = 8
+MAX_ROTATIONS = 3
+FEWEST_FOR_CONDITIONAL = 80
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Points shaped (points, size), with the target's log density and gradient at each."""
+
+    points: Array
+    log_density: Array
+    gradients: Array
+
+    def __getitem__(self, rows: slice | Indices) -> "Draws":
+        return Draws(self.points[rows], self.log_density[rows], self.gradients[rows])
+
+
+def structure_at(target: Target, points: Array, rng: np.random.Generator) -> Structure:
+    """The sparsity of the target near these points. It serves every later fit to that target."""
+    spread = linear.fit_diagonal(points.T).scale[:, 0]
+    step = 0.3 * spread * rng.choice([-1.0, 1.0], size=len(spread))
+    return find_structure(target, points[rng.integers(len(points))], step, rng)
+
+
+def stride_for_fitting(count: int, structure: Structure) -> int:
+    """Each child is a small regression, which a few hundred draws with gradients settle."""
+    size = len(structure.rank)
+    wanted = max(500, 8 * len(structure.core), min(4000, MAX_VALUES // size))
+    return max(1, count // wanted)
+
+
+def fit_to_draws(draws: Draws, structure: Structure | None) -> Proposal:
+    """The best of the families. With no structure, only the linear ones are tried."""
+    everything = np.arange(draws.points.shape[1])
+    if structure:
+        draws = draws[:: stride_for_fitting(len(draws.points), structure)]
+    start = _Progress.begin(draws)
+    if structure is None or start.training < FEWEST_FOR_CONDITIONAL:
+        return start.whitened(everything).proposal()
+    # A dense fit of many coordinates is slow, so it is tried first only when there are few.
+    tried = [start.whitened(everything)] if len(everything) <= 100 or not structure.families else []
+    if not tried or tried[0].misfit > GOOD_ENOUGH:
+        tried.append(_conditional(start, structure))
+    if len(everything) > 100 and structure.families and tried[0].misfit > 1:
+        tried.append(start.whitened(everything))
+    return _best(*tried).proposal()
+
+
+@dataclass(frozen=True)
+class _Progress:
+    """A stack being built: the draws as its next layer would see them.
+
+    The first `training` columns are fitted to, and have gradients. The rest only judge.
+    """
+
+    layers: tuple[Layer, ...]
+    kinds: frozenset[str]
+    state: Array
+    gradient: Array
+    log_density: Array
+
+    @classmethod
+    def begin(cls, draws: Draws) -> "_Progress":
+        # A chain that is stuck would teach a spike.
+        moving = np.r_[[True] * 3, draws.log_density[3:] != draws.log_density[:-3]]
+        if 0.3 < moving.mean() < 1:
+            draws = draws[np.flatnonzero(moving)]
+        usable = np.isfinite(draws.gradients).all(axis=1)
+        count = len(usable)
+        # Runs of draws, since neighbours in a chain would flatter an overfitted layer.
+        judging = ~usable | ((np.arange(count) * 20 // count) % 5 == 4)
+        order = np.argsort(judging, kind="stable")
+        state = np.ascontiguousarray(draws.points[order].T)
+        gradient = np.ascontiguousarray(draws.gradients[~judging].T)
+        raw = cls((), frozenset(), state, gradient, draws.log_density[order])
+        return raw.then(linear.fit_diagonal(raw.seen[0] if raw.training else state))
+
+    @property
+    def training(self) -> int:
+        return self.gradient.shape[1]
+
+    @property
+    def seen(self) -> tuple[Array, Array]:
+        return self.state[:, : self.training], self.gradient
+
+    @property
+    def log_ratio(self) -> Array:
+        ratio = self.log_density[self.training :] - log_normal(self.state[:, self.training :])
+        ratio = np.where(np.isfinite(ratio), ratio, 1e30)
+        # A few draws that the proposal misses cost a bridge little, however far they are missed.
+        return np.minimum(ratio, np.quantile(ratio, 0.9) + 5)
+
+    @property
+    def misfit(self) -> float:
+        return float(self.log_ratio.var())
+
+    def then(self, layer: Layer, *kind: str) -> "_Progress":
+        state, gradient = np.empty_like(self.state), np.empty_like(self.gradient)
+        log_density = self.log_density.copy()
+
+        def run(part: slice) -> None:
+            moved, slopes = self.state[:, part].copy(), self.gradient[:, part].copy()
+            with np.errstate(all="ignore"):
+                log_density[part] += layer.inverse(moved)
+                if slopes.size:
+                    layer.forward(moved[:, : slopes.shape[1]].copy())[1](slopes)
+            state[:, part], gradient[:, part] = moved, slopes
+
+        map_batches(run, state.shape[1], max(128, batch_size(len(state))))
+        return _Progress(
+            (*self.layers, layer), self.kinds.union(kind), state, gradient, log_density
+        )
+
+    def conditional(self, family: Family) -> "_Progress":
+        """With one more conditional layer, unless its fit broke down."""
+        try:
+            layer = fit_conditional(family, *self.seen)
+        except np.linalg.LinAlgError:
+            return self
+        after = self.then(layer, "conditional")
+        return after if np.isfinite(after.gradient).all() else self
+
+    def modelled(self, family: Family) -> "_Progress":
+        """With a conditional layer for the family, after one for its funnel if it has one."""
+        try:
+            layer = fit_funnel(family, *self.seen)
+        except np.linalg.LinAlgError:
+            layer = None
+        plain = self.conditional(family)
+        if not layer or not np.isfinite((after := self.then(layer, FUNNEL)).gradient).all():
+            return plain
+        after = after.conditional(family)
+        # Held-out draws don't reach the neck, which is what the layer is for, so it wins a tie,
+        # unless it has so many parents that it may go far wrong beyond the draws.
+        margin = 0.03 if family.parents <= 3 else -0.1
+        return after if after.log_ratio.mean() < plain.log_ratio.mean() + margin else plain
+
+    def then_chain(self, chain: Indices) -> "_Progress":
+        """With each of these coordinates modelled given those before it."""
+        progress = self
+        for last in reversed(range(len(chain))):
+            family = _family(chain[last : last + 1], chain[:last])
+            progress = progress.modelled(family)
+        return progress
+
+    def low_rank(self, rows: Indices) -> "_Progress":
+        return _best(self, self.then(linear.fit_low_rank(rows, *self.seen), "low-rank"))
+
+    def whitened(self, rows: Indices) -> "_Progress":
+        if len(rows) > min(MAX_DENSE, 0.9 * self.training):
+            state, gradient = self.seen
+            scale = np.ones((len(state), 1))
+            scale[rows, 0] = np.sqrt(state[rows].std(axis=1) / (gradient[rows].std(axis=1) + 1e-3))
+            shift = state.mean(axis=1, keepdims=True) + scale**2 * gradient.mean(
+                axis=1, keepdims=True
+            )
+            shift[np.setdiff1d(np.arange(len(state)), rows)] = 0
+            return _best(self, self.then(linear.Diagonal(shift, scale + 1e-12))).low_rank(rows)
+        return _best(self, self.then(linear.fit_stretch(rows, *self.seen), "dense"))
+
+    def proposal(self) -> Proposal:
+        return Proposal(len(self.state), self.layers, " + ".join(sorted(self.kinds)) or "diagonal")
+
+
+def _best(*candidates: _Progress) -> _Progress:
+    """The mean log ratio on held-out draws is the divergence from the target, plus a constant.
+
+    Among good fits the variance, which is twice the divergence, counts for more. It is far less
+    noisy, and it does not punish a tail for reaching further than the draws have got.
+    """
+    return min(candidates, key=lambda each: each.log_ratio.mean() + 3 * min(each.misfit, 1))
+
+
+def _family(children: Indices, shared: Indices, local: list[Indices] | None = None) -> Family:
+    return Family(children, shared, np.array(local or [], np.intp).reshape(-1, len(children)))
+
+
+def _conditional(progress: _Progress, structure: Structure) -> _Progress:
+    for family in structure.families:
+        progress = progress.modelled(family)
+    chain = structure.core
+    if len(chain) > MAX_CHAIN:
+        # The hyperparameters are taken to be the smallest variables, each of them whole.
+        blocks = structure.blocks[chain[: MAX_HYPERPARAMETERS + 1]]
+        count = np.count_nonzero(blocks != blocks[-1])
+        chain, latent = chain[:count], chain[count:]
+        progress = _entangled(progress, latent, chain, structure.blocks)
+    progress = progress.then_chain(chain)
+    if progress.misfit > 10 * GOOD_ENOUGH:
+        progress = progress.low_rank(np.arange(len(progress.state)))
+    return progress
+
+
+def _entangled(start: _Progress, latent: Indices, hyper: Indices, blocks: Indices) -> _Progress:
+    """Latent values that all interact, as in a Gaussian process or a regression."""
+    all_given_hyper = _family(latent, hyper)
+
+    def whitened_given_hyper(progress: _Progress) -> _Progress:
+        progress = progress.whitened(latent)
+        return _best(progress, progress.conditional(all_given_hyper))
+
+    best = whitened_given_hyper(start)
+    if best.then_chain(hyper).misfit < 20 * GOOD_ENOUGH:
+        return best
+    variables = [latent[blocks[latent] == b] for b in dict.fromkeys(blocks[latent].tolist())]
+    # Variables of one size usually pair up element by element, as local scales do with effects.
+    by_element = start
+    for i in reversed(range(len(variables))):
+        partners = [rows for rows in variables[:i] if len(rows) == len(variables[i])][-2:]
+        family = _family(variables[i], hyper, partners)
+        by_element = by_element.modelled(family)
+    best = _best(best, whitened_given_hyper(by_element))
+    if len(latent) > min(MAX_DENSE, best.training // 2):
+        return best
+    for _ in range(MAX_ROTATIONS if len(hyper) else 0):
+        state, gradient = best.seen
+        misfit = state[latent] + gradient[latent]
+        drivers = np.tanh(state[hyper] / 2)
+        drivers -= drivers.mean(axis=1, keepdims=True)
+        effects = [np.sum(((misfit * driver) @ state[latent].T) ** 2) for driver in drivers]
+        rotation = linear.fit_rotation(latent, drivers[np.argmax(effects)], state, gradient)
+        turned = best.then(rotation).conditional(all_given_hyper)
+        if turned.log_ratio.mean() > best.log_ratio.mean() - 0.02:
+            break
+        best = turned
+    return best

@@ -1,0 +1,164 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from pmdecide.errors import ConvergenceError, DrawsError
+from pmdecide.inference.annealing import anneal
+from pmdecide.inference.bridge import bridge
+from pmdecide.inference.crossfit import Half, combined_error
+from pmdecide.inference.flow.linear import Diagonal
+from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.integral import log_integral
+from pmdecide.inference.sampler import sample
+from tests.inference.targets import Costly, Hierarchy, MixedLogGammas, Students, TwoModes, Walk
+
+
+def assert_right(found, target, cap=0.01):
+    assert found.mcse <= cap
+    assert abs(found.log_value - target.log_integral) <= 4 * found.mcse
+
+
+@pytest.mark.parametrize(
+    "target",
+    [MixedLogGammas(1), MixedLogGammas(30), Hierarchy(400, 1.5), Walk(60), TwoModes(2, 3.0)],
+    ids=["one", "dense", "hierarchy", "walk", "modes"],
+)
+def test_the_integral_is_right_to_the_precision_asked(target):
+    rng = np.random.default_rng(0)
+    assert_right(log_integral(target, target.chains(rng), rng), target)
+
+
+def test_the_same_seed_gives_the_same_value():
+    target = Hierarchy(100, 1.5)
+    draws = target.chains(np.random.default_rng(0), 300)
+    first, second = (log_integral(target, draws, np.random.default_rng(1)) for _ in range(2))
+    assert first.log_value == second.log_value
+
+
+def test_the_bridge_equals_the_iteration_of_meng_and_wong():
+    rng = np.random.default_rng(0)
+    posterior, proposal = rng.normal(0.7, 1, (1, 4)), rng.normal(-0.3, 1, 900)
+    found = bridge(np.tile(posterior, 150)[:, rng.permutation(600)], proposal)
+    share = np.exp(found.log_value - found.balance)
+    value = 1.0
+    for _ in range(200):
+        above = np.mean(np.exp(proposal) / (share * np.exp(proposal) + value))
+        value = above / np.mean(1 / (share * np.exp(posterior) + value))
+    assert found.log_value == pytest.approx(np.log(value))
+
+
+def test_the_error_of_the_bridge_holds_under_autocorrelation():
+    rng, scores = np.random.default_rng(0), []
+    for _ in range(300):
+        index = np.maximum.accumulate(np.arange(2000) * (rng.random(2000) < 0.2))
+        posterior = np.log(rng.gamma(3, size=2000))[index].reshape(4, -1)
+        ratios = [
+            stats.loggamma.logpdf(x, 3) - stats.norm.logpdf(x, 0.3)
+            for x in (posterior, rng.normal(0.3, size=2000))
+        ]
+        found = bridge(*ratios)
+        scores.append(found.log_value / found.mcse)
+    assert 0.92 <= np.mean(np.abs(scores) < 2) <= 0.98
+
+
+def test_draws_that_missed_the_neck_of_a_funnel_are_replaced():
+    target, rng = Hierarchy(8, 0.5), np.random.default_rng(0)
+    found = log_integral(target, target.draw(rng, 4000, above=-1.5).reshape(4, 1000, -1), rng)
+    assert found.resampled
+    assert_right(found, target)
+
+
+def test_few_draws_are_made_up_for():
+    target, rng = MixedLogGammas(12, shape=1.0), np.random.default_rng(0)
+    found = log_integral(target, target.chains(rng, 40), rng)
+    assert found.resampled
+    assert_right(found, target)
+
+
+def test_chains_in_separate_modes_give_the_right_value_or_a_refusal():
+    target, rng = TwoModes(6, 12.0), np.random.default_rng(0)
+    draws = rng.normal(size=(4, 500, 6)) + 12.0 * np.array([0, 0, 0, 1])[:, None, None]
+    try:
+        assert_right(log_integral(target, draws, rng, max_evaluations=300_000), target, cap=0.05)
+    except ConvergenceError as error:
+        assert "chains disagree" in str(error)  # noqa: PT017
+
+
+def test_at_the_limit_on_work_the_error_is_wider_and_honest():
+    target, rng = MixedLogGammas(12, shape=1.0), np.random.default_rng(0)
+    found = log_integral(target, target.chains(rng), rng, target_mcse=1e-4, max_evaluations=20_000)
+    assert not found.met_target
+    assert found.evaluations <= 20_000
+    assert_right(found, target, cap=0.05)
+
+
+def test_annealing_bridges_a_proposal_that_hardly_overlaps():
+    target, rng = MixedLogGammas(10), np.random.default_rng(0)
+    proposal = Proposal(10, (Diagonal(np.zeros((10, 1)), np.ones((10, 1))),), "diagonal")
+    halves = [
+        Half(target, proposal, points, target.log_density(points), 4, np.arange(1))
+        for points in (target.draw(rng, 400), target.draw(rng, 400))
+    ]
+    for half in halves:
+        half.draw_more(400, rng)
+    assert combined_error([half.solve() for half in halves]) > 0.1
+    bridges = [bridge(*work) for work in anneal(halves, rng, 0.02, 10**6, lambda count: None)]
+    assert combined_error(bridges) <= 0.02
+    value = np.mean([b.log_value for b in bridges])
+    assert abs(value - target.log_integral) <= 4 * combined_error(bridges)
+
+
+def test_the_sampler_reaches_a_funnel_from_one_distant_point():
+    target, rng = Hierarchy(8, 0.5), np.random.default_rng(0)
+    drawn = sample(target, np.full((1, 9), 6.0), rng).points[..., 0]
+    for share, cut in zip(
+        (0.02, 0.5), np.quantile(target.draw(rng, 10**5)[:, 0], [0.02, 0.5]), strict=True
+    ):
+        # The draws are promised to be worth at least a tenth of their number.
+        assert abs(np.mean(drawn < cut) - share) < 4 * np.sqrt(share * (1 - share) / 400)
+
+
+@pytest.mark.parametrize("target", [Students(1, 1), Students(1, 2), Students(3, 1)])
+def test_the_sampler_reaches_heavy_tails(target):
+    drawn = sample(target, np.zeros((1, len(target.blocks))), np.random.default_rng(0)).points
+    share = np.mean(np.abs(drawn) > target.each.isf(0.025))
+    assert abs(share - 0.05) < 4 * np.sqrt(0.05 * 0.95 / (drawn.size / 10))
+
+
+@pytest.mark.parametrize("target", [Students(3, 1), Students(3, 3)])
+def test_mass_in_heavy_tails_that_the_draws_missed_is_counted(target):
+    rng = np.random.default_rng(0)
+    drawn = target.draw(rng, 5000)
+    drawn = drawn[(np.abs(drawn) < target.each.isf(0.002)).all(axis=1)][:4000]
+    assert_right(log_integral(target, drawn.reshape(4, 1000, -1), rng), target, cap=0.002)
+
+
+def test_too_few_draws_and_impossible_ones_are_refused():
+    target, rng = MixedLogGammas(2), np.random.default_rng(0)
+    with pytest.raises(DrawsError, match="At least 40"):
+        log_integral(target, target.chains(rng, 5), rng)
+    draws = target.chains(rng, 50)
+    draws[0, 0] = 1e4
+    with pytest.raises(DrawsError, match="at 1 of the 200 draws"):
+        log_integral(target, draws, rng)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [MixedLogGammas(12), Hierarchy(50, 1.5), Walk(30)])
+def test_reported_errors_cover_the_truth(target):
+    scores = []
+    for rng in np.random.default_rng(0).spawn(100):
+        found = log_integral(target, target.chains(rng, repeats=0.6), rng)
+        scores.append(abs(found.log_value - target.log_integral) / found.mcse)
+    assert np.mean(np.array(scores) < 2) >= 0.9
+    assert max(scores) < 5
+
+
+@pytest.mark.parametrize(("target", "most"), [(Walk(20), 3000), (MixedLogGammas(12, 1.0), 10**6)])
+def test_a_costly_target_gets_the_evaluations_that_the_precision_needs(target, most):
+    rng = np.random.default_rng(0)
+    draws = target.chains(rng)
+    found = log_integral(Costly(target), draws, rng)
+    assert found.evaluations <= most
+    assert found.points.shape == draws.shape
+    assert_right(found, target)

@@ -1,0 +1,115 @@
+"""Integrals from rough draws or a neighbour's proposal: right, or declined."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from pmdecide.hypotheses.flat_walls import flat_walled_integral
+from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.nearby import nearby_integral
+from pmdecide.inference.outskirts import Outskirts
+from tests.inference.targets import Hierarchy, Known, MixedLogGammas, TwoModes
+
+LIMITS = {"target_mcse": 0.007, "max_evaluations": 10**6}
+
+
+class Students(Known):
+    log_integral = 0.0
+
+    def __init__(self, size, freedom):
+        self.blocks, self.freedom = np.zeros(size, int), freedom
+
+    def draw(self, rng, count):
+        return rng.standard_t(self.freedom, (count, len(self.blocks)))
+
+    def value_and_gradient(self, points):
+        slopes = -(self.freedom + 1) * points / (self.freedom + points**2)
+        return stats.t.logpdf(points, self.freedom).sum(axis=1), slopes
+
+
+class Normal(Known):
+    def __init__(self, size):
+        self.blocks = np.zeros(size, int)
+        self.law = stats.multivariate_normal(np.zeros(size), 0.5 + 0.5 * np.eye(size))
+
+    def value_and_gradient(self, points):
+        return np.atleast_1d(self.law.logpdf(points)), -np.linalg.solve(self.law.cov, points.T).T
+
+
+def assert_right(found, log_integral):
+    assert found.mcse <= 0.007
+    assert abs(found.log_value - log_integral) <= 4 * found.mcse
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "target", [MixedLogGammas(3, 0.7), Students(2, 3), Students(2, 8), Hierarchy(8, 2.0)]
+)
+def test_starts_that_show_nothing_of_the_tails(target, seed):
+    rng = np.random.default_rng(seed)
+    start = rng.normal(0.7, 0.6, (1000, len(target.blocks)))
+    found = nearby_integral(target, start, rng, **LIMITS)
+    assert_right(found, target.log_integral)
+    ours, exact = found.points[:, ::4, 0].ravel(), target.draw(rng, 20_000)[:, 0]
+    assert stats.ks_2samp(ours, exact).statistic < 0.07
+
+
+@pytest.mark.parametrize("size", [5, 100])
+def test_a_neighbours_proposal_is_corrected_with_no_new_fit(size):
+    rng, before, after = np.random.default_rng(0), *(MixedLogGammas(size, a) for a in (2e3, 2.2e3))
+    start = before.draw(rng, 1000)
+    proposal = nearby_integral(before, start, rng, **LIMITS).proposal
+    found = nearby_integral(after, start, rng, proposal=proposal, refits=0, **LIMITS)
+    assert_right(found, after.log_integral)
+
+
+def test_a_second_peak_among_the_witnesses_is_never_left_out():
+    rng, target = np.random.default_rng(0), TwoModes(6, 30.0)
+    start = rng.normal(size=(1000, 6))
+    assert nearby_integral(target, start, rng, **LIMITS).log_value < target.log_integral - 1
+    assert nearby_integral(target, start, rng, witnesses=target.draw(rng, 100), **LIMITS) is None
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_the_mass_of_the_outskirts(size):
+    rng, target, plain = np.random.default_rng(0), Students(size, 3), Proposal(size, (), "")
+    draws = target.draw(rng, 200_000)
+    exact = np.mean(target.log_density(draws) - plain.log_density(draws) > 2.5)
+    masses = [Outskirts.probed(target, plain, 0.0, np.arange(1), rng).mass for _ in range(30)]
+    assert abs(np.mean(masses) - exact) <= 4 * stats.sem(masses) <= 0.25 * exact
+
+
+def walled(target, inside, walls):
+    rng = np.random.default_rng(0)
+    draws = target.law.rvs(2000, rng)
+    cloud = 6 * target.law.rvs(200_000, rng)
+    found = cloud[inside(cloud)][:200]
+    return flat_walled_integral(target, inside, found, np.array(walls), draws, rng, **LIMITS)
+
+
+@pytest.mark.parametrize(
+    ("normal", "low", "high"),
+    [([1, 0, 0], 8, np.inf), ([0, -1, 0], 0.5, 0.51), ([1, -2, 0], 9, np.inf), ([1, 1, 3], -9, -8)],
+)
+def test_a_region_between_flat_walls(normal, low, high):
+    def inside(points):
+        return (low < points @ normal) & (points @ normal < high)
+
+    target = Normal(3)
+    found = walled(target, inside, np.flatnonzero(normal))
+    spread = np.sqrt(normal @ target.law.cov @ normal)
+    assert_right(found, np.log(stats.norm.sf(low / spread) - stats.norm.sf(high / spread)))
+    assert inside(found.points).all()
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [
+        lambda x: abs(x[:, 0]) > 5,
+        lambda x: (x[:, 0] > 3) & (x[:, 1] > 3),
+        lambda x: x[:, 0] > 4 + 0.001 * x[:, 1] ** 2,
+        lambda x: (x[:, 0] > 4) & ~((x[:, 0] > 4.2) & (x[:, 0] < 4.3)),
+    ],
+)
+def test_other_regions_are_declined(inside):
+    assert walled(Normal(3), inside, [0, 1]) is None
