@@ -3,6 +3,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+pytest.register_assert_rewrite("tests.harness")
+
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 

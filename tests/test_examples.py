@@ -16,6 +16,7 @@ from pmdecide.results import Result
 from tests.display.samples import Parsed
 
 pytestmark = pytest.mark.docs
+from tests.harness import assert_near
 
 ROOT = Path(__file__).resolve().parents[1]
 EXAMPLES = sorted((ROOT / "examples").glob("*.*"))
@@ -43,8 +44,7 @@ def run(tmp_path, monkeypatch):
 
 
 def assert_close(value, mcse, exact, cap):
-    assert abs(value - exact) <= 4 * mcse + 1e-6
-    assert mcse <= cap
+    assert_near(value, mcse, exact, cap=cap, known_to=1e-6)
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
