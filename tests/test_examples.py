@@ -14,9 +14,9 @@ from scipy import integrate, stats
 import pmdecide as dec
 from pmdecide.results import Result
 from tests.display.samples import Parsed
+from tests.harness import assert_near
 
 pytestmark = pytest.mark.docs
-from tests.harness import assert_near
 
 ROOT = Path(__file__).resolve().parents[1]
 EXAMPLES = sorted((ROOT / "examples").glob("*.*"))
