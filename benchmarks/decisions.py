@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 import tracemalloc
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +24,9 @@ from scipy import optimize, special
 import pmdecide as dec
 from benchmarks import common
 from benchmarks.information import beside_voi
+from tests.decisions.calibration import KINDS
 from tests.decisions.common import SAMPLES, SHAPE, autoregressive, dataset, normal, squared
+from tests.decisions.random_problems import faults, random_case
 from tests.decisions.tails import WITH_MEAN, WITHOUT_MEAN, verdicts
 
 clock, full = time.perf_counter, False
@@ -257,6 +260,30 @@ def coverage():
     show("95% intervals for a loss difference", columns, ((*c, *covered(*c)) for c in cases))
 
 
+def calibration():
+    def rows():
+        for name, kind in KINDS.items():
+            runs = kind.runs if full else kind.runs // 4
+            shares = ("" if np.isnan(s) else f"{s:.1%}" for s in kind.coverage(runs))
+            yield name, runs, *shares
+
+    show("Within two errors of the truth", ["Actions", "Runs", "Value", "Gain", "Action"], rows())
+
+
+def brute_force():
+    counts = Counter()
+    for seed in range(2000 if full else 200):
+        case = random_case(seed)
+        try:
+            outcome = "wrong" if faults(case) else "right"
+        except dec.PmdecideError:
+            outcome = "refused"
+        counts[case.kind, outcome] += 1
+    outcomes, kinds = ("right", "wrong", "refused"), sorted({kind for kind, _ in counts})
+    rows = ([kind, *(counts[kind, outcome] for outcome in outcomes)] for kind in kinds)
+    show("Random problems against brute force", ["Actions", "Right", "Wrong", "Refused"], rows)
+
+
 def tails():
     cases = [(1000, 0), (4000, 0), (16_000, 0), (1000, 0.9), (4000, 0.9), (16_000, 0.9)]
 
@@ -386,6 +413,8 @@ SECTIONS = [
     ready_made,
     prediction,
     coverage,
+    calibration,
+    brute_force,
     tails,
     growth,
     information,

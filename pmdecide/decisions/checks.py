@@ -2,16 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 
 from pmdecide.decisions.criteria import CVaR
+from pmdecide.decisions.labels import Layout
+from pmdecide.decisions.losses.base import Loss
+from pmdecide.decisions.losses.selection import Hypothesis
 from pmdecide.decisions.objective import Goal, Objective
+from pmdecide.decisions.sample import Sample, on_elements
 from pmdecide.display.content import Check
 from pmdecide.errors import DrawsError, LossError
 from pmdecide.numerics import existence, tails
-from pmdecide.numerics.batch_means import weighted
-from pmdecide.numerics.comparison import dissent
+from pmdecide.numerics.batch_means import error, weighted
+from pmdecide.numerics.comparison import differences, dissent
+from pmdecide.numerics.scores import Scores
 from pmdecide.numerics.target import Array
 
 MOST_COLUMNS = 32
@@ -93,9 +101,57 @@ def _columns(
     return values
 
 
-def check_chains(
+def check_ready_made_tails(
+    loss: Loss, sample: Sample, units: Layout, point: np.ndarray, series: Array
+) -> tuple[Array, Check]:
+    """The widening of each element's error. A test is judged by its costs."""
+    widening = np.ones(units.size)
+    if loss.is_bounded(sample.few()):
+        return widening, Check("Tails", True, "the loss is bounded")
+    which, is_test = suspects(series), isinstance(loss, Hypothesis)
+    positions = zip(units.dims, np.unravel_index(which, units.shape or (1,)), strict=False)
+    where = {dim: xr.Variable("element", own) for dim, own in positions}
+    few, columns = Layout({"element": pd.RangeIndex(len(which))}), []
+    for _, block in sample.blocks():
+        values, *weights = (
+            on_elements(a.isel(where, missing_dims="ignore"), block, few)
+            for a in (loss.values(block), loss.weights(block))
+            if a is not None
+        )
+        losses = 1.0 if is_test else loss.pointwise(values, point[..., which])
+        columns.append(losses * weights[0] if weights else losses)
+    what = "cost" if is_test else f"loss of estimating {loss.subject}"
+    widening[which], check = judge_tails(
+        np.hstack(columns), sample.weights, units.size, lambda i: what + units.where(which[i])
+    )
+    return widening, check
+
+
+def refuse_other_preferences(
+    scores: Scores, best: np.ndarray, prefers: Callable[[int, int], str], fitted: int = 0
+) -> None:
+    """Set the best option of each chain, or of each half of one, against each unit's `best`.
+
+    Options with this many components `fitted` to some of the draws gain on those by chance.
+    """
+    chains, count = scores.series.shape[:2]
+    parts: list[Any] = [np.s_[chain : chain + 1, :] for chain in range(chains)]
+    if chains == 1:
+        parts = [np.s_[:, : count // 2], np.s_[:, count // 2 :]]
+    each = np.stack([scores.means(part) for part in parts])
+    is_preferred = np.zeros(each.shape[1:], bool)
+    is_preferred[np.arange(len(best)), each.argmin(axis=2)] = True
+    is_preferred[np.arange(len(best)), best] = False
+    unit, option = np.nonzero(is_preferred)
+    gaps = scores.gaps(unit, option, best[unit])
+    if fitted and gaps.size:
+        gaps += error(gaps - gaps.mean(axis=1, keepdims=True)) * np.sqrt(chains * fitted)
+    refuse_dissent(gaps, lambda i: prefers(unit[i], option[i]), each[0].size - len(best))
+
+
+def refuse_dissent(
     gaps: Array, prefers: Callable[[int], str], compared: int = 1, either_way: bool = False
-) -> Check:
+) -> None:
     """`gaps` holds, for each flat column, the loss of some other action less the chosen one's."""
     doubt, chain = (np.ravel(found) for found in dissent(gaps, compared, either_way))
     if doubt.size and doubt[worst := int(doubt.argmax())] > 1:
@@ -107,13 +163,12 @@ def check_chains(
             "than its own Monte Carlo error. The sampler has not converged, or the posterior has "
             "several modes. Sample for longer, or reparameterise the model."
         )
-    return Check("Chains", True, "they agree about the decision")
 
 
 def check_mixing(series: Array) -> Check:
     """Chains may agree about the action and still differ about its loss."""
     series = series[..., :: -(-series.shape[-1] // 2000)]  # Some units stand for very many.
-    centred = series - series.mean(axis=(0, 1))
+    centred = differences(series[..., None], series.mean(axis=(0, 1), keepdims=True))[..., 0]
     if dissent(centred, either_way=True)[0].max() > 1:
         detail = "they agree about the action but not about its loss; sample for longer"
         return Check("Chains", False, detail)

@@ -23,7 +23,6 @@ from pmdecide.display.charts import Chart
 from pmdecide.display.content import Content, Estimate
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
-from pmdecide.numerics.batch_means import average, error
 from pmdecide.results import RandomSeed, Result, resolve_seed
 
 
@@ -121,9 +120,9 @@ class Decision(Result):
         action
             In the form of `action`. A vector may also be a dict, a Series or one number for all.
         """
-        series, gaps = self.solved.against(action)
-        values = average(series), -average(series), error(series), average(gaps), error(gaps)
-        return Evaluation(*map(self.solved.solution.units.wrap, values))
+        solution = self.solved.solution
+        loss, *others = self.solved.judge.evaluate(action, solution)
+        return Evaluation(*map(solution.units.wrap, (loss, -loss, *others)))
 
     def repeat(self, idata: Any = None, *, weights: Any = None, model: Any = None) -> "Decision":
         """The same problem on other draws, or on these draws reweighted.

@@ -14,7 +14,8 @@ from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.missing import skips_nan
 from pmdecide.decisions.sample import Sample
 from pmdecide.errors import LossError
-from pmdecide.numerics.batch_means import Batches, average, weighted
+from pmdecide.numerics.batch_means import Batches, average, error, weighted
+from pmdecide.numerics.comparison import differences, margin, picked
 from pmdecide.numerics.target import Array
 
 TILE_CELLS = 2**21
@@ -237,6 +238,16 @@ class WorstRegret:
             [p.series(points, batches, strict) - b(batches)[..., None] for p, b in pairs]
         )
         return each.sum(axis=3, keepdims=True) if self.is_pooled else each
+
+    def switching_error(self, point: np.ndarray, batches: Batches) -> Array:
+        """For each unit, the error that comes of not knowing which regret is the worst at a point.
+
+        A paired difference under one candidate does not show it.
+        """
+        each = np.moveaxis(self.each_series(point[None], batches)[..., 0], 0, -1)
+        leads = differences(each, picked(each, average(each).argmax(axis=1)))
+        errors = error(leads)
+        return np.where(-average(leads) <= margin(each, 1) * errors, errors, 0).max(axis=1)
 
     def series(
         self,

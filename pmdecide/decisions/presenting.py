@@ -198,12 +198,8 @@ def _assumptions(solved: Solved) -> list[Sentence]:
     weighted = " weighted" * (problem.weights is not None)
     found = [f"From {chains * draws:,}{weighted} draws in {chains:,} chain{'s' * (chains > 1)}."]
     found.append(f"The optimum is {solution.optimum}. {solution.method}")
-    if (
-        ACTION in solution.table.dims
-        and np.any(solution.table["tied"])
-        and not solution.kept_baseline
-    ):
-        found.append("On a tie, each half of the draws scores the other half's choice.")
+    if solution.is_corrected:
+        found.append("The best of close rivals gains by chance on these draws. That is taken out.")
     if len(problem.candidates) > 1:
         found.append(f"The {problem.noun} is one of {listed(problem.candidates, 4, str)}.")
     if uncertain := [name for name, value in problem.parameters.items() if is_uncertain(value)]:

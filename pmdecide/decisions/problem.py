@@ -11,14 +11,13 @@ from pmdecide.caching import cached_property
 from pmdecide.decisions.actions import Box, Choices, Continuous, Space, action_space
 from pmdecide.decisions.calling import Caller, LossFunction, check_loss, spaced
 from pmdecide.decisions.criteria import CVaR
-from pmdecide.decisions.estimation import elements
 from pmdecide.decisions.labels import Layout, refuse_dropped_labels
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.selection import Hypothesis, Rank
 from pmdecide.decisions.objective import Objective
 from pmdecide.decisions.parameters import bound, with_parameters
 from pmdecide.decisions.predict import Outcomes
-from pmdecide.decisions.sample import Sample, is_drawwise
+from pmdecide.decisions.sample import Sample, elements, is_drawwise
 from pmdecide.decisions.weights import DrawOrder
 from pmdecide.draws import SAMPLE_DIMS, Guarded
 from pmdecide.errors import InputError, LimitError

@@ -9,9 +9,11 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.decisions.calling import same_numbers
+from pmdecide.decisions.labels import Layout
+from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.missing import refuse_nan_draws
 from pmdecide.draws import SAMPLE_DIMS, group, in_sampling_order, posterior
-from pmdecide.errors import DrawsError
+from pmdecide.errors import DrawsError, LossError
 from pmdecide.numerics.batch_means import Batches
 from pmdecide.numerics.target import Array
 
@@ -185,3 +187,27 @@ def read_draws(idata: Any) -> xr.Dataset:
     # Blocks of draws are told apart by their labels.
     unlabelled = [dim for dim in SAMPLE_DIMS if dim not in draws.indexes]
     return draws.assign_coords({dim: np.arange(draws.sizes[dim]) for dim in unlabelled})
+
+
+def elements(loss: Loss, sample: Sample) -> Layout:
+    """The labels of what the loss is about."""
+    values = loss.values(sample.few())
+    if not set(SAMPLE_DIMS) <= set(values.dims):
+        raise LossError(
+            f"The loss is about {loss.subject}, which has dimensions {values.dims}: it is "
+            "constant or already averaged. It needs a value for each chain and draw."
+        )
+    return Layout.of(values, [dim for dim in values.dims if dim not in SAMPLE_DIMS])
+
+
+def on_elements(values: xr.DataArray, draws: xr.Dataset, units: Layout) -> np.ndarray:
+    """Shaped (chain, draw, element), with no copy where none is needed."""
+    sizes = {dim: draws.sizes[dim] for dim in SAMPLE_DIMS}
+    sizes.update(zip(units.dims, units.shape, strict=True))
+    if extra := set(values.dims) - set(sizes):
+        raise LossError(
+            f"A weight or cost has the dimension {extra.pop()!r}, which the loss's subject lacks. "
+            "Select or sum over it."
+        )
+    flat = values.variable.set_dims(sizes).values
+    return flat.reshape(*flat.shape[:2], -1)

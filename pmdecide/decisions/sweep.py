@@ -244,8 +244,7 @@ def _leader(solved: Solved) -> int:
 def _gap(solved: Solved, items: Any, before: int, after: int) -> Array:
     """The series of one item's score less another's."""
     if (goal := solved.goal) is None:
-        batches = solved.problem.sample.batches(1)
-        both = np.stack([solved.series(items[i], batches) for i in (before, after)], axis=-1)
+        both = np.stack([solved.judge.series(items[i]) for i in (before, after)], axis=-1)
     else:
         both = goal.series(np.array([[before], [after]]), goal.sample.batches(1))
     return both[..., 0, 1] - both[..., 0, 0]

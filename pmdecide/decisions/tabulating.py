@@ -70,10 +70,12 @@ def numbers(solved: Solved) -> xr.Dataset:
         regret, errors = (
             solution.table[k].values.reshape(units.size, -1) for k in ("regret", "regret_mcse")
         )
-        second = regret.argsort(axis=1, kind="stable")[:, 1]
-        found["lead"], found["lead_mcse"] = (
-            units.array(picked(x, second)) for x in (regret, errors)
-        )
+        others = np.where(np.arange(regret.shape[1]) == solution.point[:, None], np.inf, regret)
+        rival, behind = others.argmin(axis=1), picked(regret, solution.point)
+        found["lead"] = units.array(picked(others, rival) - behind)
+        # Errors are paired with the best action, which is one of the two.
+        paired = np.maximum(picked(errors, rival), picked(errors, solution.point))
+        found["lead_mcse"] = units.array(paired)
     found["tied"] = (
         solution.tied if isinstance(solution.tied, xr.DataArray) else bool(solution.tied)
     )

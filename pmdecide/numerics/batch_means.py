@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
+from scipy import special
 
 from pmdecide.caching import cached_property
 from pmdecide.numerics.means import by_block, mean_error
@@ -146,3 +147,10 @@ def replicates(series: Array, count: int) -> Array:
     signs = fixed_stream().choice([-1.0, 1.0], (count, len(centred)))
     shifts = signs @ centred / np.sqrt(len(centred) * max(len(centred) - 1, 1))
     return mean + shifts.reshape(count, *mean.shape)
+
+
+def section_error(deviations: Array) -> Array:
+    """From the sections' deviations, widened so that 1.96 errors cover as Student's t does."""
+    count = max(len(deviations), 2)
+    student = -special.stdtrit(count - 1, 0.025) / 1.96
+    return student * np.sqrt((deviations**2).sum(axis=0) / (count * (count - 1)))

@@ -37,10 +37,43 @@ def differences(series: Array, reference: Array) -> Array:
     return gaps
 
 
-def halves(series: Array) -> tuple[slice, ...] | None:
-    """Where the first and the second half of every chain lie."""
-    half = series.shape[1] // 2
-    return (slice(half), slice(half, None)) if half else None
+def without_rounding(errors: Array, means: Array) -> Array:
+    """A constant has no error, though the means of its batches differ in their last digit."""
+    return np.where(errors <= np.finfo(float).eps * np.abs(means), 0.0, errors)
+
+
+def likelihood_score(gaps: Array, ordinary: Array) -> Array:
+    """How surely each column's mean is above zero, as a z-score, by empirical likelihood (Owen).
+
+    A few ruinous draws make the error as large as the mean, so that a t-score is 1 however large
+    they are. This asks how unlikely the draws would be if the mean were zero. One more draw might
+    have gained as much as `ordinary`, so a rare small loss alone proves nothing.
+    """
+    count = gaps.shape[0] * gaps.shape[1]
+    flat = gaps.reshape(count, -1)
+    gain = np.maximum(-flat.min(axis=0), np.minimum(ordinary, flat.max(axis=0)))
+    with np.errstate(all="ignore"):
+        scaled = flat / gain.clip(min=1e-100 * flat.max(axis=0))
+        # The log ratio is the largest of these sums over the Lagrange multiplier.
+        multipliers = 0.9 / 2.0 ** np.arange(count.bit_length() + 2)
+        ratio = np.max([np.log1p(m * scaled).sum(axis=0) + np.log1p(-m) for m in multipliers], 0)
+        unit = gaps / flat.max(axis=0)
+        slowness = (count * error(unit) ** 2 / unit.var(axis=(0, 1))).clip(min=1)
+        return np.nan_to_num(np.sqrt(2 * ratio / slowness))
+
+
+def range_within(points: Array, ratio: Array) -> tuple[Array, Array]:
+    """For each unit, where a ratio that is known at sorted points last crosses 1 on either side."""
+    inside, last = ratio <= 1, points.shape[1] - 1
+    first, final = inside.argmax(axis=1), last - inside[:, ::-1].argmax(axis=1)
+    ends = []
+    for end, beyond in [(first, (first - 1).clip(0)), (final, (final + 1).clip(max=last))]:
+        near, far = picked(ratio, end), picked(ratio, beyond)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            # From zero, as at the best point itself, the ratio may jump rather than rise.
+            share = np.where((near > 0) & (far > 1), (1 - near) / (far - near), 0)
+        ends.append(picked(points, end) + share * (picked(points, beyond) - picked(points, end)))
+    return ends[0], ends[1]
 
 
 def dissent(gaps: Array, compared: int = 1, either_way: bool = False) -> tuple[Array, np.ndarray]:

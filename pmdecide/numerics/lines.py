@@ -9,9 +9,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmdecide.numerics.allocation import Allocation, allocate, at, filled, knapsack
+from pmdecide.numerics.allocation import (
+    Allocation,
+    allocate,
+    at,
+    filled,
+    in_corridors,
+    interpolated,
+    on_lattice,
+)
 from pmdecide.numerics.batch_means import average
-from pmdecide.numerics.region import Region
+from pmdecide.numerics.comparison import ROUNDING
+from pmdecide.numerics.region import DUST, Region
 from pmdecide.numerics.target import Array
 
 Score = Callable[[Array, bool], Array]
@@ -20,6 +29,7 @@ Score = Callable[[Array, bool], Array]
 PRECISION = 1e-9
 FARTHEST = 1e30
 KNAPSACK_STEPS = 3e8
+FINEST_LATTICE = 2000
 
 
 class UnboundedError(Exception):
@@ -70,6 +80,22 @@ class Lines:
     def position(self, point: Array) -> np.ndarray:
         return np.abs(self.points - point[:, None]).argmin(axis=1)
 
+    def cost(self, point: Array) -> Array:
+        """Each unit's cost at a point that was scored."""
+        return at(self.costs, self.position(point))
+
+    def is_convex(self) -> bool:
+        """Whether no point lies above the chord of its neighbours, beyond rounding."""
+        for x, f in zip(self.points, self.costs, strict=True):
+            x, first = np.unique(x, return_index=True)
+            finite = np.flatnonzero(np.isfinite(f[first]))
+            x, f = x[finite], f[first][finite]
+            chord = f[:-2] + (f[2:] - f[:-2]) * (x[1:-1] - x[:-2]) / (x[2:] - x[:-2])
+            above = f[1:-1] - chord > 1e-11 * (np.abs(f[1:-1]) + np.median(np.abs(f)))
+            if above.any() or (np.diff(finite) > 1).any():
+                return False
+        return True
+
     def beside(self, position: np.ndarray, direction: int) -> np.ndarray:
         """The position of the next different point, or the same one at the end of the line."""
         here = at(self.points, position)[:, None]
@@ -102,8 +128,29 @@ def search(
     else:
         _cover(lines, hints, effort)
         _refine(lines, 8 if effort > 64 else 2, precision)
-    found = _settle(lines)
-    return found if found.is_exact or region.total is None else _bridge_gap(found, score, effort)
+    found = _at_a_price(lines)
+    if not found.is_exact and region.total is not None:
+        found = _bridge_gap(found, precision)
+    return found if region.integer else replace(found, point=_tidied(lines, found.point))
+
+
+def solve_again(found: Found, costs: Array, is_convex: bool) -> tuple[Array, Array]:
+    """The best points and their prices, for other costs shaped (problem, unit, point)."""
+    points, region = found.lines.points, found.lines.region
+    if region.total is None or is_convex:
+        again = allocate(points, costs, region.total, region.total_is_exact, steps=30)
+        return again.mixed(points), again.price
+
+    def cost(wanted: Array) -> Array:
+        return interpolated(points, np.tile(costs, (len(wanted) // len(costs), 1, 1)), wanted)
+
+    count = int(np.sqrt(KNAPSACK_STEPS / 30 / (len(costs) * region.size)).clip(8, 200))
+    far, step = on_lattice(points, costs, region, count)
+    starts = np.vstack([np.broadcast_to(found.point, far.shape), far])
+    ends = in_corridors(cost, starts, step, region, 1 if region.integer else 1e-4 * step)
+    near, far = np.split(cost(ends[..., None]).sum(axis=(1, 2)), 2)
+    best = np.where((near <= far)[:, None], *np.split(ends, 2))
+    return best, _marginal_gain(found.lines, costs, best)
 
 
 def _cover(lines: Lines, hints: Array, effort: int) -> None:
@@ -177,70 +224,75 @@ def _other_dips(lines: Lines, costs: Array, most: int = 3) -> list[np.ndarray]:
     return [np.where(at(is_dip, dip), dip, best) for dip in order if at(is_dip, dip).any()]
 
 
-def _settle(lines: Lines) -> Found:
+def _at_a_price(lines: Lines) -> Found:
     """Meet the total. The result is exact if it costs no more than the convex hull promised."""
     region, found = lines.region, lines.allocation()
     point = at(lines.points, found.less)
     if region.total is not None and (found.less != found.more).any():
-        point = filled(point, at(lines.points, found.more), region.total)
-    if not region.integer or (found.less != found.more).any():
-        # An optimum on a kink is often a round number, which the search can only approach.
-        neat = np.array(
-            [
-                float(f"{x:.6g}")
-                for x in np.where(np.abs(point) < 1e-15 * np.ptp(lines.points, axis=1), 0, point)
-            ]
-        )
-        options = [point] + [neat] * (region.broken(neat) is None and not region.integer)
-        lines.add(np.array(options))
-        costs = [at(lines.costs, lines.position(option)).sum() for option in options]
-        point = options[-1] if costs[-1] <= costs[0] else point
-        found = lines.allocation()
-    cost, price = at(lines.costs, lines.position(point)), float(found.price)
+        point = region.clip(filled(point, at(lines.points, found.more), region.total))
+        lines.add(point[None])
+    cost, price = lines.cost(point), float(found.price)
     tilted = lines.costs + price * (lines.points - point[:, None])
     with np.errstate(invalid="ignore"):
         gap = (cost - tilted.min(axis=1)).sum()
-    return Found(lines, point, price, bool(gap <= 1e-12 * np.abs(cost).sum() < np.inf))
+    is_exact = gap <= 1e-11 * np.abs(cost).sum() < np.inf and not region.broken(point)
+    if region.integer and region.total is not None:
+        price = float(_marginal_gain(lines, lines.costs, point))
+    return Found(lines, point, price, bool(is_exact))
 
 
-def _bridge_gap(found: Found, score: Score, effort: int) -> Found:
+def _bridge_gap(found: Found, precision: float) -> Found:
     """Some line is not convex where it matters: solve on a lattice, then search near that."""
     lines, region = found.lines, found.lines.region
     assert region.total is not None
     low, high = lines.points[:, 0], lines.points[:, -1]
     room = min(region.total - low.sum(), (high - low).sum())
     is_whole = lines.is_complete and region.size * room * (high - low).max() <= KNAPSACK_STEPS
-    count = int(room if is_whole else min(2000, np.sqrt(KNAPSACK_STEPS / 4 / region.size)))
-    step = 1.0 if is_whole else np.ceil(room / count) if region.integer else room / count
-    count = int(room / step + 1e-9)
-    lattice = low[:, None] + step * np.arange(min(count, int((high - low).max() / step + 1e-9)) + 1)
-    with np.errstate(invalid="ignore"):
-        rows = zip(
-            lattice.clip(max=high[:, None] + step / 2), lines.points, lines.costs, strict=True
-        )
-        costs = np.stack([np.interp(*row, right=None) for row in rows])
-    costs[np.isnan(costs) | (lattice > high[:, None] + 1e-9 * step)] = np.inf
-    if (amounts := knapsack(costs, count, region.total_is_exact)) is None:
-        return found
-    point = region.spread(at(lattice, amounts))
+    count = room if is_whole else min(FINEST_LATTICE, np.sqrt(KNAPSACK_STEPS / 4 / region.size))
+    point, step = on_lattice(lines.points, lines.costs[None], region, max(int(count), 1))
+
+    def cost(wanted: Array) -> Array:
+        if not lines.is_complete:
+            lines.add(wanted[0].T)
+        return interpolated(lines.points, lines.costs, wanted)
+
     if not is_whole:
-        near = replace(
-            region, lower=region.clip(point - 2 * step), upper=region.clip(point + 2 * step)
-        )
-        nearby = Lines(score, near)
-        _cover(nearby, point[None], min(effort, 9))
-        _refine(nearby, 2)
-        lines.add(np.vstack([point, closer := _settle(nearby).point]))
-        point = min(
-            [point, closer, found.point], key=lambda x: at(lines.costs, lines.position(x)).sum()
-        )
-    return Found(lines, point, _local_price(lines, point, found.price), bool(is_whole))
+        cost(point[..., None])
+        if (
+            not region.broken(found.point)
+            and lines.cost(found.point).sum() < lines.cost(point[0]).sum()
+        ):
+            point = found.point[None]
+        smallest = 1 if region.integer else precision * room / region.size
+        point = in_corridors(cost, point, step, region, smallest)
+    return Found(
+        lines, point[0], float(_marginal_gain(lines, lines.costs, point[0])), bool(is_whole)
+    )
 
 
-def _local_price(lines: Lines, point: Array, otherwise: float) -> float:
-    """The most that any unit gains from a little more."""
-    here = lines.position(point)
-    above = lines.beside(here, 1)
-    gaps = at(lines.points, above) - point
-    gains = (at(lines.costs, here) - at(lines.costs, above))[gaps > 0] / gaps[gaps > 0]
-    return float(gains.max()) if np.isfinite(gains).any() else otherwise
+def _marginal_gain(lines: Lines, costs: Array, point: Array) -> Array:
+    """The most that any unit gains from a little more, for each unit of it."""
+    step = 1.0 if lines.region.integer else 1e-5 * (np.abs(point).mean() or 1.0)
+    here, more = np.moveaxis(interpolated(lines.points, costs, point[..., None] + [0, step]), -1, 0)
+    with np.errstate(invalid="ignore"):
+        return np.nan_to_num((here - more).max(axis=-1) / step, posinf=0, neginf=0)
+
+
+def _tidied(lines: Lines, point: Array) -> Array:
+    """An optimum on a bound, or on a kink at a round number, is one that a search only nears."""
+    region, span = lines.region, np.ptp(lines.points, axis=1)
+    rounded = [float(f"{x:.6g}") for x in np.where(np.abs(point) < 1e-15 * span, 0, point)]
+    options = [region.onto_bounds(point, reach * span) for reach in DUST[::-1]]
+    options = [x for x in (region.clip(np.array(rounded)), *options) if not region.broken(x)]
+    if not any((option != point).any() for option in options):
+        return point
+    lines.add(np.array(options))
+    cost, tidied = lines.cost(point), point
+    for option in options:
+        with np.errstate(invalid="ignore"):
+            excess = lines.cost(option) - cost - ROUNDING / 10 * np.abs(cost)
+        is_better = (excess <= 0) & (option != point)
+        if region.total is not None:
+            is_better = excess.sum() <= 0 and (option != point).any()
+        tidied = np.where(is_better, option, tidied)
+    return tidied

@@ -8,6 +8,8 @@ import numpy as np
 from pmdecide.numerics.target import Array
 
 TOLERANCE = 1e-9
+DUST = (1e-6, 1e-9, 1e-12)
+"""Shares of its range by which a search may fall short of a bound, in the order to try them."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,19 @@ class Region:
             point[free] += share
             point = self.clip(point)
         return point
+
+    def onto_bounds(self, point: Array, reach: Array) -> Array:
+        """Coordinates within `reach` of a bound go on it. The freest one keeps a total met."""
+        moved = np.where(point - self.lower <= reach, self.lower, point)
+        moved = np.where(
+            self.upper - moved <= np.minimum(reach, moved - self.lower), self.upper, moved
+        )
+        room = np.minimum(moved - self.lower, self.upper - moved)
+        if self.total is not None and (
+            self.total_is_exact or self.total - point.sum() <= reach.max()
+        ):
+            moved[room.argmax()] += (self.total - moved.sum()) * (room.max() > 0)
+        return point if self.integer else self.clip(moved)
 
     def centre(self) -> Array:
         """A point well inside the bounds that keeps to the total."""

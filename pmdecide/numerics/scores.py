@@ -6,8 +6,21 @@ import numpy as np
 
 from pmdecide.caching import cached_property
 from pmdecide.numerics.batch_means import average, error
-from pmdecide.numerics.comparison import ROUNDING, differences, picked
+from pmdecide.numerics.comparison import ROUNDING, differences, likelihood_score, picked
 from pmdecide.numerics.target import Array
+
+LOPSIDED = 4
+"""Where the worst loss is this many times the best gain, a t-score may understate the evidence."""
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """Options against each unit's best. `sureness` is the z-score by which one is worse."""
+
+    regret: Array
+    error: Array
+    sureness: Array
+    is_close: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,22 +41,44 @@ class Scores:
         gaps = differences(self.series, picked(self.series, reference))
         return average(gaps), error(gaps)
 
-    def picked(self, choice: np.ndarray, batches: slice = slice(None)) -> Array:
+    def picked(self, choice: np.ndarray) -> Array:
         """The series of one option for each unit."""
-        return picked(self.series[:, batches], choice)
+        return picked(self.series, choice)
 
     def gaps(self, unit: np.ndarray, option: np.ndarray, reference: np.ndarray) -> Array:
         """The series of some units' options, each less its reference."""
         own, other = (self.series[:, :, unit, at] for at in (option, reference))
         return differences(own[..., None], other)[..., 0]
 
-    def held_out(self) -> Array:
-        """The best option's series, with each half of the draws scoring the other's choice."""
-        if not (half := self.series.shape[1] // 2):
-            return self.picked(self.means().argmin(axis=-1))
-        parts = slice(half), slice(half, None)
-        choices = [self.means((slice(None), part)).argmin(axis=-1) for part in reversed(parts)]
-        return np.hstack([self.picked(*pair) for pair in zip(choices, parts, strict=True)])
+    def compared(
+        self,
+        best: np.ndarray,
+        limit: float,
+        widening: Array,
+        own: Array | None = None,
+        floor: Array | float = 0.0,
+    ) -> Comparison:
+        """Each option against its unit's `best`, whose series is `own` if these are only gaps.
+
+        `widening` is what the tails ask of each option's error, and `floor` a unit's least error.
+        """
+        regret, paired = self.against(best)
+        widening = np.broadcast_to(widening, regret.shape)
+        of_best = picked(widening, best)
+        errors = paired * np.maximum(widening, of_best[:, None])
+        errors = np.maximum(errors, np.reshape(floor, (-1, 1)) * (regret != 0))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            sureness = np.where(regret <= 0, 0.0, np.nan_to_num(regret / errors, nan=np.inf))
+            is_doubtful = (regret > paired / 2) & (sureness < 2 * limit)
+        unit, option = np.nonzero(is_doubtful & (np.reshape(floor, (-1, 1)) == 0))
+        gaps = self.gaps(unit, option, best[unit])
+        is_lopsided = gaps.max(axis=(0, 1)) > -LOPSIDED * gaps.min(axis=(0, 1))
+        if is_lopsided.any():
+            unit, option = unit[is_lopsided], option[is_lopsided]
+            ordinary = (self.picked(best) if own is None else own)[..., unit].std(axis=(0, 1))
+            found = likelihood_score(gaps[..., is_lopsided], ordinary) / of_best[unit]
+            sureness[unit, option] = np.maximum(sureness[unit, option], found)
+        return Comparison(regret, errors, sureness, sureness <= limit)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +104,8 @@ class LinearScores(Scores):
         gaps[np.abs(gaps) <= ROUNDING * np.abs(means)] = 0
         return gaps, np.abs(slopes) * self.series_error[:, None]
 
-    def picked(self, choice: np.ndarray, batches: slice = slice(None)) -> Array:
-        found = picked(self.slope, choice) * self.series[:, batches]
+    def picked(self, choice: np.ndarray) -> Array:
+        found = picked(self.slope, choice) * self.series
         found += picked(self.offset, choice)
         return found
 

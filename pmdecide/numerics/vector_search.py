@@ -4,6 +4,7 @@ Descent does the smooth work. Moves that use no derivative then try to beat its 
 what solves steps, kinks and whole numbers, and what shows that a point is a minimum.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,13 +12,14 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 
 from pmdecide.numerics.descent import Cost, Slacks, Units, descend, quadratic
 from pmdecide.numerics.lines import UnboundedError, search
-from pmdecide.numerics.region import Region
+from pmdecide.numerics.region import DUST, Region
 from pmdecide.numerics.target import Array
 
 FEW = 12
 """Up to this many coordinates, the search can afford to be thorough."""
 
 FARTHEST = 1e15
+LARGEST_WHOLE = 2.0**53
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Search:
     """The best feasible point so far.
 
     `width` is the range over which each coordinate may matter, and `noise` a gain that does not.
+    A search that still gains beyond the `horizon` has found the problem unbounded.
     """
 
     cost: Cost
@@ -36,8 +39,14 @@ class Search:
     value: float = np.inf
     units: Units | None = None
     noise: float = 0.0
+    horizon: Array | None = None
 
-    def offer(self, points: list[Array | None]) -> float:
+    def __post_init__(self) -> None:
+        if self.horizon is None:
+            most = LARGEST_WHOLE if self.region.integer else np.inf
+            self.horizon = np.minimum(FARTHEST * self.width.clip(min=1e-300), most)
+
+    def offer(self, points: Sequence[Array | None]) -> float:
         """Move to the best of some feasible points if it is better, and return the gain."""
         rows = [p for p in points if p is not None]
         if not rows:
@@ -79,10 +88,26 @@ class Search:
         def is_enough(step: float, gain: float) -> bool:
             return self.region.size > FEW and step < max(self.noise, share * gain)
 
+        origin = self.point
         end = descend(
             self.cost, self.slacks, self.region, self.point, self.units, tolerance, is_enough
         )
-        return self.offer([end])
+        return self.offer([end]) + self.follow_ray(origin)
+
+    def follow_ray(self, origin: Array) -> float:
+        """Go on from `origin` through the point, towards open sides, for as long as that pays."""
+        assert self.horizon is not None
+        step, gain = self.point - origin, 0.0
+        step *= np.isinf(np.where(step > 0, self.region.upper, self.region.lower))
+        while step.any() and np.isfinite(step).all():
+            more = self.offer([self.feasible(self.point + step)])
+            far = np.abs(self.point) * (step != 0) / self.horizon
+            if self.value == -np.inf or (more > self._rounding and far.max() > 1):
+                raise UnboundedError(int(far.argmax()), int(np.sign(step[far.argmax()])))
+            if not more > self._rounding:
+                break
+            step, gain = 4 * step, gain + more
+        return gain
 
     def exchange(self, steps: Array) -> float:
         """Score moves of single coordinates, shaped (count, size), and combine the best ones."""
@@ -136,12 +161,29 @@ class Search:
         )
         return found.x.round() if found.x is not None and self.region.integer else found.x
 
-    def pairs(self) -> float:
-        """Every move of one or two whole numbers by one."""
-        single = np.vstack([np.eye(self.region.size), -np.eye(self.region.size)])
-        first, second = np.triu_indices(len(single), 1)
-        points = np.unique(self.region.clip(self.point + single[first] + single[second]), axis=0)
-        return self.offer([point for point in points if self.slacks.allows(point)])
+    def neighbours(self) -> list[Array]:
+        """Every feasible move of one whole number by one, and of two if there are few."""
+        size = self.region.size
+        moves = np.vstack([np.eye(size), -np.eye(size)])
+        if size <= 2 * FEW:
+            first, second = np.triu_indices(len(moves), 1)
+            moves = np.vstack([moves, moves[first] + moves[second]])
+        points = np.unique(self.region.clip(self.point + moves), axis=0)
+        return [point for point in points if self.slacks.allows(point)]
+
+    def onto_bounds(self) -> None:
+        """Put a coordinate that the search left just short of its bound exactly on it."""
+        for reach in DUST:
+            point = self.region.onto_bounds(self.point, reach * self.width)
+            is_free = (point > self.region.lower) & (point < self.region.upper)
+            near = self.slacks.restored(point, self.width * is_free)
+            if (point == self.point).all():
+                return
+            if near is not None and (
+                value := self.cost(near)
+            ) <= self.value + self._rounding + 1e-12 * abs(self.value):
+                self.point, self.value = near, value
+                return
 
     def wander(self, radius: float, turns: int, floor: float) -> float:
         """An evolution strategy, which learns the direction of a ridge that no axis follows."""
@@ -179,11 +221,10 @@ class Search:
                 <= self._rounding
             ):
                 break
-            self.offer([self.feasible(self.point + k * (self.point - origin)) for k in (1, 30)])
+            self.follow_ray(origin)
             self.width = np.where(is_open, np.maximum(first, np.abs(self.point)), first)
-            far = is_open * np.abs(self.point) / first.clip(min=1e-300)
-            if far.max() > FARTHEST or self.value == -np.inf:
-                raise UnboundedError(int(far.argmax()), int(np.sign(self.point[far.argmax()])))
+            if (np.abs(self.point) > self.horizon).any():
+                break
         return start - self.value
 
     def refuse_endless(self) -> None:
@@ -237,7 +278,7 @@ class Search:
         if self.region.integer:
             return self._polish_whole_numbers(thorough=True)
         for turn in range(30):
-            start = self.value
+            start, origin = self.value, self.point
             self.descend(tolerance, rescale=turn > 0 or self.region.size <= FEW)
             assert self.units is not None
             enough = max(100 * tolerance, 1e-9) * self.units.level + self._rounding
@@ -251,6 +292,7 @@ class Search:
                 # Where descent did the job, a few random directions are enough to show it.
                 if self.wander(1e-4, 2, 0.0) + gain > enough or self._is_rough(enough):
                     gain += self.wander(0.1, 60 + 20 * self.region.size, enough / 100)
+            gain += self.follow_ray(origin)
             if gain <= enough or start - self.value <= enough:
                 return True
         return False
@@ -292,10 +334,11 @@ class Search:
             while (radius := radius / 2) * self.width.max() > 1:
                 self.near_moves(radius)
             self.near_moves(1e-300)
-            if (
-                not thorough
-                or (self.far_moves() + (self.region.size <= 2 * FEW and self.pairs()))
-                <= self._rounding
-            ):
+            if not thorough:
+                return True
+            origin, gain = self.point, self.far_moves()
+            if self.region.size <= 2 * FEW:
+                gain += self.offer(self.neighbours())
+            if gain + self.follow_ray(origin) <= self._rounding:
                 return True
         return False

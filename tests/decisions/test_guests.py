@@ -52,7 +52,7 @@ def test_large_counts_do_not_wrap_round():
     draws = dataset(x=np.random.default_rng(0).poisson(4e9, SHAPE))
     found = dec.decide(draws, squared, dec.Integer(0, 10**10))
     assert found.action == round(draws["x"].values.mean())
-    assert found.evaluate(found.action).expected_loss == pytest.approx(draws["x"].values.var())
+    assert found.expected_loss == pytest.approx(draws["x"].values.var())
 
 
 @pytest.mark.parametrize("power", [lambda a: a**4, lambda a: np.power(a, 4)])

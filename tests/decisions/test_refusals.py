@@ -111,6 +111,31 @@ def falling(d, a):
             "unbounded",
         ),
         (
+            lambda d, a: d["x"] + a.sum("part") - 9 * a.min("part"),
+            dec.Continuous(0, None, coords=PAIR),
+            "unbounded",
+        ),
+        (
+            lambda d, a: d["x"] + a.sum("part") - 9 * a.min("part"),
+            dec.Integer(0, None, coords=PAIR),
+            "unbounded",
+        ),
+        (
+            lambda d, a: falling(d, a) + (a.sel(part="a") - a.sel(part="b")) ** 2,
+            dec.Continuous(0, None, coords=PAIR),
+            "unbounded",
+        ),
+        (
+            falling,
+            dec.Continuous(
+                0,
+                9,
+                coords={"part": range(4)},
+                constraints={"type": "eq", "fun": lambda a: a.max() - a.min()},
+            ),
+            "crease",
+        ),
+        (
             lambda d, a: d["x"] + a.sel(part="a"),
             dec.Continuous(None, None, coords=PAIR, total=1),
             "unbounded",

@@ -109,6 +109,10 @@ class Loss(ABC):
             )
         return Layout.of(values, values.dims).ordered(weights, "the weight or cost", LossError)
 
+    def is_bounded(self, draws: xr.Dataset) -> bool:
+        """Whether the loss has no tail to examine, whatever the draws."""
+        return self.is_joint
+
     def joint_dims(self, values: xr.DataArray, sample_dims: Sequence[str]) -> list[Any]:
         """The dimensions along which elements are decided together, not one by one."""
         return [dim for dim in values.dims if dim not in sample_dims] if self.is_joint else []

@@ -63,14 +63,18 @@ class Hypothesis(Test):
         ]
         return "a cost of {} for a false rejection and {} for a false acceptance".format(*costs)
 
+    def costs(self, draws: xr.Dataset) -> list[xr.DataArray]:
+        """Of a false acceptance and of a false rejection."""
+        return [quantity(draws, cost) for cost in (self.false_acceptance, self.false_rejection)]
+
+    def is_bounded(self, draws: xr.Dataset) -> bool:
+        return not any(set(cost.dims) & set(SAMPLE_DIMS) for cost in self.costs(draws))
+
     def weights(self, draws: xr.Dataset) -> xr.DataArray:
         """The cost of being wrong in each draw."""
         holds = self.values(draws)
-        costs = [
-            self.checked_weights(quantity(draws, cost), holds)
-            for cost in (self.false_rejection, self.false_acceptance)
-        ]
-        return xr.where(holds, *costs)
+        miss, alarm = (self.checked_weights(cost, holds) for cost in self.costs(draws))
+        return xr.where(holds, alarm, miss)
 
     def pointwise(self, values: Any, action: Any) -> Any:
         return values * action + (1 - values) * (1 - action)

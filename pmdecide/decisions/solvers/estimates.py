@@ -1,51 +1,22 @@
-"""Solve a ready-made loss whose action is a number for each element, and give its error."""
+"""Solve a ready-made loss whose action is a number for each element."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import xarray as xr
 
-from pmdecide.decisions.checks import check_chains, judge_tails, suspects
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.estimates import Linex, Power
-from pmdecide.decisions.sample import Sample
-from pmdecide.decisions.solution import Solution, scored
-from pmdecide.display.content import Check
-from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.decisions.proposal import Equation, Proposal
+from pmdecide.decisions.sample import Sample, elements, on_elements
 from pmdecide.errors import LossError
 from pmdecide.numerics.batch_means import Batches, average, error, replicates
 from pmdecide.numerics.target import Array
 
 LOADED_CELLS = 2**23
 CACHED_CELLS = 2**17
-
-
-def elements(loss: Loss, sample: Sample) -> Layout:
-    """The labels of what the loss is about."""
-    values = loss.values(sample.few())
-    if not set(SAMPLE_DIMS) <= set(values.dims):
-        raise LossError(
-            f"The loss is about {loss.subject}, which has dimensions {values.dims}: it is "
-            "constant or already averaged. It needs a value for each chain and draw."
-        )
-    return Layout.of(values, [dim for dim in values.dims if dim not in SAMPLE_DIMS])
-
-
-def on_elements(values: xr.DataArray, draws: xr.Dataset, units: Layout) -> np.ndarray:
-    """Shaped (chain, draw, element), with no copy where none is needed."""
-    sizes = {dim: draws.sizes[dim] for dim in SAMPLE_DIMS}
-    sizes.update(zip(units.dims, units.shape, strict=True))
-    if extra := set(values.dims) - set(sizes):
-        raise LossError(
-            f"A weight or cost has the dimension {extra.pop()!r}, which the loss's subject lacks. "
-            "Select or sum over it."
-        )
-    flat = values.variable.set_dims(sizes).values
-    return flat.reshape(*flat.shape[:2], -1)
 
 
 def refuse_undefined(means: Array, loss: Loss, units: Layout) -> None:
@@ -66,39 +37,25 @@ class _Estimates:
     pulls: Array
 
 
-def solve_estimate(loss: Loss, sample: Sample) -> Solution:
+def propose_estimate(loss: Loss, sample: Sample) -> Proposal:
     units = elements(loss, sample)
     batches = sample.batches(units.size)
     is_mean = isinstance(loss, Power) and loss.exponent == 2 and loss.weight is None
     with np.errstate(all="ignore"):
         found = (_means if is_mean else _by_element)(loss, sample, units, batches)
     refuse_undefined(average(found.series), loss, units)
-    widening, tail_check = _check_tails(loss, sample, units, found)
-    check_chains(
-        found.pulls,
-        lambda i: f"another value of {loss.subject}{units.where(i % units.size)}",
-        either_way=True,
-    )
     # The loss's tail does not reach a quantile, and a mean feels only the root of it.
     is_pulled = isinstance(loss, Linex) or (isinstance(loss, Power) and loss.exponent > 1)
     is_pulled |= loss.weight is not None or sample.weights is not None
-    spread = found.action_mcse * (widening if is_pulled and not is_mean else 1)
-    return Solution(
-        action=_labelled(loss, units, found.action),
-        units=units,
-        **scored(found.series, widening),
-        tied=units.wrap(np.zeros(units.size, bool)),
+    columns = np.arange(found.pulls.shape[2]) % units.size
+    return Proposal(
+        point=found.action,
+        space=None,
         optimum="exact",
         method=f"The loss is {loss.description}.",
-        checks=[tail_check, Check("Chains", True, "they agree about the decision")],
-        action_mcse=_labelled(loss, units, spread),
+        series=found.series,
+        equation=Equation(found.pulls, columns, found.action_mcse, is_pulled and not is_mean),
     )
-
-
-def _labelled(loss: Loss, units: Layout, flat: Array) -> Any:
-    if loss.part_dim:
-        return loss.decode(units.array(flat, (loss.part_dim,)).transpose(..., loss.part_dim))
-    return units.wrap(flat)
 
 
 def _means(loss: Loss, sample: Sample, units: Layout, batches: Batches) -> _Estimates:
@@ -194,28 +151,3 @@ def _bootstrap_error(
     keep = keep.reshape(rounds, -1)
     again = loss.minimise_subsets(values, weights, keep[keep.any(axis=1)])
     return np.sqrt(np.nanmean((again - action) ** 2, axis=0))
-
-
-def _check_tails(
-    loss: Loss, sample: Sample, units: Layout, found: _Estimates
-) -> tuple[Array, Check]:
-    which = suspects(found.series)
-    positions = zip(units.dims, np.unravel_index(which, units.shape or (1,)), strict=False)
-    where = {dim: xr.Variable("element", own) for dim, own in positions}
-    few, columns = Layout({"element": pd.RangeIndex(len(which))}), []
-    for _, block in sample.blocks():
-        values, *weights = (
-            on_elements(a.isel(where, missing_dims="ignore"), block, few)
-            for a in (loss.values(block), loss.weights(block))
-            if a is not None
-        )
-        losses = loss.pointwise(values, found.action[..., which])
-        columns.append(losses * weights[0] if weights else losses)
-    widening = np.ones(units.size)
-    widening[which], check = judge_tails(
-        np.hstack(columns),
-        sample.weights,
-        units.size,
-        lambda i: f"loss of estimating {loss.subject}{units.where(which[i])}",
-    )
-    return widening, check

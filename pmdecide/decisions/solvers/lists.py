@@ -1,12 +1,60 @@
-"""The probability that each action of a list is the best, counted tile by tile."""
+"""Choose from a list of actions by scoring every one, and count where each is the best."""
 
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
-from pmdecide.decisions.objective import Objective
-from pmdecide.numerics.batch_means import Batches
+from pmdecide.decisions.actions import ACTION, Choices
+from pmdecide.decisions.labels import Layout
+from pmdecide.decisions.objective import Goal, Objective
+from pmdecide.decisions.proposal import Proposal, Replicas, Table
+from pmdecide.errors import ActionError
+from pmdecide.numerics.batch_means import Batches, average, error
+from pmdecide.numerics.comparison import picked
+from pmdecide.numerics.scores import Scores
 from pmdecide.numerics.target import Array
+
+
+def propose_item(goal: Goal, choices: Choices) -> Proposal:
+    points = choices.points
+    batches = goal.sample.batches(goal.units.size * len(points))
+    winners = Winners(batches, goal.units.size, len(points))
+    table = table_of(Scores(goal.series(points, batches, watch=winners.see)), goal.units)
+    columns = {}
+    if isinstance(goal, Objective):
+        chances = winners.series(goal, points)
+        mean, errors = average(chances), np.zeros(chances.shape[2:])
+        errors[mean > 0] = error(chances[:, :, mean > 0])
+        columns = chance_columns(goal.units, mean, errors)
+    return Proposal(
+        point=table.best,
+        space=choices,
+        optimum="exact",
+        method="Every action was scored on the same draws.",
+        table=table,
+        columns=columns,
+    )
+
+
+def table_of(scores: Scores, units: Layout) -> Table:
+    means = scores.means()
+    best = means.argmin(axis=1)
+    if len(hopeless := np.flatnonzero(np.isinf(picked(means, best)))):
+        raise ActionError(
+            f"Every action is ruled out{units.where(hopeless[0])}: each has an infinite loss in "
+            "some draw. Add an action that is always possible, or use a finite penalty."
+        )
+    positions = np.broadcast_to(np.arange(means.shape[1]), means.shape)
+    return Table(positions, scores, best, lambda means: Replicas(means.argmin(axis=-1)))
+
+
+def chance_columns(units: Layout, chances: Array, errors: Array) -> dict[str, xr.DataArray]:
+    """Each action's probability of being the best, from arrays shaped (unit, action)."""
+    return {
+        name: xr.DataArray(values.reshape(*units.shape, -1), dims=(*units.dims, ACTION))
+        for name, values in [("prob_best", chances), ("prob_best_mcse", errors)]
+    }
 
 
 class Winners:

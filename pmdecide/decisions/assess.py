@@ -1,0 +1,586 @@
+"""The one judge: score a proposed action on the draws, and derive all that is reported of it.
+
+In order: the action's score and its tails; its rivals, which give the ties, the range that is as
+good and the check of the chains; the baseline; and how much choosing on these draws flatters it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import combinations, pairwise
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+from scipy import special
+
+from pmdecide.decisions import checks
+from pmdecide.decisions.actions import ACTION, Box, Choices
+from pmdecide.decisions.calling import unit_of
+from pmdecide.decisions.labels import Layout
+from pmdecide.decisions.objective import Goal, WorstRegret
+from pmdecide.decisions.problem import Problem
+from pmdecide.decisions.proposal import Price, Proposal, Replicas, Rivals, Table
+from pmdecide.decisions.sample import Sample
+from pmdecide.decisions.weights import effective_draws
+from pmdecide.display.content import Check, Estimate
+from pmdecide.numerics.allocation import at, exchanges, interpolated
+from pmdecide.numerics.batch_means import Batches, average, error, replicates, section_error
+from pmdecide.numerics.comparison import (
+    ROUNDING,
+    differences,
+    margin,
+    picked,
+    range_within,
+    without_rounding,
+)
+from pmdecide.numerics.lines import PRECISION
+from pmdecide.numerics.scores import Comparison, Scores
+from pmdecide.numerics.target import Array
+from pmdecide.wording import plain
+
+REPLICAS = 48
+FEW_EFFECTIVE_DRAWS = 100
+
+CONTENDING = 6
+"""A point that is worse by more errors than this never wins on resampled draws."""
+
+MATERIAL_BIAS = 0.5
+"""In standard errors. A smaller bias leaves 92% coverage, and is less than its estimate's noise."""
+
+LARGEST_BIAS = 3
+"""In standard errors: about what the best of a thousand equal actions gains by chance."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Solution:
+    """Losses, in which less is better.
+
+    Attributes
+    ----------
+    value, mcse
+        The returned action's score for each unit, and its error.
+    point
+        The best point of a box, or each unit's returned position in a list.
+    is_corrected
+        Whether selection bias was taken out of the value and the gain.
+    table
+        The variables "loss" and "mcse" and others, for each action that is worth showing.
+    """
+
+    action: Any
+    units: Layout
+    value: Array
+    mcse: Array
+    total: Estimate
+    tied: Any
+    optimum: Literal["exact", "local"]
+    method: str
+    checks: Sequence[Check]
+    point: np.ndarray
+    is_corrected: bool
+    table: xr.Dataset
+    action_mcse: Any
+    as_good: xr.DataArray | None
+    prices: Sequence[Price]
+    gain: Estimate | None
+    kept_baseline: bool
+    facts: Mapping[str, Estimate]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Standing:
+    """How a proposal stands among its rivals.
+
+    Attributes
+    ----------
+    series, widening
+        Its score, and the factor by which its tails widen each unit's error.
+    optimism
+        By how much its total score on the draws that chose it flatters it.
+    tied
+        For each unit, whether another distinct action is as good.
+    spread, ends
+        For each component, its error, and the least and the greatest value that is as good.
+    comparison
+        For a list, how each action compares with it.
+    """
+
+    series: Array
+    widening: Array
+    tails: Check
+    tied: np.ndarray
+    optimism: float = 0.0
+    spread: Array | None = None
+    ends: Array | None = None
+    price_errors: Array = field(default_factory=lambda: np.zeros(0))
+    comparison: Comparison | None = None
+    table: xr.Dataset = field(default_factory=xr.Dataset)
+
+
+@dataclass(frozen=True, eq=False)
+class Judge:
+    """`goal` is None where a ready-made loss solved itself."""
+
+    problem: Problem
+    goal: Goal | None
+
+    @property
+    def sample(self) -> Sample:
+        return self.problem.sample if self.goal is None else self.goal.sample
+
+    @property
+    def units(self) -> Layout:
+        return self.problem.units if self.goal is None else self.goal.units
+
+    @property
+    def batches(self) -> Batches:
+        return self.sample.batches(self.units.size)
+
+    def series(self, action: Any, what: str = "The action") -> Array:
+        """Any action's score, shaped (chain, batch, unit)."""
+        goal, units = self.goal, self.problem.units
+        if goal is not None and isinstance(goal.space, Box):
+            return goal.series(goal.space.point(action, what)[None], self.batches)[..., 0]
+        if goal is None:
+            items, positions = [_as_ready_made_takes_it(action, units)], np.zeros(units.size, int)
+        else:
+            items, positions = _distinct(action, units)
+        choices = Choices(items)
+        parts = self.problem.objectives(choices)
+        (listed, *_) = parts.values()
+        goal = replace(goal, candidates=parts) if isinstance(goal, WorstRegret) else listed
+        return picked(goal.series(choices.points, self.batches), positions)
+
+    def evaluate(self, action: Any, solution: Solution) -> tuple[Array, Array, Array, Array]:
+        """For each unit: an action's score and error, and its regret and the error of that."""
+        theirs, ours = self.series(action), self.series(solution.action)
+        gaps = differences(theirs[..., None], ours)[..., 0]
+        is_same = ~gaps.any(axis=(0, 1))
+        return (
+            np.where(is_same, solution.value, average(theirs)),
+            np.where(is_same, solution.mcse, _error(theirs)),
+            average(gaps),
+            np.where(is_same, 0.0, np.maximum(error(gaps), self._switching_error(solution.point))),
+        )
+
+    def assess(self, proposal: Proposal) -> Solution:
+        space, units = proposal.space, self.units
+        standing = self._standing(proposal)
+        theirs, kept = self._weigh_baseline(proposal, standing)
+        point, action = self._returned(proposal, kept)
+        is_other = kept & self._differs_from_baseline(proposal, standing, theirs)
+        if is_other.any():
+            standing = self._with_baseline(proposal, standing, theirs, kept)
+        series, widening = standing.series, standing.widening
+        errors = _error(series)
+        overall = float(np.linalg.norm(errors * widening) / (np.linalg.norm(errors) or 1) or 1)
+        mcse, total, gain = errors * widening, _summed(series, overall), None
+        if self.problem.baseline is not None:
+            gain = _summed(differences(theirs[..., None], series)[..., 0], overall)
+        bias = _bias(standing, mcse * ~kept, [total] if gain is None else [total, gain])
+        if gain is not None:
+            gain = replace(gain, value=gain.value - float(bias.sum()))
+        tied = standing.tied | is_other
+        return Solution(
+            action=action,
+            units=units,
+            value=average(series) + bias,
+            mcse=mcse,
+            total=replace(total, value=total.value + float(bias.sum())),
+            tied=_tied_items(space, standing) if _is_one_item(space, units) else units.wrap(tied),
+            optimum=proposal.optimum,
+            method=proposal.method,
+            checks=[standing.tails, checks.check_mixing(series), *self._check_weights()],
+            point=point,
+            is_corrected=bool(bias.any()),
+            table=standing.table.assign(proposal.columns),
+            action_mcse=None if standing.spread is None else self._wrap(space, standing.spread),
+            as_good=_as_good(space, standing.ends),
+            prices=[
+                replace(price, mcse=float(spread) * price.binding)
+                for price, spread in zip(proposal.prices, standing.price_errors, strict=False)
+            ],
+            gain=gain,
+            kept_baseline=bool((kept & tied).any()),
+            facts={
+                k: Estimate(float(average(s)), float(error(s))) for k, s in proposal.facts.items()
+            },
+        )
+
+    def _standing(self, proposal: Proposal) -> _Standing:
+        space, table = proposal.space, proposal.table
+        if isinstance(space, Choices) and table is not None:
+            return self._among_items(space, table)
+        if not isinstance(space, Box) or self.goal is None:
+            return self._by_equation(proposal)
+        # Whatever a search believes of its point, the point is scored afresh.
+        series = self.goal.series(proposal.point[None], self.batches)[..., 0]
+        widening, tails = self._check_tails(proposal.point, series)
+        alone = _Standing(
+            series=series, widening=widening, tails=tails, tied=np.zeros(len(widening), bool)
+        )
+        if table is not None:
+            return self._along_lines(space, proposal.point, table, alone)
+        assert proposal.rivals is not None
+        assert proposal.replicas is not None
+        return self._among_vectors(space, proposal.point, proposal.rivals, proposal.replicas, alone)
+
+    def _among_items(self, choices: Choices, table: Table) -> _Standing:
+        scores, best, units = table.scores, table.best, self.units
+        if self.goal is None:
+            widening, tails = self._check_tails(best, scores.picked(best))
+            widening = np.broadcast_to(widening[:, None], table.points.shape)
+        else:
+            widening, tails = checks.check_tails(self.goal, choices.points, scores.series, best)
+        means = scores.means()
+        limit = margin(scores.series, np.isfinite(means).sum(axis=1).max() - 1)
+        comparison = scores.compared(best, limit, widening)
+
+        def prefers(unit: int, option: int) -> str:
+            names = (choices.label(np.array([item])) for item in (option, best[unit]))
+            return "{!r} to {!r}".format(*names) + units.where(unit)
+
+        checks.refuse_other_preferences(scores, best, prefers)
+        is_tie = comparison.is_close.sum(axis=1) > 1
+        columns = {
+            "loss": means,
+            "mcse": without_rounding(scores.errors(), means) * widening,
+            "regret": comparison.regret.clip(min=0),
+            "regret_mcse": comparison.error,
+            "tied": comparison.is_close & is_tie[:, None],
+        }
+        if self.problem.baseline is not None:
+            losses, errors = scores.against(self._baseline_positions(choices))
+            columns["gain"] = np.nan_to_num(-losses, posinf=np.inf, neginf=-np.inf)
+            columns["gain_mcse"] = errors * widening
+        return _Standing(
+            series=scores.picked(best),
+            widening=picked(widening, best),
+            tails=tails,
+            tied=is_tie,
+            optimism=_cross_fitted_optimism(table, share=1.0),
+            comparison=comparison,
+            table=_dataset(units, ACTION, columns).assign_coords({ACTION: choices.index}),
+        )
+
+    def _along_lines(self, box: Box, point: Array, table: Table, alone: _Standing) -> _Standing:
+        region, points, best = box.region, table.points, table.best
+        series, own = table.scores.series, table.scores.picked(best)
+        gaps = differences(series, own)
+        limit, floor = margin(series, 1), self._switching_error(point)
+        scores, widening = Scores(gaps), alone.widening[:, None]
+        comparison = scores.compared(best, limit, widening, own, floor)
+        replicas = table.choose(self._resampled(table, gaps, comparison))
+        resolution = _resolution(points, point, gaps, own)
+        spread = _action_error(replicas, point, resolution)
+        curve = {"tried": points, "loss": average(series)}
+        curve |= {"regret": comparison.regret, "regret_mcse": comparison.error}
+        if region.total is not None:
+            scores = Scores(exchanges(points, series, best, region, spread))
+            comparison = scores.compared(best, limit, widening, own, floor)
+
+        def prefers(unit: int, option: int) -> str:
+            return f"{points[unit, option]:.4g} to {point[unit]:.4g}{box.layout.where(unit)}"
+
+        checks.refuse_other_preferences(scores, best, prefers)
+        ratio = comparison.sureness / limit
+        ends = range_within(points, ratio)
+        low, high = (np.where(np.abs(end - point) > resolution, end, point) for end in ends)
+        if region.integer:
+            low, high = np.ceil(low - 1e-9), np.floor(high + 1e-9)
+        return replace(
+            alone,
+            tied=high > low if region.integer else _has_other_optima(points, ratio, best, spread),
+            optimism=_cross_fitted_optimism(table, share=1.0 if region.integer else 2 / 3),
+            spread=spread,
+            ends=np.stack([low, high]),
+            price_errors=_price_errors(replicas),
+            table=_dataset(box.layout, "point", curve),
+        )
+
+    def _resampled(self, table: Table, gaps: Array, comparison: Comparison) -> Array:
+        """Copies of the mean losses, with as much noise as their errors say they have."""
+        if isinstance(self.goal, WorstRegret):
+            # The optimum often lies where two regrets cross, and moves with the noise in both.
+            batches = replace(self.batches, count=gaps.shape[1])
+            each = self.goal.each_series(table.points.T, batches, strict=False)
+            return np.stack([replicates(candidate, REPLICAS) for candidate in each]).max(axis=0)
+        mean, errors = comparison.regret, comparison.error
+        with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+            noise = np.nan_to_num(replicates(gaps, REPLICAS) - mean)
+            ratio = errors / np.sqrt((noise**2).mean(axis=0))
+            ratio[comparison.sureness > CONTENDING] = np.nan
+            scale = np.ma.median(np.ma.masked_invalid(ratio), axis=1).filled(1.0)
+            # A few ruinous draws give a point a huge error, but no such chance of being the best.
+            share = np.nan_to_num(mean / errors / comparison.sureness, nan=1).clip(0, 1)
+            noisy = mean + noise * scale[:, None] * np.where(mean > 0, share, 1)
+        is_proposed = table.points == at(table.points, table.best)[:, None]
+        return noisy + np.where(is_proposed, 0, 1e-300)  # Among equals, the proposal wins.
+
+    def _among_vectors(
+        self, box: Box, point: Array, rivals: Rivals, replicas: Replicas, alone: _Standing
+    ) -> _Standing:
+        assert self.goal is not None
+        points = np.vstack([point, replicas.points, rivals.optima, rivals.nearby])
+        batches = self.sample.batches(self.units.size * len(points))
+        scores = Scores(self.goal.series(points, batches, strict=False).sum(axis=2, keepdims=True))
+        best, limit = np.zeros(1, int), margin(scores.series, 1)
+        floor = self._switching_error(point)
+        comparison = scores.compared(best, limit, alone.widening.max(keepdims=True), floor=floor)
+        checks.refuse_other_preferences(scores, best, lambda *_: "another action", box.region.size)
+        is_close, moves, count = comparison.is_close[0], points - point, len(replicas.points)
+        # Sections understate a jump to another optimum, which fresh draws make with this chance.
+        chance = special.ndtr(-comparison.sureness[0]) * (comparison.error[0] > 0)
+        jumps = np.sqrt(chance[is_close, None]) * np.abs(moves[is_close])
+        optima = (
+            slice(None) if box.region.integer else slice(1 + count, 1 + count + len(rivals.optima))
+        )
+        is_tied = (moves[optima][is_close[optima]] != 0).any(axis=0)
+        # A section's optimum loses on all the draws as many times more as there are sections.
+        optimism = 2 * np.median(comparison.regret[0, 1 : 1 + count]) / max(count - 1, 1)
+        return replace(
+            alone,
+            tied=np.bincount(unit_of(box, self.units), is_tied) > 0,
+            optimism=float(np.nan_to_num(optimism, posinf=0)),
+            spread=np.maximum(_action_error(replicas, point, 0.0), jumps.max(axis=0)),
+            ends=np.stack([points[is_close].min(axis=0), points[is_close].max(axis=0)]),
+            price_errors=_price_errors(replicas),
+        )
+
+    def _by_equation(self, proposal: Proposal) -> _Standing:
+        equation, series, loss = proposal.equation, proposal.series, self.problem.ready_made
+        assert equation is not None
+        assert series is not None
+        assert loss is not None
+        widening, tails = self._check_tails(proposal.point, series)
+        other = "verdict on" if loss.is_joint else "value of"
+        checks.refuse_dissent(
+            equation.pulls,
+            lambda i: f"another {other} {loss.subject}{self.units.where(equation.units[i])}",
+            compared=self.units.size,
+            either_way=True,
+        )
+        spread, tied = equation.action_error, np.zeros(self.units.size, bool)
+        if spread is not None and equation.feels_tail:
+            spread = spread * widening
+        if proposal.replicas is not None:
+            tied = (proposal.replicas.points != proposal.point).mean(axis=0) > 0.03
+        return _Standing(series=series, widening=widening, tails=tails, tied=tied, spread=spread)
+
+    def _check_tails(self, point: np.ndarray, series: Array) -> tuple[Array, Check]:
+        if self.goal is None:
+            loss = self.problem.ready_made
+            assert loss is not None
+            return checks.check_ready_made_tails(loss, self.sample, self.units, point, series)
+        first = np.zeros(self.units.size, int)
+        widening, tails = checks.check_tails(self.goal, point[None], series[..., None], first)
+        return widening[:, 0], tails
+
+    def _switching_error(self, point: np.ndarray) -> Array | float:
+        goal = self.goal
+        if isinstance(goal, WorstRegret) and isinstance(goal.space, Box):
+            return goal.switching_error(point, self.batches)
+        return 0.0
+
+    def _check_weights(self) -> list[Check]:
+        if self.problem.weights is None:
+            return []
+        size = effective_draws(self.problem.weights)
+        return [Check("Weights", size >= FEW_EFFECTIVE_DRAWS, f"as good as {size:,.0f} equal ones")]
+
+    def _weigh_baseline(self, proposal: Proposal, standing: _Standing) -> tuple[Array, np.ndarray]:
+        """The baseline's series, and the units that keep it because it is as good."""
+        baseline, space, ours = self.problem.baseline, proposal.space, standing.series
+        if baseline is None:
+            return ours, np.zeros(self.units.size, bool)
+        if isinstance(space, Choices) and proposal.table and standing.comparison:
+            positions = self._baseline_positions(space)
+            is_close = picked(standing.comparison.is_close, positions)
+            return proposal.table.scores.picked(positions), is_close
+        theirs = self.series(baseline, "The baseline")
+        pair, widening = np.stack([ours, theirs], axis=-1), standing.widening[:, None]
+        if is_joint := self._is_joint(space):
+            # If the baseline is the true optimum, chance alone puts it this far behind.
+            pair = pair.sum(axis=2, keepdims=True) - [0, standing.optimism / 2]
+            widening = widening.max(keepdims=True)
+        best, floor = np.zeros(pair.shape[2], int), self._switching_error(proposal.point)
+        comparison = Scores(pair).compared(best, margin(pair, 1), widening, floor=floor)
+        is_no_gain = comparison.regret[:, 1] <= is_joint * standing.optimism / 2
+        return theirs, np.broadcast_to(comparison.is_close[:, 1] | is_no_gain, self.units.size)
+
+    def _is_joint(self, space: Any) -> bool:
+        """Whether a unit can't keep its baseline unless all do."""
+        if isinstance(space, Box):
+            region = space.region
+            return region.size > 1 and (region.is_coupled or region.size > self.units.size)
+        return self.problem.ready_made is not None and self.problem.ready_made.is_joint
+
+    def _baseline_positions(self, choices: Choices) -> np.ndarray:
+        items, positions = _distinct(self.problem.baseline, self.units)
+        if self.goal is None:  # A test also takes whether to reject.
+            items = [choices.items[int(item)] if item in (0, 1) else item for item in items]
+        return np.array([choices.position(item, "The baseline") for item in items])[positions]
+
+    def _returned(self, proposal: Proposal, kept: np.ndarray) -> tuple[np.ndarray, Any]:
+        """The point of a `Solution`, and the action, which is the baseline where that is kept."""
+        space, point, units = proposal.space, proposal.point, self.units
+        if isinstance(space, Choices):
+            point = np.where(kept, self._baseline_positions(space), point) if kept.any() else point
+            return point, units.array(space.values[point]) if units.dims else space.items[point[0]]
+        if isinstance(space, Box):
+            if not kept.any():
+                return point, space.one(point)
+            baseline = space.point(self.problem.baseline, "The baseline")
+            return point, space.one(np.where(kept[unit_of(space, units)], baseline, point))
+        loss = self.problem.ready_made
+        assert loss is not None
+        action = self._wrap(None, point)
+        if loss.is_joint:
+            action = loss.decode(units.array(point))
+            action = action if units.dims else action.item()
+        if kept.any():
+            baseline = _as_ready_made_takes_it(self.problem.baseline, units)
+            action = action.where(~units.array(kept), baseline) if units.dims else baseline
+        return point, action
+
+    def _differs_from_baseline(
+        self, proposal: Proposal, standing: _Standing, theirs: Array
+    ) -> np.ndarray:
+        space = proposal.space
+        if isinstance(space, Box) and self.problem.baseline is not None:
+            differs = space.point(self.problem.baseline, "The baseline") != proposal.point
+            return np.bincount(unit_of(space, self.units), differs) > 0
+        if theirs is standing.series:
+            return np.zeros(self.units.size, bool)
+        return differences(theirs[..., None], standing.series).any(axis=(0, 1, 3))
+
+    def _with_baseline(
+        self, proposal: Proposal, standing: _Standing, theirs: Array, kept: np.ndarray
+    ) -> _Standing:
+        """The standing of the action that is returned, where that is partly the baseline."""
+        standing = replace(standing, series=np.where(kept, theirs, standing.series))
+        if not isinstance(space := proposal.space, Box):
+            return standing
+        assert standing.ends is not None
+        point = space.point(self._returned(proposal, kept)[1], "The baseline")
+        widening, tails = self._check_tails(point, standing.series)
+        ends = np.stack([np.minimum(standing.ends[0], point), np.maximum(standing.ends[1], point)])
+        return replace(standing, widening=widening, tails=tails, ends=ends)
+
+    def _wrap(self, space: Any, flat: Array) -> Any:
+        """Numbers with the labels of the action."""
+        loss = self.problem.ready_made
+        if loss is not None and loss.part_dim:
+            parts = self.units.array(flat, (loss.part_dim,))
+            return loss.decode(parts.transpose(..., loss.part_dim))
+        return (space.layout if isinstance(space, Box) else self.units).wrap(flat)
+
+
+def _as_ready_made_takes_it(action: Any, units: Layout) -> Any:
+    if isinstance(action, xr.DataArray):
+        return units.ordered(action, "the action")
+    return units.wrap(units.flat(action, "the action")) if units.dims else action
+
+
+def _distinct(action: Any, units: Layout) -> tuple[list[Any], np.ndarray]:
+    """The items of a list that the units take, and each unit's position among them."""
+    if not units.dims or not (isinstance(action, xr.DataArray | dict) or hasattr(action, "iloc")):
+        return [plain(action)], np.zeros(units.size, int)
+    places: dict[Any, int] = {}
+    positions = [places.setdefault(plain(a), len(places)) for a in units.flat(action, "the action")]
+    return list(places), np.array(positions)
+
+
+def _error(series: Array) -> Array:
+    return without_rounding(error(series), average(series))
+
+
+def _summed(series: Array, widening: float) -> Estimate:
+    total = series.sum(axis=2)
+    return Estimate(float(average(total)), float(_error(total) * widening), in_units=True)
+
+
+def _cross_fitted_optimism(table: Table, share: float) -> float:
+    """How much worse each half of the draws finds the other half's choice than the proposal.
+
+    Half the draws choose twice as badly, which `share` takes back where the loss is smooth.
+    """
+    scores, count = table.scores, table.scores.series.shape[1]
+    if count < 4:
+        return 0.0
+    edges = np.arange(5) * count // 4
+    quarters = np.stack([scores.means(np.s_[:, start:stop]) for start, stop in pairwise(edges)])
+    # Every way to pair the quarters. Read backwards, each half gives its complement.
+    halves = np.stack([(first + second) / 2 for first, second in combinations(quarters, 2)])
+    chosen = table.choose(halves[::-1]).points
+    if chosen.dtype.kind == "i":
+        theirs = at(halves, chosen)
+    else:
+        theirs = interpolated(table.points, halves, chosen[..., None])[..., 0]
+    excess = (theirs - picked(halves, table.best)).sum(axis=1).mean()
+    return share * max(float(np.nan_to_num(excess, posinf=0)), 0.0)
+
+
+def _bias(standing: _Standing, mcse: Array, reported: list[Estimate]) -> Array:
+    """Each unit's share of the optimism, if that matters beside the errors that are reported."""
+    least = min((estimate.mcse for estimate in reported if estimate.mcse), default=np.inf)
+    shares = mcse * standing.tied if standing.comparison else mcse
+    if standing.optimism <= MATERIAL_BIAS * least or not 0 < shares.sum() < np.inf:
+        return np.zeros(len(mcse))
+    return np.minimum(standing.optimism * shares / shares.sum(), LARGEST_BIAS * mcse)
+
+
+def _resolution(points: Array, point: Array, gaps: Array, own: Array) -> Array:
+    """How far each unit must move before more than rounding shows in the loss."""
+    distance = np.abs(points - point[:, None])
+    is_slight = np.abs(gaps).max(axis=(0, 1)) <= 1e3 * ROUNDING * np.abs(average(own)).sum()
+    is_near = distance <= PRECISION * np.ptp(points, axis=1, keepdims=True)
+    return np.where(is_slight & is_near, distance, 0).max(axis=1)
+
+
+def _action_error(replicas: Replicas, point: Array, resolution: Array | float) -> Array:
+    moves = replicas.points - point
+    spread = section_error(moves) if replicas.are_sections else np.sqrt((moves**2).mean(axis=0))
+    return np.where(spread > np.maximum(resolution, 100 * PRECISION * np.abs(point)), spread, 0.0)
+
+
+def _price_errors(replicas: Replicas) -> Array:
+    prices = replicas.prices
+    assert prices is not None
+    return (
+        section_error(prices - prices.mean(axis=0)) if replicas.are_sections else prices.std(axis=0)
+    )
+
+
+def _has_other_optima(points: Array, ratio: Array, best: np.ndarray, spread: Array) -> np.ndarray:
+    """Whether a line has a plateau, or as good a point beyond a ridge."""
+    point = at(points, best)[:, None]
+    distance = np.abs(points - point)
+    rounding = 1e-5 * np.maximum(np.abs(point), np.ptp(points, axis=1, keepdims=True))
+    has_plateau = ((ratio < 0.1) & (distance > 8 * spread[:, None] + rounding)).any(axis=1)
+    has_ridge = np.zeros(len(points), bool)
+    for side in (points < point, points > point):
+        reach = np.where(side & (ratio <= 1), distance, 0).max(axis=1, keepdims=True)
+        is_between = side & (distance > reach / 10 + rounding) & (distance < 0.9 * reach)
+        has_ridge |= (is_between & (ratio > 3)).any(axis=1)
+    return has_plateau | has_ridge
+
+
+def _is_one_item(space: Any, units: Layout) -> bool:
+    return isinstance(space, Choices) and not units.dims
+
+
+def _tied_items(choices: Any, standing: _Standing) -> tuple[Any, ...]:
+    return tuple(choices.items[i] for i in np.flatnonzero(standing.table["tied"]))
+
+
+def _as_good(space: Any, ends: Array | None) -> xr.DataArray | None:
+    if ends is None:
+        return None
+    return space.layout.array(ends, ("bound",)).assign_coords(bound=["lower", "upper"])
+
+
+def _dataset(layout: Layout, dim: str, columns: Mapping[str, np.ndarray]) -> xr.Dataset:
+    dims = (*layout.dims, dim)
+    variables = {name: (dims, v.reshape(*layout.shape, -1)) for name, v in columns.items()}
+    return xr.Dataset(variables, layout.coords)

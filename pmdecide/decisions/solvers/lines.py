@@ -1,0 +1,73 @@
+"""Choose one number, or one for each unit, by searching each unit's line."""
+
+import numpy as np
+
+from pmdecide.decisions.actions import Box
+from pmdecide.decisions.objective import Goal
+from pmdecide.decisions.proposal import Price, Proposal, Replicas, Table
+from pmdecide.errors import ActionError
+from pmdecide.numerics import lines
+from pmdecide.numerics.allocation import at
+from pmdecide.numerics.scores import Scores
+from pmdecide.numerics.target import Array
+
+GRID_CELLS = 2**23
+
+
+def grid_size(goal: Goal) -> int:
+    """A fine first grid where points are cheap."""
+    part = goal.parts[0]
+    affordable = GRID_CELLS // (goal.sample.size * part.width)
+    return int(
+        np.clip(affordable, 17, 33 if part.is_simulated else 257 if part.caller.batched else 65)
+    )
+
+
+def propose_numbers(goal: Goal, box: Box, hints: Array) -> Proposal:
+    region, effort = box.region, grid_size(goal)
+    batches = goal.sample.batches(region.size * (effort + 100))
+
+    def score(points: Array, strict: bool) -> Array:
+        return goal.series(points, batches, strict)
+
+    # Simulated losses are rough on a small scale, where there is nothing to find.
+    precision = 1e-4 if goal.parts[0].is_simulated else lines.PRECISION
+    found = lines.search(score, region, hints, effort, precision)
+    best = found.lines.position(found.point)
+    hopeless = np.flatnonzero(np.isinf(at(found.lines.costs, best)))
+    if len(hopeless) or region.broken(found.point):
+        where = box.layout.where(hopeless[0]) if len(hopeless) else ""
+        raise ActionError(
+            f"No feasible action with a finite loss was found{where}. Widen the bounds or the "
+            "total, or use a finite penalty."
+        )
+    is_convex = found.lines.is_convex()
+
+    def choose(costs: Array) -> Replicas:
+        points, prices = lines.solve_again(found, costs, is_convex)
+        return Replicas(points, prices[:, None])
+
+    return Proposal(
+        point=found.point,
+        space=box,
+        optimum="exact" if found.is_exact and (found.lines.is_complete or is_convex) else "local",
+        method=_method(found.lines, is_convex),
+        table=Table(found.lines.points, Scores(found.lines.series()), best, choose),
+        prices=_prices(found),
+    )
+
+
+def _method(searched: lines.Lines, is_convex: bool) -> str:
+    if searched.is_complete:
+        return "Every whole number within the bounds was scored."
+    points = f"the {searched.points.shape[1]:,} points that were searched"
+    return f"The loss is convex over {points}." if is_convex else f"It is the best of {points}."
+
+
+def _prices(found: lines.Found) -> list[Price]:
+    region = found.lines.region
+    if region.total is None:
+        return []
+    binding = region.total_is_exact or bool(np.isclose(found.point.sum(), region.total, 1e-9, 0))
+    price = found.price if region.total_is_exact else max(found.price, 0.0) * binding
+    return [Price(region.all_constraints[0].name, binding, price)]
