@@ -5,11 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from pmdecide.empirical.hyperparameters import Hyperparameters
-from pmdecide.empirical.marginal.joint import Given, Joint
+from pmdecide.empirical.marginal.joint import Joint
 from pmdecide.empirical.marginal.methods import MAX_WIDTH
 from pmdecide.empirical.marginal.solution import Solution
 from pmdecide.errors import ModelError
 from pmdecide.inference.integral import log_integral
+from pmdecide.inference.laplace import Given
 from pmdecide.inference.pinned import Pinned
 from pmdecide.model.fitted import fitted
 from pmdecide.numerics.target import Array

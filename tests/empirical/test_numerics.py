@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from scipy.sparse.csgraph import connected_components
 
-from pmdecide.empirical.marginal.apart import Apart
+from pmdecide.empirical.marginal.apart import Apart, owners_of_elements
 from pmdecide.empirical.marginal.laplace import Laplace
 from pmdecide.empirical.marginal.moved import Moved
 from pmdecide.empirical.marginal.nodes import Rule
-from pmdecide.empirical.marginal.probing import find_groups, owners_of_elements
+from pmdecide.inference.colouring import find_pattern
+from pmdecide.inference.laplace import Given
 
 
 def normal_joint(precision, blocks):
@@ -41,7 +42,7 @@ def test_laplace_on_groups_with_a_border_is_the_dense_answer(seed):
     rng = np.random.default_rng(seed)
     precision, labels = scattered(rng, rng.integers(1, 2 + seed, 25), border=seed % 3)
     joint, size = normal_joint(precision, (labels < 0).astype(int)), len(labels)
-    groups = find_groups(joint, np.empty(0), joint.start, np.ones(size))
+    groups = find_pattern(Given(joint, np.empty(0)), joint.start, np.ones(size))
     inside = labels >= 0
     assert groups.border.tolist() == np.flatnonzero(~inside).tolist()
     assert len(groups.members) == connected_components(precision[inside][:, inside] != 0)[0]
@@ -62,7 +63,7 @@ def test_finding_groups_takes_no_more_evaluations_when_there_are_more():
         precision, labels = scattered(np.random.default_rng(0), [2] * groups, 0)
         joint = normal_joint(precision, np.zeros(len(labels), int))
         assert (
-            len(find_groups(joint, np.empty(0), joint.start, np.ones(len(labels))).members)
+            len(find_pattern(Given(joint, np.empty(0)), joint.start, np.ones(len(labels))).members)
             == groups
         )
         counts.append(sum(joint.calls))
@@ -110,7 +111,7 @@ def test_gradients_through_the_mode_are_those_of_the_values(widest, border):
     labels = scattered(rng, rng.integers(1, widest + 1, 12), border)[1]
     reads = (np.repeat(np.arange(12), 3)[:, None] == labels) | (labels < 0)
     joint = counts_joint(0.7 * rng.normal(size=reads.shape) * reads, (labels < 0).astype(int))
-    groups = find_groups(joint, hyper, joint.start, np.ones(len(labels)))
+    groups = find_pattern(Given(joint, hyper), joint.start, np.ones(len(labels)))
     assert len(groups.border) == border
     probe = hyper, joint.start, np.ones(len(labels))
     apart = None if border else Apart(joint, groups, owners_of_elements(joint, groups, *probe))
@@ -131,7 +132,7 @@ def test_a_series_or_a_lattice_is_cut_into_groups(shape, most):
     distance = np.abs(cells[:, None] - cells).sum(axis=2)
     precision = 4.5 * (distance == 0) - (distance == 1)
     joint = normal_joint(precision, np.zeros(len(cells), int))
-    groups = find_groups(joint, np.empty(0), joint.start, np.ones(len(cells)))
+    groups = find_pattern(Given(joint, np.empty(0)), joint.start, np.ones(len(cells)))
     assert groups.colours < most
     value = Laplace(joint, groups).value(np.zeros(1))
     assert value == pytest.approx(-np.linalg.slogdet(precision / (2 * np.pi))[1] / 2, abs=1e-7)

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from pmdecide.empirical.marginal.groups import Groups
 from pmdecide.empirical.marginal.joint import Joint
+from pmdecide.inference.block_arrow import BlockArrow
+from pmdecide.inference.colouring import changed
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.target import Array, Indices
 
@@ -14,7 +15,7 @@ from pmdecide.numerics.target import Array, Indices
 class Apart:
     """`owners` gives the group of each element of the density. Rows of results are groups."""
 
-    def __init__(self, joint: Joint, groups: Groups, owners: Indices) -> None:
+    def __init__(self, joint: Joint, groups: BlockArrow, owners: Indices) -> None:
         self._joint, self._groups, self._owners = joint, groups, owners
         count = len(owners)
         self._sum = sparse.csr_array(
@@ -48,3 +49,17 @@ def picked(shares: Array, places: Array) -> Indices:
     rows, count = np.arange(len(shares))[:, None], shares.shape[1]
     found = np.searchsorted((shares.cumsum(axis=1) + rows).ravel(), places + rows)
     return np.clip(found - rows * count, 0, count - 1)
+
+
+def owners_of_elements(
+    joint: Joint, groups: BlockArrow, hyper: Array, point: Array, step: Array
+) -> Indices | None:
+    """The one group that each element of the density depends on, or None if any has several."""
+    count = len(groups.members)
+    bits = (np.arange(count) >> np.arange(max(1, (count - 1).bit_length()))[:, None]) & 1
+    moved = groups.scatter(np.vstack([bits, 1 - bits]).T[:, None, :].astype(float)).T
+    elements = joint.elements(hyper, np.vstack([point, point + moved * step]))
+    ones, zeros = np.split(changed(elements, 1e-14), 2)
+    if (ones & zeros).any() or not np.isfinite(elements).all():
+        return None
+    return (ones << np.arange(len(bits))[:, None]).sum(axis=0)

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from pmdecide.empirical.marginal.gaussian import Gaussian
-from pmdecide.empirical.marginal.joint import Given, Joint
+from pmdecide.empirical.marginal.joint import Joint
+from pmdecide.inference.block_arrow import Gaussian
 from pmdecide.inference.flow.stack import Proposal
 from pmdecide.inference.hamiltonian import QUARTER_TURN, Chains, adapted, jittered, move
+from pmdecide.inference.laplace import Given
 from pmdecide.inference.sampler import CHAINS_RETURNED, sample
 from pmdecide.numerics.means import effective_size
 from pmdecide.numerics.target import Array
@@ -77,4 +78,4 @@ class LatentChains:
 
 def _has_separate_groups(gaussian: Gaussian) -> bool:
     """Then the worst of many tails explains slow mixing. Elsewhere it may mean an unseen funnel."""
-    return not len(gaussian.groups.border) and min(gaussian.groups.members.shape) > 1
+    return not len(gaussian.pattern.border) and min(gaussian.pattern.members.shape) > 1

@@ -1,26 +1,16 @@
 """Normal approximations to the latent values, which follow the hyperparameters smoothly."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from pmdecide.empirical.marginal.gaussian import Gaussian
 from pmdecide.empirical.marginal.joint import Joint
 from pmdecide.empirical.marginal.surface import Integrated
+from pmdecide.inference.block_arrow import Gaussian
+from pmdecide.inference.laplace import GaussianFit
 from pmdecide.numerics.target import Array
 from pmdecide.streams import fixed_stream
-
-LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
-
-
-@dataclass(frozen=True)
-class Fit:
-    """`value` approximates the log marginal likelihood. If it is finite, there is a `gaussian`."""
-
-    value: float
-    gaussian: Gaussian | None = None
 
 
 class Guide(Integrated):
@@ -29,16 +19,16 @@ class Guide(Integrated):
     def __init__(self, joint: Joint) -> None:
         super().__init__(joint)
         self.last: Gaussian | None = None
-        self._cached: tuple[bytes, Fit] = (b"", Fit(np.nan))
+        self._cached: tuple[bytes, GaussianFit] = (b"", GaussianFit(np.nan))
 
     @abstractmethod
-    def _fit(self, hyper: Array) -> Fit: ...
+    def _fit(self, hyper: Array) -> GaussianFit: ...
 
     def loosened(self, converged: float) -> Self:
         """A copy that may stop at this squared distance from the mode, in standard deviations."""
         return self.fork()
 
-    def fit(self, hyper: Array) -> Fit:
+    def fit(self, hyper: Array) -> GaussianFit:
         if self._cached[0] != hyper.tobytes():
             with np.errstate(all="ignore"):
                 self._cached = hyper.tobytes(), self._fit(hyper)

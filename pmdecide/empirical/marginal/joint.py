@@ -1,7 +1,6 @@
 """What empirical Bayes knows of a model: a density of latent values, given hyperparameters."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from pmdecide import wording
@@ -76,29 +75,3 @@ class Wrapper:
     @property
     def work(self) -> int:
         return self._joint.work
-
-
-@dataclass(frozen=True)
-class Given:
-    """The `Target` of the latent values at one value of the hyperparameters."""
-
-    joint: Joint
-    hyper: Array
-
-    @property
-    def blocks(self) -> Indices:
-        return self.joint.blocks
-
-    @property
-    def names(self) -> Sequence[str]:
-        return self.joint.names
-
-    @property
-    def work(self) -> int:
-        return self.joint.work
-
-    def log_density(self, points: Array) -> Array:
-        return self.joint.log_density(self.hyper, points)
-
-    def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
-        return self.joint.value_and_gradient(self.hyper, points)

@@ -4,15 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmdecide.empirical.marginal.apart import Apart
-from pmdecide.empirical.marginal.groups import Groups
+from pmdecide.empirical.marginal.apart import Apart, owners_of_elements
 from pmdecide.empirical.marginal.joint import Joint
 from pmdecide.empirical.marginal.laplace import Laplace
 from pmdecide.empirical.marginal.nodes import Rule
 from pmdecide.empirical.marginal.peak import Point
-from pmdecide.empirical.marginal.probing import find_groups, owners_of_elements
 from pmdecide.empirical.marginal.quadrature import Quadrature
 from pmdecide.empirical.marginal.surface import Direct, Integrated
+from pmdecide.inference.block_arrow import BlockArrow
+from pmdecide.inference.colouring import find_pattern
+from pmdecide.inference.laplace import Given
 from pmdecide.numerics.target import Array
 from pmdecide.streams import fixed_stream
 
@@ -56,15 +57,15 @@ def choose(joint: Joint, hyper: Array, basis: Array | None, last: Method | None)
     jitter = fixed_stream().uniform(0.2, 0.4, (2, len(joint.start)))
     point, step = jitter * near.conditional_scale if near else jitter
     point = point + (near.mean if near else joint.start)
-    if (groups := find_groups(joint, hyper, point, step)) is None:
+    if (groups := find_pattern(Given(joint, hyper), point, step)) is None:
         return None
     owners = None if len(groups.border) else owners_of_elements(joint, groups, hyper, point, step)
     if owners is None and groups.size <= MAX_WIDTH:
-        groups = Groups(groups.size, np.arange(groups.size)[None], np.empty(0, np.intp))
+        groups = BlockArrow(groups.size, np.arange(groups.size)[None], np.empty(0, np.intp))
         owners = owners_of_elements(joint, groups, hyper, point, step)
     apart = None if owners is None else Apart(joint, groups, owners)
     laplace, width = Laplace(joint, groups, apart), groups.members.shape[1]
-    laplace.last = near if near and near.groups.same_as(groups) else None
+    laplace.last = near if near and near.pattern.same_as(groups) else None
     if laplace.fit(hyper).gaussian is None:
         return None
     if laplace.is_exact(hyper):

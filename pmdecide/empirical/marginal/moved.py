@@ -127,7 +127,9 @@ class Moved(Integrated):
         if (guide := self._differentiable) is None or np.isnan(self.value(hyper)):
             return None
         gaussian, weights = guide.gaussian(hyper), softmax(self.log_weights(hyper), axis=1)
-        return moved_gradient(self.joint, hyper, gaussian, self._normals, weights, self._apart)
+        return moved_gradient(
+            guide.solver, self.joint, hyper, gaussian, self._normals, weights, self._apart
+        )
 
     def scores(self, basis: Array) -> Array:
         """Each draw's part in the slope at the anchor, shaped (draws, columns)."""

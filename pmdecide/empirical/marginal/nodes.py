@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmdecide.empirical.marginal.guide import LOG_ROOT_TWO_PI
+from pmdecide.inference.block_arrow import LOG_ROOT_TWO_PI
 from pmdecide.numerics.target import Array
 
 # The spacing of a grid, and how many standard deviations it reaches.

@@ -5,11 +5,10 @@ from typing import Self
 import numpy as np
 
 from pmdecide.empirical.marginal.apart import Apart, picked
-from pmdecide.empirical.marginal.gaussian import Gaussian
-from pmdecide.empirical.marginal.guide import LOG_ROOT_TWO_PI
 from pmdecide.empirical.marginal.laplace import Laplace
 from pmdecide.empirical.marginal.nodes import Rule, stretched, unstretched
 from pmdecide.empirical.marginal.surface import Integrated
+from pmdecide.inference.block_arrow import LOG_ROOT_TWO_PI, Gaussian
 from pmdecide.numerics.target import Array
 
 BURN_IN = 6

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from pmdecide.empirical.marginal.gaussian import Gaussian
-from pmdecide.empirical.marginal.guide import Fit, Guide
+from pmdecide.empirical.marginal.guide import Guide
 from pmdecide.empirical.marginal.joint import Joint
+from pmdecide.inference.block_arrow import Gaussian
+from pmdecide.inference.laplace import GaussianFit
 from pmdecide.numerics.target import Array
 
 DRAWS_PER_COORDINATE = 6
@@ -27,7 +28,7 @@ class Regressed(Guide):
         features = np.column_stack([features, np.ones(len(draws))])[usable]
         self._rates = -np.linalg.lstsq(features, scores[usable])[0][:-1]
 
-    def _fit(self, hyper: Array) -> Fit:
+    def _fit(self, hyper: Array) -> GaussianFit:
         shift, stretch = np.split(self._rates @ (hyper - self._anchor), 2)
         mean, scale = self._mean + self._scale * shift, self._scale * np.exp(stretch)
-        return Fit(0.0, Gaussian.independent(mean, scale))
+        return GaussianFit(0.0, Gaussian.independent(mean, scale))

@@ -3,9 +3,10 @@
 import numpy as np
 from scipy.optimize import minimize
 
-from pmdecide.empirical.marginal.gaussian import Gaussian
-from pmdecide.empirical.marginal.guide import LOG_ROOT_TWO_PI, Fit, Guide
+from pmdecide.empirical.marginal.guide import Guide
 from pmdecide.empirical.marginal.joint import Joint
+from pmdecide.inference.block_arrow import LOG_ROOT_TWO_PI, Gaussian
+from pmdecide.inference.laplace import GaussianFit
 from pmdecide.numerics.target import Array
 from pmdecide.streams import fixed_stream
 
@@ -27,21 +28,21 @@ class Variational(Guide):
             return None
         return self.joint.slopes(hyper, gaussian.points(self._normals)).mean(axis=0)
 
-    def _fit(self, hyper: Array) -> Fit:
+    def _fit(self, hyper: Array) -> GaussianFit:
         size = len(self.joint.start)
         starts = [(self.joint.start, np.full(size, scale)) for scale in (0.3, 1e-3)]
         if self.last is not None:
             starts.append((self.last.mean, self.last.conditional_scale))
         heights = [self._bound(hyper, *start)[0] for start in starts]
         if not np.isfinite(max(heights)):
-            return Fit(-np.inf)
+            return GaussianFit(-np.inf)
         mean, scale = starts[np.argmax(heights)]
         for _ in range(30):
             mean, scale, height, steepest = self._improved(hyper, mean, scale)
             if steepest < 2e-3:
                 entropy = size * (0.5 + LOG_ROOT_TWO_PI)
-                return Fit(height + entropy, Gaussian.independent(mean, scale))
-        return Fit(np.nan)
+                return GaussianFit(height + entropy, Gaussian.independent(mean, scale))
+        return GaussianFit(np.nan)
 
     def _bound(self, hyper: Array, mean: Array, scale: Array) -> tuple[float, Array, Array]:
         """The bound, and its gradient in the mean and in the log scale."""

@@ -1,4 +1,9 @@
-"""A normal distribution whose precision is block diagonal with a dense border."""
+"""A normal distribution with a block-arrow precision: block diagonal, with a dense border.
+
+That is the shape of a hierarchical model, whose groups of random effects are independent given what
+they share. Its Cholesky factor has the same shape, so every operation is linear in the groups. All
+groups are padded to one width, and are factored in one call.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -6,9 +11,47 @@ import numpy as np
 from scipy.linalg.lapack import dtrtrs
 
 from pmdecide.caching import cached_property
-from pmdecide.empirical.marginal.groups import Groups
 from pmdecide.inference.flow.stack import PullBack
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Array, Indices
+
+LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
+
+
+@dataclass(frozen=True, eq=False)
+class BlockArrow:
+    """Where a precision matrix may be non-zero: within each group, and in the border's rows.
+
+    `members` is shaped (groups, width), and a short group is padded with `size`.
+    """
+
+    size: int
+    members: Indices
+    border: Indices
+
+    @property
+    def colours(self) -> int:
+        """How many directions reveal the whole Hessian."""
+        return self.members.shape[1] + len(self.border)
+
+    @cached_property
+    def probes(self) -> Array:
+        """Those directions, as columns: one place in every group, or one value of the border."""
+        width, probes = self.members.shape[1], np.zeros((self.size + 1, self.colours))
+        probes[self.members, np.arange(width)] = 1
+        probes[self.border, np.arange(width, self.colours)] = 1
+        return probes[:-1]
+
+    def gather(self, values: Array, padding: float = 0.0) -> Array:
+        """From (size, ...) to (groups, width, ...)."""
+        return np.concatenate([values, np.full((1, *values.shape[1:]), padding)])[self.members]
+
+    def scatter(self, grouped: Array, border: Array | float = 0.0) -> Array:
+        values = np.empty((self.size + 1, *grouped.shape[2:]))
+        values[self.members], values[self.border] = grouped, border
+        return values[:-1]
+
+    def same_as(self, other: "BlockArrow") -> bool:
+        return np.array_equal(self.members, other.members)
 
 
 @dataclass(frozen=True)
@@ -19,7 +62,7 @@ class Gaussian:
     in the border's rows. `regular` is false if the curvature had to be made positive first.
     """
 
-    groups: Groups
+    pattern: BlockArrow
     mean: Array
     roots: Array
     coupling: Array
@@ -28,18 +71,18 @@ class Gaussian:
 
     @classmethod
     def from_precision(
-        cls, groups: Groups, mean: Array, within: Array, across: Array, border: Array
+        cls, pattern: BlockArrow, mean: Array, within: Array, across: Array, border: Array
     ) -> "Gaussian":
         """Shapes: (groups, width, width), (groups, width, border) and (border, border)."""
         roots, regular = _root(within)
-        coupling = (_inverted(roots) @ across).reshape(groups.members.size, len(border))
+        coupling = (_inverted(roots) @ across).reshape(pattern.members.size, len(border))
         corner, also_regular = _root(border - coupling.T @ coupling)
-        return cls(groups, mean, roots, coupling, corner, regular and also_regular)
+        return cls(pattern, mean, roots, coupling, corner, regular and also_regular)
 
     @classmethod
     def independent(cls, mean: Array, scale: Array) -> "Gaussian":
-        groups = Groups(len(mean), np.arange(len(mean))[:, None], np.empty(0, np.intp))
-        return cls(groups, mean, 1 / scale[:, None, None], np.empty((len(mean), 0)), np.eye(0))
+        pattern = BlockArrow(len(mean), np.arange(len(mean))[:, None], np.empty(0, np.intp))
+        return cls(pattern, mean, 1 / scale[:, None, None], np.empty((len(mean), 0)), np.eye(0))
 
     def about(self, mean: Array) -> "Gaussian":
         return replace(self, mean=mean)
@@ -48,7 +91,7 @@ class Gaussian:
     def diagonal(self) -> Array:
         """Of `spread`, which is triangular."""
         within = np.diagonal(self.roots, axis1=1, axis2=2)
-        return 1 / self.groups.scatter(within, np.diagonal(self.corner))
+        return 1 / self.pattern.scatter(within, np.diagonal(self.corner))
 
     @cached_property
     def log_volume(self) -> float:
@@ -58,7 +101,7 @@ class Gaussian:
     def conditional_scale(self) -> Array:
         """Each coordinate's standard deviation, given all the others."""
         border = (self.coupling**2).sum(axis=0) + (self.corner**2).sum(axis=1)
-        return self.groups.scatter((self.roots**2).sum(axis=2), border) ** -0.5
+        return self.pattern.scatter((self.roots**2).sum(axis=2), border) ** -0.5
 
     @cached_property
     def _inverse_roots(self) -> Array:
@@ -66,20 +109,20 @@ class Gaussian:
 
     def spread(self, normals: Array) -> Array:
         """Offsets from the mean."""
-        grouped, border = self.groups.gather(normals), normals[self.groups.border]
+        grouped, border = self.pattern.gather(normals), normals[self.pattern.border]
         if len(border):
             border = dtrtrs(self.corner.T, border)[0]
             grouped -= (self.coupling @ border).reshape(grouped.shape)
-        return self.groups.scatter(_times(self._inverse_roots.swapaxes(1, 2), grouped), border)
+        return self.pattern.scatter(_times(self._inverse_roots.swapaxes(1, 2), grouped), border)
 
     def pulled(self, gradient: Array) -> Array:
         """The transpose of `spread`: a gradient in terms of the normals."""
-        grouped = _times(self._inverse_roots, self.groups.gather(gradient))
-        border = gradient[self.groups.border]
+        grouped = _times(self._inverse_roots, self.pattern.gather(gradient))
+        border = gradient[self.pattern.border]
         if len(border):
             border = border - self.coupling.T @ grouped.reshape(-1, gradient.shape[1])
             border = dtrtrs(self.corner.T, border, trans=1)[0]
-        return self.groups.scatter(grouped, border)
+        return self.pattern.scatter(grouped, border)
 
     def points(self, normals: Array) -> Array:
         """From and to arrays shaped (points, size)."""
@@ -95,10 +138,10 @@ class Gaussian:
 
     def inverse(self, state: Array) -> float:
         state -= self.mean[:, None]
-        border = state[self.groups.border]
-        grouped = _times(self.roots.swapaxes(1, 2), self.groups.gather(state))
+        border = state[self.pattern.border]
+        grouped = _times(self.roots.swapaxes(1, 2), self.pattern.gather(state))
         grouped += (self.coupling @ border).reshape(grouped.shape)
-        state[:] = self.groups.scatter(grouped, self.corner.T @ border)
+        state[:] = self.pattern.scatter(grouped, self.corner.T @ border)
         return self.log_volume
 
 
