@@ -15,7 +15,7 @@ from pmdecide.evidence.prior import log_prior_mass, prior_points
 from pmdecide.hypotheses.regions import Region
 from pmdecide.hypotheses.sides import Settings
 from pmdecide.hypotheses.tally import KEPT_DRAWS, Regions, Shares, Tally
-from pmdecide.inference.onward import onward
+from pmdecide.inference.hmc import continued_chains
 from pmdecide.inference.pinned import Pinned
 from pmdecide.inference.sampler import CHAINS_RETURNED
 from pmdecide.model.audited import Audited
@@ -41,7 +41,7 @@ def posterior_shares(
     def batches() -> Iterator[tuple[Array, int]]:
         while not audited.layout.size:
             yield np.empty((KEPT_DRAWS, 0)), KEPT_DRAWS
-        for points, evaluations in onward(fit.target, whole.proposal, fit.points, rng):
+        for points, evaluations in continued_chains(fit.target, whole.proposal, fit.points, rng):
             yield fit.restored(points, rng), evaluations
 
     relabelled = {name for fold in fit.folds for name in fold.symmetry.names}

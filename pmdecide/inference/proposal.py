@@ -30,6 +30,10 @@ class Draws:
     log_density: Array
     gradients: Array
 
+    @classmethod
+    def at(cls, target: Target, points: Array) -> "Draws":
+        return cls(points, *target.value_and_gradient(points))
+
     def __getitem__(self, rows: slice | Indices) -> "Draws":
         return Draws(self.points[rows], self.log_density[rows], self.gradients[rows])
 

@@ -66,13 +66,14 @@ class Proposal:
 
     def mismatch(self, target: Target, normals: Array) -> tuple[Array, Array, Array]:
         """For normals shaped (size, points): their images, log p - log q, and its gradient."""
+        for_rows = getattr(target, "for_rows", lambda rows: target)
 
         def run(part: slice) -> tuple[Array, Array, Array]:
             state = normals[:, part].copy()
             with np.errstate(all="ignore"):
                 log_ratio = -log_normal(state)
                 steps = [layer.forward(state) for layer in self.layers[::-1]]
-                value, gradient = target.value_and_gradient(state.T)
+                value, gradient = for_rows(part).value_and_gradient(state.T)
                 gradient = np.array(gradient.T, order="C")
                 for log_volume, pull_back in steps[::-1]:
                     log_ratio += log_volume
