@@ -26,7 +26,7 @@ from pmdecide.inference.sampler import CHAINS_RETURNED
 from pmdecide.model.audited import Audited, audit
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
 from pmdecide.model.priors import improper_variables
-from pmdecide.model.priors.potentials import roles_of
+from pmdecide.model.priors.refusals import roles_of
 from pmdecide.model.resolve import given_or_context, pymc_model
 from pmdecide.model.roles import estimable
 from pmdecide.numerics.target import Array

@@ -1,12 +1,12 @@
 """A model whose density has been audited, as a continuous target that is ready to integrate."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from copy import copy
 from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
 
-from pmdecide.caching import cached_property
 from pmdecide.errors import InputError
 from pmdecide.model import bambi
 from pmdecide.model.black_box import AnyDensity
@@ -18,8 +18,7 @@ from pmdecide.model.kept import kept
 from pmdecide.model.layout import Layout
 from pmdecide.model.priors.ancestral import Ancestral
 from pmdecide.model.priors.findings import Findings
-from pmdecide.model.priors.potentials import roles_of
-from pmdecide.model.priors.refusals import check_likelihood
+from pmdecide.model.priors.refusals import check_likelihood, roles_of
 from pmdecide.model.priors.transforms import images_of
 from pmdecide.model.pruning import left_out_of
 from pmdecide.model.resolve import given_or_context, is_bambi, pymc_model
@@ -63,11 +62,15 @@ def audit(
         backend,
         max_discrete_terms,
     )
-    with GRAPH_LOCK, kept(built, (is_bambi(given), tuple(roles.items()), options)) as attributes:
-        audited = Audited(given, attributes)
-        if not attributes:
-            audited.build(roles, *options)
-    return audited
+    with GRAPH_LOCK, kept(built, (is_bambi(given), tuple(roles.items()), options)) as store:
+        if not store:
+            store["audit"] = Audited(given, roles, *options).attached_to(None)
+    return store["audit"].attached_to(given)
+
+
+def _shared(build: Callable[["Audited"], Any]) -> Any:
+    """A property that is built once for all the copies of an audit."""
+    return property(lambda audited: audited.built(build), doc=build.__doc__)
 
 
 class Audited:
@@ -83,15 +86,9 @@ class Audited:
         What is wrong with the model's own density.
     """
 
-    # The user's models stay out of the cached attributes, which would keep them alive for ever.
-    __slots__ = ("__dict__", "bambi", "model")
-
-    def __init__(self, given: Any, built: dict[str, Any]) -> None:
-        self.__dict__ = built
-        self.model, self.bambi = pymc_model(given), given if is_bambi(given) else None
-
-    def build(
+    def __init__(
         self,
+        given: Any,
         potentials: dict[str, str],
         improper: Collection[str],
         without: Collection[str],
@@ -99,6 +96,7 @@ class Audited:
         backend: str | None,
         max_discrete_terms: int,
     ) -> None:
+        self.model, self.bambi = pymc_model(given), given if is_bambi(given) else None
         self.potentials, self.pinned = potentials, {*without, *data_names}
         self._backend, self._max_discrete_terms = backend, max_discrete_terms
         self._built: dict[Any, Any] = {}
@@ -118,6 +116,12 @@ class Audited:
         self.findings = Findings(self.space, potentials, improper, self.pinned)
         self.mass_depends_on = self.findings.mass_depends_on
 
+    def attached_to(self, given: Any) -> "Audited":
+        """A copy that shares all that is built. A cached one has no model, so that it can die."""
+        twin = copy(self)
+        twin.model, twin.bambi = given and pymc_model(given), given if is_bambi(given) else None
+        return twin
+
     @property
     def left_out(self) -> tuple[str, ...]:
         return left_out_of(self.model)
@@ -130,11 +134,11 @@ class Audited:
         barren = [f"No data depend on {name!r}, so it is left out." for name in self.left_out]
         return (*self.findings.notes, *barren, *summed, *angles, *scaled)
 
-    @cached_property
+    @_shared
     def observed(self) -> Fingerprint:
         return Fingerprint.of(self.space.observed, "likelihood" not in self.potentials.values())
 
-    @cached_property
+    @_shared
     def target(self) -> Target:
         """The posterior times the marginal likelihood, and times any mass still to estimate."""
         return self._target(self.findings.terms)
@@ -146,9 +150,10 @@ class Audited:
 
     def built(self, builder: Callable[["Audited"], T]) -> T:
         """What `builder` makes of this audit. It is kept, so it must not hold the audit itself."""
-        if builder not in self._built:
-            self._built[builder] = builder(self)
-        return self._built[builder]
+        key = builder.__qualname__
+        if key not in self._built:
+            self._built.setdefault(key, builder(self))
+        return self._built[key]
 
     def own_prior(self, names: Collection[str]) -> Target:
         """The sum of these continuous variables' own terms."""
@@ -169,11 +174,11 @@ class Audited:
         """The sets that the steps of a variable's transform map onto, such as "positive"."""
         return images_of(self.space.model.rvs_to_transforms.get(self.space.model[name]))
 
-    @cached_property
+    @_shared
     def ancestral(self) -> Ancestral:
         return Ancestral(self.findings)
 
-    @cached_property
+    @_shared
     def prior(self) -> Target:
         return self.prior_of(self.findings.prior_terms)
 
@@ -198,7 +203,7 @@ class Audited:
         flat = [term for group in terms.values() for term in group]
         return AnyDensity(self.space, terms=flat, backend=self._backend)
 
-    @cached_property
+    @_shared
     def _prior_states(self) -> Target:
         return self._smooth(self.findings.prior_terms)
 
@@ -275,11 +280,11 @@ class Audited:
         coords = {dim: np.arange(size) for dim, size in sizes.items()}
         return labels.dataset(arrays, sizes).assign_coords(coords).copy(deep=True)
 
-    @cached_property
+    @_shared
     def _deterministics(self) -> list[str]:
         left_out = bambi.per_observation(self.bambi) if self.bambi else ()
         return [v.name for v in self.space.model.deterministics if v.name not in left_out]
 
-    @cached_property
+    @_shared
     def _to_deterministics(self) -> SpaceFunction:
         return self.space.values_of(self._deterministics)

@@ -3,10 +3,10 @@
 import hashlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from inspect import ismethod
 from typing import Any
 
 import numpy as np
+import pymc as pm
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.tensor.random.type import RandomType
@@ -17,6 +17,17 @@ from pmdecide.model.cloning import detached
 from pmdecide.model.graph.function import evaluate
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, substituted
 from pmdecide.model.space import Space
+
+_TABLES = (
+    "named_vars",
+    "named_vars_to_dims",
+    "coords",
+    "dim_lengths",
+    "values_to_rvs",
+    "rvs_to_values",
+    "rvs_to_transforms",
+    "rvs_to_initial_values",
+)
 
 
 def _digest(arrays: Iterable[Any]) -> str:
@@ -70,11 +81,11 @@ def state_of(model: Any) -> Hashable:
 
 def _twin(model: Any) -> Any:
     """Another model of the same variables, which does not grow with this one or keep it alive."""
-    twin = object.__new__(type(model))
-    for name, value in vars(model).items():
-        if not ismethod(value) and name != "_cache":
-            plain = next((kind for kind in (list, dict) if isinstance(value, kind)), None)
-            vars(twin)[name] = plain(value) if plain else value
+    twin = pm.Model(model.name, model=None, check_bounds=model.check_bounds)
+    for role in ("free_RVs", "observed_RVs", "deterministics", "potentials", "data_vars"):
+        getattr(twin, role).extend(getattr(model, role))
+    for table in _TABLES:
+        getattr(twin, table).update(getattr(model, table))
     return twin
 
 

@@ -8,7 +8,7 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from pmdecide.display import svg
+from pmdecide.display import page
 from pmdecide.display.charts import Curve, Curves, Intervals, Mark, Series
 from pmdecide.display.figures import draw
 from tests.display.samples import AWKWARD, Parsed, Sample, atom, lines, rows, shrinkage
@@ -83,7 +83,7 @@ def test_awkward_labels_stay_text_and_inside_the_figure(kind):
     assert room.contains(used.x0, used.y0)
     assert room.contains(used.x1, used.y1)
     assert ax.get_position().width > 0.5
-    figure = Parsed(svg.render(chart, "", "salt"))
+    figure = Parsed(page.as_svg(chart, "", "salt"))
     assert "script" not in figure.tags
     assert all(label in figure.text for label in AWKWARD[:3])
 
@@ -175,7 +175,7 @@ def test_plot_follows_the_style_and_touches_only_the_axes_it_is_given():
         settings = mpl.rcParams.copy()
         ax = Figure().add_subplot()
         assert Sample().plot(ax, units="$") is ax
-        svg.render(atom(), "", "salt")
+        page.as_svg(atom(), "", "salt")
         assert mpl.rcParams.copy() == settings
     assert ax.lines[0].get_color() == "#123456"
     assert ax.get_xlabel() == "Gain over the baseline ($)"
@@ -184,4 +184,4 @@ def test_plot_follows_the_style_and_touches_only_the_axes_it_is_given():
 
 @pytest.mark.slow
 def test_a_huge_chart_makes_a_small_svg():
-    assert len(svg.render(rows(range(10_000)), "", "salt")) < 300_000
+    assert len(page.as_svg(rows(range(10_000)), "", "salt")) < 300_000

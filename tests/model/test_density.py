@@ -7,7 +7,7 @@ from pytensor.link.c.op import COp
 
 from pmdecide.errors import InputError
 from pmdecide.model.density import Density
-from pmdecide.model.graph import linear_algebra
+from pmdecide.model.graph import arrays
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.space import Space
 from tests.model import graphs
@@ -144,8 +144,8 @@ def test_the_work_on_a_shared_value_is_done_once_for_each_value(monkeypatch):
     scale, latent = pt.dscalar(), pt.tensor(shape=(40,))
     output = pt.linalg.cholesky(np.eye(40) + scale) @ latent
     function = BatchedFunction([scale, latent], [output], [1.0, np.zeros(40)])
-    calls, cholesky = [], linear_algebra.cholesky
-    monkeypatch.setattr(linear_algebra, "cholesky", lambda *a: calls.append(1) or cholesky(*a))
+    calls, cholesky = [], arrays.cholesky
+    monkeypatch.setattr(arrays, "cholesky", lambda *a: calls.append(1) or cholesky(*a))
     given, values = np.ones(1), np.random.default_rng(0).normal(size=(20_000, 40))
     for value in (2.0, 2.0, 3.0):
         given[0] = value

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pmdecide.model.density import Density
-from pmdecide.model.graph import interpreter, shortcut, sums
+from pmdecide.model.graph import arrays, interpreter, shortcut
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.resolve import pymc_model
 from pmdecide.model.space import Space
@@ -123,4 +123,4 @@ def test_any_arithmetic_is_the_same(steps):
 @pytest.mark.parametrize("scale", [1e-30, 1.0, 1e20, -0.999999])
 def test_a_folded_sum_of_logs_keeps_its_digits(scale):
     values = scale * np.random.default_rng(0).random((77, 3))
-    np.testing.assert_allclose(sums.total_of_log1p(values), np.log1p(values).sum(0), rtol=1e-13)
+    np.testing.assert_allclose(arrays.total_of_log1p(values), np.log1p(values).sum(0), rtol=1e-13)

@@ -1,4 +1,8 @@
-"""The sum of a density over the states of discrete variables, with its gradient and draws."""
+"""The sum of a density over the states of discrete variables, with its gradient and draws.
+
+Each element's range is read from its distribution. A count with no upper end gets a window, which
+widens until its last term is negligible.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
@@ -6,16 +10,15 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import ancestors, toposort
 
 from pmdecide.caching import cached_property
 from pmdecide.errors import LimitError, ModelError
-from pmdecide.model.discrete import support
 from pmdecide.model.discrete.elimination import JunctionTree, log_sum
 from pmdecide.model.discrete.scopes import find_scopes
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, GRAPH_LOCK, gradients, rewritten
-from pmdecide.model.priors.distribution import kinds
+from pmdecide.model.priors.distribution import Distribution, kinds
 from pmdecide.model.space import Space
 from pmdecide.model.variables import columns_of
 from pmdecide.numerics.target import Array, Indices
@@ -25,6 +28,62 @@ from pmdecide.wording import listed
 _TABLE_ELEMENTS = 2**20
 _FIRST_WINDOW = 16
 _LOG_NEGLIGIBLE = np.log(1e-9)
+
+
+def _stated_bounds(distribution: Distribution) -> tuple[Any, Any]:
+    """Anything not listed is taken for a count, which `check_lowest` then verifies."""
+    node = distribution.node
+    found = kinds(node.op)
+    if "BernoulliRV" in found:
+        return 0, 1
+    if hasattr(distribution.rv.type, "dims"):
+        return 0, np.inf
+    if "CategoricalRV" in found:
+        return 0, node.inputs[-1].shape[-1] - 1
+    if found & {"DiscreteUniformRV", "TruncatedRV"}:
+        return node.inputs[-2], node.inputs[-1]
+    if found & {"BinomialRV", "BetaBinomialRV"}:
+        return 0, node.inputs[2]
+    if found & {"MultinomialRV", "DirichletMultinomialRV"}:
+        return 0, node.inputs[2].max()
+    return 0, np.inf
+
+
+def bounds(space: Space, names: list[str]) -> tuple[Any, Any]:
+    """The lowest and highest value of each element of these variables, over all their parents."""
+    extremes = np.tile(space.start, (2, 1))
+    movable = {x for name, x in space.inputs.items() if name not in space.discrete_names}
+    lows, highs = [], []
+    for name in names:
+        part, shape = space.layout.slices[name], space.layout.shapes[name]
+        stated = _stated_bounds(Distribution(space.model, space.model[name]))
+        tensors = space.symbolic([pt.broadcast_to(pt.as_tensor(b), shape) for b in stated])
+        low, high = (v.reshape(2, -1) for v in space.function(tensors)(extremes))
+        low_moves, high_moves = (movable & set(ancestors([_unshaped(t)])) for t in tensors)
+        low = np.where(np.isfinite(low) & (not low_moves), low, 0).min(axis=0)
+        high = np.where(not high_moves, high, np.inf).max(axis=0)
+        if np.isinf(high).any():
+            movable.add(space.inputs[name])
+        extremes[:, part] = low, np.where(np.isinf(high), low, high)
+        lows.append(np.ceil(low))
+        highs.append(np.floor(high))
+    return np.concatenate(lows), np.concatenate(highs)
+
+
+def _unshaped(bound: Any) -> Any:
+    """Without what it reads only for its shape, such as the probabilities of a Categorical."""
+    return rewritten([bound], BEFORE_GRADIENT)[0]
+
+
+def check_lowest(space: Space, name: str, term: Any, lowest: Any) -> None:
+    """Refuse a variable that has probability below what was taken for its lowest value."""
+    points = np.tile(space.start, (12, 1))
+    points[:, space.layout.slices[name]] = lowest - 2 ** np.arange(len(points))[:, None]
+    if np.isfinite(space.function([term])(points)[0]).any():
+        raise ModelError(
+            f"The discrete variable {name!r} has no known lowest value, so it can't be summed out. "
+            "Write it as a Categorical, a DiscreteUniform or a count, and shift that."
+        )
 
 
 class StateSum:
@@ -41,10 +100,10 @@ class StateSum:
     ) -> None:
         self._space, self._names, self._backend, self._limit = space, names, backend, limit
         self._columns = columns_of(space.layout, names)
-        self._low, high = support.bounds(space, names)
+        self._low, high = bounds(space, names)
         for name in names:
             lowest = self._low[np.isin(self._columns, columns_of(space.layout, [name]))]
-            support.check_lowest(space, name, own_terms[name][0], lowest)
+            check_lowest(space, name, own_terms[name][0], lowest)
         flat = pt.concatenate([part.astype("float64").ravel() for part in parts])
         (self._flat,) = rewritten([flat], BEFORE_GRADIENT)
         self._function = space.function([self._flat], backend)

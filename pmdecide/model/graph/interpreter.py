@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pmdecide.model.graph.indexing import with_batch
-from pmdecide.model.graph.program import Program
+from pmdecide.model.graph.arrays import verdict, with_batch
+from pmdecide.model.graph.program import Example, Program, trace
 from pmdecide.model.graph.reference import Tolerance
 from pmdecide.model.graph.shortcut import shortcut
-from pmdecide.model.graph.sums import verdict
-from pmdecide.model.graph.tracing import Example, trace
 from pmdecide.numerics.batches import even_batch_size, map_batches
 
 WORTH_A_SHORTCUT = 200

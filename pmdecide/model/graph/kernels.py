@@ -18,7 +18,7 @@ from pytensor.tensor import basic, elemwise, extra_ops, math, subtensor
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from scipy import sparse, special
 
-from pmdecide.model.graph import indexing, linear_algebra, sums
+from pmdecide.model.graph import arrays
 from pmdecide.model.graph.elementwise import is_library, numpy_form, working_dtype
 from pmdecide.model.graph.reference import IfElse, Operation, Tolerance, is_array
 
@@ -136,10 +136,10 @@ def _reduce(site: Site) -> Kernel | None:
         return None
     if site.examples[0].size >= _MANY and site.examples[0].dtype == dtype:
         if ufunc is np.add and dtype.kind == "f":
-            return lambda x: sums.total(x, axes)
+            return lambda x: arrays.total(x, axes)
         if ufunc in (np.bitwise_and, np.bitwise_or) and dtype.kind == "b":
             logical = np.logical_and if ufunc is np.bitwise_and else np.logical_or
-            return lambda x: sums.verdict(logical, x, axes)
+            return lambda x: arrays.verdict(logical, x, axes)
     return lambda x: ufunc.reduce(x, axis=axes, dtype=dtype)
 
 
@@ -153,14 +153,14 @@ def _shuffle(site: Site) -> Kernel:
 
 def _rearranged(site: Site) -> Any:
     """Where each output element comes from, found by running the operation on positions."""
-    positions = indexing.positions_in(site.examples[0]).astype(float)
+    positions = arrays.positions_in(site.examples[0]).astype(float)
     return Operation(site.node)(positions, *site.constants(1))
 
 
 def _rearrange(site: Site) -> Kernel | None:
     if any(site.batched[1:]) or not site.batched[0]:
         return None
-    takers = [indexing.gather(np.asarray(p).astype(np.intp)) for p in _rearranged(site)]
+    takers = [arrays.gather(np.asarray(p).astype(np.intp)) for p in _rearranged(site)]
     return takers[0] if len(takers) == 1 else lambda x, *_: [take(x) for take in takers]
 
 
@@ -179,17 +179,17 @@ def _allocate(site: Site) -> Kernel | None:
 
 
 def _indexes_leading_axes(site: Site, start: int) -> bool:
-    indices = indexing.index_tuple(site.op, site.examples[start:])
+    indices = arrays.index_tuple(site.op, site.examples[start:])
     return all(isinstance(index, np.ndarray) and index.dtype.kind in "iu" for index in indices)
 
 
 def _read(site: Site) -> Kernel | None:
     if any(site.batched[1:]):
-        return indexing.gather_pointwise if _indexes_leading_axes(site, 1) else None
-    index = indexing.index_tuple(site.op, site.constants(1))
+        return arrays.gather_pointwise if _indexes_leading_axes(site, 1) else None
+    index = arrays.index_tuple(site.op, site.constants(1))
     if all(isinstance(entry, slice) or np.ndim(entry) == 0 for entry in index):
         return lambda x, *_: x[index]
-    return indexing.gather(indexing.positions_in(site.examples[0])[index])
+    return arrays.gather(arrays.positions_in(site.examples[0])[index])
 
 
 def _write(site: Site) -> Kernel | None:
@@ -197,15 +197,15 @@ def _write(site: Site) -> Kernel | None:
     if getattr(site.op, "ignore_duplicates", False) and not overwrite:
         return None
     if any(site.batched[2:]):
-        return indexing.add_pointwise if _indexes_leading_axes(site, 2) and not overwrite else None
-    positions = indexing.positions_in(site.examples[0])
-    index = indexing.index_tuple(site.op, site.constants(2))
-    return indexing.scatter(np.asarray(positions[index]), positions.size, overwrite)
+        return arrays.add_pointwise if _indexes_leading_axes(site, 2) and not overwrite else None
+    positions = arrays.positions_in(site.examples[0])
+    index = arrays.index_tuple(site.op, site.constants(2))
+    return arrays.scatter(np.asarray(positions[index]), positions.size, overwrite)
 
 
-def _same_batch(arrays: Sequence[Any]) -> list[Any]:
-    batch = max(array.shape[-1] for array in arrays)
-    return [indexing.with_batch(array, batch) for array in arrays]
+def _same_batch(values: Sequence[Any]) -> list[Any]:
+    batch = max(value.shape[-1] for value in values)
+    return [arrays.with_batch(value, batch) for value in values]
 
 
 def _join(site: Site) -> Kernel | None:
@@ -233,18 +233,18 @@ def _dot(site: Site) -> Kernel:
 
     def run(left: Any, right: Any) -> Any:
         left = left[None] if left.ndim == 2 else left
-        product = linear_algebra.matmul(left, right[:, None] if right.ndim == 2 else right)
+        product = arrays.matmul(left, right[:, None] if right.ndim == 2 else right)
         return product.reshape(*shape, product.shape[-1])
 
     return run
 
 
 def _cholesky(site: Site) -> Kernel:
-    return lambda x: linear_algebra.cholesky(x, site.op.lower)
+    return lambda x: arrays.cholesky(x, site.op.lower)
 
 
 def _solve(site: Site) -> Kernel:
-    op, solve = site.op, linear_algebra.solve_triangular
+    op, solve = site.op, arrays.solve_triangular
     is_triangular = isinstance(op, _SOLVE_TRIANGULAR)
 
     def run(matrix: Any, right: Any) -> Any:
@@ -268,7 +268,7 @@ def _check(site: Site) -> Kernel | None:
     def run(x: Any, *conditions: Any) -> Any:
         holds = np.all(_same_batch(conditions), axis=0)
         if holds.all():
-            return indexing.with_batch(x, max(len(holds), x.shape[-1]))
+            return arrays.with_batch(x, max(len(holds), x.shape[-1]))
         if not is_forgiven:
             raise CannotInterpretError
         return np.where(holds, x, np.nan)
@@ -331,7 +331,7 @@ BUILDERS: dict[type, Callable[[Site], Kernel | None]] = {
     elemwise.Elemwise: _elementwise,
     ps.ScalarOp: _elementwise,
     elemwise.CAReduce: _reduce,
-    sums.FusedTotal: lambda site: site.op.kernel,
+    arrays.FusedTotal: lambda site: site.op.kernel,
     elemwise.DimShuffle: _shuffle,
     Reshape: _reshape,
     basic.Alloc: _allocate,

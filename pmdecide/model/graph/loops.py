@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from pmdecide.model.graph.arrays import with_batch
 from pmdecide.model.graph.elementwise import working_dtype
-from pmdecide.model.graph.indexing import with_batch
 from pmdecide.model.graph.kernels import CannotInterpretError, Kernel, Site
 from pmdecide.model.graph.rewriting import BEFORE_EVALUATION, rewritten
 

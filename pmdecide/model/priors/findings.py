@@ -11,8 +11,8 @@ from pytensor.graph.traversal import ancestors
 from pmdecide.errors import ModelError
 from pmdecide.model.priors import constants, refusals, transforms, validity
 from pmdecide.model.priors.distribution import IMPROPER, Distribution, kinds
-from pmdecide.model.priors.potentials import likelihood_note
 from pmdecide.model.priors.propriety import unbounded
+from pmdecide.model.priors.refusals import likelihood_note
 from pmdecide.model.snapshot import FrozenSpace
 from pmdecide.model.variables import parents
 

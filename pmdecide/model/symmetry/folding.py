@@ -1,27 +1,165 @@
-"""Find every symmetry of a posterior, and fold them one after another."""
+"""Fold a posterior: add up all images under its symmetries over one of them, a fundamental domain.
 
-from collections.abc import Sequence
+For K exchangeable components this is the usual factor K!. Where the priors tell the images apart,
+each has its own weight.
+"""
+
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from scipy.special import logsumexp, softmax
 
 from pmdecide.errors import ModelError
 from pmdecide.inference.integral import FEWEST_DRAWS
 from pmdecide.model.audited import Audited
-from pmdecide.model.symmetry.base import Symmetry
-from pmdecide.model.symmetry.folded import Folded
-from pmdecide.model.symmetry.permutations import ORDER_THEM, entangled
-from pmdecide.model.symmetry.probe import Probe, thinned
-from pmdecide.model.symmetry.rivals import check_phases, near_relabellings
+from pmdecide.model.symmetry.label_switching import (
+    ORDER_THEM,
+    entangled,
+    find_permutations,
+    has_barrier,
+    possible_slots,
+)
+from pmdecide.model.symmetry.near_modes import check_phases, near_relabellings
+from pmdecide.model.symmetry.probe import FITTED_DRAWS, Probe, Symmetry, thinned
 from pmdecide.model.symmetry.rotations import Aligned, Rotations, as_rotations
-from pmdecide.model.symmetry.search import find_permutations, has_barrier, possible_slots
 from pmdecide.model.symmetry.signs import find_anchored_signs, find_signs
-from pmdecide.numerics.target import Array, Indices, Target
+from pmdecide.numerics.batches import MEMORY_ELEMENTS
+from pmdecide.numerics.target import Array, Indices, Target, work_of
 from pmdecide.wording import listed
 
-Fold = Folded | Aligned
+_NEGLIGIBLE_SHARE = 1e-4
+# Draws of one labelling stand for the sum over all, if their ratio varies less than this.
+_MOST_TILT = 0.05
 
 # The most that the other modes' log share may change for each unit of a hyperparameter.
 _MOST_PULL = 0.02
+
+
+class Folded:
+    """The sum of `whole` over images, inside one cell. Its integral is that of `whole`.
+
+    Parameters
+    ----------
+    changing
+        The terms of `whole` that differ between images, if any: mostly the priors of what moves.
+    points
+        Posterior draws, in any of the modes.
+    later
+        Symmetries that this target must keep, to be folded in their turn.
+    """
+
+    def __init__(
+        self,
+        whole: Target,
+        symmetry: Symmetry,
+        changing: Target | None,
+        points: Array,
+        later: Sequence[Symmetry],
+    ) -> None:
+        self._whole, self.symmetry, self._changing = whole, symmetry, changing
+        self.blocks, self.names = whole.blocks, whole.names
+        points = thinned(points, FITTED_DRAWS)
+        self._cell, self._moves = symmetry.cell(points, later), symmetry.identity[None]
+        if changing is not None:
+            self._moves = self._weighty(self.fold(points))
+
+    @property
+    def work(self) -> int:
+        return work_of(self._whole) + (
+            len(self._moves) * work_of(self._changing) if self._changing else 0
+        )
+
+    @property
+    def is_needed(self) -> bool:
+        """False if all images are negligible but the one that was sampled."""
+        return self._changing is None or len(self._moves) > 1
+
+    def fold(self, points: Array) -> Array:
+        """Move each draw into the cell."""
+        return self.symmetry.moved(points, self._cell(points))
+
+    def unfold(self, points: Array, rng: np.random.Generator, every: bool) -> Array:
+        """Posterior draws from this target's. Without `every`, one of equal modes will do."""
+        if self._changing is not None:
+            log_odds = self._levels(points, self._moves)
+            chosen = self._moves[(log_odds + rng.gumbel(size=log_odds.shape)).argmax(axis=0)]
+            return self.symmetry.moved(points, chosen)
+        return (
+            self.symmetry.moved(points, self.symmetry.random(len(points), rng)) if every else points
+        )
+
+    def doubt(self, draws: Array) -> str:
+        """Why these draws, once folded, are not draws of this target, or "" if they are."""
+        if self._changing is None:
+            return ""
+        draws = thinned(draws, FITTED_DRAWS)
+        tilt = logsumexp(self._levels(self.fold(draws), self._moves), axis=0)
+        if np.std(tilt - self._changing.log_density(draws)) < _MOST_TILT:
+            return ""
+        return f"the labellings of {self.symmetry.names[0]!r} are modes of unequal shape"
+
+    def log_density(self, points: Array) -> Array:
+        value = self._whole.log_density(points) + self._log_window(points)
+        if self._changing is None:
+            return value + self.symmetry.log_size
+        return self._with_others(value, self._levels(points, self._moves))
+
+    def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
+        value, gradient = self._whole.value_and_gradient(points)
+        value = value + self._log_window(points)
+        if self._changing is None:
+            return value + self.symmetry.log_size, gradient
+        gradient, levels = gradient.copy(), np.empty((len(self._moves), len(points)))
+        for rows, copies, moves in self._copies(points, self._moves):
+            with np.errstate(all="ignore"):
+                level, slope = self._changing.value_and_gradient(self.symmetry.moved(copies, moves))
+                levels[:, rows] = level.reshape(len(self._moves), -1)
+                slope = self.symmetry.pulled_back(copies, slope, moves)
+                slope = slope.reshape(len(self._moves), -1, points.shape[1])
+                shares = softmax(levels[:, rows], axis=0)
+                gradient[rows] += np.einsum("gp,gpi->pi", shares, slope) - slope[0]
+        return self._with_others(value, levels), gradient
+
+    @staticmethod
+    def _with_others(value: Array, levels: Array) -> Array:
+        with np.errstate(invalid="ignore"):
+            gain = logsumexp(levels, axis=0) - levels[0]
+            return np.where(np.isfinite(value), value + gain, value)
+
+    def _log_window(self, points: Array) -> Array:
+        return np.where((self._cell(points) == self.symmetry.identity).all(axis=1), 0.0, -np.inf)
+
+    @staticmethod
+    def _copies(points: Array, moves: Indices) -> Iterator[tuple[slice, Array, Indices]]:
+        """Batches of points, repeated for each of the moves, with the move of each copy."""
+        step = max(1, MEMORY_ELEMENTS // (len(moves) * points.shape[1]))
+        for start in range(0, len(points), step):
+            part = points[(rows := slice(start, start + step))]
+            yield rows, np.tile(part, (len(moves), 1)), np.repeat(moves, len(part), axis=0)
+
+    def _levels(self, points: Array, moves: Indices) -> Array:
+        """Shaped (moves, points)."""
+        assert self._changing is not None
+        with np.errstate(all="ignore"):
+            parts = [
+                self._changing.log_density(self.symmetry.moved(copies, each))
+                for _, copies, each in self._copies(points, moves)
+            ]
+        return np.hstack([part.reshape(len(moves), -1) for part in parts])
+
+    def _weighty(self, points: Array) -> Indices:
+        """The moves that are not negligible at these draws, with the identity first."""
+        symmetry, every = self.symmetry, self.symmetry.every()
+        moves = np.vstack([symmetry.identity, symmetry.neighbours()]) if every is None else every
+        shares = softmax(self._levels(points, moves), axis=0).mean(axis=1)
+        ranked = np.argsort(shares)
+        kept = np.union1d(0, ranked[np.cumsum(shares[ranked]) > _NEGLIGIBLE_SHARE])
+        if every is None and len(kept) > 1:
+            raise ModelError(symmetry.excess)
+        return moves[kept]
+
+
+Fold = Folded | Aligned
 
 
 @np.errstate(all="ignore")

@@ -1,23 +1,132 @@
-"""Questions to a density about its symmetries, at a few posterior draws."""
+"""A finite symmetry of a posterior, and the questions to its density that confirm one.
 
-from collections.abc import Collection, Sequence
+The data must be blind to a symmetry's moves. The priors of what moves may tell its images apart.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
+import pytensor.tensor as pt
 
 from pmdecide.caching import cached_property
 from pmdecide.model.audited import Audited
-from pmdecide.model.symmetry.base import Symmetry
-from pmdecide.model.symmetry.movable import Movable
+from pmdecide.model.graph.rewriting import gradients
+from pmdecide.model.space import SpaceFunction
+from pmdecide.model.symmetry.components import Variable, candidates
 from pmdecide.numerics.target import Array, Indices, Target
+
+Cell = Callable[[Array], Indices]
+"""For each point, the move that brings it into a region that holds one of each point's images."""
 
 # Chains cross a dip in the log density that is shallower than this.
 LEAST_BARRIER = 2.0
+# Enough draws to place a cell about a mode.
+FITTED_DRAWS = 200
 _POINTS, _SLOPES = 8, 3
 # As a share of its size at the draws, a slope below this is zero. Differences leave that much.
 _FLAT = 1e-4
 # Weights that don't quite add up to 1 keep this many times more.
 _SILENT = 100
+
+
+class Symmetry(ABC):
+    """A group of moves that keep volume, and that the data don't notice. A move is a row.
+
+    Attributes
+    ----------
+    names, columns
+        The variables and the coordinates that move.
+    identity
+        The move that changes nothing.
+    log_size
+        The log of the number of moves.
+    note, excess
+        That all images count, and why they can't if they are too many and unequal.
+    exact
+        False if the variables' own priors tell the images apart.
+    is_near
+        True if the data tell them apart too, though only a little.
+    """
+
+    names: list[str]
+    columns: Indices
+    identity: Indices
+    log_size: float
+    note: str
+    excess: str
+    exact = False
+    is_near = False
+
+    @abstractmethod
+    def moved(self, points: Array, moves: Indices) -> Array:
+        """Each point after its own move. One move serves for all points."""
+
+    @abstractmethod
+    def pulled_back(self, points: Array, gradients: Array, moves: Indices) -> Array:
+        """From gradients at the moved points to gradients at the points."""
+
+    @abstractmethod
+    def generators(self) -> Indices:
+        """A few moves from which all can be made."""
+
+    @abstractmethod
+    def neighbours(self) -> Indices:
+        """The smallest moves."""
+
+    @abstractmethod
+    def every(self) -> Indices | None:
+        """All moves with the identity first, or None if they are too many."""
+
+    @abstractmethod
+    def random(self, count: int, rng: np.random.Generator) -> Indices: ...
+
+    @abstractmethod
+    def cell(self, points: Array, later: Sequence["Symmetry"]) -> Cell:
+        """A region about one mode of the draws, which the `later` symmetries map onto itself."""
+
+
+class Movable:
+    """Those that are integrated over and not held in order, but for lone positive numbers.
+
+    Attributes
+    ----------
+    slots
+        The places in them that could hold components.
+    columns
+        Their coordinates.
+    """
+
+    def __init__(self, audited: Audited) -> None:
+        layout, model, found = audited.layout, audited.space.model, {}
+        for name, columns in layout.split(np.arange(layout.size)[None]).items():
+            images = audited.images(name)
+            if name not in audited.pinned and "ordered" not in images and columns.size:
+                image = (images[0] or "unknown") if images else "real"
+                found[name] = Variable(columns[0, ...], image, type(model[name].owner.op).__name__)
+        self.slots = candidates(found)
+        slotted = {name for slots in self.slots for name in slots.names}
+        self.variables = {n: v for n, v in found.items() if n in slotted or v.image != "positive"}
+        self.columns, self._space = audited.columns(self.variables), audited.space
+        self._terms = [audited.findings.terms[name][0].sum() for name in self.variables]
+
+    @cached_property
+    def values(self) -> SpaceFunction:
+        return self._space.function(self._terms)
+
+    @cached_property
+    def slopes(self) -> SpaceFunction:
+        """Of each term in its own variable, joined in the order of `columns`."""
+        inputs = [self._space.inputs[name] for name in self.variables]
+        return self._space.function([pt.concatenate([*map(_slope, self._terms, inputs)])])
+
+
+def _slope(term: Any, variable: Any) -> Any:
+    try:
+        return gradients(term, [variable])[0].ravel()
+    except NotImplementedError:
+        return pt.zeros(variable.type.shape).ravel()
 
 
 def thinned(points: Array, count: int) -> Array:

@@ -12,10 +12,9 @@ import numpy as np
 from scipy.special import multigammaln
 from scipy.stats import ortho_group
 
-from pmdecide.model.symmetry.charts import PLAIN
-from pmdecide.model.symmetry.folded import FITTED_DRAWS
-from pmdecide.model.symmetry.permutations import Permutations
-from pmdecide.model.symmetry.probe import Probe, thinned
+from pmdecide.model.symmetry.components import PLAIN
+from pmdecide.model.symmetry.label_switching import Permutations
+from pmdecide.model.symmetry.probe import FITTED_DRAWS, Probe, thinned
 from pmdecide.numerics.target import Array, Indices, Target, work_of
 from pmdecide.streams import fixed_stream
 from pmdecide.wording import listed

@@ -1,4 +1,4 @@
-"""Modes that are like the sampled one, but are not its image under any symmetry found.
+"""Nearly symmetric modes: like the sampled one, but not its image under any symmetry found.
 
 Such a mode is looked for where components are swapped and their weights fitted anew, and where a
 phase is moved by whole or half periods. It counts only once it has been evaluated, and the
@@ -15,16 +15,14 @@ from scipy.optimize import minimize
 
 from pmdecide.errors import ModelError
 from pmdecide.model.audited import Audited
-from pmdecide.model.symmetry.charts import PLAIN
-from pmdecide.model.symmetry.permutations import ORDER_THEM, Permutations
+from pmdecide.model.symmetry.components import PLAIN, Slots
+from pmdecide.model.symmetry.label_switching import ORDER_THEM, Permutations, equalised
 from pmdecide.model.symmetry.probe import LEAST_BARRIER, Probe, thinned
-from pmdecide.model.symmetry.search import equalised
-from pmdecide.model.symmetry.slots import Slots
 from pmdecide.numerics.target import Array, Indices
 from pmdecide.wording import listed
 
 # A mode that is lower by this much holds under 1% of the mass.
-_NEGLIGIBLE = 5.0
+_NEGLIGIBLE_DROP = 5.0
 # Chains that go between two modes this often have found their shares.
 _CROSSINGS = 40
 _MOST_STEPS, _MOST_PHASES = 25, 16
@@ -141,7 +139,7 @@ def _has_rival(probe: Probe, starts: Array, free: Indices) -> bool:
     home, height = _climbed(probe, probe.points[0], free, scale)
     for start in starts:
         rival, level = _climbed(probe, start, free, scale)
-        if not level > height - _NEGLIGIBLE:
+        if not level > height - _NEGLIGIBLE_DROP:
             continue
         way = home + np.linspace(0, 1, 9)[1:-1, None] * (rival - home)
         if (target.log_density(way) > min(level, height) - LEAST_BARRIER).all():

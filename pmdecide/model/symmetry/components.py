@@ -1,20 +1,120 @@
-"""The places in a model that could hold interchangeable components."""
+"""Where a model could hold exchangeable components, and how coordinates stand for them.
+
+A slot is such a place: an axis of some variables, or several variables of one kind. A chart maps
+its coordinates, such as a simplex's or stick-breaking ones, to a value for each component. Arrays
+are shaped (points, rows, values).
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import permutations
 from typing import Any
 
 import numpy as np
+from scipy.special import expit, log_expit
 
-from pmdecide.model.symmetry import charts
-from pmdecide.model.symmetry.charts import PLAIN, SIGN, STICKS, Chart
+from pmdecide.caching import cached_property
 from pmdecide.numerics.target import Array, Indices
 
 # A linear chart is a square matrix of this size at most.
 _LONGEST_CHART = 200
+
+
+class Chart:
+    """Each row of coordinates is a component."""
+
+    def components(self, rows: Array) -> Array:
+        return rows
+
+    def rows(self, components: Array) -> Array:
+        return components
+
+    def slopes_in_components(self, rows: Array, slopes: Array) -> Array:
+        return slopes
+
+    def slopes_in_rows(self, rows: Array, slopes: Array) -> Array:
+        return slopes
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Chart):
+    """The components are `extension` times the rows. If there is one more, they add up to zero."""
+
+    extension: Array
+
+    @cached_property
+    def _inverse(self) -> Array:
+        return np.linalg.pinv(self.extension)
+
+    def components(self, rows: Array) -> Array:
+        return self.extension @ rows
+
+    def rows(self, components: Array) -> Array:
+        return self._inverse @ components
+
+    def slopes_in_components(self, rows: Array, slopes: Array) -> Array:
+        return self._inverse.T @ slopes
+
+    def slopes_in_rows(self, rows: Array, slopes: Array) -> Array:
+        return self.extension.T @ slopes
+
+
+class Sticks(Chart):
+    """The log odds of the breaks in a stick. The components are the log lengths of its pieces.
+
+    From these to the logs of the ratios to the last piece, the Jacobian is triangular with a unit
+    diagonal. So reordering the pieces keeps volume.
+    """
+
+    def components(self, rows: Array) -> Array:
+        return _padded(log_expit(rows), 0, 1) + _padded(log_expit(-rows).cumsum(axis=1), 1, 0)
+
+    def rows(self, components: Array) -> Array:
+        return components[:, :-1] - np.logaddexp.accumulate(components[:, :0:-1], axis=1)[:, ::-1]
+
+    def slopes_in_components(self, rows: Array, slopes: Array) -> Array:
+        left = log_expit(-rows).cumsum(axis=1)
+        earlier = _padded((slopes * np.exp(-left)).cumsum(axis=1), 1, 0)
+        return _padded(slopes, 0, 1) - np.exp(self.components(rows)) * earlier
+
+    def slopes_in_rows(self, rows: Array, slopes: Array) -> Array:
+        later = slopes[:, :0:-1].cumsum(axis=1)[:, ::-1]
+        return slopes[:, :-1] * expit(-rows) - expit(rows) * later
+
+
+PLAIN, STICKS = Chart(), Sticks()
+SIGN = Linear(np.array([[1.0], [-1.0]]))
+"""A variable and its negative, as the log odds of two weights are."""
+
+
+def simplex(length: int) -> Linear:
+    """PyMC's way from free coordinates to centred log weights."""
+    return Linear(np.vstack([np.eye(length), -np.ones(length)]))
+
+
+def zero_sum(length: int) -> Linear:
+    """PyMC's way from free coordinates to values that sum to zero."""
+    root = np.sqrt(length + 1)
+    return Linear(np.vstack([np.eye(length) - 1 / (root + length + 1), -np.ones(length) / root]))
+
+
+@cache
+def contrasts(length: int, reference: int) -> Linear:
+    """The inputs of a softmax, one of which is held at zero."""
+    padded = np.insert(np.eye(length), reference, 0.0, axis=0)
+    return Linear(padded - padded.mean(axis=0))
+
+
+def offsets(length: int) -> Linear:
+    """The first component, and the others' distances from it."""
+    return Linear(np.c_[np.ones(length), np.eye(length)[:, 1:]])
+
+
+def _padded(rows: Array, before: int, after: int) -> Array:
+    return np.pad(rows, [(0, 0), (before, after), (0, 0)])
 
 
 @dataclass(frozen=True)
@@ -124,7 +224,7 @@ def with_offsets(variables: Mapping[str, Variable], count: int) -> Iterator[Slot
     for (name, first), (other, rest) in permutations(real.items(), 2):
         if rest.size == (count - 1) * first.size:
             rows = np.vstack([first.ravel(), rest.reshape(count - 1, -1)])
-            chart = charts.offsets(count)
+            chart = offsets(count)
             yield Slots((name, other), "offsets", rows, chart, np.arange(count), is_guess=True)
 
 
@@ -135,11 +235,11 @@ def _along(name: str, variable: Variable, axis: int) -> Iterator[Slots]:
     if axis < rows.ndim - 1 or image not in ("simplex", "zero sum"):
         yield plain
     elif length <= _LONGEST_CHART and image == "zero sum":
-        yield replace(plain, chart=charts.zero_sum(length), moved=every)
+        yield replace(plain, chart=zero_sum(length), moved=every)
     elif length <= _LONGEST_CHART:
         # The first or last weights of a mixture may be those of backgrounds, which stay.
         spans = every, every[1:], every[:-1], every[2:], every[1:-1], every[:-2]
-        chart = charts.simplex(length)
+        chart = simplex(length)
         yield from (replace(plain, chart=chart, moved=span) for span in spans)
     if not 1 < length <= _LONGEST_CHART or image not in ("real", "unit", "interval"):
         return
@@ -147,4 +247,4 @@ def _along(name: str, variable: Variable, axis: int) -> Iterator[Slots]:
     guess = replace(plain, chart=STICKS, is_guess=True)
     yield from (replace(guess, moved=every), guess, replace(guess, columns=rows[:-1]))
     for reference in (0, length) if image == "real" else ():
-        yield replace(guess, chart=charts.contrasts(length, reference), moved=every)
+        yield replace(guess, chart=contrasts(length, reference), moved=every)
