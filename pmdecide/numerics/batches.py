@@ -10,8 +10,6 @@ from typing import TypeVar
 
 from threadpoolctl import ThreadpoolController
 
-from pmdecide.numerics.heap import keep_freed_arrays
-
 T = TypeVar("T")
 
 CACHE_ELEMENTS = 2**16
@@ -27,8 +25,6 @@ _THREAD_VARIABLES = (
 )
 
 _thread = threading.local()
-
-keep_freed_arrays()
 
 
 def batch_size(width: int) -> int:

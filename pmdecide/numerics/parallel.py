@@ -9,7 +9,6 @@ from typing import TypeVar
 import cloudpickle
 
 from pmdecide.errors import InputError
-from pmdecide.numerics.heap import untrimmed
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -72,5 +71,4 @@ def _submit(executor: Executor, packed_job: bytes, packed_item: bytes) -> Future
 
 
 def _run(packed_job: bytes, packed_item: bytes) -> bytes:
-    with untrimmed():
-        return cloudpickle.dumps(pickle.loads(packed_job)(pickle.loads(packed_item)))
+    return cloudpickle.dumps(pickle.loads(packed_job)(pickle.loads(packed_item)))

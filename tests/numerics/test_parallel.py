@@ -1,9 +1,6 @@
 import multiprocessing
 import os
-import platform
 import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -59,22 +56,3 @@ def test_what_cannot_travel_is_refused():
         list(map_jobs(lambda _: lock, [1], pool))
     with pytest.raises(InputError, match="not a int"):
         list(map_jobs(abs, [1], 4))
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
-def test_a_job_reuses_its_memory_under_the_setting_of_dask_and_then_restores_it():
-    code = """
-import resource, numpy as np
-from pmdecide.numerics.heap import untrimmed
-def faults():
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    for _ in range(50):
-        np.ones(2**17)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-with untrimmed():
-    print(faults())
-print(faults())
-"""
-    env = os.environ | {"MALLOC_TRIM_THRESHOLD_": "65536"}
-    during, after = map(int, subprocess.check_output([sys.executable, "-c", code], env=env).split())
-    assert during < after / 10
