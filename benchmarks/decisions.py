@@ -23,7 +23,7 @@ from scipy import optimize, special
 
 import pmdecide as dec
 from benchmarks import common
-from benchmarks.information import beside_voi
+from benchmarks.information import beside_voi, raw_observations
 from tests.decisions.calibration import KINDS
 from tests.decisions.common import SAMPLES, SHAPE, autoregressive, dataset, normal, squared
 from tests.decisions.random_problems import faults, random_case
@@ -344,6 +344,7 @@ def information():
     columns = ["Learning", "Exact", "Mean", "RMSE", "Mean reported error", "Seconds"]
     show(f"Value of information, {len(samples)} samples of 4000 draws", columns, rows())
     beside_voi(full)
+    raw_observations(full)
 
 
 def streaming():

@@ -13,6 +13,8 @@ from scipy import special, stats
 import pmdecide as dec
 from benchmarks.common import ON_CPU, show, timed
 from tests.decisions.common import SHAPE, dataset
+from tests.decisions.studies import FAMILIES
+from tests.decisions.test_information import launch
 
 
 def value_of(expected):
@@ -76,3 +78,38 @@ def beside_voi(full):
 
     columns = ["Expected gain", "Samples", "Exact", "Reported error", "RMSE", "Seconds"]
     show("Beside voi's method", [*columns, "GAM, RMSE", "GAM, seconds"], rows())
+
+
+def raw_observations(full):
+    import pymc as pm
+
+    with pm.Model() as model:
+        pm.Cauchy("y", pm.Normal("a") + pm.Data("x", np.zeros(1)), 3)
+    by_model = dec.Predict("y", data=lambda size: {"x": np.zeros(size)})
+    studies = [("Cauchy, by the likelihood", FAMILIES["Cauchy"], by_model)]
+    names = ["normal", "Cauchy", "a narrow fifth", "Cauchy scale", "heavy counts"]
+    names = FAMILIES if full else names
+    studies += [(name, FAMILIES[name], FAMILIES[name].experiment) for name in names]
+
+    def rows():
+        for name, family, experiment in studies:
+            truth, runs = family.exact(0.25, count=40_000)[0], []
+            for seed in range(20):
+                draws = dataset(a=np.random.default_rng(seed).normal(size=SHAPE))
+                decision = launch(draws, lambda d: d["a"] - 0.25)
+                options = {"experiment": experiment, "sizes": family.size, "model": model}
+                found, seconds = timed(
+                    dec.value_of_information,
+                    decision,
+                    **options,
+                    random_seed=seed,
+                    progressbar=False,
+                )
+                runs.append((found.value, found.mcse, seconds))
+            value, error, seconds = np.transpose(runs)
+            numbers = truth, value.mean(), np.sqrt(np.mean((value - truth) ** 2)), error.mean()
+            covered = (abs(value - truth) < 2 * error).sum()
+            yield name, *(f"{x:.3f}" for x in numbers), covered, f"{np.median(seconds):.1f}"
+
+    columns = ["Study", "Exact", "Mean", "RMSE", "Reported error", "Within 2 errors", "Seconds"]
+    show("Raw observations", columns, rows())

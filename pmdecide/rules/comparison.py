@@ -32,6 +32,20 @@ def named_rules(rules: Any) -> dict[Any, AnyRule]:
     return dict(rules)
 
 
+def _refuse_other_shapes(simulator: Simulator, grid: Rows) -> None:
+    """A batch of data sets has one shape, so a `pm.Data` that sets it would be ignored."""
+    for name in simulator.design:
+        totals = grid.values[name].reshape(len(grid), -1).sum(axis=1)
+        for row in {totals.argmin(), totals.argmax()}:
+            drawn = simulator.draw(grid.take([row]), 1, fixed_stream(), simulator.observed)
+            if other := [n for n, x in drawn.items() if x.shape[1:] != simulator.examples[n].shape]:
+                raise ModelError(
+                    f"The shape of {other[0]!r} changes at {grid.describe(row)}, and all data sets "
+                    "must have one shape. Observe a summary whose distribution depends on "
+                    f"{name!r}, such as a mean or a count, or build a model for each size."
+                )
+
+
 @dataclass(frozen=True)
 class Comparison:
     """Rules that have been vetted on a few data sets, ready to be compared on a grid."""
@@ -46,6 +60,7 @@ class Comparison:
         cls, rules: Mapping[Any, AnyRule], loss: Any, actions: Any, simulator: Simulator, grid: Rows
     ) -> "Comparison":
         simulator.check_transforms(grid.values)
+        _refuse_other_shapes(simulator, grid)
         rows = np.linspace(0, len(grid) - 1, trial_rows(simulator.width)).astype(int)
         names, rng = [*simulator.parameters, *simulator.observed], fixed_stream()
         trial = simulator.draw(grid.take(rows), len(rows), rng, names)

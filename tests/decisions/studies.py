@@ -91,7 +91,26 @@ def censored(a, n, rng):
     return np.minimum(time, 1), time < 1
 
 
+def autoregression(a, n, rng):
+    y = rng.normal(size=shape(a, n))
+    for i in range(1, n):
+        y[..., i] += np.tanh(a[..., 0] / 3) * y[..., i - 1]
+    return y
+
+
+def spiked(a, n, rng):
+    return a + rng.normal(size=shape(a, n)) * np.where(rng.random(shape(a, n)) < 0.8, 30, 0.3)
+
+
 FAMILIES = {
+    "a narrow fifth": Family(
+        spiked,
+        lambda a, y: np.logaddexp(np.log(25) - (y - a) ** 2 / 0.18, -((y - a) ** 2) / 1800),
+        10,
+    ),
+    "autoregression": Family(
+        autoregression, lambda a, y: -((y[:, 1:] - np.tanh(a / 3) * y[:, :-1]) ** 2) / 2
+    ),
     "normal": Family(
         lambda a, n, g: g.normal(a, 5, shape(a, n)), lambda a, y: -((y - a) ** 2) / 50
     ),

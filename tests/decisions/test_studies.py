@@ -15,7 +15,7 @@ from tests.decisions.studies import FAMILIES, slope
 from tests.decisions.test_information import launch, normal_gain
 
 QUICK = ["Cauchy", "Cauchy, one", "two humps", "Cauchy scale", "heavy counts", "Cauchy slope"]
-QUICK += ["Cauchy offsets", "random arm, Cauchy", "two outcomes"]
+QUICK += ["Cauchy offsets", "random arm, Cauchy", "two outcomes", "autoregression"]
 
 
 def stratified(seed=0):
@@ -63,6 +63,18 @@ def test_a_survey_of_more_sites_keeps_each_site():
     decision = launch(dataset({"site": range(80)}, x=x), lambda d: (d["x"] * signs).sum("site"))
     found = value(lambda d, n, rng: rng.normal(d["x"][..., :n]), 30, decision)
     assert_within_error(found.value, found.mcse, normal_gain(0, 15**0.5), cap=0.15)
+
+
+def test_a_regression_on_random_covariates():
+    def experiment(d, n, rng):
+        x = rng.normal(size=(*d["b"].shape[:2], n, 3))
+        return x, rng.normal((x * d["b"].values[:, :, None]).sum(axis=-1), 2)
+
+    b = np.stack([stratified(seed) for seed in range(3)], axis=-1)
+    found = value(experiment, 10, launch(dataset({"k": range(3)}, b=b), lambda d: d["b"][..., 0]))
+    x = np.random.default_rng(0).normal(size=(20_000, 10, 3))
+    learnt = 1 - np.linalg.inv(np.eye(3) + x.mT @ x / 4)[:, 0, 0]
+    assert found.value == pytest.approx(normal_gain(0, learnt**0.5).mean(), rel=0.04)
 
 
 def test_a_variable_with_heavy_tails_may_be_learnt():

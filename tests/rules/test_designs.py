@@ -101,3 +101,13 @@ def test_too_many_designs_are_refused():
     rule = dec.rules.bayes(loss, model=model, **QUIET)
     with pytest.raises(dec.LimitError, match="coarser grid"):
         dec.risk(rule, loss, at={"p": 0.5, "n": np.arange(1, 5000)}, model=model)
+
+
+@pytest.mark.parametrize("sizes", [[10, 40], [40]])
+def test_a_design_that_sets_the_number_of_observations_is_refused(sizes):
+    with pm.Model() as model:
+        shape = (pm.Data("n", 10).astype("int64"),)
+        pm.Normal("y", pm.Normal("a"), 1, shape=shape, observed=np.zeros(10))
+    loss, at = dec.losses.squared("a"), {"a": 0, "n": sizes}
+    with pytest.raises(dec.ModelError, match="shape of 'y' changes"):
+        dec.risk(lambda data: data["y"].mean("y_dim_0"), loss, at=at, model=model)

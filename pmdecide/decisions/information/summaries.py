@@ -7,7 +7,6 @@ observations of any family. Patterns and cross moments cover those that differ o
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations
 
 import numpy as np
 from scipy import special
@@ -18,6 +17,9 @@ from pmdecide.streams import fixed_stream
 
 LIKELIHOOD, RAW = "likelihood", "values as they are"
 
+ON_TRIAL = ("quantiles", "slopes", "autocorrelation", "histogram", RAW)
+"""Few studies need these, so they are kept only where they explain more."""
+
 FEW_INPUTS = 48
 """A regression on this many is quick and precise, so they need not show their worth first."""
 
@@ -27,6 +29,8 @@ FEWEST_OBSERVATIONS = 5
 SCORE_DEGREE = 6
 MOST_PATTERNS = 8
 MOST_PAIRED = 12
+MOST_LAGS = 2
+BINS = 25
 MOST_WHITENED = 300
 PILOT_ROWS = 4000
 
@@ -79,7 +83,7 @@ def summarise(
     for name, columns in _candidates(observed, parts):
         columns = columns[:, np.ptp(columns, axis=0) > 0]
         count = kept.shape[1] + columns.shape[1]
-        is_free = name != RAW and count <= min(free, room)
+        is_free = name not in ON_TRIAL and count <= min(free, room)
         if not columns.size or not (is_free or (share := _gain(targets, kept, columns))):
             continue
         if count > room:
@@ -124,12 +128,12 @@ def _candidates(observed: Sequence[Array], parts: Sequence[Array]) -> Statistics
     groups: dict[str, list[Array]] = {name: [] for name in _ORDER}
     for name, columns in (pair for one in series for pair in one.statistics()):
         groups[name].append(columns)
-    for first, second in combinations(series if len(series) <= MOST_PAIRED else (), 2):
-        if first.values.shape == second.values.shape and first.values.shape[1] > 1:
-            for name, columns in _cross_moments(first, second):
-                groups[name].append(columns)
+    for count in {one.values.shape[1] for one in series} - {1}:
+        alike = [one for one in series if one.values.shape[1] == count]
+        for name, columns in _cross_moments(alike) if 1 < len(alike) <= MOST_PAIRED else ():
+            groups[name].append(columns)
+    groups[RAW] += parts
     yield from ((name, side_by_side(found)) for name, found in groups.items() if found)
-    yield RAW, side_by_side(parts)
 
 
 _ORDER = (
@@ -141,9 +145,9 @@ _ORDER = (
     "mean log",
     "rank scores",
     "extremes",
-    "quantiles",
     "patterns of ranks",
     "joint ranks",
+    *ON_TRIAL,
 )
 
 
@@ -157,7 +161,7 @@ class _Series:
 
     @classmethod
     def of(cls, values: Array) -> "_Series":
-        pilot = values[:PILOT_ROWS]
+        pilot = values[: PILOT_ROWS if values.shape[1] < 200 else PILOT_ROWS // 4]
         aligned, levels = values, len(np.unique(pilot[:, :50]))
         deciles = np.quantile(pilot, np.linspace(0.1, 0.9, 9), axis=0)
         centre, spread = deciles.mean(axis=0), deciles.std(axis=0)
@@ -181,6 +185,9 @@ class _Series:
             return
         if (patterns := _patterns(self.ranks)).size:
             yield "patterns", values @ patterns
+        for lag in range(1, min(count, MOST_LAGS + 1)):
+            products = self.ranks[:, lag:] * self.ranks[:, :-lag]
+            yield "autocorrelation", products.mean(axis=1)
         if self.levels <= 2:
             return
         yield "spread", values.std(axis=1)
@@ -193,10 +200,22 @@ class _Series:
         )
         yield "median", ordered[:, middle] + ordered[:, count - 1 - middle]
         yield "quantiles", ordered[:, others]
+        yield "histogram", _histogram(self.ranks)
         for score in self.scores(SCORE_DEGREE):
             yield "rank scores", score.mean(axis=1)
             if patterns.size:
                 yield "patterns of ranks", score @ patterns
+
+
+def _histogram(ranks: Array) -> Array:
+    """With each observation shared between its two nearest bins, for features that are narrow."""
+    place = (ranks + 1) * ((BINS - 1) / 2)
+    below = place.astype(int)
+    share, cells = (place - below).ravel(), (below + BINS * np.arange(len(ranks))[:, None]).ravel()
+    size = BINS * len(ranks)
+    return (np.bincount(cells, 1 - share, size) + np.bincount(cells + 1, share, size)).reshape(
+        -1, BINS
+    )
 
 
 def _patterns(ranks: Array) -> Array:
@@ -214,14 +233,21 @@ def _patterns(ranks: Array) -> Array:
     return axes @ turn[:, variances > noise]
 
 
-def _cross_moments(first: _Series, second: _Series) -> Statistics:
-    """For observations that come in pairs, such as an outcome and its dose or its arm."""
-    a, b = (x.values - x.values.mean(axis=1, keepdims=True) for x in (first, second))
-    yield "covariances", np.einsum("rn,rn->r", a, b)
-    for one, other in ((first, second), (second, first)):
-        centred = one.ranks - one.ranks.mean(axis=1, keepdims=True)
-        for score in other.scores(SCORE_DEGREE - 1):
-            yield "joint ranks", np.einsum("rn,rn->r", centred, score)
+def _cross_moments(series: Sequence[_Series]) -> Statistics:
+    """For observations that come together, such as an outcome with its dose or its arm."""
+    values = np.stack([x.values - x.values.mean(axis=1, keepdims=True) for x in series], axis=1)
+    products, others = values @ values.mT, ~np.eye(len(series), dtype=bool)
+    yield "covariances", products[:, np.triu(others)]
+    # Each series is regressed on the rest, with a ridge worth one observation.
+    typical = np.median(np.diagonal(products, axis1=1, axis2=2), axis=0) / values.shape[2]
+    scale = np.sqrt(np.where(typical > 0, typical, 1.0))
+    precision = np.linalg.pinv(products / np.outer(scale, scale) + ~others, hermitian=True)
+    diagonal = np.diagonal(precision, axis1=1, axis2=2).clip(min=1e-300)
+    yield "slopes", (precision / diagonal[..., None])[:, others]
+    ranks = np.stack([x.ranks - x.ranks.mean(axis=1, keepdims=True) for x in series], axis=1)
+    for one, rest in zip(series, others, strict=True):
+        for score in one.scores(SCORE_DEGREE - 1):
+            yield "joint ranks", (ranks @ score[..., None])[:, rest]
 
 
 def _gain(targets: Array, kept: Array, columns: Array) -> float:
@@ -244,7 +270,8 @@ def _gain(targets: Array, kept: Array, columns: Array) -> float:
 
 def _tamed(columns: Array) -> Array:
     """Standardised, after pulling in the outliers that would decide a linear fit alone."""
-    return _standardised(columns.clip(*np.quantile(columns, [0.002, 0.998], axis=0)).astype(float))
+    pilot = columns[:: -(-len(columns) // 500)]
+    return _standardised(columns.clip(pilot.min(axis=0), pilot.max(axis=0)).astype(float))
 
 
 def _orthonormal(columns: Array) -> Array:
