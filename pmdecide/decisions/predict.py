@@ -1,6 +1,7 @@
 """Posterior predictive variables, put among the draws that a loss is given."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -47,7 +48,6 @@ class Outcomes:
 
     def __init__(self, request: Predict, model: Any, backend: str | None) -> None:
         from pmdecide.model.predict import Predictor
-        from pmdecide.model.predict_bambi import BambiPredictor
         from pmdecide.model.resolve import given_or_context, is_bambi
 
         if isinstance(request, str | list | tuple):
@@ -59,7 +59,11 @@ class Outcomes:
         self.request, self.model, self.backend = request, given_or_context(model), backend
         self.coords = dict(request.coords or {})
         names = [request.var_names] if isinstance(request.var_names, str) else request.var_names
-        kind = BambiPredictor if is_bambi(self.model) else Predictor
+        kind: Any = Predictor
+        if is_bambi(self.model):
+            from pmdecide.model.bambi.predict import BambiPredictor
+
+            kind = BambiPredictor
         self._predictor = kind(self.model, list(names), backend)
 
     @property
@@ -71,10 +75,22 @@ class Outcomes:
         shared = ", with the same random numbers for every action" * self.depend_on_action
         return [f"Predicted {', '.join(self._predictor.names)}{shared}.", *self._predictor.notes]
 
-    def labels(self, stored: Collection[Any]) -> dict[str, Any]:
+    def labels(self, stored: Collection[Any], actions: Any = None) -> dict[str, Any]:
         """The labels that were asked for, and the model's for dimensions that the draws lack."""
         own = getattr(self.model, "coords", {})
-        return {d: c for d, c in own.items() if c is not None and d not in stored} | self.coords
+        known = {d: c for d, c in own.items() if c is not None and d not in stored}
+        return known | (self.coords or self._named_rows(actions))
+
+    def _named_rows(self, actions: Any) -> dict[str, Any]:
+        """The named index of a frame that only a call with some action brings to light."""
+        if not self.depend_on_action or hasattr(self.model, "coords"):
+            return {}
+        # A function that fails here is reported when it is called in earnest.
+        with suppress(Exception):
+            trial = next(iter(actions)) if isinstance(actions, Collection) else 1.0
+            index = self.request.data(trial).index
+            return {index.name: index} if index.name else {}
+        return {}
 
     def predicted(self, draws: xr.Dataset, seed: int, action: Any = None) -> tuple[xr.Dataset, Any]:
         """The predictions, and the names of the stored variables that they make stale."""

@@ -87,12 +87,12 @@ def _may_index(model: Any, name: str) -> bool:
     return np.dtype(model[name].type.dtype).kind in "iu"
 
 
-def _axes(model: Any, name: str) -> list[str]:
+def axes_of(model: Any, name: str) -> list[str]:
     return [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(dims_of(model, name))]
 
 
 def _labelled(model: Any, name: str, value: Any) -> xr.DataArray:
-    axes = _axes(model, name)
+    axes = axes_of(model, name)
     if isinstance(value, Mapping):
         value = pd.Series(value)
     if isinstance(value, xr.DataArray) and set(value.dims) <= set(axes):
@@ -137,7 +137,7 @@ def _filled(
     old = model[name].get_value(borrow=True)
     sizes = {
         dim: array.sizes.get(dim, len(labels[dim]) if dim in labels else length)
-        for dim, length in zip(_axes(model, name), old.shape, strict=True)
+        for dim, length in zip(axes_of(model, name), old.shape, strict=True)
     }
     values = array.variable.set_dims(sizes).values
     if _may_index(model, name) and (values != np.round(values)).any():

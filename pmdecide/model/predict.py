@@ -16,11 +16,13 @@ from pmdecide.model.forward import Forward
 from pmdecide.model.graph.function import check_backend
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, substituted
 from pmdecide.model.new_data import NewData, dims_of, model_labels, read_new_data
+from pmdecide.model.stored import read_stored
 from pmdecide.model.variables import on_stand_ins, parents
-from pmdecide.wording import listed
 
 Streams = Callable[[str], np.random.Generator]
 """The random numbers of each variable."""
+MAX_PLANS = 16
+"""How many graphs are kept, for data whose form changes with the action."""
 
 
 class Predictor:
@@ -45,20 +47,25 @@ class Predictor:
         self, draws: xr.Dataset, data: Any, coords: Mapping[str, Any], streams: Streams
     ) -> tuple[xr.Dataset, Collection[str]]:
         """The predictions, and the names in the draws that the new data make stale."""
+        if draws.attrs.get("modeling_interface") == "bambi":
+            raise DrawsError(
+                "These draws are from Bambi, which stores another intercept than its PyMC model "
+                "has. Pass the Bambi model itself as model=."
+            )
         new = read_new_data(self.model, {} if data is None else data, coords)
         key = new.form, frozenset(draws.data_vars) & frozenset(self.model.named_vars)
         with GRAPH_LOCK:
             if (plan := self._plans.get(key)) is None:
-                plan = _Plan(self, draws, new, asked={*coords, *new.labels})
-                self._plans = {**dict(list(self._plans.items())[-15:]), key: plan}
+                plan = _Plan(self, draws, new)
+                self._plans = dict([*self._plans.items(), (key, plan)][-MAX_PLANS:])
         return plan(draws, new, streams).sel(new.shown and plan.picks(new.shown)), plan.stale
 
 
 class _Plan:
     """For each variable on the way: whether it is read from the draws, computed, or both."""
 
-    def __init__(self, owner: Predictor, draws: xr.Dataset, new: NewData, asked: set[str]) -> None:
-        self._owner, self._asked = owner, asked
+    def __init__(self, owner: Predictor, draws: xr.Dataset, new: NewData) -> None:
+        self._owner = owner
         self._model = model = owner.model
         self._new_labels, self._unrelated = new.labels, new.unrelated
         named = {*model.basic_RVs, *model.deterministics, *model.data_vars}
@@ -195,38 +202,7 @@ class _Plan:
 
     def _read(self, draws: xr.Dataset, name: str) -> tuple[np.ndarray, np.ndarray]:
         """A variable's draws on the labels to predict for, and which of those they lack."""
-        dims, stored = self._dims(name), draws[name]
-        if set(stored.dims) == {*SAMPLE_DIMS, *dims}:
-            stored = stored.transpose(*SAMPLE_DIMS, *dims)
-        elif any(dims_of(self._model, name)) or stored.ndim != len(dims) + 2:
-            raise DrawsError(
-                f"{name!r} has dimensions {stored.dims} in the draws, and {tuple(dims)} in the "
-                "model. Pass the draws of this model."
-            )
-        values = stored.values.reshape(-1, *stored.shape[2:])
-        is_new = np.zeros((), bool)
-        for axis, dim in enumerate(stored.dims[2:], 1):
-            own, wanted = stored.get_index(dim), self._labels(str(dim))
-            if wanted is None:
-                wanted = own.sort_values()
-            elif dim not in stored.indexes:
-                own = model_labels(self._model, str(dim))
-            where = own.get_indexer_for(wanted) if not own.equals(wanted) else np.arange(len(own))
-            lacking = wanted[where < 0]
-            if len(lacking) and (
-                dim not in self._asked
-                or (
-                    lacking.isin(model_labels(self._model, str(dim))).any()
-                    and dim in self._new_labels
-                )
-            ):
-                raise DrawsError(
-                    f"The draws of {name!r} lack the labels {listed(lacking)} of {dim!r}. Pass "
-                    "all the draws, or name new labels in Predict(coords=...)."
-                )
-            values = values if own.equals(wanted) else values.take(where.clip(0), axis)
-            is_new = is_new[..., None] | (where < 0)
-        return values, is_new
+        return read_stored(self._model, draws, name, self._new_labels)
 
     def picks(self, shown: Mapping[str, pd.Index]) -> dict[str, pd.Index]:
         used = {dim for name in self._owner.names for dim in self._dims(name)}

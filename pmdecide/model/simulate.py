@@ -8,12 +8,14 @@ from pymc.distributions.transforms import _default_transform
 from pytensor.graph.traversal import ancestors
 
 from pmdecide.errors import InputError, ModelError
+from pmdecide.model.bambi import with_stored_intercepts
 from pmdecide.model.forward import Forward
 from pmdecide.model.graph.function import check_backend, evaluate
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor
-from pmdecide.model.resolve import pymc_model
+from pmdecide.model.resolve import given_or_context, is_bambi
 from pmdecide.model.space import Space
 from pmdecide.model.variables import Labels, Values, on_stand_ins, parents
+from pmdecide.streams import fixed_stream
 
 SUPPORT_DRAWS = 4000
 
@@ -40,7 +42,9 @@ class Simulator:
 
     def __init__(self, model: Any, fixed: Collection[str] = (), backend: str | None = None) -> None:
         check_backend(backend)
-        self.model, self.fixed = pymc_model(model), tuple(fixed)
+        model = given_or_context(model)
+        self.model = with_stored_intercepts(model) if is_bambi(model) else model
+        self.fixed = tuple(fixed)
         self.observed = tuple(rv.name for rv in self.model.observed_RVs)
         self.free = tuple(rv.name for rv in self.model.free_RVs)
         self.design = tuple(v.name for v in self.model.data_vars if v.name in self.fixed)
@@ -103,7 +107,7 @@ class Simulator:
         ]
         if not suspects:
             return
-        rng = np.random.default_rng(0)
+        rng = fixed_stream()
         rows = {name: v[rng.integers(len(v), size=SUPPORT_DRAWS)] for name, v in fixed.items()}
         drawn = self.draw(rows, SUPPORT_DRAWS, rng, self.parameters)
         starts = {name: value[None] for name, value in self.space.constrained_start.items()}
@@ -127,7 +131,7 @@ class Simulator:
                 arguments = [values[parent] for parent in self._parents[name]]
                 try:
                     values[name] = self._steps[name](arguments, count, rng)
-                except (ValueError, TypeError, FloatingPointError) as error:
+                except (ValueError, TypeError, IndexError, FloatingPointError) as error:
                     raise _invalid(name, self._parents[name], str(error)) from error
                 if name in self.observed and not np.isfinite(values[name]).all():
                     raise _invalid(name, self._parents[name], "it is NaN or infinite")
@@ -136,7 +140,7 @@ class Simulator:
     def settled(self, fixed: Values, count: int) -> dict[str, Any]:
         """The parameters that the fixed values determine, each with `count` rows."""
         names = [name for name in self.parameters if not self.sources([name])]
-        drawn = self.draw(fixed, count, np.random.default_rng(0), names)
+        drawn = self.draw(fixed, count, fixed_stream(), names)
         return {name: np.broadcast_to(v, (count, *v.shape[1:])) for name, v in drawn.items()}
 
     def _check_names(self) -> None:
@@ -168,19 +172,20 @@ class Simulator:
     def _build(self, backend: str | None) -> None:
         model = self.model
         named = {*model.basic_RVs, *model.deterministics, *(model[name] for name in self.fixed)}
-        for variable in (v for v in model.named_vars.values() if v in named):
-            name = variable.name
+        for name, above in lineage(model, named).items():
+            variable = model[name]
             if name in self.fixed and name in self.examples:
                 self._parents[name] = []
                 continue
-            above = parents(variable, named)
-            self._parents[name] = [] if name in self.fixed else [v.name for v in above]
-            inputs, (output,) = on_stand_ins([variable], above, self.examples)
-            examples = [self.examples[v.name] for v in above]
+            self._parents[name] = [] if name in self.fixed else above
+            inputs, (output,) = on_stand_ins([variable], [model[p] for p in above], self.examples)
+            examples = [self.examples[p] for p in above]
             try:
                 self._steps[name] = Forward(inputs, output, examples, backend)
             except NotImplementedError as error:
                 self._faults[name] = _undrawable(name, name in self.observed, error)
+            except (ValueError, IndexError) as error:
+                raise _invalid(name, above, str(error)) from error
             else:
                 self.examples.setdefault(name, self._steps[name].example)
 
@@ -196,6 +201,23 @@ class Simulator:
                     "simulation would ignore it. State it as a distribution, such as "
                     f"pm.Truncated{remedy}.",
                 )
+
+
+def lineage(model: Any, named: Collection[Any]) -> dict[str, list[str]]:
+    """The parents of each of these variables: parents first, and else in the model's order."""
+    found: dict[str, list[str]] = {}
+
+    def visit(variable: Any) -> None:
+        if variable.name not in found:
+            above = parents(variable, named)
+            for parent in above:
+                visit(parent)
+            found[variable.name] = [parent.name for parent in above]
+
+    for variable in model.named_vars.values():
+        if variable in named:
+            visit(variable)
+    return found
 
 
 def _is_default(transform: Any, rv: Any) -> bool:
