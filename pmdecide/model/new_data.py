@@ -50,6 +50,10 @@ def dims_of(model: Any, name: str) -> tuple[str | None, ...]:
     return tuple(model.named_vars_to_dims.get(name) or [None] * model[name].type.ndim)
 
 
+def data_value(variable: Any) -> np.ndarray:
+    return variable.get_value(borrow=True) if hasattr(variable, "get_value") else variable.data
+
+
 def read_new_data(model: Any, data: Any, coords: Mapping[str, Any]) -> NewData:
     if not isinstance(data, Mapping | pd.DataFrame):
         raise InputError(f"data must be a dict of pm.Data names and values, not {data!r}.")
@@ -134,7 +138,7 @@ def _filled(
     model: Any, name: str, array: xr.DataArray, labels: Mapping[str, pd.Index]
 ) -> np.ndarray:
     """A value that lacks some dimensions, such as one price for all rows, is repeated."""
-    old = model[name].get_value(borrow=True)
+    old = data_value(model[name])
     sizes = {
         dim: array.sizes.get(dim, len(labels[dim]) if dim in labels else length)
         for dim, length in zip(axes_of(model, name), old.shape, strict=True)

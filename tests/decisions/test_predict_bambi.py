@@ -11,7 +11,8 @@ from scipy import special, stats
 
 import pmdecide as dec
 from pmdecide.decisions.predict import Outcomes
-from tests.decisions.common import SAMPLES, assert_within_error
+from tests.decisions.common import assert_within_error
+from tests.decisions.predictions import assert_moments, constant, predicted
 
 bmb = pytest.importorskip("bambi")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -43,28 +44,6 @@ def built(formula, alias=None, **options):
     model.set_alias(alias or {})
     model.build()
     return model
-
-
-def constant(model, values, shape=(2, 2000)):
-    """Draws that all have these values."""
-    pymc_model, arrays = model.backend.model, {}
-    for name, value in values.items():
-        dims = pymc_model.named_vars_to_dims.get(name, ())
-        coords = {dim: list(pymc_model.coords[dim]) for dim in dims}
-        full = np.full((*shape, *map(len, coords.values())), value, float)
-        arrays[name] = xr.DataArray(full, coords, (*SAMPLES, *dims))
-    return xr.Dataset(arrays, attrs={"modeling_interface": "bambi"})
-
-
-def predicted(model, draws, names, data=None, **options):
-    request = dec.Predict(names, data=data, **options)
-    return dec.decide(draws, lambda d, a: 0, [0], predict=request, model=model, random_seed=1).draws
-
-
-def assert_moments(values, mean, variance):
-    flat = values.values.reshape(-1, *values.shape[2:])
-    for found, truth in [(flat, mean), ((flat - mean) ** 2, variance)]:
-        assert_within_error(found.mean(0), found.std(0) / np.sqrt(len(flat)), truth, cap=np.inf)
 
 
 def of(distribution, weight=1.0):

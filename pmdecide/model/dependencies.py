@@ -1,0 +1,189 @@
+"""Which variables a prediction needs, and along which axes their elements hang together."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import pytensor.tensor as pt
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.scan.op import Scan
+from pytensor.tensor.basic import ARange
+from pytensor.tensor.elemwise import CAReduce
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.math import Dot
+from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.signal.conv import Convolve1d
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, get_idx_list
+
+from pmdecide.caching import cached_property
+from pmdecide.model.conditional import hides_series, is_random, opened
+from pmdecide.model.graph.rewriting import as_tensor, rewritten, substituted
+from pmdecide.model.new_data import axes_of, dims_of
+from pmdecide.model.variables import parents
+
+# The module that holds this class differs between releases of PyTensor.
+Cholesky: Any = type(pt.linalg.cholesky(pt.matrix()).owner.op.core_op)
+
+
+class Tie(Enum):
+    """How the elements along an axis depend on each other."""
+
+    SERIES = auto()
+    """In their order, as in a cumulative sum or a loop."""
+    JOINT = auto()
+    """In no order, by a covariance or a constraint."""
+    INDEX = auto()
+    """Some are picked by their position."""
+    TOTAL = auto()
+    """They are summed or the like."""
+
+
+@dataclass(frozen=True)
+class Link:
+    """A variable that cannot be computed or drawn one label at a time.
+
+    Attributes
+    ----------
+    axes
+        Names for the axis in question: dimensions, and unnamed axes of `pm.Data`.
+    is_noise
+        Whether the variable's own randomness is tied, and not only what it makes of its parents.
+    """
+
+    name: str
+    tie: Tie
+    axes: frozenset[str]
+    is_noise: bool
+
+
+class Dependencies:
+    """The part of a model that some variables follow from.
+
+    Attributes
+    ----------
+    parents
+        Those of every named variable, parents first.
+    informed
+        The variables that the likelihood depends on.
+    """
+
+    def __init__(self, model: Any, names: Sequence[str]) -> None:
+        self.model, self.names = model, names
+        named = {*model.basic_RVs, *model.deterministics, *model.data_vars}
+        self.parents = {
+            v.name: [p.name for p in parents(v, named)]
+            for v in model.named_vars.values()
+            if v in named
+        }
+        scored = [*model.observed_RVs, *model.potentials]
+        self.informed = {v.name for v in ancestors(scored) if v in named}
+        self._axes: dict[str, list[set[str]]] = {}
+
+    def upstream(self, names: Any, parents: Any = None) -> set[str]:
+        """The names and all that they follow from."""
+        found, parents = set(names), parents or self.parents
+        for name in reversed(parents):
+            if name in found:
+                found.update(parents[name])
+        return found
+
+    @cached_property
+    def read(self) -> dict[str, list[str]]:
+        """The parents of which a variable uses more than the shape."""
+        model, found = self.model, {}
+        for name, above in self.parents.items():
+            read = {model[name]}
+            for node in reversed(list(toposort([model[name]], [model[p] for p in above]))):
+                if read & set(node.outputs) and not isinstance(node.op, Shape | Shape_i):
+                    read.update(node.inputs)
+            found[name] = [parent for parent in above if model[parent] in read]
+        return found
+
+    def axes(self, name: str) -> list[set[str]]:
+        """For each axis of a variable, its dimension or else what its length follows from."""
+        if name not in self._axes:
+            shape = as_tensor(self.model[name]).shape
+            self._axes[name] = [
+                {dim} if dim else self._sources(shape[axis])
+                for axis, dim in enumerate(dims_of(self.model, name))
+            ]
+        return self._axes[name]
+
+    def _sources(self, length: Any) -> set[str]:
+        """The dimensions and the axes of `pm.Data` that a length is computed from."""
+        model, found = self.model, set()
+        dims = {variable: dim for dim, variable in model.dim_lengths.items()}
+        for variable in ancestors(rewritten([length], ["canonicalize"])):
+            node = variable.owner
+            if variable in dims:
+                found.add(dims[variable])
+            elif node and isinstance(node.op, Shape_i) and node.inputs[0] in model.data_vars:
+                found.add(axes_of(model, node.inputs[0].name)[node.op.i])
+        return found
+
+    @cached_property
+    def links(self) -> list[Link]:
+        """Those of all that the names follow from, with series first."""
+        needed = self.upstream(self.names)
+        found = [link for name in self.parents if name in needed for link in self._links(name)]
+        return sorted(dict.fromkeys(found), key=lambda link: link.tie.value)
+
+    def _links(self, name: str) -> Iterator[Link]:
+        variable, dims = self.model[name], dims_of(self.model, name)
+        if variable.owner is None:
+            return
+        cut = {self.model[parent]: self.model[parent].type() for parent in self.parents[name]}
+        shape, noisy = as_tensor(variable).shape, set[Any]()
+        for node in toposort(opened([as_tensor(substituted([variable], cut)[0])])):
+            if is_random(node) or noisy.intersection(node.inputs):
+                noisy.update(node.outputs)
+            for tie, lengths in _ties(node):
+                joined = substituted(lengths, {new: old for old, new in cut.items()})
+                each = [self._sources(length) for length in joined]
+                # A matrix ties an axis in a product only if it has that axis twice.
+                is_product = isinstance(getattr(node.op, "core_op", node.op), Dot)
+                if axes := set.intersection(*each) if is_product else set.union(*each):
+                    own = {d for i, d in enumerate(dims) if d and axes & self._sources(shape[i])}
+                    is_noise = node.outputs[-1] in noisy and tie in (Tie.SERIES, Tie.JOINT)
+                    yield Link(name, tie, frozenset(axes | own), is_noise)
+                elif tie is Tie.SERIES:
+                    fixed = {d for i, d in enumerate(dims) if d and not self._sources(shape[i])}
+                    yield Link(name, tie, frozenset(fixed), is_noise=False)
+        if hides_series(variable):
+            yield Link(name, Tie.SERIES, frozenset(self.axes(name)[-1]), is_noise=True)
+        # A length that is written as a number follows from nothing, and yet has its dimension.
+        support = getattr(variable.owner.op, "ndim_supp", 0)
+        for dim in filter(None, dims[len(dims) - support :]):
+            yield Link(name, Tie.JOINT, frozenset([dim]), is_noise=True)
+
+
+def _ties(node: Any) -> Iterator[tuple[Tie, list[Any]]]:
+    """Each way in which an operation ties elements, with the lengths of the axes that it ties."""
+    op, inputs = getattr(node.op, "core_op", node.op), node.inputs
+    if isinstance(op, Scan):
+        yield Tie.SERIES, [inputs[0]]
+    elif isinstance(op, ARange):
+        yield Tie.SERIES, [inputs[1]]
+    elif isinstance(op, CumOp):
+        yield Tie.SERIES, [inputs[0].shape[op.axis or 0]]
+    elif isinstance(op, Convolve1d):
+        yield Tie.SERIES, [inputs[0].shape[-1]]
+    elif isinstance(node.op, Subtensor | AdvancedSubtensor):
+        entries = get_idx_list(inputs, op.idx_list) if hasattr(op, "idx_list") else inputs[1:]
+        for length, entry in zip(inputs[0].shape, entries, strict=False):
+            if not isinstance(entry, slice):
+                yield Tie.INDEX, [length]
+            elif entry != slice(None):
+                yield Tie.SERIES, [length]
+    elif isinstance(op, CAReduce):
+        axes = range(inputs[0].ndim) if op.axis is None else op.axis
+        yield from ((Tie.TOTAL, [inputs[0].shape[axis]]) for axis in axes)
+    elif isinstance(op, Dot | Cholesky):
+        yield from ((Tie.JOINT, [x.shape[-1], x.shape[-2]]) for x in inputs if x.ndim > 1)
+    elif support := getattr(op, "ndim_supp", 0):
+        ranks = (getattr(op, "ndims_params", None) or ()) if support == 1 else ()
+        cores = [x.shape[-i - 1] for x, n in zip(inputs[2:], ranks, strict=False) for i in range(n)]
+        drawn = next(v for v in node.outputs if hasattr(v, "shape"))
+        for axis in range(-min(support, drawn.ndim), 0):
+            yield Tie.JOINT, [drawn.shape[axis], *cores]
