@@ -310,3 +310,26 @@ def test_bayes_risk_and_the_bayes_rule_estimate_the_stored_intercept():
         lambda data: (data["y"] * weights).sum("__obs__"), loss, model=model, random_seed=1
     )
     assert_within_error(found.value, found.mcse, back @ covariance @ back, cap=0.05)
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "at", "truth"),
+    [
+        ("grade ~ x", "cumulative", {"threshold": [-1, 2], "x": 0}, special.expit([1, -2]).sum()),
+        (
+            "truncated(y, 0.3) ~ x",
+            "gaussian",
+            {"Intercept": 0, "x": 0, "sigma": 1},
+            stats.truncnorm.mean(0.3, np.inf),
+        ),
+    ],
+)
+def test_risk_simulates_ordinal_and_truncated_responses(formula, family, at, truth):
+    def mean(data):
+        return data[formula.partition(" ~")[0]].mean("__obs__")
+
+    # Bambi would scale its own priors by the infinite bound.
+    priors = {name: bmb.Prior("HalfNormal", sigma=1) for name in at if name != "threshold"}
+    model = built(formula, family=family, priors=priors)
+    found = dec.risk(mean, lambda d, a: a, at=at, model=model, random_seed=1)
+    assert_within_error(found.value, found.mcse, truth, cap=0.01)

@@ -59,7 +59,8 @@ def _centrings(model: Any, values: Values) -> Iterator[tuple[str, Any]]:
 def with_stored_intercepts(model: Any) -> Any:
     """The PyMC model, in which each intercept means what it means in Bambi's draws."""
     original, means = model.backend.model, dict(_predictor_means(model))
-    if not means:
+    threshold = "p" in regressions(model) and model.backend.constant_components.get("threshold")
+    if not means and not threshold:
         return original
     with GRAPH_LOCK:
         builder = _InterceptBuilder(original, {})
@@ -69,6 +70,10 @@ def with_stored_intercepts(model: Any) -> Any:
         for name in means:
             builder.add_intercept(original[name], means[name])
         builder.add_others({})
+    if threshold:
+        # An ordinal model's "p" has one value for each threshold, but the dimension of the levels.
+        dims, chances = builder.model.named_vars_to_dims, name_of(regressions(model)["p"])
+        dims[chances] = (dims[chances][0], f"{name_of(threshold.component)}_dim")
     return builder.model
 
 
