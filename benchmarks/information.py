@@ -87,7 +87,7 @@ def raw_observations(full):
         pm.Cauchy("y", pm.Normal("a") + pm.Data("x", np.zeros(1)), 3)
     by_model = dec.Predict("y", data=lambda size: {"x": np.zeros(size)})
     studies = [("Cauchy, by the likelihood", FAMILIES["Cauchy"], by_model)]
-    names = ["normal", "Cauchy", "a narrow fifth", "Cauchy scale", "heavy counts"]
+    names = ["normal", "Cauchy", "a narrow fifth", "Cauchy scale"]
     names = FAMILIES if full else names
     studies += [(name, FAMILIES[name], FAMILIES[name].experiment) for name in names]
 
