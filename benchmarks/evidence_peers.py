@@ -8,7 +8,7 @@ import numpy as np
 import pymc as pm
 from scipy.special import logsumexp
 
-from pmdecide.inference.crossfit import Half
+from pmdecide.inference.bridge import Pair
 from pmdecide.inference.flow.linear import fit_stretch
 from pmdecide.inference.flow.stack import Proposal
 
@@ -47,9 +47,8 @@ def dense_from_gradients(density, draws, rng):
     for fit, held in (parts, parts[::-1]):
         layer = fit_stretch(np.arange(size), fit.T, density.value_and_gradient(fit)[1].T)
         proposal = Proposal(size, (layer,), "dense")
-        half = Half(density, proposal, held, density.log_density(held), chains, np.arange(1))
-        half.draw_more(4000, rng)
-        found.append(half.solve().log_value)
+        pair = Pair.of(density, proposal, held.reshape(chains, -1, size))
+        found.append(pair.with_proposal_draws(4000, rng).solved.log_value)
     return float(np.mean(found))
 
 

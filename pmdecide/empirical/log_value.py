@@ -35,7 +35,7 @@ def with_log_value(
         return found
     whole = Pinned(fit.target, points[0], free) if fit.folds else Given(joint, found.peak.hyper)
     draws = fit.points[..., free] if fit.folds else found.draws
-    integral = log_integral(whole, draws, rng, target_mcse=target, doubt=fit.doubt)
+    integral = log_integral(whole, draws, rng=rng, target_mcse=target, doubt=fit.doubt)
     hyperparameters.notes += fit.notes
     log_value = integral.log_value
     if fit.folds:

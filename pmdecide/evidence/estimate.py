@@ -8,13 +8,10 @@ import numpy as np
 from pmdecide.display.content import Check
 from pmdecide.evidence.prior import Mass, log_prior_mass
 from pmdecide.evidence.underflow import check_computable
-from pmdecide.inference.integral import (
-    LEAST_OVERLAP,
-    MAX_EVALUATIONS,
-    MAX_RHAT,
-    Integral,
-    log_integral,
-)
+from pmdecide.inference.bridge import LEAST_OVERLAP
+from pmdecide.inference.budget import MAX_EVALUATIONS, minor_share, remaining_share
+from pmdecide.inference.diagnostics import MAX_RHAT
+from pmdecide.inference.integral import Integral, log_integral
 from pmdecide.model.audited import Audited
 from pmdecide.model.fitted import Fitted, fitted
 from pmdecide.numerics.target import Advance, Array
@@ -51,18 +48,17 @@ def log_evidence(
     notes = list(audited.notes)
     if advance and audited.findings.weighted:
         advance("normalising the prior", 0.05)
-    mass = log_prior_mass(audited, rng, 0.4 * target_mcse)
+    mass = log_prior_mass(audited, rng, minor_share(target_mcse))
     if abs(mass.log_value) > 1e-9:
         notes.append(_mass_note(audited, mass))
     check_computable(audited, points)
     fit = fitted(audited, points)
     notes += fit.notes
-    left = np.sqrt(max(target_mcse**2 - mass.mcse**2, target_mcse**2 / 2))
     integral = integrate(
         fit.target,
         fit.points,
-        rng,
-        target_mcse=float(left),
+        rng=rng,
+        target_mcse=remaining_share(target_mcse, mass.mcse),
         max_evaluations=max_evaluations,
         advance=advance,
         doubt=doubt or fit.doubt,

@@ -16,7 +16,7 @@ from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.evidence.estimate import log_evidence
 from pmdecide.evidence.points import doubt_about, model_of, posterior_points
-from pmdecide.inference.integral import MAX_EVALUATIONS
+from pmdecide.inference.budget import MAX_EVALUATIONS
 from pmdecide.model.audited import audit
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
 from pmdecide.model.snapshot import Fingerprint
@@ -191,6 +191,7 @@ def marginal_likelihood(
         )
     integral = evidence.integral
     estimator = "annealed bridge sampling" if integral.annealed else "bridge sampling"
+    method = f"{estimator}, {integral.proposal.family} proposal"
     return MarginalLikelihood(
         log_marginal_likelihood=evidence.log_value,
         mcse=evidence.mcse,
@@ -198,7 +199,7 @@ def marginal_likelihood(
         log_prior_mass=audited.log_exact_mass + evidence.mass.log_value,
         overlap=integral.overlap,
         evaluations=integral.evaluations,
-        method=f"{estimator}, {integral.family} proposal" if audited.layout.size else "exact sum",
+        method=method if audited.layout.size else "exact sum",
         assumptions=evidence.notes,
         posterior_log_ratio=integral.posterior_log_ratio - integral.log_value,
         proposal_log_ratio=integral.proposal_log_ratio - integral.log_value,

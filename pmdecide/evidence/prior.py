@@ -52,7 +52,7 @@ def log_prior_mass(
         return Mass(float(logsumexp(log_weights) - np.log(count)), float(error))
     target, draws = _sampled(audited, names, point, 4000, rng)
     try:
-        integral = log_integral(target, draws, rng, target_mcse=target_mcse)
+        integral = log_integral(target, draws, rng=rng, target_mcse=target_mcse)
     except ConvergenceError as error:
         raise _unreachable(names, error) from None
     return Mass(integral.log_value, integral.mcse)

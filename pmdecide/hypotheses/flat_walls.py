@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import expit, log_expit
 
+from pmdecide.errors import ConvergenceError
 from pmdecide.hypotheses.dragging import drag
 from pmdecide.hypotheses.reach import Inside
-from pmdecide.inference.integral import Integral
-from pmdecide.inference.nearby import nearby_integral
+from pmdecide.inference.integral import Integral, log_integral
+from pmdecide.inference.warm_start import WarmStart
 from pmdecide.inference.wrapper import Wrapper
 from pmdecide.numerics.target import Array, Indices, Target
 
@@ -94,15 +95,17 @@ def flat_walled_integral(
             cloud = start + stretch * (draws - rng.permutation(draws))
             if not _agrees(smooth, inside, cloud):
                 return None
-        integral = nearby_integral(
-            smooth,
-            smooth.states(start[is_possible]),
-            rng,
-            target_mcse=target_mcse,
-            max_evaluations=max_evaluations,
-            witnesses=smooth.states(found[:: -(-len(found) // STARTS)]),
-        )
-        if integral is None:
+        witnesses = smooth.states(found[:: -(-len(found) // STARTS)])
+        try:
+            integral = log_integral(
+                smooth,
+                warm_start=WarmStart(smooth.states(start[is_possible]), witnesses=witnesses),
+                rng=rng,
+                target_mcse=target_mcse,
+                max_evaluations=max_evaluations,
+                resample=False,
+            )
+        except ConvergenceError:
             return None
         points = smooth.placed(integral.points)[0]
         flat = points.reshape(-1, points.shape[2])

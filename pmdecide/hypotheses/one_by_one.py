@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from pmdecide.errors import ConvergenceError
 from pmdecide.evidence.underflow import check_computable
 from pmdecide.hypotheses import mixing
 from pmdecide.hypotheses.atoms import Atom
@@ -19,8 +20,9 @@ from pmdecide.hypotheses.refitting import STARTS, Start, is_plain
 from pmdecide.hypotheses.selection import Averaged, Selection
 from pmdecide.hypotheses.sides import Settings, Side
 from pmdecide.inference.flow.stack import Proposal
-from pmdecide.inference.nearby import nearby_integral
+from pmdecide.inference.integral import log_integral
 from pmdecide.inference.proposal import Draws, fit_to_draws, structure_at
+from pmdecide.inference.warm_start import WarmStart
 from pmdecide.model.audited import Audited
 from pmdecide.model.masking import Masked
 from pmdecide.numerics.batches import serial_blas
@@ -51,9 +53,10 @@ class _Shared:
     def fit(self, included: Included, settings: Settings, rng: np.random.Generator) -> Side | None:
         target = SubModels(self.frames, included[None])
         # A new fit does better in the sub-model's own coordinates, where its structure shows.
-        options = {"proposal": self.proposal, "refits": 0, **settings.limits}
-        found = nearby_integral(target, self.states, rng, **options)
-        if not found:
+        warm, limits = WarmStart(self.states, self.proposal, refits=0), settings.limits
+        try:
+            found = log_integral(target, warm_start=warm, rng=rng, resample=False, **limits)
+        except ConvergenceError:
             return None
         points = np.stack([target.points(chain) for chain in found.points])
         if not is_plain(self.audited, points):

@@ -1,20 +1,21 @@
 """Fit a model that the user never sampled, from the fit of a similar one."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from pmdecide.errors import ModelError
+from pmdecide.errors import ConvergenceError, ModelError
 from pmdecide.evidence.estimate import Evidence
 from pmdecide.evidence.underflow import check_computable
 from pmdecide.hypotheses.sides import Settings
 from pmdecide.inference.flow.stack import Proposal
 from pmdecide.inference.integral import Integral, log_integral
-from pmdecide.inference.nearby import nearby_integral
 from pmdecide.inference.pinned import Pinned
-from pmdecide.inference.sampler import CHAINS_RETURNED, sample
+from pmdecide.inference.sampler import sample
+from pmdecide.inference.warm_start import WarmStart
 from pmdecide.model.audited import Audited
 from pmdecide.model.fitted import fitted
 from pmdecide.numerics.target import Advance, Array, Target
@@ -76,12 +77,12 @@ def pinned_integral(
     target, heights = Pinned(audited.target, start[0], free), audited.target.log_density(start)
     if not (is_possible := np.isfinite(heights)).any():
         return None
-    options = {"proposal": near.proposal, "draws": draws, **settings.limits}
-    if len(free):
-        found = nearby_integral(target, start[is_possible][:, free], rng, **options)
-    else:
-        found = log_integral(target, np.empty((CHAINS_RETURNED, draws // CHAINS_RETURNED, 0)), rng)
-    if not found or not is_plain(audited, points := target.filled(found.points)):
+    warm = WarmStart(start[is_possible][:, free], near.proposal, draws)
+    try:
+        found = log_integral(target, warm_start=warm, rng=rng, resample=False, **settings.limits)
+    except ConvergenceError:
+        return None
+    if not is_plain(audited, points := target.filled(found.points)):
         return None
     check_computable(audited, points)
     return replace(found, points=points)
@@ -120,9 +121,9 @@ class Refitting:
         is_possible = np.isfinite(audited.periodic.log_density(self.start))
         fit = fitted(audited, self.start[is_possible] if is_possible.any() else audited.start)
         if fit.target is audited.target:
-            limits = self.settings.limits
-            found = nearby_integral(fit.target, fit.points, rng, proposal=self.proposal, **limits)
-            if found:
+            warm, limits = WarmStart(fit.points, self.proposal), self.settings.limits
+            with suppress(ConvergenceError):
+                found = log_integral(fit.target, warm_start=warm, rng=rng, resample=False, **limits)
                 return found.points, found
         points = sample(fit.target, fit.points, rng, advance=advance).points
         return fit.restored(points, rng, every=False), None

@@ -120,7 +120,7 @@ def truncated_integral(
     truncated, points = _Truncated(run.target, run.smooth, inside), _end_to_end(points)
     # Annealing gains little against a wall, so the first estimate gets no room for it.
     first = min(max_evaluations, FIRST_EVALUATIONS)
-    found = log_integral(truncated, points, rng, target_mcse=target_mcse, max_evaluations=first)
+    found = log_integral(truncated, points, rng=rng, target_mcse=target_mcse, max_evaluations=first)
     if found.mcse <= SLACK * target_mcse:
         return found
     run.refit(found.points)

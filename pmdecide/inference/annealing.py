@@ -1,127 +1,132 @@
-"""Anneal between a proposal and the target in both directions, where they overlap too little.
+"""Bidirectional annealed importance sampling, for a proposal that overlaps its target too little.
 
 The work done along a path stands in the bridge equation where log p - log q stood (Crooks 2000).
 More temperatures bring the two distributions of work together, so time buys any precision.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from pmdecide.inference.bridge import bridge
-from pmdecide.inference.crossfit import Half, combined_error
+from pmdecide.inference.bridge import Estimate, Pair, bridge_until_precise
+from pmdecide.inference.budget import COSTLY_AIM, Budget
 from pmdecide.inference.flow.stack import Proposal
-from pmdecide.inference.hamiltonian import QUARTER_TURN, Chains, adapted, jittered, move
+from pmdecide.inference.hmc import QUARTER_TURN, Ensemble
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.target import Array, Target
+from pmdecide.numerics.target import Array
 
+# Below this overlap, the plain bridge's error is doubtful, and further draws are a poor remedy.
+THIN_OVERLAP = 0.25
+# Many short trajectories do more than a few long ones.
 MAX_STEPS = 8
-PILOT_CHAINS = 48
-PILOT_MOVES = 10
-PILOT_PATHS = 600
-
-Work = list[tuple[Array, Array]]
+PILOT_CHAINS, PILOT_PATHS = 48, 600
 
 
-@dataclass(frozen=True)
-class Annealer:
-    """Moves of `count` steps, whose size at the target is `step`."""
-
-    target: Target
-    proposal: Proposal
-    step: float
-
-    @classmethod
-    def tuned(
-        cls, target: Target, proposal: Proposal, points: Array, rng: np.random.Generator
-    ) -> "Annealer":
-        """Tuned on points that are not then annealed, so that the paths stay exact."""
-        normals = proposal.to_normal(points[rng.integers(len(points), size=PILOT_CHAINS)])[0].T
-        chains, step = Chains.at(target, proposal, normals), 0.5
-        for _ in range(PILOT_MOVES):
-            steps = jittered(step, PILOT_CHAINS, rng)
-            chains, acceptance = move(target, proposal, chains, rng, step=steps, count=3)
-            step = float(adapted(step, acceptance.mean() + 0.15, rate=1.5))
-        return cls(target, proposal, step)
-
-    @property
-    def count(self) -> int:
-        return int(np.clip(np.round(0.7 * QUARTER_TURN / self.step), 1, MAX_STEPS))
-
-    def work(
-        self,
-        normals: Array,
-        temperatures: int,
-        rng: np.random.Generator,
-        *,
-        upward: bool,
-        tick: Callable[[int], None],
-    ) -> Array:
-        """The work along a path from each of these points, shaped (points, size)."""
-        # Temperatures crowd near the proposal, whose stray draws are the furthest from the target.
-        heats = np.linspace(0, 1, temperatures + 1) ** 1.5
-        heats = heats if upward else heats[::-1]
-        parts = np.array_split(normals, 1 + 4 * normals.size // MEMORY_ELEMENTS)
-        return np.concatenate([self._paths(part.T, heats, rng, tick) for part in parts])
-
-    def _paths(
-        self, normals: Array, heats: Array, rng: np.random.Generator, tick: Callable[[int], None]
-    ) -> Array:
-        chains = Chains.at(self.target, self.proposal, normals)
-        gaps, size = np.abs(np.diff(heats)), normals.shape[1]
-        work = gaps[0] * chains.log_ratio
-        tick(size)
-        for heat, gap in zip(heats[1:-1], gaps[1:], strict=True):
-            step = jittered(min(self.step / heat**0.25, QUARTER_TURN / self.count), size, rng)
-            chains, _ = move(
-                self.target, self.proposal, chains, rng, step=step, count=self.count, heat=heat
-            )
-            work = work + gap * chains.log_ratio
-            tick(size * self.count)
-        return work
-
-
-def anneal(
-    halves: Sequence[Half],
-    rng: np.random.Generator,
-    aim: float,
-    evaluations: int,
-    tick: Callable[[int], None],
-) -> Work | None:
-    """The work down and up for each half, or None if `evaluations` allow no run of all paths."""
-    annealers = [
-        Annealer.tuned(half.target, half.proposal, other.points, rng)
-        for half, other in zip(halves, halves[::-1], strict=True)
+def anneal(estimate: Estimate, budget: Budget, rng: np.random.Generator) -> Estimate | None:
+    """A `Remedy` for two cross-fitted pairs, with as many temperatures as the target needs."""
+    if estimate.temperatures or estimate.mcse <= budget.target_mcse:
+        return None
+    pairs = estimate.pairs
+    tuned = [
+        _tuned(pair, other.points, rng) for pair, other in zip(pairs, pairs[::-1], strict=True)
     ]
-    starts = [half.proposal.to_normal(half.points)[0] for half in halves]
-    paths = 2 * sum(map(len, starts))
-    left = evaluations / (paths * max(annealer.count for annealer in annealers))
+    if not (annealed := _first_run(tuned, estimate, budget, rng)):
+        return None
+    annealed = bridge_until_precise(annealed, budget, rng, [partial(_more_temperatures, tuned)])
+    return annealed if annealed.mcse < estimate.mcse or estimate.overlap < THIN_OVERLAP else None
 
-    def run(temperatures: int, stride: int) -> tuple[Work, float]:
-        found = []
-        for half, annealer, start in zip(halves, annealers, starts, strict=True):
-            start = start.reshape(half.chains, -1, start.shape[1])[:, ::stride]
-            start = start.reshape(-1, start.shape[2])
-            fresh = rng.standard_normal(start.shape)
-            down = annealer.work(start, temperatures, rng, upward=False, tick=tick)
-            up = annealer.work(fresh, temperatures, rng, upward=True, tick=tick)
-            found.append((np.nan_to_num(down, neginf=np.inf).reshape(half.chains, -1), up))
-        return found, combined_error([bridge(*pair) for pair in found])
 
-    # Pilots on a few paths find how many temperatures all of them will need.
-    stride = max(1, min(paths // PILOT_PATHS, halves[0].at_posterior.shape[1] // 8))
+def _tuned(pair: Pair, points: Array, rng: np.random.Generator) -> Ensemble:
+    """Tuned on points that are not then annealed, so that the paths stay exact."""
+    assert isinstance(pair.proposal, Proposal)
+    pilots = points[rng.integers(len(points), size=PILOT_CHAINS)]
+    chains = Ensemble.start(pair.target, pair.proposal, pilots, target_accept=0.65, max_steps=3)
+    chains, _ = chains.warmup(rng, 10)
+    steps = int(np.clip(np.round(0.7 * QUARTER_TURN / chains.step_size), 1, MAX_STEPS))
+    return replace(chains, max_steps=steps)
+
+
+def _affordable_temperatures(tuned: Sequence[Ensemble], plain: Estimate, budget: Budget) -> float:
+    paths = 2 * sum(len(pair.points) for pair in plain.pairs)
+    return budget.left / (paths * max(chains.max_steps for chains in tuned))
+
+
+def _growth_needed(mcse: float, budget: Budget) -> float:
+    """The variance falls in proportion to the temperatures. A pilot with no overlap says little."""
+    return min((mcse / (COSTLY_AIM * budget.target_mcse)) ** 2, 1e3)
+
+
+def _first_run(
+    tuned: Sequence[Ensemble], plain: Estimate, budget: Budget, rng: np.random.Generator
+) -> Estimate | None:
+    """Pilots on a few paths find how many temperatures all of them will need."""
+    paths = 2 * sum(len(pair.points) for pair in plain.pairs)
+    stride = max(1, min(paths // PILOT_PATHS, plain.pairs[0].at_posterior.shape[1] // 8))
+    left = partial(_affordable_temperatures, tuned, plain, budget)
     temperatures, growth = 2, np.inf
-    while growth > 3 and 3 * temperatures / stride < left / 8:
+    while growth > 3 and 3 * temperatures / stride < left() / 8:
         temperatures *= 3
-        left -= temperatures / stride
-        growth = min((run(temperatures, stride)[1] / (0.8 * aim)) ** 2 / stride, 1e3)
-    best, error = None, np.inf
-    while left >= 2 and error > aim:
-        wanted = int(np.clip(np.ceil(temperatures * max(growth, 0.5)), 2, left))
-        if best and wanted < 1.5 * temperatures:
-            break
-        temperatures, left = wanted, left - wanted
-        best, error = run(temperatures, 1)
-        growth = float(np.clip((error / (0.8 * aim)) ** 2, 1.5, 1e3))
-    return best
+        pilot = _annealed(tuned, plain, temperatures, budget, rng, stride)
+        growth = _growth_needed(pilot.bridge_mcse / np.sqrt(stride), budget)
+    if left() < 2:
+        return None
+    temperatures = int(np.clip(np.ceil(temperatures * max(growth, 0.5)), 2, left()))
+    return _annealed(tuned, plain, temperatures, budget, rng)
+
+
+def _more_temperatures(
+    tuned: Sequence[Ensemble], estimate: Estimate, budget: Budget, rng: np.random.Generator
+) -> Estimate | None:
+    if estimate.bridge_mcse <= budget.target_mcse:
+        return None
+    wanted = np.ceil(estimate.temperatures * _growth_needed(estimate.bridge_mcse, budget))
+    temperatures = int(min(wanted, _affordable_temperatures(tuned, estimate, budget)))
+    if temperatures < 1.5 * estimate.temperatures:
+        return None
+    return _annealed(tuned, estimate, temperatures, budget, rng)
+
+
+def _annealed(
+    tuned: Sequence[Ensemble],
+    estimate: Estimate,
+    temperatures: int,
+    budget: Budget,
+    rng: np.random.Generator,
+    stride: int = 1,
+) -> Estimate:
+    """From a path down from every `stride`-th draw, and as many paths up from the proposal."""
+    # Temperatures crowd near the proposal, whose stray draws are the furthest from the target.
+    schedule, pairs = np.linspace(0, 1, temperatures + 1) ** 1.5, []
+    for pair, chains in zip(estimate.pairs, tuned, strict=True):
+        count, size = len(pair.at_posterior), chains.proposal.size
+        draws = pair.points.reshape(count, -1, size)[:, ::stride].reshape(-1, size)
+        normals = chains.proposal.to_normal(draws)[0]
+        down = _work(chains, normals, schedule[::-1], budget, rng)
+        up = _work(chains, rng.standard_normal(normals.shape), schedule, budget, rng)
+        down = np.nan_to_num(down, neginf=np.inf).reshape(count, -1)
+        pairs.append(replace(pair, at_posterior=down, at_proposal=up))
+    return replace(estimate, pairs=tuple(pairs), temperatures=temperatures)
+
+
+def _work(
+    tuned: Ensemble, normals: Array, schedule: Array, budget: Budget, rng: np.random.Generator
+) -> Array:
+    """The work along a path from each of these points of the normal space."""
+    gaps, found = np.abs(np.diff(schedule)), []
+    for part in np.array_split(normals, 1 + 4 * normals.size // MEMORY_ELEMENTS):
+        chains = Ensemble.from_normals(
+            tuned.target, tuned.proposal, part, max_steps=tuned.max_steps
+        )
+        budget.spend(chains.evaluations, "annealing")
+        work = gaps[0] * chains.state.log_ratio
+        for temperature, gap in zip(schedule[1:-1], gaps[1:], strict=True):
+            # The mismatch that limits the step counts for less near the proposal.
+            step_size = tuned.step_size / temperature**0.25
+            chains = replace(chains, temperature=temperature, step_size=step_size, evaluations=0)
+            chains, _ = chains.step(rng)
+            budget.spend(chains.evaluations, "annealing")
+            work = work + gap * chains.state.log_ratio
+        found.append(work)
+    return np.concatenate(found)

@@ -1,13 +1,35 @@
-"""The optimal bridge between two samples (Bennett 1976; Meng and Wong 1996)."""
+"""Bridge sampling: a log integral from draws of a target and of a proposal, to a given precision.
 
-from dataclasses import dataclass
+The bridge is the optimal one (Bennett 1976; Meng and Wong 1996), with the draws of the target
+weighted by their ESS. It is solved as a root in one unknown, not by the usual iteration. Draws
+must be held out: a proposal that was fitted to them would bias the estimate. ::
+
+    estimate = first_estimate([Pair.of(target, proposal, draws)], budget, rng)
+    estimate = bridge_until_precise(estimate, budget, rng, [more_proposal_draws])
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit, log_expit, logsumexp
 
+from pmdecide.caching import cached_property
+from pmdecide.inference.budget import AIM, CLOSE_ENOUGH, Budget
+from pmdecide.numerics.batches import MEMORY_ELEMENTS, batch_size, map_batches
 from pmdecide.numerics.means import effective_size, mean_error
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Array, Indices, Target, affordable
+
+# With fewer draws than this where both samples have some, the formula for the error fails.
+LEAST_OVERLAP = 30
+# Proposal draws for each pair: at first, by what the target costs, and then where they are cheap.
+FEWEST_PROPOSALS, FIRST_PROPOSALS, SPARE_PROPOSALS = 500, 2000, 20_000
+# Beyond this, the error is nearly all that of the target's draws.
+MAX_PROPOSALS_PER_DRAW = 40
+# Each half's draws also fitted the other's proposal, which correlates part of their errors.
+CROSS_FIT_INFLATION = 1.5
 
 
 @dataclass(frozen=True)
@@ -49,19 +71,19 @@ def bridge(at_posterior: Array, at_proposal: Array) -> Bridge:
         np.clip(at_posterior, -1e30, 1e30),
         np.clip(at_proposal, -1e30, 1e30),
     )
-    worth = float(effective_size(expit(np.median(at_posterior) - at_posterior)))
-    worth = min(worth, at_posterior.size)
+    ess = float(effective_size(expit(np.median(at_posterior) - at_posterior)))
+    ess = min(ess, at_posterior.size)
 
     def excess(balance: float) -> float:
         from_proposal = logsumexp(log_expit(at_proposal - balance))
         from_posterior = logsumexp(log_expit(balance - at_posterior))
-        return float(from_proposal - from_posterior - np.log(worth / at_posterior.size))
+        return float(from_proposal - from_posterior - np.log(ess / at_posterior.size))
 
     middle, reach = float(np.median(at_posterior)), 4.0
     while excess(middle - reach) < 0 or excess(middle + reach) > 0:
         reach *= 8
     balance = brentq(excess, middle - reach, middle + reach, xtol=1e-9, maxiter=500)
-    log_value = balance + np.log(worth / at_proposal.size)
+    log_value = balance + np.log(ess / at_proposal.size)
     posterior, proposal = expit(balance - at_posterior), expit(at_proposal - balance)
     if min(posterior.mean(), proposal.mean()) < 1e-100:
         return Bridge(log_value, np.inf, np.inf, 0.0, 0.0, balance)
@@ -76,3 +98,241 @@ def bridge(at_posterior: Array, at_proposal: Array) -> Bridge:
         effective_overlap=float(proposal.sum()),
         balance=balance,
     )
+
+
+class Distribution(Protocol):
+    """What a bridge needs of a proposal: a normalised density that can be drawn from."""
+
+    @property
+    def size(self) -> int: ...
+
+    def draw(self, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
+        """Independent points shaped (count, size), and the log density of each."""
+
+    def log_density(self, points: Array) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Held-out draws of a target, and a proposal with the draws made of it so far.
+
+    Attributes
+    ----------
+    target
+        Only its `log_density` is used, so its points may have discrete coordinates too.
+    points, log_density
+        The draws that the pair began with, grouped by chain, and log p at each.
+    at_posterior, at_proposal
+        log p - log q at the target's draws, shaped (chain, draw), and at the proposal's.
+    watched, marks
+        The coordinates on which diagnostics compare the samples; and those, then log p, at each
+        draw of the proposal.
+    """
+
+    target: Target
+    proposal: Distribution
+    points: Array
+    log_density: Array
+    at_posterior: Array
+    at_proposal: Array
+    watched: Indices
+    marks: Array
+
+    @classmethod
+    def of(
+        cls,
+        target: Target,
+        proposal: Distribution,
+        draws: Array,
+        log_density: Array | None = None,
+        watched: Indices | None = None,
+    ) -> "Pair":
+        """From draws shaped (chain, draw, size), with the target's log density if that is known."""
+        points = draws.reshape(-1, draws.shape[2])
+        log_density = target.log_density(points) if log_density is None else log_density.ravel()
+        log_ratio = np.nan_to_num(log_density - proposal.log_density(points), nan=np.inf)
+        at_posterior = log_ratio.reshape(draws.shape[:2])
+        watched = np.arange(0) if watched is None else watched
+        marks = np.empty((0, len(watched) + 1))
+        return cls(target, proposal, points, log_density, at_posterior, np.empty(0), watched, marks)
+
+    @cached_property
+    def solved(self) -> Bridge:
+        return bridge(self.at_posterior, self.at_proposal)
+
+    def with_draws(self, draws: Array) -> "Pair":
+        """With the same chains continued by these draws, of which only the ratios are kept."""
+        further = Pair.of(self.target, self.proposal, draws).at_posterior
+        return replace(self, at_posterior=np.hstack([self.at_posterior, further]))
+
+    def with_proposal_draws(self, count: int, rng: np.random.Generator) -> "Pair":
+        size = 4 * batch_size(self.proposal.size)
+        size = min(size, max(1, MEMORY_ELEMENTS // self.proposal.size), -(-count // 2))
+        streams = rng.spawn(-(-count // size))
+
+        def run(part: slice) -> Array:
+            points, log_q = self.proposal.draw(streams[part.start // size], part.stop - part.start)
+            log_p = self.target.log_density(points)
+            return np.column_stack([points[:, self.watched], log_p, log_q])
+
+        found = np.vstack(map_batches(run, count, size))
+        with np.errstate(invalid="ignore"):
+            log_ratio = found[:, -2] - found[:, -1]
+        has_failed = np.isnan(log_ratio) | (log_ratio == np.inf)
+        at_proposal = np.append(self.at_proposal, np.where(has_failed, -np.inf, log_ratio))
+        return replace(self, at_proposal=at_proposal, marks=np.vstack([self.marks, found[:, :-1]]))
+
+    def variance_with(self, factor: float) -> float:
+        """Meng and Wong's formula for the variance, at `factor` times the proposal draws."""
+        solved, now = self.solved, len(self.at_proposal)
+        ess = now * np.exp(solved.log_value - solved.balance)
+        share = expit(solved.balance + np.log(factor) - self.at_posterior).mean() + 1e-300
+        return float(max(1 / (ess * share) - 1 / ess - 1 / (factor * now), 1e-12 / factor))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The mean of the bridges of one pair, or of two that are cross-fitted.
+
+    Attributes
+    ----------
+    unseen
+        The share of the mass that may lie where neither sample goes. It counts as error.
+    draws, rhat
+        All the draws that were checked, shaped (chain, draw, size), and their worst R-hat.
+    resampled
+        Why the given draws were replaced by further sampling, or "" if they were not.
+    temperatures
+        Above 0, the pairs hold the work along annealed paths in place of log p - log q.
+    """
+
+    pairs: tuple[Pair, ...]
+    draws: Array
+    unseen: float = 0.0
+    rhat: float = np.nan
+    resampled: str = ""
+    temperatures: int = 0
+
+    @property
+    def log_value(self) -> float:
+        return float(np.mean([pair.solved.log_value for pair in self.pairs]))
+
+    @property
+    def bridge_mcse(self) -> float:
+        inflation = CROSS_FIT_INFLATION if len(self.pairs) > 1 else 1.0
+        bridges = [pair.solved for pair in self.pairs]
+        variance = sum(inflation * b.posterior_variance + b.proposal_variance for b in bridges)
+        return float(np.sqrt(variance)) / len(bridges)
+
+    @property
+    def mcse(self) -> float:
+        return float(np.hypot(self.bridge_mcse, self.unseen))
+
+    @property
+    def overlap(self) -> float:
+        return float(np.mean([pair.solved.overlap for pair in self.pairs]))
+
+    @property
+    def effective_overlap(self) -> float:
+        return sum(pair.solved.effective_overlap for pair in self.pairs)
+
+    def is_within(self, mcse: float) -> bool:
+        """Whether the error is that small, with enough overlap for it to be believed."""
+        return self.mcse <= mcse and self.effective_overlap >= LEAST_OVERLAP
+
+    def with_proposal_draws(
+        self, total: int, budget: Budget, rng: np.random.Generator
+    ) -> "Estimate":
+        """With each pair brought up to `total` proposal draws."""
+        pairs = []
+        for pair in self.pairs:
+            grown = pair
+            while (count := min(total - len(grown.at_proposal), SPARE_PROPOSALS)) > 0:
+                grown = grown.with_proposal_draws(count, rng)
+                budget.spend(count, "bridging")
+            pairs.append(grown)
+        return replace(self, pairs=tuple(pairs))
+
+
+Remedy = Callable[[Estimate, Budget, np.random.Generator], Estimate | None]
+"""Spends from the budget on a more precise estimate. None means that it has no more to give."""
+
+
+def first_estimate(
+    pairs: Sequence[Pair], budget: Budget, rng: np.random.Generator, *, spare: int = SPARE_PROPOSALS
+) -> Estimate:
+    """From a few proposal draws, and then up to `spare` for each pair where those are cheap.
+
+    Cheap draws buy precision beyond the target: ten times finer, or four with many coordinates.
+    """
+    target, size, count = pairs[0].target, pairs[0].proposal.size, len(pairs)
+    draws = pairs[0].points.reshape(*pairs[0].at_posterior.shape, size)
+    first = affordable(target, count * FEWEST_PROPOSALS, count * FIRST_PROPOSALS) // count
+    estimate = Estimate(tuple(pairs), draws).with_proposal_draws(first, budget, rng)
+    fine = budget.target_mcse * float(np.clip(size / 300, 0.1, 0.25))
+    cheap = int(min(spare, MEMORY_ELEMENTS // size, budget.left // count))
+    wanted = first * (estimate.mcse / fine) ** 2
+    total = min(affordable(target, 0, count * cheap) // count, wanted)
+    return estimate.with_proposal_draws(int(total), budget, rng)
+
+
+def bridge_until_precise(
+    estimate: Estimate, budget: Budget, rng: np.random.Generator, remedies: Sequence[Remedy]
+) -> Estimate:
+    """Apply each remedy in turn, for as long as the error is too wide and the remedy helps.
+
+    The error that comes back is honest, but may still be above the target.
+    """
+    for remedy in remedies:
+        while not estimate.is_within(CLOSE_ENOUGH * budget.target_mcse):
+            if (better := remedy(estimate, budget, rng)) is None:
+                break
+            estimate = better
+    return estimate
+
+
+def more_proposal_draws(
+    estimate: Estimate,
+    budget: Budget,
+    rng: np.random.Generator,
+    per_draw: int = MAX_PROPOSALS_PER_DRAW,
+) -> Estimate | None:
+    """A `Remedy`: further draws of the proposal, if those alone can be expected to suffice."""
+    pairs, now = estimate.pairs, len(estimate.pairs[0].at_proposal)
+    draws = max(FIRST_PROPOSALS, pairs[0].at_posterior.size)
+    most = min(budget.left / len(pairs) + now, per_draw * draws)
+    variance = sum(pair.variance_with(1.0) for pair in pairs)
+
+    def mcse_with(factor: float) -> float:
+        shrinkage = np.sqrt(sum(pair.variance_with(factor) for pair in pairs) / variance)
+        return float(np.hypot(estimate.bridge_mcse * shrinkage, estimate.unseen))
+
+    factors = 1.5 ** np.arange(1, 12)
+    for aim in (AIM * budget.target_mcse, 0.95 * budget.target_mcse):
+        for factor in factors[factors * now <= most]:
+            if estimate.mcse > aim >= mcse_with(factor):
+                # The forecast is rough, so a long way is gone in stages.
+                return estimate.with_proposal_draws(int(min(factor, 6) * now), budget, rng)
+    return None
+
+
+def longer_chains(further_draws: Callable[[], Array]) -> Remedy:
+    """A `Remedy` for one pair, which grows by half whichever sample adds more to the error.
+
+    `further_draws` continues the pair's chains, returns draws shaped (chain, draw, size), and
+    charges its work to the budget.
+    """
+
+    def remedy(estimate: Estimate, budget: Budget, rng: np.random.Generator) -> Estimate | None:
+        (pair,), is_spent = estimate.pairs, budget.left < FEWEST_PROPOSALS
+        if is_spent or estimate.is_within(budget.target_mcse):
+            return None
+        if pair.solved.proposal_variance > pair.solved.posterior_variance:
+            now = len(pair.at_proposal)
+            return estimate.with_proposal_draws(int(now + min(now / 2, budget.left)), budget, rng)
+        wanted = 1.5 * pair.at_posterior.size
+        while pair.at_posterior.size < wanted and budget.left > 0:
+            pair = pair.with_draws(further_draws())
+        return replace(estimate, pairs=(pair,))
+
+    return remedy

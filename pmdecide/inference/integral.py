@@ -1,27 +1,47 @@
-"""The integral of a target from its draws, to a promised precision."""
+"""The log integral of a target, to a given precision, by cross-fitted bridge sampling.
 
+A normalising flow is fitted to each half of the draws, and bridged with the other half.
+`log_integral` lists what is done where the draws fail a check, or the error is too wide.
+"""
+
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from pmdecide.errors import ConvergenceError, DrawsError, InputError
-from pmdecide.inference.annealing import Work, anneal
-from pmdecide.inference.attempt import CLOSE_ENOUGH, Attempt, Job, attempt
-from pmdecide.inference.bridge import bridge
+from pmdecide.inference.annealing import THIN_OVERLAP, anneal
+from pmdecide.inference.bridge import (
+    LEAST_OVERLAP,
+    Estimate,
+    Pair,
+    bridge_until_precise,
+    first_estimate,
+    more_proposal_draws,
+)
+from pmdecide.inference.budget import CLOSE_ENOUGH, COSTLY_AIM, MAX_EVALUATIONS, Budget
+from pmdecide.inference.diagnostics import MAX_UNSEEN, check_chains, check_coverage, unseen_mass
 from pmdecide.inference.flow.stack import Proposal
-from pmdecide.inference.sampler import sample
-from pmdecide.inference.soundness import LEAST_OVERLAP, MAX_RHAT, SuspectDrawsError
+from pmdecide.inference.hmc import CHAINS_RETURNED
+from pmdecide.inference.proposal import (
+    FUNNEL,
+    Draws,
+    fit_to_draws,
+    stride_for_fitting,
+    structure_at,
+)
+from pmdecide.inference.sampler import DRAWS, sample
+from pmdecide.inference.warm_start import WarmStart, warm_estimate
 from pmdecide.numerics.target import Advance, Array, Target, affordable
 
-__all__ = ["LEAST_OVERLAP", "MAX_EVALUATIONS", "MAX_RHAT", "Integral", "log_integral"]
-
-MAX_EVALUATIONS = 2_000_000
 FEWEST_DRAWS = 40
 # Where evaluations are costly, about this many draws are tried before all of them are.
 SPARING_DRAWS = 1000
-# With less overlap than this, annealing buys precision more cheaply than further draws do.
-OVERLAP_FOR_SAMPLING = 0.25
+# Our own draws are the last resort, so more of a funnel may be left to count as error.
+MAX_UNSEEN_AT_LAST = 0.03
+# 320 MB of draws.
 MAX_SAMPLED_VALUES = 40_000_000
 
 
@@ -45,7 +65,6 @@ class Integral:
     overlap: float
     effective_overlap: float
     evaluations: int
-    family: str
     annealed: bool
     rhat: float
     proposal: Proposal
@@ -54,142 +73,227 @@ class Integral:
     points: Array
     resampled: str = ""
 
+    @classmethod
+    def of(cls, estimate: Estimate, budget: Budget) -> "Integral":
+        """Raises `ConvergenceError` if the bridge has too little overlap to be believed."""
+        pairs, overlap = estimate.pairs, estimate.effective_overlap
+        apart = np.ptp([pair.solved.log_value for pair in pairs])
+        if not (overlap >= LEAST_OVERLAP and apart <= 10 * estimate.mcse + 1e-6):
+            raise ConvergenceError(
+                f"After {budget.evaluations:,} evaluations the proposal and the posterior share "
+                f"about {overlap:.0f} draws ({LEAST_OVERLAP} are needed), and the two halves of "
+                f"the draws give estimates {apart:.2g} apart. Raise max_evaluations, sample more "
+                "draws, or reparameterise the model so that its posterior is closer to normal."
+            )
+        assert isinstance(pairs[0].proposal, Proposal)
+        return cls(
+            log_value=estimate.log_value,
+            mcse=estimate.mcse,
+            met_target=estimate.mcse <= budget.target_mcse,
+            overlap=estimate.overlap,
+            effective_overlap=overlap,
+            evaluations=budget.evaluations,
+            annealed=bool(estimate.temperatures),
+            rhat=estimate.rhat,
+            proposal=pairs[0].proposal,
+            posterior_log_ratio=np.concatenate([pair.at_posterior.ravel() for pair in pairs]),
+            proposal_log_ratio=np.concatenate([pair.at_proposal[:DRAWS] for pair in pairs]),
+            points=estimate.draws,
+            resampled=estimate.resampled,
+        )
+
 
 def log_integral(
     target: Target,
-    draws: Array,
-    rng: np.random.Generator,
+    draws: Array | None = None,
+    warm_start: WarmStart | None = None,
     *,
+    rng: np.random.Generator,
     target_mcse: float = 0.01,
     max_evaluations: int = MAX_EVALUATIONS,
     advance: Advance | None = None,
     doubt: str = "",
+    resample: bool = True,
 ) -> Integral:
-    """Cross-fitted bridge sampling from draws shaped (chain, draw, size).
+    """From `draws` of the target, shaped (chain, draw, size), or from those of a similar one.
 
-    Draws that fail a check, or against which the caller has a `doubt` such as divergences, only
-    serve as the start of further sampling.
+    `doubt` is a reason to distrust the draws, such as divergences: they then only serve as the
+    start of further sampling. A caller with a better fallback than that passes `resample=False`.
+    Where no fallback is left, this raises `ConvergenceError`.
     """
     if not target_mcse > 0 or not max_evaluations > 0:
         raise InputError("target_mcse and max_evaluations must both be above 0.")
-    if not draws.shape[2]:
-        return _without_coordinates(target, draws)
-    job = Job(target, rng, target_mcse, max_evaluations, advance or (lambda stage, done: None))
-    if draws.shape[0] * draws.shape[1] < FEWEST_DRAWS or draws.shape[1] < 8:
+    if draws is not None:
+        start = _flat(draws)
+    elif warm_start:
+        start = warm_start.points
+    else:
+        raise TypeError("Pass draws or a warm start.")
+    if not start.shape[1]:
+        return _without_coordinates(target, draws, warm_start)
+    budget = Budget(target_mcse, max_evaluations, advance)
+
+    # The first source of draws that passes its checks gives the estimate.
+    sources: list[Callable[[], Estimate]] = []
+    if draws is not None:
+        _check_count(draws)
+    if draws is not None and not doubt:
+        sources.append(partial(_cross_fitted, target, draws, budget, rng))
+    if warm_start:
+        sources.append(partial(warm_estimate, target, warm_start, budget, rng))
+    for source in sources:
+        try:
+            estimate = source()
+            break
+        except ConvergenceError as error:
+            doubt = doubt or str(error)
+    else:
+        refusal = f"The draws can't be used as they are: {doubt}."
+        if not resample:
+            raise ConvergenceError(refusal)
+        try:
+            estimate = _resampled(target, start, doubt, budget, rng, settled=draws is not None)
+        except ConvergenceError as error:
+            raise ConvergenceError(f"{refusal} {error}") from None
+
+    # The remedies for too wide an error run from cheap to dear.
+    remedies = [more_proposal_draws, _more_posterior_draws, anneal]
+    return Integral.of(bridge_until_precise(estimate, budget, rng, remedies), budget)
+
+
+def _flat(draws: Array) -> Array:
+    return draws.reshape(draws.shape[0] * draws.shape[1], draws.shape[2])
+
+
+def _without_coordinates(
+    target: Target, draws: Array | None, warm_start: WarmStart | None
+) -> Integral:
+    if draws is None:
+        count = warm_start.draws if warm_start else DRAWS
+        draws = np.empty((CHAINS_RETURNED, count // CHAINS_RETURNED, 0))
+    value, proposal = target.log_density(np.empty((1, 0))), Proposal(0, (), "none")
+    return Integral(float(value[0]), 0, True, 1, np.inf, 1, False, 1, proposal, value, value, draws)
+
+
+def _check_count(draws: Array) -> None:
+    chains, length, _ = draws.shape
+    if chains * length < FEWEST_DRAWS or length < 8:
         raise DrawsError(
-            f"There are {draws.shape[0]} chains of {draws.shape[1]} draws. At least {FEWEST_DRAWS} "
+            f"There are {chains} chains of {length} draws. At least {FEWEST_DRAWS} "
             "draws, 8 to a chain, are needed to fit and check a proposal. Sample more."
         )
-    try:
-        if doubt:
-            raise SuspectDrawsError(doubt)
-        found = _bridged(job, draws)
-    except SuspectDrawsError as suspect:
-        try:
-            found = _resampled(job, draws, str(suspect), 4000)
-        except ConvergenceError as error:
-            raise ConvergenceError(
-                f"The draws can't be used as they are: {suspect}. {error}"
-            ) from None
-    return _finished(job, _sampled_further(job, found))
 
 
-def _without_coordinates(target: Target, draws: Array) -> Integral:
-    value = target.log_density(np.empty((1, 0)))
-    proposal = Proposal(0, (), "none")
-    return Integral(
-        float(value[0]), 0, True, 1, np.inf, 1, "none", False, 1, proposal, value, value, draws
-    )
-
-
-def _bridged(job: Job, draws: Array, resampled: str = "") -> Attempt:
+def _cross_fitted(
+    target: Target,
+    draws: Array,
+    budget: Budget,
+    rng: np.random.Generator,
+    max_unseen: float = MAX_UNSEEN,
+) -> Estimate:
     """From a thinned part of the draws if that is precise enough, and otherwise from them all."""
     count = draws[..., 0].size
-    stride = min(count // affordable(job.target, SPARING_DRAWS, count), draws.shape[1] // 16)
+    stride = min(count // affordable(target, SPARING_DRAWS, count), draws.shape[1] // 16)
     if stride > 1:
-        with suppress(SuspectDrawsError):
-            found = attempt(job, draws[:, ::stride], resampled, per_draw=2)
-            if found.error <= CLOSE_ENOUGH * job.target_mcse:
-                return replace(found, draws=draws)
-    return attempt(job, draws, resampled)
+        with suppress(ConvergenceError):
+            estimate = _checked_estimate(target, draws[:, ::stride], budget, rng, max_unseen)
+            few_more = partial(more_proposal_draws, per_draw=2)
+            estimate = bridge_until_precise(estimate, budget, rng, [few_more])
+            if estimate.is_within(CLOSE_ENOUGH * budget.target_mcse):
+                return replace(estimate, draws=draws)
+    return _checked_estimate(target, draws, budget, rng, max_unseen)
 
 
-def _resampled(job: Job, draws: Array, reason: str, count: int) -> Attempt:
-    """From draws of our own sampler, which starts at these. It gets two tries."""
+def _checked_estimate(
+    target: Target, draws: Array, budget: Budget, rng: np.random.Generator, max_unseen: float
+) -> Estimate:
+    """Each half of every chain meets a proposal that was fitted to the other halves."""
+    budget.report("fitting the proposal")
+    chains, length, size = draws.shape
+    points, rows = draws.reshape(-1, size), np.arange(chains * length).reshape(chains, length)
+    with np.errstate(all="ignore"):
+        structure = structure_at(target, points, rng)
+    halves = rows[:, : length // 2], rows[:, length // 2 :]
+    log_density, fitted_to = np.empty(len(points)), []
+    for half in halves:
+        chosen = half.ravel()[:: stride_for_fitting(half.size, structure)]
+        fitted_to.append(Draws.at(target, points[chosen]))
+        log_density[chosen] = fitted_to[-1].log_density
+        if len(others := np.setdiff1d(half, chosen)):
+            log_density[others] = target.log_density(points[others])
+    budget.spend(len(points), "fitting the proposal")
+    if impossible := np.count_nonzero(~np.isfinite(log_density)):
+        raise DrawsError(
+            f"The model's density is zero or undefined at {impossible} of the {len(points)} draws, "
+            "so they are not from this model. Sample it again."
+        )
+    rhat = check_chains(target, draws, log_density, structure.watched)
+    # Popping frees the gradients of each half, which are as large as its draws.
+    proposals = [fit_to_draws(fitted_to.pop(0), structure) for _ in halves]
+    pairs = [
+        Pair.of(target, proposal, points[held_out], log_density[held_out], structure.watched)
+        for proposal, held_out in zip(proposals, halves[::-1], strict=True)
+    ]
+    estimate = replace(first_estimate(pairs, budget, rng), draws=draws, rhat=rhat)
+    check_coverage(estimate)
+    if any(FUNNEL in proposal.family for proposal in proposals):
+        estimate = replace(estimate, unseen=unseen_mass(estimate, max_unseen))
+    return estimate
+
+
+def _resampled(
+    target: Target,
+    start: Array,
+    reason: str,
+    budget: Budget,
+    rng: np.random.Generator,
+    *,
+    count: int = DRAWS,
+    settled: bool = True,
+) -> Estimate:
+    """From draws of our own sampler, which starts at these points. It gets two tries."""
     for _ in range(2):
         further = sample(
-            job.target,
-            draws.reshape(-1, draws.shape[2]),
-            job.rng,
+            target,
+            start,
+            rng,
             draws=count,
-            advance=job.advance,
-            settled=True,
-            max_evaluations=job.left,
+            advance=budget.advance,
+            settled=settled,
+            max_evaluations=budget.left,
         )
-        draws, job.evaluations = further.points, job.evaluations + further.evaluations
+        budget.spend(further.evaluations, "sampling")
         try:
-            return _bridged(job, draws, reason)
-        except SuspectDrawsError as suspect:
-            remaining = str(suspect)
+            estimate = _cross_fitted(target, further.points, budget, rng, MAX_UNSEEN_AT_LAST)
+            return replace(estimate, resampled=reason)
+        except ConvergenceError as error:
+            start, settled, remaining = _flat(further.points), True, str(error)
     raise ConvergenceError(
         f"Further sampling did not mend that: {remaining}. Reparameterise the model "
         "(non-centre its funnels), raise target_accept, and sample again."
     )
 
 
-def _sampled_further(job: Job, found: Attempt) -> Attempt:
-    """With more posterior draws, if the error is too wide and they are the cheaper cure."""
-    for _ in range(2):
-        count, size = found.draws[..., 0].size, found.draws.shape[2]
-        if found.error <= job.target_mcse or (
-            count >= 2000 and found.overlap < OVERLAP_FOR_SAMPLING
-        ):
-            break
-        # Draws that are not ours are often worth far less than their number.
-        growth = (found.error / (0.8 * job.target_mcse)) ** 2 * (1 if found.resampled else 0.5)
-        most = min(job.left / 20, MAX_SAMPLED_VALUES / size, 16 * max(count, 1000))
-        wanted = int(min(max(4000, count * growth), most))
-        if wanted < (1.5 * count if found.resampled else 2000):
-            break
-        reason = found.resampled or f"{count:,} draws were too few for the precision asked"
-        try:
-            found = min(found, _resampled(job, found.draws, reason, wanted), key=lambda a: a.error)
-        except ConvergenceError:
-            break
-    return found
-
-
-def _finished(job: Job, found: Attempt) -> Integral:
-    """Anneal if the error is still too wide, and refuse if even that leaves no overlap."""
-    ratios: Work = [(half.at_posterior, half.at_proposal) for half in found.halves]
-    paths = None
-    if found.error > job.target_mcse:
-        paths = anneal(found.halves, job.rng, job.target_mcse, job.left, job.tick)
-    annealed = replace(found, bridges=[bridge(*pair) for pair in paths]) if paths else found
-    if paths and (annealed.error < found.error or found.overlap < OVERLAP_FOR_SAMPLING):
-        found, ratios = annealed, paths
-    overlap = sum(b.effective_overlap for b in found.bridges)
-    apart = abs(found.bridges[0].log_value - found.bridges[1].log_value)
-    if not (overlap >= LEAST_OVERLAP and apart <= 10 * found.error + 1e-6):
-        raise ConvergenceError(
-            f"After {job.evaluations:,} evaluations the proposal and the posterior share "
-            f"about {overlap:.0f} draws ({LEAST_OVERLAP} are needed), and the two halves of "
-            f"the draws give estimates {apart:.2g} apart. Raise max_evaluations, sample more "
-            "draws, or reparameterise the model so that its posterior is closer to normal."
-        )
-    return Integral(
-        log_value=float(np.mean([b.log_value for b in found.bridges])),
-        mcse=found.error,
-        met_target=found.error <= job.target_mcse,
-        overlap=found.overlap,
-        effective_overlap=overlap,
-        evaluations=job.evaluations,
-        family=found.halves[0].proposal.family,
-        annealed=ratios is paths,
-        rhat=found.rhat,
-        proposal=found.halves[0].proposal,
-        posterior_log_ratio=np.concatenate([pair[0].ravel() for pair in ratios]),
-        proposal_log_ratio=np.concatenate([pair[1][:4000] for pair in ratios]),
-        points=found.draws,
-        resampled=found.resampled,
-    )
+def _more_posterior_draws(
+    estimate: Estimate, budget: Budget, rng: np.random.Generator
+) -> Estimate | None:
+    """A `Remedy`: a new estimate from a larger sample, where that costs less than annealing."""
+    count, size = estimate.draws[..., 0].size, estimate.draws.shape[2]
+    is_annealing_cheaper = count >= DRAWS // 2 and estimate.overlap < THIN_OVERLAP
+    if estimate.mcse <= budget.target_mcse or is_annealing_cheaper:
+        return None
+    # Draws that are not ours often have an ESS far below their number.
+    growth = (estimate.mcse / (COSTLY_AIM * budget.target_mcse)) ** 2
+    growth *= 1 if estimate.resampled else 0.5
+    most = min(budget.left / 20, MAX_SAMPLED_VALUES / size, 16 * max(count, SPARING_DRAWS))
+    wanted = int(min(max(DRAWS, count * growth), most))
+    if wanted < (1.5 * count if estimate.resampled else DRAWS // 2):
+        return None
+    reason = estimate.resampled or f"{count:,} draws were too few for the precision asked"
+    target, start = estimate.pairs[0].target, _flat(estimate.draws)
+    try:
+        larger = _resampled(target, start, reason, budget, rng, count=wanted)
+    except ConvergenceError:
+        return None
+    larger = bridge_until_precise(larger, budget, rng, [more_proposal_draws])
+    return larger if larger.mcse < estimate.mcse else None

@@ -20,6 +20,8 @@ from pmdecide.inference.proposal import Draws, fit_to_draws, structure_at
 from pmdecide.numerics.means import drift, effective_size
 from pmdecide.numerics.target import Advance, Array, Target
 
+# As many as four chains of PyMC give by default.
+DRAWS = 4000
 MAX_LINEAR_FITS = 30
 MAX_FLOW_FITS = 8
 MAX_THINNING = 8
@@ -48,7 +50,7 @@ def sample(
     start: Array,
     rng: np.random.Generator,
     *,
-    draws: int = 4000,
+    draws: int = DRAWS,
     advance: Advance | None = None,
     settled: bool = False,
     max_evaluations: float = np.inf,
@@ -166,7 +168,7 @@ def _mixed_draws(
     while True:
         chains, trace = chains.sample(rng, length, thin=thin)
         efficiency = _bulk_efficiency(trace)
-        if efficiency.min() >= LEAST_EFFICIENCY * min(1, np.sqrt(4000 / draws)):
+        if efficiency.min() >= LEAST_EFFICIENCY * min(1, np.sqrt(DRAWS / draws)):
             return chains, trace
         if thin >= MAX_THINNING:
             name = chains.target.names[chains.target.blocks[efficiency.argmin()]]

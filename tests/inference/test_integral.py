@@ -4,18 +4,24 @@ from scipy import stats
 
 from pmdecide.errors import ConvergenceError, DrawsError
 from pmdecide.inference.annealing import anneal
-from pmdecide.inference.bridge import bridge
-from pmdecide.inference.crossfit import Half, combined_error
+from pmdecide.inference.bridge import (
+    Pair,
+    bridge,
+    bridge_until_precise,
+    first_estimate,
+    longer_chains,
+)
+from pmdecide.inference.budget import Budget, equal_share, minor_share, remaining_share
 from pmdecide.inference.flow.linear import Diagonal
 from pmdecide.inference.flow.stack import Proposal
 from pmdecide.inference.integral import log_integral
 from pmdecide.inference.sampler import sample
+from tests.harness import assert_near
 from tests.inference.targets import Costly, Hierarchy, MixedLogGammas, Students, TwoModes, Walk
 
 
 def assert_right(found, target, cap=0.01):
-    assert found.mcse <= cap
-    assert abs(found.log_value - target.log_integral) <= 4 * found.mcse
+    assert_near(found.log_value, found.mcse, target.log_integral, cap=cap)
 
 
 @pytest.mark.parametrize(
@@ -25,13 +31,13 @@ def assert_right(found, target, cap=0.01):
 )
 def test_the_integral_is_right_to_the_precision_asked(target):
     rng = np.random.default_rng(0)
-    assert_right(log_integral(target, target.chains(rng), rng), target)
+    assert_right(log_integral(target, target.chains(rng), rng=rng), target)
 
 
 def test_the_same_seed_gives_the_same_value():
     target = Hierarchy(100, 1.5)
     draws = target.chains(np.random.default_rng(0), 300)
-    first, second = (log_integral(target, draws, np.random.default_rng(1)) for _ in range(2))
+    first, second = (log_integral(target, draws, rng=np.random.default_rng(1)) for _ in range(2))
     assert first.log_value == second.log_value
 
 
@@ -63,14 +69,14 @@ def test_the_error_of_the_bridge_holds_under_autocorrelation():
 
 def test_draws_that_missed_the_neck_of_a_funnel_are_replaced():
     target, rng = Hierarchy(8, 0.5), np.random.default_rng(0)
-    found = log_integral(target, target.draw(rng, 4000, above=-1.5).reshape(4, 1000, -1), rng)
+    found = log_integral(target, target.draw(rng, 4000, above=-1.5).reshape(4, 1000, -1), rng=rng)
     assert found.resampled
     assert_right(found, target)
 
 
 def test_few_draws_are_made_up_for():
     target, rng = MixedLogGammas(12, shape=1.0), np.random.default_rng(0)
-    found = log_integral(target, target.chains(rng, 40), rng)
+    found = log_integral(target, target.chains(rng, 40), rng=rng)
     assert found.resampled
     assert_right(found, target)
 
@@ -79,14 +85,18 @@ def test_chains_in_separate_modes_give_the_right_value_or_a_refusal():
     target, rng = TwoModes(6, 12.0), np.random.default_rng(0)
     draws = rng.normal(size=(4, 500, 6)) + 12.0 * np.array([0, 0, 0, 1])[:, None, None]
     try:
-        assert_right(log_integral(target, draws, rng, max_evaluations=300_000), target, cap=0.05)
+        assert_right(
+            log_integral(target, draws, rng=rng, max_evaluations=300_000), target, cap=0.05
+        )
     except ConvergenceError as error:
         assert "chains disagree" in str(error)  # noqa: PT017
 
 
 def test_at_the_limit_on_work_the_error_is_wider_and_honest():
     target, rng = MixedLogGammas(12, shape=1.0), np.random.default_rng(0)
-    found = log_integral(target, target.chains(rng), rng, target_mcse=1e-4, max_evaluations=20_000)
+    found = log_integral(
+        target, target.chains(rng), rng=rng, target_mcse=1e-4, max_evaluations=20_000
+    )
     assert not found.met_target
     assert found.evaluations <= 20_000
     assert_right(found, target, cap=0.05)
@@ -95,17 +105,33 @@ def test_at_the_limit_on_work_the_error_is_wider_and_honest():
 def test_annealing_bridges_a_proposal_that_hardly_overlaps():
     target, rng = MixedLogGammas(10), np.random.default_rng(0)
     proposal = Proposal(10, (Diagonal(np.zeros((10, 1)), np.ones((10, 1))),), "diagonal")
-    halves = [
-        Half(target, proposal, points, target.log_density(points), 4, np.arange(1))
-        for points in (target.draw(rng, 400), target.draw(rng, 400))
-    ]
-    for half in halves:
-        half.draw_more(400, rng)
-    assert combined_error([half.solve() for half in halves]) > 0.1
-    bridges = [bridge(*work) for work in anneal(halves, rng, 0.02, 10**6, lambda count: None)]
-    assert combined_error(bridges) <= 0.02
-    value = np.mean([b.log_value for b in bridges])
-    assert abs(value - target.log_integral) <= 4 * combined_error(bridges)
+    pairs = [Pair.of(target, proposal, target.chains(rng, 100)) for _ in range(2)]
+    budget = Budget(0.02, 10**6)
+    plain = first_estimate(pairs, budget, rng, spare=0)
+    assert plain.mcse > 0.1
+    assert_right(bridge_until_precise(plain, budget, rng, [anneal]), target, cap=0.02)
+
+
+@pytest.mark.parametrize("most", [10**6, 20_000])
+def test_longer_chains_reach_the_target_or_stop_at_the_limit_on_work(most):
+    target, rng, budget = Students(2, 1), np.random.default_rng(0), Budget(0.005, most)
+
+    def further_draws():
+        budget.spend(2000, "sampling")
+        return target.chains(rng, 500)
+
+    pair = Pair.of(target, Proposal(2, (), ""), target.chains(rng, 50))
+    first = first_estimate([pair], budget, rng, spare=0)
+    found = bridge_until_precise(first, budget, rng, [longer_chains(further_draws)])
+    assert budget.evaluations <= most + 2000
+    assert_right(found, target, cap=0.005 if most == 10**6 else first.mcse / 2)
+
+
+def test_the_shares_of_a_target_add_up_to_it_in_squares():
+    assert np.linalg.norm([equal_share(0.01, 3)] * 3) == pytest.approx(0.01)
+    minor = minor_share(0.01)
+    assert np.hypot(minor, remaining_share(0.01, minor)) == pytest.approx(0.01)
+    assert remaining_share(0.01, 0.5) == pytest.approx(equal_share(0.01, 2))
 
 
 def test_the_sampler_reaches_a_funnel_from_one_distant_point():
@@ -130,17 +156,17 @@ def test_mass_in_heavy_tails_that_the_draws_missed_is_counted(target):
     rng = np.random.default_rng(0)
     drawn = target.draw(rng, 5000)
     drawn = drawn[(np.abs(drawn) < target.each.isf(0.002)).all(axis=1)][:4000]
-    assert_right(log_integral(target, drawn.reshape(4, 1000, -1), rng), target, cap=0.002)
+    assert_right(log_integral(target, drawn.reshape(4, 1000, -1), rng=rng), target, cap=0.002)
 
 
 def test_too_few_draws_and_impossible_ones_are_refused():
     target, rng = MixedLogGammas(2), np.random.default_rng(0)
     with pytest.raises(DrawsError, match="At least 40"):
-        log_integral(target, target.chains(rng, 5), rng)
+        log_integral(target, target.chains(rng, 5), rng=rng)
     draws = target.chains(rng, 50)
     draws[0, 0] = 1e4
     with pytest.raises(DrawsError, match="at 1 of the 200 draws"):
-        log_integral(target, draws, rng)
+        log_integral(target, draws, rng=rng)
 
 
 @pytest.mark.slow
@@ -148,7 +174,7 @@ def test_too_few_draws_and_impossible_ones_are_refused():
 def test_reported_errors_cover_the_truth(target):
     scores = []
     for rng in np.random.default_rng(0).spawn(100):
-        found = log_integral(target, target.chains(rng, repeats=0.6), rng)
+        found = log_integral(target, target.chains(rng, repeats=0.6), rng=rng)
         scores.append(abs(found.log_value - target.log_integral) / found.mcse)
     assert np.mean(np.array(scores) < 2) >= 0.9
     assert max(scores) < 5
@@ -158,7 +184,7 @@ def test_reported_errors_cover_the_truth(target):
 def test_a_costly_target_gets_the_evaluations_that_the_precision_needs(target, most):
     rng = np.random.default_rng(0)
     draws = target.chains(rng)
-    found = log_integral(Costly(target), draws, rng)
+    found = log_integral(Costly(target), draws, rng=rng)
     assert found.evaluations <= most
     assert found.points.shape == draws.shape
     assert_right(found, target)

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from pmdecide.errors import ConvergenceError
 from pmdecide.hypotheses.flat_walls import flat_walled_integral
+from pmdecide.inference.diagnostics import TailMass
 from pmdecide.inference.flow.stack import Proposal
-from pmdecide.inference.nearby import nearby_integral
-from pmdecide.inference.outskirts import Outskirts
+from pmdecide.inference.integral import log_integral
+from pmdecide.inference.warm_start import WarmStart
+from tests.harness import assert_near
 from tests.inference.targets import Hierarchy, Known, MixedLogGammas, TwoModes
 
 LIMITS = {"target_mcse": 0.007, "max_evaluations": 10**6}
@@ -36,9 +39,13 @@ class Normal(Known):
         return np.atleast_1d(self.law.logpdf(points)), -np.linalg.solve(self.law.cov, points.T).T
 
 
-def assert_right(found, log_integral):
-    assert found.mcse <= 0.007
-    assert abs(found.log_value - log_integral) <= 4 * found.mcse
+def assert_right(found, exact):
+    assert_near(found.log_value, found.mcse, exact, cap=0.007)
+
+
+def warm_integral(target, start, rng, resample=False, **known):
+    warm = WarmStart(start, **known)
+    return log_integral(target, warm_start=warm, rng=rng, resample=resample, **LIMITS)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -48,7 +55,7 @@ def assert_right(found, log_integral):
 def test_starts_that_show_nothing_of_the_tails(target, seed):
     rng = np.random.default_rng(seed)
     start = rng.normal(0.7, 0.6, (1000, len(target.blocks)))
-    found = nearby_integral(target, start, rng, **LIMITS)
+    found = warm_integral(target, start, rng)
     assert_right(found, target.log_integral)
     ours, exact = found.points[:, ::4, 0].ravel(), target.draw(rng, 20_000)[:, 0]
     assert stats.ks_2samp(ours, exact).statistic < 0.07
@@ -58,24 +65,32 @@ def test_starts_that_show_nothing_of_the_tails(target, seed):
 def test_a_neighbours_proposal_is_corrected_with_no_new_fit(size):
     rng, before, after = np.random.default_rng(0), *(MixedLogGammas(size, a) for a in (2e3, 2.2e3))
     start = before.draw(rng, 1000)
-    proposal = nearby_integral(before, start, rng, **LIMITS).proposal
-    found = nearby_integral(after, start, rng, proposal=proposal, refits=0, **LIMITS)
+    proposal = warm_integral(before, start, rng).proposal
+    found = warm_integral(after, start, rng, proposal=proposal, refits=0)
     assert_right(found, after.log_integral)
 
 
 def test_a_second_peak_among_the_witnesses_is_never_left_out():
     rng, target = np.random.default_rng(0), TwoModes(6, 30.0)
     start = rng.normal(size=(1000, 6))
-    assert nearby_integral(target, start, rng, **LIMITS).log_value < target.log_integral - 1
-    assert nearby_integral(target, start, rng, witnesses=target.draw(rng, 100), **LIMITS) is None
+    assert warm_integral(target, start, rng).log_value < target.log_integral - 1
+    with pytest.raises(ConvergenceError, match="miss a peak"):
+        warm_integral(target, start, rng, witnesses=target.draw(rng, 100))
+
+
+def test_a_warm_start_that_fails_gives_way_to_sampling():
+    rng, target = np.random.default_rng(0), Hierarchy(8, 0.5)
+    with pytest.raises(ConvergenceError, match="too few distinct points"):
+        warm_integral(target, np.ones((1, 9)), rng)
+    assert_right(warm_integral(target, np.ones((1, 9)), rng, resample=True), target.log_integral)
 
 
 @pytest.mark.parametrize("size", [1, 3])
-def test_the_mass_of_the_outskirts(size):
+def test_the_mass_in_tails_that_a_proposal_misses(size):
     rng, target, plain = np.random.default_rng(0), Students(size, 3), Proposal(size, (), "")
     draws = target.draw(rng, 200_000)
     exact = np.mean(target.log_density(draws) - plain.log_density(draws) > 2.5)
-    masses = [Outskirts.probed(target, plain, 0.0, np.arange(1), rng).mass for _ in range(30)]
+    masses = [TailMass.probed(target, plain, 0.0, np.arange(1), rng).mass for _ in range(30)]
     assert abs(np.mean(masses) - exact) <= 4 * stats.sem(masses) <= 0.25 * exact
 
 

@@ -1,0 +1,174 @@
+"""Whether draws can carry a bridge: their chains agree, and they miss no part of the target.
+
+Besides R-hat, the draws are compared with the proposal's, reweighted by the bridge, which reach
+places that a sampler may not. A check that fails raises `ConvergenceError` with a clause, such as
+"chains disagree about 'tau'", which the caller completes or answers with a fallback.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import expit, gammaln, logsumexp
+
+from pmdecide.errors import ConvergenceError
+from pmdecide.inference.bridge import LEAST_OVERLAP, Estimate, Pair
+from pmdecide.inference.flow.stack import Proposal, log_normal
+from pmdecide.numerics.means import mean_error, split_rhat
+from pmdecide.numerics.target import Array, Indices, Target
+
+MAX_RHAT = 1.05
+# The samples are compared on the shares below these quantiles, and may differ by this z-score.
+TAIL_SHARES = (0.005, 0.05, 0.5, 0.95, 0.995)
+MAX_DISCREPANCY = 4.5
+# Like any tail, the far end of a funnel holds the mass of a few draws.
+UNSEEN_DRAWS = 8
+# The most mass that may lie unseen in a funnel, while other draws can still be had.
+MAX_UNSEEN = 0.004
+TAIL_PROBES = 1024
+# The tails begin where the normalised target is this far above the proposal, on the log scale.
+THIN = 2.5
+# The scale of a probe along one axis, and the degrees of freedom of one in all directions.
+FAR, FREEDOM = 3.0, 2.0
+
+
+def _name(target: Target, coordinates: Indices, column: int) -> str:
+    if column >= len(coordinates):
+        return "the log density"
+    return repr(target.names[target.blocks[coordinates[column]]])
+
+
+def check_chains(target: Target, draws: Array, log_density: Array, watched: Indices) -> float:
+    """R-hat of the hyperparameters, the log density and whatever else differs most by chain."""
+    spread = draws[:, :: max(1, draws.shape[1] // 100)].std(axis=(0, 1))
+    if not spread.all():
+        name = _name(target, np.arange(len(spread)), int(spread.argmin()))
+        raise ConvergenceError(f"{name} never moves")
+    apart = np.argsort(-draws.mean(axis=1).std(axis=0) / spread)[:4]
+    columns = np.union1d(watched, apart)
+    rhat = split_rhat(np.dstack([draws[..., columns], log_density.reshape(draws.shape[:2])]))
+    if not rhat.max() <= MAX_RHAT:
+        name = _name(target, columns, int(rhat.argmax()))
+        raise ConvergenceError(
+            f"chains disagree about {name} (R-hat {rhat.max():.2f}, limit {MAX_RHAT})"
+        )
+    return float(rhat.max())
+
+
+def check_coverage(estimate: Estimate) -> None:
+    """The draws and the proposal's must agree on how much lies in each tail."""
+    pairs, first = estimate.pairs, estimate.pairs[0]
+    if min(pair.solved.effective_overlap for pair in pairs) < LEAST_OVERLAP:
+        return
+    differences, variances = zip(*map(_discrepancies, pairs), strict=True)
+    z = np.abs(np.sum(differences, axis=0)) / np.sqrt(np.sum(variances, axis=0))
+    # A proposal that is the target needs nothing from the draws, and its ratios are all ties.
+    z[-1] *= first.at_posterior.std() > 1e-3
+    if z.max() > MAX_DISCREPANCY:
+        name = _name(first.target, first.watched, int(z.max(axis=1).argmax()))
+        raise ConvergenceError(
+            f"they miss part of the posterior of {name} (by {z.max():.1f} standard errors)"
+        )
+
+
+def _discrepancies(pair: Pair) -> tuple[Array, Array]:
+    """How the samples differ on the shares of some tails, with the variance of that.
+
+    Weighted by the bridge, both samples come from one distribution, and the weights are
+    bounded. Rows are the watched coordinates, then log p, then log p - log q.
+    """
+    posterior = np.column_stack(
+        [pair.points[:, pair.watched], pair.log_density, pair.at_posterior.ravel()]
+    )
+    proposal = np.column_stack([pair.marks, pair.at_proposal])[:40_000]
+    cuts = np.quantile(posterior, TAIL_SHARES, axis=0).T
+    weights = (
+        expit(pair.solved.balance - posterior[:, -1]),
+        expit(proposal[:, -1] - pair.solved.balance),
+    )
+    shares, influences = [], []
+    for values, weight in zip((posterior, proposal), weights, strict=True):
+        below, weight = (
+            values[..., None] <= cuts,
+            weight[:, None, None] / (weight.mean() + 1e-300),
+        )
+        shares.append((weight * below).mean(axis=0))
+        influences.append(weight * (below - shares[-1]))
+    variance = mean_error(influences[0].reshape(len(pair.at_posterior), -1, *cuts.shape)) ** 2
+    # A tail that the draws barely reach looks more certain from them than it is.
+    middle = (shares[0] + shares[1]) / 2
+    floor = (
+        (middle * (1 - middle) + 1 / len(posterior))
+        * (weights[0] ** 2).sum()
+        / weights[0].sum() ** 2
+    )
+    variance = np.maximum(variance, floor) + influences[1].var(axis=0) / len(proposal)
+    return shares[1] - shares[0], variance
+
+
+def unseen_mass(estimate: Estimate, most: float = MAX_UNSEEN) -> float:
+    """About how much of a funnel neither sample has reached. More than `most` fails."""
+    points, first = estimate.draws.reshape(-1, estimate.draws.shape[2]), estimate.pairs[0]
+    lost = np.min([unexplored(pair, points) for pair in estimate.pairs], axis=0)
+    if lost.max() > most:
+        name = _name(first.target, first.watched, int(lost.argmax()))
+        raise ConvergenceError(f"they stop short in the funnel of {name}")
+    return max(float(lost.max()), UNSEEN_DRAWS / len(points))
+
+
+def unexplored(pair: Pair, points: Array) -> Array:
+    """For each watched coordinate, the mass that neither the draws nor the proposal can see.
+
+    That is where the proposal's marginal, which follows the target's gradients, goes on past
+    all of `points`, but the rest of the proposal has ceased to fit.
+    """
+    seen, drawn = points[:, pair.watched], pair.marks[:, :-1]
+    beyond = (drawn < seen.min(axis=0)) | (drawn > seen.max(axis=0))
+    weight = np.exp(np.minimum(pair.at_proposal - pair.solved.log_value, 1.5))
+    lost = np.where(np.isfinite(pair.at_proposal), 1 - weight / (weight.mean() + 1e-300), 0)
+    return lost @ beyond / len(lost)
+
+
+@dataclass(frozen=True)
+class TailMass:
+    """Points that a proposal seldom reaches, each with its share of the target's mass."""
+
+    points: Array
+    shares: Array
+
+    @property
+    def mass(self) -> float:
+        return float(self.shares.sum())
+
+    @classmethod
+    def probed(
+        cls,
+        target: Target,
+        proposal: Proposal,
+        log_integral: float,
+        watched: Indices,
+        rng: np.random.Generator,
+    ) -> "TailMass":
+        """By importance sampling, with heavy tails in place of the proposal's normal ones."""
+        size, half = proposal.size, TAIL_PROBES // 2
+        chances = np.full(size, 0.5 / size)
+        chances[watched] += 0.5 / len(watched)
+        normals = rng.standard_normal((TAIL_PROBES, size))
+        axes = rng.choice(size, half, p=chances)
+        normals[np.arange(half), axes] = FAR * rng.standard_cauchy(half)
+        normals[half:] /= np.sqrt(rng.chisquare(FREEDOM, (half, 1)) / FREEDOM)
+        log_plain = log_normal(normals.T)
+        along = normals**2 / 2 - np.log((FAR + normals**2 / FAR) * np.sqrt(np.pi / 2))
+        log_spread = np.logaddexp(
+            logsumexp(along, axis=1, b=chances), _log_student(normals) - log_plain
+        )
+        points, log_q = proposal.from_normal(normals)
+        log_ratio = target.log_density(points) - log_q - log_integral
+        is_out = (log_ratio > THIN) & np.isfinite(log_ratio)
+        return cls(points[is_out], np.exp(log_ratio - log_spread)[is_out] / half)
+
+
+def _log_student(normals: Array) -> Array:
+    size, squares = normals.shape[1], (normals**2).sum(axis=1)
+    constant = gammaln((FREEDOM + size) / 2) - gammaln(FREEDOM / 2)
+    constant -= size / 2 * np.log(FREEDOM * np.pi)
+    return constant - (FREEDOM + size) / 2 * np.log1p(squares / FREEDOM)
