@@ -107,7 +107,7 @@ class Guarded:
         try:
             return self._function(self._lent[in_draws].copy(deep=self._writes), *given)
         except Exception as error:
-            if self._writes or not re.search("read-?only|write?able", str(error)):
+            if self._writes or not re.search("read-?only|write?able|is a view", str(error)):
                 raise
         self._writes = True
         return self._call(draws, arguments, in_draws, in_arguments)

@@ -20,13 +20,18 @@ def overwrite(d, a):
     return d["k"]
 
 
+def by_position(d, a):
+    d["k"][0] = d["k"][0] - a
+    return d["k"]
+
+
 def assign(d, a):
     d["k"] = d["k"] - a
     return d["k"]
 
 
 @pytest.mark.parametrize("dtype", [int, float])
-@pytest.mark.parametrize("function", [subtract, overwrite, assign])
+@pytest.mark.parametrize("function", [subtract, overwrite, by_position, assign])
 def test_a_function_that_works_in_place_changes_nothing(function, dtype):
     draws, action, guarded = counts(dtype), xr.DataArray(1.0), Guarded(function)
     for _ in range(3):

@@ -96,7 +96,7 @@ class _Standing:
     series, widening
         Its score, and the factor by which its tails widen each unit's error.
     optimism
-        By how much its total score on the draws that chose it flatters it.
+        By how much each unit's score on the draws that chose it flatters it.
     tied
         For each unit, whether another distinct action is as good.
     spread, ends
@@ -109,7 +109,7 @@ class _Standing:
     widening: Array
     tails: Check
     tied: np.ndarray
-    optimism: float = 0.0
+    optimism: Array = field(default_factory=lambda: np.zeros(1))
     spread: Array | None = None
     ends: Array | None = None
     price_errors: Array = field(default_factory=lambda: np.zeros(0))
@@ -175,11 +175,15 @@ class Judge:
         errors = _error(series)
         overall = float(np.linalg.norm(errors * widening) / (np.linalg.norm(errors) or 1) or 1)
         mcse, total, gain = errors * widening, _summed(series, overall), None
+        optimism = float((standing.optimism * ~kept).sum())
+        # Only its sum is known well. A unit that keeps the baseline or has a clear winner has none.
+        shares = mcse * ~kept * (standing.tied if standing.comparison else 1)
+        bias, overstated = _shared_out(_material(optimism, total.mcse), shares), 0.0
         if self.problem.baseline is not None:
             gain = _summed(differences(theirs[..., None], series)[..., 0], overall)
-        bias = _bias(standing, mcse * ~kept, [total] if gain is None else [total, gain])
-        if gain is not None:
-            gain = replace(gain, value=gain.value - float(bias.sum()))
+            most = min(LARGEST_BIAS * np.sqrt(point.size) * gain.mcse, gain.value)
+            overstated = _material(min(optimism, most), gain.mcse) * bool(shares.any())
+            gain = replace(gain, value=gain.value - overstated)
         tied = standing.tied | is_other
         return Solution(
             action=action,
@@ -192,7 +196,7 @@ class Judge:
             method=proposal.method,
             checks=[standing.tails, checks.check_mixing(series), *self._check_weights()],
             point=point,
-            is_corrected=bool(bias.any()),
+            is_corrected=bool(bias.any() or overstated),
             table=standing.table.assign(proposal.columns),
             action_mcse=None if standing.spread is None else self._wrap(space, standing.spread),
             as_good=_as_good(space, standing.ends),
@@ -341,7 +345,7 @@ class Judge:
         return replace(
             alone,
             tied=np.bincount(unit_of(box, self.units), is_tied) > 0,
-            optimism=float(np.nan_to_num(optimism, posinf=0)),
+            optimism=np.full(self.units.size, np.nan_to_num(optimism, posinf=0) / self.units.size),
             spread=np.maximum(_action_error(replicas, point, 0.0), jumps.max(axis=0)),
             ends=np.stack([points[is_close].min(axis=0), points[is_close].max(axis=0)]),
             price_errors=_price_errors(replicas),
@@ -399,14 +403,19 @@ class Judge:
             return proposal.table.scores.picked(positions), is_close
         theirs = self.series(baseline, "The baseline")
         pair, widening = np.stack([ours, theirs], axis=-1), standing.widening[:, None]
-        if is_joint := self._is_joint(space):
-            # If the baseline is the true optimum, chance alone puts it this far behind.
-            pair = pair.sum(axis=2, keepdims=True) - [0, standing.optimism / 2]
-            widening = widening.max(keepdims=True)
+        limit = margin(pair, 1)
+        if self._is_joint(space):
+            pair, widening = pair.sum(axis=2, keepdims=True), widening.max(keepdims=True)
         best, floor = np.zeros(pair.shape[2], int), self._switching_error(proposal.point)
-        comparison = Scores(pair).compared(best, margin(pair, 1), widening, floor=floor)
-        is_no_gain = comparison.regret[:, 1] <= is_joint * standing.optimism / 2
-        return theirs, np.broadcast_to(comparison.is_close[:, 1] | is_no_gain, self.units.size)
+        comparison = Scores(pair).compared(best, limit, widening, floor=floor)
+        sureness, by_chance = comparison.sureness[:, 1], 0.0
+        if self._is_joint(space) and (paired := comparison.error[0, 1]):
+            # Chance alone puts the true optimum this many errors behind the draws' own.
+            by_chance = (
+                np.clip(standing.optimism.sum() / paired, 0, np.sqrt(proposal.point.size)) / 2
+            )
+        is_close = sureness <= by_chance + max(limit, by_chance)
+        return theirs, np.broadcast_to(is_close, self.units.size)
 
     def _is_joint(self, space: Any) -> bool:
         """Whether a unit can't keep its baseline unless all do."""
@@ -459,10 +468,13 @@ class Judge:
     ) -> _Standing:
         """The standing of the action that is returned, where that is partly the baseline."""
         standing = replace(standing, series=np.where(kept, theirs, standing.series))
+        point, action = self._returned(proposal, kept)
+        if standing.comparison is not None:
+            return replace(standing, widening=picked(standing.comparison.widening, point))
         if not isinstance(space := proposal.space, Box):
             return standing
         assert standing.ends is not None
-        point = space.point(self._returned(proposal, kept)[1], "The baseline")
+        point = space.point(action, "The baseline")
         widening, tails = self._check_tails(point, standing.series)
         ends = np.stack([np.minimum(standing.ends[0], point), np.maximum(standing.ends[1], point)])
         return replace(standing, widening=widening, tails=tails, ends=ends)
@@ -500,14 +512,14 @@ def _summed(series: Array, widening: float) -> Estimate:
     return Estimate(float(average(total)), float(_error(total) * widening), in_units=True)
 
 
-def _cross_fitted_optimism(table: Table, share: float) -> float:
+def _cross_fitted_optimism(table: Table, share: float) -> Array:
     """How much worse each half of the draws finds the other half's choice than the proposal.
 
     Half the draws choose twice as badly, which `share` takes back where the loss is smooth.
     """
     scores, count = table.scores, table.scores.series.shape[1]
     if count < 4:
-        return 0.0
+        return np.zeros(1)
     edges = np.arange(5) * count // 4
     quarters = np.stack([scores.means(np.s_[:, start:stop]) for start, stop in pairwise(edges)])
     # Every way to pair the quarters. Read backwards, each half gives its complement.
@@ -517,17 +529,21 @@ def _cross_fitted_optimism(table: Table, share: float) -> float:
         theirs = at(halves, chosen)
     else:
         theirs = interpolated(table.points, halves, chosen[..., None])[..., 0]
-    excess = (theirs - picked(halves, table.best)).sum(axis=1).mean()
-    return share * max(float(np.nan_to_num(excess, posinf=0)), 0.0)
+    excess = (theirs - picked(halves, table.best)).mean(axis=0)
+    return share * np.nan_to_num(excess, posinf=0)
 
 
-def _bias(standing: _Standing, mcse: Array, reported: list[Estimate]) -> Array:
-    """Each unit's share of the optimism, if that matters beside the errors that are reported."""
-    least = min((estimate.mcse for estimate in reported if estimate.mcse), default=np.inf)
-    shares = mcse * standing.tied if standing.comparison else mcse
-    if standing.optimism <= MATERIAL_BIAS * least or not 0 < shares.sum() < np.inf:
-        return np.zeros(len(mcse))
-    return np.minimum(standing.optimism * shares / shares.sum(), LARGEST_BIAS * mcse)
+def _material(optimism: float, mcse: float) -> float:
+    return optimism if optimism > MATERIAL_BIAS * mcse else 0.0
+
+
+def _shared_out(bias: float, errors: Array) -> Array:
+    """A bias of the total, in proportion to the units' errors."""
+    return (
+        errors * min(bias / errors.sum(), LARGEST_BIAS)
+        if bias and errors.any()
+        else np.zeros(len(errors))
+    )
 
 
 def _resolution(points: Array, point: Array, gaps: Array, own: Array) -> Array:

@@ -20,9 +20,6 @@ LossFunction = Callable[[xr.Dataset, Any], Any]
 REPEATS = 4
 """Of the calls at each trial action, to see whether the loss draws random numbers."""
 
-SHARED_NOISE = 12
-"""Means that vary this many times more than independent noise allows are beyond any chance."""
-
 
 @dataclass(frozen=True, eq=False)
 class Caller:
@@ -175,17 +172,14 @@ def check_loss(caller: Caller, draws: xr.Dataset, probes: np.ndarray, batched: b
 
 
 def _refuse_shared_noise(caller: Caller, draws: xr.Dataset, probes: np.ndarray) -> None:
-    """An analysis of variance between calls: noise of each draw's own averages out in a call."""
     first = caller(draws, probes)
     if all(same_numbers(first, caller(draws, probes)) for _ in range(REPEATS - 1)):
         return
+    # SciPy's statistics are slow to import, and few losses are random.
+    from pmdecide.numerics.shared_noise import CALLS, shares_noise
+
     some = slice(None, None, -(-caller.units.size // 100))
-    calls = np.stack([caller(draws, probes)[:, some] for _ in range(3 * REPEATS)])
-    with np.errstate(invalid="ignore", over="ignore"):
-        noise = np.nan_to_num(calls - calls.mean(axis=0), posinf=0, neginf=0)
-        between, within = noise.mean(axis=1).var(axis=0), noise.var(axis=1).mean(axis=0)
-    is_random = np.ptp(noise, axis=0).any(axis=0)
-    if (is_random & (len(first) * between > SHARED_NOISE * within)).any():
+    if shares_noise(np.stack([caller(draws, probes)[:, some] for _ in range(CALLS)])):
         raise _shared_noise(caller.noun)
 
 

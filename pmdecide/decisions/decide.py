@@ -57,8 +57,9 @@ class Decision(Result):
     action
         An item of the list, a number, or a DataArray.
     expected_loss, expected_utility
-        What was optimised, at `action` and free of selection bias; one is minus the other. Under
-        `cvar` it is the mean of the worst draws, and for candidate losses the worst-case regret.
+        What was optimised, at `action`; one is minus the other. Under `cvar` it is the mean of the
+        worst draws, and for candidate losses the worst-case regret. Selection bias is taken out
+        where it exceeds half an error.
     mcse
         Its Monte Carlo standard error.
     total

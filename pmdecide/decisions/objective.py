@@ -33,7 +33,7 @@ class Objective:
     width
         About how many values the loss works on for one draw and one point.
     is_drawwise
-        Whether the loss may be given some of the draws without the others.
+        Finds out whether the loss may be given some of the draws without the others.
     rows
         The chains and draws to keep, for a loss that has to be given all of them.
     """
@@ -43,7 +43,7 @@ class Objective:
     sign: float = 1.0
     criterion: CVaR | None = None
     width: int = 1
-    is_drawwise: bool = True
+    is_drawwise: Callable[[], bool] = lambda: True
     is_simulated: bool = False
     rows: tuple[slice, slice] = (slice(None), slice(None))
     advance: Callable[[float], None] = lambda _: None
@@ -62,7 +62,7 @@ class Objective:
 
     def section(self, chain: slice, draw: slice) -> "Objective":
         """The same on some of the draws. Only its `means` are of use."""
-        if self.is_drawwise:
+        if self.is_drawwise():
             return replace(self, sample=self.sample.part(chain, draw))
         return replace(self, rows=(chain, draw))
 

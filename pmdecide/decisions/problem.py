@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from pmdecide.decisions.losses.selection import Hypothesis, Rank
 from pmdecide.decisions.objective import Objective
 from pmdecide.decisions.parameters import bound, with_parameters
 from pmdecide.decisions.predict import Outcomes
-from pmdecide.decisions.sample import Sample, elements, is_drawwise
+from pmdecide.decisions.sample import Sample, elements, is_drawwise, works_on_few
 from pmdecide.decisions.weights import DrawOrder
 from pmdecide.draws import SAMPLE_DIMS, Guarded
 from pmdecide.errors import InputError, LimitError
@@ -180,16 +181,17 @@ class Problem:
         caller = Caller(loss, space, self.units, noun=self.noun)
 
         def tried(draws: xr.Dataset) -> np.ndarray:
-            return caller(draws, probes)
+            return caller(draws, probes[:2])
 
         sample = Sample(self.draws, self.weights).read_by(tried, drawwise=is_random)
         few = sample.first()
         width = max(
             self.units.size, probes.shape[1], _widest(sample.draws) if len(probes) > 1 else 1
         )
-        if drawwise := is_random or is_drawwise(tried, few.isel(draw=slice(8))):
-            few = few.isel(draw=slice(8))
+        some = few.isel(draw=slice(8))
+        few = some if is_random or works_on_few(tried, some) else few
         caller = check_loss(caller, few, probes, batched=not is_random)
+        drawwise = cache(lambda: is_random or is_drawwise(tried, some))
         return Objective(sample, caller, self.sign, self.criterion, width, drawwise, is_random)
 
     def changed(self, **changes: Any) -> "Problem":

@@ -133,18 +133,24 @@ def _fails(function: Callable[[xr.Dataset], Any], draws: xr.Dataset) -> bool:
     return False
 
 
-def is_drawwise(function: Callable[[xr.Dataset], Any], draws: xr.Dataset) -> bool:
-    """Whether each draw's result stays the same, whichever draws lie beside it.
+def works_on_few(function: Callable[[xr.Dataset], Any], draws: xr.Dataset) -> bool:
+    """Whether the results of the last draws stay the same without the others beside them.
 
-    The last draws are tried alone, since the first would pass a loss that seeds a generator.
+    The first draws would pass a loss that seeds a generator of its own.
     """
     count = max(1, draws.sizes["draw"] // 2)
     try:
         whole, part = function(draws), function(draws.isel(chain=[-1], draw=slice(-count, None)))
     except Exception:
         return False
-    if not same_numbers(whole[-len(part) :], part):
+    return same_numbers(whole[-len(part) :], part)
+
+
+def is_drawwise(function: Callable[[xr.Dataset], Any], draws: xr.Dataset) -> bool:
+    """Whether each draw's result stays the same, whichever draws lie beside it."""
+    if not works_on_few(function, draws):
         return False
+    whole = function(draws)
     # A threshold on a share of the draws shows only among draws on both sides of it.
     turn = np.arange(len(whole)).reshape(draws.sizes["chain"], -1) % 3
     try:

@@ -147,7 +147,8 @@ def solve_again(found: Found, costs: Array, is_convex: bool) -> tuple[Array, Arr
     count = int(np.sqrt(KNAPSACK_STEPS / 30 / (len(costs) * region.size)).clip(8, 200))
     far, step = on_lattice(points, costs, region, count)
     starts = np.vstack([np.broadcast_to(found.point, far.shape), far])
-    ends = in_corridors(cost, starts, step, region, 1 if region.integer else 1e-4 * step)
+    smallest = 1 if region.integer else min(1e-4 * step, 1e-5 * np.abs(found.point).mean() or step)
+    ends = in_corridors(cost, starts, step, region, smallest)
     near, far = np.split(cost(ends[..., None]).sum(axis=(1, 2)), 2)
     best = np.where((near <= far)[:, None], *np.split(ends, 2))
     return best, _marginal_gain(found.lines, costs, best)
@@ -174,9 +175,24 @@ def _cover(lines: Lines, hints: Array, effort: int) -> None:
             costs = lines.costs + price * lines.points
             last = costs[:, :3] if direction < 0 else costs[:, -3:]
             pending &= (last.min(axis=1) <= costs.min(axis=1)) & np.isfinite(costs.min(axis=1))
+            if region.total is not None:
+                pending &= ~_is_out_of_reach(lines, 0 if direction < 0 else -1)
             beyond = step > (2.0**53 if region.integer else FARTHEST * reach)
             if len(endless := np.flatnonzero(pending & beyond | np.isneginf(costs).any(axis=1))):
                 raise UnboundedError(int(endless[0]), direction)
+
+
+def _is_out_of_reach(lines: Lines, end: int) -> np.ndarray:
+    """Whether a line's end costs more than a feasible point, with all the others at their least.
+
+    A price can't show that for a cost that grows ever more slowly.
+    """
+    least, region = lines.costs.min(axis=1), lines.region
+    is_open = np.isinf([region.lower, region.upper]).T
+    if (is_open & (lines.costs[:, [0, -1]] <= least[:, None])).any():
+        return np.zeros(region.size, bool)
+    with np.errstate(invalid="ignore"):
+        return lines.costs[:, end] - least > (lines.cost(region.centre()) - least).sum()
 
 
 def _refine(lines: Lines, splits: int, precision: float = PRECISION) -> None:
@@ -263,7 +279,7 @@ def _bridge_gap(found: Found, precision: float) -> Found:
             and lines.cost(found.point).sum() < lines.cost(point[0]).sum()
         ):
             point = found.point[None]
-        smallest = 1 if region.integer else precision * room / region.size
+        smallest = 1 if region.integer else precision * (np.abs(point).mean() or step)
         point = in_corridors(cost, point, step, region, smallest)
     return Found(
         lines, point[0], float(_marginal_gain(lines, lines.costs, point[0])), bool(is_whole)

@@ -21,6 +21,7 @@ class Comparison:
     error: Array
     sureness: Array
     is_close: np.ndarray
+    widening: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +79,7 @@ class Scores:
             ordinary = (self.picked(best) if own is None else own)[..., unit].std(axis=(0, 1))
             found = likelihood_score(gaps[..., is_lopsided], ordinary) / of_best[unit]
             sureness[unit, option] = np.maximum(sureness[unit, option], found)
-        return Comparison(regret, errors, sureness, sureness <= limit)
+        return Comparison(regret, errors, sureness, sureness <= limit, widening)
 
 
 @dataclass(frozen=True, eq=False)

@@ -162,12 +162,12 @@ class Search:
         return found.x.round() if found.x is not None and self.region.integer else found.x
 
     def neighbours(self) -> list[Array]:
-        """Every feasible move of one whole number by one, and of two if there are few."""
-        size = self.region.size
-        moves = np.vstack([np.eye(size), -np.eye(size)])
-        if size <= 2 * FEW:
-            first, second = np.triu_indices(len(moves), 1)
-            moves = np.vstack([moves, moves[first] + moves[second]])
+        """Every feasible move of one or two whole numbers by one, if there are few of them."""
+        if self.region.size > 2 * FEW:
+            return []
+        single = np.vstack([np.eye(self.region.size), -np.eye(self.region.size)])
+        first, second = np.triu_indices(len(single), 1)
+        moves = np.vstack([single, single[first] + single[second]])
         points = np.unique(self.region.clip(self.point + moves), axis=0)
         return [point for point in points if self.slacks.allows(point)]
 
@@ -336,9 +336,8 @@ class Search:
             self.near_moves(1e-300)
             if not thorough:
                 return True
-            origin, gain = self.point, self.far_moves()
-            if self.region.size <= 2 * FEW:
-                gain += self.offer(self.neighbours())
+            origin = self.point
+            gain = self.far_moves() + self.offer(self.neighbours())
             if gain + self.follow_ray(origin) <= self._rounding:
                 return True
         return False

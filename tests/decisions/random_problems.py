@@ -1,6 +1,7 @@
 """Random decision problems, and what must hold of any answer. Nothing here uses the solvers."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
 import numpy as np
@@ -95,6 +96,7 @@ class Case:
             return inside & (abs(sums - self.limit["total"]) <= 1e-9)
         return inside & (sums <= self.limit.get("max_total", np.inf) + 1e-9)
 
+    @cached_property
     def brute_force(self):
         """The best action on a grid."""
         if self.items is not None:
@@ -191,8 +193,8 @@ def random_case(seed):
 def _baseline(case, rng):
     """Anything from the best action to one far from it."""
     if case.items is not None:
-        return np.where(rng.random() < 0.5, case.brute_force(), rng.choice(case.items, case.size))
-    best = case.brute_force()
+        return np.where(rng.random() < 0.5, case.brute_force, rng.choice(case.items, case.size))
+    best = case.brute_force
     for reach in 10 ** rng.uniform(-2, 1) * 0.9 ** np.arange(50):
         step = reach * rng.normal(size=case.size)
         step = step.round() if case.whole else step
@@ -205,7 +207,7 @@ def _baseline(case, rng):
 
 def faults(case):
     """The invariants that the answer breaks. A refusal is left to raise."""
-    found, best = case.decide(), case.brute_force()
+    found, best = case.decide(), case.brute_force
     action, mcse = np.ravel(found.action).astype(float), np.ravel(found.mcse)
     value, own = np.ravel(found.expected_loss), case.scores([action])[0]
     rounding = 1e-9 * case.scale
@@ -214,12 +216,12 @@ def faults(case):
     kept = kept.all(keepdims=True) if case.is_joint else kept
     excess = own - case.scores([best])[0]
     excess = excess.sum(keepdims=True) if case.is_joint else excess
-    bias = (value - own).sum()
+    allowance = 3 * found.solved.solution.is_corrected  # In errors, for selection bias.
     holds = {
         "feasible": case.kind == "ready-made" or case.allows(action),
         "best": (kept | (excess <= 1e-5 * case.scale)).all(),
         "kept only if as good": (case.sureness([action], best) <= CLEARLY).all(),
-        "value": (abs(value - own) <= rounding + 3 * mcse * ("taken out" in repr(found))).all(),
+        "value": (abs(value - own) <= rounding + allowance * mcse).all(),
         "total": np.isclose(
             found.total.value * (1 - 2 * case.is_utility), value.sum(), 0, rounding
         ),
@@ -230,8 +232,9 @@ def faults(case):
         ).any(),
     }
     if case.baseline is not None:
-        gain = (case.scores([case.baseline])[0] - own).sum() - bias
-        holds["gain"] = abs(found.gain.value - gain) <= rounding and gain >= -rounding
+        gain = (case.scores([case.baseline])[0] - own).sum()
+        least = max(gain - allowance * np.sqrt(case.size) * found.gain.mcse, 0)
+        holds["gain"] = least - rounding <= found.gain.value <= gain + rounding
     if found.as_good is not None:
         ends = found.as_good.transpose("bound", ...).values.reshape(2, -1)
         holds["within as_good"] = ((ends[0] <= action) & (action <= ends[1])).all()
@@ -251,7 +254,7 @@ def _ends_are_as_good(case, action, ends):
         trials = [action + move, *(action + move - move.sum() * np.eye(case.size))]
         if case.kind == "vector":
             trials += list(np.where(move != 0, end, list(product(*np.linspace(*ends, 9).T))))
-        trials = np.array(trials)
+        trials = np.clip(trials, 0, TOP)
         trials = np.vstack(
             [trials, *(_refilled(case, trials, other) for other in range(case.size))]
         )

@@ -55,6 +55,21 @@ def test_a_concave_budget_is_met_and_leaves_no_dust(total, per):
     assert found.action[1] == 0 if total < 100 else found.action[1] > 5
 
 
+def test_a_loss_that_grows_slowly_is_not_unbounded_under_a_total():
+    actions = dec.Continuous(None, None, coords={"part": list("ab")}, total=9)
+    draws = normal(sd=0.01, shape=(2, 100))
+    found = dec.decide(draws, lambda d, a: np.log1p(squared(d, a)), actions, per="part")
+    near = (9 - np.sqrt(77)) / 2  # Where a (9 - a) = 1.
+    np.testing.assert_allclose(np.sort(found.action), [near, 9 - near], atol=0.01)
+
+
+def test_two_open_sides_that_trade_without_end_are_unbounded():
+    actions = dec.Continuous(None, None, coords={"part": list("ab")}, total=9)
+    slope = xr.DataArray([1, 2], {"part": list("ab")})
+    with pytest.raises(dec.ActionError, match="unbounded"):
+        dec.decide(normal(shape=(2, 50)), lambda d, a: d["x"] + slope * a, actions, per="part")
+
+
 def averse(d, a):
     return -np.exp(-a * d["x"])
 

@@ -98,7 +98,7 @@ def _rivals(search: Search, moves: Array, others: Array) -> Rivals:
         directions, lengths = moves.T @ moves * (spread / squares)[:, None], [1, 2, 3, 3.6, 4.5]
     else:
         groups = np.arange(size) % MOST_DIRECTIONS == np.arange(min(size, MOST_DIRECTIONS))[:, None]
-        directions, lengths = groups * spread, [2, 3.4]
+        directions, lengths = groups * spread / np.sqrt(groups.sum(axis=1))[:, None], [2, 3.4]
     steps = np.multiply.outer(np.r_[lengths, np.negative(lengths)], directions[directions.any(1)])
     found = [p for p in map(search.feasible, point + steps.reshape(-1, size)) if p is not None]
     nearby = np.reshape(found, (-1, size))
