@@ -1,6 +1,7 @@
 """Simulate many data sets from a model, with some of its variables held fixed."""
 
 from collections.abc import Collection, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from pmdecide.model.bambi import with_stored_intercepts
 from pmdecide.model.forward import Forward
 from pmdecide.model.graph.function import check_backend, evaluate
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor
+from pmdecide.model.priors.samplers import follows_its_density
 from pmdecide.model.resolve import given_or_context, is_bambi
 from pmdecide.model.space import Space
 from pmdecide.model.variables import Labels, Values, on_stand_ins, parents
@@ -58,6 +60,7 @@ class Simulator:
             self._build(backend)
         self.labels = Labels.of(self.model, self.examples)
         self._find_potentials()
+        self._find_wrong_samplers()
         self.require(self.observed)
         self.parameters = tuple(
             name
@@ -201,6 +204,20 @@ class Simulator:
                     "simulation would ignore it. State it as a distribution, such as "
                     f"pm.Truncated{remedy}.",
                 )
+
+    def _find_wrong_samplers(self) -> None:
+        for name in [n for n in self.free if n in self._steps and n not in self._faults]:
+            if not follows_its_density(self.space, name, partial(self._draw_given, name)):
+                self._faults[name] = (
+                    f"The sampler of {name!r} does not draw from its log density, so its draws are "
+                    "not its prior. Correct its random=, define it with pm.CustomDist(dist=...), "
+                    "or fix it in a call that takes at=."
+                )
+
+    def _draw_given(self, name: str, free: Values, count: int, rng: np.random.Generator) -> Any:
+        held = {n: self.examples[n][None] for n in self.visible}
+        given = {n: value for n, value in {**held, **free}.items() if n != name}
+        return self.draw(given, count, rng, [name])[name]
 
 
 def lineage(model: Any, named: Collection[Any]) -> dict[str, list[str]]:

@@ -12,6 +12,7 @@ from scipy import sparse, stats
 import pmdecide as dec
 from pmdecide.model.audited import audit
 from tests.evidence.common import as_draws, build, sampled
+from tests.harness import assert_near
 
 QUIET = {"random_seed": 1, "progressbar": False}
 RING = np.roll(np.eye(4), 1, 1) + np.roll(np.eye(4), -1, 1)
@@ -84,3 +85,26 @@ def test_a_level_density_of_an_unknown_kind_is_not_a_flat_prior(call):
         pm.Normal("y", Forest("f", 0.0, shape=3) + pm.Normal("effect"), observed=np.ones(3))
         with pytest.raises(dec.ModelError, match="'f' is a Forest variable"):
             call(as_draws(f=rng.normal(size=(2, 100, 3)), effect=rng.normal(size=(2, 100))))
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_a_risk_is_averaged_only_over_draws_of_the_stated_prior(power):
+    with pm.Model() as model:
+        theta = pm.CustomDist(
+            "theta",
+            pm.Data("scale", 2.0),
+            logp=lambda x, scale: pm.logp(pm.Normal.dist(0, scale), x),
+            random=lambda scale, rng, size: rng.normal(0, scale**power, size),
+        )
+        pm.Normal("x", theta, observed=0.0)
+
+    def risk():
+        rule, loss = (lambda data: 0.8 * data["x"]), dec.losses.squared("theta")
+        return dec.bayes_risk(rule, loss, model=model, draws=4000, **QUIET)
+
+    if power == 1:
+        found = risk()
+        assert_near(found.value, found.mcse, 0.8, cap=0.03)
+    else:
+        with pytest.raises(dec.ModelError, match="sampler of 'theta' does not draw from its log"):
+            risk()

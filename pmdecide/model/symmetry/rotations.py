@@ -50,7 +50,9 @@ def as_rotations(probe: Probe, symmetry: Permutations) -> Rotations | None:
     rotations = Rotations(symmetry.names, np.hstack([slots.table for slots in symmetry.group]).T)
     if len(rotations.columns) < symmetry.count:
         return None
-    images = rotations.moved(probe.points, ortho_group.rvs(symmetry.count, random_state=0))
+    images = rotations.moved(
+        probe.points, ortho_group.rvs(symmetry.count, random_state=fixed_stream())
+    )
     change = probe.changes(images[None], [()])[0]
     return rotations if (np.abs(change) < probe.tolerance).all() else None
 
