@@ -108,7 +108,7 @@ class Problem:
             if d not in self.draws.dims
         }
         stated |= getattr(self.actions, "coords", None) or {}
-        known = {} if self.outcomes is None else self.outcomes.labels(self.draws.dims)
+        known = {} if self.outcomes is None else self.outcomes.labels(self.draws.dims, self.actions)
         indexes = {}
         for dim in self.per or ():
             source = next((s for s in (stated, known) if dim in s), None)

@@ -10,7 +10,6 @@ import xarray as xr
 from scipy import special, stats
 
 import pmdecide as dec
-from pmdecide.decisions.predict import Outcomes
 from tests.decisions.common import assert_within_error
 from tests.decisions.predictions import assert_moments, constant, predicted
 
@@ -226,24 +225,20 @@ def line():
     return model, constant(model, {"Intercept": 1, "x": 2, "hit": 1, "x:hit": -1, "sigma": 1})
 
 
-def test_a_named_index_labels_the_rows_of_a_function(line):
+@pytest.mark.parametrize("actions", [[0, 1], ["no", "yes"]])
+def test_a_named_index_labels_the_rows_of_a_function(line, actions):
     model, draws = line
     rows = pd.DataFrame({"x": [0.0, 3.0]}, pd.Index(["ann", "bo"], name="customer"))
-    request = dec.Predict("mu", data=lambda hit: rows.assign(hit=hit))
+    request = dec.Predict("mu", data=lambda action: rows.assign(hit=actions.index(action)))
     found = dec.decide(
         draws,
         utility=lambda d, a: d["mu"],
-        actions=[0, 1],
+        actions=actions,
         per="customer",
         predict=request,
         model=model,
     )
-    assert found.action.to_series().to_dict() == {"ann": 1, "bo": 0}
-    worded = dec.Predict("mu", data=lambda word: rows.assign(hit={"no": 0, "yes": 1}[word]))
-    assert list(Outcomes(worded, model, None).labels([], ["no", "yes"])["customer"]) == [
-        "ann",
-        "bo",
-    ]
+    assert found.action.to_series().to_dict() == {"ann": actions[1], "bo": actions[0]}
     turned = predicted(model, draws, "mu", rows.assign(hit=0), coords={"customer": ["bo", "ann"]})
     assert turned["mu"].sel(customer="bo").mean() == pytest.approx(7)
 
