@@ -29,15 +29,18 @@ from benchmarks.common import ON_CPU, in_a_new_process, show, timed
 from pmdecide import empirical_bayes
 from pmdecide.empirical.profiles import profiles_of
 from tests.conftest import SHARED_DATA
-from tests.empirical import applied, models, untuned
+from tests.models import published_hierarchies as published
+from tests.models.latent_processes import LATENT_PROCESSES
+from tests.models.marginal_likelihoods import WithMaximum
+from tests.models.mixed_models import MIXED_MODELS
 from tests.rules.test_scale import local_cluster
 
 QUIET = {"random_seed": 1, "progressbar": False}
-BUILDERS = {b.__name__: b for b in [*models.REFERENCE, *untuned.UNTUNED, *applied.APPLIED]}
+BUILDERS = {b.__name__: b for b in [*published.PUBLISHED, *MIXED_MODELS, *LATENT_PROCESSES]}
 # `pm.sample` takes most of the time, so by default it is run on these alone.
 TIMED = ["schools", "toenail", "crossed", "dirichlet_counts", "four_slopes_counts"]
 TIMED += ["gp_counts", "hsgp_counts"]
-FITTED = [*(build.__name__ for build in models.REFERENCE), "binary_slopes", *TIMED[2:]]
+FITTED = [*(build.__name__ for build in published.PUBLISHED), "binary_slopes", *TIMED[2:]]
 ORDER_IN_R = {
     "sleepstudy": [
         "beta[0]",
@@ -63,7 +66,7 @@ def untimed(function, *arguments):
 
 
 def build(name):
-    if BUILDERS[name] not in models.REFERENCE:
+    if BUILDERS[name] not in published.PUBLISHED:
         return BUILDERS[name]()
     return BUILDERS[name](lambda file: pd.read_csv(SHARED_DATA / file))
 
@@ -77,7 +80,7 @@ def fit_one(name):
 def truth_of(name, table):
     """The true estimates, standard errors and maximum."""
     case = build(name)
-    if isinstance(case, models.Case):
+    if isinstance(case, WithMaximum):
         errors = pd.Series(case.standard_error, dtype=float)
         return pd.Series(case.estimate), errors, case.log_maximum
     estimate, errors, top = case.truth_near(table)
@@ -102,8 +105,8 @@ def in_r():
     with tempfile.TemporaryDirectory() as folder:
         simulated = ("crossed", "binary_slopes", "four_slopes_counts")
         tables = {name: BUILDERS[name]().data for name in simulated}
-        tables["schools"] = {"yi": models.SCHOOLS, "vi": models.SCHOOL_ERRORS**2}
-        tables["baseball"] = {"yi": models.batting(), "vi": 1}
+        tables["schools"] = {"yi": published.SCHOOLS, "vi": published.SCHOOL_ERRORS**2}
+        tables["baseball"] = {"yi": published.batting(), "vi": 1}
         for name, table in tables.items():
             pd.DataFrame(table).to_csv(Path(folder, f"{name}.csv"))
         for path in SHARED_DATA.glob("*.csv"):
@@ -153,12 +156,12 @@ def grow_one(kind, groups):
     rng = np.random.default_rng(0)
     effect = rng.normal(0, 1, groups)
     if kind == "normal means":
-        model, names = models.normal_means(effect + rng.normal(size=groups), 1.0), ["mu", "tau"]
+        model, names = published.normal_means(effect + rng.normal(size=groups), 1.0), ["mu", "tau"]
     else:
         group = np.repeat(np.arange(groups), 4)
         design = np.column_stack([np.ones(len(group)), rng.normal(size=len(group))])
         y = rng.binomial(1, expit(design @ [-0.5, 1.0] + effect[group]))
-        model, names = models.random_intercepts(design, group, y, centred=True), ["beta", "sd"]
+        model, names = published.random_intercepts(design, group, y, centred=True), ["beta", "sd"]
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     seconds = timed(empirical_bayes, names, model=model, **QUIET)[1]
     return f"{seconds:.1f}", (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024
@@ -173,7 +176,7 @@ def scale(_):
 def cover_one(groups, seed):
     rng = np.random.default_rng([groups, seed])
     theta = rng.normal(size=groups)
-    model = models.normal_means(theta + rng.normal(size=groups), 1.0)
+    model = published.normal_means(theta + rng.normal(size=groups), 1.0)
     fit = empirical_bayes(
         ["mu", "tau"], model=model, profile=False, **QUIET | {"random_seed": seed}
     )

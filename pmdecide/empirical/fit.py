@@ -1,25 +1,38 @@
-"""Maximise the marginal likelihood in some variables, and integrate out the rest."""
+"""Empirical Bayes, or type II maximum likelihood, and its result.
+
+The marginal likelihood is maximised in the named variables, with all others integrated out. Unlike
+in lme4 or TMB, Laplace's approximation is reported only where it is exact.
+"""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pmdecide.arguments import check_positive
+from pmdecide.display.charts import Chart
+from pmdecide.display.content import Check, Content
 from pmdecide.display.progress import progress
 from pmdecide.draws import posterior
-from pmdecide.empirical.checks import checks_of, method_of, other_maxima
-from pmdecide.empirical.effects import effect_names, effects, raw_estimates
+from pmdecide.empirical.display import describe, estimates_chart, profile_chart, shrinkage_chart
 from pmdecide.empirical.estimates import Estimates
 from pmdecide.empirical.hyperparameters import Hyperparameters
-from pmdecide.empirical.marginal.uncertainty import with_uncertainty
-from pmdecide.empirical.maximise import maximise
+from pmdecide.empirical.normalising import maximise
 from pmdecide.empirical.profiles import profiles_of, requested
-from pmdecide.empirical.pseudo_posterior import as_idata, pseudo_posterior
-from pmdecide.empirical.result import COLUMNS, EmpiricalBayes
+from pmdecide.empirical.shrinkage import (
+    as_idata,
+    effect_names,
+    effects,
+    pseudo_posterior,
+    raw_estimates,
+)
+from pmdecide.empirical.solution import Solution
+from pmdecide.empirical.uncertainty import with_uncertainty
 from pmdecide.errors import DrawsError, InputError, LimitError, ModelError
 from pmdecide.evidence.points import model_of, posterior_points
 from pmdecide.inference.sampler import CHAINS_RETURNED
@@ -30,11 +43,157 @@ from pmdecide.model.priors.refusals import roles_of
 from pmdecide.model.resolve import given_or_context, pymc_model
 from pmdecide.model.roles import estimable
 from pmdecide.numerics.target import Array
-from pmdecide.results import RandomSeed, resolve_seed
+from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import fixed_stream, stream
 
+# 2.4 GB for each set of draws.
 MAX_VALUES = 300_000_000
 FEWEST_DRAWS = 100
+# A maximum within this of the highest is a rival explanation of the data.
+CLOSE = 2.0
+_METHODS = {
+    "direct": "No continuous variable is left to integrate, so this is maximum likelihood.",
+    "normal": "The latent variables are normal, and are integrated out exactly.",
+    "quadrature": "Each group is integrated out by quadrature on {:,} points.",
+    "Monte Carlo": "The latent variables are integrated out by Monte Carlo, on {:,} draws.",
+}
+COLUMNS = ("estimate", "standard_error", "mcse", "at_boundary", "lower", "upper")
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class EmpiricalBayes(Result):
+    """The values that maximise the marginal likelihood, and the posterior that they give.
+
+    Attributes
+    ----------
+    estimate, standard_error
+        Of each named variable. A standard error is NaN on a boundary, where it has no meaning.
+    mcse
+        The numerical error of `estimate`, from Monte Carlo or from quadrature.
+    at_boundary
+        Whether the maximum is at the end of a variable's range.
+    lower, upper
+        The ends of the intervals. `summary` says which are profile intervals and which are Wald's.
+    log_marginal_likelihood, log_marginal_likelihood_mcse
+        The maximum, with all constants, and its numerical error.
+    model
+        A PyMC model in which the named variables are fixed at `estimate`.
+    idata
+        Draws of that model's posterior, with the fixed values among its variables.
+    idata_with_uncertainty
+        Draws in which the named variables vary as the marginal likelihood allows. Use these for
+        intervals and for decisions that depend on spread.
+    profiles
+        For each profiled element, its values and the log marginal likelihood at each.
+    effects
+        For each latent variable, what `shrinkage` tabulates.
+    other_maxima
+        A row for each lower maximum that was found.
+    level
+        The probability of the intervals.
+    method, assumptions
+        How the latent variables were integrated out, and what was corrected or taken on trust.
+    """
+
+    estimate: xr.Dataset
+    standard_error: xr.Dataset
+    mcse: xr.Dataset
+    at_boundary: xr.Dataset
+    lower: xr.Dataset
+    upper: xr.Dataset
+    log_marginal_likelihood: float
+    log_marginal_likelihood_mcse: float
+    model: Any
+    idata: Any
+    idata_with_uncertainty: Any
+    profiles: Mapping[str, pd.DataFrame]
+    effects: Mapping[str, xr.Dataset]
+    other_maxima: pd.DataFrame
+    level: float
+    method: str
+    assumptions: tuple[str, ...]
+    _table: pd.DataFrame
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each element of the named variables, and of Deterministics of them alone."""
+        return self._table.copy()
+
+    def shrinkage(self, var_name: str | None = None) -> pd.DataFrame:
+        """Raw against shrunken estimates, with a row for each element of a latent variable.
+
+        Parameters
+        ----------
+        var_name
+            One of `effects`. By default, the first.
+
+        Returns
+        -------
+        pandas.DataFrame
+            ``raw`` maximises the likelihood alone, and ``shrunken`` is the mean of `idata`. ``sd``,
+            ``lower`` and ``upper`` are from `idata_with_uncertainty`. If draws of the full model
+            were given, the ``hierarchical`` columns summarise them.
+        """
+        table = self.effects[_chosen(var_name, self.effects, "latent variable")]
+        return (
+            table
+            if table.dims
+            else table.expand_dims(element=[var_name or next(iter(self.effects))])
+        ).to_dataframe()[list(table)]
+
+    def profile(self, element: str | None = None) -> pd.DataFrame:
+        """The profile log likelihood of an element, such as ``"tau"`` or ``"beta[age]"``."""
+        return self.profiles[_chosen(element, self.profiles, "profile")].copy()
+
+    def plot(
+        self,
+        ax: Any = None,
+        *,
+        kind: Literal["shrinkage", "profile"] | None = None,
+        var_name: str | None = None,
+        units: str = "",
+    ) -> Any:
+        """Draw the shrinkage of a latent variable, or the profile likelihood of a named one.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. By default, those of a new figure.
+        kind
+            By default the one that fits `var_name`, or shrinkage if there are latent values.
+        var_name
+            One of `effects` or of `profiles`. By default, the first.
+        units
+            Unused, since no axis shows a loss.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        from pmdecide.display.figures import draw
+
+        return draw(self.chart(kind, var_name), ax, units)
+
+    def chart(self, kind: str | None = None, var_name: str | None = None) -> Chart:
+        if kind not in (None, "shrinkage", "profile"):
+            raise InputError(f"kind is {kind!r}. Pass 'shrinkage' or 'profile'.")
+        if kind is None and not self.effects and not self.profiles:
+            return estimates_chart(self)
+        if kind == "profile" or (
+            kind is None and (var_name in self._table.index or not self.effects)
+        ):
+            return profile_chart(self, _chosen(var_name, self.profiles, "profile"))
+        return shrinkage_chart(self, _chosen(var_name, self.effects, "latent variable"))
+
+    def datasets(self) -> dict[str, xr.Dataset]:
+        scalars = ["log_marginal_likelihood", "log_marginal_likelihood_mcse", "level"]
+        groups = {name: getattr(self, name) for name in COLUMNS}
+        groups["maximum"] = xr.Dataset({name: getattr(self, name) for name in scalars})
+        groups |= {f"shrinkage_{name}": table for name, table in self.effects.items()}
+        curves = {name: curve.rename_axis("point") for name, curve in self.profiles.items()}
+        return groups | {f"profile_{name}": curve.to_xarray() for name, curve in curves.items()}
+
+    def content(self) -> Content:
+        return describe(self)
 
 
 def empirical_bayes(
@@ -125,14 +284,16 @@ def empirical_bayes(
         hierarchical, start, notes = _full_fit(idata, audited, given, options)
 
         count = CHAINS_RETURNED * draws
-        solution = maximise(
+        solution, labellings = maximise(
             hyperparameters, start, rng, draws=count, target_mcse=target_mcse, advance=advance
         )
-        estimates = Estimates(hyperparameters, solution.peak)
-        ridges, profiles = profiles_of(estimates, solution, elements, seed, executor, advance)
+        estimates = Estimates(hyperparameters, solution.optimum)
+        by_coordinate, profiles = profiles_of(
+            estimates, solution, elements, seed, executor, advance
+        )
         advance("drawing", 0.8)
         pseudo = pseudo_posterior(estimates, solution.draws[:, :draws], rng)
-        varied = hyperparameters.values(*with_uncertainty(solution, ridges, count, rng), rng)
+        varied = hyperparameters.values(*with_uncertainty(solution, by_coordinate, count, rng), rng)
         widened = audited.labelled(varied, CHAINS_RETURNED)
         advance("summarising", 0.95)
         raw = raw_estimates(hyperparameters, solution, widened)
@@ -140,10 +301,8 @@ def empirical_bayes(
         tables = effects(latent, pseudo.draws, widened, raw, hierarchical, level)
 
     intervals = {e: each.interval(level) for e, each in profiles.items()}
-    table, others = (
-        estimates.table(solution.errors, intervals, level),
-        other_maxima(estimates, solution),
-    )
+    table = estimates.table(solution.errors, intervals, level)
+    others = estimates.other_maxima(solution.others, solution.log_value)
     datasets: dict[str, Any] = {c: hyperparameters.dataset(table[c].to_numpy()) for c in COLUMNS}
     return EmpiricalBayes(
         **datasets,
@@ -156,9 +315,9 @@ def empirical_bayes(
         effects=tables,
         other_maxima=others,
         level=level,
-        method=method_of(solution),
-        assumptions=(*audited.notes, *hyperparameters.notes, *pseudo.notes, *notes),
-        checks=checks_of(solution, table, others, target_mcse),
+        method=_METHODS[solution.method].format(solution.effort),
+        assumptions=(*audited.notes, *hyperparameters.notes, *labellings, *pseudo.notes, *notes),
+        checks=_checks(solution, table, others, target_mcse),
         random_seed=seed,
         _table=table[estimates.is_shown],
     )
@@ -198,3 +357,27 @@ def _full_fit(
     few = whole.layout.split(flat[:: max(1, len(flat) // 200)])
     start = audited.layout.join(audited.layout.split(audited.start) | few)
     return whole.dataset(points, fixed_stream()), start[None], []
+
+
+def _checks(
+    solution: Solution, table: pd.DataFrame, others: pd.DataFrame, target: float
+) -> tuple[Check, ...]:
+    named = table[~table["derived"]]
+    worst, in_log = (named["mcse"] / named["standard_error"]).fillna(0).max(), solution.value_error
+    precision = f"error {worst:.1g} standard errors, and {in_log:.1g} in the log; target {target:g}"
+    close = int((others["log_marginal_likelihood"] > solution.log_value - CLOSE).sum())
+    maxima = f"{len(others)} more found, {close} within {CLOSE:g} of it in the log"
+    return (
+        Check("Precision", bool(max(worst, in_log) <= 1.2 * target), precision),
+        Check("One maximum", not close, maxima if len(others) else "no other was found"),
+    )
+
+
+def _chosen(name: str | None, options: Mapping[str, Any], kind: str) -> str:
+    if name is None and options:
+        return next(iter(options))
+    if name is None or name not in options:
+        remedy = " Ask for it with empirical_bayes(..., profile=)." * (kind == "profile")
+        which = f"no {kind}" + (f" {name!r}" if name else "")
+        raise InputError(f"This fit has {which}. It has {list(options)}.{remedy}")
+    return name

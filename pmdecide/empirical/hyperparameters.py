@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pmdecide.empirical.marginal.joint import Joint, Mask
-from pmdecide.empirical.marginal.methods import choose
-from pmdecide.empirical.marginal.support import Ranges, Within
+from pmdecide.empirical.joint import Joint, Ranges
+from pmdecide.empirical.solution import choose_method
 from pmdecide.model import bambi
 from pmdecide.model.audited import Audited
 from pmdecide.model.conditioned import Elementwise, conditioned
@@ -17,10 +16,15 @@ from pmdecide.model.elements import element_names
 from pmdecide.model.layout import Layout
 from pmdecide.model.roles import are_logs, derived_from
 from pmdecide.model.variables import Labels
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Array, Mask
 from pmdecide.streams import fixed_stream
 
+# A larger Deterministic than a 4 by 4 matrix would swamp the table.
 MAX_DERIVED_SIZE = 16
+# A start further out than this on a log scale comes from a vague prior, and says little.
+FAR_START = 3
+# Above this `slope_cost`, the hyperparameters make something large, such as a covariance matrix.
+LARGE_MATRIX = 20
 
 
 class Hyperparameters:
@@ -50,17 +54,14 @@ class Hyperparameters:
         self._uncentre = self._can_uncentre(examples)
 
         is_linear = self._are_linear(start)
-        read_as_logs = np.isin(self.conditioned.labels, list(are_logs(space.model, names)))
-        self.conditioned.logarithmic = ~is_linear | read_as_logs
-        self.conditioned.labels = [label for name in names for label in self._labels_of(name)]
+        outer = self.conditioned.outer
+        owners = [outer.name_of(j) for j in range(outer.size)]
+        logarithmic = ~is_linear | np.isin(owners, list(are_logs(space.model, names)))
+        labels = [label for name in names for label in self._labels_of(name)]
         self._start = self._valid_start(start, is_linear)
-        self.ranges = Ranges.probed(self.conditioned, self._start, is_linear)
-        for j in np.flatnonzero(is_linear & ~self.ranges.bounded).tolist():
-            if self._is_signless(j):
-                self.ranges.lower[j] = 0
-        self.joint: Joint = (
-            Within(self.conditioned, self.ranges) if self.ranges.bounded.any() else self.conditioned
-        )
+        plain = Joint(self.conditioned, Ranges.unbounded(outer.size), logarithmic, labels)
+        ranges = self._ranges(plain, is_linear)
+        self.joint = Joint(self.conditioned, ranges, logarithmic | ranges.bounded, labels)
 
     def starts(self, draws: Array | None) -> list[Array]:
         """The median of any draws, the model's own start, and a neutral one.
@@ -68,8 +69,8 @@ class Hyperparameters:
         All are jittered, since PyMC's gradients can be wrong at round values.
         """
         given = [] if draws is None else [np.median(draws[..., self.conditioned.held], axis=(0, 1))]
-        starts = [self.ranges.freed(start) for start in (*given, self._start)]
-        if np.abs(starts[-1][self.joint.logarithmic]).max(initial=0.0) > 3:
+        starts = [self.joint.ranges.unconstrain(start) for start in (*given, self._start)]
+        if np.abs(starts[-1][self.joint.logarithmic]).max(initial=0.0) > FAR_START:
             starts.append(np.where(self.joint.logarithmic, 0.0, starts[-1]))
         jitter = fixed_stream().uniform(0.01, 0.03, len(self._start))
         return [
@@ -78,14 +79,14 @@ class Hyperparameters:
 
     def points(self, hypers: Array, latent: Array) -> Array:
         """Points of the audited model."""
-        return self.conditioned.filled(self.ranges.inside(hypers), latent)
+        return self.conditioned.filled(self.joint.ranges.constrain(hypers), latent)
 
     def values(self, hypers: Array, latent: Array, rng: np.random.Generator) -> dict[str, Any]:
         """Of every variable and Deterministic, from a row of hyperparameters for each draw."""
         points = self.points(hypers, latent)
         # Neighbouring draws share their hyperparameters, and with them any large matrix.
         cuts = 1 + np.flatnonzero(np.diff(hypers, axis=0).any(axis=1))
-        is_worth_it = self.joint.slope_cost > 20 and len(cuts) < len(points) / 2
+        is_worth_it = self.joint.slope_cost > LARGE_MATRIX and len(cuts) < len(points) / 2
         runs = np.split(points, cuts) if is_worth_it else [points]
         parts = [self.audited.constrain(run, rng, deterministics=True) for run in runs]
         if len(parts) == 1:
@@ -94,7 +95,7 @@ class Hyperparameters:
 
     def elements(self, hypers: Array) -> Array:
         """From (points, coordinates) to (points, elements)."""
-        values = self._own_values(self.ranges.inside(hypers))
+        values = self._own_values(self.joint.ranges.constrain(hypers))
         return self.layout.join(
             bambi.as_stored(self.audited.bambi, values) if self._uncentre else values
         )
@@ -153,7 +154,16 @@ class Hyperparameters:
                 return tried
         return start
 
-    def _is_signless(self, j: int) -> bool:
+    def _ranges(self, plain: Joint, is_linear: Mask) -> Ranges:
+        """Of the coordinates that have no transform."""
+        probed = Ranges.probed(self.conditioned, self._start, is_linear)
+        lower = probed.lower.copy()
+        for j in np.flatnonzero(is_linear & ~probed.bounded).tolist():
+            if self._is_signless(plain, j):
+                lower[j] = 0
+        return Ranges(lower, probed.upper)
+
+    def _is_signless(self, plain: Joint, j: int) -> bool:
         """Whether it is a scale of symmetric latent values, so that its sign is idle."""
         joint = self.conditioned
         if not isinstance(joint, Elementwise) or not len(joint.start):
@@ -171,8 +181,7 @@ class Hyperparameters:
             return int(np.count_nonzero(slopes[0] == slopes[1]))
 
         size = abs(self._start[j]) or 1.0
-        if unfelt(0.0) <= unfelt(size) or (method := choose(joint, at(size), None, None)) is None:
+        if unfelt(0.0) <= unfelt(size) or (method := choose_method(plain, at(size))) is None:
             return False
-        return bool(
-            np.isclose(method.rough.value(at(size)), method.rough.value(at(-size)), rtol=1e-9)
-        )
+        values = [method.rough.at(at(side * size), method.start).value for side in (1, -1)]
+        return bool(np.isclose(values[0], values[1], rtol=1e-9))

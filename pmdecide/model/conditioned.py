@@ -13,11 +13,15 @@ from pmdecide.model.audited import Audited
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, gradients, rewritten
 from pmdecide.model.layout import Layout
-from pmdecide.numerics.target import Array, Mask, work_of
+from pmdecide.numerics.target import Array, work_of
 
 
 class Conditioned:
-    """A `Joint` made from a whole `Target`, which serves any model."""
+    """A `ConditionalDensity` made from a whole `Target`, which serves any model.
+
+    `held` and `free` are the places of the hyperparameters and of the latent values in its points,
+    and `outer` and `inner` are their layouts.
+    """
 
     def __init__(
         self,
@@ -37,11 +41,10 @@ class Conditioned:
         )
         self.start, self.blocks = start[self.free], self.inner.blocks
         self.names: Sequence[str] = list(integrated)
-        self.labels: Sequence[str] = [self.outer.name_of(j) for j in range(self.outer.size)]
-        self.logarithmic: Mask = np.zeros(self.outer.size, bool)
 
     @property
     def slope_cost(self) -> float:
+        """About how many times dearer a point is in `slopes` than in `value_and_gradient`."""
         return 1.0
 
     @property
@@ -63,11 +66,13 @@ class Conditioned:
         return value, gradient[:, self.free]
 
     def elements(self, hyper: Array, latent: Array) -> Array:
+        """The terms that add up to the log density, shaped (points, elements)."""
         if hasattr(self._whole, "elements"):
             return self._whole.elements(self.filled(hyper, latent))
         return self.log_density(hyper, latent)[:, None]
 
     def slopes(self, hyper: Array, latent: Array, weights: Array | None = None) -> Array:
+        """At each point, the gradient in the hyperparameters of the weighted elements' sum."""
         if weights is not None and weights.shape[1] > 1:
             return np.full((len(latent), self.outer.size), np.nan)
         slopes = self._whole.value_and_gradient(self.filled(hyper, latent))[1][:, self.held]

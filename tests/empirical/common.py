@@ -1,7 +1,7 @@
 import numpy as np
-from scipy import optimize, stats
 
 import pmdecide as dec
+from tests.harness import assert_near
 
 
 def fit(model, names, **options):
@@ -19,23 +19,9 @@ def assert_matches(result, estimate, log_maximum, rounding=1e-3):
         if row["at_boundary"]:
             assert row["estimate"] == value, name
             continue
-        assert row["mcse"] < 0.01 * row["standard_error"], name
-        assert abs(row["estimate"] - value) < 4 * row["mcse"] + rounding * row["standard_error"], (
-            name
+        error = row["standard_error"]
+        assert_near(
+            row["estimate"], row["mcse"], value, cap=0.01 * error, known_to=rounding * error
         )
-    error = result.log_marginal_likelihood_mcse
-    assert error < 0.01
-    assert abs(result.log_marginal_likelihood - log_maximum) < 4 * error + rounding
-
-
-def maximum_of(log_marginal, **start):
-    """The estimate by name and the maximum, from a plain function of the values."""
-    options = {"xatol": 1e-7, "fatol": 1e-10, "maxiter": 5000}
-    found = optimize.minimize(
-        lambda h: -log_marginal(*h), list(start.values()), method="Nelder-Mead", options=options
-    )
-    return dict(zip(start, found.x, strict=True)), -found.fun
-
-
-def normal_marginal(y, errors):
-    return lambda mu, tau: stats.norm.logpdf(y, mu, np.hypot(tau, errors)).sum()
+    found = result.log_marginal_likelihood, result.log_marginal_likelihood_mcse
+    assert_near(*found, log_maximum, cap=0.01, known_to=rounding)

@@ -5,8 +5,9 @@ import pymc as pm
 import pytest
 import xarray as xr
 
-from tests.empirical.common import assert_matches, fit, maximum_of, normal_marginal
-from tests.empirical.models import cbpp, normal_means
+from tests.empirical.common import assert_matches, fit
+from tests.models.marginal_likelihoods import maximum_of, normal_marginal
+from tests.models.published_hierarchies import cbpp, normal_means
 
 Y = np.array([1.9, -0.6, 3.4, 0.2, 5.1, 2.2, -1.8, 2.7, 0.9, 4.0])
 ERRORS = np.linspace(0.6, 1.8, 10)

@@ -3,13 +3,18 @@
 import numpy as np
 import pytest
 
-from tests.empirical import applied, models, untuned
 from tests.empirical.common import assert_matches, fit
+from tests.models import published_hierarchies as published
+from tests.models.latent_processes import LATENT_PROCESSES, gp_regression
+from tests.models.mixed_models import MIXED_MODELS
 
 
 @pytest.mark.parametrize(
     "build",
-    [pytest.param(b, marks=[pytest.mark.slow] * (b is models.toenail)) for b in models.REFERENCE],
+    [
+        pytest.param(b, marks=[pytest.mark.slow] * (b is published.toenail))
+        for b in published.PUBLISHED
+    ],
 )
 def test_reference_values(build, shared_csv):
     case = build(shared_csv)
@@ -21,14 +26,14 @@ def test_reference_values(build, shared_csv):
 
 
 def test_profile_interval_of_bcg(shared_csv):
-    result = fit(models.bcg(shared_csv).model, ["mu", "tau"])
+    result = fit(published.bcg(shared_csv).model, ["mu", "tau"])
     ends = np.square([result.lower["tau"], result.upper["tau"]])
     np.testing.assert_allclose(ends, [0.1051, 0.8339], rtol=2e-3)
 
 
 @pytest.mark.slow
 def test_profile_intervals_of_sleepstudy_are_those_of_lme4():
-    case = models.sleepstudy()
+    case = published.sleepstudy()
     table = fit(case.model, case.names, profile=True).summary()
     expected = {
         "chol_stds[0]": (14.381, 37.716),
@@ -48,8 +53,8 @@ def test_profile_intervals_of_sleepstudy_are_those_of_lme4():
 @pytest.mark.parametrize(
     "build",
     [
-        pytest.param(b, marks=[pytest.mark.slow] * (b is not untuned.gp_regression))
-        for b in [*untuned.UNTUNED, *applied.APPLIED]
+        pytest.param(b, marks=[pytest.mark.slow] * (b is not gp_regression))
+        for b in [*MIXED_MODELS, *LATENT_PROCESSES]
     ],
 )
 def test_models_with_no_published_answer(build):

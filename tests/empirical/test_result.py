@@ -14,8 +14,9 @@ from scipy import stats
 import pmdecide as dec
 from pmdecide.numerics.means import mean_error
 from tests.empirical.common import fit
-from tests.empirical.models import SCHOOL_ERRORS, SCHOOLS, normal_means, schools
-from tests.empirical.untuned import dirichlet_counts
+from tests.harness import assert_near
+from tests.models.mixed_models import dirichlet_counts
+from tests.models.published_hierarchies import SCHOOL_ERRORS, SCHOOLS, normal_means, schools
 from tests.rules.test_scale import local_cluster
 
 SNAPSHOT = """\
@@ -95,8 +96,7 @@ def test_draws_by_quadrature_are_from_the_conjugate_posterior(counts):
     uniform = exact.cdf(result.idata["posterior"]["rate"].to_numpy())
     for cut in (0.02, 0.5, 0.98):
         below = (uniform < cut).astype(float)
-        assert (mean_error(below) < 0.011).all()
-        assert (np.abs(below.mean(axis=(0, 1)) - cut) < 4 * mean_error(below)).all()
+        assert_near(below.mean(axis=(0, 1)), mean_error(below), cut, cap=0.011)
 
 
 def test_raw_estimates_are_missing_only_where_there_are_no_data(counts):

@@ -8,9 +8,11 @@ from scipy import stats
 from scipy.special import log_ndtr, logsumexp
 
 import pmdecide as dec
-from tests.empirical.common import assert_matches, fit, maximum_of, normal_marginal
-from tests.empirical.models import SCHOOL_ERRORS, SCHOOLS, schools
-from tests.empirical.untuned import binomial_groups
+from tests.empirical.common import assert_matches, fit
+from tests.harness import assert_calibrated
+from tests.models.marginal_likelihoods import maximum_of, normal_marginal
+from tests.models.mixed_models import binomial_groups
+from tests.models.published_hierarchies import SCHOOL_ERRORS, SCHOOLS, schools
 
 slow = pytest.mark.slow
 RNG = np.random.default_rng(5)
@@ -140,8 +142,10 @@ def test_monte_carlo_errors_are_honest():
     model, log_marginal = binomial_groups(np.array([0, 1, 7, 3, 2, 5, 0, 8, 2, 4]))
     truth = maximum_of(log_marginal, tau=1)[0]["tau"]
     fits = [fit(model, "tau", random_seed=seed) for seed in range(12)]
-    surprises = [float((each.estimate["tau"] - truth) / each.mcse["tau"]) for each in fits]
-    assert 0.45 < np.sqrt(np.mean(np.square(surprises))) < 1.7
+    values, errors = (
+        [float(getattr(each, f)["tau"]) for each in fits] for f in ("estimate", "mcse")
+    )
+    assert_calibrated(values, errors, truth, low=0.45, high=1.7)
 
 
 def test_potentials_must_be_declared_and_a_constraint_is_normalised():

@@ -1,14 +1,16 @@
-"""What an empirical-Bayes fit says in its text and HTML displays."""
+"""The words, tables and figures of an empirical-Bayes fit."""
 
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy.special import ndtri
 
 from pmdecide.display import rounding
+from pmdecide.display.charts import Curve, Curves, Intervals, Mark, Series
 from pmdecide.display.content import Cell, Content, Estimate, Sentence, Table
 
 if TYPE_CHECKING:
-    from pmdecide.empirical.result import EmpiricalBayes
+    from pmdecide.empirical.fit import EmpiricalBayes
 
 MAX_IN_HEADLINE = 4
 MAX_ROWS = 12
@@ -54,7 +56,9 @@ def _estimates_table(fit: "EmpiricalBayes") -> Table:
         kind = "" if row["interval"] == "profile" or not interval else " (Wald)"
         spread = "boundary" if row["at_boundary"] else _to_scale(error, error)
         rows.append([str(name), Estimate(row["estimate"], row["mcse"]), spread, interval + kind])
-    return Table(["", "Estimate", "Standard error", f"{percent(fit.level)} profile interval"], rows)
+    return Table(
+        ["", "Estimate", "Standard error", f"{_percent(fit.level)} profile interval"], rows
+    )
 
 
 def _shrinkage_table(fit: "EmpiricalBayes") -> Table:
@@ -74,9 +78,9 @@ def _shrinkage_table(fit: "EmpiricalBayes") -> Table:
         cells.insert(
             columns.index("shrunken") + 1, _interval(row["lower"], row["upper"], row["sd"] * 3)
         )
-        rows.append([row_label(label), *cells])
+        rows.append([_row_label(label), *cells])
     headings = [column.capitalize() for column in columns]
-    headings.insert(columns.index("shrunken") + 1, f"{percent(fit.level)} interval")
+    headings.insert(columns.index("shrunken") + 1, f"{_percent(fit.level)} interval")
     return Table(["", *headings], rows, title, len(table) - len(rows))
 
 
@@ -98,11 +102,66 @@ def _would_change(fit: "EmpiricalBayes") -> list[Sentence]:
     return sentences
 
 
-def percent(level: float) -> str:
+def estimates_chart(fit: "EmpiricalBayes") -> Intervals:
+    table = fit.summary()
+    series = Series("Estimate", table["estimate"], table["lower"], table["upper"])
+    return Intervals(
+        list(table.index),
+        [series],
+        "Value",
+        f"Estimates and {_percent(fit.level)} intervals",
+    )
+
+
+def shrinkage_chart(fit: "EmpiricalBayes", name: str) -> Intervals:
+    table = fit.shrinkage(name)
+    series = [
+        Series(
+            f"Shrunken, {_percent(fit.level)} interval",
+            table["shrunken"],
+            table["lower"],
+            table["upper"],
+        )
+    ]
+    if table["raw"].notna().any():
+        series.append(Series("Raw", table["raw"]))
+    if "hierarchical" in table:
+        ends = table["hierarchical_lower"], table["hierarchical_upper"]
+        series.append(Series("Hierarchical", table["hierarchical"], *ends))
+    labels = [_row_label(label) for label in table.index]
+    return Intervals(
+        labels, series, name, f"Shrinkage of {name}", linked="hierarchical" not in table
+    )
+
+
+def profile_chart(fit: "EmpiricalBayes", name: str) -> Curves:
+    curve, row = fit.profiles[name], fit.summary().loc[name]
+    fall = curve["log_marginal_likelihood"] - fit.log_marginal_likelihood
+    cut = -(ndtri((1 + fit.level) / 2) ** 2) / 2
+    # Where the curve levels off towards infinity, the axis stops.
+    is_level = (fall - fall.iloc[-1]).abs()[::-1].cummax()[::-1] < 0.01
+    shown = (fall > cut - 3) & ~(is_level & (row["upper"] == np.inf))
+    x, y = curve["value"][shown], fall[shown]
+    marks = [Mark("Estimate", row["estimate"])] if np.isfinite(row["estimate"]) else []
+    if not np.isnan([row["lower"], row["upper"]]).any():
+        ends = np.clip([row["lower"], row["upper"]], x.min(), x.max())
+        marks.append(Mark(f"{_percent(fit.level)} interval", *ends))
+    return Curves(
+        [Curve("Profile", x, y)],
+        x_label=name,
+        y_label="Log marginal likelihood, less its maximum",
+        title=f"Profile likelihood of {name}",
+        x_marks=marks,
+        y_marks=[Mark(f"{_percent(fit.level)} cut-off", cut)],
+        log_x=bool(x.min() > 0 and x.max() > 100 * row["lower"] > 0),
+    )
+
+
+def _percent(level: float) -> str:
     return f"{100 * level:g}%"
 
 
-def row_label(label: Any) -> str:
+def _row_label(label: Any) -> str:
     return ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
 
 

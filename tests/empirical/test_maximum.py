@@ -1,4 +1,4 @@
-"""Boundaries, flat and unbounded surfaces, and several maxima."""
+"""Boundaries, flat and unbounded likelihoods, and several maxima."""
 
 import numpy as np
 import pymc as pm
@@ -7,8 +7,9 @@ from scipy import stats
 from scipy.special import log_expit
 
 import pmdecide as dec
-from tests.empirical.common import assert_matches, fit, maximum_of
-from tests.empirical.models import normal_means, schools
+from tests.empirical.common import assert_matches, fit
+from tests.models.marginal_likelihoods import maximum_of
+from tests.models.published_hierarchies import normal_means, schools
 
 slow = pytest.mark.slow
 EVEN_COUNTS = np.array([5, 6, 5, 4, 5, 5, 6, 4, 5, 5])

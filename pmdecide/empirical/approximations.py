@@ -1,0 +1,171 @@
+"""Normal approximations of the latent values that follow the hyperparameters smoothly.
+
+Laplace's approximation is the first choice, and is the marginal likelihood itself if the latent
+values are normal. Where they have no useful mode, there are mean-field variational inference and a
+transport that is learnt by regression. Only an exact one is ever reported: the others centre a
+quadrature rule, or move the draws of a Monte Carlo likelihood.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy.optimize import minimize
+
+from pmdecide.caching import cached_property
+from pmdecide.empirical.joint import IndependentGroups, Joint
+from pmdecide.empirical.likelihood import Evaluation, Integral
+from pmdecide.inference.block_arrow import LOG_ROOT_TWO_PI, Gaussian
+from pmdecide.inference.laplace import GaussianFit, Laplace
+from pmdecide.numerics.target import Array
+from pmdecide.streams import fixed_stream
+
+# The antithetic pairs of normals on which the variational bound is estimated.
+PAIRS = 16
+
+
+class Approximation(Integral):
+    """Wherever its value is finite, its evaluation has a `gaussian`."""
+
+    @abstractmethod
+    def fit(self, hyper: Array, near: Gaussian | None) -> GaussianFit: ...
+
+    def loosened(self, tolerance: float) -> Self:
+        """One that may stop at this squared distance from the mode, in standard deviations."""
+        return self
+
+    def at(self, hyper: Array, near: Evaluation | None = None) -> Evaluation:
+        fit = self.fit(hyper, near.gaussian if near else None)
+        return Evaluation(hyper, fit.value, fit.gaussian)
+
+    def draw(self, here: Evaluation, count: int, rng: np.random.Generator) -> Array:
+        """In antithetic pairs, which makes the mean exact."""
+        assert here.gaussian is not None
+        half = rng.standard_normal((len(self.joint.start), (count + 1) // 2, 1))
+        normals = (half * [1, -1]).reshape(len(half), -1)[:, :count]
+        return here.gaussian.points(normals.T)
+
+
+@dataclass(frozen=True, eq=False)
+class LaplaceLikelihood(Approximation):
+    """It has `groups` if they are independent and the density shows the share of each."""
+
+    solver: Laplace
+    groups: IndependentGroups | None = None
+
+    def fit(self, hyper: Array, near: Gaussian | None) -> GaussianFit:
+        return self.solver.at(hyper, near)
+
+    def loosened(self, tolerance: float) -> Self:
+        tolerance = max(tolerance, self.solver.tolerance)
+        return replace(self, solver=replace(self.solver, tolerance=tolerance))
+
+    def gradient(self, here: Evaluation) -> Array | None:
+        # Differences take two fits for each hyperparameter, of about two Newton steps each.
+        if self.joint.slope_cost > 4 * len(here.hyper) or here.gaussian is None:
+            return None
+        return self.solver.gradient(here.hyper, here.gaussian)
+
+    def is_exact(self, hyper: Array, gaussian: Gaussian) -> bool:
+        """Whether the latent values are normal, judged near the mode and far from it."""
+        normals = fixed_stream().standard_normal((12, len(gaussian.mean)))
+        normals *= np.repeat([0.0, 1.0, 4.0, 30.0], 3)[:, None]
+        squares = (normals**2).sum(axis=1) / 2
+        log_ratios = self.joint.log_density(hyper, gaussian.points(normals)) + squares
+        with np.errstate(invalid="ignore"):
+            return bool((np.abs(log_ratios - log_ratios[0]) < 1e-4 + 1e-7 * squares).all())
+
+
+class VariationalBound(Approximation):
+    """The evidence lower bound of independent normals, on fixed draws so that it is smooth.
+
+    It serves where a funnel or a kink leaves Laplace's approximation no mode.
+    """
+
+    tolerance = 2e-3
+
+    @cached_property
+    def _normals(self) -> Array:
+        half = fixed_stream().standard_normal((PAIRS, len(self.joint.start)))
+        return np.vstack([half, -half]) / np.sqrt((half**2).mean(axis=0))
+
+    def gradient(self, here: Evaluation) -> Array | None:
+        if here.gaussian is None:
+            return None
+        return self.joint.slopes(here.hyper, here.gaussian.points(self._normals)).mean(axis=0)
+
+    @np.errstate(all="ignore")
+    def fit(self, hyper: Array, near: Gaussian | None) -> GaussianFit:
+        size = len(self.joint.start)
+        starts = [(self.joint.start, np.full(size, scale)) for scale in (0.3, 1e-3)]
+        if near is not None:
+            starts.append((near.mean, near.conditional_scale))
+        bounds = [self._bound(hyper, *start)[0] for start in starts]
+        if not np.isfinite(max(bounds)):
+            return GaussianFit(-np.inf)
+        mean, scale = starts[np.argmax(bounds)]
+        for _ in range(30):
+            mean, scale, bound, steepest = self._improved(hyper, mean, scale)
+            if steepest < self.tolerance:
+                entropy = size * (0.5 + LOG_ROOT_TWO_PI)
+                return GaussianFit(bound + entropy, Gaussian.independent(mean, scale))
+        return GaussianFit(np.nan)
+
+    def _bound(self, hyper: Array, mean: Array, scale: Array) -> tuple[float, Array, Array]:
+        """The bound, and its gradient in the mean and in the log scale."""
+        values, gradients = self.joint.value_and_gradient(hyper, mean + scale * self._normals)
+        bound = values.mean() + np.log(scale).sum()
+        if not (np.isfinite(bound) and np.isfinite(gradients).all()):
+            return -np.inf, np.zeros_like(mean), np.zeros_like(mean)
+        return bound, gradients.mean(axis=0), scale * (gradients * self._normals).mean(axis=0) + 1
+
+    def _improved(
+        self, hyper: Array, mean: Array, scale: Array
+    ) -> tuple[Array, Array, float, float]:
+        """One run in units of the current scales, which the next run updates."""
+        origin = self._bound(hyper, mean, scale)[0]
+
+        def moved(change: Array) -> tuple[Array, Array]:
+            shift, stretch = np.split(change, 2)
+            return mean + scale * shift, scale * np.exp(stretch)
+
+        def loss(change: Array) -> tuple[float, Array]:
+            bound, by_mean, by_scale = self._bound(hyper, *moved(change))
+            return min(origin - bound, 1e3 + abs(origin)), -np.append(by_mean * scale, by_scale)
+
+        options = {"maxiter": 60, "gtol": self.tolerance / 10, "ftol": 1e-13}
+        found = minimize(
+            loss, np.zeros(2 * len(mean)), jac=True, method="L-BFGS-B", options=options
+        )
+        changed = np.abs(found.x[len(mean) :]).max() > 1
+        return *moved(found.x), origin - found.fun, np.inf if changed else np.abs(found.jac).max()
+
+
+@dataclass(frozen=True, eq=False)
+class RegressionTransport(Approximation):
+    """Shifts and log scales that are linear in the hyperparameters. It has no value of its own.
+
+    Their `rates` are those that leave the draws' scores the least variance, by least squares. In a
+    funnel that moves the latent values exactly with their mean, as neither of the others does.
+    """
+
+    anchor: Array
+    mean: Array
+    scale: Array
+    rates: Array
+
+    @classmethod
+    def from_draws(cls, joint: Joint, anchor: Array, draws: Array) -> Self:
+        mean, scale = draws.mean(axis=0), draws.std(axis=0)
+        gradients = joint.value_and_gradient(anchor, draws)[1]
+        features = np.hstack([gradients * scale, gradients * (draws - mean)])
+        scores = joint.slopes(anchor, draws)
+        usable = np.isfinite(np.hstack([features, scores])).all(axis=1)
+        features = np.column_stack([features, np.ones(len(draws))])[usable]
+        return cls(joint, anchor, mean, scale, -np.linalg.lstsq(features, scores[usable])[0][:-1])
+
+    def fit(self, hyper: Array, near: Gaussian | None) -> GaussianFit:
+        shift, stretch = np.split(self.rates @ (hyper - self.anchor), 2)
+        mean, scale = self.mean + self.scale * shift, self.scale * np.exp(stretch)
+        return GaussianFit(0.0, Gaussian.independent(mean, scale))

@@ -1,0 +1,185 @@
+"""What empirical Bayes knows of a model: the joint density of the data and the latent values.
+
+It is a function of hyperparameters that are free of all bounds. Where the latent values are random
+effects of independent groups, it is also a product with one factor for each group.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+from scipy.special import expit, logit
+
+from pmdecide import wording
+from pmdecide.caching import cached_property
+from pmdecide.inference.block_arrow import BlockArrow
+from pmdecide.inference.colouring import changed
+from pmdecide.inference.wrapper import Wrapper
+from pmdecide.model.conditioned import Conditioned
+from pmdecide.numerics.batches import MEMORY_ELEMENTS
+from pmdecide.numerics.target import Array, Indices, Mask
+
+# A range ends at an edge if there is no density just outside it, and some well inside it.
+JUST_OUTSIDE, WELL_INSIDE = 1e-5, 0.1
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """Logs or logits for hyperparameters that have a range but came without a transform.
+
+    Each coordinate is unbounded, bounded below, or bounded on both sides.
+    """
+
+    lower: Array
+    upper: Array
+
+    @classmethod
+    def unbounded(cls, size: int) -> Self:
+        return cls(np.full(size, -np.inf), np.full(size, np.inf))
+
+    @classmethod
+    def probed(cls, density: Conditioned, hyper: Array, candidates: Mask) -> Self:
+        """Scales, probabilities and correlations are told by where the density ends."""
+
+        def allows(j: int, value: float) -> bool:
+            moved = np.where(np.arange(len(hyper)) == j, value, hyper)
+            return bool(np.isfinite(density.log_density(moved, density.start[None])[0]))
+
+        def ends_at(j: int, edge: float, outward: int) -> bool:
+            outside, inside = edge + outward * JUST_OUTSIDE, edge - outward * WELL_INSIDE
+            return not allows(j, outside) and allows(j, inside)
+
+        lower, upper = np.full(len(hyper), -np.inf), np.full(len(hyper), np.inf)
+        for j in np.flatnonzero(candidates).tolist():
+            lower[j] = next((edge for edge in (0.0, -1.0) if ends_at(j, edge, -1)), -np.inf)
+            upper[j] = 1.0 if np.isfinite(lower[j]) and ends_at(j, 1.0, 1) else np.inf
+        return cls(lower, upper)
+
+    @cached_property
+    def bounded(self) -> Mask:
+        return np.isfinite(self.lower)
+
+    def constrain(self, free: Array) -> Array:
+        if not self.bounded.any():
+            return free
+        with np.errstate(all="ignore"):
+            above = np.where(self._closed, self._width * expit(free), np.exp(free))
+            return np.where(self.bounded, self.lower + above, free)
+
+    def slopes(self, free: Array) -> Array:
+        """Of `constrain`."""
+        with np.errstate(all="ignore"):
+            slopes = np.where(self._closed, self._width * expit(free) * expit(-free), np.exp(free))
+        return np.where(self.bounded, slopes, 1.0)
+
+    def unconstrain(self, inside: Array) -> Array:
+        """A value out of range goes to the middle."""
+        with np.errstate(all="ignore"):
+            above = inside - self.lower
+            free = np.where(self._closed, logit(above / self._width), np.log(above))
+        return np.where(self.bounded, np.where(np.isfinite(free), free, 0.0), inside)
+
+    @property
+    def _closed(self) -> Mask:
+        return np.isfinite(self.upper)
+
+    @property
+    def _width(self) -> Array:
+        return self.upper - self.lower
+
+
+@dataclass(frozen=True)
+class Joint(Wrapper):
+    """A `ConditionalDensity` whose hyperparameters can't leave their ranges.
+
+    Attributes
+    ----------
+    logarithmic
+        The hyperparameters that have no units, such as logs, so that a step of 1 is a large one.
+    labels
+        The name of each hyperparameter, for messages.
+    """
+
+    whole: Conditioned  # type: ignore[assignment]
+    ranges: Ranges
+    logarithmic: Mask
+    labels: Sequence[str]
+
+    @property
+    def start(self) -> Array:
+        return self.whole.start
+
+    @property
+    def slope_cost(self) -> float:
+        return self.whole.slope_cost
+
+    def log_density(self, hyper: Array, latent: Array) -> Array:
+        return self.whole.log_density(self.ranges.constrain(hyper), latent)
+
+    def value_and_gradient(self, hyper: Array, latent: Array) -> tuple[Array, Array]:
+        return self.whole.value_and_gradient(self.ranges.constrain(hyper), latent)
+
+    def elements(self, hyper: Array, latent: Array) -> Array:
+        return self.whole.elements(self.ranges.constrain(hyper), latent)
+
+    def slopes(self, hyper: Array, latent: Array, weights: Array | None = None) -> Array:
+        slopes = self.whole.slopes(self.ranges.constrain(hyper), latent, weights)
+        return slopes * self.ranges.slopes(hyper)
+
+    def listed(self, coordinates: Iterable[int] | None = None) -> str:
+        """The names of some hyperparameters, or of all, for a message."""
+        chosen = self.labels if coordinates is None else [self.labels[j] for j in coordinates]
+        return wording.listed(dict.fromkeys(chosen))
+
+
+class IndependentGroups:
+    """A joint density as a product over groups, each of which can be weighted by itself.
+
+    `owners` gives the group of each element of the density. Rows of results are groups.
+    """
+
+    def __init__(self, joint: Joint, pattern: BlockArrow, owners: Indices) -> None:
+        self._joint, self._pattern, self._owners = joint, pattern, owners
+        count = len(owners)
+        self._sum = sparse.csr_array(
+            (np.ones(count), (owners, np.arange(count))), (len(pattern.members), count)
+        )
+
+    @classmethod
+    def probed(
+        cls, joint: Joint, pattern: BlockArrow, hyper: Array, point: Array, step: Array
+    ) -> Self | None:
+        """None if any element depends on several groups. Probes spell out their binary numbers."""
+        if len(pattern.border):
+            return None
+        count = len(pattern.members)
+        bits = (np.arange(count) >> np.arange(max(1, (count - 1).bit_length()))[:, None]) & 1
+        moved = pattern.scatter(np.vstack([bits, 1 - bits]).T[:, None, :].astype(float)).T
+        elements = joint.elements(hyper, np.vstack([point, point + moved * step]))
+        ones, zeros = np.split(changed(elements, 1e-14), 2)
+        if (ones & zeros).any() or not np.isfinite(elements).all():
+            return None
+        return cls(joint, pattern, (ones << np.arange(len(bits))[:, None]).sum(axis=0))
+
+    def batches(self, count: int) -> list[slice]:
+        """Of points, so few that all their elements fit in memory."""
+        size = max(1, MEMORY_ELEMENTS // len(self._owners))
+        return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+    def log_densities(self, hyper: Array, points: Array) -> Array:
+        parts = self.batches(len(points))
+        return np.hstack([self._sum @ self._joint.elements(hyper, points[p]).T for p in parts])
+
+    def slope(self, hyper: Array, points: Array, weights: Array) -> Array:
+        """The gradient in the hyperparameters of the weighted sum of `log_densities`."""
+        slopes = [
+            self._joint.slopes(hyper, points[part], weights[:, part][self._owners].T)
+            for part in self.batches(len(points))
+        ]
+        return np.vstack(slopes).sum(axis=0)
+
+    def by_value(self, by_group: Any) -> Any:
+        """From a row for each group to a row for each latent value."""
+        return self._pattern.scatter(by_group[:, None]).astype(by_group.dtype, copy=False)

@@ -1,0 +1,281 @@
+"""The marginal likelihood near one point, by importance sampling: a Monte Carlo likelihood.
+
+The usual one (Geyer and Thompson 1992) keeps its draws of the latent values fixed. Ours keep their
+place in a normal approximation while that follows the hyperparameters. Their weights then reflect
+only what the approximation misses, whether the model is centred or not. Independent groups each
+have their own weights, in a row of their own.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from pmdecide.empirical.approximations import Approximation, LaplaceLikelihood
+from pmdecide.empirical.joint import IndependentGroups, Joint
+from pmdecide.empirical.likelihood import Evaluation, Integral, picked, summed
+from pmdecide.inference.block_arrow import Gaussian
+from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.hamiltonian import QUARTER_TURN, Chains, adapted, jittered, move
+from pmdecide.inference.laplace import Given
+from pmdecide.inference.sampler import CHAINS_RETURNED, sample
+from pmdecide.numerics.means import effective_size
+from pmdecide.numerics.target import Array, Indices
+from pmdecide.streams import stream
+
+# Weights or chains whose ESS is a smaller share of the draws than this are not trusted.
+MIN_EFFICIENCY = 0.12
+# The draws behind one importance weight of the hyperparameters.
+DRAWS_FOR_ONE_POINT = 64
+CHAINS = 64
+SHORTEST_STEP = QUARTER_TURN / 12
+WATCHED = 300
+MAX_THINNING = 4
+
+
+@dataclass(frozen=True, eq=False)
+class MonteCarloLikelihood(Integral):
+    """Importance-sampling estimate of log p(y | hyper) - log p(y | anchor) + anchor.value.
+
+    Attributes
+    ----------
+    transport
+        The approximation that moves the draws. With none, they stay where they are.
+    normals, log_densities
+        The draws in its standard units, and their log densities in those at the anchor.
+    min_efficiency
+        Where the weights are less efficient than this, the value is NaN.
+    seed
+        If there is one, the likelihood may draw afresh to be `extended`.
+    """
+
+    transport: Approximation | None
+    anchor: Evaluation
+    normals: Array
+    log_densities: Array
+    min_efficiency: float = MIN_EFFICIENCY
+    seed: int | None = None
+
+    tolerance = 5e-4
+    difference = 0.04
+
+    @classmethod
+    def from_draws(
+        cls, joint: Joint, transport: Approximation | None, fit: Evaluation, draws: Array
+    ) -> Self:
+        """From the transport's `fit` at one point, and draws there shaped (..., size)."""
+        draws, gaussian = draws.reshape(-1, draws.shape[-1]), fit.gaussian
+        transport, state = transport if gaussian else None, np.array(draws.T, order="C")
+        log_volume = gaussian.inverse(state) if gaussian else 0.0
+        log_densities = _log_densities(joint, _groups_of(transport), fit.hyper, draws, log_volume)
+        anchor = Evaluation(fit.hyper, 0.0, gaussian, _equal_shares(log_densities))
+        return cls(joint, transport, anchor, state.T, log_densities)
+
+    def at(self, hyper: Array, near: Evaluation | None = None) -> Evaluation:
+        gaussian, log_weights = self._transported(hyper, near or self.anchor)
+        log_mean, shares = _averaged(log_weights)
+        here = Evaluation(hyper, self.anchor.value + log_mean, gaussian, shares)
+        return here if efficiency(here) >= self.min_efficiency else replace(here, value=np.nan)
+
+    def gradient(self, here: Evaluation) -> Array | None:
+        laplace, groups = self._differentiable, _groups_of(self.transport)
+        hyper, gaussian, shares = here.hyper, here.gaussian, here.shares
+        if laplace is None or gaussian is None or shares is None or np.isnan(here.value):
+            return None
+        points = gaussian.points(self.normals)
+        gradients = self.joint.value_and_gradient(hyper, points)[1]
+        gradients = gradients * (groups.by_value(shares) if groups else shares).T
+        by_moving = laplace.solver.pull_back(hyper, gaussian, self.normals, gradients)
+        if groups:
+            return groups.slope(hyper, points, shares) + by_moving
+        return shares[0] @ self.joint.slopes(hyper, points) + by_moving
+
+    def draw(self, here: Evaluation, count: int, rng: np.random.Generator) -> Array:
+        """By systematic resampling. Copies of a draw come together, and show as autocorrelation."""
+        assert here.shares is not None
+        points = here.gaussian.points(self.normals) if here.gaussian else self.normals
+        rows = picked(here.shares, (np.arange(count) + rng.random((len(here.shares), 1))) / count)
+        if groups := _groups_of(self.transport):
+            return np.take_along_axis(points, groups.by_value(rows).T, axis=0)
+        return points[rows[0]]
+
+    def thinned(self, count: int) -> Self:
+        """With about `count` of the draws."""
+        return self._subset(slice(None, None, max(1, len(self.normals) // count)))
+
+    def for_one_point(self, rng: np.random.Generator) -> Self:
+        """A new small batch of the draws: noisy, but unbiased before the log."""
+        count, size = self.normals.shape
+        batch = self._subset(rng.choice(count, min(DRAWS_FOR_ONE_POINT, count), replace=False))
+        transport = self.transport and self.transport.loosened(0.05 * min(size, 100))
+        return replace(batch, transport=transport, min_efficiency=0.0)
+
+    def extended(self, here: Evaluation) -> Self | None:
+        """Anchored at new draws, and joined to the old ones by a geometric bridge."""
+        if self.seed is None or np.array_equal(here.hyper, self.anchor.hyper):
+            return None
+        chains = LatentChains(self.joint, stream(self.seed, "latent chains"))
+        draws = chains.draw(here.hyper, here.gaussian, len(self.normals), thin=False)
+        fresh = self.from_draws(self.joint, self.transport, here, draws)
+        ahead = _averaged(self.log_weights(here.hyper, here) / 2)[0]
+        back = _averaged(fresh.log_weights(self.anchor.hyper, self.anchor) / 2)[0]
+        anchor = replace(fresh.anchor, value=self.anchor.value + ahead - back)
+        return replace(fresh, anchor=anchor, seed=self.seed + 1)
+
+    def log_weights(self, hyper: Array, near: Evaluation | None = None) -> Array:
+        return self._transported(hyper, near or self.anchor)[1]
+
+    def scores(self, basis: Array) -> Array:
+        """Each draw's part in the slope at the anchor, shaped (draws, columns)."""
+        anchor, steps = self.anchor.hyper, self.steps(basis)
+        moves = (basis * steps).T
+        if laplace := self._differentiable:
+            gains = self._first_order_gains(laplace, moves)
+            if np.isfinite(gains).all():
+                return gains / steps
+        with np.errstate(invalid="ignore"):
+            rises = [self.log_weights(anchor + m) - self.log_weights(anchor - m) for m in moves]
+            return np.sum(rises, axis=1).T / (2 * steps)
+
+    def controlled_scores(self, basis: Array) -> Array:
+        """With the gradient in the latent values, whose mean is zero, as a control variate."""
+        scores, gaussian = self.scores(basis), self.anchor.gaussian
+        if gaussian is None or not isinstance(self.transport, LaplaceLikelihood):
+            return scores
+        points = gaussian.points(self.normals)
+        gradients = self.joint.value_and_gradient(self.anchor.hyper, points)[1]
+        # These are nearly uncorrelated. Each half of the draws sets the rates for the other.
+        controls = np.array_split(gaussian.pulled(gradients.T).T, 2)
+        rates = [
+            x.T @ (y - y.mean(axis=0)) / (x**2).sum(axis=0)[:, None]
+            for x, y in zip(controls, np.array_split(scores, 2), strict=True)
+        ]
+        rest = scores - np.vstack([controls[0] @ rates[1], controls[1] @ rates[0]])
+        return rest if rest.var(axis=0).sum() < 0.8 * scores.var(axis=0).sum() else scores
+
+    @property
+    def _differentiable(self) -> LaplaceLikelihood | None:
+        """The transport, if gradients through it cost less than differences."""
+        is_cheaper = 1 + self.joint.slope_cost < len(self.anchor.hyper)
+        transport = self.transport
+        return transport if is_cheaper and isinstance(transport, LaplaceLikelihood) else None
+
+    def _first_order_gains(self, laplace: LaplaceLikelihood, moves: Array) -> Array:
+        """Any velocity of the draws leaves their mean gain as it is, so one side will do."""
+        hyper, here = self.anchor.hyper, self.anchor.gaussian
+        assert here is not None
+        points = here.points(self.normals)
+        gradients = self.joint.value_and_gradient(hyper, points)[1]
+        gains = self.joint.slopes(hyper, points) @ moves.T
+        for k, step in enumerate(moves):
+            there = laplace.fit(hyper + step, here).gaussian or here
+            gains[:, k] += np.einsum("ij,ij->i", gradients, there.points(self.normals) - points)
+            gains[:, k] += (there.diagonal / here.diagonal - 1).sum()
+        return gains
+
+    def _transported(self, hyper: Array, near: Evaluation) -> tuple[Gaussian | None, Array]:
+        """The transport's fit at other hyperparameters, and the draws' log weights there."""
+        gaussian, points, log_volume = None, self.normals, 0.0
+        if self.transport:
+            if (gaussian := self.transport.at(hyper, near).gaussian) is None:
+                return None, np.full_like(self.log_densities, np.nan)
+            points, log_volume = gaussian.points(points), gaussian.log_volume
+        there = _log_densities(self.joint, _groups_of(self.transport), hyper, points, log_volume)
+        log_weights = there - self.log_densities
+        return gaussian, np.where(log_weights < np.inf, log_weights, -np.inf)
+
+    def _subset(self, rows: slice | Indices) -> Self:
+        normals, log_densities = np.asfortranarray(self.normals[rows]), self.log_densities[:, rows]
+        anchor = replace(self.anchor, shares=_equal_shares(log_densities))
+        return replace(self, anchor=anchor, normals=normals, log_densities=log_densities)
+
+
+def efficiency(here: Evaluation) -> float:
+    """The ESS of a Monte Carlo value, as a share of the draws. The groups' variances add up."""
+    assert here.shares is not None
+    variances = here.shares.shape[1] * (here.shares**2).sum(axis=1) - 1
+    return float(np.nan_to_num(1 / (1 + variances.sum())))
+
+
+def _groups_of(transport: Approximation | None) -> IndependentGroups | None:
+    return transport.groups if isinstance(transport, LaplaceLikelihood) else None
+
+
+def _log_densities(
+    joint: Joint, groups: IndependentGroups | None, hyper: Array, points: Array, log_volume: float
+) -> Array:
+    rows = groups.log_densities(hyper, points) if groups else joint.log_density(hyper, points)[None]
+    return rows + log_volume / len(rows)
+
+
+def _averaged(log_weights: Array) -> tuple[float, Array]:
+    """As `summed`, with the rows' means."""
+    (groups, count), (log_sum, shares) = log_weights.shape, summed(log_weights)
+    return log_sum - groups * np.log(count), shares
+
+
+def _equal_shares(like: Array) -> Array:
+    return np.broadcast_to(1 / like.shape[1], like.shape)
+
+
+class LatentChains:
+    """Hamiltonian chains that keep their place, in the units of a normal approximation.
+
+    That needs almost no warm-up. Where it mixes slowly, as in skewed groups, the chains make more
+    moves for each draw. Where it mixes badly, the general sampler takes over for good.
+    """
+
+    def __init__(self, joint: Joint, rng: np.random.Generator) -> None:
+        self.joint, self.rng = joint, rng
+        self._normals = 0.5 * rng.standard_normal((len(joint.start), CHAINS))
+        self._points, self._step, self._warm_up = joint.start[None], 0.5, 24
+        self._efficiency = 1.0
+
+    def draw(
+        self, hyper: Array, gaussian: Gaussian | None, count: int, *, thin: bool = True
+    ) -> Array:
+        """At least `count` draws, shaped (chain, draw, size). A mean is cheaper without `thin`."""
+        target, moves = Given(self.joint, hyper), 0
+        most = MAX_THINNING if gaussian and _has_separate_groups(gaussian) else 1
+        while gaussian is not None and self._efficiency * most > MIN_EFFICIENCY:
+            moves = max(moves + 1, int(np.ceil(thin * MIN_EFFICIENCY / self._efficiency)))
+            points, efficiency = self._by_own_chains(target, gaussian, count, moves)
+            self._efficiency = efficiency / moves
+            if efficiency > MIN_EFFICIENCY / (1 if thin else most):
+                return points.reshape(CHAINS_RETURNED, -1, points.shape[2])
+        start = self._points if gaussian is None else gaussian.points(self._normals.T)
+        points = sample(target, start, self.rng, draws=count).points
+        self._points = points.reshape(-1, points.shape[2])[:: max(1, count // 256)]
+        return points
+
+    def _by_own_chains(
+        self, target: Given, gaussian: Gaussian, count: int, moves: int
+    ) -> tuple[Array, float]:
+        """Draws, and the least that any coordinate is worth as a share of their number."""
+        size = len(gaussian.mean)
+        proposal = Proposal(size, (gaussian,), "normal")
+        chains = Chains.at(target, proposal, self._normals)
+        points = np.empty((CHAINS, max(-(-count // CHAINS), 12), size))
+        moved = np.zeros(CHAINS)
+        for i in range(-self._warm_up, points.shape[1]):
+            steps = int(np.ceil(QUARTER_TURN / max(self._step, SHORTEST_STEP)))
+            for _ in range(moves if i >= 0 else 1):
+                step = jittered(min(self._step, QUARTER_TURN / steps), CHAINS, self.rng)
+                chains, acceptance = move(
+                    target, proposal, chains, self.rng, step=step, count=steps
+                )
+            if i < 0:
+                self._step = float(adapted(self._step, acceptance.mean(), rate=1.5))
+            else:
+                points[:, i], moved = chains.points.T, moved + acceptance / points.shape[1]
+        self._normals, self._warm_up = chains.normals, 6
+        watched = points[..., np.argsort(np.bincount(target.blocks)[target.blocks])[:WATCHED]]
+        distances = np.abs(watched - watched.mean(axis=(0, 1)))
+        worth = min(effective_size(watched).min(), effective_size(distances).min())
+        is_moving = moved.min() > 0.1 and self._step > SHORTEST_STEP / 2
+        return points, float(worth / points[..., 0].size * is_moving)
+
+
+def _has_separate_groups(gaussian: Gaussian) -> bool:
+    """Then the worst of many tails explains slow mixing. Elsewhere it may mean an unseen funnel."""
+    return not len(gaussian.pattern.border) and min(gaussian.pattern.members.shape) > 1

@@ -1,0 +1,146 @@
+"""The marginal likelihood of independent groups, by adaptive quadrature.
+
+As in adaptive Gauss-Hermite quadrature (Pinheiro and Bates 1995), each group's nodes are centred on
+its mode and scaled by its curvature. Our rule is instead the trapezoid rule after a sinh stretch,
+which also converges exponentially and copes with heavy tails. All groups are integrated in each
+evaluation of the density.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from pmdecide.empirical.approximations import LaplaceLikelihood
+from pmdecide.empirical.joint import IndependentGroups
+from pmdecide.empirical.likelihood import Evaluation, Integral, picked, summed
+from pmdecide.inference.block_arrow import LOG_ROOT_TWO_PI, Gaussian
+from pmdecide.numerics.target import Array
+
+# At each level, the spacing of the grid and how many standard deviations it reaches.
+SPACINGS = (1.1, 0.85, 0.65, 0.45, 0.3, 0.2, 0.1, 0.05, 0.02, 0.008)
+RADII = (5.5, 7, 10, 20, 50, 150, 500, 2000, 5000, 10_000)
+# With more nodes than this, or wider groups, Monte Carlo is cheaper.
+MAX_NODES, MAX_WIDTH = 20_000, 3
+# Beyond this many standard deviations the nodes spread out geometrically, for heavy tails.
+STRETCH = 3.0
+# The proposals are nearly exact, so a chain forgets its start in a few steps.
+BURN_IN = 6
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Nodes shaped (nodes, width) in standard units. A rule with no `spacing` is for normals."""
+
+    nodes: Array
+    log_weights: Array
+    spacing: float = 0.0
+
+    @classmethod
+    def for_normal(cls, width: int) -> "Rule":
+        """The spherical cubature rule, which is exact for the gradient of a normal model."""
+        nodes = np.sqrt(width) * np.vstack([np.eye(width), -np.eye(width)])
+        return cls(nodes, np.full(2 * width, width * (0.5 + LOG_ROOT_TWO_PI) - np.log(2 * width)))
+
+    @classmethod
+    def at_level(cls, level: int, width: int) -> "Rule | None":
+        """The sinh-trapezoid rule within a ball, or None if it is too large."""
+        spacing, radius = SPACINGS[level], RADII[level]
+        last = int(np.ceil(_unstretched(np.float64(radius)) / spacing))
+        if (2 * last + 1) ** width > 4 * MAX_NODES:
+            return None
+        grid: Array = spacing * (
+            np.indices([2 * last + 1] * width, float).reshape(width, -1).T - last
+        )
+        grid = grid[(grid**2).sum(axis=1) <= (spacing * last) ** 2 + 1e-9]
+        nodes, log_slopes = _stretched(grid)
+        rule = cls(nodes, log_slopes.sum(axis=1) + width * np.log(spacing), spacing)
+        return rule if len(grid) <= MAX_NODES else None
+
+
+@dataclass(frozen=True, eq=False)
+class QuadratureLikelihood(Integral):
+    """One rule for every group, about its own mode and in units of its own curvature."""
+
+    laplace: LaplaceLikelihood
+    groups: IndependentGroups
+    rule: Rule
+
+    def for_one_point(self, rng: np.random.Generator) -> Self:
+        """The nodes need not be centred exactly, except for the value to be smooth."""
+        return replace(self, laplace=self.laplace.loosened(0.5))
+
+    def at(self, hyper: Array, near: Evaluation | None = None) -> Evaluation:
+        here = self.laplace.at(hyper, near)
+        return self._integrated(here) if self.rule.spacing else here
+
+    def gradient(self, here: Evaluation) -> Array | None:
+        """Fisher's identity: the mean, over the latent values, of the joint density's gradient."""
+        here = self._integrated(here) if here.shares is None else here
+        if here.gaussian is None or here.shares is None or not np.isfinite(here.value):
+            return None
+        total, counts = np.zeros(len(here.hyper)), here.shares > 1e-15
+        used = np.flatnonzero(counts.any(axis=0))
+        for part in self.groups.batches(len(used)):
+            # A node of no weight goes to the mode, since its gradient may be NaN.
+            nodes = self.rule.nodes[used[part]].T * counts[:, None, used[part]]
+            points = _points(here.gaussian, nodes)
+            total += self.groups.slope(here.hyper, points, here.shares[:, used[part]])
+        return total
+
+    def draw(self, here: Evaluation, count: int, rng: np.random.Generator) -> Array:
+        """An independence Metropolis chain in each group, which proposes from the nodes' cells."""
+        if not self.rule.spacing:
+            return self.laplace.draw(here, count, rng)
+        gaussian, shares = here.gaussian, here.shares
+        assert gaussian is not None
+        assert shares is not None
+        groups, width = gaussian.pattern.members.shape
+        state, log_ratio = np.zeros((groups, width)), np.full(groups, -np.inf)
+        draws = np.empty((count + BURN_IN, gaussian.pattern.size))
+        for part in self.groups.batches(len(draws)):
+            size = (groups, part.stop - part.start)
+            picks = picked(shares, rng.random(size))
+            grid = _unstretched(self.rule.nodes)[picks].swapaxes(1, 2)
+            grid += self.rule.spacing * rng.uniform(-0.5, 0.5, grid.shape)
+            nodes, log_slopes = _stretched(grid)
+            log_ratios = self._log_densities(here.hyper, gaussian, nodes) + log_slopes.sum(axis=1)
+            log_ratios -= np.log(np.take_along_axis(shares, picks, axis=1))
+            for i, luck in enumerate(rng.exponential(size=size).T):
+                taken = log_ratios[:, i] + luck > log_ratio
+                log_ratio = np.where(taken, log_ratios[:, i], log_ratio)
+                nodes[..., i] = state = np.where(taken[:, None], nodes[..., i], state)
+            draws[part] = _points(gaussian, nodes)
+        return draws[BURN_IN:]
+
+    def _integrated(self, here: Evaluation) -> Evaluation:
+        """With the rule's value and shares in place of Laplace's value."""
+        if (gaussian := here.gaussian) is None:
+            return here
+        count = len(self.rule.nodes)
+        nodes = np.broadcast_to(self.rule.nodes.T, (*gaussian.pattern.members.shape, count))
+        log_densities = [
+            self._log_densities(here.hyper, gaussian, nodes[..., part])
+            for part in self.groups.batches(count)
+        ]
+        value, shares = summed(np.hstack(log_densities) + self.rule.log_weights)
+        return replace(here, value=value + gaussian.log_volume, shares=shares)
+
+    def _log_densities(self, hyper: Array, gaussian: Gaussian, nodes: Array) -> Array:
+        """Of each group at its own nodes, which are shaped (groups, width, nodes)."""
+        values = self.groups.log_densities(hyper, _points(gaussian, nodes))
+        if (padding := gaussian.pattern.members == gaussian.pattern.size).any():
+            values -= ((nodes**2 / 2 + LOG_ROOT_TWO_PI) * padding[..., None]).sum(axis=1)
+        return np.where(values < np.inf, values, -np.inf)
+
+
+def _points(gaussian: Gaussian, nodes: Array) -> Array:
+    return gaussian.points(gaussian.pattern.scatter(nodes).T)
+
+
+def _stretched(grid: Array) -> tuple[Array, Array]:
+    return STRETCH * np.sinh(grid / STRETCH), np.log(np.cosh(grid / STRETCH))
+
+
+def _unstretched(nodes: Array | np.float64) -> Array:
+    return STRETCH * np.arcsinh(nodes / STRETCH)

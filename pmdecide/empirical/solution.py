@@ -1,0 +1,269 @@
+"""The maximum of a marginal likelihood, by the most exact method that the model allows.
+
+The first of these that applies is used:
+
+1. With no continuous latent value, the likelihood itself.
+2. With normal latent values, Laplace's approximation, which is then exact.
+3. With small independent groups, adaptive quadrature, if a rule agrees with a finer one.
+4. Monte Carlo maximum likelihood, from the maximum of Laplace's approximation, or else from that of
+   a variational bound, or else from the start.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+import numpy as np
+
+from pmdecide.caching import cached_property
+from pmdecide.empirical.approximations import Approximation, LaplaceLikelihood, VariationalBound
+from pmdecide.empirical.ascent import Optimum, Point, with_axes
+from pmdecide.empirical.joint import IndependentGroups, Joint
+from pmdecide.empirical.likelihood import DirectLikelihood, Evaluation, Integral
+from pmdecide.empirical.maximum import first_ascent, off_boundary, refined, search
+from pmdecide.empirical.monte_carlo_search import MonteCarloSearch
+from pmdecide.empirical.quadrature import MAX_WIDTH, SPACINGS, QuadratureLikelihood, Rule
+from pmdecide.errors import ConvergenceError
+from pmdecide.inference.block_arrow import BlockArrow
+from pmdecide.inference.colouring import find_pattern
+from pmdecide.inference.laplace import Given, Laplace
+from pmdecide.inference.sampler import CHAINS_RETURNED
+from pmdecide.numerics.target import Advance, Array
+from pmdecide.streams import fixed_stream
+
+# Tolerances of Laplace's fit. Newton's method is exact for a normal, from any point near enough
+# that rounding does no harm. A transport's error need only be small beside the Monte Carlo noise.
+ONE_STEP, FOR_TRANSPORT = 1e3, 1e-7
+# A rule's error in nats and in standard errors: for search and profiles, and for the estimate.
+ROUGH, FINE = 0.02, 0.002
+# Nodes are cheap in one dimension. There, rules start at the first of these levels, and must agree
+# with the second, which is fine and wide enough to see another mode.
+FIRST_LEVEL, THOROUGH_LEVEL = 2, 6
+# No error is claimed to be below this many standard errors.
+MIN_ERROR = 1e-4
+
+MethodName = Literal["direct", "normal", "quadrature", "Monte Carlo"]
+
+
+@dataclass(frozen=True)
+class Method:
+    """A way to integrate, and `start`, a warm start at the point where it was chosen.
+
+    `rough` is for searching. If there is no `exact` likelihood, it only leads the way for Monte
+    Carlo. `finer` is a still more accurate one, by which to measure the error of `exact`.
+    """
+
+    name: MethodName
+    start: Evaluation | None
+    rough: Integral
+    exact: Integral | None = None
+    finer: Integral | None = None
+    laplace: LaplaceLikelihood | None = None
+    level: int = 0
+
+    def is_as_good_as(self, other: "Method") -> bool:
+        one, two = self.laplace, other.laplace
+        if one and two and not one.solver.pattern.same_as(two.solver.pattern):
+            return False
+        return self.name == other.name and self.level >= other.level
+
+
+@dataclass(frozen=True)
+class Solution:
+    """A maximum, with the latent values' draws there, shaped (chain, draw, size).
+
+    Attributes
+    ----------
+    log_value
+        The maximum. Under Monte Carlo it is NaN: it is still to be estimated from the draws.
+    errors, value_error
+        Numerical errors: a root of their covariance in the hyperparameters, and that of the value.
+    others
+        Lower maxima, with values relative to the optimum's.
+    effort
+        The nodes for each group, or the draws that located the optimum.
+    """
+
+    method: MethodName
+    optimum: Optimum
+    log_value: float
+    errors: Array
+    value_error: float
+    likelihood: Integral
+    draws: Array
+    others: Sequence[Evaluation]
+    laplace: LaplaceLikelihood | None
+    effort: int
+
+    @cached_property
+    def inside(self) -> Evaluation:
+        """The optimum, or a point a little way off its boundaries."""
+        return off_boundary(self.likelihood, self.optimum)
+
+
+def solve(
+    joint: Joint,
+    starts: Sequence[Array],
+    rng: np.random.Generator,
+    *,
+    draws: int,
+    target_mcse: float,
+    advance: Advance,
+) -> Solution:
+    """`target_mcse` is in standard errors."""
+    advance("maximising", 0.1)
+    method, optimum, others = _search_by_structure(joint, starts) or (None, None, [])
+    if method and method.exact and optimum:
+        return _exact(method, optimum, others, rng, draws)
+
+    laplace = method.laplace.loosened(FOR_TRANSPORT) if method and method.laplace else None
+    bound = VariationalBound(joint)
+    if optimum is None:
+        with suppress(ConvergenceError):
+            optimum, others = search(bound, first_ascent(bound, starts))
+    transports: list[Approximation] = [laplace, bound] if laplace else [bound]
+    start = optimum.here if optimum else Evaluation(starts[0], np.nan)
+    found = MonteCarloSearch(joint, transports, rng, advance).run(
+        start, optimum.basis if optimum else None, target_mcse, draws
+    )
+    return Solution(
+        method="Monte Carlo",
+        optimum=found.optimum,
+        log_value=np.nan,
+        errors=np.hstack([found.errors, MIN_ERROR * found.optimum.basis]),
+        value_error=0.0,
+        likelihood=found.likelihood,
+        draws=found.draws,
+        others=_relative(others, start.value),
+        laplace=laplace,
+        effort=found.used,
+    )
+
+
+def choose_method(
+    joint: Joint, hyper: Array, basis: Array | None = None, near: Evaluation | None = None
+) -> Method | None:
+    """The best method at this point, or None if there is no mode to work from.
+
+    Without a `basis` the point is only a start, and no rule is tested for accuracy there.
+    """
+    if not len(joint.start):
+        return Method("direct", None, DirectLikelihood(joint), DirectLikelihood(joint))
+    if (laplace := _laplace_of(joint, hyper, near)) is None:
+        return None
+    if (here := laplace.at(hyper, near)).gaussian is None:
+        return None
+    groups, width = laplace.groups, laplace.solver.pattern.members.shape[1]
+    if laplace.is_exact(hyper, here.gaussian):
+        exact: Integral = (laplace := laplace.loosened(ONE_STEP))
+        if groups:
+            exact = QuadratureLikelihood(joint, laplace, groups, Rule.for_normal(width))
+        return Method("normal", here, exact, exact, laplace=laplace)
+    if groups and width <= MAX_WIDTH:
+        first, thorough = (FIRST_LEVEL, THOROUGH_LEVEL) if width == 1 else (0, 0)
+        rules = filter(None, (Rule.at_level(k, width) for k in range(first, len(SPACINGS))))
+        ladder = [QuadratureLikelihood(joint, laplace, groups, rule) for rule in rules]
+        if basis is None:
+            return Method("quadrature", here, ladder[0], ladder[0], laplace=laplace)
+        if method := _coarsest_rules(ladder, Point(here, basis), thorough - first):
+            return method
+    return Method("Monte Carlo", here, laplace, laplace=laplace)
+
+
+def _laplace_of(joint: Joint, hyper: Array, near: Evaluation | None) -> LaplaceLikelihood | None:
+    """With the structure that shows at a point near the mode, where nothing cancels by chance."""
+    size, gaussian = len(joint.start), near.gaussian if near else None
+    jitter = fixed_stream().uniform(0.2, 0.4, (2, size))
+    offset, step = jitter * gaussian.conditional_scale if gaussian else jitter
+    point = offset + (gaussian.mean if gaussian else joint.start)
+    if (pattern := find_pattern(Given(joint, hyper), point, step)) is None:
+        return None
+    groups = IndependentGroups.probed(joint, pattern, hyper, point, step)
+    if groups is None and size <= MAX_WIDTH:
+        pattern = BlockArrow(size, np.arange(size)[None], np.empty(0, np.intp))
+        groups = IndependentGroups.probed(joint, pattern, hyper, point, step)
+    return LaplaceLikelihood(joint, Laplace(joint, pattern), groups)
+
+
+def _coarsest_rules(
+    ladder: list[QuadratureLikelihood], point: Point, thorough: int
+) -> Method | None:
+    """Those that agree, in value and slope, with the next and with the `thorough` one."""
+
+    @cache
+    def measured(level: int) -> Array:
+        here = point.on(ladder[level]).here
+        return np.append(ladder[level].slope(here, point.basis), here.value)
+
+    def error(level: int) -> float:
+        others = {level + 1, max(level + 1, thorough)}
+        return max(np.abs(measured(level) - measured(k)).max() for k in others)
+
+    levels = range(len(ladder) - 1)
+    if (rough := next((level for level in levels if error(level) < ROUGH), None)) is None:
+        return None
+    # The trapezoid rule converges so fast that the last rule is far better than its neighbour.
+    fine = next((level for level in levels[rough:] if error(level) < FINE), levels[-1] + 1)
+    finer, laplace = ladder[fine + 1 if fine in levels else fine - 1], ladder[0].laplace
+    return Method("quadrature", point.here, ladder[rough], ladder[fine], finer, laplace, rough)
+
+
+def _search_by_structure(
+    joint: Joint, starts: Sequence[Array]
+) -> tuple[Method, Optimum, list[Point]] | None:
+    """Search, and search again if the structure at the maximum calls for another method.
+
+    None if a search that rests on the mode of the latent values comes to nothing.
+    """
+    method = next(filter(None, (choose_method(joint, start) for start in starts)), None)
+    if method is None:
+        return None
+    try:
+        top = first_ascent(method.rough, starts, method.start)
+        method = choose_method(joint, top.hyper, with_axes(method.rough, top).basis, top.here)
+        for _ in range(4):
+            if method is None:
+                break
+            rough = method.rough
+            optimum, others = search(rough, top.on(rough), starts if len(starts) > 1 else ())
+            inside = off_boundary(rough, optimum)
+            better = choose_method(joint, inside.hyper, optimum.basis, inside)
+            if better and method.is_as_good_as(better):
+                return (better if better.level == method.level else method), optimum, others
+            method, top = better, Point(optimum.here, top.basis)
+    except ConvergenceError:
+        if method and method.name in ("direct", "normal"):
+            raise
+    return None
+
+
+def _exact(
+    method: Method, rough: Optimum, others: list[Point], rng: np.random.Generator, draws: int
+) -> Solution:
+    exact = method.exact
+    assert exact is not None
+    optimum = rough.on(exact) if exact is method.rough else refined(exact, rough)
+    finer = method.finer or exact
+    check = optimum.on(finer)
+    shift = optimum.basis @ finer.slope(check.here, optimum.basis)
+    # The point that stands for a boundary is short of it by a small part of the tolerance.
+    shortfall = exact.tolerance * (0.01 + 0.1 * len(optimum.limits))
+    length = -(-draws // CHAINS_RETURNED)
+    return Solution(
+        method=method.name,
+        optimum=optimum,
+        log_value=optimum.value,
+        errors=np.column_stack([shift, MIN_ERROR * optimum.basis]),
+        value_error=abs(check.value - optimum.value) + shortfall,
+        likelihood=method.rough,
+        draws=np.stack([exact.draw(optimum.here, length, rng) for _ in range(CHAINS_RETURNED)]),
+        others=_relative(others, rough.value),
+        laplace=method.laplace,
+        effort=len(exact.rule.nodes) if isinstance(exact, QuadratureLikelihood) else 0,
+    )
+
+
+def _relative(others: list[Point], top: float) -> list[Evaluation]:
+    return [Evaluation(point.hyper, point.value - top) for point in others]

@@ -1,0 +1,62 @@
+"""The likelihoods' values and gradients, against slow twins."""
+
+import numpy as np
+import pytest
+
+from pmdecide.empirical.approximations import LaplaceLikelihood
+from pmdecide.empirical.joint import IndependentGroups
+from pmdecide.empirical.monte_carlo import MonteCarloLikelihood
+from pmdecide.empirical.quadrature import QuadratureLikelihood, Rule
+from pmdecide.inference.colouring import find_pattern
+from pmdecide.inference.laplace import Given, Laplace
+from tests.models.block_arrows import counts_in_groups
+
+HYPER = np.array([0.3, 0.8, -0.1])
+
+
+def likelihoods(widest, border):
+    """Laplace's, Monte Carlo's and, where it applies, that by quadrature."""
+    rng = np.random.default_rng(widest)
+    joint = counts_in_groups(rng, widest, border)
+    probe = joint.start, np.ones(len(joint.start))
+    pattern = find_pattern(Given(joint, HYPER), *probe)
+    assert len(pattern.border) == border
+    groups = IndependentGroups.probed(joint, pattern, HYPER, *probe)
+    assert (groups is None) == (border > 0)
+    laplace = LaplaceLikelihood(joint, Laplace(joint, pattern, tolerance=1e-18), groups)
+    anchor = laplace.at(HYPER + 0.05)
+    sampled = MonteCarloLikelihood.from_draws(joint, laplace, anchor, laplace.draw(anchor, 31, rng))
+    if widest > 1:
+        return laplace, sampled
+    return laplace, sampled, QuadratureLikelihood(joint, laplace, groups, Rule.at_level(3, 1))
+
+
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_rules_integrate_a_shifted_normal(width):
+    rule = Rule.at_level(2, width)
+    log_densities = -((rule.nodes - 0.4) ** 2).sum(axis=1) / 2 - width * np.log(2 * np.pi) / 2
+    assert np.exp(log_densities + rule.log_weights).sum() == pytest.approx(1, abs=1e-6)
+
+
+@pytest.mark.parametrize(("widest", "border"), [(1, 0), (4, 0), (3, 3)])
+def test_gradients_are_those_of_the_values(widest, border):
+    for likelihood in likelihoods(widest, border):
+        here = likelihood.at(HYPER)
+        rises = np.array([np.subtract(*likelihood.beside(here, m)) for m in 1e-3 * np.eye(3)])
+        np.testing.assert_allclose(likelihood.gradient(here), rises / 2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize(("widest", "border"), [(1, 0), (4, 0), (3, 3)])
+def test_scores_by_gradients_are_those_by_differences(widest, border, monkeypatch):
+    monkeypatch.setattr(MonteCarloLikelihood, "difference", 1e-3)
+    sampled = likelihoods(widest, border)[1]
+    by_gradients = sampled.scores(0.1 * np.eye(3))
+    sampled.joint.slope_cost = np.inf
+    np.testing.assert_allclose(by_gradients, sampled.scores(0.1 * np.eye(3)), atol=1e-3)
+
+
+def test_a_value_does_not_depend_on_earlier_calls():
+    for likelihood in likelihoods(1, 0):
+        first = likelihood.at(HYPER)
+        likelihood.gradient(likelihood.at(HYPER + 0.1, first))
+        assert likelihood.at(HYPER).value == first.value
