@@ -20,8 +20,9 @@ from pmdecide.hypotheses.refitting import STARTS, Start, is_plain
 from pmdecide.hypotheses.selection import Averaged, Selection
 from pmdecide.hypotheses.sides import Settings, Side
 from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.flow.structure import structure_at
 from pmdecide.inference.integral import log_integral
-from pmdecide.inference.proposal import Draws, fit_to_draws, structure_at
+from pmdecide.inference.proposal import Draws, fit_to_draws
 from pmdecide.inference.warm_start import WarmStart
 from pmdecide.model.audited import Audited
 from pmdecide.model.masking import Masked

@@ -11,6 +11,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from pmdecide.inference.block_arrow import BlockArrow
+from pmdecide.inference.sparsity import find_sparsity
 from pmdecide.numerics.target import Array, Indices, Mask, Target
 from pmdecide.streams import fixed_stream
 
@@ -18,11 +19,12 @@ from pmdecide.streams import fixed_stream
 MAX_GROUP = 24
 # The border's Cholesky factor is dense, and its cost cubic.
 MAX_BORDER = 1500
-# With more colours than this, the values are probed one by one for a better split.
+# With more colours than this, the whole sparsity pattern is found, for a better split.
 FEW_COLOURS = 40
-# That takes a gradient for each value, and its groups are padded, so it must save this share.
+# Dissection visits each value in turn, and its groups are padded, so it must save this share.
 MAX_DISSECTED, WORTH_CUTTING = 20_000, 0.7
-PROBED_AT_ONCE = 128
+# A value that touches more than this many others belongs in the border anyway.
+MAX_NEIGHBOURS = 128
 # Each probe moves a random share of the coordinates. Large groups need the small shares.
 SHARES = np.repeat([0.5, 0.25, 0.1, 0.03], [32, 16, 8, 8])
 # A set that still grows after this many rounds is in a web, and not in small groups.
@@ -75,18 +77,22 @@ def _components(target: Target, point: Array, step: Array, inside: Mask) -> Indi
 
 
 def _touches(target: Target, point: Array, step: Array) -> sparse.csr_array | None:
-    """Which values change each other's gradients, by moving each alone. None if too many do."""
-    size, rows, found = len(point), [], 0
+    """Which values change each other's gradients. None if too many do."""
+    size = len(point)
     if size > MAX_DISSECTED:
         return None
-    for start in range(0, size, PROBED_AT_ONCE):
-        moves = np.eye(min(PROBED_AT_ONCE, size - start), size, start) * step
-        gradients = target.value_and_gradient(np.vstack([point, point + moves]))[1]
-        rows.append(sparse.csr_array(changed(gradients)))
-        if (found := found + rows[-1].nnz) > size**2 / 4:
-            return None
-    touches = sparse.vstack(rows, format="csr")
-    return touches + touches.T
+    # Equal steps could cancel, as they do in a second difference.
+    step = step * fixed_stream().uniform(0.5, 1, size)
+
+    def responds(moved: Mask) -> Mask:
+        return changed(target.value_and_gradient(np.vstack([point, point + moved * step]))[1])
+
+    found = find_sparsity(responds, size, MAX_NEIGHBOURS)
+    if found.reads.nnz + found.is_dense.sum() ** 2 > size**2 / 4:
+        return None
+    # By symmetry the other rows hold a dense row's entries, except those with other dense rows.
+    dense = sparse.csr_array(found.is_dense[:, None])
+    return sparse.csr_array(found.reads + found.reads.T + dense @ dense.T)
 
 
 def _members(labels: NDArray[np.integer], inside: Mask) -> Indices:

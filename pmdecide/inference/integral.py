@@ -24,14 +24,9 @@ from pmdecide.inference.bridge import (
 from pmdecide.inference.budget import CLOSE_ENOUGH, COSTLY_AIM, MAX_EVALUATIONS, Budget
 from pmdecide.inference.diagnostics import MAX_UNSEEN, check_chains, check_coverage, unseen_mass
 from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.flow.structure import structure_at
 from pmdecide.inference.hmc import CHAINS_RETURNED
-from pmdecide.inference.proposal import (
-    FUNNEL,
-    Draws,
-    fit_to_draws,
-    stride_for_fitting,
-    structure_at,
-)
+from pmdecide.inference.proposal import FUNNEL, Draws, fit_to_draws, stride_for_fitting
 from pmdecide.inference.sampler import DRAWS, sample
 from pmdecide.inference.warm_start import WarmStart, warm_estimate
 from pmdecide.numerics.target import Advance, Array, Target, affordable

@@ -1,4 +1,8 @@
-"""Fit a proposal to draws and gradients, choosing among families on held-out draws."""
+"""Fit a normalising flow to draws and gradients, one layer after another.
+
+There is no stochastic optimisation: each layer is a closed form or a few regressions, fitted to
+what the earlier ones left. Candidates are chosen by their divergence on a held-out fifth.
+"""
 
 from dataclasses import dataclass
 
@@ -9,7 +13,7 @@ from pmdecide.inference.flow.conditional import Family
 from pmdecide.inference.flow.funnel import fit_funnel
 from pmdecide.inference.flow.regression import MAX_VALUES, fit_conditional
 from pmdecide.inference.flow.stack import Layer, Proposal, log_normal
-from pmdecide.inference.flow.structure import MAX_CHAIN, Structure, find_structure
+from pmdecide.inference.flow.structure import MAX_CHAIN, Structure
 from pmdecide.numerics.batches import batch_size, map_batches
 from pmdecide.numerics.target import Array, Indices, Target
 
@@ -36,13 +40,6 @@ class Draws:
 
     def __getitem__(self, rows: slice | Indices) -> "Draws":
         return Draws(self.points[rows], self.log_density[rows], self.gradients[rows])
-
-
-def structure_at(target: Target, points: Array, rng: np.random.Generator) -> Structure:
-    """The sparsity of the target near these points. It serves every later fit to that target."""
-    spread = linear.fit_diagonal(points.T).scale[:, 0]
-    step = 0.3 * spread * rng.choice([-1.0, 1.0], size=len(spread))
-    return find_structure(target, points[rng.integers(len(points))], step, rng)
 
 
 def stride_for_fitting(count: int, structure: Structure) -> int:

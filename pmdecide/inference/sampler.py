@@ -14,9 +14,9 @@ from scipy.stats import rankdata
 from pmdecide.errors import ConvergenceError
 from pmdecide.inference.flow.linear import Diagonal, fit_diagonal
 from pmdecide.inference.flow.stack import Proposal
-from pmdecide.inference.flow.structure import Structure
+from pmdecide.inference.flow.structure import Structure, structure_at
 from pmdecide.inference.hmc import CHAINS_RETURNED, Ensemble, Trace, independence_move
-from pmdecide.inference.proposal import Draws, fit_to_draws, structure_at
+from pmdecide.inference.proposal import Draws, fit_to_draws
 from pmdecide.numerics.means import drift, effective_size
 from pmdecide.numerics.target import Advance, Array, Target
 

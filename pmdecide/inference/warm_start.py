@@ -30,9 +30,9 @@ from pmdecide.inference.diagnostics import (
 )
 from pmdecide.inference.flow import linear
 from pmdecide.inference.flow.stack import Layer, Proposal
-from pmdecide.inference.flow.structure import Structure
+from pmdecide.inference.flow.structure import Structure, structure_at
 from pmdecide.inference.hmc import QUARTER_TURN, Ensemble, State, Trace
-from pmdecide.inference.proposal import FUNNEL, Draws, fit_to_draws, structure_at
+from pmdecide.inference.proposal import FUNNEL, Draws, fit_to_draws
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.inference.weights import log_mean, systematic_rows
 from pmdecide.numerics.means import drift

@@ -1,20 +1,18 @@
 import numpy as np
 import pymc as pm
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from scipy import stats
 
 from pmdecide.inference.flow.conditional import Family
 from pmdecide.inference.flow.linear import fit_stretch
-from pmdecide.inference.flow.probes import find_neighbours
 from pmdecide.inference.flow.regression import fit_conditional
 from pmdecide.inference.flow.shape import KNOTS, Shape
 from pmdecide.inference.flow.stack import Proposal
-from pmdecide.inference.proposal import Draws, fit_to_draws, structure_at
+from pmdecide.inference.flow.structure import structure_at
+from pmdecide.inference.proposal import Draws, fit_to_draws
 from pmdecide.model.density import Density
 from pmdecide.model.space import Space
-from tests.inference.targets import Hierarchy, Known, MixedLogGammas, Walk
+from tests.inference.targets import Hierarchy, MixedLogGammas, Walk
 
 TARGETS = {
     "dense": MixedLogGammas(14),
@@ -99,31 +97,6 @@ def test_a_shape_has_the_quantiles_of_its_score():
     np.testing.assert_allclose(
         Shape.from_score(score[None]).forward(normals)[0], expected, atol=0.06
     )
-
-
-class Springs(Known):
-    def __init__(self, size, first, second):
-        self.blocks, self.first, self.second = np.zeros(size, int), first, second
-
-    def value_and_gradient(self, points):
-        stretch, gradient = points[:, self.first] - points[:, self.second], -points
-        np.add.at(gradient.T, self.first, -stretch.T)
-        np.add.at(gradient.T, self.second, stretch.T)
-        return np.zeros(len(points)), gradient
-
-
-@settings(derandomize=True, max_examples=6, deadline=None)
-@given(size=st.sampled_from([30, 700]), hubs=st.integers(0, 2), seed=st.integers(0, 99))
-def test_probes_find_every_neighbour_and_hardly_anything_else(size, hubs, seed):
-    rng = np.random.default_rng(seed)
-    first = np.r_[rng.integers(size, size=size // 2), np.repeat(np.arange(hubs), size)]
-    second = np.r_[rng.integers(size, size=size // 2), np.tile(np.arange(size), hubs)]
-    step = rng.uniform(1, 2, size)
-    found = find_neighbours(Springs(size, first, second), np.zeros(size), step, 20, rng)
-    expected = [{*second[first == i], *first[second == i]} - {i} for i in range(size)]
-    assert [i for i in found if found[i] is None] == list(range(hubs))
-    assert all(expected[i] <= found[i] for i in range(hubs, size))
-    assert sum(len(found[i] - expected[i]) for i in range(hubs, size)) <= size / 100
 
 
 def test_latent_values_are_modelled_given_their_hyperparameter():

@@ -1,4 +1,4 @@
-"""A proposal: a standard normal pushed through a stack of layers."""
+"""A proposal: a normalising flow, which pushes a standard normal through invertible layers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

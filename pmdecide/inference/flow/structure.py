@@ -1,12 +1,19 @@
-"""An order in which to model each coordinate given its neighbours."""
+"""An order in which to model each coordinate given its neighbours, for a sparse triangular map.
 
-from dataclasses import dataclass
+The Hessian's sparsity gives the graph of conditional independence, and multiple minimum degree
+elimination gives the order, as it does for a sparse Cholesky factor. Unlike there, latent values go
+before their hyperparameters, and those that go together share one vectorised layer.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pmdecide.inference.flow.conditional import Family
-from pmdecide.inference.flow.probes import curvature_change, find_neighbours
-from pmdecide.numerics.target import Array, Indices, Target
+from pmdecide.inference.flow.linear import fit_diagonal
+from pmdecide.inference.sparsity import find_sparsity
+from pmdecide.numerics.batches import MEMORY_ELEMENTS
+from pmdecide.numerics.target import Array, Indices, Mask, Target
 
 # A child may have this many parents of its own, and this many that it shares with its siblings.
 MAX_LOCAL = 10
@@ -42,19 +49,58 @@ class Structure:
         return np.argsort(self.rank)[:MAX_WATCHED]
 
 
-def find_structure(target: Target, base: Array, step: Array, rng: np.random.Generator) -> Structure:
-    """Probe the gradient at the point `base`, moving coordinates by `step`."""
+def structure_at(target: Target, points: Array, rng: np.random.Generator) -> Structure:
+    """The sparsity of the target near these points. It serves every later fit to that target."""
+    spread = fit_diagonal(points.T).scale[:, 0]
+    step = 0.3 * spread * rng.choice([-1.0, 1.0], size=len(spread))
+    base = points[rng.integers(len(points))]
     blocks = np.asarray(target.blocks)
     sizes = np.bincount(blocks)[blocks]
-    curved = curvature_change(target, base, step)
+    curved = _curvature_change(target, base, step)
     rank = np.argsort(np.lexsort((blocks, -curved, sizes)))
-    neighbours = find_neighbours(target, base, step, MAX_SHARED, rng)
+    neighbours = _neighbours(target, base, step)
     families: list[Family] = []
     while len(families) < MAX_FAMILIES and (family := _next_family(neighbours, rank, blocks)):
         families.append(family)
         _eliminate(neighbours, family)
     core = np.array(sorted(neighbours, key=rank.__getitem__), dtype=np.intp)
     return Structure(tuple(families), core, rank, blocks)
+
+
+def _gradient_changes(target: Target, base: Array, step: Array, moved: Mask) -> Array:
+    """For each row of `moved`, the change in the gradient, in units of the steps."""
+    gradients = target.value_and_gradient(np.vstack([base, base + moved * step]))[1]
+    return np.nan_to_num((gradients[1:] - gradients[0]) * step)
+
+
+def _curvature_change(target: Target, base: Array, step: Array) -> Array:
+    """By variable, how far its own conditional is from normal. Scales are furthest."""
+    blocks = np.asarray(target.blocks)
+    probed = np.concatenate([np.flatnonzero(blocks == b)[:4] for b in np.unique(blocks)])
+
+    def own_changes(way: Array) -> Array:
+        parts = np.array_split(probed, 1 + len(probed) * len(base) // MEMORY_ELEMENTS)
+        moves = (part[:, None] == np.arange(len(base)) for part in parts)
+        return np.concatenate([_gradient_changes(target, base, way, each)[each] for each in moves])
+
+    up, down = own_changes(step), own_changes(-step)
+    departure = np.abs(up - down) / (np.abs(up) + np.abs(down) + 1e-300)
+    counts = np.maximum(np.bincount(blocks[probed]), 1)
+    return np.round(np.bincount(blocks[probed], departure) / counts, 6)[blocks]
+
+
+def _neighbours(target: Target, base: Array, step: Array) -> dict[int, set[int] | None]:
+    """The coordinates that each one interacts with, or None if they are too many."""
+
+    def responds(moved: Mask) -> Mask:
+        return np.abs(_gradient_changes(target, base, step, moved)) > 1e-9
+
+    found = find_sparsity(responds, len(base), MAX_SHARED)
+    symmetric = replace(found, reads=(found.reads + found.reads.T).tocsr())
+    return {
+        i: None if is_dense else set(symmetric.inputs_of(i)) - {i}
+        for i, is_dense in enumerate(found.is_dense)
+    }
 
 
 def _next_family(

@@ -1,18 +1,16 @@
 """Find which discrete elements each element of the log density reads, by changing them."""
 
 from collections.abc import Callable, Iterator
-from itertools import count, islice
-from math import isqrt
 from typing import Any
 
 import numpy as np
 
+from pmdecide.inference.sparsity import find_sparsity
 from pmdecide.model.priors.distribution import kinds
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.numerics.target import Array, Indices, Mask
 
 # A term that reads more elements than this has more than 2**MAX_SCOPE states.
 MAX_SCOPE = 32
-_FEWEST_POOLS = 67
 
 
 def summands(term: Any) -> Iterator[Any]:
@@ -27,14 +25,6 @@ def summands(term: Any) -> Iterator[Any]:
         yield term
 
 
-def _pool_counts(size: int) -> list[int]:
-    """Two elements that share a pool for each of these primes are the same element."""
-    if size <= _FEWEST_POOLS:
-        return [size]
-    numbers = count(max(_FEWEST_POOLS, 2 * isqrt(size)))
-    return list(islice((n for n in numbers if all(n % k for k in range(2, isqrt(n) + 1))), 3))
-
-
 def find_scopes(
     evaluate: Callable[[Array, Indices], Array],
     points: Array,
@@ -42,35 +32,23 @@ def find_scopes(
     initial: Indices,
     rng: np.random.Generator,
 ) -> list[tuple[int, ...]] | None:
-    """The elements that each term reads, or None if one reads more than `MAX_SCOPE`.
+    """The elements that each term reads, or None if one reads more than `MAX_SCOPE`."""
+    # The extremes show all that a switch point touches, and the start meets constraints.
+    befores = [0 * counts, counts - 1, initial, *(rng.integers(counts) for _ in points[3:])]
+    afters = [counts - 1, 0 * counts]
+    afters += [(each + rng.integers(1, np.maximum(counts, 2))) % counts for each in befores[2:]]
 
-    Elements are changed in pools, so the cost grows as the root of their number. An element is
-    read if every pool that holds it changes the term.
-    """
-    elements, changed = np.arange(len(counts)), []
-    possible: Any = False
-    for pools in _pool_counts(len(counts)):
-        member = np.equal.outer(np.arange(pools), elements % pools)
-        moved: Any = False
-        for i, point in enumerate(points):
-            # The extremes show all that a switch point touches, and the start meets constraints.
-            before = [0 * counts, counts - 1, initial][i] if i < 3 else rng.integers(counts)
-            after = (
-                counts - 1 - before if i < 2 else rng.integers(1, np.maximum(counts, 2)) + before
-            )
-            values = evaluate(point, np.vstack([before, np.where(member, after % counts, before)]))
-            moved = moved | ~np.isclose(values[1:], values[0], rtol=1e-13, atol=0, equal_nan=True)
-            possible = possible | np.isfinite(values[0])
-        changed.append(moved.T)
-    # A term that is zero wherever it was tried shows nothing, and may read everything.
-    changed = [moved | ~possible[:, None] for moved in changed]
-    scopes = []
-    for first, *others in zip(*changed, strict=True):
-        read = np.add.outer(elements[:: len(first)], np.flatnonzero(first)).ravel()
-        read = read[read < len(counts)]
-        for flags in others:
-            read = read[flags[read % len(flags)]]
-        if len(read) > MAX_SCOPE:
-            return None
-        scopes.append(tuple(read.tolist()))
-    return scopes
+    def responds(moved: Mask) -> Mask:
+        has_changed: Any = False
+        is_possible: Any = False
+        for point, before, after in zip(points, befores, afters, strict=True):
+            values = evaluate(point, np.vstack([before, np.where(moved, after, before)]))
+            is_same = np.isclose(values[1:], values[0], rtol=1e-13, atol=0, equal_nan=True)
+            has_changed, is_possible = has_changed | ~is_same, is_possible | np.isfinite(values[0])
+        # A term that is zero wherever it was tried shows nothing, and may read everything.
+        return has_changed | ~is_possible
+
+    found = find_sparsity(responds, len(counts), MAX_SCOPE)
+    if found.is_dense.any():
+        return None
+    return [tuple(found.inputs_of(term)) for term in range(len(found.is_dense))]
