@@ -23,9 +23,8 @@ from .hypotheses.factor import BayesFactor, bayes_factor
 from .hypotheses.sensitivity import PriorSensitivity, prior_sensitivity
 from .hypotheses.spike_slab import SpikeAndSlab, spike_and_slab
 from .reporting import Report, report
-from .rules.bayes_risk import BayesRisk, bayes_risk
 from .rules.minimax import Minimax, minimax
-from .rules.risk import Risk, risk
+from .rules.risk import BayesRisk, Risk, bayes_risk, risk
 
 __all__ = [
     "ActionError",

@@ -1,8 +1,8 @@
 """Decision rules judged before the data: risk, dominance and minimax, and ready-made rules."""
 
-from pmdecide.rules.bayes_rule import bayes
-from pmdecide.rules.conditioning import rao_blackwell
-from pmdecide.rules.likelihood_ratio import neyman_pearson
-from pmdecide.rules.shrinkage import james_stein
+from pmdecide.rules.bayes import bayes
+from pmdecide.rules.james_stein import james_stein
+from pmdecide.rules.neyman_pearson import neyman_pearson
+from pmdecide.rules.rao_blackwell import rao_blackwell
 
 __all__ = ["bayes", "james_stein", "neyman_pearson", "rao_blackwell"]

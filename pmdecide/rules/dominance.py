@@ -1,4 +1,9 @@
-"""Which rules are beaten everywhere on the grid, and for which prior each other rule is best."""
+"""Dominance among given rules: admissibility, as far as a grid can show it.
+
+A rule is compared with each rival and, by linear programming, with every mixture of them. For one
+that survives, a matrix game gives a prior under which it is Bayes. Simulated risks are compared
+with a Bonferroni allowance for their errors.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,16 +15,15 @@ import xarray as xr
 from scipy import stats
 
 from pmdecide.display.charts import Chart
-from pmdecide.display.content import Check, Content, Estimate, Table
-from pmdecide.numerics.games import best_safe_mixture, solve_game
+from pmdecide.display.content import Check, Content
 from pmdecide.numerics.target import Array
 from pmdecide.results import Result
-from pmdecide.rules.table import RiskTable, mixture_words, prior_words
-from pmdecide.wording import listed
+from pmdecide.rules import display
+from pmdecide.rules.games import LEAST_GAIN, best_safe_mixture, solve_game
+from pmdecide.rules.risk_table import ROUNDING, RiskTable
 
-ROUNDING = 1e-9
 FALSE_ALARM = 0.002
-NOT_DOMINATED = "not dominated among these rules on this grid"
+"""The chance that noise alone makes a rule look better, or worse, at some point."""
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -46,41 +50,16 @@ class Dominance(Result):
     def verdict(self, name: Any) -> str:
         """One rule's standing, in words."""
         if name not in self.dominated_by:
-            return NOT_DOMINATED
-        return f"dominated by {mixture_words(self.dominated_by[name])}"
+            return display.NOT_DOMINATED
+        return f"dominated by {display.mixture_words(self.dominated_by[name])}"
 
     def content(self) -> Content:
-        beaten = list(self.dominated_by)
-        others = [name for name in self.table.names if name not in beaten]
-        sentences = [f"{name!r} is {self.verdict(name)}." for name in beaten[:3]]
-        if len(beaten) > 3:
-            sentences.append(f"So are {len(beaten) - 3} more.")
-        sentences.append(f"{listed(others)} {'are' if len(others) > 1 else 'is'} {NOT_DOMINATED}.")
-        rows = [[str(name), *self._cells(name)] for name in (*others, *beaten)]
-        columns = ["Rule", "Dominated by", "Gain up to", "Bayes for the prior"]
-        return Content(
-            title="Dominance",
-            conclusion=" ".join(sentences),
-            tables=[Table(columns, rows)],
-            assumptions=[self.table.method],
-            checks=self.checks,
-            would_change=[
-                "More rules, or parameter values off the grid: it can't prove admissibility."
-            ],
-        )
-
-    def _cells(self, name: Any) -> list[Any]:
-        if name not in self.dominated_by:
-            prior = self.prior.get(name)
-            words = "none" if prior is None else prior_words(prior.values.ravel(), self.table.grid)
-            return [None, None, words]
-        excess, error = self.table.contrast(_against(self.table, self.dominated_by[name], name))
-        best = excess.argmin()
-        gain = Estimate(-excess[best], error[best], in_units=True)
-        return [mixture_words(self.dominated_by[name]), gain, None]
+        return display.dominance_content(self)
 
     def chart(self) -> Chart:
-        return self.table.chart("Risk (dominated rules are dashed)", dashed=self.dominated_by)
+        return display.risk_chart(
+            self.table, "Risk (dominated rules are dashed)", dashed=self.dominated_by
+        )
 
     def summary(self) -> pd.DataFrame:
         rows = {
@@ -121,10 +100,6 @@ def find_dominance(table: RiskTable, checks: tuple[Check, ...], seed: int | None
     )
 
 
-def _against(table: RiskTable, weights: Mapping[Any, float], name: Any) -> Array:
-    return np.array([weights.get(other, 0.0) - (other == name) for other in table.names])
-
-
 def _dominating(table: RiskTable, index: int) -> Array | None:
     """A single rule if one will do, and otherwise the mixture that gains most."""
     count, points = table.value.shape
@@ -145,7 +120,7 @@ def _dominating(table: RiskTable, index: int) -> Array | None:
     excess, error = (part[rivals] for part in table.pairs(index))
     scale = np.maximum(abs(excess).max(axis=0), ROUNDING * abs(table.value[index])) + 1e-300
     gains = -(excess / scale).sum(axis=1)
-    hopeful = (excess <= worse * error + ROUNDING * 2 * abs(table.value[index])).all(axis=1)
+    hopeful = (excess <= worse * error + 2 * ROUNDING * abs(table.value[index])).all(axis=1)
     for rival in rivals[hopeful][np.argsort(-gains[hopeful], kind="stable")]:
         if dominates(single := np.eye(count)[rival]):
             return single
@@ -153,7 +128,7 @@ def _dominating(table: RiskTable, index: int) -> Array | None:
         slack = allowance * error + ROUNDING / 2 * abs(table.value[index])
         found = best_safe_mixture(gains, ((excess - slack) / scale).T)
         # A gain within what the slack itself could buy is rounding, not dominance.
-        if found is None or (found @ excess / scale).min() >= -1e-6:
+        if found is None or (found @ excess / scale).min() >= -LEAST_GAIN:
             continue
         if dominates(weights := np.insert(found / found.sum(), index, 0)):
             return weights

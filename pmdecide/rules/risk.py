@@ -1,29 +1,37 @@
-"""The risk of decision rules over a grid of parameter values."""
+"""The frequentist risk of decision rules on a grid of parameter values, and their Bayes risk.
+
+Risk is the loss averaged over the data at one parameter value. Bayes risk averages it over the
+prior too. Both come from `risk_table`: an exact sum where the outcomes are few, and otherwise Monte
+Carlo with common random numbers.
+"""
 
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
 from pmdecide.display.charts import Chart
-from pmdecide.display.content import Cell, Content, Estimate, Sentence, Table
+from pmdecide.display.content import Content
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.model.simulate import Simulator
 from pmdecide.results import RandomSeed, Result, resolve_seed
-from pmdecide.rules.base import AnyRule
-from pmdecide.rules.comparison import Comparison, named_rules
+from pmdecide.rules import display
 from pmdecide.rules.dominance import Dominance, find_dominance
-from pmdecide.rules.limits import MAX_VALUES, check_comparison, check_draws
-from pmdecide.rules.mixture import minimax_mixture
-from pmdecide.rules.rows import MAX_POINTS, grid_names, read_grid
-from pmdecide.rules.solution import Minimax
-from pmdecide.rules.table import RiskTable
-from pmdecide.wording import listed
+from pmdecide.rules.grid import (
+    MAX_POINTS,
+    MAX_VALUES,
+    check_comparison,
+    check_draws,
+    grid_names,
+    read_grid,
+)
+from pmdecide.rules.minimax import Minimax, minimax_mixture
+from pmdecide.rules.risk_table import Comparison, RiskTable, named_rules
+from pmdecide.rules.rule import AnyRule
 
 METHODS = ("auto", "exact", "simulate")
 
@@ -62,43 +70,10 @@ class Risk(Result):
         return minimax_mixture(self.table, self.rules, regret, self.checks, self.random_seed)
 
     def content(self) -> Content:
-        table, single = self.table, len(self.table.grid) == 1
-        worst = table.worst()
-        rows: list[list[Cell]] = []
-        for index in np.argsort([estimate.value for estimate in worst], kind="stable"):
-            risks, errors = table.value[index], table.mcse[index]
-            least = Estimate(risks.min(), errors[risks.argmin()], in_units=True)
-            more: list[Cell] = [table.worst_at(int(index)), least]
-            rows.append([str(table.names[index]), worst[index], *([] if single else more)])
-        columns = ["Rule", "Risk"] if single else ["Rule", "Worst risk", "Worst at", "Least risk"]
-        return Content(
-            title="Risk",
-            conclusion=self._conclusion(worst),
-            tables=[Table(columns, rows)],
-            assumptions=[table.method],
-            checks=self.checks,
-            would_change=[
-                "Parameter values off the grid. dominance() and minimax() compare whole curves."
-            ][: not single],
-        )
-
-    def _conclusion(self, worst: list[Estimate]) -> Sentence:
-        table, count = self.table, len(self.table.grid)
-        leaders = table.leaders()
-        least = min(worst, key=lambda estimate: estimate.value)
-        what = "risk" if count == 1 else "worst risk"
-        where = (
-            f"Over {count:,} grid points"
-            if count > 1
-            else f"At {table.grid.describe(0) or 'the prior'}"
-        )
-        if len(table.names) == 1:
-            return [f"{where}, the {what} of {listed(leaders)} is ", least, "."]
-        verb = "has" if len(leaders) == 1 else "tie for"
-        return [f"{where}, {listed(leaders)} {verb} the least {what}: ", least, "."]
+        return display.risk_content(self)
 
     def chart(self) -> Chart:
-        return self.table.chart("Risk")
+        return display.risk_chart(self.table, "Risk")
 
     def summary(self) -> pd.DataFrame:
         return self.datasets()["risk"].to_dataframe(self.value.dims)
@@ -178,4 +153,81 @@ def risk(
         table=table,
         checks=checks,
         random_seed=used_seed,
+    )
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class BayesRisk(Result):
+    """The expected loss of each rule over the prior and the data.
+
+    Attributes
+    ----------
+    value, mcse
+        The Bayes risk and its Monte Carlo error, along `rule`.
+    best
+        The rule of least Bayes risk, followed by any that Monte Carlo error can't tell from it.
+    """
+
+    value: xr.DataArray
+    mcse: xr.DataArray
+    best: tuple[Any, ...]
+    table: RiskTable
+
+    def difference(self, rule: Any, baseline: Any) -> xr.Dataset:
+        """The `value` of one rule's risk less another's, and its `mcse` from the paired data."""
+        return self.table.difference(rule, baseline)
+
+    def content(self) -> Content:
+        return display.bayes_risk_content(self)
+
+    def chart(self) -> Chart:
+        return display.risk_chart(self.table, "Bayes risk", quantity="Bayes risk")
+
+    def summary(self) -> pd.DataFrame:
+        return self.datasets()["bayes_risk"].to_dataframe()
+
+    def datasets(self) -> dict[str, xr.Dataset]:
+        return {"bayes_risk": xr.Dataset({"value": self.value, "mcse": self.mcse})}
+
+
+def bayes_risk(
+    rules: Mapping[Any, AnyRule] | AnyRule,
+    loss: Any,
+    *,
+    actions: Any = None,
+    draws: int = 100_000,
+    executor: Executor | None = None,
+    max_values: float = MAX_VALUES,
+    model: Any = None,
+    random_seed: RandomSeed = None,
+    progressbar: bool = True,
+    backend: str | None = None,
+) -> BayesRisk:
+    """The risk of each rule, averaged over the model's prior, which must be proper.
+
+    Parameters
+    ----------
+    rules, loss, actions, executor, max_values, model, random_seed, progressbar, backend
+        As for `risk`.
+    draws
+        The number of parameter values to draw, each with one data set.
+
+    Returns
+    -------
+    BayesRisk
+    """
+    rules, draws, seed = named_rules(rules), check_draws(draws), resolve_seed(random_seed)
+    simulator = Simulator(model, (), backend)
+    simulator.require(simulator.free)
+    check_comparison(1, draws, simulator.width, len(rules), max_values)
+    comparison = Comparison.of(rules, loss, actions, simulator, read_grid({}, simulator))
+    with progress("Bayes risk", progressbar) as advance:
+        table, tails = comparison.simulated(draws, seed, executor, advance)
+    return BayesRisk(
+        value=table.label(table.value),
+        mcse=table.label(table.mcse),
+        best=tuple(table.leaders()),
+        table=table,
+        checks=(*comparison.checks, *tails),
+        random_seed=seed,
     )

@@ -4,12 +4,14 @@ The loss sees parameter values along `chain` and data sets along `draw`, so any 
 takes works unchanged.
 """
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from pmdecide.decisions.actions import Box, Choices, action_space
+from pmdecide.decisions.actions import Box, Choices, Space, action_space
 from pmdecide.decisions.calling import Caller, same_numbers
 from pmdecide.decisions.labels import Layout, refuse_dropped_labels
 from pmdecide.decisions.losses.base import Loss
@@ -20,9 +22,9 @@ from pmdecide.errors import InputError, LossError
 from pmdecide.model.variables import Labels, Values
 from pmdecide.numerics.shared_noise import CALLS, shares_noise
 from pmdecide.numerics.target import Array
-from pmdecide.rules import returned
+from pmdecide.rules.rule import NOISE_ROWS, NOISE_VALUES
 
-TRIAL_ROWS, TRIAL_VALUES = 200, 2**18
+DEFAULT_NAME = re.compile(r".*_dim_\d+")
 
 
 class Scoring:
@@ -65,9 +67,9 @@ class Scoring:
         if self.layout is None:
             action = self._as_the_loss_takes_it(action, values)
         else:
-            action = returned.on_layout(action, self.layout, getattr(self.loss, "part_dim", None))
+            action = _on_layout(action, self.layout, getattr(self.loss, "part_dim", None))
         if self.space is not None:
-            returned.refuse_outside(action, self.space, each_element=self.layout is not None)
+            _refuse_outside(action, self.space, each_element=self.layout is not None)
         is_chance = isinstance(self.loss, Test) and action.dtype.kind in "iuf"
         if is_chance and ((action < 0) | (action > 1)).any():
             raise LossError("a test returns 'accept', 'reject' or a probability of rejecting")
@@ -76,7 +78,7 @@ class Scoring:
     def _as_the_loss_takes_it(self, action: xr.DataArray, values: Values) -> xr.DataArray:
         """With no dims in the model, `x_dim_0` of the data stands for `theta_dim_0`."""
         dims = (dim for name in values for dim in self.labels.dims[name])
-        *tries, last = returned.namings(action, {dim: len(self.labels.coords[dim]) for dim in dims})
+        *tries, last = _namings(action, {dim: len(self.labels.coords[dim]) for dim in dims})
         for renamed in tries:
             try:
                 self._one_by_one(self.dataset(_corner(values), 1), renamed[:1])
@@ -98,7 +100,7 @@ class Scoring:
     def _draws_numbers(self, draws: xr.Dataset, action: xr.DataArray) -> bool:
         """Refuse a loss whose random numbers are the same for all the data sets."""
         width = sum(values[:1, :1].size for values in draws.values())
-        count = int(np.clip(TRIAL_VALUES // max(width, 1), 10, TRIAL_ROWS))
+        count = int(np.clip(NOISE_VALUES // max(width, 1), 10, NOISE_ROWS))
         trial = draws.isel(chain=[0], draw=np.arange(count) % len(action))
         losses = self._together if self._batched else self._one_by_one
         same = action[np.zeros(count, int)]
@@ -146,7 +148,7 @@ class Scoring:
     def _one_by_one(self, draws: xr.Dataset, action: xr.DataArray) -> Array:
         table = np.empty((draws.sizes["chain"], len(action)))
         loss = Guarded(self.loss, float_scalars=True)
-        for one, rows in returned.distinct(action):
+        for one, rows in _distinct(action):
             losses = Caller(loss, Choices([one]))(draws.isel(draw=rows), np.zeros((1, 1)))
             table[:, rows] = losses.reshape(-1, len(rows))
         return table
@@ -154,3 +156,62 @@ class Scoring:
 
 def _corner(values: Values) -> dict[str, Any]:
     return {name: value[:1, :1] for name, value in values.items()}
+
+
+def _namings(action: xr.DataArray, sizes: dict[Any, int]) -> Iterator[xr.DataArray]:
+    """The action with stray dimensions named after those of their lengths, and last as it is.
+
+    Two names that the user chose are never taken for each other.
+    """
+    stray = [dim for dim in action.dims[1:] if dim not in sizes]
+    action = action.squeeze([dim for dim in stray if action.sizes[dim] == 1], drop=True)
+    free = [dim for dim in sizes if dim not in action.dims]
+    for start in range(len(free)):
+        names, left = {}, free[start:]
+        for old in (dim for dim in action.dims if dim in stray):
+            fits = [dim for dim in left if sizes[dim] == action.sizes[old]]
+            fits = [dim for dim in fits if any(DEFAULT_NAME.fullmatch(str(n)) for n in (old, dim))]
+            if fits:
+                names[old] = left.pop(left.index(fits[0]))
+        if names:
+            yield action.drop_vars(list(names), errors="ignore").rename(names)
+    yield action
+
+
+def _on_layout(action: xr.DataArray, layout: Layout, required: str | None) -> xr.DataArray:
+    """In the layout's order. One action may serve all the elements, but not both bounds."""
+    sizes = dict(zip(layout.dims, layout.shape, strict=True))
+    action = next(_namings(action, sizes))
+    found = {dim: action.sizes[dim] for dim in action.dims[1:]}
+    if not found.items() <= sizes.items() or (required and required not in found):
+        raise LossError(
+            f"each action has the shape {found or 'of a scalar'}, and the loss expects "
+            f"{sizes or 'a scalar'}. Reduce over the data's dimensions, or rename them"
+        )
+    variable = layout.ordered(action, "the action", LossError).variable
+    return xr.DataArray(variable.set_dims({"draw": len(action), **sizes}), layout.coords)
+
+
+def _refuse_outside(action: xr.DataArray, space: Space, each_element: bool) -> None:
+    if isinstance(space, Choices):
+        elements = xr.DataArray(action.values.ravel()) if each_element else action
+        for one, _ in _distinct(elements):
+            space.position(one, "The action")
+        return
+    if action.dtype.kind not in "biuf":
+        raise LossError(f"the action {action.values.flat[0]!s} is not a number, as the set's are")
+    flat = action.values.reshape(len(action), -1).astype(float)
+    suspect = ~np.isclose(flat, space.region.clip(flat), rtol=1e-9, atol=1e-12).all(axis=1)
+    for point in np.unique(flat[suspect | space.region.is_coupled], axis=0):
+        space.point(point.reshape(space.layout.shape), "The action")
+
+
+def _distinct(action: xr.DataArray) -> Iterator[tuple[Any, Any]]:
+    """Each different action, as `decide` would hand it to a loss, with the rows that take it."""
+    keys = action.values.reshape(len(action), -1)
+    if keys.dtype == object:
+        keys = np.vectorize(lambda item: repr(item) if np.isscalar(item) else str(id(item)))(keys)
+    keys, axis = (keys[:, 0], None) if keys.shape[1] == 1 else (keys, 0)
+    which = np.unique(keys, axis=axis, return_inverse=True)[1]
+    for rows in np.split(np.argsort(which, kind="stable"), np.cumsum(np.bincount(which))[:-1]):
+        yield (action[rows[0]] if action.ndim > 1 else action.values[rows[:1]].item()), rows

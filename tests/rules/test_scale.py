@@ -13,7 +13,7 @@ import pytest
 import xarray as xr
 
 import pmdecide as dec
-from pmdecide.rules.averaging import BATCH_ROWS
+from pmdecide.rules.risk_table import BATCH_ROWS
 from tests.rules.common import normal
 
 SQUARED = dec.losses.squared("theta")

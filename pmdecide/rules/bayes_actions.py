@@ -1,4 +1,8 @@
-"""The action of least expected loss, for each of many weightings of parameter values."""
+"""The Bayes action, that of least expected loss, under each of many posteriors at once.
+
+A ready-made loss has a closed form. Finitely many actions are all tried. One real action is
+bracketed on a grid and found by Chandrupatla's method.
+"""
 
 from typing import Any
 
@@ -16,8 +20,11 @@ from pmdecide.numerics.target import Array
 from pmdecide.rules.scoring import Scoring
 
 MAX_OPTIONS = 100_000
+"""Every whole number in the range is tried, so the range is limited."""
 SHARED_GRID, OWN_GRID = 513, 17
+"""Where the posteriors share their nodes a grid is one matrix product, so it can be fine."""
 OPEN_ENDED = 10.0 ** np.arange(-4, 16)
+"""The steps of the grid where the actions have no bound."""
 
 
 class BestActions:

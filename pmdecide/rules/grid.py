@@ -1,4 +1,7 @@
-"""Labelled values of a model's variables as plain rows: a grid of parameters, or data sets."""
+"""Labelled values as plain rows: a grid of parameter values, or a batch of data sets.
+
+The limits on a grid, and on the work at its points, are checked here before any of it is done.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +17,10 @@ from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Labels
 from pmdecide.wording import listed
 
-MAX_POINTS = 100_000
+MAX_POINTS, MAX_VALUES = 100_000, 1e10
+"""The defaults of `max_points` and `max_values`: some minutes of work."""
+MIN_DRAWS = 100
+"""Fewer give no usable Monte Carlo error."""
 
 
 @dataclass(frozen=True)
@@ -166,3 +172,28 @@ def _rows(arrays: Mapping[str, xr.DataArray], labels: Labels, limit: float = np.
         shape = {dim: array.sizes[dim] for dim in own}
         values[name] = array.variable.set_dims(sizes | shape).values.reshape(count, *shape.values())
     return Rows(values, frame)
+
+
+def check_draws(draws: Any, name: str = "draws", least: int = MIN_DRAWS) -> int:
+    if not least <= draws < np.inf or draws != int(draws):
+        raise InputError(f"{name} must be a whole number of at least {least:,}, not {draws!r}.")
+    return int(draws)
+
+
+def check_work(data_sets: int, width: int, max_values: float) -> None:
+    if (values := data_sets * width) > max_values:
+        raise LimitError(
+            f"{data_sets:,} data sets of {width:,} values each make {values:.2g} values, past "
+            f"max_values={max_values:.2g}. Use fewer draws or grid points, observe a sufficient "
+            "statistic, or raise max_values."
+        )
+
+
+def check_comparison(points: int, draws: int, width: int, rules: int, max_values: float) -> None:
+    """The rules' joint errors are kept in memory, so each counts as a hundred values."""
+    check_work(points * draws, width + rules, max_values)
+    if 100 * points * rules**2 > max_values:
+        raise LimitError(
+            f"The joint errors of {rules:,} rules at {points:,} points are past max_values="
+            f"{max_values:.2g}. Use fewer rules or points, or raise max_values."
+        )

@@ -11,7 +11,8 @@ from pmdecide.numerics.tails import hill_index
 from pmdecide.numerics.target import Array
 
 MIN_TAIL = 25
-HEAVY = (0.35, 0.5)
+INFINITE_VARIANCE = 0.5
+HEAVY = (0.35, INFINITE_VARIANCE)
 """Over this range of tail indices, the sample variance comes to understate a mean's error."""
 
 

@@ -1,7 +1,7 @@
-"""A conditional mean learnt from simulations, as simple as held-out error allows.
+"""Least-squares regression on polynomials or linear splines, chosen by held-out error.
 
 It tries a few fixed bases, which suits very many independent rows of a few inputs. The search in
-`splines` handles many inputs and correlated draws, but takes 10 to 60 times as long on such rows.
+`numerics.splines` takes many inputs and correlated draws, but 10 to 60 times as long on such rows.
 """
 
 from dataclasses import dataclass
@@ -18,10 +18,11 @@ from pmdecide.numerics.misfit import misfit
 from pmdecide.numerics.target import Array
 
 MAX_TERMS = 1200
+"""The normal equations of this many splines are still solved at once."""
 
 
 @dataclass(frozen=True)
-class Surface:
+class Regression:
     """A sum of fitted parts on standardised inputs.
 
     Attributes
@@ -42,7 +43,7 @@ class Surface:
         return np.sum([basis(unit) @ coefficients for basis, coefficients in self.parts], axis=0)
 
 
-def fit_surface(inputs: Array, values: Array) -> Surface:
+def regress(inputs: Array, values: Array) -> Regression:
     """Regress `values` (rows, outputs) on `inputs` (rows, size): a plane, or something more."""
     centre, spread = inputs.mean(axis=0), np.where(np.ptp(inputs, axis=0), inputs.std(axis=0), 1)
     unit, half = (inputs - centre) / spread, len(inputs) // 2
@@ -62,7 +63,7 @@ def fit_surface(inputs: Array, values: Array) -> Surface:
         parts.append((basis, _coefficients(basis(unit), residuals)))
         residuals = residuals - basis(unit) @ parts[1][1]
     error = len(parts[-1][1]) / len(inputs) + misfit(unit, residuals)
-    return Surface(centre, spread, tuple(parts), form, error)
+    return Regression(centre, spread, tuple(parts), form, error)
 
 
 def _candidates(unit: Array) -> list[tuple[str, Any]]:

@@ -1,7 +1,9 @@
-"""Minimax over all rules, for finitely many states of nature and outcomes.
+"""Zero-sum games against nature, who chooses among finitely many states.
 
-Every prior's Bayes risk is a lower bound on the minimax risk, and every rule's worst risk is an
-upper bound. Both solvers work until the two meet.
+A matrix game is one linear programme. In a statistical game the statistician sees an outcome first,
+so the strategies are rules. It is solved by an interior-point method on the prior if the loss is
+smooth, and otherwise by column generation. Every prior's Bayes risk is a lower bound on the minimax
+risk and every rule's worst risk an upper bound, and both solvers work until the two meet.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,13 +11,78 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, sparse
+from scipy.optimize import linprog
 
-from pmdecide.numerics.games import solve_game
-from pmdecide.numerics.target import Array
+from pmdecide.errors import ConvergenceError
+from pmdecide.numerics.target import Array, Indices
 
+HIGHS = {"primal_feasibility_tolerance": 1e-9, "dual_feasibility_tolerance": 1e-9}
+LEAST_WEIGHT, LEAST_GAIN = 1e-10, 1e-6
+"""Smaller weights, and smaller gains on a scale of one, may come from the solver's tolerances."""
+GOAL_GAP, PROGRAMME_ROUNDS = 1e-5, 100
+"""A game is solved when its bounds differ by this share of the risk."""
 NEWTON_GAP, NEWTON_STEPS = 1e-8, 80
-PROGRAMME_GAP, PROGRAMME_ROUNDS = 1e-5, 100
+"""Newton's method converges fast, so it goes on to what finite differences allow."""
+MAX_IDLE = 4
+"""A column that has had no weight for this many rounds is dropped, to keep the programme small."""
+
+
+@dataclass(frozen=True)
+class Strategies:
+    """The weight of each column, and nature's probability for each row."""
+
+    weights: Array
+    prior: Array
+
+
+def solve_game(losses: Array, groups: Indices | None = None) -> Strategies:
+    """Minimise the largest of `losses @ weights`. The weights of each group add up to one."""
+    rows, columns = losses.shape
+    groups = np.zeros(columns, np.intp) if groups is None else groups
+    count = int(groups.max()) + 1
+    # The solver's tolerances are absolute, so take out the losses' origin and units.
+    floors = np.full(count, np.inf)
+    np.minimum.at(floors, groups, losses.min(axis=0))
+    losses = losses - floors[groups]
+    members = sparse.csr_array((np.ones(columns), (groups, np.arange(columns))))
+    worst = losses.max(axis=0)
+    scale = np.minimum.reduceat(worst[members.indices], members.indptr[:-1]).sum()
+    solution = _solved(
+        c=np.append(np.zeros(columns), 1.0),
+        A_ub=np.column_stack([losses / (scale or 1.0), -np.ones(rows)]),
+        b_ub=np.zeros(rows),
+        A_eq=sparse.hstack([members, sparse.csr_array((count, 1))]),
+        b_eq=np.ones(count),
+        bounds=[(0, None)] * columns + [(None, None)],
+    )
+    weights = np.where(solution.x[:-1] > LEAST_WEIGHT, solution.x[:-1], 0.0)
+    prior = np.maximum(-solution.ineqlin.marginals, 0.0)
+    return Strategies(weights / (members @ weights)[groups], prior / prior.sum())
+
+
+def best_safe_mixture(gains: Array, limits: Array) -> Array | None:
+    """The weights with the greatest `gains @ weights` among those with `limits @ weights <= 0`."""
+    solution = linprog(
+        -gains,
+        A_ub=limits,
+        b_ub=np.zeros(len(limits)),
+        A_eq=np.ones((1, len(gains))),
+        b_eq=[1.0],
+        options=HIGHS,
+    )
+    return np.where(solution.x > LEAST_WEIGHT, solution.x, 0.0) if solution.success else None
+
+
+def _solved(**problem: Any) -> Any:
+    for method, options in (("highs", HIGHS), ("highs-ipm", {})):
+        solution = linprog(**problem, method=method, options=options)
+        if solution.success:
+            return solution
+    raise ConvergenceError(
+        f"The minimax linear programme was not solved ({solution.message}). The losses may span "
+        "too many orders of magnitude: narrow the grid or the action set."
+    )
 
 
 @dataclass(frozen=True)
@@ -66,7 +133,7 @@ class Solution:
         return (self.risks.max() - self.lower) / self.scale
 
 
-def solve_smooth(game: Game, lower: Any, upper: Any) -> Solution | None:
+def solve_by_interior_point(game: Game, lower: Any, upper: Any) -> Solution | None:
     """Maximise the Bayes risk over priors by a primal-dual interior-point method.
 
     It needs a loss that is twice differentiable in a real action, and gives None for another.
@@ -113,9 +180,9 @@ def _curvature(game: Game, prior: Array, actions: Any, step: float, low: Any, hi
         shift = np.zeros_like(steps)
         shift[:, *part] = steps[:, *part]
         above, below = game.contributions(actions + shift), game.contributions(actions - shift)
-        bend = prior @ (above + below - 2 * centre)
-        free = (bend > 0) & (steps[:, *part] > 1e-4 * step)
-        slopes = (above - below)[:, free] / (2 * np.sqrt(bend[free]))
+        curvature = prior @ (above + below - 2 * centre)
+        free = (curvature > 0) & (steps[:, *part] > 1e-4 * step)
+        slopes = (above - below)[:, free] / (2 * np.sqrt(curvature[free]))
         hessian += slopes @ slopes.T
     return hessian
 
@@ -138,7 +205,7 @@ def _scale(game: Game, prior: Array, actions: Any) -> float:
     return float(prior @ np.abs(game.contributions(actions)).sum(axis=1)) or 1.0
 
 
-def solve_by_programme(
+def solve_by_column_generation(
     game: Game, starts: Sequence[Any], advance: Callable[[float], None]
 ) -> Solution:
     """Mix candidate actions for each outcome, adding the Bayes actions against nature's reply."""
@@ -164,14 +231,14 @@ def solve_by_programme(
                 lower, best_prior = bayes_risk, prior
             held = np.full(outcomes, np.inf)
             np.minimum.at(held, owner, prior @ columns)
-            better = np.flatnonzero(held - prior @ shares > 0.01 * PROGRAMME_GAP * scale / outcomes)
+            better = np.flatnonzero(held - prior @ shares > 0.01 * GOAL_GAP * scale / outcomes)
             added.append((reply[better], shares[:, better], better))
         new_actions, new_columns, new_owners = zip(*added, strict=True)
-        closed = risks.max() - lower <= PROGRAMME_GAP * scale
+        closed = risks.max() - lower <= GOAL_GAP * scale
         if closed or not sum(map(len, new_owners)) or round_ == PROGRAMME_ROUNDS - 1:
             break
         idle = np.where(weights > 0, 0, idle + 1)
-        kept = idle < 4
+        kept = idle < MAX_IDLE
         actions = np.concatenate([actions[kept], *new_actions])
         columns = np.hstack([columns[:, kept], *new_columns])
         owner = np.concatenate([owner[kept], *new_owners])

@@ -1,4 +1,4 @@
-"""James-Stein rules."""
+"""James-Stein estimators of several normal means: plain, positive-part and empirical Bayes."""
 
 from collections.abc import Callable
 from typing import Any, Literal

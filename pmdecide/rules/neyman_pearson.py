@@ -1,4 +1,8 @@
-"""The most powerful test of one simple hypothesis against another."""
+"""The Neyman-Pearson test: the likelihood-ratio test of one simple hypothesis against another.
+
+It is randomised on ties. Its threshold comes from a sum over discrete data, from quadrature over
+one real number, or else from data simulated under the null.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,15 +19,16 @@ from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, resolve_seed
 from pmdecide.rules import sample_space
-from pmdecide.rules.base import ModelRule
-from pmdecide.rules.designs import Designs, updated
-from pmdecide.rules.limits import MAX_VALUES, check_draws, check_work
-from pmdecide.rules.rows import grid_names, read_grid
+from pmdecide.rules.grid import MAX_VALUES, check_draws, check_work, grid_names, read_grid
+from pmdecide.rules.rule import Designs, ModelRule, updated
 from pmdecide.streams import stream
 
 TIE = 1e-9
+"""Log ratios this close differ only by rounding."""
 LINE_NODES = 500_000
+"""The threshold falls inside a cell of the quadrature, so the size is exact to one cell's mass."""
 MIN_REJECTIONS = 100
+"""With this many simulated rejections, the size has a relative error of 10%."""
 
 
 class NeymanPearson(ModelRule):
@@ -162,7 +167,6 @@ def _listed(
     space = sample_space.line_space(simulator, likelihood, states)
     if space is None or space.edges is None:
         return None
-    # The threshold falls inside a cell, so the size is only as exact as cells are light.
     places = np.linspace(0, len(space.edges) - 1, LINE_NODES // len(space) * (len(space) // 2) + 1)
     edges = np.interp(places, np.arange(len(space.edges)), space.edges)
     return sample_space.on_cells(edges, likelihood, states, sample_space.layout_of(space.data))
