@@ -13,15 +13,13 @@ from scipy.special import expit, gammaln, logsumexp
 from pmdecide.errors import ConvergenceError
 from pmdecide.inference.bridge import LEAST_OVERLAP, Estimate, Pair
 from pmdecide.inference.flow.stack import Proposal, log_normal
-from pmdecide.numerics.means import mean_error, split_rhat
+from pmdecide.numerics.means import effective_size, mean_error, split_rhat
 from pmdecide.numerics.target import Array, Indices, Target
 
 MAX_RHAT = 1.05
 # The samples are compared on the shares below these quantiles, and may differ by this z-score.
 TAIL_SHARES = (0.005, 0.05, 0.5, 0.95, 0.995)
 MAX_DISCREPANCY = 4.5
-# Like any tail, the far end of a funnel holds the mass of a few draws.
-UNSEEN_DRAWS = 8
 # The most mass that may lie unseen in a funnel, while other draws can still be had.
 MAX_UNSEEN = 0.004
 TAIL_PROBES = 1024
@@ -105,17 +103,19 @@ def _discrepancies(pair: Pair) -> tuple[Array, Array]:
     return shares[1] - shares[0], variance
 
 
-def unseen_mass(estimate: Estimate, most: float = MAX_UNSEEN) -> float:
+def unseen_mass(estimate: Estimate, most: float) -> float:
     """About how much of a funnel neither sample has reached. More than `most` fails."""
     points, first = estimate.draws.reshape(-1, estimate.draws.shape[2]), estimate.pairs[0]
-    lost = np.min([unexplored(pair, points) for pair in estimate.pairs], axis=0)
+    lost = np.min([_unexplored(pair, points) for pair in estimate.pairs], axis=0)
     if lost.max() > most:
         name = _name(first.target, first.watched, int(lost.argmax()))
         raise ConvergenceError(f"they stop short in the funnel of {name}")
-    return max(float(lost.max()), UNSEEN_DRAWS / len(points))
+    # The mass past the last of n independent draws is exponential, with a mean square of 2 / n**2.
+    ess = min(float(effective_size(estimate.draws[..., first.watched]).min()), len(points))
+    return max(float(lost.max()), np.sqrt(2) / ess)
 
 
-def unexplored(pair: Pair, points: Array) -> Array:
+def _unexplored(pair: Pair, points: Array) -> Array:
     """For each watched coordinate, the mass that neither the draws nor the proposal can see.
 
     That is where the proposal's marginal, which follows the target's gradients, goes on past

@@ -19,7 +19,7 @@ from pmdecide.numerics.target import Array, Indices, Target
 
 # Once log p - log q has less variance than this, a richer family would not repay its fitting.
 GOOD_ENOUGH = 0.01
-FUNNEL = "funnel"
+CONDITIONAL, FUNNEL = "conditional", "funnel"
 MAX_DENSE = 1500
 MAX_HYPERPARAMETERS = 8
 MAX_ROTATIONS = 3
@@ -137,7 +137,7 @@ class _Progress:
             layer = fit_conditional(family, *self.seen)
         except np.linalg.LinAlgError:
             return self
-        after = self.then(layer, "conditional")
+        after = self.then(layer, CONDITIONAL)
         return after if np.isfinite(after.gradient).all() else self
 
     def modelled(self, family: Family) -> "_Progress":

@@ -25,14 +25,14 @@ from pmdecide.inference.diagnostics import (
     TailMass,
     check_chains,
     check_coverage,
-    unexplored,
+    MAX_UNSEEN,
     unseen_mass,
 )
 from pmdecide.inference.flow import linear
 from pmdecide.inference.flow.stack import Layer, Proposal
 from pmdecide.inference.flow.structure import Structure, structure_at
 from pmdecide.inference.hmc import QUARTER_TURN, Ensemble, State, Trace
-from pmdecide.inference.proposal import FUNNEL, Draws, fit_to_draws
+from pmdecide.inference.proposal import CONDITIONAL, FUNNEL, Draws, fit_to_draws
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.inference.weights import log_mean, systematic_rows
 from pmdecide.numerics.means import drift
@@ -48,7 +48,6 @@ EXACT, USABLE, HOPELESS = 0.01, 1.0, 30.0
 LEAST_SHARED = 0.6
 # Short chains do not reach the tails that the proposal misses, so their mass counts as error.
 MAX_TAIL_MASS = 0.001
-NECK_DRAWS = 4
 # A witness marks a peak that the proposal misses if the ratio there is this far above the integral.
 MISSED = 6.0
 
@@ -188,11 +187,12 @@ def _checked_estimate(
     if estimate.overlap < LEAST_SHARED:
         raise ConvergenceError(f"the overlap is only {estimate.overlap:.0%}")
     check_coverage(estimate)
-    unseen = unseen_mass(estimate) if FUNNEL in proposal.family else 0.0
-    if "conditional" in proposal.family:
+    unseen = 0.0
+    if FUNNEL in proposal.family:
+        unseen = unseen_mass(estimate, MAX_UNSEEN)
+    elif CONDITIONAL in proposal.family:
         # Short chains may stop before the neck of a funnel that the proposal does not know of.
-        beyond = unexplored(estimate.pairs[0], trace.flat).max()
-        unseen = max(unseen, beyond, NECK_DRAWS / len(trace.flat))
+        unseen = unseen_mass(estimate, np.inf)
     estimate = replace(estimate, unseen=float(np.hypot(unseen, candidate.tails.mass)))
     estimate = bridge_until_precise(estimate, budget, rng, [more_proposal_draws])
     if not estimate.is_within(budget.target_mcse):
