@@ -9,7 +9,7 @@ import resource
 import tempfile
 import time
 import warnings
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -19,11 +19,82 @@ import pymc as pm
 import pmdecide as dec
 from benchmarks import evidence_peers as peers
 from benchmarks.common import header, in_a_new_process, row
-from benchmarks.fresh_models import FRESH, LONG
-from benchmarks.known_models import LARGE, TUNED
 from pmdecide.model.density import Density
 from pmdecide.model.space import Space
+from tests.models.exact_hierarchies import (
+    beta_binomial,
+    correlated_slopes,
+    crossed,
+    dirichlet_multinomial,
+    eight_schools,
+    faint_hierarchy,
+    gamma_poisson,
+    heavy_tails,
+    latent_counts,
+    logistic,
+    nested,
+    normal_hierarchy,
+    sleep_study,
+    unequal_variances,
+)
+from tests.models.exact_regressions import (
+    horseshoe,
+    lasso,
+    long_regression,
+    long_table,
+    regression,
+    ridge,
+)
+from tests.models.exact_series import (
+    basis_process,
+    gaussian_process,
+    stochastic_volatility,
+    summed_walk,
+    time_series,
+)
 
+TUNED = {
+    "regression 11": partial(regression, 10),
+    "regression 201": partial(regression, 200),
+    "eight schools": partial(eight_schools, centred=False),
+    "eight schools, centred": partial(eight_schools, centred=True),
+    "normal hierarchy 202": partial(normal_hierarchy, 200),
+    "normal hierarchy 1002": partial(normal_hierarchy, 1000),
+    "normal hierarchy 202, centred": partial(normal_hierarchy, 200, centred=True),
+    "gamma-Poisson 102": partial(gamma_poisson, 100),
+    "gamma-Poisson 1002": partial(gamma_poisson, 1000),
+    "logistic 302": partial(logistic, 300),
+    "logistic 302, centred": partial(logistic, 300, centred=True),
+    "correlated slopes 206": partial(correlated_slopes, 100),
+    "sleep study 42": sleep_study,
+    "crossed effects 104": partial(crossed, 60, 40, 800),
+    "time series 203": partial(time_series, 200),
+    "Gaussian process 63": partial(gaussian_process, 60),
+    "basis Gaussian process 33": partial(basis_process, 30),
+    "horseshoe 101": partial(horseshoe, 50),
+    "heavy tails 102": partial(heavy_tails, 100),
+}
+LARGE = {
+    "normal hierarchy 10002": partial(normal_hierarchy, 10_000),
+    "logistic 10002": partial(logistic, 10_000),
+}
+LONG = {
+    "logistic 3, on 100,000 rows": partial(long_table, 100_000),
+    "regression 5, on 1,000,000 rows": partial(long_regression, 1_000_000),
+}
+# These were added after the proposals were tuned.
+FRESH = {
+    "stochastic volatility 201": partial(stochastic_volatility, 200),
+    "beta-binomial 72": partial(beta_binomial, 70),
+    "Dirichlet-multinomial 121": partial(dirichlet_multinomial, 40),
+    "Poisson-lognormal 502, centred": partial(latent_counts, 500),
+    "lasso 152": partial(lasso, 150),
+    "nested effects 79, centred": partial(nested, 15, 4, 6),
+    "ridge 52, centred": partial(ridge, 50),
+    "summed random walk 102": partial(summed_walk, 100),
+    "unequal variances 81": partial(unequal_variances, 80),
+    "faint hierarchy 32, centred": partial(faint_hierarchy, 30),
+}
 MODELS = TUNED | LARGE | FRESH | LONG
 SLOW = {*LARGE, *LONG, "Gaussian process 63"}
 SMC_SECONDS = 90

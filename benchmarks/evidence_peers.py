@@ -10,7 +10,7 @@ from scipy.special import logsumexp
 
 from pmdecide.inference.bridge import Pair
 from pmdecide.inference.flow.linear import fit_stretch
-from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.flow.proposal import Proposal
 
 
 def r_bridgesampling(density, draws):

@@ -16,7 +16,7 @@ from pmdecide import wording
 from pmdecide.caching import cached_property
 from pmdecide.inference.block_arrow import BlockArrow
 from pmdecide.inference.colouring import changed
-from pmdecide.inference.wrapper import Wrapper
+from pmdecide.inference.targets import Wrapper
 from pmdecide.model.conditioned import Conditioned
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.target import Array, Indices, Mask

@@ -15,7 +15,7 @@ from pmdecide.empirical.approximations import Approximation, LaplaceLikelihood
 from pmdecide.empirical.joint import IndependentGroups, Joint
 from pmdecide.empirical.likelihood import Evaluation, Integral, picked, summed
 from pmdecide.inference.block_arrow import Gaussian
-from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.hamiltonian import QUARTER_TURN, Chains, adapted, jittered, move
 from pmdecide.inference.laplace import Given
 from pmdecide.inference.sampler import CHAINS_RETURNED, sample

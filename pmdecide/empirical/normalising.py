@@ -23,7 +23,7 @@ from pmdecide.errors import ModelError
 from pmdecide.evidence.prior import log_prior_mass
 from pmdecide.inference.integral import log_integral
 from pmdecide.inference.laplace import Given
-from pmdecide.inference.pinned import Pinned
+from pmdecide.inference.targets import Pinned
 from pmdecide.inference.weights import log_mean
 from pmdecide.model.conditioned import Conditioned
 from pmdecide.model.fitted import fitted

@@ -1,7 +1,11 @@
-"""The marginal likelihood of a model, from the draws that its user already has."""
+"""The marginal likelihood of a model, by bridge sampling from the draws that its user already has.
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+It is the integral of the audited density, with symmetric modes folded together, divided by the
+mass of a prior that PyMC leaves unnormalised.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
@@ -11,20 +15,29 @@ import xarray as xr
 
 from pmdecide.arguments import check_positive
 from pmdecide.display.charts import Curve, Curves, Mark
-from pmdecide.display.content import Content, Estimate, Sentence, Table
+from pmdecide.display.content import Check, Content, Estimate, Sentence, Table
 from pmdecide.display.progress import progress
-from pmdecide.errors import InputError
-from pmdecide.evidence.estimate import log_evidence
+from pmdecide.errors import InputError, ModelError
 from pmdecide.evidence.points import doubt_about, model_of, posterior_points
-from pmdecide.inference.budget import MAX_EVALUATIONS
-from pmdecide.model.audited import audit
+from pmdecide.evidence.prior import Mass, log_prior_mass
+from pmdecide.inference.bridge import LEAST_OVERLAP
+from pmdecide.inference.budget import MAX_EVALUATIONS, minor_share, remaining_share
+from pmdecide.inference.diagnostics import MAX_RHAT
+from pmdecide.inference.integral import Integral, log_integral
+from pmdecide.model.audited import Audited, audit
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
+from pmdecide.model.fitted import Fitted, fitted
 from pmdecide.model.snapshot import Fingerprint
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Advance, Array
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
 
 _BINS = 40
+# Logs and log odds begin to round to the edge of their support at about 37.
+_FAR = 25.0
+_BEYOND = 1.5
+# Far coordinates of these stand for values next to a bound.
+_SQUEEZED = {"positive", "unit", "interval", "simplex"}
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -220,3 +233,110 @@ def check_same_data(results: Mapping[Any, MarginalLikelihood]) -> None:
                 "likelihoods can't be compared. Give both the same observations on the same scale: "
                 "model y with a LogNormal, for example, and not log(y) with a Normal."
             )
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A log marginal likelihood: the log integral less the prior's estimated log mass.
+
+    `integral.points` are posterior draws. `fit` is what `integral.proposal` was fitted to.
+    """
+
+    log_value: float
+    mcse: float
+    integral: Integral
+    mass: Mass
+    notes: tuple[str, ...]
+    checks: tuple[Check, ...]
+    fit: Fitted
+
+
+def log_evidence(
+    audited: Audited,
+    points: Array,
+    rng: np.random.Generator,
+    *,
+    target_mcse: float = 0.01,
+    max_evaluations: int = MAX_EVALUATIONS,
+    advance: Advance | None = None,
+    doubt: str = "",
+    integrate: Callable[..., Integral] = log_integral,
+) -> Evidence:
+    """Integrate from points shaped (chain, draw, size). `doubt` is a reason to sample afresh."""
+    notes = list(audited.notes)
+    if advance and audited.findings.weighted:
+        advance("normalising the prior", 0.05)
+    mass = log_prior_mass(audited, rng, minor_share(target_mcse))
+    if abs(mass.log_value) > 1e-9:
+        notes.append(_mass_note(audited, mass))
+    check_computable(audited, points)
+    fit = fitted(audited, points)
+    notes += fit.notes
+    integral = integrate(
+        fit.target,
+        fit.points,
+        rng=rng,
+        target_mcse=remaining_share(target_mcse, mass.mcse),
+        max_evaluations=max_evaluations,
+        advance=advance,
+        doubt=doubt or fit.doubt,
+    )
+    if integral.resampled:
+        check_computable(audited, integral.points)
+    fit = replace(fit, points=integral.points, doubt="")
+    integral = replace(integral, points=fit.restored(fit.points, rng, every=False))
+    mcse = float(np.hypot(integral.mcse, mass.mcse))
+    checks = _checks(integral, mcse, target_mcse)
+    return Evidence(
+        integral.log_value - mass.log_value, mcse, integral, mass, (*notes,), checks, fit
+    )
+
+
+def _mass_note(audited: Audited, mass: Mass) -> str:
+    findings = audited.findings
+    causes = [
+        *(f"the transform of {name!r}" for name in findings.restricted),
+        *(f"the density of {name!r}" for name in findings.unnormalised),
+        *(f"the Potential {name!r}" for name in findings.potentials),
+        *(f"values that are invalid for {name!r}" for name in findings.invalid),
+    ]
+    return (
+        f"The prior is not normalised, through {' and '.join(causes)}. It is divided as a whole by "
+        f"its estimated mass (log mass {mass.log_value:.3f} ± {mass.mcse:.3f})."
+    )
+
+
+def _checks(integral: Integral, mcse: float, target_mcse: float) -> tuple[Check, ...]:
+    precision = Check("Precision", mcse <= target_mcse, f"error {mcse:.2g}, target {target_mcse:g}")
+    if not integral.points.shape[2]:
+        return (precision,)
+    overlap = (
+        f"{integral.overlap:.0%} between proposal and posterior, worth "
+        f"{integral.effective_overlap:,.0f} draws ({LEAST_OVERLAP} needed)"
+    )
+    chains = f"R-hat {integral.rhat:.3f} (limit {MAX_RHAT})"
+    if integral.resampled:
+        chains += f", after further sampling, because {integral.resampled}"
+    return precision, Check("Overlap", True, overlap), Check("Chains", True, chains)
+
+
+def check_computable(audited: Audited, points: Array) -> None:
+    """Refuse a density that underflows a little beyond the farthest draw of some variable."""
+    flat = points.reshape(points.shape[0] * points.shape[1], points.shape[2])
+    for name, part in audited.layout.slices.items():
+        values = flat[:, part]
+        if _SQUEEZED.isdisjoint(audited.images(name)) or not values.size:
+            continue
+        for pick, sign in ((np.argmin, -1), (np.argmax, 1)):
+            column = pick(values.min(axis=0) if sign < 0 else values.max(axis=0))
+            row = pick(values[:, column])
+            if sign * values[row, column] < _FAR:
+                continue
+            further = flat[[row]]
+            further[:, part.start + column] *= _BEYOND
+            if not np.isfinite(audited.periodic.log_density(further)).all():
+                raise ModelError(
+                    f"The posterior of {name!r} comes so close to the edge of its support that "
+                    "PyMC's density underflows there, and the mass beyond is lost. Give it a prior "
+                    "with less weight at the edge, such as a shape parameter of 0.1 or more."
+                )

@@ -1,4 +1,8 @@
-"""The prior that the sampler saw: its mass, and draws from it."""
+"""The prior that the sampler saw, with its transforms and Potentials: its mass, and draws from it.
+
+Weighted ancestral draws give both, by importance and rejection sampling. Where their ESS is too
+low, MCMC and bridge sampling take over.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -7,17 +11,18 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from pmdecide.errors import ConvergenceError, ModelError
+from pmdecide.inference.budget import COSTLY_AIM
+from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.integral import log_integral
-from pmdecide.inference.pinned import Pinned
-from pmdecide.inference.sampler import CHAINS_RETURNED, sample
+from pmdecide.inference.sampler import DRAWS, sample
+from pmdecide.inference.targets import Pinned
 from pmdecide.model.audited import Audited
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.target import Array
 from pmdecide.wording import listed
 
-PILOT_DRAWS = 4000
 MAX_DRAWS = 4_000_000
-# Weighted draws that are worth less than this share of their number give way to MCMC.
+# Weighted draws whose ESS is below this share of their number give way to MCMC.
 LEAST_EFFICIENCY = 0.01
 # An estimate of exactly 1 only says that any missing mass is rarer than this.
 LEAST_DRAWS = 20_000
@@ -44,13 +49,13 @@ def log_prior_mass(
     point = audited.start[0] if at is None else at
     efficiency = _efficiency(audited, names, point, rng)
     if efficiency >= LEAST_EFFICIENCY:
-        wanted = (1 / efficiency - 1) / (0.8 * target_mcse) ** 2
+        wanted = (1 / efficiency - 1) / (COSTLY_AIM * target_mcse) ** 2
         count = int(np.clip(wanted, LEAST_DRAWS, MAX_DRAWS))
         batches = [_forward(audited, names, point, n, rng)[1] for n in _batches(audited, count)]
         log_weights = np.concatenate(batches)
         error = np.std(count * softmax(log_weights)) / np.sqrt(count)
         return Mass(float(logsumexp(log_weights) - np.log(count)), float(error))
-    target, draws = _sampled(audited, names, point, 4000, rng)
+    target, draws = _sampled(audited, names, point, DRAWS, rng)
     try:
         integral = log_integral(target, draws, rng=rng, target_mcse=target_mcse)
     except ConvergenceError as error:
@@ -61,7 +66,7 @@ def log_prior_mass(
 def prior_points(
     audited: Audited,
     rng: np.random.Generator,
-    draws: int = 4000,
+    draws: int = DRAWS,
     at: Array | None = None,
     *,
     only: Iterable[str] | None = None,
@@ -136,16 +141,14 @@ def _efficiency(
     if not all(map(audited.ancestral.can_draw, names)):
         return 0.0
     try:
-        batches = [
-            _forward(audited, names, point, n, rng)[1] for n in _batches(audited, PILOT_DRAWS)
-        ]
+        batches = [_forward(audited, names, point, n, rng)[1] for n in _batches(audited, DRAWS)]
     except (ValueError, NotImplementedError):
         # NumPy's samplers raise on an invalid parameter, where the density is only zero.
         return 0.0
     log_weights = np.concatenate(batches)
     if not np.isfinite(log_weights.max()):
         return 0.0
-    return float(1 / np.sum(softmax(log_weights) ** 2) / PILOT_DRAWS)
+    return float(1 / np.sum(softmax(log_weights) ** 2) / DRAWS)
 
 
 def _sampled(

@@ -9,7 +9,7 @@ import numpy as np
 
 from pmdecide.display.content import Check
 from pmdecide.errors import InputError, ModelError
-from pmdecide.evidence.estimate import Evidence
+from pmdecide.evidence.marginal import Evidence
 from pmdecide.hypotheses.atoms import Atom
 from pmdecide.hypotheses.refitting import Refitting, Start, starting_points
 from pmdecide.hypotheses.regions import Region

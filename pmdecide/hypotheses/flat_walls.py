@@ -13,8 +13,8 @@ from pmdecide.errors import ConvergenceError
 from pmdecide.hypotheses.dragging import drag
 from pmdecide.hypotheses.reach import Inside
 from pmdecide.inference.integral import Integral, log_integral
+from pmdecide.inference.targets import Wrapper
 from pmdecide.inference.warm_start import WarmStart
-from pmdecide.inference.wrapper import Wrapper
 from pmdecide.numerics.target import Array, Indices, Target
 
 MAX_WALLS = 20

@@ -9,7 +9,7 @@ from scipy.interpolate import make_interp_spline
 from pmdecide.errors import ConvergenceError
 from pmdecide.hypotheses.nodes import Node, Nodes
 from pmdecide.hypotheses.prior_classes import LikelihoodCurve
-from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.numerics.parallel import map_jobs
 from pmdecide.numerics.target import Advance, Array
 

@@ -11,7 +11,7 @@ from pmdecide.hypotheses.atoms import Atom, ImpossibleError
 from pmdecide.hypotheses.comparison import check_improper_cancel
 from pmdecide.hypotheses.refitting import STARTS, Start, pinned_integral
 from pmdecide.hypotheses.sides import Settings
-from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.model.audited import Audited
 from pmdecide.model.fixing import ELEMENTWISE_TRANSFORMS, Fixed, fix_at_data
 from pmdecide.numerics.batches import serial_blas

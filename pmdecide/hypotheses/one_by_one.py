@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from pmdecide.errors import ConvergenceError
-from pmdecide.evidence.underflow import check_computable
+from pmdecide.evidence.marginal import check_computable
 from pmdecide.hypotheses import mixing
 from pmdecide.hypotheses.atoms import Atom
 from pmdecide.hypotheses.averaging import probability_errors
@@ -19,10 +19,10 @@ from pmdecide.hypotheses.jumps.survey import TOP_MODELS, Survey
 from pmdecide.hypotheses.refitting import STARTS, Start, is_plain
 from pmdecide.hypotheses.selection import Averaged, Selection
 from pmdecide.hypotheses.sides import Settings, Side
-from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.flow.fitting import Draws, fit_to_draws
+from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.flow.structure import structure_at
 from pmdecide.inference.integral import log_integral
-from pmdecide.inference.proposal import Draws, fit_to_draws
 from pmdecide.inference.warm_start import WarmStart
 from pmdecide.model.audited import Audited
 from pmdecide.model.masking import Masked

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from pmdecide.errors import ConvergenceError, ModelError
-from pmdecide.evidence.estimate import Evidence
-from pmdecide.evidence.underflow import check_computable
+from pmdecide.evidence.marginal import Evidence, check_computable
 from pmdecide.hypotheses.sides import Settings
-from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.integral import Integral, log_integral
-from pmdecide.inference.pinned import Pinned
 from pmdecide.inference.sampler import sample
+from pmdecide.inference.targets import Pinned
 from pmdecide.inference.warm_start import WarmStart
 from pmdecide.model.audited import Audited
 from pmdecide.model.fitted import fitted

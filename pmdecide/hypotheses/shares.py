@@ -10,14 +10,14 @@ from dataclasses import replace
 import numpy as np
 
 from pmdecide.errors import ModelError
-from pmdecide.evidence.estimate import Evidence
+from pmdecide.evidence.marginal import Evidence
 from pmdecide.evidence.prior import log_prior_mass, prior_points
 from pmdecide.hypotheses.regions import Region
 from pmdecide.hypotheses.sides import Settings
 from pmdecide.hypotheses.tally import KEPT_DRAWS, Regions, Shares, Tally
 from pmdecide.inference.hmc import continued_chains
-from pmdecide.inference.pinned import Pinned
 from pmdecide.inference.sampler import CHAINS_RETURNED
+from pmdecide.inference.targets import Pinned
 from pmdecide.model.audited import Audited
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.target import Array

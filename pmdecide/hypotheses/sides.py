@@ -8,8 +8,8 @@ import numpy as np
 
 from pmdecide.arguments import check_positive
 from pmdecide.display.content import Check
-from pmdecide.evidence.estimate import Evidence, log_evidence
-from pmdecide.inference.flow.stack import Proposal
+from pmdecide.evidence.marginal import Evidence, log_evidence
+from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.integral import MAX_EVALUATIONS
 from pmdecide.model.audited import Audited, audit
 from pmdecide.model.resolve import pymc_model

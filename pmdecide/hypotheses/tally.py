@@ -13,8 +13,8 @@ from pmdecide.hypotheses.regions import Region
 from pmdecide.hypotheses.sides import Settings
 from pmdecide.hypotheses.truncated import truncated_integral
 from pmdecide.inference.integral import Integral
-from pmdecide.inference.pinned import Pinned
 from pmdecide.inference.sampler import CHAINS_RETURNED
+from pmdecide.inference.targets import Pinned
 from pmdecide.model.audited import Audited
 from pmdecide.numerics.means import mean_error
 from pmdecide.numerics.target import Array

@@ -12,12 +12,12 @@ import numpy as np
 from pmdecide.errors import ConvergenceError
 from pmdecide.hypotheses.reach import Inside
 from pmdecide.inference.bridge import Bridge, bridge
+from pmdecide.inference.flow.fitting import Draws, fit_to_draws
 from pmdecide.inference.flow.structure import structure_at
 from pmdecide.inference.hamiltonian import QUARTER_TURN, Chains, adapted, jittered, move
 from pmdecide.inference.integral import MAX_EVALUATIONS, Integral, log_integral
-from pmdecide.inference.proposal import Draws, fit_to_draws
 from pmdecide.inference.sampler import CHAINS_RETURNED
-from pmdecide.inference.wrapper import Wrapper
+from pmdecide.inference.targets import Wrapper
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.means import drift, effective_size
 from pmdecide.numerics.target import Array, Indices, Target

@@ -12,7 +12,7 @@ import numpy as np
 
 from pmdecide.inference.bridge import Estimate, Pair, bridge_until_precise
 from pmdecide.inference.budget import COSTLY_AIM, Budget
-from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.hmc import QUARTER_TURN, Ensemble
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.target import Array
@@ -20,7 +20,8 @@ from pmdecide.numerics.target import Array
 # Below this overlap, the plain bridge's error is doubtful, and further draws are a poor remedy.
 THIN_OVERLAP = 0.25
 # Many short trajectories do more than a few long ones.
-MAX_STEPS = 8
+STEPS_PER_TEMPERATURE = 8
+# Enough to tune a step, and to forecast the temperatures within about a third.
 PILOT_CHAINS, PILOT_PATHS = 48, 600
 
 
@@ -44,7 +45,7 @@ def _tuned(pair: Pair, points: Array, rng: np.random.Generator) -> Ensemble:
     pilots = points[rng.integers(len(points), size=PILOT_CHAINS)]
     chains = Ensemble.start(pair.target, pair.proposal, pilots, target_accept=0.65, max_steps=3)
     chains, _ = chains.warmup(rng, 10)
-    steps = int(np.clip(np.round(0.7 * QUARTER_TURN / chains.step_size), 1, MAX_STEPS))
+    steps = int(np.clip(np.round(0.7 * QUARTER_TURN / chains.step_size), 1, STEPS_PER_TEMPERATURE))
     return replace(chains, max_steps=steps)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.linalg.lapack import dtrtrs
 
 from pmdecide.caching import cached_property
-from pmdecide.inference.flow.stack import PullBack
+from pmdecide.inference.flow.proposal import PullBack
 from pmdecide.numerics.target import Array, Indices
 
 LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)

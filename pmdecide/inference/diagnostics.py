@@ -12,10 +12,11 @@ from scipy.special import expit, gammaln, logsumexp
 
 from pmdecide.errors import ConvergenceError
 from pmdecide.inference.bridge import LEAST_OVERLAP, Estimate, Pair
-from pmdecide.inference.flow.stack import Proposal, log_normal
+from pmdecide.inference.flow.proposal import Proposal, log_normal
 from pmdecide.numerics.means import effective_size, mean_error, split_rhat
 from pmdecide.numerics.target import Array, Indices, Target
 
+# Looser than the 1.01 of Vehtari et al. (2021), since the bridge's error allows for slow mixing.
 MAX_RHAT = 1.05
 # The samples are compared on the shares below these quantiles, and may differ by this z-score.
 TAIL_SHARES = (0.005, 0.05, 0.5, 0.95, 0.995)

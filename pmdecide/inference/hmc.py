@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from pmdecide.errors import ConvergenceError
-from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.target import Array, Indices, Mask, Target
 
@@ -32,6 +32,8 @@ ADAPTATION_RATE = 2.0
 STEP_SLACK = 0.2
 # Many short chains are laid end to end as this many, which is what PyMC would return.
 CHAINS_RETURNED = 4
+# Continued chains are as many as a default sample has draws, and a few of them tune the step.
+MAX_CONTINUED, TUNING_CHAINS = 4000, 128
 
 Move = Callable[["Ensemble", np.random.Generator], "Ensemble"]
 """A further transition that leaves the chains' distribution invariant.
@@ -271,11 +273,10 @@ def continued_chains(
 
     Many chains carry on from `draws`, which are shaped (chain, draw, size), and keep their order.
     """
-    pilots, most = 128, 4000
     flat = draws.reshape(-1, draws.shape[2])
-    count = min(len(flat), most, max(pilots, MEMORY_ELEMENTS // flat.shape[1]))
+    count = min(len(flat), MAX_CONTINUED, max(TUNING_CHAINS, MEMORY_ELEMENTS // flat.shape[1]))
     chains = Ensemble.start(target, proposal, flat[np.arange(count) * len(flat) // count])
-    few = chains.take(np.arange(0, count, -(-count // pilots)))
+    few = chains.take(np.arange(0, count, -(-count // TUNING_CHAINS)))
     tuned, _ = replace(few, step_size=1.0).warmup(rng, 8)
     chains = replace(chains, step_size=tuned.step_size)
     while True:

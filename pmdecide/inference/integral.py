@@ -23,14 +23,15 @@ from pmdecide.inference.bridge import (
 )
 from pmdecide.inference.budget import CLOSE_ENOUGH, COSTLY_AIM, MAX_EVALUATIONS, Budget
 from pmdecide.inference.diagnostics import MAX_UNSEEN, check_chains, check_coverage, unseen_mass
-from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.flow.fitting import FUNNEL, Draws, fit_to_draws, stride_for_fitting
+from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.flow.structure import structure_at
 from pmdecide.inference.hmc import CHAINS_RETURNED
-from pmdecide.inference.proposal import FUNNEL, Draws, fit_to_draws, stride_for_fitting
 from pmdecide.inference.sampler import DRAWS, sample
 from pmdecide.inference.warm_start import WarmStart, warm_estimate
 from pmdecide.numerics.target import Advance, Array, Target, affordable
 
+# Each half must still have a few draws to fit to, and a few to judge the fit.
 FEWEST_DRAWS = 40
 # Where evaluations are costly, about this many draws are tried before all of them are.
 SPARING_DRAWS = 1000

@@ -20,7 +20,7 @@ from typing import Protocol
 import numpy as np
 
 from pmdecide.inference.block_arrow import LOG_ROOT_TWO_PI, BlockArrow, Gaussian
-from pmdecide.inference.wrapper import Wrapper
+from pmdecide.inference.targets import Wrapper
 from pmdecide.numerics.target import Array, Indices
 
 # The differences that give second and third derivatives, in standard deviations either side.

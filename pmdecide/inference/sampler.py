@@ -12,21 +12,24 @@ from scipy.special import ndtri
 from scipy.stats import rankdata
 
 from pmdecide.errors import ConvergenceError
+from pmdecide.inference.flow.fitting import Draws, fit_to_draws
 from pmdecide.inference.flow.linear import Diagonal, fit_diagonal
-from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.flow.structure import Structure, structure_at
 from pmdecide.inference.hmc import CHAINS_RETURNED, Ensemble, Trace, independence_move
-from pmdecide.inference.proposal import Draws, fit_to_draws
 from pmdecide.numerics.means import drift, effective_size
 from pmdecide.numerics.target import Advance, Array, Target
 
 # As many as four chains of PyMC give by default.
 DRAWS = 4000
-MAX_LINEAR_FITS = 30
-MAX_FLOW_FITS = 8
+# Limits on rounds. Chains that have not settled by then face the check on their ESS.
+MAX_LINEAR_FITS, MAX_FLOW_FITS = 30, 8
 MAX_THINNING = 8
 # The share of a round of warm-up that may lie beyond the reach of the round before.
 MAX_GROWTH = 0.015
+# A chain lags if its log density is this far below the others', beyond their own spread. Under a
+# flow chains mix well and their levels agree closely, so a small lag marks a trap.
+LINEAR_LAG, FLOW_LAG = 10.0, 2.0
 # A chain is stuck where the proposal is this much too low, on the log scale.
 STUCK = 8.0
 # The ESS of every coordinate must be at least this share of the draws.
@@ -116,7 +119,7 @@ def _linear_warmup(
         chains, trace = chains.warmup(rng, 6)
         has_arrived = round_ and _drift(chains.target, trace) < 2
         chains, seen = (
-            _without_stragglers(chains, trace, 10, rng) if restart else (chains, trace.flat)
+            _without_stragglers(chains, trace, LINEAR_LAG, rng) if restart else (chains, trace.flat)
         )
         if has_arrived:
             break
@@ -148,9 +151,8 @@ def _flow_warmup(
         is_drifting = _drift(chains.target, trace) >= 1
         is_beyond = (trace.flat < seen.min(axis=0)) | (trace.flat > seen.max(axis=0))
         is_spreading = is_beyond[:, structure.watched].mean(axis=0).max() >= MAX_GROWTH
-        # Once chains mix well, their levels agree closely, and a small lag marks a trap.
         chains, new = (
-            _without_stragglers(chains, trace, 2, rng) if restart else (chains, trace.flat)
+            _without_stragglers(chains, trace, FLOW_LAG, rng) if restart else (chains, trace.flat)
         )
         if not (is_drifting or is_spreading) and (_fits_closely(chains) or len(earlier) >= 2):
             break

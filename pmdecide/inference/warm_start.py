@@ -21,23 +21,24 @@ from pmdecide.inference.bridge import (
 )
 from pmdecide.inference.budget import Budget
 from pmdecide.inference.diagnostics import (
+    MAX_UNSEEN,
     TAIL_PROBES,
     TailMass,
     check_chains,
     check_coverage,
-    MAX_UNSEEN,
     unseen_mass,
 )
 from pmdecide.inference.flow import linear
-from pmdecide.inference.flow.stack import Layer, Proposal
+from pmdecide.inference.flow.fitting import CONDITIONAL, FUNNEL, Draws, fit_to_draws
+from pmdecide.inference.flow.proposal import Layer, Proposal
 from pmdecide.inference.flow.structure import Structure, structure_at
 from pmdecide.inference.hmc import QUARTER_TURN, Ensemble, State, Trace
-from pmdecide.inference.proposal import CONDITIONAL, FUNNEL, Draws, fit_to_draws
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.inference.weights import log_mean, systematic_rows
 from pmdecide.numerics.means import drift
 from pmdecide.numerics.target import Array, Indices, Target
 
+# So many short chains show a drift, and their own error, by how they differ.
 CHAINS = 256
 FEWEST_STARTS = 128
 # A warm start that fails must leave enough work for the fallback.
@@ -45,6 +46,7 @@ FEWEST_EVALUATIONS = 120_000
 MAX_CORRECTIONS = 6
 # Variances of log p - log q: past correcting, usable, and beyond mending.
 EXACT, USABLE, HOPELESS = 0.01, 1.0, 30.0
+# With less overlap, chains this short have not forgotten that they began at the proposal.
 LEAST_SHARED = 0.6
 # Short chains do not reach the tails that the proposal misses, so their mass counts as error.
 MAX_TAIL_MASS = 0.001

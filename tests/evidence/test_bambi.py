@@ -10,8 +10,8 @@ import pmdecide as dec
 from pmdecide.draws import group
 from pmdecide.evidence.points import posterior_points
 from pmdecide.model.audited import audit
-from tests.evidence import gallery
 from tests.evidence.common import as_draws, assert_right, evidence
+from tests.models import gallery
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pmdecide as dec
-from tests.evidence import gallery
+from tests.models import gallery
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 QUIET = {"random_seed": 1, "progressbar": False}

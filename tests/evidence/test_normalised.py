@@ -9,7 +9,7 @@ from scipy import stats
 from scipy.special import logsumexp
 
 import pmdecide as dec
-from pmdecide.evidence.estimate import log_evidence
+from pmdecide.evidence.marginal import log_evidence
 from pmdecide.model.audited import audit
 from pmdecide.model.priors.distribution import Distribution
 from pmdecide.model.priors.refusals import check_likelihood

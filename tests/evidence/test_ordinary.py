@@ -9,7 +9,7 @@ from pmdecide.inference.sampler import sample
 from pmdecide.model.audited import audit
 from pmdecide.model.fitted import fitted
 from tests.evidence.common import build
-from tests.evidence.gallery import G, W, X, Y
+from tests.models.gallery import G, W, X, Y
 
 N = pm.Normal
 COLUMNS = np.random.default_rng(0).normal(size=(12, len(Y)))

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from pmdecide.errors import ConvergenceError
-from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.hmc import Ensemble, continued_chains, independence_move
 from pmdecide.numerics.batches import batch_size
 

@@ -13,11 +13,11 @@ from pmdecide.inference.bridge import (
 )
 from pmdecide.inference.budget import Budget, equal_share, minor_share, remaining_share
 from pmdecide.inference.flow.linear import Diagonal
-from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.integral import log_integral
 from pmdecide.inference.sampler import sample
 from tests.harness import assert_near
-from tests.inference.targets import Costly, Hierarchy, MixedLogGammas, Students, TwoModes, Walk
+from tests.models.densities import Costly, Hierarchy, MixedLogGammas, Students, TwoModes, Walk
 
 
 def assert_right(found, target, cap=0.01):

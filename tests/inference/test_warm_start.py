@@ -7,11 +7,11 @@ from scipy import stats
 from pmdecide.errors import ConvergenceError
 from pmdecide.hypotheses.flat_walls import flat_walled_integral
 from pmdecide.inference.diagnostics import TailMass
-from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.integral import log_integral
 from pmdecide.inference.warm_start import WarmStart
 from tests.harness import assert_near
-from tests.inference.targets import Hierarchy, Known, MixedLogGammas, TwoModes
+from tests.models.densities import Hierarchy, Known, MixedLogGammas, TwoModes
 
 LIMITS = {"target_mcse": 0.007, "max_evaluations": 10**6}
 

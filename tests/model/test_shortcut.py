@@ -12,7 +12,7 @@ from pmdecide.model.graph import arrays, interpreter, shortcut
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.resolve import pymc_model
 from pmdecide.model.space import Space
-from tests.evidence import gallery
+from tests.models import gallery
 
 ROWS = 301
 RNG = np.random.default_rng(0)

@@ -8,11 +8,11 @@ from scipy.special import expit, softmax
 
 from pmdecide.hypotheses.jumps.frames import Frames, SubModels
 from pmdecide.hypotheses.jumps.prior import Included, InclusionPrior
+from pmdecide.inference.flow.fitting import Draws, fit_to_draws
 from pmdecide.inference.flow.linear import fit_diagonal
-from pmdecide.inference.flow.stack import Proposal
+from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.flow.structure import Structure, structure_at
 from pmdecide.inference.hamiltonian import QUARTER_TURN, Chains, adapted, jittered, move
-from pmdecide.inference.proposal import Draws, fit_to_draws
 from pmdecide.numerics.batches import MEMORY_ELEMENTS, batch_size
 from pmdecide.numerics.means import drift
 from pmdecide.numerics.target import Array

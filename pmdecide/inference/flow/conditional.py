@@ -1,12 +1,16 @@
-"""A layer that gives each of many coordinates a location, scale and shape, given its parents."""
+"""A layer of a triangular transport map: each child's location, scale and shape, given its parents.
+
+It is a coupling layer whose conditioner is a regression on the few parents that the target's
+sparsity names, in place of a neural network on all other coordinates.
+"""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pmdecide.caching import cached_property
+from pmdecide.inference.flow.proposal import PullBack
 from pmdecide.inference.flow.shape import Shape
-from pmdecide.inference.flow.stack import PullBack
 from pmdecide.numerics.target import Array, Indices
 
 # In place of a power of the level: the log cosh and the sech of the index.
@@ -165,16 +169,16 @@ class Conditional:
         log_scale = self.log_scale(parents)
         scale, residual = np.exp(log_scale), state[children]
         slope: Array | float = 1.0
-        bend: Array | float = 0.0
+        curvature: Array | float = 0.0
         if self.shape:
-            residual, slope, bend = self.shape.forward(residual)
+            residual, slope, curvature = self.shape.forward(residual)
             log_scale += np.log(slope)
         residual *= scale
         state[children] = self.location(parents) + residual
 
         def pull_back(gradient: Array) -> None:
             own = gradient[children]
-            gradient[children] = own * scale * slope + bend / slope
+            gradient[children] = own * scale * slope + curvature / slope
             self._pass_to_parents(parents, own, own * residual + 1, gradient)
 
         return log_scale.sum(axis=0), pull_back

@@ -24,9 +24,9 @@ from pmdecide.numerics.target import Array
 
 # The least range of a child's log scale, over the draws, that makes a funnel.
 LEAST_RANGE = 1.2
-MAX_PARENTS = 8
-DRAWS = 300
-MAX_STEPS = 60
+# Each parent adds five coefficients to a nonlinear fit on this many draws.
+MAX_PARENTS, FITTED_DRAWS = 8, 300
+MAX_ITERATIONS = 60
 CHILDREN_AT_A_TIME = 32
 
 
@@ -44,7 +44,7 @@ def fit_funnel(family: Family, state: Array, gradient: Array) -> Conditional | N
         return None
     # The form is tested hardest at the ends of the parents' ranges, so those draws are all kept.
     ends = np.argsort(state[family.shared], axis=1)[:, [*range(8), *range(-8, 0)]]
-    kept = np.union1d(ends, np.arange(0, state.shape[1], max(1, state.shape[1] // DRAWS)))
+    kept = np.union1d(ends, np.arange(0, state.shape[1], max(1, state.shape[1] // FITTED_DRAWS)))
     state, gradient = state[:, kept], gradient[:, kept]
 
     def run(part: slice) -> Conditional:
@@ -99,7 +99,7 @@ def _levenberg_marquardt(lines: Array, features: Array, values: Array, slopes: A
 
     error, derivatives = _score_error(lines, features, values, slopes)
     damping, active = np.full(len(lines), 0.1), np.flatnonzero(np.isfinite(loss(error)))
-    for _ in range(MAX_STEPS):
+    for _ in range(MAX_ITERATIONS):
         if not len(active):
             break
         weight, before = (1 + error[active] ** 2) ** -0.25, loss(error[active])

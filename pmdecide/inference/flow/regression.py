@@ -5,6 +5,7 @@ thousands. But the target's gradient has mean zero against any function of the p
 cancels the likelihood's own score as the fit becomes exact, so the noise vanishes with the misfit.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,10 +15,10 @@ from pmdecide.inference.flow.conditional import (
     Conditional,
     Family,
     Parents,
+    Predictor,
     Term,
     joined,
 )
-from pmdecide.inference.flow.least_squares import EFFICIENCY, Regression
 from pmdecide.inference.flow.linear import robust_location_and_scale
 from pmdecide.inference.flow.shape import Shape, fit_score, score_at
 from pmdecide.numerics.batches import map_batches
@@ -26,18 +27,24 @@ from pmdecide.numerics.target import Array
 # Values (children x draws) in one fit, and in the part of it that one core takes at a time.
 MAX_VALUES = 800_000
 VALUES_AT_A_TIME = 32_000
+# Products of a level or a local parent with shared parents, so that 400 draws can fit them all.
 MAX_INTERACTIONS = 24
+# The children on which a cheap plan is tried before all are fitted.
 PILOT_CHILDREN = 32
 # Children times features squared, up to which products of parents are features too.
 MAX_PAIRED = 2_000_000
-MAX_LIMITED = 12
+# Up to this many shared parents have no effect beyond their draws, plus a margin in sd.
+MAX_LIMITED, MARGIN = 12, 0.3
 # A tail that is too light hides mass, but this many that are too heavy would spoil the overlap.
 MANY_CHILDREN = 500
-MARGIN = 0.3
 # A shape's Fisher information, in units of its scale. A normal's is 1.
 MAX_INFORMATION = 1.3
 # The squared error in the score, summed over 1000 children, below which a simpler fit is kept.
-NEGLIGIBLE = 0.1
+TOLERATED_SCORE_ERROR = 0.1
+# The ESS is assumed to be this share of the draws, when noise is shrunk away.
+EFFICIENCY = 0.5
+# Curved terms are nearly collinear. Unchecked, they cancel among the draws and not beyond them.
+CURVE_RIDGE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -92,7 +99,9 @@ def fit_conditional(family: Family, state: Array, gradient: Array) -> Conditiona
 
     pilot = slice(None, None, -(-count // PILOT_CHILDREN))
     simpler = _PLANS[:-1] if count > 4 * PILOT_CHILDREN else ()
-    enough = (plan for plan in simpler if run(pilot, plan)[1] * max(count, 1000) < NEGLIGIBLE)
+    enough = (
+        plan for plan in simpler if run(pilot, plan)[1] * max(count, 1000) < TOLERATED_SCORE_ERROR
+    )
     plan = next(enough, _PLANS[-1])
     size = max(1, VALUES_AT_A_TIME // state[0, thinned(plan)].size)
     return joined(family, map_batches(lambda part: run(part, plan)[0], count, size))
@@ -216,3 +225,62 @@ class StraightFit:
         widen /= np.clip((spread**2).mean(axis=1, keepdims=True), 1.0, 3.0) if shaped else 2.0
         self.log_scale.move(np.clip(widen, -3, 3))
         self.location.weigh(np.exp(-self.log_scale.fitted)).move(shift)
+
+
+class Regression:
+    """Weighted least squares for several children at once.
+
+    Features are shaped (children, features, points).
+    """
+
+    def __init__(self, terms: Sequence[Term], parents: Parents) -> None:
+        self._terms = terms
+        self._ends = np.cumsum([term.width for term in terms])
+        children, count = parents.local.shape[1:]
+        self._features = np.empty((children, self._ends[-1], count))
+        for term, end in zip(terms, self._ends, strict=True):
+            multiplier = np.atleast_2d(parents.multiplier(term))[:, None]
+            self._features[:, end - term.width : end] = multiplier * parents.shared[: term.width]
+        ridges = [CURVE_RIDGE if term.power else 1e-9 for term in terms]
+        self._ridge = np.repeat(ridges, [term.width for term in terms])
+        self.coefficients = np.zeros(self._features.shape[:2])
+        self.fitted = np.zeros((children, count))
+
+    def weigh(self, weight: Array | None = None) -> "Regression":
+        self._weight, self._weighted = np.ones((1, 1)), self._features
+        if weight is not None:
+            self._weight, self._weighted = weight, self._features * weight[:, None]
+        gram = self._weighted @ self._weighted.swapaxes(1, 2) / self._weighted.shape[2]
+        diagonal = np.arange(gram.shape[1])
+        gram[:, diagonal, diagonal] += 1e-9 * gram[:, diagonal, diagonal] + self._ridge
+        self._whitener = np.linalg.inv(np.linalg.cholesky(gram))
+        return self
+
+    def project(self, values: Array) -> None:
+        self._set(self._orthonormal(values * self._weight))
+
+    def move(self, step: Array) -> None:
+        """Add the fit to a noisy step.
+
+        In an orthonormal basis, each coefficient is shrunk by the share of it that is noise,
+        pooled over the children.
+        """
+        children, count = step.shape
+        step = step * self._weight
+        change = self._orthonormal(step)
+        wanted = self._orthonormal(self.fitted * self._weight) + change
+        unexplained = (step**2).sum() / count - (change**2).sum()
+        noise = unexplained / (EFFICIENCY * count) * (1 + children**-0.5)
+        wanted[:, 1:] *= np.clip(1 - noise / ((wanted[:, 1:] ** 2).sum(axis=0) + 1e-300), 0, 1)
+        self._set(wanted)
+
+    def _orthonormal(self, weighted: Array) -> Array:
+        return self._whitener @ (self._weighted @ weighted[..., None]) / weighted.shape[1]
+
+    def _set(self, orthonormal: Array) -> None:
+        self.coefficients = (self._whitener.swapaxes(1, 2) @ orthonormal)[..., 0]
+        self.fitted = (self.coefficients[:, None] @ self._features)[:, 0]
+
+    def predictor(self) -> Predictor:
+        columns = np.split(self.coefficients, self._ends[:-1], axis=1)
+        return Predictor(dict(zip(self._terms, columns, strict=True)))

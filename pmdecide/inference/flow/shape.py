@@ -156,12 +156,12 @@ class Shape:
         """The values, with their first and second derivatives."""
         inside = np.fmax(np.fmin(normal, NORMAL_KNOTS[-1] - 1e-12), NORMAL_KNOTS[0])
         knot = ((inside - NORMAL_KNOTS[0]) / NORMAL_STEP).astype(np.intp)
-        start, slope, bend = self._segments(knot)
+        start, slope, curvature = self._segments(knot)
         offset = inside - NORMAL_KNOTS.take(knot)
-        rise = bend * offset
+        rise = curvature * offset
         start += offset * (slope + 0.5 * rise)
         slope += rise
-        return start + slope * (normal - inside), slope, bend
+        return start + slope * (normal - inside), slope, curvature
 
     def inverse(self, values: Array) -> tuple[Array, Array]:
         """The normal values, and the first derivative of `forward` at them."""
@@ -170,8 +170,8 @@ class Shape:
         for stride in _BISECTION:
             cell += stride * (self.values.take(cell + stride) <= values)
         knot = cell - first
-        start, slope, bend = self._segments(knot)
+        start, slope, curvature = self._segments(knot)
         inside = np.clip(values, self.values[:, :1], self.values[:, -1:])
-        here = np.sqrt(slope**2 + 2 * bend * (inside - start))
+        here = np.sqrt(slope**2 + 2 * curvature * (inside - start))
         normal = NORMAL_KNOTS.take(knot) + 2 * (inside - start) / (slope + here)
         return normal + (values - inside) / here, here

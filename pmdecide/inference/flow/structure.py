@@ -20,7 +20,9 @@ MAX_LOCAL = 10
 MAX_SHARED = 80
 # Coordinates that all interact are modelled one by one, up to this number.
 MAX_CHAIN = 10
+# Each family is a layer, and adds to the cost of every draw.
 MAX_FAMILIES = 40
+# Each watched coordinate is a further chance of a false alarm.
 MAX_WATCHED = 16
 
 

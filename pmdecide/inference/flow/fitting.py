@@ -11,8 +11,8 @@ import numpy as np
 from pmdecide.inference.flow import linear
 from pmdecide.inference.flow.conditional import Family
 from pmdecide.inference.flow.funnel import fit_funnel
+from pmdecide.inference.flow.proposal import Layer, Proposal, log_normal
 from pmdecide.inference.flow.regression import MAX_VALUES, fit_conditional
-from pmdecide.inference.flow.stack import Layer, Proposal, log_normal
 from pmdecide.inference.flow.structure import MAX_CHAIN, Structure
 from pmdecide.numerics.batches import batch_size, map_batches
 from pmdecide.numerics.target import Array, Indices, Target
@@ -20,9 +20,12 @@ from pmdecide.numerics.target import Array, Indices, Target
 # Once log p - log q has less variance than this, a richer family would not repay its fitting.
 GOOD_ENOUGH = 0.01
 CONDITIONAL, FUNNEL = "conditional", "funnel"
+# A dense layer takes an eigendecomposition, whose cost is cubic.
 MAX_DENSE = 1500
+# Of coordinates that all interact, at most this many are modelled as parents of the rest.
 MAX_HYPERPARAMETERS = 8
 MAX_ROTATIONS = 3
+# With fewer training draws, a conditional layer fits their noise.
 FEWEST_FOR_CONDITIONAL = 80
 
 

@@ -4,15 +4,15 @@ import pytest
 from scipy import stats
 
 from pmdecide.inference.flow.conditional import Family
+from pmdecide.inference.flow.fitting import Draws, fit_to_draws
 from pmdecide.inference.flow.linear import fit_stretch
+from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.flow.regression import fit_conditional
 from pmdecide.inference.flow.shape import KNOTS, Shape
-from pmdecide.inference.flow.stack import Proposal
 from pmdecide.inference.flow.structure import structure_at
-from pmdecide.inference.proposal import Draws, fit_to_draws
 from pmdecide.model.density import Density
 from pmdecide.model.space import Space
-from tests.inference.targets import Hierarchy, MixedLogGammas, Walk
+from tests.models.densities import Hierarchy, MixedLogGammas, Walk
 
 TARGETS = {
     "dense": MixedLogGammas(14),

@@ -1,11 +1,30 @@
-"""A target with some of its coordinates held fixed."""
+"""Targets that are made from another: with its density changed, or some coordinates held fixed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from pmdecide.inference.wrapper import Wrapper
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.numerics.target import Array, Indices, Target, work_of
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """The base of a target that changes the density of `whole`, and keeps its labels."""
+
+    whole: Target
+
+    @property
+    def blocks(self) -> Indices:
+        return self.whole.blocks
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.whole.names
+
+    @property
+    def work(self) -> int:
+        return work_of(self.whole)
 
 
 @dataclass(frozen=True)

@@ -70,3 +70,14 @@ def mixed_over(log_prior, log_likelihood, step):
     peak = log_likelihood.max(axis=1, keepdims=True)
     mixed = np.exp(log_prior) @ np.exp(log_likelihood - peak).T
     return np.log(mixed * step).sum(axis=1) + peak.sum()
+
+
+def latent_grid_evidence(latent_prior, log_likelihood, grid):
+    """For groups with mu ~ N(0, 2) and tau ~ HalfNormal(2), whose latent values are independent."""
+
+    def collapsed(mu, log_tau):
+        log_prior = latent_prior.logpdf((grid - mu[:, None]) / np.exp(log_tau)[:, None])
+        fit = mixed_over(log_prior - log_tau[:, None], log_likelihood, grid[1] - grid[0])
+        return fit + stats.norm.logpdf(mu, 0, 2) + half_normal(log_tau, 2)
+
+    return log_integral(collapsed, [0.0, 0.0], 41)
