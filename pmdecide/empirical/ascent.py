@@ -78,6 +78,19 @@ class Optimum(Point):
         """The move of one standard error in a free coordinate, with the others following."""
         return self.basis @ self.basis[j] / self.errors[j]
 
+    def led_by(self, j: int) -> "Optimum":
+        """If `j` goes to a boundary with another coordinate, the same with their roles swapped.
+
+        Otherwise the other would be held far out, and `j` could not come back from the boundary.
+        """
+        leader = next((k for k, outward in self.limits.items() if outward[j]), None)
+        if leader is None or j in self.limits:
+            return self
+        outward = self.limits[leader]
+        basis = self.basis - np.outer(outward / outward[j], self.basis[j])
+        limits = {j if k == leader else k: direction for k, direction in self.limits.items()}
+        return Optimum(self.here, basis, limits)
+
 
 def ascend(
     likelihood: Likelihood,

@@ -93,7 +93,7 @@ class Profile:
 
 @np.errstate(all="ignore")
 def profile(likelihood: Likelihood, optimum: Optimum, j: int) -> Profile:
-    optimum = optimum.on(likelihood)
+    optimum = optimum.on(likelihood).led_by(j)
     outward = np.sign(optimum.limits[j][j]) if j in optimum.limits else 0
     step = abs(optimum.limits[j][j]) if outward else STRIDE * optimum.errors[j]
     precision = 5 * likelihood.tolerance

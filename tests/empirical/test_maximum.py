@@ -78,6 +78,12 @@ def test_two_variables_that_go_to_infinity_together():
     )
     np.testing.assert_allclose(result.shrinkage()["shrunken"], 0.25, atol=2e-3)
     assert (result.shrinkage()["lower"] < 0.21).all()
+    for name, other in ("ab", "ba"):
+        end = {name: float(result.lower[name])}
+        others = {other: np.geomspace(1, 1000, 2000)[:, None]}
+        profile = stats.betabinom.logpmf(EVEN_COUNTS, 20, **end, **others).sum(axis=1).max()
+        assert result.log_marginal_likelihood - profile == pytest.approx(1.9207, abs=0.01)
+        assert result.upper[name] == np.inf
 
 
 def test_no_overdispersion():
