@@ -35,7 +35,7 @@ from pmdecide.empirical.solution import Solution
 from pmdecide.empirical.uncertainty import with_uncertainty
 from pmdecide.errors import DrawsError, InputError, LimitError, ModelError
 from pmdecide.evidence.points import model_of, posterior_points
-from pmdecide.inference.sampler import CHAINS_RETURNED
+from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.model.audited import Audited, audit
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
 from pmdecide.model.priors import improper_variables

@@ -16,9 +16,9 @@ from pmdecide.empirical.joint import IndependentGroups, Joint
 from pmdecide.empirical.likelihood import Evaluation, Integral, picked, summed
 from pmdecide.inference.block_arrow import Gaussian
 from pmdecide.inference.flow.proposal import Proposal
-from pmdecide.inference.hamiltonian import QUARTER_TURN, Chains, adapted, jittered, move
+from pmdecide.inference.hmc import QUARTER_TURN, Ensemble
 from pmdecide.inference.laplace import Given
-from pmdecide.inference.sampler import CHAINS_RETURNED, sample
+from pmdecide.inference.sampler import sample
 from pmdecide.numerics.means import effective_size
 from pmdecide.numerics.target import Array, Indices
 from pmdecide.streams import stream
@@ -27,10 +27,14 @@ from pmdecide.streams import stream
 MIN_EFFICIENCY = 0.12
 # The draws behind one importance weight of the hyperparameters.
 DRAWS_FOR_ONE_POINT = 64
-CHAINS = 64
-SHORTEST_STEP = QUARTER_TURN / 12
+# The chains that run at once, and the fewest draws of each that show how well they mix.
+CHAINS, SHORTEST_CHAIN = 64, 12
+# The moves of warm-up at the first value of the hyperparameters, and at each later one.
+FIRST_WARMUP, LATER_WARMUP = 24, 6
+# Chains that need more steps for a trajectory, or more trajectories for a draw, are given up.
+MAX_STEPS, MAX_THINNING = 12, 4
+# The ESS is of this many coordinates, from the smallest variables, which mix worst.
 WATCHED = 300
-MAX_THINNING = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,61 +223,65 @@ def _equal_shares(like: Array) -> Array:
 
 
 class LatentChains:
-    """Hamiltonian chains that keep their place, in the units of a normal approximation.
+    """Draws of the latent values at one value of the hyperparameters after another.
 
-    That needs almost no warm-up. Where it mixes slowly, as in skewed groups, the chains make more
-    moves for each draw. Where it mixes badly, the general sampler takes over for good.
+    Hamiltonian chains keep their place in the units of a normal approximation, which needs almost
+    no warm-up. Where they mix slowly, as in skewed groups, they are thinned. Where they mix badly,
+    the general sampler takes over for good.
+
+    Attributes
+    ----------
+    normals, step_size, warmup
+        How the next chains start.
+    efficiency
+        The ESS of the last chains for each trajectory.
+    points
+        Where the general sampler starts if there is no approximation.
     """
 
     def __init__(self, joint: Joint, rng: np.random.Generator) -> None:
         self.joint, self.rng = joint, rng
-        self._normals = 0.5 * rng.standard_normal((len(joint.start), CHAINS))
-        self._points, self._step, self._warm_up = joint.start[None], 0.5, 24
-        self._efficiency = 1.0
+        self.normals = 0.5 * rng.standard_normal((CHAINS, len(joint.start)))
+        self.step_size, self.warmup = 0.5, FIRST_WARMUP
+        self.efficiency, self.points = 1.0, joint.start[None]
 
     def draw(
         self, hyper: Array, gaussian: Gaussian | None, count: int, *, thin: bool = True
     ) -> Array:
         """At least `count` draws, shaped (chain, draw, size). A mean is cheaper without `thin`."""
-        target, moves = Given(self.joint, hyper), 0
+        target, thinning = Given(self.joint, hyper), 0
         most = MAX_THINNING if gaussian and _has_separate_groups(gaussian) else 1
-        while gaussian is not None and self._efficiency * most > MIN_EFFICIENCY:
-            moves = max(moves + 1, int(np.ceil(thin * MIN_EFFICIENCY / self._efficiency)))
-            points, efficiency = self._by_own_chains(target, gaussian, count, moves)
-            self._efficiency = efficiency / moves
-            if efficiency > MIN_EFFICIENCY / (1 if thin else most):
-                return points.reshape(CHAINS_RETURNED, -1, points.shape[2])
-        start = self._points if gaussian is None else gaussian.points(self._normals.T)
+        while gaussian is not None and self.efficiency * most > MIN_EFFICIENCY:
+            thinning = max(thinning + 1, int(np.ceil(thin * MIN_EFFICIENCY / self.efficiency)))
+            points, per_draw = self._continued(target, gaussian, count, thinning)
+            self.efficiency = per_draw / thinning
+            if per_draw > MIN_EFFICIENCY / (1 if thin else most):
+                return points
+        start = self.points if gaussian is None else gaussian.points(self.normals)
         points = sample(target, start, self.rng, draws=count).points
-        self._points = points.reshape(-1, points.shape[2])[:: max(1, count // 256)]
+        self.points = points.reshape(-1, points.shape[2])[:: max(1, count // 256)]
         return points
 
-    def _by_own_chains(
-        self, target: Given, gaussian: Gaussian, count: int, moves: int
+    def _continued(
+        self, target: Given, gaussian: Gaussian, count: int, thinning: int
     ) -> tuple[Array, float]:
-        """Draws, and the least that any coordinate is worth as a share of their number."""
-        size = len(gaussian.mean)
-        proposal = Proposal(size, (gaussian,), "normal")
-        chains = Chains.at(target, proposal, self._normals)
-        points = np.empty((CHAINS, max(-(-count // CHAINS), 12), size))
-        moved = np.zeros(CHAINS)
-        for i in range(-self._warm_up, points.shape[1]):
-            steps = int(np.ceil(QUARTER_TURN / max(self._step, SHORTEST_STEP)))
-            for _ in range(moves if i >= 0 else 1):
-                step = jittered(min(self._step, QUARTER_TURN / steps), CHAINS, self.rng)
-                chains, acceptance = move(
-                    target, proposal, chains, self.rng, step=step, count=steps
-                )
-            if i < 0:
-                self._step = float(adapted(self._step, acceptance.mean(), rate=1.5))
-            else:
-                points[:, i], moved = chains.points.T, moved + acceptance / points.shape[1]
-        self._normals, self._warm_up = chains.normals, 6
-        watched = points[..., np.argsort(np.bincount(target.blocks)[target.blocks])[:WATCHED]]
+        """Draws, and the least ESS of any coordinate or its spread, as a share of their number."""
+        proposal = Proposal(len(gaussian.mean), (gaussian,), "normal")
+        chains = Ensemble.from_normals(
+            target, proposal, self.normals, step_size=self.step_size, max_steps=MAX_STEPS
+        )
+        chains, _ = chains.warmup(self.rng, self.warmup)
+        length = max(-(-count // CHAINS), SHORTEST_CHAIN)
+        chains, trace = chains.sample(self.rng, length, thin=thinning)
+        self.normals, self.step_size = chains.normals, float(chains.step_size)
+        self.warmup = LATER_WARMUP
+
+        smallest_first = np.argsort(np.bincount(target.blocks)[target.blocks])
+        watched = trace.points[..., smallest_first[:WATCHED]]
         distances = np.abs(watched - watched.mean(axis=(0, 1)))
-        worth = min(effective_size(watched).min(), effective_size(distances).min())
-        is_moving = moved.min() > 0.1 and self._step > SHORTEST_STEP / 2
-        return points, float(worth / points[..., 0].size * is_moving)
+        ess = min(effective_size(watched).min(), effective_size(distances).min())
+        is_moving = trace.acceptance.min() > 0.1 and self.step_size > QUARTER_TURN / MAX_STEPS / 2
+        return trace.joined, float(ess / (CHAINS * length) * is_moving)
 
 
 def _has_separate_groups(gaussian: Gaussian) -> bool:

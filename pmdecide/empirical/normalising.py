@@ -21,6 +21,7 @@ from pmdecide.empirical.quadrature import MAX_WIDTH
 from pmdecide.empirical.solution import Method, Solution, choose_method, solve
 from pmdecide.errors import ModelError
 from pmdecide.evidence.prior import log_prior_mass
+from pmdecide.inference.budget import minor_share, remaining_share
 from pmdecide.inference.integral import log_integral
 from pmdecide.inference.laplace import Given
 from pmdecide.inference.targets import Pinned
@@ -45,14 +46,14 @@ def maximise(
     """A solution whose `log_value` has all constants, and notes on how they were found."""
     audited, starts = hyperparameters.audited, hyperparameters.starts(start)
 
-    def solved(joint: Joint) -> tuple[Solution, tuple[str, ...]]:
+    def solved(joint: Joint, allowed: float) -> tuple[Solution, tuple[str, ...]]:
         found = solve(joint, starts, rng, draws=draws, target_mcse=target_mcse, advance=advance)
         advance("integrating", 0.62)
-        return _with_log_value(hyperparameters, joint, found, rng, 0.9 * target_mcse)
+        return _with_log_value(hyperparameters, joint, found, rng, allowed)
 
     if not audited.mass_depends_on:
-        mass = log_prior_mass(audited, rng, 0.4 * target_mcse)
-        solution, notes = solved(hyperparameters.joint)
+        mass = log_prior_mass(audited, rng, minor_share(target_mcse))
+        solution, notes = solved(hyperparameters.joint, remaining_share(target_mcse, mass.mcse))
         log_value, error = solution.log_value - mass.log_value, solution.value_error
         error = float(np.hypot(error, mass.mcse))
         return replace(solution, log_value=log_value, value_error=error), notes
@@ -63,7 +64,8 @@ def maximise(
         if (method := choose_method(prior, hyper, basis, near)) is None:
             raise _unknown_mass(hyperparameters)
         first, second = _masses(method, rng)
-        solution, notes = solved(Normalised.of(hyperparameters.joint, first, method.start))
+        joint = Normalised.of(hyperparameters.joint, first, method.start)
+        solution, notes = solved(joint, remaining_share(target_mcse, minor_share(target_mcse)))
         # A second estimate of the mass shows how much the first one's error matters.
         hyper, basis = solution.inside.hyper, solution.optimum.basis
         near, check = first.at(hyper, method.start), second.at(hyper, method.start)

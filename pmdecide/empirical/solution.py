@@ -28,8 +28,8 @@ from pmdecide.empirical.quadrature import MAX_WIDTH, SPACINGS, QuadratureLikelih
 from pmdecide.errors import ConvergenceError
 from pmdecide.inference.block_arrow import BlockArrow
 from pmdecide.inference.colouring import find_pattern
+from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.laplace import Given, Laplace
-from pmdecide.inference.sampler import CHAINS_RETURNED
 from pmdecide.numerics.target import Advance, Array
 from pmdecide.streams import fixed_stream
 
