@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pmdecide.errors import ModelError
 from pmdecide.model.density import Density
 from pmdecide.numerics.target import Array, Target
 
@@ -21,7 +22,8 @@ def or_by_differences(exact: Method) -> Method:
         if not vars(target).get("_lacks_gradient"):
             try:
                 return exact(target, points)
-            except NotImplementedError:
+            except (NotImplementedError, ModelError):
+                # If the fault is the density's own, the differences meet it again.
                 target._lacks_gradient = True
         return _by_differences(target, points)
 

@@ -29,7 +29,7 @@ def detached(source: Any) -> Any:
     """A copy of a graph's input that shares no memory with it."""
     if isinstance(source, SharedVariable):
         return deepcopy_shared_variable(source)
-    if isinstance(source, Constant) and getattr(source.data, "ndim", 0) > 0:
+    if isinstance(source, Constant) and hasattr(source.data, "copy"):
         return type(source)(source.type, source.data.copy(), name=source.name)
     return source.clone()
 

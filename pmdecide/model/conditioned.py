@@ -9,6 +9,7 @@ import numpy as np
 import pytensor.tensor as pt
 
 from pmdecide.caching import cached_property
+from pmdecide.errors import ModelError
 from pmdecide.model.audited import Audited
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, gradients, rewritten
@@ -204,7 +205,9 @@ def conditioned(audited: Audited, pinned: Sequence[str], backend: str | None) ->
     if not (audited.discrete or audited.findings.circular):
         graphs = _Graphs(audited, pinned, integrated, backend)
         # The whole target takes differences where a black box has no gradient.
-        with suppress(NotImplementedError):
-            if not integrated or graphs.gradient:
-                return Elementwise(graphs, None, *arguments)
+        with suppress(NotImplementedError, ModelError):
+            joint = Elementwise(graphs, None, *arguments)
+            if integrated:
+                joint.value_and_gradient(audited.start[0, joint.held], joint.start[None])
+            return joint
     return Conditioned(audited.target, *arguments)

@@ -50,7 +50,7 @@ def stored_inputs(model: Any) -> list[Any]:
 
 def _is_stored(variable: Any) -> bool:
     if isinstance(variable, Constant):
-        return bool(getattr(variable.data, "ndim", 0))
+        return isinstance(variable.data, np.ndarray) or sparse.issparse(variable.data)
     return hasattr(variable, "get_value") and not isinstance(variable.type, RandomType)
 
 

@@ -7,6 +7,7 @@ import pytensor.scalar as ps
 import pytensor.sparse
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import wrap_py
 from pytensor.graph import Op
 from pytensor.tensor.math import Dot
@@ -62,7 +63,6 @@ def wrong_away_from_the_start(site):
 @pytest.mark.parametrize("planted", [first_point_for_all, slightly_off, wrong_away_from_the_start])
 def test_a_wrong_kernel_changes_no_evidence(planted, monkeypatch, contradictions):
     monkeypatch.setitem(kernels.BUILDERS, Dot, planted)
-    monkeypatch.setattr(function, "COMPILING_WORK", np.inf)
     draws, exact = regression_draws(X / 4)
     assert_right(evidence(build(lambda: N("y", X / 4 @ N("b", shape=2), observed=Y)), draws), exact)
     assert contradictions
@@ -212,6 +212,65 @@ def test_latent_values_may_pass_through_a_black_box():
     assert float(fit.estimate["s"]) == pytest.approx(np.sqrt((0.25 - 1 / 12) / 2), abs=0.01)
 
 
+def naive_softplus(x):
+    return pt.log(1 + pt.exp(x))
+
+
+def in_a_loop(x):
+    return pytensor.scan(naive_softplus, [x], return_updates=False)
+
+
+def in_a_graph(x):
+    inner = pt.dvector()
+    return OpFromGraph([inner], [naive_softplus(inner)])(x)
+
+
+@pytest.mark.parametrize("nested", [in_a_loop, in_a_graph])
+@pytest.mark.usefixtures("interpreter_only")
+def test_an_inner_graph_is_stabilised(nested):
+    x, points = pt.tensor(shape=(2,)), np.array([[900.0, 1.0], [-1.0, 2000.0]])
+    (found,) = BatchedFunction([x], [nested(x)], [points[0]])(points)
+    np.testing.assert_allclose(found, np.logaddexp(0, points))
+
+
+def test_a_marginal_gaussian_process():
+    inputs, lengths = X[:6, :1], np.exp(np.linspace(-4, 4, 401))
+    with pm.Model() as model:
+        kernel = pm.gp.cov.ExpQuad(1, pm.LogNormal("length"))
+        pm.gp.Marginal(cov_func=kernel).marginal_likelihood("y", inputs, Y[:6], sigma=1.0)
+    covariances = np.exp(-0.5 * (inputs - inputs.T) ** 2 / lengths[:, None, None] ** 2) + np.eye(6)
+    each = [stats.multivariate_normal.logpdf(Y[:6], cov=covariance) for covariance in covariances]
+    exact = special.logsumexp(each + stats.norm.logpdf(np.log(lengths))) + np.log(0.02)
+    assert_right(evidence(model), exact, known_to=1e-4)
+
+
+def test_jax_does_not_clamp_an_index():
+    x, k = pt.tensor(shape=(3,)), pt.lscalar()
+    picked = BatchedFunction([x, k], [x[k]], [np.ones(3), 0], "jax")
+    with pytest.raises(dec.ModelError, match="IndexError"):
+        picked(np.ones((1, 3)), np.where(np.arange(500) == 77, 3, 1))
+
+
+def test_a_gradient_that_fails_when_it_is_run_gives_way_to_differences():
+    @wrap_py(itypes=[pt.dvector], otypes=[pt.dvector])
+    def broken(gradient):
+        raise ValueError("shapes do not match")
+
+    class Copy(Op):
+        itypes, otypes = (pt.dvector,), (pt.dvector,)
+
+        def perform(self, node, inputs, outputs):
+            outputs[0][0] = inputs[0].copy()
+
+        def L_op(self, inputs, outputs, gradients):
+            return [broken(gradients[0])]
+
+    draws, exact = regression_draws(X)
+    assert_right(
+        evidence(build(lambda: N("y", X @ Copy()(N("b", shape=2)), observed=Y)), draws), exact
+    )
+
+
 def test_a_sparse_design():
     design = X * (np.abs(X) > 0.5)
     matrix = pytensor.sparse.as_sparse_variable(sparse.csr_matrix(design))
@@ -230,10 +289,11 @@ def test_scalar_data_with_named_dimensions():
     assert_right(evidence(model), stats.norm.logpdf(Y, 0, 1.25**0.5).sum())
 
 
-def test_an_array_that_is_edited_in_place_is_noticed():
-    noise, design = np.ones(12), X.copy()
+@pytest.mark.parametrize("shape", [(12,), ()])
+def test_an_array_that_is_edited_in_place_is_noticed(shape):
+    noise, design = np.full(shape, 1.5), X.copy()
     model = build(lambda: N("y", design @ N("b", shape=2), noise, observed=Y))
     for array in (noise, design, noise):
-        array[0] += 2
+        array.flat[0] += 2
         draws, exact = regression_draws(design, noise)
         assert_right(evidence(model, draws), exact)

@@ -19,7 +19,7 @@ SHARE, LEAST_WORK = 0.04, 1000
 GROWTH, ALLOWANCE = 8, 150 * CALL_WORK
 PROBES = 4
 # Results agree to this many rounding errors: 2e-8 in double precision. Single gets `_LOOSEST`.
-_ROUNDINGS, _LOOSEST = 1e8, 1e-3
+_ROUNDINGS, _LOOSEST = 1e8, 1e-5
 # What is left of terms of order one that cancel exactly.
 _DUST = 1e-13
 _NUDGES, _MARGIN = 3, 30

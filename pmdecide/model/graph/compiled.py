@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 import pytensor
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.traversal import graph_inputs, toposort
+from pytensor.tensor import subtensor
+from pytensor.tensor.shape import Shape, Shape_i
 
 from pmdecide.model.graph.checking import Evaluator
 from pmdecide.model.graph.rewriting import GRAPH_LOCK
@@ -39,6 +41,22 @@ def compiled(
 
     with _jax_in_double_precision():
         return partial(_mapped, jax.jit(jax.vmap(build().vm.jit_fn)), widest)
+
+
+def raises_where_it_must(
+    backend: str | None, inputs: Sequence[Any], outputs: Sequence[Any]
+) -> bool:
+    """JAX clamps an index that is out of range, so it can't take one that varies."""
+    if backend != "jax":
+        return True
+    varying = set(inputs)
+    for node in toposort(outputs):
+        if not isinstance(node.op, Shape | Shape_i) and varying.intersection(node.inputs):
+            varying.update(node.outputs)
+            is_indexing = type(node.op).__module__ == subtensor.__name__
+            if is_indexing and any(v in varying and "int" in v.type.dtype for v in node.inputs[1:]):
+                return False
+    return True
 
 
 def _point_by_point(function: Any, values: Sequence[Any], count: int) -> list[Any]:

@@ -39,7 +39,7 @@ _BY_CLASS: dict[type, Callable[..., Any]] = {
     ps.Cast: np.asarray,
     ps.Identity: np.asarray,
     ps.Clip: _clip,
-    ps.Second: lambda like, value: np.broadcast_arrays(like, value)[1],
+    ps.Second: lambda like, value: np.broadcast_to(value, np.broadcast(like, value).shape),
     ps.Reciprocal: lambda x: 1.0 / x,
     ps.Sigmoid: lambda x: 1.0 / (1.0 + np.exp(-x)),
     ps.Softplus: _softplus,
@@ -88,8 +88,8 @@ def _inner_graph(scalar_op: Any) -> Callable[..., list[Any]] | None:
 
 def _loop(scalar_op: Any, body: Callable[..., list[Any]], *values: Any) -> Any:
     """A series, as in the gradient of a gamma or beta CDF. Elements leave it as they converge."""
-    arrays = np.broadcast_arrays(*values)
-    most, *state = (array.ravel() for array in arrays)
+    shape = np.broadcast_shapes(*map(np.shape, values))
+    most, *state = (np.broadcast_to(value, shape).ravel() for value in values)
     carried = scalar_op.nout - scalar_op.is_while
     results = [*(x.copy() for x in state[:carried]), np.zeros(len(most), bool)][: scalar_op.nout]
     # A NaN would never converge.
@@ -104,7 +104,7 @@ def _loop(scalar_op: Any, body: Callable[..., list[Any]], *values: Any) -> Any:
             for result, update in zip(results, updates, strict=True):
                 result[running[done]] = update[done]
             running, state = running[~done], [x[~done] for x in state]
-    shaped = [result.reshape(arrays[0].shape) for result in results]
+    shaped = [result.reshape(shape) for result in results]
     return shaped if len(shaped) > 1 else shaped[0]
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from pmdecide.caching import cached_property
 from pmdecide.errors import InputError, ModelError
-from pmdecide.model.graph.checking import Checked
-from pmdecide.model.graph.compiled import MODES, compiled
+from pmdecide.model.graph.checking import Checked, Evaluator
+from pmdecide.model.graph.compiled import MODES, compiled, raises_where_it_must
 from pmdecide.model.graph.elementwise import working_dtype
 from pmdecide.model.graph.interpreter import Interpreter
 from pmdecide.model.graph.reference import Reference, Tolerance
@@ -30,9 +30,9 @@ class BatchedFunction:
 
     The first of these that can answer does:
 
-    1. our interpreter, or the compiler that `backend` names;
-    2. PyTensor's default compiler, where the work repays it;
-    3. PyTensor's Python implementation, against which the other two are checked as they run.
+    1. our interpreter, or the compiler that `backend` names, checked against (3) as it runs;
+    2. PyTensor's default compiler, which PyMC uses: where those two differ, or the work repays it;
+    3. PyTensor's Python implementation, which also names the cause of an error.
 
     Parameters
     ----------
@@ -74,7 +74,7 @@ class BatchedFunction:
             fast = Interpreter(inputs, self._outputs, examples, tolerance)
             # Every backend needs these sizes, to bound its memory and its work.
             self.widest, self.work = fast.widest, fast.work
-        if backend in MODES:
+        if backend in MODES and raises_where_it_must(backend, inputs, self._outputs):
             fast = compiled(inputs, self._outputs, backend, self.widest)
         self._fast = fast and Checked(fast, self._reference, self.work).probed(examples)
         if not fast or tolerant:
@@ -90,18 +90,18 @@ class BatchedFunction:
         if self._fast and (results := self._fast(values, count)):
             return results
         self._spent += count * self._reference.work
-        repays = self._spent > COMPILING_WORK
-        if repays and self._compiled and (results := self._compiled(values, count)):
-            return results
+        is_disputed = self._fast and not self._fast.is_trusted
+        if (is_disputed or self._spent > COMPILING_WORK) and self._compiled:
+            with suppress(Exception):
+                return self._compiled(values, count)
         points = [self._reference(*(x[i % len(x)] for x in values)) for i in range(count)]
         return list(map(stacked, self._outputs, zip(*points, strict=True)))
 
     @cached_property
-    def _compiled(self) -> Checked | None:
+    def _compiled(self) -> Evaluator | None:
         """None if the compiler lacks some operation of the graph."""
         with suppress(Exception):
-            function = compiled(self._inputs, self._outputs, None, self.widest)
-            return Checked(function, self._reference, self.work)
+            return compiled(self._inputs, self._outputs, None, self.widest)
         return None
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from pmdecide.model.graph.arrays import with_batch
 from pmdecide.model.graph.elementwise import working_dtype
 from pmdecide.model.graph.kernels import CannotInterpretError, Kernel, Site
-from pmdecide.model.graph.rewriting import BEFORE_EVALUATION, rewritten
+from pmdecide.model.graph.rewriting import body_of
 
 # Beyond about this length, compiling the loop repays its cost.
 MAX_STEPS = 500
@@ -18,8 +18,6 @@ MAX_STEPS = 500
 def scan(site: Site, make_program: Callable[..., Any]) -> Kernel:
     """The inputs are a length, sequences, buffers, the lengths of new outputs, and constants."""
     info, steps = site.op.info, int(site.examples[0].item())
-    graph = site.op.fgraph.unfreeze() if hasattr(site.op.fgraph, "unfreeze") else site.op.fgraph
-    stepwise = graph.inputs[: len(graph.inputs) - info.n_non_seqs]
     plain = not (info.as_while or info.n_untraced_sit_sot or site.batched[0])
     if not plain or not 0 < steps <= MAX_STEPS:
         raise CannotInterpretError
@@ -44,11 +42,11 @@ def scan(site: Site, make_program: Callable[..., Any]) -> Kernel:
         ]
 
     first = arguments(site.examples, site.examples[start:lengths], 0)
-    varies = [*[True] * len(stepwise), *site.batched[shared:]]
-    body = rewritten(graph.outputs, BEFORE_EVALUATION)
-    inner = make_program(graph.inputs, body, first, varies, site.tolerance)
+    inputs, outputs = body_of(site.op)
+    varies = [*[True] * (len(inputs) - info.n_non_seqs), *site.batched[shared:]]
+    inner = make_program(inputs, outputs, first, varies, site.tolerance)
     shapes = [x.shape[1:-1] for x in site.examples[start:lengths]]
-    shapes += [x.shape[:-1] for x in inner(*first)[len(graph.outputs) - info.n_nit_sot :]]
+    shapes += [x.shape[:-1] for x in inner(*first)[len(outputs) - info.n_nit_sot :]]
     dtypes = [working_dtype(variable) for variable in site.node.outputs]
 
     def run(*values: Any) -> Any:

@@ -18,6 +18,7 @@ from pmdecide.model.graph.elementwise import scalar_name, working_dtype
 from pmdecide.model.graph.kernels import Kernel, PointByPoint, Site, builder_of
 from pmdecide.model.graph.loops import scan
 from pmdecide.model.graph.reference import Tolerance, is_array, stored_value
+from pmdecide.model.graph.rewriting import body_of
 from pmdecide.model.graph.work import work_of_call, work_of_kernel
 
 
@@ -225,9 +226,7 @@ def _kernel(site: Site) -> Kernel:
     if type(op) is Blockwise:
         return _blockwise(site)
     if isinstance(op, OpFromGraph) and type(op).perform is OpFromGraph.perform:
-        inner = trace(
-            op.inner_inputs, op.inner_outputs, site.examples, site.batched, site.tolerance
-        )
+        inner = trace(*body_of(op), site.examples, site.batched, site.tolerance)
         return lambda *values: _unpacked(_broadcast_batch(inner(*values), site, values))
     if builder := builder_of(op):
         kernel = builder(site)

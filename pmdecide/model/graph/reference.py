@@ -17,6 +17,7 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Constant
+from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.graph.utils import MethodNotDefined
@@ -25,7 +26,7 @@ from pytensor.tensor.elemwise import Elemwise
 
 from pmdecide.errors import ModelError
 from pmdecide.model.graph.elementwise import is_library, numpy_form, working_dtype
-from pmdecide.model.graph.rewriting import GRAPH_LOCK
+from pmdecide.model.graph.rewriting import GRAPH_LOCK, body_of
 from pmdecide.model.graph.work import CALL_WORK, is_black_box, work_of_call
 from pmdecide.wording import listed
 
@@ -123,9 +124,10 @@ class Operation:
 
 
 def _unshared(op: Any) -> Any:
-    """PyTensor 2 optimises an inner graph in place. PyTensor 3 freezes it."""
-    is_mutable = hasattr(op, "fgraph") and not hasattr(op.fgraph, "unfreeze")
-    return op.clone() if is_mutable else copy(op)
+    """PyTensor 2 optimises an inner graph in place. PyTensor 3 runs it as it is given."""
+    if hasattr(op, "clone_with_inner_graph"):
+        return op.clone_with_inner_graph(FunctionGraph(*body_of(op)))
+    return op.clone() if isinstance(op, HasInnerGraph) else copy(op)
 
 
 @dataclass(frozen=True)
@@ -212,7 +214,7 @@ class Reference:
     def _implementation(self, node: Any) -> Callable[..., list[Any]]:
         op = node.op
         if isinstance(op, OpFromGraph) and type(op).perform is OpFromGraph.perform:
-            return Reference(op.inner_inputs, op.inner_outputs, self._tolerance)._evaluate
+            return Reference(*body_of(op), self._tolerance)._evaluate
         if type(op) is not Elemwise or not is_library(op.scalar_op):
             return Operation(node)
         if op.scalar_op in (ps.add, ps.mul) and len(node.inputs) > 2:
@@ -231,7 +233,7 @@ def _sampled(node: Any) -> Callable[..., list[Any]]:
     own, form = Operation(node), numpy_form(node.op.scalar_op)
 
     def run(*values: Any) -> list[Any]:
-        size = np.broadcast(*values).size
+        shape, size = (common := np.broadcast(*values)).shape, common.size
         if form is None or size <= 2 * _SAMPLED_ELEMENTS:
             return own(*values)
         found = form(
@@ -239,10 +241,10 @@ def _sampled(node: Any) -> Callable[..., list[Any]]:
         )
         pairs = zip(node.outputs, found if len(node.outputs) > 1 else [found], strict=True)
         results = [np.asarray(result, v.type.dtype) for v, result in pairs]
-        spread = np.broadcast_arrays(*values)
+        spread = [np.broadcast_to(x, shape) for x in values]
         extremes = [pick(x) for x in spread for pick in (np.argmin, np.argmax)]
         flat = np.unique([*extremes, *np.linspace(0, size - 1, _SAMPLED_ELEMENTS).astype(int)])
-        at = np.unravel_index(flat, spread[0].shape)
+        at = np.unravel_index(flat, shape)
         expected = own(*(np.array(x[at], ndmin=x.ndim) for x in spread))
         pairs = zip(results, expected, strict=True)
         agrees = all(np.allclose(x[at], y.ravel(), 1e-6, 0, equal_nan=True) for x, y in pairs)
@@ -256,6 +258,6 @@ def _refusal(failure: _Failure) -> ModelError:
     reads = f" of {listed(list(names))}" if names else ""
     cause = str(failure.error).partition("\n")[0].rstrip(".")
     return ModelError(
-        f"The model's {failure.node.op}{reads} raises {type(failure.error).__name__}, as it would "
-        f"in PyMC: {cause}. Keep indices, lengths and values within the range that it allows."
+        f"The model's {failure.node.op}{reads} raises {type(failure.error).__name__} in "
+        f"PyTensor: {cause}. Keep what it reads within the range that it allows."
     )

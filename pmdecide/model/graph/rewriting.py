@@ -8,11 +8,15 @@ from typing import Any
 import pytensor
 import pytensor.tensor as pt
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import toposort
+from pytensor.scan.op import Scan
 from pytensor.tensor.rewriting.shape import ShapeFeature
+
+from pmdecide.model.graph.elementwise import is_library
 
 # Building graphs goes through global state in PyTensor and PyMC.
 GRAPH_LOCK = threading.RLock()
@@ -36,6 +40,15 @@ def rewritten(outputs: Sequence[Any], include: Sequence[str]) -> list[Any]:
         rewrite_graph(graph, include=include, exclude=("inplace", "fusion", "BlasOpt"))
         dfs_rewriter(_log_one_minus_sigmoid).rewrite(graph)
     return list(graph.outputs)
+
+
+def body_of(op: Any) -> tuple[list[Any], list[Any]]:
+    """The inputs and outputs of an inner graph, which PyMC stabilises as it does the outer one."""
+    if is_library(op) and type(op) not in (OpFromGraph, Scan):
+        # These are stable as they are written, and a rewrite may turn the body into the whole.
+        return op.inner_inputs, op.inner_outputs
+    graph = op.fgraph.unfreeze() if hasattr(op.fgraph, "unfreeze") else op.fgraph
+    return graph.inputs, rewritten(graph.outputs, BEFORE_EVALUATION)
 
 
 @node_rewriter([pt.log1p])
