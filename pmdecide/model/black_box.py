@@ -21,10 +21,15 @@ def or_by_differences(exact: Method) -> Method:
     def value_and_gradient(target: Any, points: Array) -> tuple[Array, Array]:
         if not vars(target).get("_lacks_gradient"):
             try:
-                return exact(target, points)
+                value, gradient = exact(target, points)
             except (NotImplementedError, ModelError):
                 # If the fault is the density's own, the differences meet it again.
                 target._lacks_gradient = True
+            else:
+                # PyTensor differentiates the body of a loop as written, which may give only NaN.
+                is_possible = np.isfinite(value)
+                if not is_possible.any() or not np.isnan(gradient.sum(axis=1)[is_possible]).all():
+                    return value, gradient
         return _by_differences(target, points)
 
     return value_and_gradient

@@ -233,6 +233,16 @@ def test_an_inner_graph_is_stabilised(nested):
     np.testing.assert_allclose(found, np.logaddexp(0, points))
 
 
+def test_a_loop_whose_gradient_is_nan():
+    def step(x):
+        return pt.log(pt.exp(x - [900, 901]).sum()) + 900 - np.log1p(np.exp(-1))
+
+    with pm.Model() as model:
+        N("y", X @ pytensor.scan(step, [N("b", shape=2)], return_updates=False), observed=Y)
+    draws, exact = regression_draws(X)
+    assert_right(evidence(model, draws), exact)
+
+
 def test_a_marginal_gaussian_process():
     inputs, lengths = X[:6, :1], np.exp(np.linspace(-4, 4, 401))
     with pm.Model() as model:
