@@ -17,9 +17,15 @@ import pmdecide as dec
 from benchmarks.common import ON_CPU, in_a_new_process, show, timed
 from pmdecide.draws import posterior
 from tests.hypotheses import common
-from tests.hypotheses.multilevel import Multilevel
-from tests.hypotheses.regression import Regression
 from tests.hypotheses.test_workers import dask, processes
+from tests.models.eight_schools import (
+    schools_log_bf10,
+    schools_model,
+)
+from tests.models.multilevel_logistic import Multilevel
+from tests.models.normal_mean import cauchy_log_bf10, normal_log_bf10, normal_posterior
+from tests.models.sleep import sleep_log_bf10, sleep_model
+from tests.models.variable_selection import Regression
 
 QUIET = common.QUIET
 WIDTHS = np.geomspace(0.1, 100, 20)
@@ -39,10 +45,8 @@ def distance():
             for sds in (0, 2, 4, 6, 10):
                 # The null lies this many posterior standard deviations out.
                 z = sds * 2**0.5 if slab == "normal" else float(sds)
-                fit, exact = (
-                    getattr(common, f"{slab}_mean")(z),
-                    getattr(common, f"{slab}_log_bf10")(z),
-                )
+                fit = getattr(common, f"{slab}_mean")(z)
+                exact = (normal_log_bf10 if slab == "normal" else cauchy_log_bf10)(z)
                 result = common.factor(fit, {"delta": 0})
                 groups = {"posterior": fit[1], "prior": common.scalar_draws("delta", prior)}
                 with warnings.catch_warnings(action="ignore"):
@@ -56,7 +60,7 @@ def distance():
 
     def regions():
         for sds in (0, 3, 6, 20):
-            after = common.normal_posterior(sds * 2**0.5, 1)
+            after = normal_posterior(sds * 2**0.5, 1)
             exact, fit = after.logsf(0) - after.logcdf(0), common.normal_mean(sds * 2**0.5)
             result, seconds = timed(common.factor, fit, lambda d: d["delta"] < 0)
             error = f"{result.log_bf10 - exact:+.4f} ± {result.mcse:.4f}"
@@ -66,23 +70,9 @@ def distance():
     show("A region at any distance", headings, regions())
 
 
-@np.vectorize
-def sleep_log_bf10(width):
-    """Over g, since a Cauchy slab is a normal one whose variance is inverse gamma."""
-    t, count = common.SLEEP.mean() / stats.sem(common.SLEEP), len(common.SLEEP)
-    g = stats.invgamma(0.5, scale=width**2 / 2).ppf((np.arange(100_000) + 0.5) / 100_000)
-    scale = np.sqrt(1 + count * g)
-    return np.log(stats.t.pdf(t, count - 1, 0, scale).mean() / stats.t.pdf(t, count - 1))
-
-
-@np.vectorize
-def schools_log_bf10(scale):
-    return special.logsumexp(common.schools_given_tau(scale)[1], b=1 / 20_000) + 30.844238
-
-
 CASES = {
-    "Sleep t-test": (common.sleep_model, {"delta": 0}, "width", sleep_log_bf10),
-    "Eight schools": (lambda: common.schools_model(False), {"tau": 0}, "scale", schools_log_bf10),
+    "Sleep t-test": (sleep_model, {"delta": 0}, "width", sleep_log_bf10),
+    "Eight schools": (lambda: schools_model(False), {"tau": 0}, "scale", schools_log_bf10),
     "Logistic, 100 groups, 1,000 rows": (
         LOGISTIC.model,
         {"beta[0]": 0},

@@ -43,7 +43,7 @@ API = """
 
 .. autoclass:: pmdecide.decisions.sweep.Sweep()
 
-.. autoclass:: pmdecide.hypotheses.costs.BayesTest()
+.. autoclass:: pmdecide.hypotheses.factor.BayesTest()
 
 .. autoclass:: pmdecide.rules.dominance.Dominance()
    :members: verdict

@@ -4,7 +4,7 @@ It is the integral of the audited density, with symmetric modes folded together,
 mass of a prior that PyMC leaves unnormalised.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
@@ -260,9 +260,12 @@ def log_evidence(
     max_evaluations: int = MAX_EVALUATIONS,
     advance: Advance | None = None,
     doubt: str = "",
-    integrate: Callable[..., Integral] = log_integral,
+    known: Integral | None = None,
 ) -> Evidence:
-    """Integrate from points shaped (chain, draw, size). `doubt` is a reason to sample afresh."""
+    """Integrate from points shaped (chain, draw, size). `doubt` is a reason to sample afresh.
+
+    `known` is an integral of `audited.target` that gave the points. It serves if they need no fold.
+    """
     notes = list(audited.notes)
     if advance and audited.findings.weighted:
         advance("normalising the prior", 0.05)
@@ -272,7 +275,8 @@ def log_evidence(
     check_computable(audited, points)
     fit = fitted(audited, points)
     notes += fit.notes
-    integral = integrate(
+    known = known if fit.target is audited.target else None
+    integral = known or log_integral(
         fit.target,
         fit.points,
         rng=rng,

@@ -1,7 +1,11 @@
-"""Posterior probabilities of several models, and draws averaged over them."""
+"""Bayesian model averaging: the posterior probabilities of models, and draws from their mixture.
 
-from collections.abc import Hashable, Mapping
+Draws are allotted to the models by systematic resampling, so each has its share up to rounding.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from numbers import Real
 from typing import Any
 
@@ -10,15 +14,23 @@ import pandas as pd
 import xarray as xr
 from scipy.special import log_softmax
 
-from pmdecide.display.charts import Intervals, Series
-from pmdecide.display.content import Cell, Content, Estimate, Table
-from pmdecide.draws import SAMPLE_DIMS, posterior
+from pmdecide.display.charts import Intervals
+from pmdecide.display.content import Content
+from pmdecide.draws import SAMPLE_DIMS, container, group, posterior
 from pmdecide.errors import InputError
 from pmdecide.evidence.marginal import MarginalLikelihood, check_same_data
-from pmdecide.hypotheses import mixing, wording
-from pmdecide.numerics.target import Array
+from pmdecide.hypotheses import display
+from pmdecide.hypotheses.family import Fit, pooled, reader
+from pmdecide.hypotheses.regions import RegionFit
+from pmdecide.inference.weights import systematic_rows
+from pmdecide.model.audited import Audited
+from pmdecide.numerics.target import Array, Indices
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
+
+MIXTURE_ATTRIBUTE = "pmdecide_mixture_of"
+# A Deterministic that the user left out of their draws is left out again if it is larger than this.
+LARGE = 1000
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -54,43 +66,11 @@ class ModelProbabilities(Result):
         )
         return self.log_probability.copy(data=errors)
 
-    def _ranked(self) -> pd.DataFrame:
-        return self.summary().sort_values("log_probability", ascending=False, kind="stable")
-
     def content(self) -> Content:
-        table = self._ranked()
-        best, rows, tied = table.iloc[0], list[list[Cell]](), []
-        for position, (name, own) in enumerate(table.iterrows()):
-            error = np.hypot(own.log_marginal_likelihood_mcse, best.log_marginal_likelihood_mcse)
-            log_bf = best.log_marginal_likelihood - own.log_marginal_likelihood
-            if best.log_probability - own.log_probability <= wording.TIE * error:
-                tied.append(str(name))
-            evidence = Estimate(own.log_marginal_likelihood, own.log_marginal_likelihood_mcse)
-            against = wording.factor(log_bf, error) if position else None
-            rows.append(
-                [str(name), Estimate(own.probability, own.mcse), own.prior, evidence, against]
-            )
-        verdict = f"{tied[0]} is the most probable model, at "
-        if len(tied) > 1:
-            verdict = f"Too close to call between {', '.join(tied[:-1])} and {tied[-1]}, at about "
-        headings = ["Model", "Posterior", "Prior", "log evidence", "BF10 (H1: the first)"]
-        return Content(
-            title="Model probabilities",
-            conclusion=[verdict, Estimate(best.probability, best.mcse), "."],
-            tables=[Table(headings, rows)],
-            assumptions=self.assumptions,
-            checks=self.checks,
-            would_change=["A model that is not on the list, or other widths for the priors."],
-        )
+        return display.probabilities_content(self)
 
     def chart(self) -> Intervals:
-        table = self._ranked()
-        series = [
-            wording.posterior_series(table["probability"], table["mcse"]),
-            Series("Prior", table["prior"].to_numpy()),
-        ]
-        labels = [str(name) for name in table.index]
-        return Intervals(labels, series, "Probability", "Model probabilities", linked=True)
+        return display.probabilities_chart(self)
 
     def summary(self) -> pd.DataFrame:
         return self.datasets()["model_probabilities"].to_dataframe()
@@ -202,19 +182,19 @@ def _averaged(
     sizes = np.array([draws.sizes["chain"] * draws.sizes["draw"] for draws in sources])
     chains = sources[probabilities.argmax()].sizes["chain"]
     length = max(1, int(min(sizes.max(), (sizes / (probabilities + 1e-12)).min()) + 1e-6) // chains)
-    chosen = mixing.allot(probabilities, chains * length, rng)
+    chosen = allot(probabilities, chains * length, rng)
     variables = {}
     for name, arrays in shared.items():
         own = arrays[0].shape[2:]
         mixed = np.empty((len(chosen), *own), np.result_type(*(x.dtype for x in arrays)))
         for i in np.unique(chosen):
-            rows = mixing.evenly(sizes[i], int(np.sum(chosen == i)))
+            rows = _evenly(sizes[i], int(np.sum(chosen == i)))
             mixed[chosen == i] = arrays[i].to_numpy().reshape(sizes[i], *own)[rows]
         coords = {dim: arrays[0][dim] for dim in arrays[0].dims[2:] if dim in arrays[0].coords}
         variables[name] = xr.DataArray(mixed.reshape(chains, length, *own), coords, arrays[0].dims)
     draws = xr.Dataset(variables, {"chain": np.arange(chains), "draw": np.arange(length)})
     told.append(f"A name means the same in every model: {', '.join(map(str, shared))}.")
-    return mixing.as_container(draws, "models", {"model": chosen}), told
+    return as_container(draws, "models", {"model": chosen}), told
 
 
 def _aligned(arrays: list[xr.DataArray]) -> list[xr.DataArray]:
@@ -231,3 +211,58 @@ def _aligned(arrays: list[xr.DataArray]) -> list[xr.DataArray]:
                 array = array.isel({dim: theirs.get_indexer(ours)})
         aligned.append(array.transpose(*first.dims))
     return aligned
+
+
+def allot(probabilities: Array, count: int, rng: np.random.Generator) -> Indices:
+    """The component of each draw: in proportion up to rounding, and in random order."""
+    edges = np.cumsum(probabilities) / np.sum(probabilities)
+    return rng.permutation(systematic_rows(edges, count, rng))
+
+
+def _evenly(available: int, count: int) -> Indices:
+    """Spread over the available draws and in their order, which keeps autocorrelation in sight."""
+    return np.arange(count) * available // max(count, 1)
+
+
+def names_to_keep(full: Audited, idata: Any) -> list[str]:
+    stored = () if idata is None else posterior(idata)
+    values = full.constrain(full.start, deterministics=True)
+    free = {rv.name for rv in full.model.free_RVs}
+    return [n for n, x in values.items() if n in free or n in stored or x.size <= LARGE]
+
+
+def mixture_values(
+    fits: Sequence[Fit], chosen: Indices, names: Sequence[str], rng: np.random.Generator
+) -> dict[str, Any]:
+    """The named variables, from the fit that each draw was allotted to."""
+    mixed: dict[str, Any] = {}
+    reader_of = cache(partial(reader, names=names))
+    for i in np.unique(chosen):
+        fit, rows = fits[i].resampled(rng), np.flatnonzero(chosen == i)
+        flat = pooled(fit.points)
+        points, read = flat[_evenly(len(flat), len(rows))], reader_of(fit.audited)
+        while len(rows):
+            # One seed gives the region and the values the same draws of any discrete variables.
+            seed = rng.integers(2**63)
+            kept = np.ones(len(rows), bool)
+            if isinstance(fit, RegionFit) and fit.region.is_random:
+                kept = fit.region.holds(points, stream(seed, "mixing"))
+            for name, value in read(points, stream(seed, "mixing"), False).items():
+                if name not in mixed:
+                    mixed[name] = np.empty((len(chosen), *value.shape[1:]), value.dtype)
+                mixed[name][rows[kept]] = value[kept]
+            rows, points = rows[~kept], points[~kept]
+    return mixed
+
+
+def as_container(draws: xr.Dataset, what: str, stats: Mapping[str, Any], idata: Any = None) -> Any:
+    """`stats` say where each draw came from. The data are carried over from `idata`."""
+    shape = tuple(draws.sizes[dim] for dim in SAMPLE_DIMS)
+    draws = draws.assign_attrs({MIXTURE_ATTRIBUTE: what})
+    coords = {dim: draws[dim].values for dim in SAMPLE_DIMS}
+    columns = {name: (SAMPLE_DIMS, np.reshape(value, shape)) for name, value in stats.items()}
+    groups = {"posterior": draws, "sample_stats": xr.Dataset(columns, coords)}
+    for name in ("observed_data", "constant_data"):
+        if (data := group(idata, name)) is not None:
+            groups[name] = data.copy(deep=True)
+    return container(groups)

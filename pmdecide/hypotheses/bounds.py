@@ -1,6 +1,11 @@
-"""The least favourable answer for a point null, over whole classes of priors."""
+"""Lower bounds on the Bayes factor of a point null, over whole classes of priors.
 
-from collections.abc import Mapping
+These are the bounds of Berger and Sellke (1987), and -e p log p of Sellke, Bayarri and Berger
+(2001). Theirs are for a normal mean. Here the likelihood may also be that of one number in any
+model, and each prior is cut to that number's support.
+"""
+
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from numbers import Real
@@ -9,21 +14,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.special import log_ndtr, ndtri_exp
+from scipy.integrate import cumulative_trapezoid
+from scipy.optimize import minimize_scalar
+from scipy.special import log_ndtr, ndtr, ndtri_exp
 
 from pmdecide.arguments import log_odds_of
-from pmdecide.display.charts import Intervals, Mark, Series
-from pmdecide.display.content import Cell, Check, Content, Estimate, Table
+from pmdecide.display.charts import Intervals
+from pmdecide.display.content import Check, Content
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
-from pmdecide.hypotheses import wording
-from pmdecide.hypotheses.prior_classes import CLASSES, normal_curve, sellke_log_bf10
+from pmdecide.hypotheses import display
 from pmdecide.numerics.batches import serial_blas
 from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
 
+CLASSES = ("all", "symmetric", "symmetric unimodal", "normal")
 PRIORS = [*CLASSES, "-e p log p"]
+# Further out, a float can't hold the likelihood's shape beside its height.
 MAX_Z = 1e6
 
 
@@ -57,48 +65,24 @@ class BayesFactorBound(Result):
 
     @property
     def bf10(self) -> xr.DataArray:
-        return self._like(map(wording.exp, self.log_bf10.values))
+        return self._like(map(display.exp, self.log_bf10.values))
 
     @property
     def bf01(self) -> xr.DataArray:
-        return self._like(map(wording.exp, -self.log_bf10.values))
+        return self._like(map(display.exp, -self.log_bf10.values))
 
     @property
     def posterior_null(self) -> xr.DataArray:
-        return self._like(chance.value for chance in self._probabilities())
-
-    def _probabilities(self) -> list[Estimate]:
-        odds = log_odds_of("prior_null", self.prior_null) - self.log_bf10.values
-        return list(map(wording.probability, odds, self.mcse.values))
+        chances = (
+            display.probability_of_null(self.prior_null, x, 0.0) for x in self.log_bf10.values
+        )
+        return self._like(chance.value for chance in chances)
 
     def content(self) -> Content:
-        columns = zip(
-            PRIORS, self.log_bf10.values, self.mcse.values, self._probabilities(), strict=True
-        )
-        rows: list[list[Cell]] = [
-            [name, wording.factor(-value, error), wording.factor(value, error), chance]
-            for name, value, error, chance in columns
-        ]
-        return Content(
-            title="Bayes factor bound",
-            conclusion=[
-                f"No prior takes the probability of H0 ({self.null}) from {self.prior_null:g} to "
-                "less than ",
-                rows[0][3],
-                ", and no symmetric unimodal one to less than ",
-                rows[2][3],
-                f". The p-value is {self.p_value:.2g}.",
-            ],
-            tables=[Table(["Priors", "Least BF01", "Greatest BF10", "Least P(H0)"], rows)],
-            assumptions=self.assumptions,
-            checks=self.checks,
-            would_change=["A prior chosen before the data gives H0 more: see bayes_factor."],
-        )
+        return display.bound_content(self)
 
     def chart(self) -> Intervals:
-        marks = [Mark("p-value", self.p_value), Mark("Before the data", self.prior_null)]
-        series = [Series("Bound", self.posterior_null.values)]
-        return Intervals(PRIORS, series, "Least posterior probability of H0", "Bounds", marks)
+        return display.bound_chart(self)
 
     def summary(self) -> pd.DataFrame:
         return self.datasets()["bound"].to_dataframe()
@@ -162,26 +146,24 @@ def bayes_factor_bound(
         z = _z_of(z, p_value)
         notes = ("The test statistic is normal with known variance, and the test is two-sided.",)
         return _result(
-            normal_curve(z).largest_log_bf10(), np.zeros(4), z, prior_null, "no effect", notes
+            _normal_curve(z).largest_log_bf10(), np.zeros(4), z, prior_null, "no effect", notes
         )
     # These load PyMC, which a z or a p-value has no need of.
     from pmdecide.evidence.points import model_of, posterior_points
-    from pmdecide.hypotheses.likelihood import Likelihood
-    from pmdecide.hypotheses.nodes import Nodes
-    from pmdecide.hypotheses.refitting import Start
-    from pmdecide.hypotheses.sides import Settings
+    from pmdecide.hypotheses.family import Member, ModelFamily, Settings
+    from pmdecide.hypotheses.likelihood import IntegratedLikelihood
 
     settings, seed = Settings(potentials, backend, target_mcse), resolve_seed(random_seed)
     rng = stream(seed, "bounds")
     with progress("Bayes factor bound", progressbar) as advance, serial_blas():
         full = settings.audit(model_of(idata, model))
-        points = posterior_points(full, idata)
-        nodes = Nodes(full, null or {}, points, settings)
-        side, likelihood = nodes.null.fit(Start.of(full, points, rng), rng), Likelihood(nodes)
+        family = ModelFamily(full, posterior_points(full, idata), settings)
+        member = Member.of_atom(full, null or {}, settings)
+        likelihood, fit = IntegratedLikelihood(family, member), family.fit(member, rng)
         likelihood.explore(rng, advance, executor, whole=True)
-        curves, node_error = likelihood.curves(side.log_evidence)
+    curves = [_LikelihoodCurve(*curve) for curve in likelihood.curves(fit.log_evidence)]
     one, other = (curve.largest_log_bf10() for curve in curves)
-    errors = np.sqrt(side.mcse**2 + node_error**2 + (one - other) ** 2)
+    errors = np.sqrt(fit.mcse**2 + likelihood.mcse**2 + (one - other) ** 2)
     told = [
         "Every other variable is integrated out under its prior, as it is written.",
         "The p-value is that of a two-sided test of the likelihood ratio, in large samples.",
@@ -189,10 +171,10 @@ def bayes_factor_bound(
     if np.isfinite(curves[0].support).any():
         told.append("Each prior is cut to the bounds that the model gives the variable.")
     detail = f"error {errors.max():.2g} in log BF10, target {target_mcse:g}"
-    checks = (Check("Precision", errors.max() <= target_mcse, detail), *side.checks_of("H0"))
+    checks = (Check("Precision", errors.max() <= target_mcse, detail), *fit.checks_of("H0"))
     z = float(np.sqrt(2 * one[0]))
     return _result(
-        one, errors, z, prior_null, side.name, tuple(told), checks=checks, random_seed=seed
+        one, errors, z, prior_null, member.name, tuple(told), checks=checks, random_seed=seed
     )
 
 
@@ -217,7 +199,7 @@ def _result(
 ) -> BayesFactorBound:
     log_p = float(np.log(2) + log_ndtr(-z))
     return BayesFactorBound(
-        log_bf10=xr.DataArray([*log_bf10, sellke_log_bf10(log_p)], {"priors": PRIORS}, "priors"),
+        log_bf10=xr.DataArray([*log_bf10, _sellke_log_bf10(log_p)], {"priors": PRIORS}, "priors"),
         mcse=xr.DataArray([*errors, errors[0]], {"priors": PRIORS}, "priors"),
         prior_null=float(prior_null),
         z=z,
@@ -226,3 +208,63 @@ def _result(
         assumptions=assumptions,
         **common,
     )
+
+
+@dataclass(frozen=True)
+class _LikelihoodCurve:
+    """A likelihood at increasing `offsets` from the null value, over its value at the null.
+
+    It is zero beyond them. Every prior is cut to `support` and scaled back up to 1, so that on a
+    boundary a symmetric prior becomes a one-sided one.
+    """
+
+    offsets: Array
+    log_ratio: Array
+    support: tuple[float, float] = (-np.inf, np.inf)
+
+    def largest_log_bf10(self) -> Array:
+        """For each of `CLASSES`. Each holds the null itself as a limit, so none is below zero."""
+        peak, (low, high) = self.log_ratio.max(), self.support
+        offsets, heights = self.offsets, np.exp(self.log_ratio - peak)
+        area = cumulative_trapezoid(heights, offsets, initial=0)
+
+        def pair(radius: Array) -> Array:
+            ends = np.stack([-radius, radius])
+            inside = (low <= ends) & (ends <= high)
+            return np.interp(ends, offsets, heights, 0, 0).sum(0) / np.maximum(inside.sum(0), 1)
+
+        # Any symmetric unimodal prior is a mixture of uniform ones, so one of those is the best.
+        def uniform(radius: Array) -> Array:
+            ends = np.clip([-radius, radius], low, high)
+            return np.diff(np.interp(ends, offsets, area), axis=0)[0] / (ends[1] - ends[0])
+
+        def normal(scale: Array) -> Array:
+            # In the lower tail, where the distribution function keeps its digits.
+            tails = ndtr(-np.abs(offsets) / scale[:, None])
+            masses = np.diff(np.where(offsets > 0, -tails, tails)) + np.diff(offsets > 0)
+            inside = ndtr(high / scale) - ndtr(low / scale)
+            return masses @ (heights[1:] + heights[:-1]) / 2 / inside
+
+        radii = np.unique(np.abs(offsets[offsets != 0]))
+        radii = radii[radii > 1e-9 * radii[-1]] if len(radii) > 2 else radii
+        scales = np.geomspace(radii[0] / 4, 2 * radii[-1], 150)
+        best = [1.0, pair(radii).max(), uniform(radii).max(), _largest(normal, scales)]
+        return np.maximum(peak + np.log(best), 0.0)
+
+
+def _largest(function: Callable[[Array], Array], grid: Array) -> float:
+    best = int(function(grid).argmax())
+    bracket = np.log(grid[[max(best - 1, 0), min(best + 1, len(grid) - 1)]])
+    found = minimize_scalar(lambda x: -function(np.exp([x]))[0], bounds=bracket, method="bounded")
+    return float(-found.fun)
+
+
+def _normal_curve(z: float) -> _LikelihoodCurve:
+    """The likelihood of a normal mean with unit noise, seen `z` from the null."""
+    errors = np.linspace(-10, 10, 8001)
+    return _LikelihoodCurve(z + errors, (z**2 - errors**2) / 2)
+
+
+def _sellke_log_bf10(log_p: float) -> float:
+    """The bound -e p log p on BF01 (Sellke, Bayarri and Berger 2001), inverted."""
+    return float(-1 - log_p - np.log(-log_p)) if log_p < -1 else 0.0

@@ -1,30 +1,68 @@
-"""Bayes factors for point and region hypotheses, from one fit of the continuous model."""
+"""Bayes factors for point and region hypotheses, and the Bayes test that weighs their costs.
 
-from collections.abc import Mapping
+A Bayes factor is the ratio of two marginal likelihoods, and each is found by bridge sampling. The
+user fits only the continuous model: `family` derives an atom's model from it, and `regions` cuts it
+down to a region.
+"""
+
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from pmdecide.arguments import check_positive, log_odds_of
-from pmdecide.display.charts import Chart
-from pmdecide.display.content import Cell, Check, Content, Estimate, Sentence, Table
+from pmdecide.display.charts import Chart, Curves
+from pmdecide.display.content import Check, Content, Estimate
 from pmdecide.display.progress import progress
+from pmdecide.errors import ConvergenceError, InputError
 from pmdecide.evidence.points import doubt_about, model_of, posterior_points
-from pmdecide.hypotheses import mixing, wording
-from pmdecide.hypotheses.comparison import NAMES, Comparison, Hypotheses
-from pmdecide.hypotheses.costs import BayesTest
-from pmdecide.hypotheses.picture import Picture
-from pmdecide.hypotheses.regions import RegionFunction
-from pmdecide.hypotheses.sides import Settings
-from pmdecide.inference.integral import MAX_EVALUATIONS
-from pmdecide.numerics.batches import serial_blas
+from pmdecide.evidence.prior import prior_points
+from pmdecide.hypotheses import display
+from pmdecide.hypotheses.averaging import allot, as_container, mixture_values, names_to_keep
+from pmdecide.hypotheses.family import (
+    Atom,
+    Fit,
+    Member,
+    ModelFamily,
+    Neighbour,
+    Setting,
+    Settings,
+    check_improper_cancel,
+    pooled,
+    reader,
+)
+from pmdecide.hypotheses.regions import Region, RegionFunction, fit_regions
+from pmdecide.inference.budget import MAX_EVALUATIONS
+from pmdecide.inference.hmc import CHAINS_RETURNED
+from pmdecide.inference.sampler import DRAWS
+from pmdecide.model.audited import Audited
+from pmdecide.model.elements import element_names
+from pmdecide.model.variables import Labels
+from pmdecide.numerics.batches import MEMORY_ELEMENTS, serial_blas
+from pmdecide.numerics.target import Advance, Array
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
 
-Hypothesis = Mapping[str, Any] | RegionFunction
+ACTIONS = ["accept", "reject"]
+# A figure shows only the middle of a wide prior, and gives no curve to a region that few draws hit.
+PLOTTED_PRIOR_DRAWS, FEWEST_PLOTTED = 20_000, 50
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """A member of a family, cut down to `region` if there is one."""
+
+    family: ModelFamily
+    member: Member
+    region: Region | None = None
+
+    @property
+    def name(self) -> str:
+        return self.region.name if self.region else self.member.name
 
 
 @dataclass(frozen=True)
@@ -32,10 +70,82 @@ class Origin:
     """What a Bayes factor was computed from, so that it can be repeated under other priors."""
 
     idata: Any
-    null: Hypothesis
-    alternative: Hypothesis | None
-    settings: Settings
-    comparison: Comparison
+    hypotheses: Sequence[Hypothesis]
+    fits: Sequence[Fit]
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class BayesTest(Result):
+    """The action with the smaller posterior expected loss.
+
+    Attributes
+    ----------
+    action
+        ``"accept"`` or ``"reject"``, said of H0.
+    expected_loss, mcse
+        The expected loss of each action, and its Monte Carlo error.
+    tied, is_tied
+        Both actions if they are too close to call, and nothing if one is clearly better.
+    threshold
+        H0 is accepted when its posterior probability is above this.
+    """
+
+    null: str
+    false_rejection: float
+    false_acceptance: float
+    log_bf10: float
+    log_bf10_mcse: float
+    log_prior_odds: float
+
+    @property
+    def threshold(self) -> float:
+        return self.false_acceptance / (self.false_rejection + self.false_acceptance)
+
+    @property
+    def log_critical_bf10(self) -> float:
+        return self.log_prior_odds + float(np.log(self.false_rejection / self.false_acceptance))
+
+    @property
+    def action(self) -> str:
+        return ACTIONS[self.log_bf10 >= self.log_critical_bf10]
+
+    @property
+    def is_tied(self) -> bool:
+        return abs(self.log_bf10 - self.log_critical_bf10) <= display.TIE * self.log_bf10_mcse
+
+    @property
+    def tied(self) -> tuple[str, ...]:
+        return tuple(ACTIONS) * self.is_tied
+
+    def probability(self, sign: int = 1) -> Estimate:
+        """The posterior probability of H0, or with a sign of -1 that of H1."""
+        return display.probability(sign * (self.log_prior_odds - self.log_bf10), self.log_bf10_mcse)
+
+    def _by_action(self, wrongly_accept: float, wrongly_reject: float) -> xr.DataArray:
+        values = [self.false_acceptance * wrongly_accept, self.false_rejection * wrongly_reject]
+        return xr.DataArray(values, {"action": ACTIONS}, "action")
+
+    @property
+    def expected_loss(self) -> xr.DataArray:
+        return self._by_action(self.probability(-1).value, self.probability().value)
+
+    @property
+    def mcse(self) -> xr.DataArray:
+        return self._by_action(self.probability().mcse, self.probability().mcse)
+
+    def content(self) -> Content:
+        return display.bayes_test_content(self)
+
+    def chart(self) -> Curves:
+        return display.bayes_test_chart(self)
+
+    def summary(self) -> pd.DataFrame:
+        return self.datasets()["bayes_test"].to_dataframe()
+
+    def datasets(self) -> dict[str, xr.Dataset]:
+        numbers = {"expected_loss": self.expected_loss, "mcse": self.mcse}
+        attributes = {"action": self.action, "threshold": self.threshold}
+        return {"bayes_test": xr.Dataset(numbers, attrs=attributes)}
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -67,7 +177,7 @@ class BayesFactor(Result):
     null: str
     alternative: str
     assumptions: tuple[str, ...]
-    picture: Picture = field(repr=False)
+    picture: display.Picture = field(repr=False)
     origin: Origin = field(repr=False)
 
     @property
@@ -76,11 +186,11 @@ class BayesFactor(Result):
 
     @property
     def bf10(self) -> float:
-        return wording.exp(self.log_bf10)
+        return display.exp(self.log_bf10)
 
     @property
     def bf01(self) -> float:
-        return wording.exp(-self.log_bf10)
+        return display.exp(-self.log_bf10)
 
     @property
     def posterior_null(self) -> float:
@@ -88,15 +198,11 @@ class BayesFactor(Result):
 
     @property
     def posterior_null_mcse(self) -> float:
-        return self._probability(self.prior_null).mcse
+        return display.probability_of_null(self.prior_null, self.log_bf10, self.mcse).mcse
 
     def probability_of_null(self, prior_null: float) -> float:
         """The posterior probability of H0 under any prior probability."""
-        return self._probability(prior_null).value
-
-    def _probability(self, prior_null: float, sign: int = 1) -> Estimate:
-        log_odds = log_odds_of("prior_null", prior_null) - self.log_bf10
-        return wording.probability(sign * log_odds, self.mcse)
+        return display.probability_of_null(prior_null, self.log_bf10, self.mcse).value
 
     def decide(
         self,
@@ -132,48 +238,8 @@ class BayesFactor(Result):
             random_seed=self.random_seed,
         )
 
-    def _conclusion(self) -> list[Cell]:
-        null, other = f"H0 ({self.null})", f"H1 ({self.alternative})"
-        if abs(self.log_bf10) <= wording.TIE * self.mcse:
-            start = f"The data favour neither {null} nor {other}: BF10 = "
-            return [start, wording.factor(self.log_bf10, self.mcse), "."]
-        first, second, label = (other, null, "BF10") if self.log_bf10 > 0 else (null, other, "BF01")
-        start = f"The data give {wording.grade(self.log_bf10)} evidence for {first} over {second}"
-        return [f"{start}: {label} = ", wording.factor(abs(self.log_bf10), self.mcse), "."]
-
     def content(self) -> Content:
-        prior = self.prior_null
-        hypotheses: list[list[Cell]] = [
-            [f"H0: {self.null}", prior, self._probability(prior)],
-            [f"H1: {self.alternative}", 1 - prior, self._probability(prior, -1)],
-        ]
-        factors = [
-            wording.factor(self.log_bf10, self.mcse),
-            wording.factor(-self.log_bf10, self.mcse),
-            Estimate(self.log_bf10, self.mcse),
-        ]
-        even = wording.probability(-abs(self.log_bf10), self.mcse)
-        favoured = NAMES[self.log_bf10 > 0]
-        would_change: list[Sentence] = [
-            [
-                f"{favoured} would be the less probable if its prior probability were below ",
-                even,
-                ".",
-            ],
-            "A wider or narrower prior on the tested variable would change the Bayes factor, even "
-            "if the posterior hardly moved. prior_sensitivity shows by how much.",
-        ]
-        return Content(
-            title="Bayes factor",
-            conclusion=self._conclusion(),
-            tables=[
-                Table(["Hypothesis", "Prior", "Posterior"], hypotheses),
-                Table(["BF10", "BF01", "log BF10"], [factors]),
-            ],
-            assumptions=self.assumptions,
-            checks=self.checks,
-            would_change=would_change,
-        )
+        return display.factor_content(self)
 
     def chart(self) -> Chart:
         return self.picture.chart(self.prior_null, self.posterior_null)
@@ -188,15 +254,11 @@ class BayesFactor(Result):
         return {"bayes_factor": xr.Dataset(numbers, attrs=attributes)}
 
 
-def _own_copy(hypothesis: Any) -> Any:
-    return deepcopy(hypothesis) if isinstance(hypothesis, Mapping) else hypothesis
-
-
 def bayes_factor(
     idata: Any,
-    null: Hypothesis,
+    null: Mapping[str, Any] | RegionFunction,
     *,
-    alternative: Hypothesis | None = None,
+    alternative: Mapping[str, Any] | RegionFunction | None = None,
     prior_null: float = 0.5,
     target_mcse: float = 0.01,
     potentials: Mapping[str, str] | None = None,
@@ -243,33 +305,171 @@ def bayes_factor(
         If no estimate passes its checks.
     """
     settings = Settings(deepcopy(potentials), backend, target_mcse, max_evaluations)
-    prior_odds, seed = log_odds_of("prior_null", prior_null), resolve_seed(random_seed)
+    log_odds_of("prior_null", prior_null)
+    seed = resolve_seed(random_seed)
     rng = stream(seed, "Bayes factor")
-    null, alternative = _own_copy(null), _own_copy(alternative)
     with progress("Bayes factor", progressbar) as advance, serial_blas():
         advance("checking the model and its draws", 0.0)
         full = settings.audit(model_of(idata, model))
-        hypotheses = Hypotheses(full, null, alternative, settings)
-        points = posterior_points(full, idata)
-        found = hypotheses.compare(points, rng, advance, doubt_about(idata))
+        members = _members(full, null, alternative, settings)
+        family = ModelFamily(full, posterior_points(full, idata), settings, doubt_about(idata))
+        regions = _regions(family, null, alternative, rng)
+        hypotheses = [Hypothesis(family, *each) for each in zip(members, regions, strict=True)]
+        fits = fit_hypotheses(hypotheses, rng, advance=advance)
+        log_bf10, mcse = log_bayes_factor(fits)
         advance("mixing the draws", 0.95)
-        share = wording.probability(prior_odds - found.log_bf10, 0.0).value
-        mixture = mixing.mixture_of(found, share, mixing.shape_for(points), idata, rng)
-        picture = Picture.of(found, rng)
-    detail = f"error {found.mcse:.2g} in log BF10, target {target_mcse:g}"
-    checks = [
-        c for name, side in zip(NAMES, found.sides, strict=True) for c in side.checks_of(name)
-    ]
+        null_share = display.probability_of_null(prior_null, log_bf10, mcse).value
+        mixture = _mixture(family, fits, null_share, idata, rng)
+        picture = _picture(hypotheses, fits, rng)
+    detail = f"error {mcse:.2g} in log BF10, target {target_mcse:g}"
+    checks = [*fits[0].checks_of("H0"), *fits[1].checks_of("H1")]
     return BayesFactor(
-        log_bf10=found.log_bf10,
-        mcse=found.mcse,
+        log_bf10=log_bf10,
+        mcse=mcse,
         prior_null=float(prior_null),
         idata=mixture,
-        null=found.sides[0].name,
-        alternative=found.sides[1].name,
-        assumptions=tuple(dict.fromkeys(note for side in found.sides for note in side.notes)),
+        null=hypotheses[0].name,
+        alternative=hypotheses[1].name,
+        assumptions=tuple(dict.fromkeys(note for fit in fits for note in fit.notes)),
         picture=picture,
-        origin=Origin(idata, null, alternative, settings, found),
-        checks=(Check("Precision", found.mcse <= target_mcse, detail), *checks),
+        origin=Origin(idata, hypotheses, fits),
+        checks=(Check("Precision", mcse <= target_mcse, detail), *checks),
         random_seed=seed,
     )
+
+
+def fit_hypotheses(
+    hypotheses: Sequence[Hypothesis],
+    rng: np.random.Generator,
+    *,
+    setting: Setting | None = None,
+    near: Sequence[Neighbour | None] = (None, None),
+    advance: Advance = lambda stage, done: None,
+) -> list[Fit]:
+    """Fit each hypothesis: as it is written, or at another `setting` of the model's data."""
+    fits: list[Fit] = []
+    while len(fits) < len(hypotheses):
+        i, own = len(fits), hypotheses[len(fits)]
+        family, member = own.family, own.member
+        # Two regions share one fit of the whole model.
+        regions = [each.region for each in hypotheses if each.region] if own.region else []
+        span = np.array([i, i + max(len(regions), 1)]) / len(hypotheses)
+        report = _during(advance, member.name, *(0.05 + 0.9 * span))
+        if not regions:
+            at = {**member.atom, **setting} if setting else member
+            fits.append(family.fit(at, rng, near[i], report))
+            continue
+        if setting:
+            member = Member.of(family.full, setting, family.settings)
+            regions = [region.on(member.audited) for region in regions]
+        fits += fit_regions(family, member, regions, rng, near[i], report)
+    return fits
+
+
+def log_bayes_factor(fits: Sequence[Fit]) -> tuple[float, float]:
+    """Of H1 over H0, with its error."""
+    null, other = fits
+    return other.log_evidence - null.log_evidence, float(np.hypot(null.mcse, other.mcse))
+
+
+def _during(advance: Advance, what: str, start: float, end: float) -> Advance:
+    """Progress within one part of a longer job."""
+    return lambda stage, done: advance(f"{what}, {stage}", start + (end - start) * done)
+
+
+def _members(full: Audited, null: Any, alternative: Any, settings: Settings) -> list[Member]:
+    """The model of each hypothesis, checked before any long work."""
+    for name, given in (("null", null), ("alternative", alternative)):
+        is_default = given is None and name == "alternative"
+        if not (isinstance(given, Mapping) or callable(given) or is_default):
+            raise InputError(
+                f"{name} is {given!r}. Pass a dict such as {{'delta': 0}} for an exact value, "
+                "or a function such as lambda d: d['delta'] < 0 for a region."
+            )
+    written = Member(full)
+    members = [
+        Member.of_atom(full, given, settings) if isinstance(given, Mapping) else written
+        for given in (null, alternative)
+    ]
+    tested = [name for member in members for name in member.atom]
+    check_improper_cancel([member.audited for member in members], tested)
+    return members
+
+
+def _regions(
+    family: ModelFamily, null: Any, alternative: Any, rng: np.random.Generator
+) -> tuple[Region | None, Region | None]:
+    first, second = (
+        Region.of(family.full, given, family.points, rng) if callable(given) else None
+        for given in (null, alternative)
+    )
+    if first and alternative is None:
+        second = replace(first, name=f"the complement of {first.name}", is_complement=True)
+    elif first and second and first.name == second.name:
+        second = replace(second, name=second.name.replace("a region", "another region"))
+    return first, second
+
+
+def _mixture(
+    family: ModelFamily,
+    fits: Sequence[Fit],
+    null_share: float,
+    idata: Any,
+    rng: np.random.Generator,
+) -> Any:
+    """Draws from both hypotheses, with the variables and the chains of the user's draws."""
+    chains, length, _ = family.points.shape
+    chains = chains if length > 1 else CHAINS_RETURNED
+    count = chains * max(length, -(-DRAWS // chains))
+    chosen = allot(np.array([null_share, 1 - null_share]), count, rng)
+    values = mixture_values(fits, chosen, names_to_keep(family.full, idata), rng)
+    draws = family.full.labelled(values, chains)
+    return as_container(draws, "hypotheses", {"hypothesis": chosen}, idata)
+
+
+def _picture(
+    hypotheses: Sequence[Hypothesis], fits: Sequence[Fit], rng: np.random.Generator
+) -> display.Picture:
+    """Draws of the tested elements under each hypothesis, before and after the data."""
+    full, atoms = hypotheses[0].family.full, [each.member.atom for each in hypotheses]
+    regions = [each.region for each in hypotheses if each.region]
+    names = list(dict.fromkeys(name for atom in atoms for name in atom))
+    names = names or list(dict.fromkeys(name for region in regions for name in region.reads))
+    examples = {n: x[0] for n, x in reader(full, names)(full.start, None, False).items()}
+    tested = np.concatenate([_tested(atoms, name, examples[name]) for name in names])
+    labels = [each for n in names for each in element_names(n, Labels.of(full.model, examples))]
+
+    def elements(audited: Audited, points: Array, prior: bool = False) -> Array:
+        points = points[:: 1 + len(points) * len(tested) // MEMORY_ELEMENTS]
+        values = reader(audited, names)(points, rng, prior).values()
+        return np.hstack([value.reshape(len(points), -1) for value in values])[:, tested]
+
+    posteriors = [elements(fit.audited, pooled(fit.points)) for fit in fits]
+    posteriors = [x[:1] if (x == x[0]).all() else x for x in posteriors]
+    priors: list[Array | None] = [x if len(x) == 1 else None for x in posteriors]
+    if tested.sum() == 1 and (drawn := _prior_draws(full, regions, names, rng)) is not None:
+        for i, own in enumerate(hypotheses):
+            inside = drawn[own.region.holds(drawn, rng, prior=True)] if own.region else drawn
+            if not atoms[i] and len(inside) >= FEWEST_PLOTTED:
+                priors[i] = elements(full, inside, prior=True)
+    return display.Picture([str(label) for label in np.array(labels)[tested]], posteriors, priors)
+
+
+def _tested(atoms: Sequence[Atom], name: str, example: Any) -> Any:
+    masks = [~np.ma.getmaskarray(atom[name]) for atom in atoms if name in atom]
+    return np.any(masks, axis=0).ravel() if masks else np.ones(example.size, bool)
+
+
+def _prior_draws(
+    full: Audited, regions: Sequence[Region], names: list[str], rng: np.random.Generator
+) -> Array | None:
+    if full.findings.above(names).intersection(full.findings.improper):
+        return None
+    most = DRAWS if full.findings.weighted else PLOTTED_PRIOR_DRAWS
+    count = min(most, max(400, MEMORY_ELEMENTS // full.space.layout.size))
+    needed = set(names).union(*(region.sources for region in regions))
+    try:
+        return pooled(prior_points(full, rng, count, full.start[0], only=needed))
+    except (ConvergenceError, ValueError, NotImplementedError):
+        # A prior that can't be drawn from costs the figure a curve, and the answer nothing.
+        return None

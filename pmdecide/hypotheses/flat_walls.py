@@ -1,7 +1,8 @@
-"""Integrate a region that lies beyond one flat wall, or between two parallel ones.
+"""The integral of a target over a half-space or a slab, by a change of variable.
 
 Signs, intervals and contrasts are of this kind. The log of the distance from the wall is then a
-coordinate in which the region is the whole space, and the target is smooth.
+coordinate in which the region is the whole space, and the target is smooth. That is faster and more
+precise than sampling against the wall, as `truncated` does.
 """
 
 from dataclasses import dataclass, replace
@@ -10,19 +11,20 @@ import numpy as np
 from scipy.special import expit, log_expit
 
 from pmdecide.errors import ConvergenceError
-from pmdecide.hypotheses.dragging import drag
-from pmdecide.hypotheses.reach import Inside
+from pmdecide.hypotheses.family import STARTS
+from pmdecide.hypotheses.truncated import MAX_DIRECTIONS, Inside
 from pmdecide.inference.integral import Integral, log_integral
 from pmdecide.inference.targets import Wrapper
 from pmdecide.inference.warm_start import WarmStart
+from pmdecide.numerics.adjustment import clear_slopes
 from pmdecide.numerics.target import Array, Indices, Target
 
-MAX_WALLS = 20
-STARTS = 1000
 # Each round of a search for a wall cuts its bracket into this many parts.
 PARTS, ROUNDS = 32, 10
+# A wall is sought at these distances, in standard deviations.
 REACHES = 2.0 ** np.arange(-40, 24)
-STRETCHES = (1, 3, 10, 100)
+# The guess that it is flat is tested on clouds this many times as wide as the draws.
+TEST_WIDTHS = (1, 3, 10, 100)
 
 
 @dataclass(frozen=True)
@@ -89,9 +91,9 @@ def flat_walled_integral(
         smooth = _unwalled(target, inside, found, walls, draws, rng)
         if smooth is None or not _agrees(smooth, inside, np.vstack([found, draws])):
             return None
-        start = _dragged(smooth, draws, rng)
+        start = _adjusted(smooth, draws, rng)
         is_possible = np.isfinite(target.log_density(start))
-        for stretch in STRETCHES:
+        for stretch in TEST_WIDTHS:
             cloud = start + stretch * (draws - rng.permutation(draws))
             if not _agrees(smooth, inside, cloud):
                 return None
@@ -135,7 +137,7 @@ def _unwalled(
 ) -> _Unwalled | None:
     """The walls that a line meets, on the guess that they are flat."""
     outside, spread = draws[~inside(draws)], draws.std(axis=0)
-    if len(walls) > MAX_WALLS or not len(outside):
+    if len(walls) > MAX_DIRECTIONS or not len(outside):
         return None
     base, normal = found[0], np.zeros(len(spread))
     normal[walls] = 1.0
@@ -167,12 +169,12 @@ def _crossings(inside: Inside, base: Array, ends: Array) -> Array:
     return base + (reached * ways)[:, 0]
 
 
-def _dragged(smooth: _Unwalled, draws: Array, rng: np.random.Generator) -> Array:
+def _adjusted(smooth: _Unwalled, draws: Array, rng: np.random.Generator) -> Array:
     """The draws, moved along their regression to about where a normal's would be in the region."""
     depth = smooth.depth(draws)
     spread = depth.std()
     scale = spread / max(1.0, -depth.mean() / spread)
     wanted = -scale * np.log1p(rng.random(len(draws)) * np.expm1(-smooth.width / scale))
-    moved = draws + (wanted - depth)[:, None] * drag(depth[:, None], draws)
+    moved = draws + (wanted - depth)[:, None] * clear_slopes(depth[:, None], draws)
     moved[:, smooth.pivot] += (wanted - smooth.depth(moved)) * smooth.normal[smooth.pivot]
     return moved

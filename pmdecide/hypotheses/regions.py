@@ -1,6 +1,11 @@
-"""A region that the user states as a function of labelled draws, as a test of points."""
+"""Region hypotheses, by the encompassing prior.
 
-from collections.abc import Callable
+The evidence of a region is that of the whole model, times its posterior probability over its prior
+probability. Draws are counted where that reaches the precision. Where the usual method would divide
+by a count of zero, the region is sampled on its own and integrated: see `truncated`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -9,18 +14,50 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.decisions.mistakes import check_arguments
+from pmdecide.display.content import Check
 from pmdecide.draws import SAMPLE_DIMS, Guarded
-from pmdecide.errors import InputError, PmdecideError
-from pmdecide.hypotheses.sides import reader
+from pmdecide.errors import ConvergenceError, InputError, ModelError, PmdecideError
+from pmdecide.evidence.marginal import Evidence
+from pmdecide.evidence.prior import log_prior_mass, prior_points
+from pmdecide.hypotheses.display import MAX_LOG
+from pmdecide.hypotheses.family import (
+    Fit,
+    Member,
+    ModelFamily,
+    Neighbour,
+    Settings,
+    pooled,
+    reader,
+)
+from pmdecide.hypotheses.flat_walls import flat_walled_integral
+from pmdecide.hypotheses.truncated import find_points, truncated_integral
+from pmdecide.inference.budget import AIM, Budget, equal_share, minor_share
+from pmdecide.inference.hmc import CHAINS_RETURNED, continued_chains
+from pmdecide.inference.integral import Integral
+from pmdecide.inference.sampler import DRAWS
+from pmdecide.inference.targets import Pinned
 from pmdecide.model.audited import Audited
+from pmdecide.numerics.batches import MEMORY_ELEMENTS
+from pmdecide.numerics.means import mean_error
 from pmdecide.numerics.shared_noise import CALLS
-from pmdecide.numerics.target import Array
+from pmdecide.numerics.target import Advance, Array
+from pmdecide.streams import fixed_stream
 from pmdecide.wording import listed
 
 RegionFunction = Callable[[xr.Dataset], Any]
-PROBES = 64
+
+# The user's function is tried on this many draws, to learn what it reads.
+TRIAL_DRAWS = 64
 # Chains ask about this few points thousands of times, so their labels are worth keeping.
 FEW_POINTS = 1024
+# Below these probabilities, integrating a region costs less than counting. Prior draws are cheaper.
+RARE_POSTERIOR, RARE_PRIOR = 0.1, 0.025
+# With fewer draws inside a region, the error of its count is itself in doubt.
+FEWEST_HITS = 100
+# Precision beyond the target is taken until this many numbers have been worked through.
+CHEAP_WORK = 50_000_000
+# A count and an integral that differ by this many errors show that a part was missed.
+MAX_DISAGREEMENT = 5.0
 
 
 @dataclass(frozen=True)
@@ -31,6 +68,10 @@ class Region:
     ----------
     reads, sources
         The variables that the user's function reads, and the free variables behind those.
+    needed
+        The variables that have to be computed to give it those.
+    written
+        The user's own model, which says how draws are labelled.
     """
 
     name: str
@@ -38,7 +79,9 @@ class Region:
     function: RegionFunction
     reads: tuple[str, ...]
     sources: frozenset[str]
+    needed: tuple[str, ...]
     read: Callable[..., dict[str, Any]]
+    written: Audited
     is_complement: bool = False
     _frames: dict[int, xr.Dataset] = field(default_factory=dict)
 
@@ -48,21 +91,23 @@ class Region:
     ) -> "Region":
         """`points` are draws shaped (chain, draw, size), on which the function is tried."""
         check_arguments(function, "region", "draws")
-        flat = points.reshape(points.shape[0] * points.shape[1], -1)
-        draws = audited.dataset(flat[None, rng.integers(len(flat), size=PROBES)], rng)
+        flat = pooled(points)
+        draws = audited.dataset(flat[None, rng.integers(len(flat), size=TRIAL_DRAWS)], rng)
         reads = _variables_read(function, draws)
         free = [rv.name for rv in audited.model.free_RVs]
         # Bambi's stored intercept depends on the slopes.
-        needed = list(dict.fromkeys([*reads, *free])) if audited.bambi else list(reads)
+        needed = tuple(dict.fromkeys([*reads, *free])) if audited.bambi else reads
         sources = frozenset(audited.findings.above(needed).intersection(free))
         name = getattr(function, "__name__", "<lambda>")
         if name == "<lambda>":
             name = f"a region of {listed(reads, 3, str)}"
-        return cls(name, audited, function, reads, sources, reader(audited, needed))
+        return cls(
+            name, audited, function, reads, sources, needed, reader(audited, needed), audited
+        )
 
     def on(self, audited: Audited) -> "Region":
         """The same region in another audit of the same variables."""
-        return replace(self, audited=audited, read=reader(audited, self.reads))
+        return replace(self, audited=audited, read=reader(audited, self.needed))
 
     def holds(
         self, points: Array, rng: np.random.Generator | None = None, *, prior: bool = False
@@ -78,8 +123,8 @@ class Region:
         count = max(map(len, values.values()))
         if count in self._frames:
             return self._frames[count].copy(data={name: x[None] for name, x in values.items()})
-        draws = self.audited.labelled(values, 1)
-        if count <= FEW_POINTS and not self.audited.bambi:
+        draws = self.written.labelled(values, 1)
+        if count <= FEW_POINTS and not self.written.bambi:
             self._frames[count] = draws
         return draws
 
@@ -87,6 +132,319 @@ class Region:
     def is_random(self) -> bool:
         """Whether it involves variables that are summed out, which no point determines."""
         return bool(self.sources.intersection(self.audited.discrete))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegionFit(Fit):
+    """The fit of a model whose prior is cut down to a region and scaled back up to 1.
+
+    `log_prior` and `log_posterior` are the region's log probabilities in the whole model.
+    """
+
+    region: Region
+    log_prior: float
+    log_posterior: float
+
+
+@dataclass(frozen=True)
+class _Probabilities:
+    """The log probability of each region, the error of their difference, and draws inside each."""
+
+    log_values: list[float]
+    mcse: float
+    points: list[Array]
+    integrated: list[bool]
+
+    def describe(self, i: int) -> str:
+        value = self.log_values[i]
+        number = f"{np.exp(value):.3g}" if value > -MAX_LOG else f"exp({value:.1f})"
+        return f"{number} ({'integrated' if self.integrated[i] else 'counted'})"
+
+
+def fit_regions(
+    family: ModelFamily,
+    member: Member,
+    regions: Sequence[Region],
+    rng: np.random.Generator,
+    near: Neighbour | None,
+    advance: Advance,
+) -> list[RegionFit]:
+    """One or two regions of a member that has no atom."""
+    audited, settings = member.audited, family.settings
+    typical = member.start(near.values) if near else pooled(family.points)
+    advance("the prior probability of the region", 0.0)
+    prior = _prior_probabilities(audited, regions, np.median(typical, axis=0), settings, rng)
+    whole = family.fit(member, rng, near, advance)
+    assert whole.evidence is not None
+    advance("the posterior probability of the region", 0.6)
+    posterior = _posterior_probabilities(audited, whole.evidence, regions, settings, rng)
+    # Between two regions the evidence of the whole cancels, and each carries half of the variance.
+    errors = [prior.mcse, posterior.mcse, whole.mcse * (len(regions) == 1)]
+    note = "Within a region the prior is the written one, cut down to it and scaled up to 1."
+    details = [
+        f"holds {prior.describe(i)} of the prior, {posterior.describe(i)} after the data"
+        for i in range(len(regions))
+    ]
+    return [
+        RegionFit(
+            audited,
+            posterior.points[i],
+            whole.log_evidence + posterior.log_values[i] - prior.log_values[i],
+            float(np.linalg.norm(errors) / np.sqrt(len(regions))),
+            proposal=whole.proposal,
+            notes=(note, *whole.notes),
+            checks=(*whole.checks * (i == 0), Check("Region", True, details[i])),
+            region=region,
+            log_prior=prior.log_values[i],
+            log_posterior=posterior.log_values[i],
+        )
+        for i, region in enumerate(regions)
+    ]
+
+
+def renormalised(
+    fits: Sequence[RegionFit], settings: Settings, rng: np.random.Generator
+) -> list[RegionFit]:
+    """Fits that were reweighted to another prior, under which their regions hold another share."""
+    typical = np.median(pooled(fits[0].points), axis=0)
+    regions = [fit.region for fit in fits]
+    prior = _prior_probabilities(fits[0].audited, regions, typical, settings, rng)
+    return [
+        replace(
+            fit,
+            log_evidence=fit.log_evidence + fit.log_prior - log_prior,
+            mcse=float(np.hypot(fit.mcse, prior.mcse / np.sqrt(len(fits)))),
+            log_prior=log_prior,
+        )
+        for fit, log_prior in zip(fits, prior.log_values, strict=True)
+    ]
+
+
+def _posterior_probabilities(
+    audited: Audited,
+    evidence: Evidence,
+    regions: Sequence[Region],
+    settings: Settings,
+    rng: np.random.Generator,
+) -> _Probabilities:
+    fit, whole = evidence.fit, evidence.integral
+
+    def batches() -> Iterator[tuple[Array, int]]:
+        while not audited.layout.size:
+            yield np.empty((DRAWS, 0)), DRAWS
+        for points, evaluations in continued_chains(fit.target, whole.proposal, fit.points, rng):
+            yield fit.restored(points, rng), evaluations
+
+    relabelled = {name for fold in fit.folds for name in fold.symmetry.names}
+    budget = Budget(equal_share(settings.target_mcse, 2), settings.max_evaluations)
+    tally = _Tally(regions, budget, rng, relabelled, prior=False)
+    tally.count(batches(), cheap=CHEAP_WORK / (audited.observed.count + audited.layout.size + 1))
+    target = Pinned(fit.target, audited.start[0], np.arange(audited.layout.size))
+    typical = pooled(fit.points)
+    found = tally.finish(target, typical, lambda: (whole.log_value, whole.mcse))
+    pairs = zip(found.points, found.integrated, strict=True)
+    return replace(found, points=[fit.restored(x, rng) if folded else x for x, folded in pairs])
+
+
+def _prior_probabilities(
+    audited: Audited,
+    regions: Sequence[Region],
+    at: Array,
+    settings: Settings,
+    rng: np.random.Generator,
+) -> _Probabilities:
+    """`at` is a point that gives values to variables with an improper prior."""
+    findings, size = audited.findings, max(1, audited.space.layout.size)
+    for region in regions:
+        _check_proper(audited, region, at)
+    involved = findings.above(findings.weighted).union(*(r.sources for r in regions))
+    count = CHAINS_RETURNED * max(DRAWS // 4, min(16_000, MEMORY_ELEMENTS // size // 4))
+
+    def batches() -> Iterator[tuple[Array, int]]:
+        while True:
+            yield prior_points(audited, rng, count, at, only=involved).reshape(count, -1), count
+
+    # The prior is cheap to draw from, so it takes only a quarter of the variance.
+    budget = Budget(equal_share(settings.target_mcse, 4), settings.max_evaluations)
+    tally = _Tally(regions, budget, rng, set(), prior=True)
+    # Draws of a prior that has to be weighted are never cheap.
+    tally.count(batches(), cheap=0 if findings.weighted else CHEAP_WORK / 4 / size)
+    names = [name for name in findings.prior_terms if name in involved - {*findings.improper}]
+    target = Pinned(audited.prior_of([*names, *findings.potentials]), at, audited.columns(names))
+
+    def log_total() -> tuple[float, float]:
+        mass = log_prior_mass(audited, rng, minor_share(budget.target_mcse))
+        return mass.log_value, mass.mcse
+
+    return tally.finish(target, tally.first, log_total)
+
+
+def _check_proper(audited: Audited, region: Region, at: Array) -> None:
+    """A region may involve an improper variable that can't move a draw across its edge."""
+    for name in sorted(region.sources.intersection(audited.findings.improper)):
+        columns, verdicts = audited.columns([name]), []
+        for shift in (0.0, 3.0, -3.0, 30.0, -30.0, 1e12, -1e12):
+            point, rng = np.array(at), fixed_stream()
+            point[columns] += shift * np.linspace(1, 2, len(columns))
+            # So far out, a scale overflows or vanishes.
+            if not shift or np.isfinite(audited.periodic.log_density(point[None]))[0]:
+                points = pooled(prior_points(audited, rng, 400, point, only=region.sources))
+                verdicts.append(region.holds(points, rng, prior=True))
+        if name in region.reads or (np.array(verdicts) != verdicts[0]).any():
+            raise ModelError(
+                f"The region depends on {name!r}, whose prior is improper, so it has no prior "
+                f"probability and no Bayes factor. Give {name!r} a proper prior, or test on the "
+                "posterior alone, with decide and losses.hypothesis."
+            )
+
+
+class _Tally:
+    """The draws that fell in each region, counted for each of many chains.
+
+    `count` takes draws until the common regions are precise. `finish` integrates the rare ones.
+    """
+
+    def __init__(
+        self,
+        regions: Sequence[Region],
+        budget: Budget,
+        rng: np.random.Generator,
+        relabelled: set[str],
+        *,
+        prior: bool,
+    ) -> None:
+        # A point of the integrated density fixes neither discrete variables nor mixture labels.
+        self._only_counts = np.array([bool(r.is_random or relabelled & r.sources) for r in regions])
+        self._regions, self._budget, self._rng, self._prior = regions, budget, rng, prior
+        self._kept: list[list[Array]] = [[] for _ in regions]
+        self._hits, self._batches = np.zeros((len(regions), 1)), 0
+        self.counted, self.first = self._only_counts.copy(), np.empty((0, 0))
+
+    def count(self, batches: Iterator[tuple[Array, int]], cheap: float) -> None:
+        """Until the error meets its target, with room to spare while the work is `cheap`."""
+        budget, rare = self._budget, RARE_PRIOR if self._prior else RARE_POSTERIOR
+        for points, evaluations in batches:
+            self._add(points)
+            budget.spend(evaluations, "counting")
+            self.counted = (self._shares >= rare) | self._only_counts
+            aim = budget.target_mcse * (AIM if budget.evaluations < cheap else 1.0)
+            has_draws = self._prior or (self._hits.sum(axis=1) >= DRAWS)[self.counted].all()
+            if budget.left <= 0 or (has_draws and self._error() <= aim):
+                return
+
+    def _add(self, points: Array) -> None:
+        if not self._batches:
+            self.first = points[:DRAWS]
+        verdicts: dict[int, Array] = {}
+        inside = np.ones((len(self._regions), len(points)), bool)
+        for row, region, kept in zip(inside, self._regions, self._kept, strict=True):
+            # A region and its complement must see the same discrete draws.
+            key = id(region.function)
+            if key not in verdicts:
+                plain = replace(region, is_complement=False)
+                verdicts[key] = plain.holds(points, self._rng, prior=self._prior)
+            row[:] = verdicts[key] != region.is_complement
+            if sum(map(len, kept)) < DRAWS:
+                kept.append(points[row])
+        self._hits, self._batches = self._hits + inside, self._batches + 1
+
+    @property
+    def _shares(self) -> Array:
+        return self._hits.mean(axis=1) / self._batches
+
+    def _error(self, chosen: Any = None) -> float:
+        """Of the difference of the log shares, from the regions that are counted."""
+        chosen = self.counted if chosen is None else chosen
+        if (self._hits.sum(axis=1)[chosen] < FEWEST_HITS).any():
+            return np.inf
+        signs = np.array([1.0, -1.0])[: len(chosen)][chosen]
+        influence = signs @ (self._hits[chosen] / self._hits[chosen].mean(axis=1, keepdims=True))
+        # Neighbouring chains started from neighbouring draws.
+        return float(mean_error(influence[None, :]))
+
+    def finish(
+        self,
+        target: Pinned,
+        typical: Array,
+        log_total: Callable[[], tuple[float, float]],
+    ) -> _Probabilities:
+        with np.errstate(divide="ignore"):
+            values = np.log(self._shares)
+        points, errors = [_as_chains(np.vstack(kept)) for kept in self._kept], []
+        for i, region in enumerate(self._regions):
+            alone = self._error(np.arange(len(values)) == i)
+            if self.counted[i] and np.isfinite(alone):
+                continue
+            self.counted[i] = False
+            found = self._integrate(i, region, target, typical)
+            total, total_error = log_total()
+            value, error = found.log_value - total, np.hypot(found.mcse, total_error)
+            if abs(value - values[i]) > MAX_DISAGREEMENT * np.hypot(error, alone):
+                raise ConvergenceError(
+                    f"Counting draws gives {region.name} a {self._kind} probability of "
+                    f"{np.exp(values[i]):.3g}, but integrating gives {np.exp(value):.3g}. If it "
+                    "has separate parts, test each of them as a region of its own."
+                )
+            values[i], points[i] = min(value, 0.0), target.filled(found.points)
+            errors.append(error)
+        mcse = float(np.hypot(self._error(), np.linalg.norm(errors)))
+        return _Probabilities(values.tolist(), mcse, points, (~self.counted).tolist())
+
+    @property
+    def _kind(self) -> str:
+        return "prior" if self._prior else "posterior"
+
+    def _integrate(
+        self,
+        i: int,
+        region: Region,
+        target: Pinned,
+        typical: Array,
+    ) -> Integral:
+        if self._only_counts[i]:
+            raise ConvergenceError(
+                f"Fewer than {FEWEST_HITS} {self._kind} draws fell in {region.name}, and one that "
+                "involves a discrete variable or a mixture's labels can only be counted. Raise "
+                "max_evaluations, or test a single value as an atom: {'name': value}."
+            )
+
+        def inside(points: Array) -> Array:
+            return region.holds(target.filled(points))
+
+        columns = np.flatnonzero(np.isin(target.free, region.audited.columns(region.sources)))
+        kept = np.vstack(self._kept[i])[:, target.free]
+        kept = kept[np.isfinite(target.log_density(kept))] if len(kept) else kept
+        draws, rng = typical[:DRAWS, target.free], self._rng
+        start, walls = find_points(target, inside, draws, columns, rng, kept)
+        if not len(start) or _is_rounding(region.audited, target.filled(start)):
+            raise ModelError(
+                f"No point of {region.name} was found where the {self._kind} has any density, so "
+                "it is empty, or has probability zero. Check its bounds against the support of "
+                "the prior. To test an exact value, pass it as an atom: {'name': value}."
+            )
+        # The integral of the whole, which divides this one, has an error too.
+        limits: dict[str, Any] = {
+            "target_mcse": equal_share(self._budget.target_mcse, 2),
+            "max_evaluations": int(self._budget.max_evaluations),
+        }
+        try:
+            return flat_walled_integral(
+                target, inside, start, walls, draws, rng, **limits
+            ) or truncated_integral(target, inside, start, walls, rng, **limits)
+        except ConvergenceError as error:
+            raise ConvergenceError(
+                f"The {self._kind} probability of {region.name} could not be estimated. {error}"
+            ) from None
+
+
+def _is_rounding(audited: Audited, points: Array) -> bool:
+    """``tau == 0`` holds only where a positive number has been rounded to the edge."""
+    return not np.isfinite(audited.unconstrain(audited.constrain(points))).all(axis=1).any()
+
+
+def _as_chains(points: Array) -> Array:
+    length = min(len(points), DRAWS) // CHAINS_RETURNED
+    return points[: CHAINS_RETURNED * length].reshape(CHAINS_RETURNED, length, points.shape[1])
 
 
 def _variables_read(function: RegionFunction, draws: xr.Dataset) -> tuple[str, ...]:

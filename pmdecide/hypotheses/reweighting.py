@@ -1,21 +1,26 @@
-"""Carry a posterior and its evidence to other values of `pm.Data`, where that is safe."""
+"""Importance sampling of a posterior and its evidence, to other values of `pm.Data`.
+
+Weights are not smoothed: where their Pareto tail index is too high, the caller refits. A new prior
+can also raise a peak where the old posterior has no draws, which no diagnostic of the weights can
+see. So fresh draws of that prior, the probes, stand in wherever the weights would be large.
+"""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import softmax
 
-from pmdecide.hypotheses.grid import Setting
-from pmdecide.hypotheses.regions import Region
-from pmdecide.hypotheses.sides import Side
-from pmdecide.inference.weights import log_mean, systematic_rows
+from pmdecide.hypotheses.family import Fit, Setting, pooled
+from pmdecide.hypotheses.regions import Region, RegionFit
+from pmdecide.inference.weights import log_mean
 from pmdecide.model.audited import Audited
 from pmdecide.model.variables import parents
 from pmdecide.numerics.means import mean_error
 from pmdecide.numerics.tails import tail_index
 from pmdecide.numerics.target import Array
 
+# Above this Pareto index, a mean of weights converges too slowly to use (Vehtari et al. 2024).
 MAX_TAIL_INDEX = 0.7
 # Weights that stay within this multiple of their mean have no tail to speak of.
 MILD = 5.0
@@ -25,20 +30,11 @@ MAX_PROBED = 3
 HOPELESS = 0.3
 
 
-@dataclass(frozen=True)
-class Reweighted:
-    """A side at another setting, whose `points` need `log_weights`."""
+class Reweighted(NamedTuple):
+    """A fit at another setting, and what the weights add to the error of its log evidence."""
 
-    side: Side
-    log_weights: Array
+    fit: Fit
     error: float
-
-    def resampled(self, rng: np.random.Generator) -> Side:
-        """With unweighted draws, in their old order."""
-        points = self.side.points
-        edges, count = np.cumsum(softmax(self.log_weights.ravel())), self.log_weights.size
-        rows = systematic_rows(edges, count, rng)
-        return replace(self.side, points=points.reshape(count, -1)[rows].reshape(points.shape))
 
 
 @dataclass(frozen=True)
@@ -74,46 +70,45 @@ class Reweighter:
         inputs = {audited.space.inputs[name] for name in names}
         changing = [n for n, own in findings.terms.items() if any(parents(t, inputs) for t in own)]
         self._changing = audited.periodic if audited.discrete else audited.own_prior(changing)
-        self._heights: dict[int, tuple[Side, Array]] = {}
+        # The density at each fit's own draws. Holding the fit keeps its id from being reused.
+        self._heights: dict[int, tuple[Fit, Array]] = {}
 
-    def at(self, points: Array, setting: Setting) -> Array:
-        """Points of the model with these data beside them, in place of any others."""
+    def _beside(self, points: Array, setting: Setting) -> Array:
+        """The pooled draws with these data beside them, in place of any others."""
         data = np.concatenate([setting[name].ravel() for name in self._names])
-        points = points[..., : self.audited.layout.size - len(data)]
-        return np.concatenate([points, np.broadcast_to(data, (*points.shape[:-1], len(data)))], -1)
+        own = pooled(points)[:, : self.audited.layout.size - len(data)]
+        return np.hstack([own, np.broadcast_to(data, (len(own), len(data)))])
 
     def reweighted(
-        self,
-        side: Side,
-        old: Setting,
-        new: Setting,
-        region: Region | None,
-        rng: np.random.Generator,
+        self, fit: Fit, old: Setting, new: Setting, rng: np.random.Generator
     ) -> Reweighted:
         """The error is infinite where the weights can't be trusted."""
-        shape, density = side.points.shape[:2], self._changing.log_density
-        flat = side.points.reshape(shape[0] * shape[1], -1)
-        before, points = self.at(flat, old), self.at(flat, new)
+        shape, density = fit.points.shape[:2], self._changing.log_density
+        region = fit.region if isinstance(fit, RegionFit) else None
+        before, points = self._beside(fit.points, old), self._beside(fit.points, new)
         log_weights = density(points) - density(before)
         if not np.isfinite(log_weights.max()) or (region and _moves(region, before, points)):
-            unmoved = replace(side, audited=self.audited, points=points.reshape(*shape, -1))
-            return Reweighted(unmoved, np.zeros(shape), np.inf)
+            return Reweighted(fit, np.inf)
         is_single = len(self.audited.columns(self._probed)) == 1
         is_near = is_single or _error(log_weights, shape, np.inf) < HOPELESS
         ceiling = min(log_weights.max(), _ceiling(log_weights))
-        if is_near and (probes := self._probes(side, before, points, ceiling, region, rng)):
+        if is_near and (probes := self._probes(fit, before, points, ceiling, region, rng)):
             points, log_weights = _joined(points, log_weights, probes, shape, rng)
-        side = replace(
-            side,
+        error = _error(log_weights, shape)
+        moved = replace(
+            fit,
             audited=self.audited,
             points=points.reshape(*shape, -1),
-            log_evidence=side.log_evidence + log_mean(log_weights),
+            log_weights=log_weights.reshape(shape),
+            log_evidence=fit.log_evidence + log_mean(log_weights),
+            mcse=float(np.hypot(fit.mcse, error)),
+            evidence=None,
         )
-        return Reweighted(side, log_weights.reshape(shape), _error(log_weights, shape))
+        return Reweighted(moved, error)
 
     def _probes(
         self,
-        side: Side,
+        fit: Fit,
         before: Array,
         after: Array,
         ceiling: float,
@@ -140,9 +135,9 @@ class Reweighter:
             log_ratio = self._changing.log_density(fresh) - self._changing.log_density(as_before)
         if not (is_needed := log_ratio > ceiling).any():
             return None
-        if id(side) not in self._heights:
-            self._heights[id(side)] = side, density(before)
-        found, heights = np.full(len(fresh), -np.inf), self._heights[id(side)][1]
+        if id(fit) not in self._heights:
+            self._heights[id(fit)] = fit, density(before)
+        found, heights = np.full(len(fresh), -np.inf), self._heights[id(fit)][1]
         found[is_needed] = density(fresh[is_needed])
         with np.errstate(invalid="ignore"):
             log_weights = found - heights + spare - self._own_prior.log_density(fresh)

@@ -1,4 +1,8 @@
-"""Variable selection: an atom on each of many elements, with the written prior as the slab."""
+"""Variable selection with a spike-and-slab prior (Mitchell and Beauchamp 1988).
+
+Each element gets an exact atom, and its written prior is the slab. The user's model has no
+indicators: `submodels` derives the sub-models from it and averages over them.
+"""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
@@ -11,27 +15,24 @@ import xarray as xr
 from scipy.special import expit
 
 from pmdecide.arguments import check_positive
-from pmdecide.display.charts import Intervals, Mark, Series
-from pmdecide.display.content import Cell, Check, Content, Estimate, Table
+from pmdecide.display.charts import Intervals
+from pmdecide.display.content import Check, Content
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError, LimitError
 from pmdecide.evidence.points import doubt_about, model_of, posterior_points
-from pmdecide.hypotheses import mixing, wording
-from pmdecide.hypotheses.inclusion import Elements
-from pmdecide.hypotheses.jumps.survey import Survey
-from pmdecide.hypotheses.selection import Averaged, Selection
-from pmdecide.hypotheses.sides import Settings
-from pmdecide.hypotheses.submodels import averaged
-from pmdecide.inference.sampler import CHAINS_RETURNED
+from pmdecide.hypotheses import display
+from pmdecide.hypotheses.averaging import as_container, names_to_keep
+from pmdecide.hypotheses.family import ModelFamily, Settings
+from pmdecide.hypotheses.reversible_jump import SubmodelPosterior
+from pmdecide.hypotheses.submodels import Averaged, Elements, Selection, average_submodels
+from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.numerics.batches import serial_blas
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
-from pmdecide.wording import listed
 
 METHODS = ("auto", "enumerate", "search")
-MAX_SUBMODELS = 2**12
-MAX_ATOMS = 200
-SHOWN_MODELS, SHOWN_NAMES = 5, 6
+# The defaults of the two limits, which keep a call to minutes.
+MAX_SUBMODELS, MAX_ATOMS = 2**12, 200
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -56,24 +57,24 @@ class SpikeAndSlab(Result):
     method: str
     assumptions: tuple[str, ...]
     elements: Elements = field(repr=False)
-    survey: Survey = field(repr=False)
+    submodels: SubmodelPosterior = field(repr=False)
     log_prior_odds: Any = field(repr=False)
 
     @property
     def inclusion(self) -> xr.Dataset:
-        return self.elements.dataset(self.survey.probability)
+        return self.elements.dataset(self.submodels.probability)
 
     @property
     def mcse(self) -> xr.Dataset:
-        return self.elements.dataset(self.survey.mcse)
+        return self.elements.dataset(self.submodels.mcse)
 
     @property
     def log_inclusion_bf10(self) -> xr.Dataset:
-        return self.elements.dataset(self.survey.log_odds - self.log_prior_odds)
+        return self.elements.dataset(self.submodels.log_odds - self.log_prior_odds)
 
     @property
     def log_inclusion_bf10_mcse(self) -> xr.Dataset:
-        return self.elements.dataset(self.survey.log_odds_mcse)
+        return self.elements.dataset(self.submodels.log_odds_mcse)
 
     @property
     def inclusion_bf10(self) -> xr.Dataset:
@@ -82,91 +83,37 @@ class SpikeAndSlab(Result):
 
     @property
     def top_models(self) -> pd.DataFrame:
-        names, survey = np.array(self.elements.names), self.survey
-        included = [tuple(names[row].tolist()) for row in survey.models]
-        columns = {"probability": survey.model_probability, "mcse": survey.model_mcse}
+        names, submodels = np.array(self.elements.names), self.submodels
+        included = [tuple(names[row].tolist()) for row in submodels.models]
+        columns = {"probability": submodels.model_probability, "mcse": submodels.model_mcse}
         return pd.DataFrame({"included": included, **columns})
 
     def summary(self) -> pd.DataFrame:
-        survey = self.survey
+        submodels = self.submodels
         columns = {
-            "inclusion": survey.probability,
-            "mcse": survey.mcse,
+            "inclusion": submodels.probability,
+            "mcse": submodels.mcse,
             "prior_inclusion": expit(self.log_prior_odds),
-            "log_inclusion_bf10": survey.log_odds - self.log_prior_odds,
-            "log_inclusion_bf10_mcse": survey.log_odds_mcse,
+            "log_inclusion_bf10": submodels.log_odds - self.log_prior_odds,
+            "log_inclusion_bf10_mcse": submodels.log_odds_mcse,
         }
         return pd.DataFrame(columns, pd.Index(self.elements.names, name="element"))
 
-    def _ranked(self) -> pd.DataFrame:
-        return self.summary().sort_values(["inclusion", "log_inclusion_bf10"], ascending=False)
-
-    def _conclusion(self) -> str:
-        table = self._ranked()
-        is_tied = (table["inclusion"] - 0.5).abs() <= wording.TIE * table["mcse"]
-        kept = list(table.index[(table["inclusion"] > 0.5) & ~is_tied])
-        verb = "is" if len(kept) < 2 else "are"
-        start = f"{len(kept) or 'None'} of {len(table)} elements {verb} more probably in than out"
-        told = f"{start}: {_some(kept)}." if kept else f"{start}."
-        ties = list(table.index[is_tied])
-        return f"{told} Too close to call: {_some(ties)}." if ties else told
-
     def content(self) -> Content:
-        elements: list[list[Cell]] = [
-            [name, Estimate(chance, error), prior, wording.factor(log_bf10, log_error)]
-            for name, chance, error, prior, log_bf10, log_error in self._ranked().itertuples()
-        ]
-        models: list[list[Cell]] = [
-            [Estimate(chance, error), len(names), _brief(names)]
-            for _, names, chance, error in self.top_models.head(SHOWN_MODELS).itertuples()
-        ]
-        return Content(
-            title="Spike and slab",
-            conclusion=self._conclusion(),
-            tables=[
-                Table(["Element", "P(included)", "Prior", "Inclusion BF10"], elements),
-                Table(["Probability", "Size", "Includes"], models, "Most probable sub-models"),
-            ],
-            assumptions=self.assumptions,
-            checks=self.checks,
-            would_change=["A wider slab, or a lower prior_inclusion, favours smaller sub-models."],
-        )
+        return display.selection_content(self)
 
     def chart(self) -> Intervals:
-        table = self._ranked()
-        prior = table["prior_inclusion"].to_numpy()
-        series = [wording.posterior_series(table["inclusion"], table["mcse"])]
-        is_common = np.ptp(prior) < 1e-12
-        return Intervals(
-            list(table.index),
-            series if is_common else [*series, Series("Prior", prior)],
-            "Probability of inclusion",
-            "Spike and slab",
-            marks=[Mark("Prior", prior[0])] * bool(is_common),
-            linked=not is_common,
-        )
+        return display.selection_chart(self)
 
     def datasets(self) -> dict[str, xr.Dataset]:
         names = ["inclusion", "mcse", "log_inclusion_bf10", "log_inclusion_bf10_mcse"]
         models = {
-            "included": (("rank", "element"), self.survey.models),
-            "probability": ("rank", self.survey.model_probability),
-            "mcse": ("rank", self.survey.model_mcse),
+            "included": (("rank", "element"), self.submodels.models),
+            "probability": ("rank", self.submodels.model_probability),
+            "mcse": ("rank", self.submodels.model_mcse),
         }
         top = xr.Dataset(models, {"element": self.elements.names})
         return {name: getattr(self, name) for name in names} | {"top_models": top}
-
-
-def _some(names: Sequence[str]) -> str:
-    return listed(names, SHOWN_NAMES, str)
-
-
-def _brief(names: Sequence[str]) -> str:
-    """The elements of one variable need only their labels."""
-    stems = {name.partition("[")[0] for name in names}
-    if len(stems) == 1 and all(name.endswith("]") and ", " not in name for name in names):
-        return f"{stems.pop()}[{', '.join(name.partition('[')[2][:-1] for name in names)}]"
-    return ", ".join(names) or "nothing"
 
 
 def spike_and_slab(
@@ -238,20 +185,20 @@ def spike_and_slab(
         elements = Elements.read(full, var_names, spike)
         _check_limits(elements.count, method, max_submodels, max_atoms)
         prior, stated_prior = elements.prior(prior_inclusion)
-        points, names = posterior_points(full, idata), mixing.names_to_keep(full, idata)
-        selection = Selection(full, points, elements, prior, settings, names, doubt_about(idata))
-        found = averaged(selection, method, max_submodels, rng, advance, executor)
+        family = ModelFamily(full, posterior_points(full, idata), settings, doubt_about(idata))
+        selection = Selection(family, elements, prior, names_to_keep(full, idata))
+        found = average_submodels(selection, method, max_submodels, rng, advance, executor)
         draws = full.labelled(found.values, CHAINS_RETURNED)
     slab = (
         "Each spike replaces the prior of its element, and the written prior is the slab. Every "
         "other prior stays as it is written."
     )
     return SpikeAndSlab(
-        idata=mixing.as_container(draws, "sub-models", {"included": found.included.sum(1)}, idata),
+        idata=as_container(draws, "sub-models", {"included": found.included.sum(1)}, idata),
         method=found.method,
         assumptions=(slab, stated_prior, *full.notes),
         elements=elements,
-        survey=found.survey,
+        submodels=found.submodels,
         log_prior_odds=prior.log_odds,
         checks=_checks(found, elements.names, target_mcse),
         random_seed=seed,
@@ -273,7 +220,7 @@ def _check_limits(count: int, method: str, max_submodels: int, max_atoms: int) -
 
 
 def _checks(found: Averaged, names: list[str], target_mcse: float) -> tuple[Check, ...]:
-    worst, count = float(found.survey.mcse.max()), len(names)
+    worst, count = float(found.submodels.mcse.max()), len(names)
     size = f"{2**count:,}" if count < 20 else f"2^{count}"
     covered = {
         "one by one": f"each of the {size} was sampled and integrated",
@@ -286,7 +233,9 @@ def _checks(found: Averaged, names: list[str], target_mcse: float) -> tuple[Chec
         ),
         Check("Sub-models", True, covered[found.method]),
     ]
-    if lost := [name for name, x in zip(names, found.survey.log_odds, strict=True) if np.isnan(x)]:
-        detail = f"too extreme to estimate for {_some(lost)}; test each with bayes_factor"
+    if lost := [
+        name for name, x in zip(names, found.submodels.log_odds, strict=True) if np.isnan(x)
+    ]:
+        detail = f"too extreme to estimate for {display.some_of(lost)}; test each with bayes_factor"
         checks.append(Check("Inclusion Bayes factors", False, detail))
     return tuple(checks)

@@ -1,40 +1,55 @@
-"""Draw from a target that is cut down to a region, and present it to the bridge as a smooth one.
+"""The integral of a truncated target, whose region is known only by a yes-or-no test.
 
-Proposals are fitted to gradients, which a wall falsifies: they no longer average zero. So the wall
-is given a stand-in, a quadratic potential whose force restores that balance. It only steers. The
-draws and the integral are those of the truncated target itself.
+`find_points` searches for the region, however far out it lies. Chains then sample inside it, and
+the bridge integrates. Proposals are fitted to gradients, which a wall falsifies: they no longer
+average zero. So the wall is given a stand-in, a quadratic potential whose force restores that
+balance. It only steers. The draws and the integral are those of the truncated target itself.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from pmdecide.errors import ConvergenceError
-from pmdecide.hypotheses.reach import Inside
-from pmdecide.inference.bridge import Bridge, bridge
+from pmdecide.inference.bridge import (
+    Estimate,
+    Pair,
+    bridge_until_precise,
+    first_estimate,
+    longer_chains,
+)
+from pmdecide.inference.budget import MAX_EVALUATIONS, Budget
 from pmdecide.inference.flow.fitting import Draws, fit_to_draws
-from pmdecide.inference.flow.structure import structure_at
-from pmdecide.inference.hamiltonian import QUARTER_TURN, Chains, adapted, jittered, move
-from pmdecide.inference.integral import MAX_EVALUATIONS, Integral, log_integral
-from pmdecide.inference.sampler import CHAINS_RETURNED
+from pmdecide.inference.flow.structure import Structure, structure_at
+from pmdecide.inference.hmc import Ensemble
+from pmdecide.inference.integral import Integral, log_integral
 from pmdecide.inference.targets import Wrapper
+from pmdecide.numerics.adjustment import clear_slopes
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.means import drift, effective_size
 from pmdecide.numerics.target import Array, Indices, Target
 
-CHAINS = 128
-MAX_DIRECTIONS = 24
+Inside = Callable[[Array], np.ndarray]
+"""Tells which of the points, shaped (points, size), lie in the region."""
+
+# Enough chains for a sign test to see them drift, and of a length that makes about 4,000 draws.
+CHAINS, LENGTH = 128, 32
+# A far region is reached slowly, so the warm-up may take many rounds.
 MAX_ROUNDS = 60
-MAX_STEPS = 16
-MAX_LINES = 4
-ROW = 6
+# Long trajectories cross between the parts of a region, and short ones stay within narrow walls.
+LENGTHS = (1.0, 0.5, 1.0, 0.2)
+# Before each trajectory come up to this many Gibbs steps, each over a row of this many points.
+MAX_LINES, ROW = 4, 6
+# Walls in more coordinates than this are too many to fit a slope or a stiffness for each.
+MAX_DIRECTIONS = 24
+# Annealing gains little against a wall, so the first estimate gets no room for it.
 FIRST_EVALUATIONS = 90_000
-# About how many evaluations one draw takes.
-DRAW_COST = 40
 # Draws inside a region are dear, so the error may pass its target by this factor.
 SLACK = 1.4
-# Long moves cross between the parts of a region, and short ones stay within narrow walls.
-TURNS = (1.0, 0.5, 1.0, 0.2)
+# The search widens the draws by these factors, and then makes this many tries of other kinds.
+STRETCHES, EXTRA_TRIES = 1.5 ** np.arange(1, 32), 100
 
 
 @dataclass(frozen=True)
@@ -90,15 +105,94 @@ class _Truncated(Wrapper):
     inside: Inside
 
     def log_density(self, points: Array) -> Array:
-        heights, is_inside = np.full(len(points), -np.inf), self.inside(points)
+        values, is_inside = np.full(len(points), -np.inf), self.inside(points)
         if is_inside.any():
-            heights[is_inside] = self.whole.log_density(points[is_inside])
-        return heights
+            values[is_inside] = self.whole.log_density(points[is_inside])
+        return values
 
     def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
         value, gradient = self.smooth.value_and_gradient(points)
         value = value - self.smooth.cushion(points)[0]
         return np.where(self.inside(points), value, -np.inf), gradient
+
+    def log_factor(self, points: Array) -> Array:
+        """What turns the cushioned target into this one."""
+        return np.where(self.inside(points), -self.smooth.cushion(points)[0], -np.inf)
+
+    def line_moves(self, earlier: Array, chains: Ensemble, rng: np.random.Generator) -> Ensemble:
+        """Gibbs steps over short rows of points, which no tail or corner can trap.
+
+        A row follows one coordinate, or the difference between two `earlier` draws.
+        """
+        walls, points, count = self.smooth.walls, chains.points, chains.count
+        for _ in range(lines := min(len(walls), MAX_LINES)):
+            first, second = earlier[rng.integers(len(earlier), size=(2, count))]
+            steps = np.zeros_like(first)
+            steps[:, walls] = (first - second)[:, walls]
+            single = rng.choice(walls, (count, 1)) == np.arange(steps.shape[1])
+            steps *= single | (rng.random((count, 1)) < 0.4)
+            shorter = np.where(rng.random(count) < 0.3, 1.0, np.exp(rng.uniform(-3, 0, count)))
+            offsets = (np.arange(ROW) - rng.integers(ROW, size=(count, 1))) * shorter[:, None]
+            row = points[:, None] + offsets[..., None] * steps[:, None]
+            scores = np.nan_to_num(self.log_density(row.reshape(count * ROW, -1)), nan=-np.inf)
+            scores = scores.reshape(count, ROW) + rng.gumbel(size=(count, ROW))
+            points = row[np.arange(count), scores.argmax(axis=1)]
+        return replace(chains, evaluations=chains.evaluations + lines * count * ROW).restarted(
+            points
+        )
+
+
+@dataclass(frozen=True)
+class _Sampler:
+    """Hamiltonian moves on the cushioned target, whose Metropolis test puts the walls back."""
+
+    target: Target
+    inside: Inside
+    walls: Indices
+    structure: Structure
+
+    def fitted(self, draws: Array, start: Array, step_size: Array | float = 0.8) -> Ensemble:
+        """Chains at `start`, with the cushion and the proposal fitted to `draws`."""
+        draws = draws.reshape(-1, draws.shape[-1])
+        smooth = _Cushioned.fitted(self.target, self.walls, draws)
+        truncated = _Truncated(self.target, smooth, self.inside)
+        return Ensemble.start(
+            smooth,
+            fit_to_draws(Draws.at(smooth, draws), self.structure),
+            start,
+            step_size=step_size,
+            target_accept=0.7,
+            lengths=LENGTHS,
+            log_factor=truncated.log_factor,
+            moves=(partial(truncated.line_moves, draws),),
+        )
+
+    def refitted(self, chains: Ensemble, draws: Array) -> Ensemble:
+        return self.fitted(draws, chains.points, chains.step_size)
+
+    def truncated(self, chains: Ensemble) -> _Truncated:
+        assert isinstance(chains.target, _Cushioned)
+        return _Truncated(self.target, chains.target, self.inside)
+
+    def warmed_up(self, start: Array, rng: np.random.Generator) -> Ensemble:
+        rows = rng.permutation(max(len(start), CHAINS))[:CHAINS] % len(start)
+        chains, calm = self.fitted(start[:4000], start[rows]), 0
+        for _ in range(MAX_ROUNDS):
+            chains, trace = chains.warmup(rng, 8)
+            calm = 0 if self._is_drifting(trace.points) else calm + 1
+            chains = self.refitted(chains, trace.points[:, 0 if calm else 4 :])
+            if calm == 2:
+                return chains
+        raise ConvergenceError("Chains inside it were still drifting at the end of their warm-up.")
+
+    def _is_drifting(self, points: Array) -> bool:
+        """Whether more chains went one way than chance allows: in density, in place or outwards."""
+        ends, walls = points[:, [0, -1]], self.walls
+        log_densities = self.target.log_density(ends.reshape(-1, ends.shape[2])).reshape(-1, 2, 1)
+        distances = np.abs(ends[..., walls] - np.median(points[..., walls], axis=(0, 1)))
+        monitored = np.concatenate([log_densities, ends, distances], axis=2)
+        z_score, by_chance = drift(np.sign(monitored[:, 1] - monitored[:, 0]))
+        return z_score > 0.5 + by_chance
 
 
 def truncated_integral(
@@ -112,137 +206,157 @@ def truncated_integral(
     max_evaluations: int = MAX_EVALUATIONS,
 ) -> Integral:
     """The integral of the target over the region, from some points inside it."""
-    run = _warmed_up(target, inside, start, walls, rng)
-    points = run.collect(32)
-    efficiency = effective_size(points[..., walls[:MAX_DIRECTIONS]]).min() / points[..., 0].size
-    if efficiency < 0.2:
-        run.refit(points)
-        points = run.collect(32, thinning=int(min(6, np.ceil(0.3 / efficiency))))
-    truncated, points = _Truncated(run.target, run.smooth, inside), _end_to_end(points)
-    # Annealing gains little against a wall, so the first estimate gets no room for it.
+    structure = structure_at(_Cushioned.fitted(target, walls, start), start, rng)
+    sampler = _Sampler(target, inside, walls, structure)
+    chains, trace = sampler.warmed_up(start, rng).sample(rng, LENGTH)
+    ess = effective_size(trace.points[..., walls[:MAX_DIRECTIONS]]).min()
+    if (relative_ess := ess / trace.log_ratio.size) < 0.2:
+        thin = int(min(6, np.ceil(0.3 / relative_ess)))
+        chains, trace = sampler.refitted(chains, trace.points).sample(rng, LENGTH, thin=thin)
     first = min(max_evaluations, FIRST_EVALUATIONS)
-    found = log_integral(truncated, points, rng=rng, target_mcse=target_mcse, max_evaluations=first)
+    truncated = sampler.truncated(chains)
+    found = log_integral(
+        truncated, trace.joined, rng=rng, target_mcse=target_mcse, max_evaluations=first
+    )
     if found.mcse <= SLACK * target_mcse:
         return found
-    run.refit(found.points)
-    longer = _longer_bridge(run, SLACK * target_mcse, max_evaluations // 2)
+    budget = Budget(SLACK * target_mcse, max_evaluations)
+    longer = _longer_bridge(sampler, sampler.refitted(chains, found.points), budget, rng)
     if longer.mcse > found.mcse:
         return found
     met_target = longer.mcse <= target_mcse
     return replace(found, log_value=longer.log_value, mcse=longer.mcse, met_target=met_target)
 
 
-def _longer_bridge(run: "_Run", target_mcse: float, most: int) -> Bridge:
+def _longer_bridge(
+    sampler: _Sampler, chains: Ensemble, budget: Budget, rng: np.random.Generator
+) -> Estimate:
     """Corners and separate parts overlap any proposal thinly, which more draws make up for."""
-    truncated, proposal = _Truncated(run.target, run.smooth, run.inside), run.proposal
-    count = min(20_000, MEMORY_ELEMENTS // proposal.size)
-    at_posterior, at_proposal = np.empty((CHAINS, 0)), np.empty(0)
-    needs_draws = needs_proposals = True
-    while needs_draws or needs_proposals:
-        if needs_draws:
-            flat = run.collect(32).reshape(-1, proposal.size)
-            ratios = truncated.log_density(flat) - proposal.log_density(flat)
-            at_posterior = np.hstack([at_posterior, ratios.reshape(CHAINS, -1)])
-        for _ in range(needs_proposals * (2 + len(at_proposal) // count // 2)):
-            points, log_q = proposal.draw(run.rng, count)
-            ratios = np.nan_to_num(truncated.log_density(points) - log_q, nan=-np.inf)
-            at_proposal = np.append(at_proposal, ratios)
-        found = bridge(at_posterior, at_proposal)
-        enough = target_mcse**2 / 2 if found.mcse > target_mcse else np.inf
-        needs_draws = found.posterior_variance > enough and at_posterior.size * DRAW_COST < most
-        needs_proposals = found.proposal_variance > enough and len(at_proposal) < most
+
+    def further_draws() -> Array:
+        nonlocal chains
+        before, (chains, trace) = chains.evaluations, chains.sample(rng, LENGTH)
+        budget.spend(chains.evaluations - before, "sampling")
+        return trace.points
+
+    pair = Pair.of(sampler.truncated(chains), chains.proposal, further_draws())
+    estimate = first_estimate([pair], budget, rng)
+    return bridge_until_precise(estimate, budget, rng, [longer_chains(further_draws)])
+
+
+def find_points(
+    target: Target,
+    inside: Inside,
+    draws: Array,
+    columns: Indices,
+    rng: np.random.Generator,
+    known: Array,
+) -> tuple[Array, Indices]:
+    """Points of the region near the draws, or none; and the `columns` that its walls involve.
+
+    `known` holds the draws that are known to lie inside, if any.
+    """
+    found = known
+    if len(found) < CHAINS:
+        found = np.vstack([found, _search(target, inside, draws, columns, rng)])
+    if not len(found):
+        return found, columns
+    walls = _walls(inside, found, draws, columns, rng)
+    if len(walls) < len(columns) and len(known) < CHAINS:
+        # Stretching only what matters leaves the other coordinates typical.
+        closer = _search(target, inside, draws, walls, rng)
+        found = closer if len(closer) else found
+    return _multiplied(target, inside, found, draws, walls, rng), walls
+
+
+def _usable(target: Target, inside: Inside, points: Array) -> Array:
+    points = points[inside(points)]
+    return points[np.isfinite(target.log_density(points))] if len(points) else points
+
+
+def _search(
+    target: Target, inside: Inside, draws: Array, columns: Indices, rng: np.random.Generator
+) -> Array:
+    found = draws[:0]
+    for tries, candidates in enumerate(_candidates(target, draws, columns, rng)):
+        found = np.vstack([found, _usable(target, inside, candidates)])
+        if len(found) >= CHAINS or (len(found) and tries > len(STRETCHES)):
+            break
     return found
 
 
-def _end_to_end(points: Array) -> Array:
-    return points.reshape(CHAINS_RETURNED, -1, points.shape[2])
+def _candidates(
+    target: Target, draws: Array, columns: Indices, rng: np.random.Generator
+) -> Iterator[Array]:
+    """Ever wider clouds; then those that suit an order constraint, or a sliver about zero."""
+    count = min(4000, MEMORY_ELEMENTS // draws.shape[1])
+    own = draws[:, columns]
+    centre = np.median(own, axis=0)
+    slopes = clear_slopes(own, draws) if len(columns) <= MAX_DIRECTIONS else None
 
+    def cloud(stretch: Array | float) -> Array:
+        first, second = own[rng.integers(len(own), size=(2, count))]
+        return centre + stretch * rng.uniform(0.5, 0.9, (count, 1)) * (first - second)
 
-def _warmed_up(
-    target: Target, inside: Inside, start: Array, walls: Indices, rng: np.random.Generator
-) -> "_Run":
-    run = _Run(target, inside, walls, rng, start)
-    calm = 0
-    for _ in range(MAX_ROUNDS):
-        points = run.collect(8, adapt=True)
-        calm = 0 if _is_drifting(target, points, walls) else calm + 1
-        run.refit(points[:, 0 if calm else 4 :])
-        if calm == 2:
-            return run
-    raise ConvergenceError("Chains inside it were still drifting at the end of their warm-up.")
-
-
-def _is_drifting(target: Target, points: Array, walls: Indices) -> bool:
-    """Whether more chains went one way than chance allows: in density, in place or outwards."""
-    ends = points[:, [0, -1]]
-    heights = target.log_density(ends.reshape(-1, ends.shape[2])).reshape(-1, 2, 1)
-    distances = np.abs(ends[..., walls] - np.median(points[..., walls], axis=(0, 1)))
-    rose = np.sign(np.diff(np.concatenate([heights, ends, distances], axis=2), axis=1)[:, 0])
-    surprise, chance = drift(rose)
-    return surprise > 0.5 + chance
-
-
-class _Run:
-    """Hamiltonian moves on the cushioned target, then a second test that puts the walls back."""
-
-    def __init__(
-        self, target: Target, inside: Inside, walls: Indices, rng: np.random.Generator, start: Array
-    ) -> None:
-        self.target, self.inside, self.walls, self.rng = target, inside, walls, rng
-        self.points = start[rng.permutation(max(len(start), CHAINS))[:CHAINS] % len(start)]
-        self.step = 0.8
-        self.structure = structure_at(_Cushioned.fitted(target, walls, start), start, rng)
-        self.refit(start[None, :4000])
-
-    def refit(self, points: Array) -> None:
-        points = self.earlier = points.reshape(-1, points.shape[2])
-        self.smooth = _Cushioned.fitted(self.target, self.walls, points)
-        draws = Draws(points, *self.smooth.value_and_gradient(points))
-        self.proposal = fit_to_draws(draws, self.structure)
-
-    def collect(self, count: int, *, thinning: int = 1, adapt: bool = False) -> Array:
-        """Draws shaped (chain, draw, size)."""
-        points = np.empty((CHAINS, count, self.proposal.size))
-        for i in range(count * thinning):
-            self._move(QUARTER_TURN * TURNS[i % len(TURNS)], adapt)
-            for _ in range(min(len(self.walls), MAX_LINES)):
-                self._move_along_lines()
-            points[:, i // thinning] = self.points
+    def moved(values: Array) -> Array:
+        points = draws[rng.integers(len(draws), size=count)]
+        if slopes is not None:
+            points += (values - points[:, columns]) @ slopes
+        points[:, columns] = values
         return points
 
-    def _move_along_lines(self) -> None:
-        """A Gibbs step over a short row of points, which no tail or corner can trap.
+    for stretch in STRETCHES:
+        yield moved(cloud(stretch))
+    labels = target.blocks[columns]
+    for _ in range(EXTRA_TRIES // 4):
+        wide = cloud(np.exp(rng.uniform(0, 4, (count, 1))))
+        yield moved(wide)
+        yield moved(wide * np.exp(rng.uniform(-25, 0, (count, 1))))
+        for sign in (1, -1):
+            ordered = cloud(1.5)
+            for label in np.unique(labels):
+                ordered[:, labels == label] = sign * np.sort(sign * ordered[:, labels == label])
+            yield moved(ordered)
 
-        A row follows one coordinate, or the difference between two earlier draws.
-        """
-        rng, rows = self.rng, np.arange(CHAINS)
-        first, second = self.earlier[rng.integers(len(self.earlier), size=(2, CHAINS))]
-        steps = np.zeros_like(first)
-        steps[:, self.walls] = (first - second)[:, self.walls]
-        single = self.walls[rng.integers(len(self.walls), size=(CHAINS, 1))] == np.arange(
-            steps.shape[1]
-        )
-        steps *= single | (rng.random((CHAINS, 1)) < 0.4)
-        shorter = np.where(rng.random(CHAINS) < 0.3, 1.0, np.exp(rng.uniform(-3, 0, CHAINS)))
-        offsets = (np.arange(ROW) - rng.integers(ROW, size=(CHAINS, 1))) * shorter[:, None]
-        row = self.points[:, None] + offsets[..., None] * steps[:, None]
-        truncated = _Truncated(self.target, self.smooth, self.inside)
-        heights = truncated.log_density(row.reshape(CHAINS * ROW, -1))
-        scores = np.nan_to_num(heights, nan=-np.inf).reshape(CHAINS, ROW) + rng.gumbel(
-            size=(CHAINS, ROW)
-        )
-        self.points = row[rows, scores.argmax(axis=1)]
 
-    def _move(self, turn: float, adapt: bool) -> None:
-        chains = Chains.at(self.smooth, self.proposal, self.proposal.to_normal(self.points)[0].T)
-        count = int(min(np.ceil(turn / self.step), MAX_STEPS))
-        step = jittered(min(self.step, turn / count), CHAINS, self.rng)
-        moved, acceptance = move(
-            self.smooth, self.proposal, chains, self.rng, step=step, count=count
-        )
-        if adapt and (turn >= self.step or acceptance.mean() < 0.8):
-            self.step = float(adapted(self.step, acceptance.mean() + 0.1, rate=1.5))
-        tried = moved.points.T
-        gain = self.smooth.cushion(self.points)[0] - self.smooth.cushion(tried)[0]
-        kept = self.inside(tried) & (gain > -self.rng.exponential(size=CHAINS))
-        self.points = np.where(kept[:, None], tried, self.points)
+def _walls(
+    inside: Inside, found: Array, draws: Array, columns: Indices, rng: np.random.Generator
+) -> Indices:
+    """The columns in which a move can cross into or out of the region."""
+    if len(columns) == 1:
+        return columns
+    strides, verdicts = np.tile([1, -1, 8, -8], 6), []
+    reach = np.ptp(np.vstack([found, draws]), axis=0)
+    parts = 1 + len(columns) * len(strides) * len(reach) // MEMORY_ELEMENTS
+    for part in np.array_split(columns, min(parts, len(columns))):
+        moved = np.repeat(part, len(strides))
+        ends = [source[rng.integers(len(source), size=len(moved))] for source in (found, draws)]
+        points = np.where(rng.random((len(moved), 1)) < 0.6, *ends)
+        before = inside(points)
+        points[np.arange(len(moved)), moved] += reach[moved] * np.tile(strides, len(part))
+        verdicts.append((inside(points) != before).reshape(len(part), -1).any(axis=1))
+    walls = columns[np.concatenate(verdicts)]
+    # If these alone decide, then the points stay inside whatever the other coordinates are.
+    mixed = draws[rng.integers(len(draws), size=len(found))]
+    mixed[:, walls] = found[:, walls]
+    return walls if len(walls) and inside(mixed).all() else columns
+
+
+def _multiplied(
+    target: Target,
+    inside: Inside,
+    found: Array,
+    draws: Array,
+    walls: Indices,
+    rng: np.random.Generator,
+) -> Array:
+    """More points, from steps of every length away from the few that were found."""
+    for _ in range(20):
+        if len(found) >= CHAINS:
+            break
+        first, second = draws[rng.integers(len(draws), size=(2, 4 * CHAINS))]
+        steps = first - second
+        steps[:, walls] *= np.exp(rng.uniform(-12, 0, (len(steps), 1)))
+        candidates = found[rng.integers(len(found), size=len(steps))] + steps
+        found = np.vstack([found, _usable(target, inside, candidates)])
+    return found

@@ -9,7 +9,12 @@ from scipy import integrate, special, stats
 import pmdecide as dec
 from pmdecide.draws import group, posterior
 from tests.hypotheses import common
-from tests.hypotheses.common import assert_right, factor, fit, normal_mean, scalar_draws
+from tests.hypotheses.common import assert_log_bf10, factor, fit, normal_mean, scalar_draws
+from tests.models.eight_schools import (
+    schools_at,
+)
+from tests.models.normal_mean import cauchy_log_bf10, normal_log_bf10
+from tests.models.sleep import SLEEP
 
 slow = pytest.mark.slow
 
@@ -22,7 +27,7 @@ def binomial(successes, trials, shape):
 
 def test_three_of_five():
     result = factor(binomial(3, 5, 1), {"p": 0.5})
-    assert_right(result, -np.log(15 / 8))
+    assert_log_bf10(result, -np.log(15 / 8))
     assert result.bf01 == pytest.approx(15 / 8, rel=4 * result.mcse)
     assert result.bf10 * result.bf01 == pytest.approx(1)
     assert result.posterior_null == pytest.approx(15 / 23, abs=4 * result.posterior_null_mcse)
@@ -34,7 +39,7 @@ def test_three_of_five():
 )
 def test_binomial_table(successes, expected):
     result = factor(binomial(successes, 10, 0.5), {"p": 0.5})
-    assert_right(result, -special.logit(expected), known_to=4e-4)
+    assert_log_bf10(result, -special.logit(expected), known_to=4e-4)
 
 
 NORMAL_TABLE = {
@@ -48,21 +53,22 @@ NORMAL_TABLE = {
 def test_normal_table(width):
     for z, expected in zip([0.0, 0.68, 1.28, 1.96], NORMAL_TABLE[width], strict=True):
         result = factor(normal_mean(z, width), {"delta": 0})
-        assert_right(result, -special.logit(expected), known_to=7e-4)
+        assert_log_bf10(result, -special.logit(expected), known_to=7e-4)
 
 
-@pytest.mark.parametrize("slab", ["normal", "cauchy"])
+@pytest.mark.parametrize(
+    ("slab", "exact"), [(normal_mean, normal_log_bf10), (common.cauchy_mean, cauchy_log_bf10)]
+)
 @pytest.mark.parametrize(
     "z", [0.0, 14.5, *(pytest.param(z, marks=slow) for z in (2.0, 4.0, 7.0, 10.0))]
 )
-def test_any_distance(slab, z):
-    fitted, exact = getattr(common, f"{slab}_mean")(z), getattr(common, f"{slab}_log_bf10")(z)
-    assert_right(factor(fitted, {"delta": 0}), exact)
+def test_any_distance(slab, exact, z):
+    assert_log_bf10(factor(slab(z), {"delta": 0}), exact(z))
 
 
 def test_an_extreme_value_stays_finite_on_the_log_scale():
     result = factor(normal_mean(60.0), {"delta": 0})
-    assert_right(result, common.normal_log_bf10(60.0))
+    assert_log_bf10(result, normal_log_bf10(60.0))
     assert (result.bf10, result.posterior_null) == (np.inf, 0)
     assert "BF10 = 10^390.7" in " ".join(repr(result).split())
 
@@ -70,19 +76,19 @@ def test_an_extreme_value_stays_finite_on_the_log_scale():
 @pytest.mark.parametrize("centred", [False, True])
 def test_eight_schools_on_the_boundary(centred):
     result = factor(common.schools(centred), {"tau": 0})
-    assert_right(result, -np.log(1.59538))
+    assert_log_bf10(result, -np.log(1.59538))
     draws = posterior(result.idata)
     is_null = draws["tau"] == 0
     assert is_null.mean() == pytest.approx(result.posterior_null, abs=1 / 4000)
     assert (is_null == (group(result.idata, "sample_stats")["hypothesis"] == 0)).all()
     assert ((draws["theta"] == draws["mu"]).all("school") == is_null).all()
-    pooled = common.schools_at(np.zeros(1))[1]
+    pooled = schools_at(np.zeros(1))[1]
     assert draws["mu"].where(is_null).mean() == pytest.approx(pooled.mean()[0], abs=0.3)
 
 
 def test_default_t_test_with_a_shared_improper_prior():
     result = factor(common.sleep(), {"delta": 0})
-    assert_right(result, np.log(17.25888))
+    assert_log_bf10(result, np.log(17.25888))
     draws = posterior(result.idata)
     xr.testing.assert_allclose(draws["mean"], draws["delta"] * draws["s"])
     assert any("improper" in note for note in result.assumptions)
@@ -93,10 +99,10 @@ def test_an_improper_prior_written_as_a_potential():
         variance = pm.HalfFlat("variance")
         pm.Potential("jeffreys", -pm.math.log(variance))
         mean = pm.Cauchy("mean", 0, pm.math.sqrt(variance / 2))
-        pm.Normal("y", mean, pm.math.sqrt(variance), observed=common.SLEEP)
+        pm.Normal("y", mean, pm.math.sqrt(variance), observed=SLEEP)
 
     potentials = {"jeffreys": "prior"}
-    assert_right(
+    assert_log_bf10(
         factor(fit(build, potentials), {"mean": 0}, potentials=potentials), np.log(17.25888)
     )
 
@@ -116,7 +122,7 @@ def test_an_atom_leaves_other_priors_as_written_and_does_not_condition_them():
         return np.log(integrate.quad(joint, 0.05, 100)[0])
 
     result = factor(fit(build), {"beta": 0})
-    assert_right(result, evidence(1) - evidence(0))
+    assert_log_bf10(result, evidence(1) - evidence(0))
     conditioned = evidence(1) - evidence(0, lambda sigma: np.exp(-0.5) / sigma)
     assert abs(result.log_bf10 - conditioned) > 0.5
     assert "not conditioned on the atom" in " ".join(repr(result).split())
@@ -145,7 +151,7 @@ def means():
 )
 def test_vectors_elements_and_several_variables(means, null, distances, name):
     result = factor(means, null)
-    assert_right(result, common.normal_log_bf10(np.array(distances)).sum())
+    assert_log_bf10(result, normal_log_bf10(np.array(distances)).sum())
     assert result.null == name
     assert result.plot().get_legend() is not None
 
@@ -164,7 +170,7 @@ def test_two_atoms_give_the_likelihood_ratio_and_the_neyman_pearson_test():
 
 def test_the_bayes_test():
     result = factor(normal_mean(1.96), {"delta": 0}, prior_null=0.8)
-    chance = special.expit(np.log(4) - common.normal_log_bf10(1.96))
+    chance = special.expit(np.log(4) - normal_log_bf10(1.96))
     test = result.decide(false_rejection=1, false_acceptance=3)
     assert (test.action, test.threshold, test.is_tied) == ("reject", 0.75, False)
     np.testing.assert_allclose(test.expected_loss, [3 * (1 - chance), chance], atol=0.005)
@@ -192,9 +198,7 @@ def test_potentials_on_both_sides():
 
     potentials = {"tilt": "prior", "data": "likelihood"}
     fitted = fit(build, potentials)
-    assert_right(
-        factor(fitted, {"delta": 0}, potentials=potentials), common.normal_log_bf10(2, 0.5)
-    )
+    assert_log_bf10(factor(fitted, {"delta": 0}, potentials=potentials), normal_log_bf10(2, 0.5))
     with pytest.raises(dec.ModelError, match="potentials="):
         factor(fitted, {"delta": 0})
 
@@ -209,9 +213,9 @@ def test_a_discrete_nuisance_variable():
         return stats.norm.pdf(3, 0, np.hypot(width, [1, 3])) * [0.7, 0.3]
 
     fitted = fit(build)
-    assert_right(factor(fitted, {"delta": 0}), np.log(evidence(2).sum() / evidence(0).sum()))
+    assert_log_bf10(factor(fitted, {"delta": 0}), np.log(evidence(2).sum() / evidence(0).sum()))
     by_region = factor(fitted, lambda d: d["is_noisy"] == 0)
-    assert_right(by_region, np.log(evidence(2)[1] / 0.3 / (evidence(2)[0] / 0.7)))
+    assert_log_bf10(by_region, np.log(evidence(2)[1] / 0.3 / (evidence(2)[0] / 0.7)))
     hypothesis = group(by_region.idata, "sample_stats")["hypothesis"]
     assert (posterior(by_region.idata)["is_noisy"] == hypothesis).all()
 
@@ -267,6 +271,6 @@ def test_refusals(null, options, error, message):
 def test_data_that_the_null_rules_out_and_draws_of_another_model_are_refused():
     with pytest.raises(dec.ModelError, match="impossible"):
         factor(binomial(3, 5, 1), {"p": 0})
-    assert_right(factor(binomial(0, 5, 1), {"p": 0}), -np.log(6))
+    assert_log_bf10(factor(binomial(0, 5, 1), {"p": 0}), -np.log(6))
     with pytest.raises(dec.DrawsError):
         factor((normal_mean(0.0)[0], normal_mean(1.96)[1]), {"delta": 0})

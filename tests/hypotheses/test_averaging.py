@@ -11,6 +11,7 @@ from scipy.special import softmax
 import pmdecide as dec
 from pmdecide.draws import group, posterior
 from tests.hypotheses import common
+from tests.models.normal_mean import normal_posterior
 
 WIDTHS = {"narrow": 0.3, "unit": 1.0, "wide": 10.0}
 
@@ -35,7 +36,7 @@ def test_probabilities_and_averaged_draws(models):
     assert result.mcse.max() < 0.002
     draws, source = posterior(result.idata), group(result.idata, "sample_stats")["model"]
     assert draws["delta"].mean() == pytest.approx(
-        exact @ common.normal_posterior(2.5, widths).mean(), abs=0.05
+        exact @ normal_posterior(2.5, widths).mean(), abs=0.05
     )
     np.testing.assert_allclose(np.bincount(source.values.ravel()) / 4000, exact, atol=0.002)
     assert len(np.unique(draws["delta"])) == 4000

@@ -6,8 +6,12 @@ import pytest
 from scipy import integrate, optimize, stats
 
 import pmdecide as dec
-from pmdecide.hypotheses.nodes import Nodes
+from pmdecide.hypotheses.family import ModelFamily
 from tests.hypotheses import common
+from tests.models.eight_schools import (
+    schools_given_tau,
+)
+from tests.models.sleep import SLEEP
 
 
 def bound(fit, null):
@@ -58,12 +62,10 @@ def test_a_nuisance_variable_is_integrated_out():
     """With a flat prior on log s, the likelihood of the mean has the shape of a Student t."""
 
     def build():
-        pm.Normal(
-            "y", pm.Normal("mean", 0, 3), pm.math.exp(pm.Flat("log_s")), observed=common.SLEEP
-        )
+        pm.Normal("y", pm.Normal("mean", 0, 3), pm.math.exp(pm.Flat("log_s")), observed=SLEEP)
 
     found = bound(common.fit(build), {"mean": 0})
-    shape = stats.t(9, common.SLEEP.mean(), stats.sem(common.SLEEP))
+    shape = stats.t(9, SLEEP.mean(), stats.sem(SLEEP))
     radii = np.linspace(0.01, 5, 5000)
     uniform = ((shape.cdf(radii) - shape.cdf(-radii)) / (2 * radii)).max()
     expected = np.log([shape.pdf(shape.mean()), uniform]) - shape.logpdf(0)
@@ -90,7 +92,7 @@ def test_a_null_on_the_boundary():
 
 @pytest.mark.parametrize("centred", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_mean_of_a_hierarchy(centred):
-    _, log_likelihood, mu = common.schools_given_tau()
+    _, log_likelihood, mu = schools_given_tau()
     values = np.linspace(-60, 60, 1201)[:, None]
     posterior = mu.pdf(values) @ np.exp(log_likelihood - log_likelihood.max())
     heights = posterior / stats.norm.pdf(values[:, 0], 0, 5)
@@ -114,7 +116,7 @@ def test_an_element_whose_prior_shares_its_scale(monkeypatch):
 
     fitted = common.fit(build)
     shared = bound(fitted, {"beta[0]": 0})
-    monkeypatch.setattr(Nodes, "_shared_model", lambda self: None)
+    monkeypatch.setattr(ModelFamily, "_fit_shared", lambda *arguments: None)
     own = bound(fitted, {"beta[0]": 0})
     assert 0 < abs(shared.log_bf10 - own.log_bf10).max() <= 4 * np.hypot(shared.mcse, own.mcse)[0]
     assert max(shared.mcse.max(), own.mcse.max()) <= 0.005

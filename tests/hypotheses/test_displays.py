@@ -11,15 +11,13 @@ from scipy.special import logit
 
 import pmdecide as dec
 from pmdecide.display.content import Check
-from pmdecide.hypotheses.flips import find_flips
-from pmdecide.hypotheses.grid import Grid
-from pmdecide.hypotheses.inclusion import Elements
-from pmdecide.hypotheses.jumps.survey import Survey
-from pmdecide.hypotheses.picture import Picture
-from pmdecide.hypotheses.sensitivity_display import Shown
-from pmdecide.hypotheses.subjects import Point
+from pmdecide.hypotheses.curve import Grid, Point, find_flips
+from pmdecide.hypotheses.display import Picture, SensitivityDisplay
+from pmdecide.hypotheses.reversible_jump import SubmodelPosterior
+from pmdecide.hypotheses.submodels import Elements
 from pmdecide.model.variables import Labels
 from tests.hypotheses import common
+from tests.models.normal_mean import normal_log_bf10
 
 CHECKS = (Check("Precision", True, "error 0.002, target 0.01"),)
 
@@ -34,7 +32,7 @@ def selection(count=3):
     chances = np.linspace(0.999, 0.02, count)
     models = np.array([chances > 0.7, chances > 0.3])
     errors = chances * (1 - chances) * 0.02
-    survey = Survey(
+    submodels = SubmodelPosterior(
         chances,
         errors,
         logit(chances),
@@ -49,7 +47,7 @@ def selection(count=3):
         method="enumeration",
         assumptions=("Elements are included independently, with prior probability 0.5.",),
         elements=Elements({"beta": np.ma.zeros(count)}, labels),
-        survey=survey,
+        submodels=submodels,
         log_prior_odds=np.zeros(count),
         checks=CHECKS,
     )
@@ -57,14 +55,14 @@ def selection(count=3):
 
 def sensitivity():
     def point(setting):
-        log_bf10 = float(common.normal_log_bf10(2.5, setting["width"]))
+        log_bf10 = float(normal_log_bf10(2.5, setting["width"]))
         numbers = xr.Dataset({"log_bf10": log_bf10, "mcse": 0.003})
         return Point(numbers, "H1" if log_bf10 > 0 else "H0", abs(log_bf10) < 0.006)
 
     grid = Grid({"width": np.array(1.0)}, {"width": list(np.geomspace(0.1, 100, 4))}, frozenset())
     points = list(map(point, grid.settings))
     curve, flips = grid.stacked([p.numbers for p in points]), find_flips(grid, points, point)
-    shown = Shown(grid, curve, points, flips, 3.125, 0.5)
+    shown = SensitivityDisplay(grid, curve, points, flips, 3.125, 0.5)
     return dec.PriorSensitivity(
         curve=curve, flips=flips, log_bf10_bound=3.125, refits=2, shown=shown, checks=CHECKS
     )

@@ -10,7 +10,7 @@ from scipy import special, stats
 import pmdecide as dec
 from pmdecide.draws import posterior
 from tests.hypotheses import common
-from tests.hypotheses.common import assert_right, factor, fit
+from tests.hypotheses.common import assert_log_bf10, factor, fit
 
 slow = pytest.mark.slow
 
@@ -34,7 +34,7 @@ def test_zellner_siow_regression_of_mtcars(columns, log_bf10):
         beta = pm.MvNormal("beta", np.zeros(len(columns)), chol=scale * root)
         pm.Normal("mpg", pm.Flat("a", initval=20.0) + x @ beta, sigma, observed=cars["mpg"])
 
-    assert_right(factor(fit(build), {"beta": 0}), log_bf10)
+    assert_log_bf10(factor(fit(build), {"beta": 0}), log_bf10)
 
 
 @slow
@@ -47,7 +47,7 @@ def test_age_in_the_pima_regression():
         pm.Bernoulli("y", logit_p=pm.Normal("a", 0, 10) + slopes, observed=women["type"] == "Yes")
 
     result = factor(fit(build, coords={"predictor": x.columns}), {"beta": {"age": 0}})
-    assert_right(result, -259.8576 + 257.2326, known_to=1e-3)
+    assert_log_bf10(result, -259.8576 + 257.2326, known_to=1e-3)
 
 
 @slow
@@ -71,7 +71,7 @@ def test_the_correlation_of_random_effects_in_the_sleep_study():
             observed=data["Reaction"],
         )
 
-    assert_right(factor(fit(build), {"half_rho": 0.5}), -888.8276 + 888.2397, known_to=1e-3)
+    assert_log_bf10(factor(fit(build), {"half_rho": 0.5}), -888.8276 + 888.2397, known_to=1e-3)
 
 
 @slow
@@ -112,7 +112,7 @@ def test_a_bambi_model():
 
     fitted = model, common.sampled(model)
     result = factor(fitted, {"x": 0})
-    assert_right(result, evidence("x", "w") - evidence("w"))
+    assert_log_bf10(result, evidence("x", "w") - evidence("w"))
     draws = posterior(result.idata)
     at_the_mean = draws["Intercept"] + draws["x"] * data["x"].mean() + draws["w"] * data["w"].mean()
     assert abs(at_the_mean - data["y"].mean()).max() < 1

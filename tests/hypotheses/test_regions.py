@@ -9,16 +9,20 @@ from scipy.special import logit, softmax
 
 import pmdecide as dec
 from pmdecide.draws import group, posterior
+from tests.harness import assert_near
 from tests.hypotheses import common
-from tests.hypotheses.common import assert_right, factor, fit, normal_mean, normal_posterior
+from tests.hypotheses.common import assert_log_bf10, factor, fit, normal_mean
+from tests.models.eight_schools import (
+    schools_given_tau,
+)
+from tests.models.normal_mean import normal_log_bf10, normal_posterior
 
 slow = pytest.mark.slow
 
 
 def assert_close(result, log_bf10):
     """For regions with corners or parts, where the limit on work may come before the target."""
-    assert result.mcse <= 0.025
-    assert abs(result.log_bf10 - log_bf10) <= 4 * result.mcse
+    assert_near(result.log_bf10, result.mcse, log_bf10, cap=0.025)
 
 
 @pytest.mark.parametrize(
@@ -26,7 +30,7 @@ def assert_close(result, log_bf10):
 )
 def test_one_sided(z):
     result, after = factor(normal_mean(z), lambda d: d["delta"] < 0), normal_posterior(z, 1)
-    assert_right(result, after.logsf(0) - after.logcdf(0))
+    assert_log_bf10(result, after.logsf(0) - after.logcdf(0))
     is_null = group(result.idata, "sample_stats")["hypothesis"] == 0
     assert ((posterior(result.idata)["delta"] < 0) == is_null).all()
 
@@ -37,7 +41,7 @@ def test_an_interval(z, reach):
         np.diff(d.cdf([-reach, reach]))[0] for d in (stats.norm(), normal_posterior(z, 1))
     )
     result = factor(normal_mean(z), lambda d: abs(d["delta"]) < reach)
-    assert_right(result, logit(before) - logit(after))
+    assert_log_bf10(result, logit(before) - logit(after))
 
 
 def test_an_atom_against_one_side():
@@ -45,19 +49,19 @@ def test_an_atom_against_one_side():
         return draws["delta"] > 0
 
     result = factor(common.sleep(), {"delta": 0}, alternative=positive)
-    assert_right(result, np.log(34.41694))
+    assert_log_bf10(result, np.log(34.41694))
     assert result.alternative == "positive"
     assert posterior(result.idata)["delta"].min() == 0
 
 
 def test_a_region_against_an_atom():
     result = factor(normal_mean(0.5), lambda d: d.delta > 0, alternative={"delta": 0})
-    assert_right(result, -common.normal_log_bf10(0.5) - np.log(2 * normal_posterior(0.5, 1).sf(0)))
+    assert_log_bf10(result, -normal_log_bf10(0.5) - np.log(2 * normal_posterior(0.5, 1).sf(0)))
 
 
 def test_an_improper_scale_is_refused_only_where_it_moves_the_region():
     result = factor(common.sleep(), lambda d: d["mean"] < 0)
-    assert_right(result, np.log(34.41694 / (2 * 17.25888 - 34.41694)), known_to=2e-4)
+    assert_log_bf10(result, np.log(34.41694 / (2 * 17.25888 - 34.41694)), known_to=2e-4)
     with pytest.raises(dec.ModelError, match="'log_s', whose prior is improper"):
         factor(common.sleep(), lambda d: d["mean"] < 1)
 
@@ -80,7 +84,7 @@ def test_overlapping_regions_under_a_prior_that_a_transform_and_a_potential_shap
         alternative=lambda d: d.delta > 0.4,
         **options,
     )
-    assert_right(result, log_share(0.4, np.inf) - log_share(0, 0.8))
+    assert_log_bf10(result, log_share(0.4, np.inf) - log_share(0, 0.8))
 
 
 @slow
@@ -90,7 +94,7 @@ def test_two_regions_that_hold_no_draws():
 
     after = normal_posterior(2, 1)
     result = factor(normal_mean(2.0), lambda d: d.delta < -3.5, alternative=lambda d: d.delta > 5.5)
-    assert_right(result, log_share(5.5, np.inf) - log_share(-np.inf, -3.5))
+    assert_log_bf10(result, log_share(5.5, np.inf) - log_share(-np.inf, -3.5))
 
 
 @slow
@@ -123,7 +127,7 @@ def test_an_order_constraint(y):
 
 @slow
 def test_far_regions_of_a_hierarchical_model():
-    tau, log_likelihood, mu = common.schools_given_tau()
+    tau, log_likelihood, mu = schools_given_tau()
     weights = softmax(log_likelihood)
     result = factor(common.schools(), lambda d: d["mu"] < -15)
     assert_close(result, logit(stats.norm.cdf(-3)) - logit(weights @ mu.cdf(-15)))
@@ -143,7 +147,7 @@ def test_chains_that_saw_one_labelling_of_a_mixture_prove_no_order():
             "y", [0.5, 0.5], pm.Normal("m", 0, 5, shape=2, initval=[-3, 3]), 1, observed=y
         )
     result = factor((model, common.sampled(model)), lambda d: d["m"][..., 0] < d["m"][..., 1])
-    assert_right(result, 0.0)
+    assert_log_bf10(result, 0.0)
 
 
 @pytest.mark.parametrize(
@@ -182,7 +186,7 @@ def test_a_model_with_only_discrete_variables():
     result = dec.bayes_factor(
         draws, lambda d: d["n"] <= 10, model=model, random_seed=0, progressbar=False
     )
-    assert_right(result, np.log(likelihood[n > 10].mean() / likelihood[n <= 10].mean()))
+    assert_log_bf10(result, np.log(likelihood[n > 10].mean() / likelihood[n <= 10].mean()))
 
 
 def test_a_region_that_works_in_place_changes_no_draws():
@@ -191,7 +195,7 @@ def test_a_region_that_works_in_place_changes_no_draws():
         return draws["delta"] < -1
 
     result, after = factor(normal_mean(0.5), in_place), normal_posterior(0.5, 1)
-    assert_right(result, after.logsf(0) - after.logcdf(0))
+    assert_log_bf10(result, after.logsf(0) - after.logcdf(0))
 
 
 def test_a_rare_region_with_one_random_number_is_refused():

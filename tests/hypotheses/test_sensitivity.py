@@ -7,9 +7,14 @@ import xarray as xr
 from scipy import optimize, special, stats
 
 import pmdecide as dec
+from tests.harness import assert_near
 from tests.hypotheses import common
-from tests.hypotheses.common import factor, fit, normal_log_bf10, normal_mean, normal_posterior
-from tests.hypotheses.multilevel import Multilevel
+from tests.hypotheses.common import factor, fit, normal_mean
+from tests.models.eight_schools import (
+    schools_log_bf10,
+)
+from tests.models.multilevel_logistic import Multilevel
+from tests.models.normal_mean import cauchy_log_bf10, normal_log_bf10, normal_posterior
 
 slow = pytest.mark.slow
 WIDTHS = np.geomspace(0.1, 100, 20)
@@ -19,17 +24,20 @@ def vary(result, values, **options):
     return dec.prior_sensitivity(result, values, **common.QUIET | options)
 
 
-def assert_right(result, log_bf10):
-    errors = abs(result.curve["log_bf10"] - log_bf10)
-    assert (errors <= np.minimum(4 * result.curve["mcse"] + 1e-4, 0.03)).all()
-    assert result.curve["mcse"].max() <= 0.015
+def assert_curve(result, log_bf10):
+    found, mcse = result.curve["log_bf10"], result.curve["mcse"]
+    exact = xr.zeros_like(found) + log_bf10
+    assert_near(found, mcse, exact, cap=0.015, known_to=1e-4, within=0.03)
 
 
-@pytest.mark.parametrize("slab", ["normal", pytest.param("cauchy", marks=slow)])
-def test_lindleys_paradox(slab):
-    fitted, exact = getattr(common, f"{slab}_mean")(2.5), getattr(common, f"{slab}_log_bf10")
+@pytest.mark.parametrize(
+    ("slab", "exact"),
+    [(normal_mean, normal_log_bf10), pytest.param(common.cauchy_mean, cauchy_log_bf10, marks=slow)],
+)
+def test_lindleys_paradox(slab, exact):
+    fitted = slab(2.5)
     result = vary(factor(fitted, {"delta": 0}), {"width": WIDTHS})
-    assert_right(result, exact(2.5, WIDTHS))
+    assert_curve(result, exact(2.5, WIDTHS))
     assert set(result.curve["method"].values) == {"reweighted", "refitted"}
     assert result.curve["posterior_null"][-1] > 0.8
     (flip,) = result.flips.itertuples()
@@ -42,14 +50,14 @@ def test_lindleys_paradox(slab):
 def test_a_narrow_prior_that_raises_a_peak_where_there_are_no_draws():
     widths = np.array([1e-4, 1e-3, 1e-2])
     result = vary(factor(common.cauchy_mean(4.5), {"delta": 0}), {"width": widths}, bound=False)
-    assert_right(result, common.cauchy_log_bf10(4.5, widths))
+    assert_curve(result, cauchy_log_bf10(4.5, widths))
 
 
 def test_a_narrow_peak_on_a_wide_shoulder():
     """Chains that are fitted to the peak seldom reach the shoulder, which holds 5%."""
     test = factor(common.cauchy_mean(3.0), {"delta": 0})
     for width in (1e-5, 1e-2):
-        assert_right(vary(test, {"width": [width]}, bound=False), common.cauchy_log_bf10(3, width))
+        assert_curve(vary(test, {"width": [width]}, bound=False), cauchy_log_bf10(3, width))
 
 
 def test_two_names_one_of_which_holds_an_integer_and_moves_the_null():
@@ -60,7 +68,7 @@ def test_two_names_one_of_which_holds_an_integer_and_moves_the_null():
     result = vary(factor(fit(build), {"delta": 0}), {"width": [0.8, 1], "spread": [0.45, 0.55]})
     noise = np.hypot(1, result.curve["spread"])
     assert result.curve["log_bf10"].dims == ("width", "spread")
-    assert_right(result, xr.apply_ufunc(normal_log_bf10, 2 / noise, result.curve["width"] / noise))
+    assert_curve(result, xr.apply_ufunc(normal_log_bf10, 2 / noise, result.curve["width"] / noise))
     assert result.log_bf10_bound is None
 
 
@@ -69,7 +77,7 @@ def test_the_prior_probability_of_a_region_moves_too():
     widths = np.array([0.9, 4.0])
     result = vary(factor(normal_mean(1.28), lambda d: d["delta"] < 0.5), {"width": widths})
     before, after = stats.norm.cdf(0.5, 0, widths), normal_posterior(1.28, widths).cdf(0.5)
-    assert_right(result, special.logit(before) - special.logit(after))
+    assert_curve(result, special.logit(before) - special.logit(after))
 
 
 @slow
@@ -80,10 +88,10 @@ def test_a_non_centred_prior_and_a_region_of_its_deterministic():
         )
 
     fitted, widths = fit(build), np.array([0.9, 1.1, 10.0])
-    assert_right(vary(factor(fitted, {"z": 0}), {"width": widths}), normal_log_bf10(2.5, widths))
+    assert_curve(vary(factor(fitted, {"z": 0}), {"width": widths}), normal_log_bf10(2.5, widths))
     before, after = stats.norm.cdf(1, 0, widths), normal_posterior(2.5, widths).cdf(1)
     result = vary(factor(fitted, lambda d: d["delta"] < 1), {"width": widths})
-    assert_right(result, special.logit(before) - special.logit(after))
+    assert_curve(result, special.logit(before) - special.logit(after))
 
 
 @slow
@@ -98,14 +106,13 @@ def test_a_potential_whose_wall_moves():
         factor(fit(build, potentials), {"delta": 0}, potentials=potentials), {"limit": limits}
     )
     cut = normal_posterior(2.5, 1).logcdf(limits) - stats.norm.logcdf(limits)
-    assert_right(result, normal_log_bf10(2.5) + cut)
+    assert_curve(result, normal_log_bf10(2.5) + cut)
 
 
 def test_a_hierarchical_model():
     scales, test = np.geomspace(0.1, 100, 3), factor(common.schools(), {"tau": 0})
     result = vary(test, {"scale": scales}, bound=False)
-    evidence = [special.logsumexp(common.schools_given_tau(s)[1], b=1 / 20_000) for s in scales]
-    assert_right(result, np.array(evidence) + 30.844238)
+    assert_curve(result, schools_log_bf10(scales))
 
 
 @slow
@@ -200,7 +207,7 @@ def test_a_region_of_a_discrete_variable():
         mean = 2 * pm.Bernoulli("z", pm.Data("chance", 0.5)) + pm.Normal("shift")
         pm.Normal("y", mean, observed=1.5)
         result = dec.bayes_factor(draws, lambda d: d["z"] == 0, **common.QUIET)
-    assert_right(vary(result, {"chance": [0.2, 0.7]}), log_bf10)
+    assert_curve(vary(result, {"chance": [0.2, 0.7]}), log_bf10)
 
 
 @pytest.mark.parametrize("chance", [0.1, 1])

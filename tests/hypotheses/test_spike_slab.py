@@ -11,10 +11,11 @@ from scipy.special import betaln, expit, logit
 
 import pmdecide as dec
 from pmdecide.draws import posterior
-from pmdecide.hypotheses import one_by_one
+from pmdecide.hypotheses.family import ModelFamily
+from tests.harness import assert_near
 from tests.hypotheses import common
 from tests.hypotheses.common import fit
-from tests.hypotheses.regression import Regression
+from tests.models.variable_selection import Regression
 
 slow = pytest.mark.slow
 
@@ -30,17 +31,12 @@ def select(fitted, names="beta", **options):
     return dec.spike_and_slab(fitted[1], names, model=fitted[0], **common.QUIET | options)
 
 
-def assert_right(result, log_odds):
+def assert_inclusion(result, log_odds):
     table = result.summary()
-    errors = abs(table["inclusion"] - expit(log_odds))
-    assert (errors <= 4 * table["mcse"] + 1e-5).all()
-    assert table["mcse"].max() <= 0.005
-    log_bf10 = log_odds - logit(table["prior_inclusion"])
-    assert (
-        abs(table["log_inclusion_bf10"] - log_bf10) <= 4 * table["log_inclusion_bf10_mcse"] + 1e-4
-    ).all()
-    assert table["log_inclusion_bf10_mcse"].max() <= 0.15
-    return errors.max()
+    assert_near(table["inclusion"], table["mcse"], expit(log_odds), cap=0.005, known_to=1e-5)
+    found, mcse = table["log_inclusion_bf10"], table["log_inclusion_bf10_mcse"]
+    assert_near(found, mcse, log_odds - logit(table["prior_inclusion"]), cap=0.15, known_to=1e-4)
+    return abs(table["inclusion"] - expit(log_odds)).max()
 
 
 @pytest.mark.parametrize(
@@ -54,7 +50,7 @@ def assert_right(result, log_odds):
 def test_ten_correlated_predictors(slab, method):
     problem, fitted = regression(10, slab)
     result, (log_odds, models, shares) = select(fitted, method=method), problem.exact()
-    assert assert_right(result, log_odds) <= 0.01
+    assert assert_inclusion(result, log_odds) <= 0.01
     assert result.method == {"auto": "enumeration", "search": "search"}[method]
     for names, share, mcse in result.top_models.head(3).itertuples(index=False):
         own = (models == [f"beta[x{i}]" in names for i in range(10)]).all(axis=1)
@@ -66,7 +62,7 @@ def test_ten_correlated_predictors(slab, method):
 def test_a_few_submodels_in_one_density():
     problem, fitted = regression(3, 1.0)
     result = select(fitted)
-    assert_right(result, problem.exact()[0])
+    assert_inclusion(result, problem.exact()[0])
     assert result.method == "one by one"
     assert result.log_inclusion_bf10_mcse["beta"].max() <= 0.005
 
@@ -74,7 +70,7 @@ def test_a_few_submodels_in_one_density():
 def test_a_search_under_a_beta_binomial_prior():
     problem, fitted = regression(5, 1.0, rows=12)
     result = select(fitted, method="search", prior_inclusion=stats.beta(1, b=3))
-    assert_right(result, problem.exact(lambda m: betaln(1 + m.sum(1), 8 - m.sum(1)))[0])
+    assert_inclusion(result, problem.exact(lambda m: betaln(1 + m.sum(1), 8 - m.sum(1)))[0])
 
 
 def test_labelled_priors_and_spikes_on_some_elements():
@@ -91,7 +87,7 @@ def test_labelled_priors_and_spikes_on_some_elements():
         prior_inclusion=xr.DataArray([0.9, 0.2], {"g": ["c", "a"]}),
     )
     log_bf10 = stats.norm.logpdf(z[[0, 2]], 0, 2**0.5) - stats.norm.logpdf(z[[0, 2]], [0, 2.5])
-    assert_right(result, log_bf10 + logit([0.2, 0.9]))
+    assert_inclusion(result, log_bf10 + logit([0.2, 0.9]))
     assert np.isnan(result.inclusion["m"].sel(g="b"))
     at_spike = (posterior(result.idata)["twice"].sel(g="c") == 5).mean()
     assert at_spike == pytest.approx(1 - result.inclusion["m"].sel(g="c").item(), abs=0.002)
@@ -100,7 +96,7 @@ def test_labelled_priors_and_spikes_on_some_elements():
 @slow
 def test_a_multivariate_slab_keeps_its_marginal():
     problem, fitted = regression(6, 1.0, slab_correlation=0.6)
-    assert_right(select(fitted), problem.exact()[0])
+    assert_inclusion(select(fitted), problem.exact()[0])
 
 
 @slow
@@ -149,7 +145,7 @@ def variance_components():
 @slow
 @pytest.mark.parametrize("build", [logistic, positive, shared_scale, variance_components])
 def test_switches_agree_with_one_fit_for_each_submodel(build, monkeypatch):
-    monkeypatch.setattr(one_by_one._Shared, "fit", lambda *arguments: None)
+    monkeypatch.setattr(ModelFamily, "_fit_shared", lambda *arguments: None)
     fitted, names = fit(build), ["beta[0]", "beta[2]"]
     fast, each = select(fitted, names, method="search"), select(fitted, names)
     assert (fast.method, each.method) == ("search", "one by one")
@@ -169,7 +165,7 @@ def test_a_spike_that_collapses_another_prior():
     taus = stats.gamma(8, scale=0.25).ppf((np.arange(4000) + 0.5) / 4000)[:, None]
     slab = stats.norm.pdf(y, 0, np.hypot(1, taus)).mean(axis=0)
     result = select(fit(build), "tau")
-    assert_right(result, np.log(slab) - stats.norm.logpdf(y))
+    assert_inclusion(result, np.log(slab) - stats.norm.logpdf(y))
     draws = posterior(result.idata)
     assert ((draws["theta"].values == 0) == (draws["tau"].values == 0)).all()
 

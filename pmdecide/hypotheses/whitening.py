@@ -1,4 +1,4 @@
-"""Coordinates in which the posteriors of all sub-models look alike.
+"""The dimension-matching map of reversible jump: coordinates in which all sub-models look alike.
 
 A quadratic approximation of the full model, conditioned on the spikes, gives each sub-model a mean
 and a covariance. In coordinates whitened by those, a chain can change sub-model and stay where it
@@ -13,11 +13,15 @@ import numpy as np
 from scipy.special import expit, log_expit
 
 from pmdecide.caching import cached_property
-from pmdecide.hypotheses.dragging import drag
-from pmdecide.hypotheses.jumps.prior import Included
+from pmdecide.numerics.adjustment import clear_slopes
 from pmdecide.numerics.target import Array, Indices, Target, work_of
 
+Included = Any
+"""Booleans shaped (sub-models, elements)."""
+
+# The curvature costs two gradients for each element, so it is averaged over only this many draws.
 CURVATURE_POINTS = 24
+# The shear is refined on this many draws, by this many Newton steps.
 SHEAR_POINTS, SHEAR_STEPS = 1000, 3
 
 
@@ -50,7 +54,7 @@ class Spikes:
 
 
 @dataclass(frozen=True)
-class Frames:
+class Whitening:
     """The approximation, in terms of each element's offset from its spike in units of `scale`.
 
     `shear` is how the other coordinates follow the offsets. The log density is taken to be
@@ -64,8 +68,8 @@ class Frames:
     precision: Array
 
     @classmethod
-    def begin(cls, spikes: Spikes, points: Array) -> tuple["Frames", Array]:
-        """Frames that whiten nothing yet, and these draws of the full model as their states."""
+    def begin(cls, spikes: Spikes, points: Array) -> tuple["Whitening", Array]:
+        """A map that whitens nothing yet, and these draws of the full model as their states."""
         side, own = spikes.side, points[:, spikes.columns]
         with np.errstate(over="ignore"):
             distances = np.where(
@@ -77,14 +81,14 @@ class Frames:
         offsets = distances / scale
         offsets[:, side != 0] += np.log(-np.expm1(-offsets[:, side != 0] - 1e-300))
         others = points[:, spikes.others]
-        shear = drag(np.clip(offsets - np.median(offsets, axis=0), -10, 10), others)
-        frames = cls(spikes, scale, shear, np.zeros(len(scale)), np.eye(len(scale)))
+        shear = clear_slopes(np.clip(offsets - np.median(offsets, axis=0), -10, 10), others)
+        whitening = cls(spikes, scale, shear, np.zeros(len(scale)), np.eye(len(scale)))
         some = slice(None, None, -(-len(points) // SHEAR_POINTS))
         for _ in range(SHEAR_STEPS if len(spikes.others) else 0):
-            frames = frames._resheared(offsets[some], others[some])
-        return frames, np.hstack([offsets, others - offsets @ frames.shear])
+            whitening = whitening._resheared(offsets[some], others[some])
+        return whitening, np.hstack([offsets, others - offsets @ whitening.shear])
 
-    def _resheared(self, offsets: Array, others: Array) -> "Frames":
+    def _resheared(self, offsets: Array, others: Array) -> "Whitening":
         """With a Newton step towards the shear along which the density's slope varies least.
 
         Many coordinates that each follow an offset a little, as group effects follow a
@@ -104,8 +108,8 @@ class Frames:
         lengths = -(changes * slopes[:, :count]).sum(axis=0) / ((changes**2).sum(axis=0) + 1e-300)
         return replace(self, shear=self.shear + np.clip(lengths, 0, 2)[:, None] * steps)
 
-    def refitted(self, included: Included, states: Array) -> tuple["Frames", Array]:
-        """Frames fitted where the chains are now, and the same chains in those frames."""
+    def refitted(self, included: Included, states: Array) -> tuple["Whitening", Array]:
+        """The map fitted where the chains are now, and the same chains in its coordinates."""
         count = len(self.scale)
         offsets = SubModels(self, included).offsets(states[:, :count])
         plain = replace(self, pull=np.zeros(count), precision=np.eye(count))
@@ -118,8 +122,10 @@ class Frames:
         pull = pulls[np.isfinite(pulls).all(axis=1)].mean(axis=0)
         if not np.isfinite(pull).all():
             return self, states
-        frames = replace(self, pull=pull, precision=precision)
-        return frames, np.hstack([SubModels(frames, included).whitened(offsets), states[:, count:]])
+        whitening = replace(self, pull=pull, precision=precision)
+        return whitening, np.hstack(
+            [SubModels(whitening, included).whitened(offsets), states[:, count:]]
+        )
 
     def coordinates(self, offsets: Array, included: Included) -> tuple[Array, Array, Array, Array]:
         """The target's coordinates with their slopes, and the log volume with its slopes."""
@@ -166,30 +172,35 @@ class SubModels:
     shaped (states, 1, size), and then evaluates every row at each.
     """
 
-    def __init__(self, frames: Frames, included: Included) -> None:
-        self._frames, self.included, self._count = frames, included, included.shape[1]
+    def __init__(self, whitening: Whitening, included: Included) -> None:
+        self._whitening, self.included, self._count = whitening, included, included.shape[1]
         # Only as many columns are factorised as the largest sub-model has.
         width = max(1, included.sum(axis=1).max())
         self._order = np.argsort(~included, axis=1, kind="stable")[:, :width]
         active = np.take_along_axis(included, self._order, axis=1)
-        block = frames.precision[self._order[:, :, None], self._order[:, None, :]]
+        block = whitening.precision[self._order[:, :, None], self._order[:, None, :]]
         block = np.where(active[:, :, None] & active[:, None, :], block, np.eye(width))
         self._factor = np.linalg.cholesky(block)
-        self._pull = frames.pull[self._order] * active
+        self._pull = whitening.pull[self._order] * active
         self._log_volume = -np.log(np.diagonal(self._factor, axis1=1, axis2=2)).sum(axis=1)
 
     @property
     def blocks(self) -> Indices:
-        spikes = self._frames.spikes
+        spikes = self._whitening.spikes
         return spikes.target.blocks[np.concatenate([spikes.columns, spikes.others])]
 
     @property
     def names(self) -> Sequence[str]:
-        return self._frames.spikes.target.names
+        return self._whitening.spikes.target.names
 
     @property
     def work(self) -> int:
-        return work_of(self._frames.spikes.target)
+        return work_of(self._whitening.spikes.target)
+
+    def for_rows(self, rows: slice) -> "SubModels":
+        """The target of some of the chains, each of which has a row of `included`."""
+        own = self.included[rows]
+        return self if len(own) == len(self.included) else SubModels(self._whitening, own)
 
     def _on_included(self, change: Any, values: Array) -> Array:
         values = np.array(
@@ -215,13 +226,15 @@ class SubModels:
         )
 
     def _place(self, states: Array) -> tuple[Array, Array, Array, Array]:
-        frames, spikes, count = self._frames, self._frames.spikes, self._count
+        whitening, spikes, count = self._whitening, self._whitening.spikes, self._count
         offsets = self.offsets(states[..., :count])
         with np.errstate(all="ignore"):
-            values, slopes, volume, tilt = frames.coordinates(offsets, self.included)
+            values, slopes, volume, tilt = whitening.coordinates(offsets, self.included)
         points = np.empty((*offsets.shape[:-1], len(spikes.target.blocks)))
         points[..., spikes.columns], points[..., -count:] = values, self.included
-        points[..., spikes.others] = states[..., count:] + (offsets * self.included) @ frames.shear
+        points[..., spikes.others] = (
+            states[..., count:] + (offsets * self.included) @ whitening.shear
+        )
         return points, slopes, volume + self._log_volume, tilt
 
     def points(self, states: Array) -> Array:
@@ -230,18 +243,18 @@ class SubModels:
 
     def log_density(self, points: Array) -> Array:
         placed, _, volume, _ = self._place(points)
-        value = self._frames.spikes.target.log_density(placed.reshape(volume.size, -1))
+        value = self._whitening.spikes.target.log_density(placed.reshape(volume.size, -1))
         value = value.reshape(volume.shape) + volume
         return np.where(np.isfinite(value), value, -np.inf)
 
     def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
         placed, slopes, volume, tilt = self._place(points)
-        spikes = self._frames.spikes
+        spikes = self._whitening.spikes
         value, gradient = spikes.target.value_and_gradient(placed)
         others = gradient[:, spikes.others]
         with np.errstate(all="ignore"):
             own = np.where(slopes, gradient[:, spikes.columns] * slopes, 0.0) + tilt
-            own += (others @ self._frames.shear.T) * self.included
+            own += (others @ self._whitening.shear.T) * self.included
             own = self._on_included(lambda g: _solve(self._factor, g), own)
         return value + volume, np.hstack([own, others])
 

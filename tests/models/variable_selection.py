@@ -1,13 +1,12 @@
 """A linear regression whose sub-models have exact evidence, up to quadrature over its noise."""
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import pymc as pm
 from scipy import stats
 from scipy.special import expit, logsumexp, softmax
-
-from pmdecide.hypotheses.jumps.prior import every_submodel
 
 INTERCEPT_SD = 5.0
 LOG_SIGMAS = np.linspace(-2.0, 2.5, 300)
@@ -64,7 +63,7 @@ class Regression:
 
     def exact(self, log_prior=lambda models: 0.0):
         """The log posterior odds of each inclusion, and every sub-model with its probability."""
-        models = every_submodel(self.x.shape[1])
+        models = np.array(list(product([False, True], repeat=self.x.shape[1])))
         heights = np.array([self.log_evidence(row) for row in models]) + log_prior(models)
         log_odds = [logsumexp(heights[own]) - logsumexp(heights[~own]) for own in models.T]
         return np.array(log_odds), models, softmax(heights)

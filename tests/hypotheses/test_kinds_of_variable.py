@@ -8,13 +8,17 @@ from scipy import special, stats
 import pmdecide as dec
 from pmdecide.draws import posterior
 from tests.hypotheses import common
-from tests.hypotheses.common import assert_right, factor, fit
+from tests.hypotheses.common import assert_log_bf10, factor, fit
+from tests.models.eight_schools import (
+    schools_model,
+)
+from tests.models.normal_mean import normal_log_bf10
 
 pytestmark = pytest.mark.slow
 Y = np.array([1.5, -0.3, 2.2, -2.0])
 
 
-def normal_log_bf10(covariance):
+def joint_log_bf10(covariance):
     return (
         stats.multivariate_normal(cov=np.eye(4) + covariance).logpdf(Y) - stats.norm.logpdf(Y).sum()
     )
@@ -24,7 +28,7 @@ def test_a_simplex():
     counts = np.array([12, 5, 3])
     fitted = fit(lambda: pm.Multinomial("y", 20, pm.Dirichlet("p", np.ones(3)), observed=counts))
     exact = -np.log(special.comb(22, 2)) - stats.multinomial.logpmf(counts, 20, [1 / 3] * 3)
-    assert_right(factor(fitted, {"p": 1 / 3}), exact)
+    assert_log_bf10(factor(fitted, {"p": 1 / 3}), exact)
     with pytest.raises(dec.InputError, match="outside the values"):
         factor(fitted, {"p": 0.5})
     with pytest.raises(dec.ModelError, match="constrain each other"):
@@ -33,13 +37,13 @@ def test_a_simplex():
 
 def test_effects_that_sum_to_zero():
     fitted = fit(lambda: pm.Normal("y", pm.ZeroSumNormal("m", shape=4), observed=Y))
-    assert_right(factor(fitted, {"m": 0}), normal_log_bf10(np.eye(4) - 1 / 4))
+    assert_log_bf10(factor(fitted, {"m": 0}), joint_log_bf10(np.eye(4) - 1 / 4))
 
 
 def test_a_missing_value():
     fitted = fit(lambda: pm.Normal("y", pm.Normal("m"), observed=np.append(Y, np.nan)))
     result = factor(fitted, {"m": 0})
-    assert_right(result, normal_log_bf10(np.ones((4, 4))))
+    assert_log_bf10(result, joint_log_bf10(np.ones((4, 4))))
     assert posterior(result.idata)["y"].shape == (4, 1000, 5)
 
 
@@ -50,8 +54,8 @@ def test_named_dimensions():
         pmd.Normal("y", pmd.Normal("m", 0, 1, dims="g"), 1, observed=pmd.as_xtensor(Y, dims=("g",)))
 
     model, draws = fit(build, coords={"g": list("abcd")})
-    log_bf10 = common.normal_log_bf10(Y)
-    assert_right(factor((model, draws), {"m": {"c": 0}}), log_bf10[2])
+    log_bf10 = normal_log_bf10(Y)
+    assert_log_bf10(factor((model, draws), {"m": {"c": 0}}), log_bf10[2])
     result = dec.spike_and_slab(draws, "m", model=model, **common.QUIET)
     assert (
         abs(result.inclusion["m"] - special.expit(log_bf10)) <= 4 * result.mcse["m"] + 1e-6
@@ -72,10 +76,10 @@ def test_spikes_inside_a_transformed_support_of_two_dimensions():
 def test_draws_of_pymc_go_in_and_arviz_reads_what_comes_out():
     import arviz
 
-    with common.schools_model(centred=False):
+    with schools_model(centred=False):
         idata = pm.sample(chains=2, cores=1, target_accept=0.9, **common.QUIET)
         result = dec.bayes_factor(idata, {"tau": 0}, **common.QUIET)
         predicted = pm.sample_posterior_predictive(result.idata, **common.QUIET)
-    assert_right(result, -np.log(1.59538))
+    assert_log_bf10(result, -np.log(1.59538))
     assert arviz.summary(result.idata, var_names=["theta"])["r_hat"].astype(float).max() < 1.02
     assert np.isfinite(predicted["posterior_predictive"]["y"]).all()
