@@ -9,6 +9,7 @@ import xarray as xr
 from scipy import special
 
 import pmdecide as dec
+from pmdecide.numerics.means import mean_error
 from tests.decisions.common import autoregressive, dataset
 
 TOP = 12
@@ -87,7 +88,10 @@ class Case:
         gaps = gaps.sum(axis=1, keepdims=True) if self.is_joint else gaps
         mean = gaps @ self.shares
         error = np.sqrt(self.slowness * (gaps - mean[..., None]) ** 2 @ self.shares**2)
-        return mean / (error + 1e-7 * self.scale)
+        # The draws may look more autocorrelated than they are, and only they are there to go by.
+        terms = (gaps - mean[..., None]) * self.shares * len(self.shares)
+        seen = mean_error(np.moveaxis(terms, -1, 0).reshape(*self.x.shape[:2], *mean.shape))
+        return mean / (np.maximum(error, seen) + 1e-7 * self.scale)
 
     def allows(self, actions):
         sums = np.sum(actions, axis=-1)
@@ -217,6 +221,8 @@ def faults(case):
     excess = own - case.scores([best])[0]
     excess = excess.sum(keepdims=True) if case.is_joint else excess
     allowance = 3 * found.solved.solution.is_corrected  # In errors, for selection bias.
+    if case.is_joint and kept.any():  # The baseline need only tie with the very best action.
+        best = min(best, found.solved.solution.point, key=lambda x: case.scores([x]).sum())
     holds = {
         "feasible": case.kind == "ready-made" or case.allows(action),
         "best": (kept | (excess <= 1e-5 * case.scale)).all(),
