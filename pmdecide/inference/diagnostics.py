@@ -13,7 +13,7 @@ from scipy.special import expit, gammaln, logsumexp
 from pmdecide.errors import ConvergenceError
 from pmdecide.inference.bridge import LEAST_OVERLAP, Estimate, Pair
 from pmdecide.inference.flow.proposal import Proposal, log_normal
-from pmdecide.numerics.means import effective_size, mean_error, split_rhat
+from pmdecide.numerics.means import mean_error, split_rhat
 from pmdecide.numerics.target import Array, Indices, Target
 
 # Looser than the 1.01 of Vehtari et al. (2021), since the bridge's error allows for slow mixing.
@@ -23,6 +23,8 @@ TAIL_SHARES = (0.005, 0.05, 0.5, 0.95, 0.995)
 MAX_DISCREPANCY = 4.5
 # The most mass that may lie unseen in a funnel, while other draws can still be had.
 MAX_UNSEEN = 0.004
+# Past the last draw a proposal is an extrapolation, which is good to about a tenth in a funnel.
+DISTRUST = 0.1
 TAIL_PROBES = 1024
 # The tails begin where the normalised target is this far above the proposal, on the log scale.
 THIN = 2.5
@@ -104,29 +106,33 @@ def _discrepancies(pair: Pair) -> tuple[Array, Array]:
     return shares[1] - shares[0], variance
 
 
-def unseen_mass(estimate: Estimate, most: float) -> float:
-    """About how much of a funnel neither sample has reached. More than `most` fails."""
-    points, first = estimate.draws.reshape(-1, estimate.draws.shape[2]), estimate.pairs[0]
-    lost = np.min([_unexplored(pair, points) for pair in estimate.pairs], axis=0)
+def unseen_mass(estimate: Estimate, most: float, distrust: float = DISTRUST) -> float:
+    """About how much of a funnel neither sample has reached. Losing more than `most` fails.
+
+    `distrust` is the share that counts as unseen of the mass that the proposal alone has reached.
+    """
+    first, draws = estimate.pairs[0], estimate.draws[..., estimate.pairs[0].watched]
+    reached, lost = np.min([_beyond(pair, draws) for pair in estimate.pairs], axis=0)
     if lost.max() > most:
         name = _name(first.target, first.watched, int(lost.argmax()))
         raise ConvergenceError(f"they stop short in the funnel of {name}")
     # The mass past the last of n independent draws is exponential, with a mean square of 2 / n**2.
-    ess = min(float(effective_size(estimate.draws[..., first.watched]).min()), len(points))
-    return max(float(lost.max()), np.sqrt(2) / ess)
+    past_the_last = np.sqrt(2) / draws[..., 0].size
+    return float(max(lost.max(), distrust * reached.max(), past_the_last))
 
 
-def _unexplored(pair: Pair, points: Array) -> Array:
-    """For each watched coordinate, the mass that neither the draws nor the proposal can see.
+def _beyond(pair: Pair, draws: Array) -> tuple[Array, Array]:
+    """By watched coordinate, the mass past all `draws` that the proposal reaches, and loses.
 
-    That is where the proposal's marginal, which follows the target's gradients, goes on past
-    all of `points`, but the rest of the proposal has ceased to fit.
+    Mass is lost where the proposal's marginal, which follows the target's gradients, goes on, but
+    the rest of the proposal has ceased to fit.
     """
-    seen, drawn = points[:, pair.watched], pair.marks[:, :-1]
-    beyond = (drawn < seen.min(axis=0)) | (drawn > seen.max(axis=0))
+    drawn = pair.marks[:, :-1]
+    is_beyond = (drawn < draws.min(axis=(0, 1))) | (drawn > draws.max(axis=(0, 1)))
     weight = np.exp(np.minimum(pair.at_proposal - pair.solved.log_value, 1.5))
-    lost = np.where(np.isfinite(pair.at_proposal), 1 - weight / (weight.mean() + 1e-300), 0)
-    return lost @ beyond / len(lost)
+    weight /= weight.mean() + 1e-300
+    shortfall = np.where(np.isfinite(pair.at_proposal), 1 - weight, 0)
+    return weight @ is_beyond / len(drawn), shortfall @ is_beyond / len(drawn)
 
 
 @dataclass(frozen=True)

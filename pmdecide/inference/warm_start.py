@@ -194,7 +194,7 @@ def _checked_estimate(
         unseen = unseen_mass(estimate, MAX_UNSEEN)
     elif CONDITIONAL in proposal.family:
         # Short chains may stop before the neck of a funnel that the proposal does not know of.
-        unseen = unseen_mass(estimate, np.inf)
+        unseen = unseen_mass(estimate, np.inf, distrust=1.0)
     estimate = replace(estimate, unseen=float(np.hypot(unseen, candidate.tails.mass)))
     estimate = bridge_until_precise(estimate, budget, rng, [more_proposal_draws])
     if not estimate.is_within(budget.target_mcse):

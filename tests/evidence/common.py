@@ -8,6 +8,7 @@ import pmdecide as dec
 from pmdecide.inference.sampler import sample
 from pmdecide.model.audited import audit
 from pmdecide.model.fitted import fitted
+from tests.harness import assert_near
 
 
 def build(builder, **options):
@@ -47,5 +48,4 @@ def folds_about(model, mode):
 
 
 def assert_right(result, exact, known_to=1e-5):
-    assert result.mcse <= 0.01
-    assert abs(result.log_marginal_likelihood - exact) <= 4 * result.mcse + known_to
+    assert_near(result.log_marginal_likelihood, result.mcse, exact, cap=0.01, known_to=known_to)

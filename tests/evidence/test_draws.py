@@ -11,6 +11,7 @@ from pmdecide.draws import container, group
 from pmdecide.evidence.points import doubt_about, posterior_points
 from pmdecide.model.audited import audit
 from tests.evidence.common import as_draws, assert_right, build, evidence
+from tests.harness import assert_near
 
 N = pm.Normal
 COORDS = {"site": ["north", "east", "west"], "year": [2021, 2019, 2020]}
@@ -173,7 +174,7 @@ def test_variables_added_for_prediction_change_nothing():
     assert "No data depend on 'ahead', so it is left out." in result.assumptions
     test = dec.bayes_factor(idata, {"rate": 2.0}, model=model, random_seed=1, progressbar=False)
     exact = stats.nbinom.logpmf(4, 2, 0.5) - stats.poisson.logpmf(4, 2)
-    assert abs(test.log_bf10 - exact) < 4 * test.mcse + 1e-5
+    assert_near(test.log_bf10, test.mcse, exact, cap=0.01, known_to=1e-5)
     with pytest.raises(dec.DrawsError, match="lack the free variable 'rate'"):
         evidence(model, DRAWS.drop_vars("rate"))
 

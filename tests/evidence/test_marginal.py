@@ -15,8 +15,12 @@ from scipy import stats
 import pmdecide as dec
 from pmdecide.evidence.marginal import check_same_data
 from pmdecide.evidence.prior import prior_points
+from pmdecide.inference.integral import log_integral
+from pmdecide.inference.sampler import sample
 from pmdecide.model.audited import audit
 from tests.evidence.common import as_draws, assert_right, build, evidence
+from tests.harness import assert_calibrated
+from tests.models.exact_hierarchies import beta_binomial
 
 N = pm.Normal
 DRAWS = as_draws(rate=np.random.default_rng(0).gamma(6, 0.5, (4, 500)))
@@ -146,3 +150,13 @@ def test_single_precision_models():
     with pytensor.config.change_flags(floatX="float32"):
         model = build(lambda: pm.Poisson("y", pm.Gamma("rate", 2, 1), observed=4))
         assert_right(evidence(model, DRAWS.astype(np.float32)), stats.nbinom.logpmf(4, 2, 0.5))
+
+
+def test_the_error_on_a_small_hierarchy_is_neither_too_small_nor_too_large():
+    model, exact = beta_binomial(6)
+    target, start = (audited := audit(model)).target, audited.start
+    found = [
+        log_integral(target, sample(target, start, rng).points, rng=rng)
+        for rng in np.random.default_rng(0).spawn(16)
+    ]
+    assert_calibrated([f.log_value for f in found], [f.mcse for f in found], exact())

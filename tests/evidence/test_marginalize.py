@@ -7,7 +7,8 @@ from scipy import special, stats
 
 import pmdecide as dec
 from tests.evidence.common import as_draws, assert_right, evidence, sampled
-from tests.evidence.test_labellings import SPREAD, data, log_evidence_of, one_labelling
+from tests.evidence.test_label_switching import SPREAD, data, log_evidence_of, one_labelling
+from tests.harness import assert_near
 
 extras = pytest.importorskip("pymc_extras")
 N, QUIET = pm.Normal, {"random_seed": 1, "progressbar": False}
@@ -35,7 +36,7 @@ def test_a_switch_point_in_all_three_jobs():
     )
     assert_right(evidence(model, draws), exact)
     test = dec.bayes_factor(draws, {"jump": 0}, model=model, **QUIET)
-    assert abs(test.log_bf10 - exact + stats.norm.logpdf(y).sum()) <= 4 * test.mcse <= 0.04
+    assert_near(test.log_bf10, test.mcse, exact - stats.norm.logpdf(y).sum(), cap=0.01)
     fit = dec.empirical_bayes("jump", model=model, **QUIET)
     assert fit.log_marginal_likelihood == pytest.approx(np.log(likelihood.max()), abs=1e-4)
 

@@ -14,6 +14,7 @@ from pmdecide.model.audited import audit
 from pmdecide.model.priors.distribution import Distribution
 from pmdecide.model.priors.refusals import check_likelihood
 from tests.evidence.common import as_draws, assert_right, build, evidence
+from tests.harness import assert_near
 
 N, T = pm.Normal, pm.distributions.transforms
 PYMC_5 = pm.__version__.startswith("5.")
@@ -95,7 +96,7 @@ def test_a_prior_that_underflows_is_right_or_refused(name):
             log_evidence(audit(model), points[abs(points) < 370].reshape(1, -1, 1), rng)
     else:
         found = log_evidence(audit(model), points[..., None], rng)
-        assert abs(found.log_value) <= 4 * found.mcse <= 0.04
+        assert_near(found.log_value, found.mcse, 0, cap=0.01)
 
 
 def named_dimensions():

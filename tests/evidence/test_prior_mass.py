@@ -12,6 +12,7 @@ from scipy.special import gammaln, log_ndtr
 from pmdecide.evidence.prior import log_prior_mass, prior_points
 from pmdecide.model.audited import audit
 from tests.evidence.common import assert_right, build, evidence
+from tests.harness import assert_near
 
 N, T = pm.Normal, pm.distributions.transforms
 PATH = np.array([[0, 1, 0], [1, 0, 1], [0, 1, 0]])
@@ -179,8 +180,8 @@ def test_estimated_masses(name):
     model = build(builder)
     audited = audit(model, potentials=declared(model))
     mass = log_prior_mass(audited, np.random.default_rng(0))
-    assert mass.mcse <= 0.005
-    assert abs(audited.log_exact_mass + mass.log_value - log_mass) <= 4 * mass.mcse + 1e-6
+    total = audited.log_exact_mass + mass.log_value
+    assert_near(total, mass.mcse, log_mass, cap=0.005, known_to=1e-6)
 
 
 QUICK = {"ordered 3", "CAR"}
@@ -223,7 +224,7 @@ def test_an_estimated_mass_is_taken_at_the_pinned_values():
     audited = audit(model, data_names=["gap"])
     mass = log_prior_mass(audited, np.random.default_rng(0), at=np.array([0, 0, -1.0]))
     assert audited.mass_depends_on == {"gap"}
-    assert abs(mass.log_value - log_ndtr(-(0.5**0.5))) <= 4 * mass.mcse <= 0.02
+    assert_near(mass.log_value, mass.mcse, log_ndtr(-(0.5**0.5)), cap=0.005)
 
 
 def test_a_vague_prior_that_underflows_is_not_taken_for_an_invalid_one():

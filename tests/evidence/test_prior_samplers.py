@@ -31,7 +31,7 @@ def test_a_region_under_a_car_prior(form):
     found = dec.bayes_factor(draws, lambda d: d["phi"][..., 0] > 0.25, model=model, **QUIET)
     prior = stats.norm(0, np.linalg.inv(precision)[0, 0] ** 0.5)
     exact = log_odds(prior, 0.25) - log_odds(stats.norm(after[0] @ y, after[0, 0] ** 0.5), 0.25)
-    assert abs(found.log_bf10 - exact) < 4 * found.mcse < 0.05
+    assert_near(found.log_bf10, found.mcse, exact, cap=0.0125)
 
 
 @pytest.mark.parametrize("factor", [0.8, 1.25])
@@ -44,7 +44,7 @@ def test_a_wrong_sampler_gives_way_to_the_density(factor, monkeypatch):
     monkeypatch.setattr(WaldRV, "rng_fn", staticmethod(lambda *given: factor * right(*given)))
     assert not audit(model).ancestral.can_draw("x")
     found = dec.bayes_factor(sampled(model), lambda d: d["x"] > 2, model=model, **QUIET)
-    assert abs(found.log_bf10) < 4 * found.mcse < 0.1
+    assert_near(found.log_bf10, found.mcse, 0, cap=0.025)
 
 
 class ForestRV(RandomVariable):

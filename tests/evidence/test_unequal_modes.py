@@ -10,6 +10,7 @@ from scipy import special, stats
 
 import pmdecide as dec
 from tests.evidence.common import as_draws, assert_right, build, evidence, folds_about
+from tests.harness import assert_near
 
 N = pm.Normal
 Y = np.array([-8.5, -8, -7.4, -7.9, 0.3, -0.4, 8.2, 9])
@@ -107,7 +108,7 @@ def test_bayes_factors_and_empirical_bayes_count_every_order():
         pm.NormalMixture("y", w, N("mu", 0, SPREAD, shape=3) + shift, 1, observed=Y)
     shift = np.random.default_rng(2).normal(0, 1e-3, SHAPE)
     test = dec.bayes_factor(as_draws(v=v, mu=mu, shift=shift), {"shift": 0}, model=model, **QUIET)
-    assert abs(test.log_bf10) <= 4 * test.mcse <= 0.04
+    assert_near(test.log_bf10, test.mcse, 0, cap=0.01)
     with pm.Model() as model:
         mixture(pieces(pm.Beta("v", 1, pm.Gamma("alpha", 2, 1), shape=2)), 3)
     with pytest.raises(dec.ModelError, match="shares change with 'alpha'"):

@@ -11,23 +11,9 @@ from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.integral import log_integral
 from pmdecide.inference.warm_start import WarmStart
 from tests.harness import assert_near
-from tests.models.densities import Hierarchy, Known, MixedLogGammas, TwoModes
+from tests.models.densities import Hierarchy, Known, MixedLogGammas, Students, TwoModes
 
 LIMITS = {"target_mcse": 0.007, "max_evaluations": 10**6}
-
-
-class Students(Known):
-    log_integral = 0.0
-
-    def __init__(self, size, freedom):
-        self.blocks, self.freedom = np.zeros(size, int), freedom
-
-    def draw(self, rng, count):
-        return rng.standard_t(self.freedom, (count, len(self.blocks)))
-
-    def value_and_gradient(self, points):
-        slopes = -(self.freedom + 1) * points / (self.freedom + points**2)
-        return stats.t.logpdf(points, self.freedom).sum(axis=1), slopes
 
 
 class Normal(Known):
