@@ -21,6 +21,7 @@ from pmdecide.inference.bridge import (
 )
 from pmdecide.inference.budget import Budget
 from pmdecide.inference.diagnostics import (
+    DISTRUST,
     MAX_UNSEEN,
     TAIL_PROBES,
     TailMass,
@@ -97,7 +98,7 @@ def warm_estimate(
             first = _corrected(target, proposal, structure.watched, budget, rng)
             for candidate in _close_candidates(first, structure, start.refits, budget, rng):
                 try:
-                    return _checked_estimate(candidate, start, structure.watched, budget, rng)
+                    return _checked_estimate(candidate, start, structure, budget, rng)
                 except ConvergenceError as error:
                     failure = error
     except np.linalg.LinAlgError:
@@ -169,12 +170,16 @@ def _close_candidates(
 def _checked_estimate(
     candidate: _Candidate,
     start: WarmStart,
-    watched: Indices,
+    structure: Structure,
     budget: Budget,
     rng: np.random.Generator,
 ) -> Estimate:
     """The proposal has never seen these draws, so one bridge serves with no cross-fitting."""
-    target, proposal = candidate.pilots.target, candidate.pilots.proposal
+    target, proposal, watched = (
+        candidate.pilots.target,
+        candidate.pilots.proposal,
+        structure.watched,
+    )
     trace = candidate.sample(start.draws, budget, rng)
     log_density = trace.log_ratio.ravel() + proposal.log_density(trace.flat)
     rhat = check_chains(target, trace.joined, log_density, watched)
@@ -194,7 +199,8 @@ def _checked_estimate(
         unseen = unseen_mass(estimate, MAX_UNSEEN)
     elif CONDITIONAL in proposal.family:
         # Short chains may stop before the neck of a funnel that the proposal does not know of.
-        unseen = unseen_mass(estimate, np.inf, distrust=1.0)
+        may_have_neck = any(family.parents for family in structure.families)
+        unseen = unseen_mass(estimate, np.inf, distrust=1.0 if may_have_neck else DISTRUST)
     estimate = replace(estimate, unseen=float(np.hypot(unseen, candidate.tails.mass)))
     estimate = bridge_until_precise(estimate, budget, rng, [more_proposal_draws])
     if not estimate.is_within(budget.target_mcse):
