@@ -1,6 +1,13 @@
-"""The rule that minimises posterior expected loss."""
+"""The Bayes rule: for each data set, the action of least posterior expected loss.
+
+The posteriors come from `posteriors`, with no MCMC. Data sets simulated from the prior, whose true
+parameters are exact posterior draws, choose among its kinds of node and then check the rule, as in
+simulation-based calibration.
+"""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,39 +28,49 @@ from pmdecide.rules.grid import MAX_VALUES, check_draws, check_work, describe
 from pmdecide.rules.posteriors import (
     MAX_ERROR,
     BayesActions,
-    Discrete,
+    Enumeration,
+    ImportanceSampling,
     Joint,
-    Local,
-    Method,
-    Nested,
-    Sampled,
+    LaplaceNodes,
+    NodeKind,
+    PriorSampling,
+    Quadrature,
+    SlicedSampling,
+    refine,
 )
 from pmdecide.rules.rule import Designs, ModelRule, in_order
 from pmdecide.rules.sample_space import layout_of, list_outcomes
 from pmdecide.rules.scoring import Scoring
 from pmdecide.streams import fixed_stream, stream
 
-TRIAL_ROWS, TRIAL_VALUES = 400, 1600
-TYPICAL_NODES = 1000
-
-
-LINE_TOLERANCE, TOLERANCE = 1e-4, 2e-3
-MAX_MISSED = 0.006
-MAX_LOCAL_SIZE, MAX_SLICED_SIZE, MAX_DISCRETE = 100, 40, 20_000
-MAX_SCALES, FIT_ROWS, FUNNEL = 4, 100, 3.0
+QUADRATURE_TOLERANCE, TOLERANCE = 1e-4, 2e-3
+"""The default `tolerance` for one parameter, where precision is cheap, and for more."""
 FEW_DATA_SETS = 40
+"""With no more distinct ones than this among those simulated, the tolerance is a tenth."""
+KNOWN_TRUTHS, MAX_MISSED = 400, 0.006
+"""The data sets simulated, and the share whose truths the nodes may miss: two of them."""
+CHECKED_VALUES, MAX_Z = 1600, 6
+"""The rule is tried on about this many true values. Losses are skewed, so the limit is wide."""
+TYPICAL_NODES = 1000
+"""For each data set, to judge the work before it is done."""
+MAX_DISCRETE, MAX_LAPLACE_SIZE, MAX_SLICED_SIZE = 20_000, 100, 40
+"""Enumeration costs the number of values, and a Hessian by differences the size squared."""
+MAX_SCALES, MISFIT_ROWS, FUNNEL = 4, 100, 3.0
+"""The scales tried for slicing, on how many data sets, and the misfit that shows a funnel."""
 VALUES_PER_DRAW = 32
+"""A wider model gets fewer than `max_draws` prior draws, which bounds their memory."""
 POOL = 12
-# Past this in unconstrained space, a constrained value rounds to its bound.
+"""Prior draws that Newton's method may start from."""
 SATURATED = 25
+"""Past this in unconstrained space, a constrained value rounds to its bound."""
 
 
 class BayesRule(ModelRule):
-    """Takes the action of least posterior expected loss. Each method passes on what it can't do."""
+    """Takes the action of least posterior expected loss. Each kind of node passes on the rest."""
 
-    def __init__(self, simulator: Simulator, best: BestActions, methods: Sequence[Method]) -> None:
+    def __init__(self, simulator: Simulator, best: BestActions, kinds: Sequence[NodeKind]) -> None:
         super().__init__(simulator, best.coords)
-        self._best, self._methods = best, methods
+        self._best, self._kinds = best, kinds
 
     def choose(self, data: Values) -> tuple[Any, Any]:
         action = self._solve(data).action
@@ -70,8 +87,8 @@ class BayesRule(ModelRule):
         _, pending, copies = np.unique(layout_of(data).join(data), True, True, axis=0)
         firsts = pending[copies]
         parts: list[BayesActions] = []
-        for method in self._methods:
-            parts += method.solve(data, pending)
+        for kind in self._kinds:
+            parts += refine(kind, data, pending, partial(kind.decide, self._best))
             pending = np.setdiff1d(pending, np.concatenate([pending[:0], *(p.rows for p in parts)]))
         rows = np.flatnonzero(~np.isin(firsts, pending))
         if len(rows) < least * len(firsts):
@@ -81,8 +98,8 @@ class BayesRule(ModelRule):
                 "it. Raise max_draws, give the priors lighter tails, or write the rule yourself."
             )
         solved = BayesActions.joined(parts)
-        solved = solved.where(np.searchsorted(solved.rows, firsts[rows]))
-        return BayesActions(rows, solved.action, solved.expected, solved.error)
+        solved = solved[np.argsort(solved.rows)]
+        return replace(solved[np.searchsorted(solved.rows, firsts[rows])], rows=rows)
 
     def try_out(self, data: Values, truth: Values) -> Check:
         """Over data from the prior, the losses met must average the losses expected."""
@@ -90,19 +107,19 @@ class BayesRule(ModelRule):
         met = self._best.losses({n: v[None, solved.rows] for n, v in truth.items()}, solved.action)
         # Weights that depend on the data alone keep the mean at zero, and tame heavy-tailed priors.
         scale = abs(solved.expected) + np.median(abs(solved.expected)) + 1e-300
-        surprise = (met[0] - solved.expected) / scale
-        score = abs(surprise.mean()) / np.sqrt((surprise.var() + 0.25) / len(surprise))
+        excess = (met[0] - solved.expected) / scale
+        z = abs(excess.mean()) / np.sqrt((excess.var() + 0.25) / len(excess))
         detail = (
-            f"by {self._methods[0].name}; on {len(surprise)} data sets from the prior its error is "
-            f"{np.median(solved.error):.1g}, and the losses met are {score:.1f} standard errors "
+            f"by {self._kinds[0].name}; on {len(excess)} data sets from the prior its error is "
+            f"{np.median(solved.error):.1g}, and the losses met are {z:.1f} standard errors "
             "from those expected"
         )
-        if not score < 6:
+        if not z < MAX_Z:
             raise ConvergenceError(
                 f"The Bayes rule failed its own check: posteriors {detail}. Check that each "
                 "CustomDist draws from the distribution that its logp states."
             )
-        if unsolved := len(next(iter(data.values()))) - len(surprise):
+        if unsolved := len(next(iter(data.values()))) - len(excess):
             return Check("posterior", False, f"{detail}; it would refuse {unsolved} others")
         return Check("posterior", True, detail)
 
@@ -146,7 +163,7 @@ def bayes(
         raise InputError(f"tolerance must be above 0 and at most {MAX_ERROR}, not {tolerance}.")
     simulator = Simulator(model, (), backend)
     max_draws = check_draws(max_draws, "max_draws", TYPICAL_NODES)
-    check_work(TRIAL_ROWS * TYPICAL_NODES, simulator.width, max_values)
+    check_work(KNOWN_TRUTHS * TYPICAL_NODES, simulator.width, max_values)
     if not simulator.free:
         raise ModelError("The model has no free variable, so it has no prior to be Bayes for.")
     simulator.require(simulator.free)
@@ -154,15 +171,15 @@ def bayes(
     seed = resolve_seed(random_seed)
     rng = stream(seed, "Bayes rule")
     names = [*simulator.parameters, *simulator.free, *simulator.observed]
-    trial = simulator.draw({}, TRIAL_ROWS, rng, names)
-    trial = {name: np.broadcast_to(v, (TRIAL_ROWS, *v.shape[1:])) for name, v in trial.items()}
+    trial = simulator.draw({}, KNOWN_TRUTHS, rng, names)
+    trial = {name: np.broadcast_to(v, (KNOWN_TRUTHS, *v.shape[1:])) for name, v in trial.items()}
     truth = {name: trial[name] for name in simulator.parameters}
     best = BestActions(Scoring(loss, actions, simulator.labels, take(truth, None)))
     with progress("Bayes rule", progressbar) as advance:
-        methods = choose_methods(simulator, best, trial, tolerance, max_draws, rng, backend)
-        rule = BayesRule(simulator, best, methods)
+        kinds = _choose_nodes(simulator, best, trial, tolerance, max_draws, rng, backend)
+        rule = BayesRule(simulator, best, kinds)
         advance("trying it on known truths", 0.3)
-        rows = slice(max(TRIAL_ROWS // 4, TRIAL_VALUES // simulator.space.layout.size))
+        rows = slice(max(KNOWN_TRUTHS // 4, CHECKED_VALUES // simulator.space.layout.size))
         data = {name: trial[name][rows] for name in simulator.observed}
         rule.checks = (rule.try_out(data, take(truth, rows)),)
 
@@ -183,7 +200,7 @@ def bayes(
     return rule
 
 
-def choose_methods(
+def _choose_nodes(
     simulator: Simulator,
     best: BestActions,
     trial: Values,
@@ -191,54 +208,52 @@ def choose_methods(
     max_draws: int,
     rng: np.random.Generator,
     backend: str | None,
-) -> list[Method]:
-    """An exact sum if there is one. Else local nodes, if they miss no mode, then prior draws."""
+) -> list[NodeKind]:
+    """An exact sum if there is one. Else nodes about modes, if they miss none, then prior draws."""
     _refuse_mode(best, trial)
     likelihood, names = Likelihood(simulator, backend), _names_read(best, trial, simulator)
-    methods: list[Method] = []
+    kinds: list[NodeKind] = []
     # Where the same few data sets keep coming, each is solved once, and precision is cheap.
     seen = {name: trial[name] for name in simulator.observed}
     share = 0.1 if len(np.unique(layout_of(seen).join(seen), axis=0)) <= FEW_DATA_SETS else 1.0
     if set(simulator.sources(names)) == set(simulator.free):
         prior = Density(simulator.space, without=simulator.observed, backend=backend)
-        if listed := _listed(simulator, prior, names, trial):
-            return [Discrete(likelihood, best, *listed)]
+        if listed := _enumerated(simulator, prior, names, trial):
+            return [Enumeration(likelihood, *listed)]
         if found := _unconstrained(simulator, trial):
             rows, points = found
             ends = points[np.unique([points.argmin(axis=0)[:2], points.argmax(axis=0)[:2]])]
             joint = Joint(simulator, likelihood, prior, names, np.vstack([points[:POOL], ends]))
-            own = tolerance or share * (LINE_TOLERANCE if joint.size == 1 else TOLERANCE)
+            own = tolerance or share * (QUADRATURE_TOLERANCE if joint.size == 1 else TOLERANCE)
             data = {name: trial[name][rows] for name in simulator.observed}
-            methods = _about_modes(joint, best, own, data, points)
+            kinds = _about_modes(joint, own, data, points)
     drawn = dict.fromkeys([*likelihood.parameters, *names])
     width = sum(simulator.examples[name].size for name in drawn)
     draws = simulator.draw(
         {}, max_draws * VALUES_PER_DRAW // max(width, VALUES_PER_DRAW), rng, drawn
     )
-    return [*methods, Sampled(likelihood, best, draws, tolerance or share * TOLERANCE)]
+    return [*kinds, PriorSampling(likelihood, draws, tolerance or share * TOLERANCE)]
 
 
-def _about_modes(
-    joint: Joint, best: BestActions, tolerance: float, data: Values, truth: Array
-) -> list[Method]:
+def _about_modes(joint: Joint, tolerance: float, data: Values, truth: Array) -> list[NodeKind]:
     """Slices along a scale come first if the whole posterior is much further from normal."""
-    local, simulator = Local(joint, best, tolerance), joint.simulator
-    columns = simulator.space.layout.slices
+    simulator = joint.simulator
+    local = (Quadrature if joint.size == 1 else ImportanceSampling)(joint, tolerance)
     scales = [
         n for n in simulator.free if _is_bounded(simulator, n) and simulator.examples[n].size == 1
     ]
-    sliced = [Nested(joint, best, tolerance, n, columns[n].start) for n in scales[:MAX_SCALES]]
-    candidates: list[Local | Nested] = [local]
+    sliced = [SlicedSampling(joint, tolerance, name) for name in scales[:MAX_SCALES]]
+    candidates: list[LaplaceNodes] = [local]
     if sliced and 1 < joint.size <= MAX_SLICED_SIZE:
 
-        def misfit(method: Local | Nested) -> float:
-            found = method.misfit(take(data, slice(FIT_ROWS)), truth[:FIT_ROWS])
+        def misfit(kind: LaplaceNodes) -> float:
+            found = kind.misfit(take(data, slice(MISFIT_ROWS)), truth[:MISFIT_ROWS])
             return float(np.quantile(np.nan_to_num(abs(found), nan=1e300), 0.9))
 
-        least, place = min((misfit(method), place) for place, method in enumerate(sliced))
+        least, place = min((misfit(kind), place) for place, kind in enumerate(sliced))
         is_funnel = misfit(local) > max(2 * least, FUNNEL)
         candidates = [sliced[place]] if is_funnel else [local, sliced[place]]
-    return [method for method in candidates if method.missed(data, truth) <= MAX_MISSED]
+    return [kind for kind in candidates if kind.missed(data, truth) <= MAX_MISSED]
 
 
 def _is_bounded(simulator: Simulator, name: str) -> bool:
@@ -271,7 +286,7 @@ def _names_read(best: BestActions, trial: Values, simulator: Simulator) -> list[
     return list(values)
 
 
-def _listed(
+def _enumerated(
     simulator: Simulator, prior: Density, names: Sequence[str], trial: Values
 ) -> tuple[Values, Any] | None:
     """The values and log probabilities of a discrete prior, if they are few."""
@@ -292,7 +307,7 @@ def _listed(
 def _unconstrained(simulator: Simulator, trial: Values) -> tuple[Any, Any] | None:
     """Rows of the trial, and their parameters in the sampler's space, unless those have atoms."""
     space = simulator.space
-    if space.discrete_names or space.layout.size > MAX_LOCAL_SIZE:
+    if space.discrete_names or space.layout.size > MAX_LAPLACE_SIZE:
         return None
     points = space.unconstrain({name: trial[name] for name in simulator.free})
     bounded = np.array([_is_bounded(simulator, n) for n in simulator.free])[space.layout.blocks]

@@ -23,6 +23,8 @@ MAX_OPTIONS = 100_000
 """Every whole number in the range is tried, so the range is limited."""
 SHARED_GRID, OWN_GRID = 513, 17
 """Where the posteriors share their nodes a grid is one matrix product, so it can be fine."""
+MAX_MEANS = 4
+"""A narrow loss can be flat on the whole grid, so a few posterior means are tried as well."""
 OPEN_ENDED = 10.0 ** np.arange(-4, 16)
 """The steps of the grid where the actions have no bound."""
 
@@ -98,13 +100,10 @@ class BestActions:
         """The best of a grid and of the parameters' means, then a search between its neighbours."""
         assert self.bounds is not None
         low, high = map(float, self.bounds)
-        grid, rows = (
-            _grid(low, high, SHARED_GRID if _shared(values) else OWN_GRID),
-            np.arange(weights.shape[1]),
-        )
-        means = [(weights * v).sum(axis=0).clip(low, high) for v in values.values() if v.ndim == 2][
-            :4
-        ]
+        grid = _grid(low, high, SHARED_GRID if _shared(values) else OWN_GRID)
+        rows = np.arange(weights.shape[1])
+        scalars = [value for value in values.values() if value.ndim == 2][:MAX_MEANS]
+        means = [(weights * value).sum(axis=0).clip(low, high) for value in scalars]
         tried = np.vstack([np.broadcast_to(grid[:, None], (len(grid), len(rows))), *means])
         costs = np.vstack(
             [self._each(values, weights, grid), *(self.expected(values, weights, m) for m in means)]
@@ -121,7 +120,7 @@ class BestActions:
 
         def cost(actions: Array, which: Any) -> Array:
             which = which.astype(int)
-            own = {name: v if v.shape[1] == 1 else v[:, which] for name, v in values.items()}
+            own = of_data_sets(values, which)
             return self.expected(own, weights[:, which], actions).clip(max=1e300)
 
         if len(inside):
@@ -164,6 +163,11 @@ def _grid(low: float, high: float, count: int) -> Array:
         [-OPEN_ENDED, [-1e-9, 0, 1e-9] if low > -np.inf or high < np.inf else [0], OPEN_ENDED]
     )
     return np.unique((origin + steps).clip(low, high))
+
+
+def of_data_sets(values: Values, which: Any) -> Values:
+    """The values for some of the data sets. Those that all of them share stay as they are."""
+    return {name: v if v.shape[1] == 1 else v[:, which] for name, v in values.items()}
 
 
 def _shared(values: Values) -> bool:

@@ -1,9 +1,18 @@
-"""Laplace approximations of many posteriors at once."""
+"""Laplace approximations of many posteriors at once, and the nodes that they place.
 
-from collections.abc import Callable
+Newton's method finds each mode and curvature, by finite differences at the current scale. Where a
+posterior is near normal only given one coordinate, that gets a grid, and each slice an
+approximation of its own, as in nested Laplace approximations. They serve only as proposals:
+importance weights correct what is left.
+
+Nodes come with the log of the volume that each stands for. The even and the odd ones each form a
+rule of their own, so that the two can be compared.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import special, stats
@@ -13,26 +22,46 @@ from pmdecide.numerics.target import Array, Indices
 LogJoint = Callable[[Array, Indices], Array]
 """From points shaped (nodes, rows, size), and the rows' data sets, to values (nodes, rows)."""
 
-NEWTON_STEPS, PATIENCE = 50, 8
+NEWTON_STEPS, PATIENCE, LEAST_RISE = 50, 8, 0.05
+"""The most steps, and the most in a row that raise the log density by less than matters."""
 STENCIL = 0.5
+"""Differences over this many standard deviations see the bulk's curvature, even at a kink."""
 NEWTON_LENGTHS, DAMPED_LENGTHS = np.array([0, 0.2, 1, 4]), np.array([0.1, 1, 5])
-
-
-COARSE, FINE = 9, 24
-MAX_ROUNDS = 8
+"""The multiples of a step that are tried, all in one call."""
+FIRST_SLICES, SLICES, MAX_RECUTS = 9, 24, 8
+"""A coarse grid finds the mass, and a finer one is cut again until it resolves it."""
 DEPTH = 9.0
 """Slices whose log mass is this far below the largest are left out."""
+TEMPERING = 0.8
+"""Slices get nodes by this power of their mass, in case Laplace's estimate of a tail is low."""
 
 
 @dataclass(frozen=True)
-class Frames:
+class ByDataSet:
+    """A record whose fields all run over data sets along their first axis."""
+
+    def __getitem__(self, rows: Any) -> Self:
+        return type(self)(*(field[rows] for field in vars(self).values()))
+
+    def __setitem__(self, rows: Any, other: Self) -> None:
+        for name, field in vars(self).items():
+            field[rows] = getattr(other, name)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        def join(fields: Sequence[Any]) -> Any:
+            is_record = isinstance(fields[0], ByDataSet)
+            return fields[0].joined(fields) if is_record else np.concatenate(fields)
+
+        return cls(*(join([getattr(part, name) for part in parts]) for name in vars(parts[0])))
+
+
+@dataclass(frozen=True)
+class Gaussians(ByDataSet):
     """For each data set, the map `centre + scale @ z` from standard nodes to parameters."""
 
     centre: Array
     scale: Array
-
-    def __getitem__(self, rows: Any) -> "Frames":
-        return Frames(self.centre[rows], self.scale[rows])
 
     @property
     def log_volume(self) -> Array:
@@ -47,11 +76,11 @@ class Frames:
         # In the neck of a funnel the scale is singular.
         return np.einsum("rij,rj->ri", np.linalg.pinv(self.scale), points - self.centre)
 
-    def misfit(self, points: Array, heights: Array, peaks: Array) -> Array:
-        """Log densities at one point a data set, less those of normals with the same peaks."""
-        return heights - peaks + (self.standardise(points) ** 2).sum(axis=1) / 2
+    def misfit(self, points: Array, at_points: Array, at_modes: Array) -> Array:
+        """Log densities at one point a data set, less those of normals of the same height."""
+        return at_points - at_modes + (self.standardise(points) ** 2).sum(axis=1) / 2
 
-    def matched(self, nodes: Array, weights: Array) -> "Frames":
+    def matched(self, nodes: Array, weights: Array) -> "Gaussians":
         """Move towards the weighted moments, as far as the effective number of nodes supports."""
         size = nodes.shape[1]
         mean = weights.T @ nodes
@@ -59,44 +88,48 @@ class Frames:
         spread -= mean[:, :, None] * mean[:, None, :]
         trust = (1 / (1 + 2 * size * (weights**2).sum(axis=0)))[:, None, None]
         factor = np.linalg.cholesky(trust * spread + (1 - trust) * np.eye(size))
-        return Frames(self.centre + (self.scale @ mean[..., None])[..., 0], self.scale @ factor)
+        return Gaussians(self.centre + (self.scale @ mean[..., None])[..., 0], self.scale @ factor)
 
 
-def find_frames(log_joint: LogJoint, count: int, pool: Array) -> Frames:
-    """Climb from the best point of `pool`."""
+def approximate(log_joint: LogJoint, count: int, pool: Array) -> Gaussians:
+    """The Laplace approximations of `count` posteriors, each from its best point in `pool`."""
     size = pool.shape[1]
     starts = log_joint(np.broadcast_to(pool[:, None], (len(pool), count, size)), np.arange(count))
     spread = np.subtract(*np.quantile(pool, [0.75, 0.25], axis=0))
     scale = np.tile(np.diag(0.1 * np.clip(spread, 1e-8, None)), (count, 1, 1))
-    return climb(log_joint, Frames(pool[starts.argmax(axis=0)], scale))
+    return _newton(log_joint, Gaussians(pool[starts.argmax(axis=0)], scale))
 
 
-def climb(log_joint: LogJoint, start: Frames) -> Frames:
+def _newton(log_joint: LogJoint, start: Gaussians) -> Gaussians:
     """Newton's method, with derivatives by differences at the current scale."""
     centre, scale = start.centre.copy(), start.scale.copy()
     (count, size), rows = centre.shape, np.arange(len(centre))
     idle = np.zeros(count)
     for _ in range(NEWTON_STEPS):
-        frames = Frames(centre[rows], scale[rows])
-        slope, bend, usable = _differences(log_joint(frames.place(_stencil(size)), rows), size)
-        curvature, axes = np.linalg.eigh(-bend)
+        fit = Gaussians(centre[rows], scale[rows])
+        gradient, hessian, usable = _differences(log_joint(fit.place(_stencil(size)), rows), size)
+        curvature, axes = np.linalg.eigh(-hessian)
         curvature = np.clip(abs(curvature), 1 / 16, 1e8)
-        slope, turned = np.einsum("ri,rij->rj", slope, axes), frames.scale @ axes
+        gradient, turned = np.einsum("ri,rij->rj", gradient, axes), fit.scale @ axes
         # Where the curvature nearly vanishes Newton overshoots, so a short step is tried too.
         newton, damped = (
-            np.einsum("rij,rj->ri", turned, slope / (curvature + damping))
-            for damping in (0, abs(slope).max(axis=1, keepdims=True))
+            np.einsum("rij,rj->ri", turned, gradient / (curvature + damping))
+            for damping in (0, abs(gradient).max(axis=1, keepdims=True))
         )
         moves = [
             np.multiply.outer(NEWTON_LENGTHS, newton),
             np.multiply.outer(DAMPED_LENGTHS, damped),
         ]
-        tried = frames.centre + np.concatenate(moves)
+        tried = fit.centre + np.concatenate(moves)
         values = log_joint(tried, rows)
         centre[rows] = tried[values.argmax(axis=0), np.arange(len(rows))]
         with np.errstate(invalid="ignore", over="ignore"):
-            gain, promised = values.max(axis=0) - values[0], (slope**2 / curvature).sum(axis=1) / 2
-            idle[rows] = np.where(gain < 0.05, idle[rows] + 1, 0)
+            gain, promised = (
+                values.max(axis=0) - values[0],
+                (gradient**2 / curvature).sum(axis=1) / 2,
+            )
+            idle[rows] = np.where(gain < LEAST_RISE, idle[rows] + 1, 0)
+        # A step that promised much and gave nothing came from too wide a stencil.
         misled = (idle[rows] > 0) & (promised > 2)
         curvature[misled] = curvature[misled].clip(4)
         # The symmetric root keeps the nodes' orientation, so that actions vary smoothly with data.
@@ -106,7 +139,7 @@ def climb(log_joint: LogJoint, start: Frames) -> Frames:
         rows = rows[~settled & (idle[rows] < PATIENCE) & np.isfinite(values[0])]
         if not len(rows):
             break
-    return Frames(centre, scale)
+    return Gaussians(centre, scale)
 
 
 def _stencil(size: int) -> Array:
@@ -123,14 +156,34 @@ def _differences(values: Array, size: int) -> tuple[Array, Array, Any]:
     ahead, behind = np.split(values[1:] - values[0], 2)
     second = ((ahead + behind) / STENCIL**2).T
     i, j = np.triu_indices(size, 1)
-    bend = np.zeros((values.shape[1], size, size))
-    bend[:, i, j] = bend[:, j, i] = (second[:, size:] - second[:, i] - second[:, j]) / 2
-    bend[:, range(size), range(size)] = np.where(usable[:, None], second[:, :size], -16.0)
-    return (ahead - behind)[:size].T / (2 * STENCIL), bend, usable
+    hessian = np.zeros((values.shape[1], size, size))
+    hessian[:, i, j] = hessian[:, j, i] = (second[:, size:] - second[:, i] - second[:, j]) / 2
+    hessian[:, range(size), range(size)] = np.where(usable[:, None], second[:, :size], -16.0)
+    return (ahead - behind)[:size].T / (2 * STENCIL), hessian, usable
 
 
-def log_reference(nodes: Array) -> Array:
-    """The Student-t density that standard nodes are judged against."""
+def sinh_nodes(count: int) -> tuple[Array, Array]:
+    """The trapezoid rule in t for z = 1.5 sinh(t). More nodes are both finer and reach further."""
+    steps, spacing = np.linspace(-1, 1, count, retstep=True)
+    reach = 0.75 * np.log2(count) - 0.25
+    volume = 1.5 * np.cosh(reach * steps) * reach * spacing
+    return 1.5 * np.sinh(reach * steps)[:, None], np.log(volume)
+
+
+@lru_cache(maxsize=16)
+def student_nodes(size: int, count: int) -> tuple[Array, Array]:
+    """Antithetic Student-t points from two scrambled Sobol sequences, one for each half."""
+    nodes = np.empty((count, size))
+    for half in (0, 1):
+        cube = stats.qmc.Sobol(size + 1, rng=half).random(count // 4)
+        radius = np.sqrt(_freedom(size) / stats.chi2.ppf(cube[:, :1], _freedom(size)))
+        points = radius * special.ndtri(cube[:, 1:])
+        nodes[half::2] = np.vstack([points, -points])
+    return nodes, -log_student(nodes) - np.log(count)
+
+
+def log_student(nodes: Array) -> Array:
+    """The log density that `student_nodes` follow."""
     size = nodes.shape[1]
     return stats.multivariate_t(np.zeros(size), df=_freedom(size)).logpdf(nodes).reshape(-1)
 
@@ -139,33 +192,17 @@ def _freedom(size: int) -> int:
     return size + 4
 
 
-@lru_cache(maxsize=16)
-def standard_nodes(size: int, count: int, *, quadrature: bool) -> tuple[Array, Array]:
-    """Nodes and the log of the volume that each stands for. Even and odd ones each form a rule."""
-    if quadrature:
-        steps, spacing = np.linspace(-1, 1, count, retstep=True)
-        reach = 0.75 * np.log2(count) - 0.25
-        volume = 1.5 * np.cosh(reach * steps) * reach * spacing
-        return 1.5 * np.sinh(reach * steps)[:, None], np.log(volume)
-    nodes = np.empty((count, size))
-    for half in (0, 1):
-        cube = stats.qmc.Sobol(size + 1, rng=half).random(count // 4)
-        radius = np.sqrt(_freedom(size) / stats.chi2.ppf(cube[:, :1], _freedom(size)))
-        points = radius * special.ndtri(cube[:, 1:])
-        nodes[half::2] = np.vstack([points, -points])
-    return nodes, -log_reference(nodes) - np.log(count)
-
-
 @dataclass(frozen=True)
-class Slices:
-    """Arrays shaped (data sets, slices, ...). `log_mass` is Laplace's, up to a constant."""
+class Slices(ByDataSet):
+    """Arrays shaped (data sets, slices, ...).
+
+    `given` approximates the other coordinates where one is `at`, and `log_mass` is Laplace's
+    estimate of its log marginal density there, up to a constant.
+    """
 
     at: Array
-    frames: Frames
+    given: Gaussians
     log_mass: Array
-
-    def __getitem__(self, rows: Any) -> "Slices":
-        return Slices(self.at[rows], self.frames[rows], self.log_mass[rows])
 
     @property
     def is_resolved(self) -> Any:
@@ -175,7 +212,7 @@ class Slices:
 
 
 def fit_slices(log_joint: LogJoint, axis: int, at: Array, start: Slices | Array) -> Slices:
-    """Each slice climbs from the nearest of earlier slices, or from the best of some points."""
+    """Each slice starts from the nearest of earlier slices, or from the best of some points."""
     count, number = at.shape
     flat = at.ravel()
 
@@ -184,29 +221,24 @@ def fit_slices(log_joint: LogJoint, axis: int, at: Array, start: Slices | Array)
 
     if isinstance(start, Slices):
         nearest = abs(at[:, :, None] - start.at[:, None]).argmin(axis=2).ravel()
-        frames = climb(sliced, start.frames[np.repeat(np.arange(count), number), nearest])
+        fit = _newton(sliced, start.given[np.repeat(np.arange(count), number), nearest])
     else:
-        frames = find_frames(sliced, at.size, np.delete(start, axis, axis=1))
-    log_mass = sliced(frames.centre[None], np.arange(at.size))[0] + frames.log_volume
-    centre, scale = (x.reshape(*at.shape, *x.shape[1:]) for x in (frames.centre, frames.scale))
-    return Slices(at, Frames(centre, scale), log_mass.reshape(at.shape).clip(-1e300))
+        fit = approximate(sliced, at.size, np.delete(start, axis, axis=1))
+    log_mass = sliced(fit.centre[None], np.arange(at.size))[0] + fit.log_volume
+    centre, scale = (x.reshape(*at.shape, *x.shape[1:]) for x in (fit.centre, fit.scale))
+    return Slices(at, Gaussians(centre, scale), log_mass.reshape(at.shape).clip(-1e300))
 
 
 def find_slices(log_joint: LogJoint, count: int, axis: int, pool: Array) -> Slices:
     """Start from the range of `pool`, then close in on the mass, or reach further for it."""
-    span = np.linspace(pool[:, axis].min(), pool[:, axis].max(), COARSE)
+    span = np.linspace(pool[:, axis].min(), pool[:, axis].max(), FIRST_SLICES)
     found = recut(
-        log_joint, axis, fit_slices(log_joint, axis, np.tile(span, (count, 1)), pool), FINE
+        log_joint, axis, fit_slices(log_joint, axis, np.tile(span, (count, 1)), pool), SLICES
     )
-    for _ in range(MAX_ROUNDS):
+    for _ in range(MAX_RECUTS):
         if not len(rows := np.flatnonzero(~found.is_resolved)):
             break
-        again = recut(partial(_of_rows, log_joint, rows), axis, found[rows], FINE)
-        found.at[rows], found.log_mass[rows] = again.at, again.log_mass
-        found.frames.centre[rows], found.frames.scale[rows] = (
-            again.frames.centre,
-            again.frames.scale,
-        )
+        found[rows] = recut(partial(_of_rows, log_joint, rows), axis, found[rows], SLICES)
     return found
 
 
@@ -231,20 +263,20 @@ def sliced_nodes(slices: Slices, axis: int, count: int) -> tuple[Array, Array]:
     Slices get nodes by their mass. Even nodes lie on even slices and odd on odd, so that the two
     halves also differ by the error of the grid.
     """
-    (sets, number), size = slices.at.shape, slices.frames.centre.shape[-1]
-    nodes, log_volume = standard_nodes(size, count, quadrature=False)
+    (sets, number), size = slices.at.shape, slices.given.centre.shape[-1]
+    nodes, log_volume = student_nodes(size, count)
     points, log_volumes = np.empty((count, sets, size + 1)), np.empty((count, sets))
     # A node and its mirror image share a slice.
     places = np.tile((np.arange(count // 4) + 0.5) / (count // 4), 2)
     for half in (0, 1):
         own = slices.log_mass[:, half::2]
-        shares = np.exp(0.8 * (own - own.max(axis=1, keepdims=True))).cumsum(axis=1)
+        shares = np.exp(TEMPERING * (own - own.max(axis=1, keepdims=True))).cumsum(axis=1)
         chosen = half + 2 * (places[:, None, None] > shares / shares[:, -1:]).sum(axis=2)
         for index in range(half, number, 2):
             node, row = np.nonzero(chosen == index)
-            frames, z = slices.frames[:, index], nodes[half::2][node]
-            inner = frames.centre[row] + np.einsum("nij,nj->ni", frames.scale[row], z)
+            fit, z = slices.given[:, index], nodes[half::2][node]
+            inner = fit.centre[row] + np.einsum("nij,nj->ni", fit.scale[row], z)
             points[half::2][node, row] = np.insert(inner, axis, slices.at[row, index], axis=1)
             crowding = np.log(np.bincount(row, minlength=sets)[row])
-            log_volumes[half::2][node, row] = frames.log_volume[row] - crowding
+            log_volumes[half::2][node, row] = fit.log_volume[row] - crowding
     return points, log_volumes + log_volume[:, None]

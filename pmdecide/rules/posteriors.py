@@ -1,8 +1,20 @@
-"""Bayes actions for many data sets, from weighted nodes."""
+"""The posteriors of many data sets at once, as weighted nodes in the place of MCMC for each.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+One loop, `refine`, gives each data set more nodes until they are enough. The kinds of node are:
+
+- `Enumeration`: every value of a discrete prior.
+- `Quadrature`: a sinh-trapezoid rule about the mode of one parameter.
+- `ImportanceSampling`: adaptive, quasi-random, from a Student-t about the mode.
+- `SlicedSampling`: a grid on one scale, and importance sampling given it.
+- `PriorSampling`: likelihood weighting of prior draws.
+
+Nodes are enough when deciding on half of them and judging on the rest costs little expected loss.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy.special import logsumexp
@@ -11,39 +23,48 @@ from pmdecide.model.density import Density
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values, take
+from pmdecide.numerics.batches import even_batch_size
 from pmdecide.numerics.target import Array, Indices
-from pmdecide.rules.bayes_actions import BestActions
-from pmdecide.rules.laplace import (
-    FINE,
-    Frames,
-    LogJoint,
-    Slices,
-    find_frames,
-    find_slices,
-    fit_slices,
-    log_reference,
-    recut,
-    sliced_nodes,
-    standard_nodes,
-)
+from pmdecide.rules import laplace
+from pmdecide.rules.bayes_actions import BestActions, of_data_sets
+from pmdecide.rules.laplace import ByDataSet, Gaussians, LogJoint, Slices
 from pmdecide.streams import fixed_stream
 
-CHUNK_VALUES = 2**19
-MIN_EFFECTIVE, AMPLE_EFFECTIVE = 50, 2000
+QUADRATURE_COUNTS = (48, 192, 768, 3072, 12_288)
+SAMPLE_COUNTS = (256, 1024, 4096, 16_384, 65_536)
+"""Each round has four times the nodes, which halves a sample's error."""
+FEWEST_PRIOR_DRAWS = 1000
+"""The data give most prior draws little weight, so fewer are not worth a round."""
+MIN_ESS, AMPLE_ESS = 50, 2000
+"""Below the first, two halves show nothing. From the second, an error is 2% of a posterior sd."""
+MIN_EFFICIENCY = 1 / 16
+"""A proposal whose ESS is a smaller share of its nodes fits too badly to trust that ESS."""
 MAX_ERROR = 0.02
-SPACE_NODES = (256, 1024, 4096, 16_384, 65_536)
-
-
-SURPRISE = np.log(100)
-TAIL = 0.15
-
-
-LINE_NODES = (48, 192, 768, 3072, 12_288)
+"""The `error` that is still accepted when there are no more nodes to add."""
+UNCOVERED = np.log(100)
+"""A point is out of the nodes' sight where the posterior is this far above their density."""
+TAIL_MISS = 0.15
+"""A missed tail moves an action less than a missed mode, so it counts as this share of one."""
 
 
 @dataclass(frozen=True)
-class BayesActions:
-    """The Bayes actions of some rows of data.
+class Nodes:
+    """Weighted parameter values for some rows of data, shaped (nodes, rows or 1, ...).
+
+    `fit` is the approximation that placed them, and `is_last` says that there will be no more.
+    """
+
+    rows: Indices
+    fit: Any
+    values: Values
+    log_weights: Array
+    ess: Array
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class BayesActions(ByDataSet):
+    """The Bayes actions of some rows of data, with their posterior expected losses.
 
     `error` is the expected loss given away by deciding on one set of nodes and judging on another,
     as a share of the posterior standard deviation of the loss.
@@ -54,40 +75,100 @@ class BayesActions:
     expected: Array
     error: Array
 
-    @classmethod
-    def joined(cls, parts: Sequence["BayesActions"]) -> "BayesActions":
-        whole = cls(*(np.concatenate([vars(p)[name] for p in parts]) for name in vars(parts[0])))
-        return whole.where(np.argsort(whole.rows))
 
-    def where(self, kept: Any) -> "BayesActions":
-        return BayesActions(
-            self.rows[kept], self.action[kept], self.expected[kept], self.error[kept]
-        )
+class NodeKind(ABC):
+    """A way to place nodes. It holds no state: `refine` carries each data set's fit.
 
-    def good(self, tolerance: float, effective: Any, is_last: bool) -> Any:
+    Attributes
+    ----------
+    counts
+        The number of nodes in each round.
+    width, fit_width
+        The values that one node needs, and that fitting one data set needs.
+    """
+
+    name: str
+    counts: Sequence[int]
+    tolerance: float
+    width: int
+    fit_width = 1
+
+    def fit(self, data: Values, rows: Indices) -> tuple[Indices, Any]:
+        """Those of the rows whose posteriors can be approximated, and the approximations."""
+        return rows, ByDataSet()
+
+    @abstractmethod
+    def weigh(self, data: Values, fit: Any, count: int) -> tuple[Values, Array]:
+        """The parameter values at `count` nodes, and their log weights for each data set."""
+
+    def is_adequate(self, weights: Array, ess: Array) -> Any:
+        """Whether each data set's weights are even enough to decide on."""
+        return ess >= np.clip(MIN_EFFICIENCY * len(weights), MIN_ESS, AMPLE_ESS / 2)
+
+    def refit(self, data: Values, fit: Any, weights: Array) -> Any:
+        """A better fit for data sets that need another round."""
+        return fit
+
+    def for_loss(self, nodes: Nodes) -> Values:
+        """The variables that the loss reads."""
+        return nodes.values
+
+    def is_precise(self, error: Array, ess: Array) -> Any:
         """Two halves can agree by luck, so nodes too few for the tolerance must agree closely."""
-        if is_last:
+        return error <= self.tolerance * np.minimum(ess * self.tolerance, 1) ** 2
+
+    def decide(self, best: BestActions, nodes: Nodes) -> BayesActions:
+        """The actions of the data sets for which these nodes are enough."""
+        found = _split_half(best, nodes.rows, self.for_loss(nodes), nodes.log_weights)
+        if nodes.is_last:
             # A loss that hardly varies makes any error look large, so ample nodes count too.
-            return (self.error <= MAX_ERROR) | (effective >= AMPLE_EFFECTIVE)
-        return self.error <= tolerance * np.minimum(effective * tolerance, 1) ** 2
+            return found[(found.error <= MAX_ERROR) | (nodes.ess >= AMPLE_ESS)]
+        return found[self.is_precise(found.error, nodes.ess)]
 
 
-class Method(Protocol):
-    """A way to find posteriors. It leaves out the rows that it cannot do well enough."""
-
-    @property
-    def name(self) -> str: ...
-
-    def solve(self, data: Values, rows: Indices) -> Iterator[BayesActions]: ...
+Settled = TypeVar("Settled", Nodes, BayesActions)
 
 
-def chunks(rows: Indices, width: int) -> list[Indices]:
-    step = max(1, CHUNK_VALUES // width)
-    return [rows[start : start + step] for start in range(0, len(rows), step)]
+def refine(
+    kind: NodeKind, data: Values, rows: Indices, settle: Callable[[Nodes], Settled]
+) -> Iterator[Settled]:
+    """Give `settle` ever more nodes for each row, until its answer includes that row.
+
+    Rows that the last round leaves unsettled are left out.
+    """
+    for batch in _batches(len(rows), kind.fit_width):
+        pending, fit = kind.fit(data, rows[batch])
+        for count in kind.counts:
+            is_last, left, fits = count == kind.counts[-1], [], []
+            for part in _batches(len(pending), count * kind.width):
+                own, own_fit = pending[part], fit[part]
+                values, log_weights = kind.weigh(take(data, own), own_fit, count)
+                weights, ess = _normalised(log_weights)
+                is_open = np.ones(len(own), bool)
+                if (ok := kind.is_adequate(weights, ess)).any():
+                    values, log_weights = of_data_sets(values, ok), log_weights[:, ok]
+                    found = settle(
+                        Nodes(own[ok], own_fit[ok], values, log_weights, ess[ok], is_last)
+                    )
+                    yield found
+                    is_open = ~np.isin(own, found.rows)
+                if is_open.any() and not is_last:
+                    left.append(own[is_open])
+                    fits.append(
+                        kind.refit(take(data, left[-1]), own_fit[is_open], weights[:, is_open])
+                    )
+            if not left:
+                break
+            pending, fit = np.concatenate(left), type(fit).joined(fits)
 
 
-def normalised(log_weights: Array) -> tuple[Array, Array]:
-    """The weights, and their effective number, which is zero if all are impossible."""
+def _batches(count: int, width: int) -> list[slice]:
+    size = even_batch_size(width, count)
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def _normalised(log_weights: Array) -> tuple[Array, Array]:
+    """The weights, and Kish's ESS, which is zero if all the nodes are impossible."""
     top = log_weights.max(axis=0)
     possible = np.isfinite(top)
     weights = np.exp(np.where(possible, log_weights, 0.0) - np.where(possible, top, 0.0))
@@ -95,18 +176,18 @@ def normalised(log_weights: Array) -> tuple[Array, Array]:
     return weights, possible / (weights**2).sum(axis=0)
 
 
-def solve_on_nodes(
+def _split_half(
     best: BestActions, rows: Indices, values: Values, log_weights: Array
 ) -> BayesActions:
     """Decide on all the nodes, and again on the even and on the odd ones."""
-    weights, _ = normalised(log_weights)
+    weights, _ = _normalised(log_weights)
     action = best(values, weights)
     losses = np.where(weights > 0, best.losses(values, action), 0.0)
     expected = (weights * losses).sum(axis=0)
     spread = np.sqrt((weights * (losses - expected) ** 2).sum(axis=0))
     excess = -1e-12 * abs(expected)
     for half in (slice(0, None, 2), slice(1, None, 2)):
-        own, _ = normalised(log_weights[half])
+        own, _ = _normalised(log_weights[half])
         other = best.losses(values, best(take(values, half), own))
         worse = np.where(weights > 0, other, 0.0) - losses
         excess += ((weights * worse).sum(axis=0) - (own * worse[half]).sum(axis=0)) / 4
@@ -114,63 +195,61 @@ def solve_on_nodes(
         return BayesActions(rows, action, expected, np.where(excess <= 0, 0.0, excess / spread))
 
 
-@dataclass(frozen=True)
-class Discrete:
+class Enumeration(NodeKind):
     """A prior on finitely many points, for which nothing is approximate."""
 
-    likelihood: Likelihood
-    best: BestActions
-    values: Values
-    log_prior: Array
     name = "an exact sum over the parameter values"
 
-    def solve(self, data: Values, rows: Indices) -> Iterator[BayesActions]:
-        values = {name: value[:, None] for name, value in self.values.items()}
-        for part in chunks(rows, sum(value.size for value in values.values())):
-            table = self.likelihood.table(values, take(data, part))
-            weights, effective = normalised(table + self.log_prior[:, None])
-            action = self.best(values, weights)
-            expected = self.best.expected(values, weights, action)
-            yield BayesActions(part, action, expected, np.zeros(len(part))).where(effective > 0)
+    def __init__(self, likelihood: Likelihood, values: Values, log_prior: Array) -> None:
+        self._likelihood, self._log_prior = likelihood, log_prior[:, None]
+        self._values = take(values, np.s_[:, None])
+        self.counts, self.width = (len(log_prior),), sum(v[0].size for v in values.values())
+
+    def weigh(self, data: Values, fit: Any, count: int) -> tuple[Values, Array]:
+        return self._values, self._likelihood.table(self._values, data) + self._log_prior
+
+    def is_adequate(self, weights: Array, ess: Array) -> Any:
+        return ess > 0
+
+    def decide(self, best: BestActions, nodes: Nodes) -> BayesActions:
+        weights, _ = _normalised(nodes.log_weights)
+        action = best(nodes.values, weights)
+        expected = best.expected(nodes.values, weights, action)
+        return BayesActions(nodes.rows, action, expected, np.zeros(len(action)))
 
 
-class Sampled:
-    """Prior draws weighted by the likelihood: for any model whose data are not too informative."""
+class PriorSampling(NodeKind):
+    """For any model whose data are not too informative."""
 
     name = "prior draws weighted by the likelihood"
 
-    def __init__(
-        self, likelihood: Likelihood, best: BestActions, draws: Values, tolerance: float
-    ) -> None:
-        self._likelihood, self._best, self._tolerance = likelihood, best, tolerance
-        self._total = max(map(len, draws.values()))
+    def __init__(self, likelihood: Likelihood, draws: Values, tolerance: float) -> None:
+        self._likelihood, self.tolerance = likelihood, tolerance
+        total = max(map(len, draws.values()))
         # In order of the first parameter, every n-th draw is a stratified sample.
-        first = next(value for value in draws.values() if len(value) == self._total)
-        order = np.argsort(first.reshape(self._total, -1)[:, 0], kind="stable")
+        first = next(value for value in draws.values() if len(value) == total)
+        order = np.argsort(first.reshape(total, -1)[:, 0], kind="stable")
         self._draws = {name: v[order % len(v), None] for name, v in draws.items()}
+        fewer = (total // 4**power for power in range(total.bit_length(), 0, -1))
+        self.counts = (*(count for count in fewer if count >= FEWEST_PRIOR_DRAWS), total)
+        self.width = sum(value[0].size for value in draws.values())
 
-    def solve(self, data: Values, rows: Indices) -> Iterator[BayesActions]:
-        strides = [4**i for i in range(12, 0, -1) if self._total // 4**i >= 1000]
-        for stride in (*strides, 1):
-            values, done = take(self._draws, slice(stride // 2, None, stride)), [rows[:0]]
-            for part in chunks(rows, sum(value.size for value in values.values())):
-                log_weights = self._likelihood.table(values, take(data, part))
-                effective = normalised(log_weights)[1]
-                if (enough := effective >= MIN_EFFECTIVE * (1 if stride == 1 else 4)).any():
-                    solved = solve_on_nodes(
-                        self._best, part[enough], values, log_weights[:, enough]
-                    )
-                    solved = solved.where(
-                        solved.good(self._tolerance, effective[enough], stride == 1)
-                    )
-                    done.append(solved.rows)
-                    yield solved
-            rows = np.setdiff1d(rows, np.concatenate(done))
+    def weigh(self, data: Values, fit: Any, count: int) -> tuple[Values, Array]:
+        stride = self.counts[-1] // count
+        values = take(self._draws, slice(stride // 2, None, stride))
+        return values, self._likelihood.table(values, data)
+
+    def is_adequate(self, weights: Array, ess: Array) -> Any:
+        """The prior can't be refitted, so no efficiency is asked: only an ESS, in the end less."""
+        return ess >= MIN_ESS * (1 if len(weights) == self.counts[-1] else 4)
 
 
 @dataclass(frozen=True)
 class Joint:
-    """`names` are the variables that the loss reads, and `pool` holds points to start from."""
+    """The joint density of parameters and data, in the sampler's unconstrained space.
+
+    `names` are the variables that the loss reads, and `pool` holds points to start from.
+    """
 
     simulator: Simulator
     likelihood: Likelihood
@@ -181,11 +260,6 @@ class Joint:
     @property
     def size(self) -> int:
         return self.pool.shape[1]
-
-    @property
-    def width(self) -> int:
-        """The most values that one node needs."""
-        return max(self.size, sum(self.simulator.examples[name].size for name in self.names))
 
     def given(self, data: Values) -> LogJoint:
         return lambda points, rows: self.evaluate(points, take(data, rows))[1]
@@ -200,179 +274,151 @@ class Joint:
             total = log_prior + self.likelihood.table(values, data)
         return values, np.where(np.isfinite(total), total, -np.inf)
 
-    def missed(self, data: Values, truth: Array, centre: Array, surprise: Array) -> float:
-        """How many truths lie where the nodes about `centre` would hardly look.
 
-        A truth is one exact draw from its data set's posterior, and `surprise` is its log density
-        there less that of the nodes. Beyond a valley it shows a missed mode; else only a tail.
+class LaplaceNodes(NodeKind):
+    """Nodes that a Laplace approximation places. Data sets with a known truth test their reach."""
+
+    def __init__(self, joint: Joint, tolerance: float) -> None:
+        self.joint, self.tolerance = joint, tolerance
+        self.width = max(joint.size, sum(joint.simulator.examples[n].size for n in joint.names))
+
+    @abstractmethod
+    def misfit(self, data: Values, truth: Array) -> Array:
+        """How far the log posterior at each truth is above its normal approximation."""
+
+    @abstractmethod
+    def _coverage(self, data: Values, truth: Array) -> Iterator[tuple[Indices, Array, Array]]:
+        """Rows, their nodes' centres, and the log of the importance weight at their truths."""
+
+    def missed(self, data: Values, truth: Array) -> float:
+        """The share of data sets whose true parameters lie where their nodes would hardly look.
+
+        A truth is one exact draw from its data set's posterior. If a valley parts it from the
+        nodes it shows a missed mode, and otherwise only a tail.
         """
-        if not len(rows := np.flatnonzero(~(surprise <= SURPRISE))):
-            return 0.0
-        path = truth[rows] + np.multiply.outer(np.linspace(0, 1, 9), (centre - truth)[rows])
-        heights = self.given(data)(path, rows)
-        return float(np.where((heights >= heights[0]).all(axis=0), TAIL, 1.0).sum())
+        missed = 0.0
+        for rows, centre, log_weight in self._coverage(data, truth):
+            if (unseen := ~(log_weight <= UNCOVERED)).any():
+                path = np.linspace(truth[rows[unseen]], centre[unseen], 9)
+                along = self.joint.given(data)(path, rows[unseen])
+                missed += np.where((along >= along[0]).all(axis=0), TAIL_MISS, 1.0).sum()
+        return missed / len(truth)
 
-    def for_loss(self, values: Values, log_weights: Array) -> dict[str, Any]:
+    def for_loss(self, nodes: Nodes) -> Values:
         """Nodes of no weight may hold NaN or overflow, so they become copies of the best one."""
-        shape, top = log_weights.shape, log_weights.argmax(axis=0)
-        nodes, rows = np.nonzero(log_weights < log_weights.max(axis=0) - 700)
-        for value in values.values():
-            value[nodes, rows] = value[top[rows], rows]
-        flat = {name: value.reshape(-1, *value.shape[2:]) for name, value in values.items()}
-        drawn = self.simulator.draw(flat, log_weights.size, fixed_stream(), self.names)
+        log_weights, shape = nodes.log_weights, nodes.log_weights.shape
+        top = log_weights.argmax(axis=0)
+        empty, rows = np.nonzero(log_weights < log_weights.max(axis=0) - 700)
+        for value in nodes.values.values():
+            value[empty, rows] = value[top[rows], rows]
+        flat = {name: value.reshape(-1, *value.shape[2:]) for name, value in nodes.values.items()}
+        drawn = self.joint.simulator.draw(flat, log_weights.size, fixed_stream(), self.joint.names)
         return {
             name: value.reshape(*(shape if len(value) > 1 else (1, 1)), *value.shape[1:])
             for name, value in drawn.items()
         }
 
 
-@dataclass(frozen=True)
-class _Found:
-    """Solved rows, with the frames that solved them and the log of their marginal likelihoods."""
+class ImportanceSampling(LaplaceNodes):
+    """For posteriors with one mode, not far from normal. Each round matches the last's moments."""
 
-    solved: BayesActions
-    frames: Frames
-    log_mass: Array
+    name = "quasi-random importance sampling about each mode"
+    counts: Sequence[int] = SAMPLE_COUNTS
 
+    def __init__(self, joint: Joint, tolerance: float) -> None:
+        super().__init__(joint, tolerance)
+        self.fit_width = joint.size * max(len(joint.pool), joint.size**2)
 
-@dataclass(frozen=True)
-class Local:
-    """For posteriors with one mode, and not far from normal unless they have one dimension."""
+    def _standard(self, count: int) -> tuple[Array, Array]:
+        return laplace.student_nodes(self.joint.size, count)
 
-    joint: Joint
-    best: BestActions
-    tolerance: float
+    def fit(self, data: Values, rows: Indices) -> tuple[Indices, Gaussians]:
+        log_joint = self.joint.given(take(data, rows))
+        return rows, laplace.approximate(log_joint, len(rows), self.joint.pool)
 
-    @property
-    def name(self) -> str:
-        kind = "quadrature" if self.joint.size == 1 else "quasi-random importance sampling"
-        return f"{kind} about each mode"
+    def weigh(self, data: Values, fit: Gaussians, count: int) -> tuple[Values, Array]:
+        nodes, log_volume = self._standard(count)
+        values, log_joint = self.joint.evaluate(fit.place(nodes), data)
+        return values, log_joint + log_volume[:, None]
 
-    def solve(self, data: Values, rows: Indices) -> Iterator[BayesActions]:
-        return (found.solved for found in self._adapt(data, rows))
+    def refit(self, data: Values, fit: Gaussians, weights: Array) -> Gaussians:
+        return fit.matched(self._standard(len(weights))[0], weights)
 
     def misfit(self, data: Values, truth: Array) -> Array:
-        """How far the log posterior at each truth is above its normal approximation."""
-        log_joint, rows = self.joint.given(data), np.arange(len(truth))
-        frames = find_frames(log_joint, len(truth), self.joint.pool)
-        return frames.misfit(truth, *log_joint(np.stack([truth, frames.centre]), rows))
+        rows, fit = self.fit(data, np.arange(len(truth)))
+        return fit.misfit(truth, *self.joint.given(data)(np.stack([truth, fit.centre]), rows))
 
-    def missed(self, data: Values, truth: Array) -> float:
-        """The share of data sets whose true parameters lie where their nodes did not look."""
-        missed = 0.0
-        for found in replace(self, tolerance=np.inf)._adapt(data, np.arange(len(truth))):
-            rows = found.solved.rows
-            height = self.joint.given(data)(truth[rows][None], rows)[0] - found.log_mass
-            surprise = height - log_reference(found.frames.standardise(truth[rows]))
-            missed += self.joint.missed(
-                take(data, rows), truth[rows], found.frames.centre, surprise
+    def _coverage(self, data: Values, truth: Array) -> Iterator[tuple[Indices, Array, Array]]:
+        for nodes in refine(self, data, np.arange(len(truth)), lambda nodes: nodes):
+            rows, fit = nodes.rows, nodes.fit
+            log_joint = self.joint.given(data)(truth[rows][None], rows)[0]
+            log_posterior = log_joint - logsumexp(nodes.log_weights, axis=0)
+            yield (
+                rows,
+                fit.centre,
+                log_posterior - laplace.log_student(fit.standardise(truth[rows])),
             )
-        return missed / len(truth)
-
-    def _adapt(self, data: Values, rows: Indices) -> Iterator[_Found]:
-        joint = self.joint
-        counts = LINE_NODES if joint.size == 1 else SPACE_NODES
-        for part in chunks(rows, joint.size * max(len(joint.pool), joint.size**2)):
-            frames = find_frames(joint.given(take(data, part)), len(part), joint.pool)
-            pending = np.arange(len(part))
-            for count in counts:
-                done = [part[:0]]
-                for some in chunks(pending, count * joint.width):
-                    found, moved = self._round(data, part[some], frames[some], count, counts[-1])
-                    frames.centre[some], frames.scale[some] = moved.centre, moved.scale
-                    if found is not None and len(found.solved.rows):
-                        done.append(found.solved.rows)
-                        yield found
-                pending = pending[~np.isin(part[pending], np.concatenate(done))]
-
-    def _round(
-        self, data: Values, rows: Indices, frames: Frames, count: int, most: int
-    ) -> tuple[_Found | None, Frames]:
-        """What `count` nodes solve, and frames that fit better in case more are needed."""
-        on_line = self.joint.size == 1
-        nodes, log_volume = standard_nodes(self.joint.size, count, quadrature=on_line)
-        values, log_joint = self.joint.evaluate(frames.place(nodes), take(data, rows))
-        log_weights = log_joint + log_volume[:, None]
-        weights, effective = normalised(log_weights)
-        if on_line:
-            fits = np.flatnonzero((effective >= 6) & (weights[0] + weights[-1] < 1e-6))
-        else:
-            fits = np.flatnonzero(effective >= np.clip(count / 8, MIN_EFFECTIVE, 1000))
-        found = None
-        if len(fits):
-            log_weights = log_weights[:, fits]
-            values = self.joint.for_loss(take(values, np.s_[:, fits]), log_weights)
-            solved = solve_on_nodes(self.best, rows[fits], values, log_weights)
-            if on_line:
-                # Half of a grid errs by four times as much, not twice as half of a sample does.
-                good = solved.good(4 * self.tolerance, np.inf, count == most)
-            else:
-                good = solved.good(self.tolerance, effective[fits], count == most)
-            log_mass = logsumexp(log_weights[:, good], axis=0)
-            found = _Found(solved.where(good), frames[fits[good]], log_mass)
-        return found, frames.matched(nodes, weights)
 
 
-@dataclass(frozen=True)
-class Nested:
-    """`axis` is the coordinate of the variable `outer`, given which the rest is near normal."""
+class Quadrature(ImportanceSampling):
+    """For one parameter, with a posterior of any shape that has one mode."""
 
-    joint: Joint
-    best: BestActions
-    tolerance: float
-    outer: str
-    axis: int
+    name = "quadrature about each mode"
+    counts = QUADRATURE_COUNTS
 
-    @property
-    def name(self) -> str:
-        return f"importance sampling on slices along {self.outer}"
+    def _standard(self, count: int) -> tuple[Array, Array]:
+        return laplace.sinh_nodes(count)
 
-    def solve(self, data: Values, rows: Indices) -> Iterator[BayesActions]:
-        joint = self.joint
-        for part in chunks(rows, FINE * joint.size**3 // 8 + FINE * joint.pool.size):
-            slices = find_slices(joint.given(take(data, part)), len(part), self.axis, joint.pool)
-            pending = slices.is_resolved
-            for level, count in enumerate(SPACE_NODES[1:]):
-                part, slices = part[pending], slices[pending]
-                if level == 1 and len(part):
-                    slices = recut(joint.given(take(data, part)), self.axis, slices, 2 * FINE)
-                pending = np.ones(len(part), bool)
-                for some in chunks(np.arange(len(part)), count * joint.width):
-                    if (solved := self._round(data, part[some], slices[some], count)) is not None:
-                        pending &= ~np.isin(part, solved.rows)
-                        yield solved
+    def is_adequate(self, weights: Array, ess: Array) -> Any:
+        """The grid must resolve the peak, and reach past the mass."""
+        return (ess >= 6) & (weights[0] + weights[-1] < 1e-6)
 
-    def _round(
-        self, data: Values, rows: Indices, slices: Slices, count: int
-    ) -> BayesActions | None:
-        points, log_volume = sliced_nodes(slices, self.axis, count)
-        values, log_joint = self.joint.evaluate(points, take(data, rows))
-        effective = normalised(log_joint + log_volume)[1]
-        fits = np.flatnonzero(effective >= np.clip(count / 16, MIN_EFFECTIVE, 1000))
-        if not len(fits):
-            return None
-        log_weights = (log_joint + log_volume)[:, fits]
-        values = self.joint.for_loss(take(values, np.s_[:, fits]), log_weights)
-        solved = solve_on_nodes(self.best, rows[fits], values, log_weights)
-        return solved.where(solved.good(self.tolerance, effective[fits], count == SPACE_NODES[-1]))
+    def is_precise(self, error: Array, ess: Array) -> Any:
+        """Half of a grid errs by four times as much, not twice as half of a sample does."""
+        return error <= 4 * self.tolerance
+
+
+class SlicedSampling(LaplaceNodes):
+    """For the funnels of hierarchical models, which are near normal given the variable `scale`."""
+
+    counts = SAMPLE_COUNTS[1:]
+
+    def __init__(self, joint: Joint, tolerance: float, scale: str) -> None:
+        super().__init__(joint, tolerance)
+        self.name = f"importance sampling on slices along {scale}"
+        self.fit_width = laplace.SLICES * (joint.size**3 // 8 + joint.pool.size)
+        self._axis = joint.simulator.space.layout.slices[scale].start
+
+    def fit(self, data: Values, rows: Indices) -> tuple[Indices, Slices]:
+        log_joint = self.joint.given(take(data, rows))
+        slices = laplace.find_slices(log_joint, len(rows), self._axis, self.joint.pool)
+        return rows[slices.is_resolved], slices[slices.is_resolved]
+
+    def weigh(self, data: Values, fit: Slices, count: int) -> tuple[Values, Array]:
+        points, log_volume = laplace.sliced_nodes(fit, self._axis, count)
+        values, log_joint = self.joint.evaluate(points, data)
+        return values, log_joint + log_volume
+
+    def refit(self, data: Values, fit: Slices, weights: Array) -> Slices:
+        """More nodes don't shrink the error of the grid, so it is made finer, once."""
+        if fit.at.shape[1] > laplace.SLICES:
+            return fit
+        return laplace.recut(self.joint.given(data), self._axis, fit, 2 * laplace.SLICES)
 
     def misfit(self, data: Values, truth: Array) -> Array:
-        """How far the log posterior at each truth is above the normal fitted to its slice."""
         return self._at_truth(data, truth)[0]
 
-    def missed(self, data: Values, truth: Array) -> float:
-        """The share of data sets whose true parameters lie where their slice would not look."""
-        misfit, frames = self._at_truth(data, truth)
-        z = frames.standardise(np.delete(truth, self.axis, axis=1))
+    def _coverage(self, data: Values, truth: Array) -> Iterator[tuple[Indices, Array, Array]]:
+        misfit, fit = self._at_truth(data, truth)
+        z = fit.standardise(np.delete(truth, self._axis, axis=1))
         log_normal = -((z**2).sum(axis=1) + z.shape[1] * np.log(2 * np.pi)) / 2
-        centre = np.insert(frames.centre, self.axis, truth[:, self.axis], axis=1)
-        surprise = misfit + log_normal - log_reference(z)
-        return self.joint.missed(data, truth, centre, surprise) / len(truth)
+        centre = np.insert(fit.centre, self._axis, truth[:, self._axis], axis=1)
+        yield np.arange(len(truth)), centre, misfit + log_normal - laplace.log_student(z)
 
-    def _at_truth(self, data: Values, truth: Array) -> tuple[Array, Frames]:
-        log_joint = self.joint.given(data)
-        found = fit_slices(log_joint, self.axis, truth[:, [self.axis]], self.joint.pool)
-        frames = found.frames[:, 0]
-        heights = log_joint(truth[None], np.arange(len(truth)))[0]
-        peaks = found.log_mass[:, 0] - frames.log_volume
-        return frames.misfit(np.delete(truth, self.axis, axis=1), heights, peaks), frames
+    def _at_truth(self, data: Values, truth: Array) -> tuple[Array, Gaussians]:
+        """The approximation in the slice that holds each truth, after its misfit there."""
+        log_joint, axis = self.joint.given(data), self._axis
+        slices = laplace.fit_slices(log_joint, axis, truth[:, [axis]], self.joint.pool)
+        fit, at_truth = slices.given[:, 0], log_joint(truth[None], np.arange(len(truth)))[0]
+        at_mode = slices.log_mass[:, 0] - fit.log_volume
+        return fit.misfit(np.delete(truth, axis, axis=1), at_truth, at_mode), fit
