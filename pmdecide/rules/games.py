@@ -6,7 +6,7 @@ smooth, and otherwise by column generation. Every prior's Bayes risk is a lower 
 risk and every rule's worst risk an upper bound, and both solvers work until the two meet.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -205,44 +205,36 @@ def _scale(game: Game, prior: Array, actions: Any) -> float:
     return float(prior @ np.abs(game.contributions(actions)).sum(axis=1)) or 1.0
 
 
-def solve_by_column_generation(
-    game: Game, starts: Sequence[Any], advance: Callable[[float], None]
-) -> Solution:
+def solve_by_column_generation(game: Game, advance: Callable[[float], None]) -> Solution:
     """Mix candidate actions for each outcome, adding the Bayes actions against nature's reply."""
     states, outcomes = game.probability.shape
     best_prior = np.full(states, 1 / states)
     first = game.respond(best_prior)
     lower, scale = float(best_prior @ game.risks(first)), _scale(game, best_prior, first)
-    actions = np.concatenate([first, *starts])
-    columns = np.hstack([game.contributions(a) for a in (first, *starts)])
-    owner = np.tile(np.arange(outcomes), 1 + len(starts))
+    actions, columns, owner = first, game.contributions(first), np.arange(outcomes)
     idle = np.zeros(len(owner))
     for round_ in range(PROGRAMME_ROUNDS):
         advance(round_ / PROGRAMME_ROUNDS)
         mixture = solve_game(columns, owner)
         weights, risks = mixture.weights, columns @ mixture.weights
         scale = max(scale, np.abs(columns * weights).sum(axis=1).max())
-        added = []
-        # Nature's replies jump about; a step from the best prior so far steadies them.
-        for prior in (mixture.prior, (mixture.prior + 3 * best_prior) / 4):
-            reply = game.respond(prior)
-            shares = game.contributions(reply)
-            if (bayes_risk := float(prior @ shares.sum(axis=1))) > lower:
-                lower, best_prior = bayes_risk, prior
-            held = np.full(outcomes, np.inf)
-            np.minimum.at(held, owner, prior @ columns)
-            better = np.flatnonzero(held - prior @ shares > 0.01 * GOAL_GAP * scale / outcomes)
-            added.append((reply[better], shares[:, better], better))
-        new_actions, new_columns, new_owners = zip(*added, strict=True)
+        prior = mixture.prior
+        reply = game.respond(prior)
+        shares = game.contributions(reply)
+        if (bayes_risk := float(prior @ shares.sum(axis=1))) > lower:
+            lower, best_prior = bayes_risk, prior
+        held = np.full(outcomes, np.inf)
+        np.minimum.at(held, owner, prior @ columns)
+        better = np.flatnonzero(held - prior @ shares > 0.01 * GOAL_GAP * scale / outcomes)
         closed = risks.max() - lower <= GOAL_GAP * scale
-        if closed or not sum(map(len, new_owners)) or round_ == PROGRAMME_ROUNDS - 1:
+        if closed or not len(better) or round_ == PROGRAMME_ROUNDS - 1:
             break
         idle = np.where(weights > 0, 0, idle + 1)
         kept = idle < MAX_IDLE
-        actions = np.concatenate([actions[kept], *new_actions])
-        columns = np.hstack([columns[:, kept], *new_columns])
-        owner = np.concatenate([owner[kept], *new_owners])
-        idle = np.append(idle[kept], np.zeros(len(owner) - kept.sum()))
+        actions = np.concatenate([actions[kept], reply[better]])
+        columns = np.hstack([columns[:, kept], shares[:, better]])
+        owner = np.concatenate([owner[kept], better])
+        idle = np.append(idle[kept], np.zeros(len(better)))
     used = weights > 0
     table, chances = _by_outcome(actions[used], weights[used], owner[used], first)
     # The programme cannot see outcomes that are all but impossible, so they get a sensible action.

@@ -26,14 +26,12 @@ NEWTON_STEPS, PATIENCE, LEAST_RISE = 50, 8, 0.05
 """The most steps, and the most in a row that raise the log density by less than matters."""
 STENCIL = 0.5
 """Differences over this many standard deviations see the bulk's curvature, even at a kink."""
-NEWTON_LENGTHS, DAMPED_LENGTHS = np.array([0, 0.2, 1, 4]), np.array([0.1, 1, 5])
+STEP_LENGTHS = np.array([0, 0.2, 1, 4])
 """The multiples of a step that are tried, all in one call."""
 FIRST_SLICES, SLICES, MAX_RECUTS = 9, 24, 8
 """A coarse grid finds the mass, and a finer one is cut again until it resolves it."""
 DEPTH = 9.0
 """Slices whose log mass is this far below the largest are left out."""
-TEMPERING = 0.8
-"""Slices get nodes by this power of their mass, in case Laplace's estimate of a tail is low."""
 
 
 @dataclass(frozen=True)
@@ -111,25 +109,15 @@ def _newton(log_joint: LogJoint, start: Gaussians) -> Gaussians:
         curvature, axes = np.linalg.eigh(-hessian)
         curvature = np.clip(abs(curvature), 1 / 16, 1e8)
         gradient, turned = np.einsum("ri,rij->rj", gradient, axes), fit.scale @ axes
-        # Where the curvature nearly vanishes Newton overshoots, so a short step is tried too.
-        newton, damped = (
-            np.einsum("rij,rj->ri", turned, gradient / (curvature + damping))
-            for damping in (0, abs(gradient).max(axis=1, keepdims=True))
-        )
-        moves = [
-            np.multiply.outer(NEWTON_LENGTHS, newton),
-            np.multiply.outer(DAMPED_LENGTHS, damped),
-        ]
-        tried = fit.centre + np.concatenate(moves)
+        step = np.einsum("rij,rj->ri", turned, gradient / curvature)
+        tried = fit.centre + np.multiply.outer(STEP_LENGTHS, step)
         values = log_joint(tried, rows)
         centre[rows] = tried[values.argmax(axis=0), np.arange(len(rows))]
         with np.errstate(invalid="ignore", over="ignore"):
-            gain, promised = (
-                values.max(axis=0) - values[0],
-                (gradient**2 / curvature).sum(axis=1) / 2,
-            )
+            gain = values.max(axis=0) - values[0]
+            promised = (gradient**2 / curvature).sum(axis=1) / 2
             idle[rows] = np.where(gain < LEAST_RISE, idle[rows] + 1, 0)
-        # A step that promised much and gave nothing came from too wide a stencil.
+        # A step that promised much and gave nothing overshot, so the scale is halved.
         misled = (idle[rows] > 0) & (promised > 2)
         curvature[misled] = curvature[misled].clip(4)
         # The symmetric root keeps the nodes' orientation, so that actions vary smoothly with data.
@@ -270,7 +258,7 @@ def sliced_nodes(slices: Slices, axis: int, count: int) -> tuple[Array, Array]:
     places = np.tile((np.arange(count // 4) + 0.5) / (count // 4), 2)
     for half in (0, 1):
         own = slices.log_mass[:, half::2]
-        shares = np.exp(TEMPERING * (own - own.max(axis=1, keepdims=True))).cumsum(axis=1)
+        shares = np.exp(own - own.max(axis=1, keepdims=True)).cumsum(axis=1)
         chosen = half + 2 * (places[:, None, None] > shares / shares[:, -1:]).sum(axis=2)
         for index in range(half, number, 2):
             node, row = np.nonzero(chosen == index)

@@ -298,16 +298,12 @@ def _sample_space(
 
 def _solve(problem: FiniteProblem, advance: Any) -> tuple[Solution, bool]:
     """The solution, and whether its action varies smoothly with the data."""
-    bounds, options = problem.best.bounds, problem.best.options
+    bounds = problem.best.bounds
     if bounds is not None:
         solution = solve_by_interior_point(problem.game, *bounds)
         if solution is not None and solution.gap <= GOAL_GAP:
             return solution, True
-    few = options is not None and len(options) <= 4
-    starts = (
-        [np.repeat(options[[i]], len(problem.space)) for i in range(len(options))] if few else []
-    )
-    solution = solve_by_column_generation(problem.game, starts, advance)
+    solution = solve_by_column_generation(problem.game, advance)
     if bounds is not None:
         # Under a convex loss the mean of a random action is no worse, and needs no coin.
         mean = np.einsum("co,co...->o...", solution.chances, solution.actions)

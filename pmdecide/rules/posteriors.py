@@ -23,7 +23,7 @@ from pmdecide.model.density import Density
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values, take
-from pmdecide.numerics.batches import even_batch_size
+from pmdecide.numerics.batches import MEMORY_ELEMENTS, even_batch_size
 from pmdecide.numerics.target import Array, Indices
 from pmdecide.rules import laplace
 from pmdecide.rules.bayes_actions import BestActions, of_data_sets
@@ -136,11 +136,12 @@ def refine(
 
     Rows that the last round leaves unsettled are left out.
     """
-    for batch in _batches(len(rows), kind.fit_width):
+    # A fit takes many short steps, so it gets as many data sets as memory allows.
+    for batch in _batches(len(rows), max(1, MEMORY_ELEMENTS // kind.fit_width)):
         pending, fit = kind.fit(data, rows[batch])
         for count in kind.counts:
             is_last, left, fits = count == kind.counts[-1], [], []
-            for part in _batches(len(pending), count * kind.width):
+            for part in _batches(len(pending), even_batch_size(count * kind.width, len(pending))):
                 own, own_fit = pending[part], fit[part]
                 values, log_weights = kind.weigh(take(data, own), own_fit, count)
                 weights, ess = _normalised(log_weights)
@@ -162,8 +163,7 @@ def refine(
             pending, fit = np.concatenate(left), type(fit).joined(fits)
 
 
-def _batches(count: int, width: int) -> list[slice]:
-    size = even_batch_size(width, count)
+def _batches(count: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
@@ -386,7 +386,7 @@ class SlicedSampling(LaplaceNodes):
     def __init__(self, joint: Joint, tolerance: float, scale: str) -> None:
         super().__init__(joint, tolerance)
         self.name = f"importance sampling on slices along {scale}"
-        self.fit_width = laplace.SLICES * (joint.size**3 // 8 + joint.pool.size)
+        self.fit_width = laplace.SLICES * (joint.size**3 + joint.pool.size)
         self._axis = joint.simulator.space.layout.slices[scale].start
 
     def fit(self, data: Values, rows: Indices) -> tuple[Indices, Slices]:
