@@ -33,7 +33,7 @@ from tests.models import published_hierarchies as published
 from tests.models.latent_processes import LATENT_PROCESSES
 from tests.models.marginal_likelihoods import WithMaximum
 from tests.models.mixed_models import MIXED_MODELS
-from tests.rules.test_scale import local_cluster
+from tests.rules.test_executors import local_cluster
 
 QUIET = {"random_seed": 1, "progressbar": False}
 BUILDERS = {b.__name__: b for b in [*published.PUBLISHED, *MIXED_MODELS, *LATENT_PROCESSES]}

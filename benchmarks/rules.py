@@ -12,7 +12,14 @@ import pymc as pm
 import pmdecide as dec
 from benchmarks.common import show, timed
 from pmdecide.model.simulate import Simulator
-from tests.rules.common import binomial, normal, normal_means, normal_sample, of_length
+from tests.models.conjugate_families import (
+    binomial,
+    binomial_minimax_risk,
+    normal,
+    normal_means,
+    normal_sample,
+    of_length,
+)
 
 POINTS, DRAWS, MEANS = 100, 10_000, 8
 SQUARED, SQUARED_P = dec.losses.squared("theta"), dec.losses.squared("p")
@@ -87,7 +94,7 @@ def growth():
 
 def executors():
 
-    from tests.rules.test_scale import local_cluster
+    from tests.rules.test_executors import local_cluster
 
     def row(label, executor):
         shrinkage(points=24, executor=executor)
@@ -109,7 +116,7 @@ def minimax(stride):
     for n in sizes:
         options = {"at": {"p": np.linspace(0, 1, 101)}, "model": binomial(n)}
         found, seconds = timed(lambda o=options: dec.minimax(SQUARED_P, dec.Continuous(0, 1), **o))
-        errors.append(abs(found.value * 4 * (np.sqrt(n) + 1) ** 2 - 1))
+        errors.append(abs(found.value / binomial_minimax_risk(n) - 1))
         gaps.append(1 - found.lower_bound / found.upper_bound)
         times.append(seconds)
     label = f"Binomial, {len(sizes)} sizes from 1 to 100, the worst"

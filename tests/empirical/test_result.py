@@ -17,7 +17,7 @@ from tests.empirical.common import fit
 from tests.harness import assert_near
 from tests.models.mixed_models import dirichlet_counts
 from tests.models.published_hierarchies import SCHOOL_ERRORS, SCHOOLS, normal_means, schools
-from tests.rules.test_scale import local_cluster
+from tests.rules.test_executors import local_cluster
 
 SNAPSHOT = """\
 Empirical Bayes

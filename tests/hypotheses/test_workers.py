@@ -14,7 +14,7 @@ import pmdecide as dec
 from pmdecide.draws import posterior
 from tests.hypotheses import common
 from tests.hypotheses.test_spike_slab import regression, select
-from tests.rules.test_scale import local_cluster
+from tests.rules.test_executors import local_cluster
 
 slow = pytest.mark.slow
 

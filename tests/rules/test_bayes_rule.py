@@ -7,7 +7,9 @@ import xarray as xr
 from scipy import stats
 
 import pmdecide as dec
-from tests.rules.common import assert_within_error, binomial, data, normal, normal_means, poisson
+from tests.models.conjugate_families import binomial, normal, normal_means, poisson
+from tests.models.eight_schools import SCHOOLS_SIGMA, SCHOOLS_Y, schools_model
+from tests.rules.common import assert_risk, data
 
 COUNTS = np.array([0, 1, 4, 12])
 GAMMA = stats.gamma(COUNTS + 3, scale=1 / 3)
@@ -49,7 +51,7 @@ def test_it_has_the_least_bayes_risk_which_is_the_average_posterior_expected_los
     # Under a uniform prior every count is as likely as any other.
     average = float(bayes.expected_loss(data(x=np.arange(11))).mean())
     assert average == pytest.approx(0.013889, abs=1e-6)
-    assert_within_error(result, average, cap=1e-4, rule="Bayes")
+    assert_risk(result, average, cap=1e-4, rule="Bayes")
     assert "Bayes: posterior" in repr(result)
 
 
@@ -59,7 +61,7 @@ def test_normal_means_have_the_posterior_variance_as_their_bayes_risk():
         rule = dec.rules.bayes(loss, random_seed=4)
         result = dec.bayes_risk(rule, loss, draws=2000, random_seed=5)
     np.testing.assert_allclose(rule({"x": x}), 0.8 * x, atol=0.02)
-    assert_within_error(result, 3 * 4 / 5, cap=0.05)
+    assert_risk(result, 3 * 4 / 5, cap=0.05)
 
 
 def test_data_far_out_in_the_prior_and_far_sharper_than_it():
@@ -107,15 +109,8 @@ def test_a_spike_and_slab_prior():
 
 @pytest.mark.parametrize("centred", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_eight_schools(centred):
-    y, sigma = np.array([28.0, 8, -3, 7, -1, 1, 18, 12]), np.array([15, 10, 16, 11, 9, 11, 10, 18])
-    with pm.Model(coords={"school": list("ABCDEFGH")}):
-        mu, tau = pm.Normal("mu", 0, 5), pm.HalfCauchy("tau", 5)
-        if centred:
-            theta = pm.Normal("theta", mu, tau, dims="school")
-        else:
-            theta = pm.Normal("z", dims="school")
-            theta = pm.Deterministic("theta", mu + tau * theta, dims="school")
-        pm.Normal("y", theta, sigma, observed=y, dims="school")
+    y, sigma = SCHOOLS_Y, SCHOOLS_SIGMA
+    with schools_model(centred):
         rule = dec.rules.bayes(dec.losses.squared("theta"), random_seed=11)
     mu, tau = np.linspace(-25, 30, 221)[:, None, None], np.linspace(0.05, 79.95, 800)[:, None]
     weights = stats.norm.pdf(y, mu, np.hypot(tau, sigma)).prod(-1, keepdims=True)
@@ -135,6 +130,24 @@ def test_a_mean_and_a_spread_that_the_data_pin_down():
     rng = np.random.default_rng(15)
     x = rng.normal(rng.normal(0, 10, (300, 1)), np.geomspace(1e-3, 0.3, 300)[:, None], (300, 50))
     np.testing.assert_array_less(abs(rule({"x": x}) - x.mean(1)), 0.05 * x.std(1) / np.sqrt(50))
+
+
+def test_counts_so_large_that_newtons_first_steps_overshoot():
+    with pm.Model():
+        pm.Poisson("x", pm.math.exp(pm.Normal("theta", 0, 5)), observed=0)
+        rule = dec.rules.bayes(dec.losses.squared("theta"), random_seed=16)
+    x = np.geomspace(1e3, 1e9, 200).astype(int)
+    np.testing.assert_array_less(abs(rule(data(x=x)) - np.log(x)), 0.05 / np.sqrt(x))
+
+
+def test_a_discrete_prior_is_summed_exactly():
+    with pm.Model():
+        pm.Normal("x", pm.Poisson("theta", 6), observed=0.0)
+        rule = dec.rules.bayes(dec.losses.squared("theta"), random_seed=17)
+    x, theta = np.array([-2.0, 3.4, 15.0]), np.arange(60)[:, None]
+    weights = stats.poisson.pmf(theta, 6) * stats.norm.pdf(x, theta)
+    np.testing.assert_allclose(rule(data(x=x)), (weights * theta).sum(0) / weights.sum(0), 1e-6)
+    assert "an exact sum" in rule.checks[0].detail
 
 
 def test_its_own_check_catches_a_sampler_that_is_not_the_density():

@@ -9,6 +9,7 @@ import pytest
 from scipy import stats
 
 import pmdecide as dec
+from tests.models.conjugate_families import binomial_design
 
 QUIET = {"random_seed": 1, "progressbar": False}
 SIZES = np.array([5, 10, 40])
@@ -16,12 +17,6 @@ SIZES = np.array([5, 10, 40])
 
 def rejects(truth, action):
     return action == "reject"
-
-
-def coin(n=10):
-    with pm.Model() as model:
-        pm.Binomial("x", pm.Data("n", n), pm.Beta("p", pm.Data("heads", 1.0), 1), observed=0)
-    return model
 
 
 def test_the_power_of_a_bayes_factor_over_sample_sizes():
@@ -39,7 +34,7 @@ def test_the_power_of_a_bayes_factor_over_sample_sizes():
 
 
 def test_a_bayes_rule_follows_the_sample_size_and_the_prior_and_leaves_the_model_alone():
-    model, loss = coin(), dec.losses.squared("p")
+    model, loss = binomial_design(), dec.losses.squared("p")
     rule = dec.rules.bayes(loss, model=model, **QUIET)
     pm.set_data({"heads": 50.0}, model=model)
     assert rule({"x": 4}) == pytest.approx(5 / 12, abs=1e-3)
@@ -57,14 +52,14 @@ def test_a_bayes_rule_follows_the_sample_size_and_the_prior_and_leaves_the_model
 
 @pytest.mark.parametrize("own", [{}, {"n": 10}])
 def test_a_neyman_pearson_test_keeps_its_size(own):
-    model = coin()
+    model = binomial_design()
     test = dec.rules.neyman_pearson({"p": 0.5, **own}, {"p": 0.8, **own}, model=model, **QUIET)
     size = dec.risk(test, rejects, at={"p": 0.5, "n": SIZES}, model=model, **QUIET)
     np.testing.assert_allclose(size.value, 0.05, rtol=1e-6)
 
 
 def test_a_minimax_rule_keeps_its_constant_risk():
-    model, loss = coin(), dec.losses.squared("p")
+    model, loss = binomial_design(), dec.losses.squared("p")
     rule = dec.minimax(loss, at={"p": np.linspace(0, 1, 51)}, model=model, **QUIET).rule
     risks = dec.risk(rule, loss, at={"p": 0.5, "n": [4, 10]}, model=model, **QUIET)
     np.testing.assert_allclose(risks.value.squeeze(), 0.25 / (1 + np.sqrt([4, 10])) ** 2, rtol=1e-2)
@@ -97,7 +92,7 @@ def test_a_vector_of_data_is_followed_in_other_processes_too():
 
 
 def test_too_many_designs_are_refused():
-    model, loss = coin(), dec.losses.squared("p")
+    model, loss = binomial_design(), dec.losses.squared("p")
     rule = dec.rules.bayes(loss, model=model, **QUIET)
     with pytest.raises(dec.LimitError, match="coarser grid"):
         dec.risk(rule, loss, at={"p": 0.5, "n": np.arange(1, 5000)}, model=model)

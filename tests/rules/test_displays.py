@@ -8,7 +8,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import pmdecide as dec
-from tests.rules.common import binomial, normal, normal_means, of_length
+from tests.models.conjugate_families import binomial, normal, normal_means, of_length
 
 SQUARED_P, SQUARED = dec.losses.squared("p"), dec.losses.squared("theta")
 RULES = {

@@ -6,7 +6,9 @@ import xarray as xr
 from scipy import optimize
 
 import pmdecide as dec
-from tests.rules.common import assert_within_error, binomial, data, normal
+from tests.harness import assert_near
+from tests.models.conjugate_families import binomial, normal
+from tests.rules.common import assert_risk, data
 
 SQUARED = dec.losses.squared("theta")
 
@@ -105,6 +107,6 @@ def test_simulated_bounds_hold_and_the_mixture_is_a_rule():
     options = {"at": {"theta": theta}, "model": normal()}
     result = dec.risk(rules, SQUARED, random_seed=2, **options).minimax()
     assert result.lower_bound < truth < result.upper_bound < result.lower_bound + 0.1
-    assert abs(result.value - truth) < 4 * result.mcse < 0.06
+    assert_near(result.value, result.mcse, truth, cap=0.015)
     again = dec.risk(result.rule, SQUARED, random_seed=3, **options)
-    assert_within_error(again, result.weights.values @ curves, cap=0.02)
+    assert_risk(again, result.weights.values @ curves, cap=0.02)

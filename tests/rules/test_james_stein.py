@@ -1,20 +1,16 @@
+"""James-Stein rules against their risks in closed form."""
+
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from scipy import stats
 
 import pmdecide as dec
-from tests.rules.common import assert_within_error, normal_means, of_length
+from tests.harness import assert_near
+from tests.models.conjugate_families import james_stein_risk, normal_means, of_length
+from tests.rules.common import assert_risk
 
 SQUARED = dec.losses.squared("theta")
-
-
-def plain_risk(norms, p):
-    """p - (p - 2)² E[1 / chi²], with the non-central chi² as a Poisson mixture."""
-    k = np.arange(200)[:, None]
-    mixture = stats.poisson.pmf(k, np.square(norms) / 2) / (p - 2 + 2 * k)
-    return p - (p - 2) ** 2 * mixture.sum(axis=0)
 
 
 def test_the_plain_rule_dominates_x_and_its_positive_part_dominates_it():
@@ -25,8 +21,8 @@ def test_the_plain_rule_dominates_x_and_its_positive_part_dominates_it():
     }
     norms = [0.0, 1.0, 2.0, 4.0, 8.0]
     result = dec.risk(rules, SQUARED, at=of_length(norms, 8), model=normal_means(8), random_seed=1)
-    assert plain_risk(norms, 8)[0] == pytest.approx(2)
-    assert_within_error(result, plain_risk(norms, 8), cap=0.05, rule="plain")
+    assert james_stein_risk(norms, 8)[0] == pytest.approx(2)
+    assert_risk(result, james_stein_risk(norms, 8), cap=0.05, rule="plain")
     assert result.dominance().dominated_by == {"x": {"positive": 1}, "plain": {"positive": 1}}
     assert (result.difference("plain", "x")["value"] < 0).all()
 
@@ -36,7 +32,7 @@ def test_the_risk_at_zero_is_two_even_where_the_loss_has_no_variance(p):
     rules = {"x": lambda d: d["x"], "plain": dec.rules.james_stein(form="plain")}
     options = {"at": of_length([0.0, 2.0], p), "model": normal_means(p), "draws": 100_000}
     result = dec.risk(rules, SQUARED, random_seed=2, **options)
-    assert_within_error(result, plain_risk([0.0, 2.0], p), cap=0.25, rule="plain")
+    assert_risk(result, james_stein_risk([0.0, 2.0], p), cap=0.25, rule="plain")
     assert result.dominance().dominated_by == {"x": {"plain": 1}}
 
 
@@ -44,16 +40,14 @@ def test_the_empirical_bayes_form_does_not_dominate_x_for_three_means():
     rules = {"x": lambda d: d["x"], "ml": dec.rules.james_stein(form="maximum_likelihood")}
     options = {"at": of_length([0.0, 3.625], 3), "model": normal_means(3), "draws": 100_000}
     result = dec.risk(rules, SQUARED, random_seed=3, **options)
-    assert abs(result.value[1, 1] - 3.191) < 4 * result.mcse[1, 1] < 0.035
+    assert_near(result.value[1, 1], result.mcse[1, 1], 3.191, cap=0.035 / 4)
     assert not result.dominance().dominated.any()
 
 
 def test_towards_the_mean_the_risk_is_three_wherever_the_means_are_equal():
     rule = dec.rules.james_stein(towards="mean", form="plain")
     at = {"theta": [[0.0] * 9, [7.0] * 9]}
-    assert_within_error(
-        dec.risk(rule, SQUARED, at=at, model=normal_means(9), random_seed=4), 3, cap=0.05
-    )
+    assert_risk(dec.risk(rule, SQUARED, at=at, model=normal_means(9), random_seed=4), 3, cap=0.05)
 
 
 def test_one_data_set_with_a_labelled_centre_and_errors():

@@ -7,7 +7,14 @@ import xarray as xr
 from scipy import integrate, stats
 
 import pmdecide as dec
-from tests.rules.common import assert_within_error, binomial, data, normal, normal_sample, poisson
+from tests.models.conjugate_families import (
+    binomial,
+    binomial_minimax_risk,
+    normal,
+    normal_sample,
+    poisson,
+)
+from tests.rules.common import assert_risk, data
 
 P = np.linspace(0, 1, 101)
 SQUARED_P, SQUARED = dec.losses.squared("p"), dec.losses.squared("theta")
@@ -20,7 +27,7 @@ SIZES = [
 @pytest.mark.parametrize("n", SIZES)
 def test_the_binomial_minimax_risk(n):
     result = dec.minimax(SQUARED_P, dec.Continuous(0, 1), at={"p": P}, model=binomial(n))
-    truth = 1 / (4 * (np.sqrt(n) + 1) ** 2)
+    truth = binomial_minimax_risk(n)
     assert truth * 0.999 < result.lower_bound <= result.value < truth * 1.001
     assert result.lower_bound <= truth * (1 + 1e-6)
 
@@ -125,7 +132,7 @@ def test_whole_number_actions_for_an_unbounded_count():
     result = dec.minimax(loss, dec.Integer(0, 8), **options)
     assert result.upper_bound - result.lower_bound < 1e-3 * result.value
     simulated = dec.risk(result.rule, loss, method="simulate", random_seed=2, **options)
-    assert_within_error(simulated, result.risk.values, cap=0.02)
+    assert_risk(simulated, result.risk.values, cap=0.02)
 
 
 def test_what_it_cannot_solve_is_refused():

@@ -4,7 +4,9 @@ import pytest
 from scipy import stats
 
 import pmdecide as dec
-from tests.rules.common import assert_within_error, binomial, data, normal, normal_sample, poisson
+from tests.harness import assert_near
+from tests.models.conjugate_families import binomial, normal, normal_sample, poisson
+from tests.rules.common import assert_risk, data
 
 
 def rejects(d, action):
@@ -66,7 +68,7 @@ def test_a_ratio_that_is_flat_is_randomised():
     test = dec.rules.neyman_pearson({"top": 1}, {"top": 2}, size=0.1, model=model)
     result = dec.risk(test, rejects, at={"top": [1, 2]}, model=model, random_seed=1)
     np.testing.assert_allclose(result.value[0, 0], 0.1, rtol=1e-6)
-    assert abs(result.value[0, 1] - 0.55) < 4 * result.mcse[0, 1] < 0.02
+    assert_near(result.value[0, 1], result.mcse[0, 1], 0.55, cap=0.005)
 
 
 @pytest.mark.slow
@@ -75,9 +77,9 @@ def test_a_sample_has_its_threshold_simulated():
         test = dec.rules.neyman_pearson({"theta": 0}, {"theta": 1}, random_seed=2)
         result = dec.risk(test, rejects, at={"theta": [0, 1]}, random_seed=3)
     size = stats.norm.sf((test.log_threshold + 2.5) / np.sqrt(5))
-    assert abs(size - 0.05) < 4 * test.size_mcse < 1e-3
+    assert_near(size, test.size_mcse, 0.05, cap=2.5e-4)
     power = stats.norm.sf(stats.norm.isf(0.05) - np.sqrt(5))
-    assert_within_error(result, [0.05, power], cap=0.005)
+    assert_risk(result, [0.05, power], cap=0.005)
 
 
 @pytest.mark.parametrize(

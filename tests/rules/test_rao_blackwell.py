@@ -5,7 +5,8 @@ import xarray as xr
 from scipy import stats
 
 import pmdecide as dec
-from tests.rules.common import assert_within_error, normal_sample
+from tests.models.conjugate_families import normal_sample
+from tests.rules.common import assert_risk
 
 
 def total(d):
@@ -29,7 +30,7 @@ def test_the_mean_of_all_but_one_value_becomes_the_mean():
         loss = dec.losses.squared("theta")
         result = dec.risk(rules, loss, at={"theta": [-2, 0, 3]}, random_seed=2)
     assert rules["all"](sample([5.0, 0, 0, 0, 0])).item() == pytest.approx(1, abs=0.002)
-    assert_within_error(result, [[1 / 4], [1 / 5]], cap=0.004)
+    assert_risk(result, [[1 / 4], [1 / 5]], cap=0.004)
     assert result.dominance().dominated_by == {"four": {"all": 1}}
 
 
@@ -60,7 +61,7 @@ def test_the_chance_of_no_event_from_poisson_counts():
         pm.Poisson("x", pm.Gamma("rate", 4, 4), observed=np.zeros(3, int), dims="obs")
         rule = dec.rules.rao_blackwell(lambda d: first(d) == 0, total, random_seed=4)
         mean = dec.risk(rule, lambda d, a: a, at={"rate": [1, 3]}, random_seed=4)
-    assert_within_error(mean, np.exp([-1, -3]), cap=0.003)
+    assert_risk(mean, np.exp([-1, -3]), cap=0.003)
     found = rule(sample([0, 0, 0], [1, 0, 1], [2, 3, 1]))
     np.testing.assert_allclose(found, (2 / 3) ** np.array([0, 2, 6]), rtol=1e-6)
 

@@ -9,7 +9,7 @@ import xarray as xr
 from scipy import special
 
 import pmdecide as dec
-from tests.rules.common import binomial, normal, normal_means, normal_sample, poisson
+from tests.models.conjugate_families import binomial, normal, normal_means, normal_sample, poisson
 
 SQUARED = dec.losses.squared("theta")
 

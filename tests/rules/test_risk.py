@@ -8,14 +8,8 @@ import xarray as xr
 from scipy import stats
 
 import pmdecide as dec
-from tests.rules.common import (
-    assert_within_error,
-    binomial,
-    normal,
-    normal_means,
-    normal_sample,
-    poisson,
-)
+from tests.models.conjugate_families import binomial, normal, normal_means, normal_sample, poisson
+from tests.rules.common import assert_risk
 
 P = np.linspace(0, 1, 11)
 PROPORTIONS = {
@@ -40,7 +34,7 @@ def test_simulation_agrees_with_the_sum():
     options = {"at": {"p": P}, "model": binomial()}
     exact = dec.risk(PROPORTIONS, SQUARED_P, **options)
     simulated = dec.risk(PROPORTIONS, SQUARED_P, method="simulate", random_seed=1, **options)
-    assert_within_error(simulated, exact.value.values, cap=4e-4)
+    assert_risk(simulated, exact.value.values, cap=4e-4)
 
 
 def test_an_unbounded_count_is_summed_too():
@@ -54,7 +48,7 @@ def test_an_unbounded_count_is_summed_too():
 
 def test_bayes_risks_under_a_uniform_prior():
     result = dec.bayes_risk(PROPORTIONS, SQUARED_P, model=binomial(), random_seed=2)
-    assert_within_error(result, [0.016667, 0.014430, 0.013889], cap=1e-4)
+    assert_risk(result, [0.016667, 0.014430, 0.013889], cap=1e-4)
     assert result.best == ("Laplace",)
 
 
@@ -88,7 +82,7 @@ def test_size_and_power_of_a_t_test_on_a_crossed_grid():
     power = dec.risk(t_test, lambda d, a: a, at={"mu": mu, "sd": sd}, model=model, random_seed=4)
     assert power.value.dims == ("rule", "mu", "sd")
     expected = stats.nct.sf(stats.t.isf(0.05, 7), 7, np.sqrt(8) * mu[:, None] / sd)
-    assert_within_error(power, expected, cap=0.006)
+    assert_risk(power, expected, cap=0.006)
 
 
 def test_the_coverage_of_the_wald_interval_is_exact():
@@ -118,7 +112,7 @@ def test_a_rule_sees_the_design_that_the_grid_varies():
     np.testing.assert_allclose(exact.value[0], expected)
     assert not exact.mcse.any()
     simulated = dec.risk(lambda d: d["x"] / d["n"], SQUARED_P, method="simulate", **options)
-    assert_within_error(simulated, expected, cap=1e-3)
+    assert_risk(simulated, expected, cap=1e-3)
     assert model["n"].get_value() == 10
 
 
@@ -133,7 +127,7 @@ def test_what_the_grid_leaves_out_is_drawn_from_its_prior_given_what_it_fixes():
         pm.Normal("x", theta, 1, observed=np.zeros(3), dims="unit")
     tau = np.array([0.5, 2.0])
     result = dec.risk(lambda d: d["x"] / 2, SQUARED, at={"tau": tau}, model=model, random_seed=6)
-    assert_within_error(result, 3 * (1 + tau**2) / 4, cap=0.04)
+    assert_risk(result, 3 * (1 + tau**2) / 4, cap=0.04)
     assert "Drawn from the prior: theta" in result.content().assumptions[0]
 
 
@@ -172,7 +166,7 @@ def test_a_model_without_dims_needs_no_renaming():
     rules = {"labelled": lambda d: d["x"], "numpy": lambda d: d["x"].values}
     for loss in (SQUARED, lambda d, a: ((d["theta"] - a) ** 2).sum("theta_dim_0")):
         result = dec.risk(rules, loss, at={"theta": np.arange(4)}, model=model, random_seed=7)
-        assert_within_error(result, 4, cap=0.03)
+        assert_risk(result, 4, cap=0.03)
 
 
 def test_a_randomised_rule_and_a_loss_that_takes_one_action_at_a_time():
@@ -184,13 +178,13 @@ def test_a_randomised_rule_and_a_loss_that_takes_one_action_at_a_time():
 
     options = {"at": {"p": P}, "actions": ["treat", "wait"], "model": binomial(), "draws": 4000}
     result = dec.risk(matching, loss, random_seed=8, **options)
-    assert_within_error(result, 2 * P * (1 - P), cap=0.005)
+    assert_risk(result, 2 * P * (1 - P), cap=0.005)
 
 
 def test_leaving_out_one_of_n_values_costs_risk():
     rules = {"all": lambda d: d["x"].mean("obs"), "four": lambda d: d["x"][:, :4].mean("obs")}
     result = dec.risk(rules, SQUARED, at={"theta": [0, 3]}, model=normal_sample(), random_seed=9)
-    assert_within_error(result, [[1 / 5], [1 / 4]], cap=0.004)
+    assert_risk(result, [[1 / 5], [1 / 4]], cap=0.004)
     assert result.dominance().dominated_by == {"four": {"all": 1.0}}
 
 
@@ -217,7 +211,7 @@ def test_a_light_tail_that_starts_at_zero_is_not_taken_for_a_heavy_one():
         model=normal(),
         random_seed=10,
     )
-    assert_within_error(result, stats.norm.pdf(edge) - edge * stats.norm.sf(edge), cap=0.002)
+    assert_risk(result, stats.norm.pdf(edge) - edge * stats.norm.sf(edge), cap=0.002)
 
 
 def test_a_constant_vector_as_long_as_the_list_of_outcomes():

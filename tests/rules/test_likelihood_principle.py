@@ -7,7 +7,8 @@ import xarray as xr
 from scipy import special, stats
 
 import pmdecide as dec
-from tests.rules.common import assert_within_error
+from tests.harness import assert_near
+from tests.rules.common import assert_risk
 
 LOSS = dec.losses.hypothesis(lambda d: d["p"] <= 0.5, false_rejection=19)
 
@@ -43,7 +44,7 @@ def test_two_stopping_rules_give_two_p_values_but_one_posterior_factor_and_decis
     assert tail.value.item() == pytest.approx(p_value, abs=5e-6)
     assert mean({"heads": 9}).item() == pytest.approx(posterior.mean(), rel=1e-4)
     assert mean.expected_loss({"heads": 9}).item() == pytest.approx(posterior.var(), rel=1e-3)
-    assert abs(factor.log_bf10 - special.betaln(10, 4) - 12 * np.log(2)) < 4 * factor.mcse < 0.04
+    assert_near(factor.log_bf10, factor.mcse, special.betaln(10, 4) + 12 * np.log(2), cap=0.01)
     assert posterior.cdf(0.5) < 1 / 20
     assert test({"heads": 9}) == "reject"
     assert factor.decide(false_rejection=1, false_acceptance=1).action == "reject"
@@ -71,7 +72,7 @@ def test_an_interval_that_ignores_the_instrument_covers_only_on_average():
     coverage = dec.risk(
         rules, covers, at={"theta": 0}, draws=200_000, model=instruments(True), random_seed=4
     )
-    assert_within_error(coverage, 0.95, cap=5e-4)
+    assert_risk(coverage, 0.95, cap=5e-4)
 
 
 @pytest.mark.parametrize("chosen_by_coin", [True, False])
@@ -85,7 +86,7 @@ def test_only_the_instrument_that_was_used_matters(chosen_by_coin):
     assert rule.expected_loss(seen).item() == pytest.approx(0.9, rel=1e-3)
     exact = stats.norm.logpdf(2, 0, np.sqrt(10)) - stats.norm.logpdf(2)
     # PyMC holds some constants in single precision.
-    assert abs(factor.log_bf10 - exact) < 4 * factor.mcse + 1e-6 < 0.04
+    assert_near(factor.log_bf10, factor.mcse, exact, cap=0.01, known_to=1e-6)
     assert abs(dec.decide(draws, loss).action - rule(seen)) < 4 * posterior.std() / np.sqrt(4000)
     if chosen_by_coin:
         assert rule(seen | {"rough": 1}).item() == pytest.approx(2 * 9 / 109, rel=1e-4)

@@ -14,7 +14,7 @@ import xarray as xr
 
 import pmdecide as dec
 from pmdecide.rules.risk_table import BATCH_ROWS
-from tests.rules.common import normal
+from tests.models.conjugate_families import normal
 
 SQUARED = dec.losses.squared("theta")
 GRID = {"theta": np.linspace(0, 2, 4)}

@@ -1,19 +1,14 @@
 """Rules and losses that work in place, overflow or draw one random number."""
 
 import numpy as np
-import pymc as pm
 import pytest
 
 import pmdecide as dec
+from tests.harness import assert_near
+from tests.models.conjugate_families import binomial_design
 
 QUIET = {"random_seed": 1, "progressbar": False}
 P = np.array([0.2, 0.5])
-
-
-def coin(n=10):
-    with pm.Model() as model:
-        pm.Binomial("x", pm.Data("n", n), pm.Beta("p", 1, 1), observed=0)
-    return model
 
 
 def share(data):
@@ -25,7 +20,7 @@ def squared(truth, action):
 
 
 def risks(rules, loss=squared, n=10, **options):
-    return dec.risk(rules, loss, at={"p": P, "n": n}, model=coin(), **QUIET, **options)
+    return dec.risk(rules, loss, at={"p": P, "n": n}, model=binomial_design(), **QUIET, **options)
 
 
 @pytest.mark.parametrize("method", ["exact", "simulate"])
@@ -50,7 +45,7 @@ def test_whole_numbers_do_not_wrap_round():
         "design": lambda d: d["x"] / (d["n"] ** 2) ** 0.5,
     }
     found = risks(rules, n=n, method="simulate")
-    assert (abs(found.value - P * (1 - P) / n) < 4 * found.mcse).all()
+    assert_near(found.value, found.mcse, P * (1 - P) / n, cap=0.01 / n)
     found = risks(lambda d: d["x"], lambda truth, action: action**2, n=n, method="simulate")
     np.testing.assert_allclose(found.value.squeeze(), (n * P) ** 2, rtol=1e-5)
 
@@ -70,7 +65,7 @@ def test_a_rule_with_some_shared_noise_is_refused():
 
 @pytest.mark.parametrize("ready_made", [False, True])
 def test_a_loss_with_shared_noise_is_refused(ready_made):
-    rng, model = np.random.default_rng(0), coin()
+    rng, model = np.random.default_rng(0), binomial_design()
     loss = dec.losses.squared(lambda truth: truth["p"] + rng.normal())
     loss = loss if ready_made else lambda truth, action: squared(truth, action + rng.normal())
     actions = dec.Continuous(-9, 9)
@@ -92,6 +87,6 @@ def test_a_loss_with_noise_of_its_own_is_simulated_and_not_summed():
 
     found = risks(share, noisy)
     np.testing.assert_allclose(found.mcse, 0.01, rtol=0.05)
-    assert (abs(found.value - P * (1 - P) / 10) < 4 * found.mcse).all()
+    assert_near(found.value, found.mcse, P * (1 - P) / 10, cap=0.0105)
     with pytest.raises(dec.LossError, match="draws random numbers"):
-        dec.minimax(noisy, [0.2, 0.5], at={"p": P}, model=coin(), **QUIET)
+        dec.minimax(noisy, [0.2, 0.5], at={"p": P}, model=binomial_design(), **QUIET)
