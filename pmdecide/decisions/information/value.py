@@ -1,6 +1,7 @@
 """What it is worth to learn more before deciding."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +11,23 @@ import xarray as xr
 
 from pmdecide.decisions.charting import BARS, WIDTH
 from pmdecide.decisions.decide import Decision
-from pmdecide.decisions.information import designs
-from pmdecide.decisions.information.experiments import Experiment
-from pmdecide.decisions.information.gains import EVERYTHING, read_sets, value_each
-from pmdecide.decisions.information.summaries import LIKELIHOOD, RAW
+from pmdecide.decisions.information.regression import EVERYTHING, value_each
+from pmdecide.decisions.information.studies import (
+    MAX_SIZES,
+    Experiment,
+    by_label,
+    is_many,
+    label,
+    read_sizes,
+)
 from pmdecide.decisions.labels import Layout
+from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.decisions.problem import Problem
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
 from pmdecide.display.content import Cell, Content, Estimate, Table
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
+from pmdecide.numerics.summary_statistics import LIKELIHOOD, RAW
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.wording import listed
 
@@ -127,7 +135,7 @@ class ValueOfInformation(Result):
                 verdict = f"Run {subject}. "
                 words[0] = words[0] if self.tied else "It is worth "
             if self.tied:
-                labels = map(designs.label, self.tied)
+                labels = map(label, self.tied)
                 names = ("deciding now" if x == 0 else self._name(x) for x in labels)
                 verdict = f"Too close to call between {listed(names, 4, str)}. "
             words.insert(0, verdict)
@@ -196,7 +204,7 @@ def value_of_information(
     progressbar: bool = True,
     backend: str | None = None,
     max_cells: float = MAX_CELLS,
-    max_sizes: int = designs.MAX_SIZES,
+    max_sizes: int = MAX_SIZES,
 ) -> ValueOfInformation:
     """The expected gain from learning everything, some variables, or the result of a study.
 
@@ -244,11 +252,11 @@ def value_of_information(
     if sizes is None:
         labels = list(sets) or [EVERYTHING if experiment is None else "the study's result"]
         index, studies = pd.Index(labels, name="learning"), [None]
-        costs = designs.read_costs(cost, index, labels, labels)
+        costs = read_costs(cost, index, labels, labels)
     else:
-        given = designs.read_sizes(sizes, max_sizes)
-        index, studies = designs.by_label(given)
-        costs = designs.read_costs(cost, index, studies, given)
+        given = read_sizes(sizes, max_sizes)
+        index, studies = by_label(given)
+        costs = read_costs(cost, index, studies, given)
     seed = resolve_seed(random_seed)
     if experiment is not None:
         model = problem.outcomes.model if model is None and problem.outcomes else model
@@ -265,8 +273,8 @@ def value_of_information(
         design_of = dict(zip(index, studies, strict=True))
         best, *close = (design_of.get(label, label) for label in (best, *tied))
         tied = tuple(close)
-    is_many = isinstance(var_names, Mapping) or designs.is_many(sizes)
-    layout = Layout({str(index.name): index} if is_many else {})
+    is_labelled = isinstance(var_names, Mapping) or is_many(sizes)
+    layout = Layout({str(index.name): index} if is_labelled else {})
     columns = ("value", "mcse", "cost", "net_value")
     fields: dict[str, Any] = {k: layout.wrap(table[k]) if k in table else None for k in columns}
     return ValueOfInformation(
@@ -292,3 +300,44 @@ def _problem(decision: Any) -> Problem:
             "express risk aversion."
         )
     return problem
+
+
+def read_sets(var_names: Any) -> dict[str, list[Any]]:
+    """The sets of variables to learn, by their labels."""
+
+    def sources(given: Any) -> list[Any]:
+        return [given] if isinstance(given, str) or callable(given) else list(given)
+
+    if not isinstance(var_names, Mapping):
+        names = (x if isinstance(x, str) else "a function of the draws" for x in sources(var_names))
+        var_names = {" and ".join(names): var_names}
+    sets = {str(label): sources(given) for label, given in var_names.items()}
+    if not sets or not all(sets.values()):
+        raise InputError(
+            "var_names is empty. Name a variable, or leave it out to learn everything."
+        )
+    return sets
+
+
+def read_costs(
+    cost: Any, index: pd.Index, designs: Sequence[Any], given: Sequence[Any]
+) -> np.ndarray | None:
+    """One for each of `designs`. A list follows the order in which those were `given`."""
+    if cost is None:
+        return None
+    if callable(cost):
+        check_arguments(cost, "cost", str(index.name))
+        costs = [cost(deepcopy(design)) for design in designs]
+    else:
+        if not isinstance(cost, Mapping | pd.Series):
+            each = list(cost) if is_many(cost) else [cost]
+            cost = (
+                dict(zip(map(label, given), each, strict=False)) if len(each) == len(given) else {}
+            )
+        costs = [cost.get(key, np.nan) for key in index]
+    if any(np.size(one) != 1 or not np.isfinite(np.asarray(one, float)).all() for one in costs):
+        raise InputError(
+            f"cost must give one finite number for each of {listed(index)}. For a cost for each "
+            "observation, pass a function such as lambda size: 200 + 5 * size."
+        )
+    return np.array([np.asarray(one, float).item() for one in costs])
