@@ -12,10 +12,11 @@ from pmdecide.decisions.objective import Objective
 from pmdecide.decisions.solving import Solved, solve
 from pmdecide.errors import ActionError, InputError, LimitError
 from pmdecide.numerics.allocation import Allocation, allocate, at
-from pmdecide.numerics.batch_means import weighted
+from pmdecide.numerics.batch_means import average, replicates, weighted
 from pmdecide.numerics.target import Array
 
 GRID = 129
+FEWEST_REPLICATES, MOST_REPLICATES, REPLICATE_CELLS = 8, 256, 2**21
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +92,26 @@ class Options:
         )
         return Allocation(best.price, less, more, best.share).mixed(self.table)
 
+    @cached_property
+    def series(self) -> Array:
+        """Each option's loss, shaped (chain, batch, unit, option)."""
+        goal = self.objective
+        batches = goal.sample.batches(goal.units.size * len(self.points))
+        if not self.is_grid and not self.is_coupled:
+            return goal.series(self.points, batches)
+        return batches.series(self.table.reshape(*goal.sample.shape, *self.table.shape[1:]))
+
+    @cached_property
+    def optimism(self) -> float:
+        """How much better today's best looks on these draws than it is, by Efron's bootstrap."""
+        means = average(self.series)
+        count = np.clip(REPLICATE_CELLS // means.size, FEWEST_REPLICATES, MOST_REPLICATES)
+        with np.errstate(invalid="ignore"):
+            luck = np.nan_to_num(replicates(self.series, int(count) // 2) - means)
+        # With each replicate's opposite, a choice that never changes has no luck at all.
+        luck = np.concatenate([luck, -luck])
+        return max(0.0, -float(self.choice(means + luck).mixed(luck).sum(axis=1).mean()))
+
     def perfect(self) -> tuple[Array, float]:
         """Each draw's gain from being known, and a bound on what the grid of actions misses."""
         if not self.is_grid and not self.is_coupled:
@@ -110,7 +131,7 @@ class Options:
     def _streamed(self) -> Array:
         """The table is never held whole: one pass finds today's best, and one the gains."""
         goal = self.objective
-        best = goal.means(self.points).argmin(axis=1)
+        best = average(self.series).argmin(axis=1)
         gains = np.zeros(goal.sample.shape)
         for start, columns, tile in goal.losses(self.points):
             if not columns.start:

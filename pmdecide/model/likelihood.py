@@ -1,10 +1,13 @@
 """The log likelihood of many data sets at many parameter values."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pymc.distributions.shape_utils import change_dist_size
 from pymc.logprob import conditional_logp
+from pytensor.tensor.random.op import RandomVariable
 
 from pmdecide.errors import ModelError
 from pmdecide.model.graph.function import BatchedFunction
@@ -14,25 +17,34 @@ from pmdecide.model.variables import Values, parents
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
 
 
-class Likelihood:
-    """log p(data | parameters), with all constants, for the observed variables of a simulator.
+class ConditionalDensity:
+    """log p(observed | parameters), with all constants, for any of a model's variables.
 
-    Attributes
+    Parameters
     ----------
-    parameters
-        The fixed and free variables that it reads.
+    parameters, observed
+        One value of each variable. The attributes of these names hold their names.
+    new_data
+        What to put in the place of the model's data and the lengths of its dimensions.
     """
 
-    def __init__(self, simulator: Simulator, backend: str | None = None) -> None:
-        model, self.observed = simulator.model, simulator.observed
-        named = {*model.basic_RVs, *(model[name] for name in simulator.fixed)}
-        read = {v.name for rv in model.observed_RVs for v in parents(rv, named)}
-        self.parameters = tuple(sorted(read - set(self.observed)))
-        examples = {name: simulator.examples[name] for name in (*self.parameters, *self.observed)}
+    def __init__(
+        self,
+        model: Any,
+        parameters: Values,
+        observed: Values,
+        backend: str | None,
+        new_data: Mapping[Any, Any] | None = None,
+    ) -> None:
+        self.parameters, self.observed = tuple(parameters), tuple(observed)
+        examples = {**parameters, **observed}
         with GRAPH_LOCK:
             pairs = {model[name]: stand_in(model[name], x.shape) for name, x in examples.items()}
-            typed = {variable: pair[1] for variable, pair in pairs.items()}
-            terms = [_log_density(rv, typed) for rv in model.observed_RVs]
+            typed = {variable: pair[1] for variable, pair in pairs.items()} | dict(new_data or {})
+            terms = [
+                _log_density(model[name], typed, x.shape if new_data else None)
+                for name, x in observed.items()
+            ]
         inputs = [tensor for tensor, _ in pairs.values()]
         total = pt.add(pt.zeros((), "float64"), *terms)
         self._function = BatchedFunction(
@@ -65,8 +77,23 @@ class Likelihood:
         return table
 
 
-def _log_density(rv: Any, typed: dict[Any, Any]) -> Any:
+class Likelihood(ConditionalDensity):
+    """That of a simulator's observed variables, given the fixed and free ones that they read."""
+
+    def __init__(self, simulator: Simulator, backend: str | None = None) -> None:
+        model, examples = simulator.model, simulator.examples
+        named = {*model.basic_RVs, *(model[name] for name in simulator.fixed)}
+        read = {v.name for rv in model.observed_RVs for v in parents(rv, named)}
+        observed = {name: examples[name] for name in simulator.observed}
+        parameters = {name: examples[name] for name in sorted(read - set(observed))}
+        super().__init__(model, parameters, observed, backend)
+
+
+def _log_density(rv: Any, typed: dict[Any, Any], new_shape: tuple[int, ...] | None) -> Any:
     (cut,) = substituted([rv], {v: value for v, value in typed.items() if v is not rv})
+    # The old observations may have given it their size.
+    if new_shape is not None and isinstance(cut.owner.op, RandomVariable):
+        cut = change_dist_size(cut, new_shape[: len(new_shape) - cut.owner.op.ndim_supp])
     try:
         (term,) = conditional_logp({cut: typed[rv]}).values()
     except (NotImplementedError, RuntimeError) as error:

@@ -1,18 +1,15 @@
 """The likelihood of data that a model predicts for a new study, at posterior draws."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
-from pymc.distributions.shape_utils import change_dist_size
-from pytensor.tensor.random.op import RandomVariable
 
-from pmdecide.model.graph.function import BatchedFunction
-from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, stand_in, substituted
-from pmdecide.model.likelihood import Likelihood
+from pmdecide.errors import ModelError
+from pmdecide.model.likelihood import ConditionalDensity
 from pmdecide.model.new_data import read_new_data
 from pmdecide.model.predict import Predictor
 from pmdecide.model.resolve import is_bambi
@@ -20,7 +17,8 @@ from pmdecide.model.variables import Values, parents, take
 from pmdecide.streams import stream
 
 
-class StudyLikelihood(Likelihood):
+@dataclass(frozen=True)
+class StudyLikelihood:
     """log p(study | draw), for a `Predictor`'s variables under new data and labels.
 
     Attributes
@@ -29,49 +27,22 @@ class StudyLikelihood(Likelihood):
         The parameters that it reads at some draws, each shaped (draws, ...).
     """
 
-    def __init__(
-        self,
-        model: Any,
-        at: Values,
-        example: Values,
-        data: Mapping[str, Any],
-        coords: Mapping[str, Any],
-        backend: str | None,
-    ) -> None:
-        self.at, self.parameters, self.observed = at, tuple(at), tuple(example)
-        examples = {name: value[0] for name, value in {**at, **example}.items()}
-        new = read_new_data(model, data, coords)
-        with GRAPH_LOCK:
-            pairs = {model[name]: stand_in(model[name], x.shape) for name, x in examples.items()}
-            known = {variable: typed for variable, (_, typed) in pairs.items()}
-            known |= {model[name]: value for name, value in new.values.items()}
-            for dim, labels in new.labels.items():
-                if hasattr(length := model.dim_lengths[dim], "get_value"):
-                    known[length] = pt.constant(len(labels), dtype=length.dtype)
-            terms = []
-            for rv in (model[name] for name in example):
-                (cut,) = substituted([rv], {v: x for v, x in known.items() if v is not rv})
-                if isinstance(cut.owner.op, RandomVariable):  # Old observations may have sized it.
-                    shape = examples[rv.name].shape
-                    cut = change_dist_size(cut, shape[: len(shape) - cut.owner.op.ndim_supp])
-                terms.append(as_tensor(pm.logp(cut, known[rv], warn_rvs=False)).sum())
-        inputs = [tensor for tensor, _ in pairs.values()]
-        total = pt.add(pt.zeros((), "float64"), *terms)
-        self._function = BatchedFunction(inputs, [total], list(examples.values()), backend)
-        self._width = sum(value.size for value in examples.values())
+    density: ConditionalDensity
+    at: Values
 
     @property
     def anchors(self) -> Any:
         """The same parameters, as a row for each draw."""
         return np.hstack([value.reshape(len(value), -1) for value in self.at.values()])
 
-    def thin(self, count: int) -> None:
-        self.at = take(self.at, slice(None, None, max(1, len(self.anchors) // count)))
+    def thinned(self, count: int) -> "StudyLikelihood":
+        step = max(1, len(self.anchors) // count)
+        return replace(self, at=take(self.at, slice(None, None, step)))
 
     def of(self, study: Sequence[Any]) -> Any:
         """Shaped (studies, draws), from the study's variables in their order."""
-        data = dict(zip(self.observed, study, strict=True))
-        return self.table(take(self.at, np.s_[:, None]), data).T
+        data = dict(zip(self.density.observed, study, strict=True))
+        return self.density.table(take(self.at, np.s_[:, None]), data).T
 
 
 def study_likelihood(
@@ -94,11 +65,21 @@ def study_likelihood(
     if not names or (at := _stored(model, names, draws, data, coords, backend)) is None:
         return None
     try:
-        likelihood = StudyLikelihood(model, at, example, data, coords, backend)
-        is_possible = np.isfinite(likelihood.paired(take(at, slice(study.sizes["draw"])), example))
-    except (ValueError, TypeError, IndexError, AssertionError, RuntimeError):
+        new_data = _new_data(model, data, coords)
+        density = ConditionalDensity(model, take(at, 0), take(example, 0), backend, new_data)
+        is_possible = np.isfinite(density.paired(take(at, slice(study.sizes["draw"])), example))
+    except (ModelError, ValueError, TypeError, IndexError, AssertionError, RuntimeError):
         return None
-    return likelihood if is_possible.mean() > 0.5 else None
+    return StudyLikelihood(density, at) if is_possible.mean() > 0.5 else None
+
+
+def _new_data(model: Any, data: Any, coords: Mapping[str, Any]) -> dict[Any, Any]:
+    new = read_new_data(model, data, coords)
+    known = {model[name]: value for name, value in new.values.items()}
+    for dim, labels in new.labels.items():
+        if hasattr(length := model.dim_lengths[dim], "get_value"):
+            known[length] = pt.constant(len(labels), dtype=length.dtype)
+    return known
 
 
 def _stored(

@@ -17,7 +17,7 @@ from pmdecide.streams import fixed_stream
 
 LIKELIHOOD, RAW = "likelihood", "values as they are"
 
-ON_TRIAL = ("quantiles", "slopes", "autocorrelation", "histogram", RAW)
+ON_TRIAL = ("variance components", "quantiles", "slopes", "autocorrelation", "histogram", RAW)
 """Few studies need these, so they are kept only where they explain more."""
 
 FEW_INPUTS = 48
@@ -28,6 +28,11 @@ FEWEST_OBSERVATIONS = 5
 
 SCORE_DEGREE = 6
 MOST_PATTERNS = 8
+KRYLOV_STEPS = 7
+SHARP = 0.01
+"""A pattern with less than this share of noise is used as it is."""
+
+ATOMS, EM_STEPS = 41, 100
 MOST_PAIRED = 12
 MOST_LAGS = 2
 BINS = 25
@@ -39,6 +44,39 @@ Statistics = Iterator[tuple[str, Array]]
 
 
 @dataclass(frozen=True)
+class Part:
+    """One array of a study's result, with a row for each simulated study.
+
+    Attributes
+    ----------
+    growing
+        The axes that grow with the size of the study.
+    twins
+        Further studies, in pairs that have the same random numbers and different parameters.
+    """
+
+    values: Array
+    growing: tuple[int, ...]
+    twins: tuple[Array, ...] = ()
+
+    @property
+    def observation_axes(self) -> tuple[int, ...]:
+        """Those that grow, or else the longest if it is long enough."""
+        lengths = self.values.shape[1:]
+        if not self.values.size:
+            return ()
+        if self.growing or max(lengths, default=0) < FEWEST_OBSERVATIONS:
+            return self.growing
+        return (1 + int(np.argmax(lengths)),)
+
+    def series(self) -> list["_Series"]:
+        if not (axes := self.observation_axes):
+            return []
+        arrays = (_by_series(values, axes) for values in (self.values, *self.twins))
+        return [_Series.of(*each) for each in zip(*arrays, strict=True)]
+
+
+@dataclass(frozen=True)
 class Summary:
     """Columns to regress on, with a row for each simulated study.
 
@@ -47,7 +85,7 @@ class Summary:
     names
         The kinds of statistic among them.
     missed
-        What the statistics for which there was no room would explain, as a share of the whole.
+        What is lost for want of room, or to noise in the patterns, as a share of what is explained.
     """
 
     columns: Array
@@ -56,31 +94,24 @@ class Summary:
 
 
 def summarise(
-    parts: Sequence[Array],
-    growing: Sequence[tuple[int, ...]],
-    sufficient: Array | None,
-    regrets: Array,
-    room: int,
+    parts: Sequence[Part], sufficient: Array | None, regrets: Array, room: int
 ) -> Summary:
     """Keep the first few groups of statistics, and any other that explains more of the regrets.
 
-    `growing` has the axes of each part that grow with the study, and `sufficient` any statistics
-    of the likelihood. `regrets` belong to the first rows. At most `room` columns are kept.
+    `sufficient` has any statistics of the likelihood. `regrets` belong to the first rows. At most
+    `room` columns are kept.
     """
-    fixed = [part for part, axes in zip(parts, growing, strict=True) if not axes]
-    observed = [
-        _by_series(part, axes or (1 + int(np.argmax(part.shape[1:])),))
-        for part, axes in zip(parts, growing, strict=True)
-        if part.size and (axes or max(part.shape[1:], default=0) >= FEWEST_OBSERVATIONS)
-    ]
-    kept, names, missed = np.empty((len(parts[0]), 0)), [], 0.0
+    fixed = [part.values for part in parts if not part.growing]
+    series = [one for part in parts for one in part.series()]
+    kept, names = np.empty((len(parts[0].values), 0)), []
     if sufficient is not None:
         kept, names = sufficient, [LIKELIHOOD]
-    elif fixed and (sum(part[0].size for part in fixed) <= room or not observed):
+    elif fixed and (sum(part[0].size for part in fixed) <= room or not series):
         kept, names = side_by_side(fixed), [RAW]
-    free = 0 if sufficient is not None else max(FEW_INPUTS, 3 * sum(x.shape[1] for x in observed))
+    free = 0 if sufficient is not None else max(FEW_INPUTS, 3 * len(series))
     targets = leading_components(regrets - regrets.mean(axis=0))
-    for name, columns in _candidates(observed, parts):
+    missed = 0.0
+    for name, columns in _candidates(series, [part.values for part in parts]):
         columns = columns[:, np.ptp(columns, axis=0) > 0]
         count = kept.shape[1] + columns.shape[1]
         is_free = name not in ON_TRIAL and count <= min(free, room)
@@ -90,6 +121,8 @@ def summarise(
             missed = max(missed, share)
         else:
             kept, names = np.hstack([kept, columns]), [*names, name]
+    if sum(part.values[0].size for part in parts) > room:  # Or else they made up for any blur.
+        missed = max(missed, _blurred(series, targets))
     return Summary(kept, tuple(dict.fromkeys(names)), missed)
 
 
@@ -110,9 +143,10 @@ def likelihood_statistics(log_likelihood: Array, anchors: Array) -> Array:
 
 
 def _by_series(values: Array, axes: tuple[int, ...]) -> Array:
-    """Shaped (rows, series, observations), where the observations lay along `axes`."""
+    """Shaped (series, rows, observations), where the observations lay along `axes`."""
     count = int(np.prod([values.shape[axis] for axis in axes]))
-    return np.moveaxis(values, axes, range(-len(axes), 0)).reshape(len(values), -1, count)
+    values = np.moveaxis(values, axes, range(-len(axes), 0))
+    return values.reshape(len(values), -1, count).swapaxes(0, 1)
 
 
 def side_by_side(arrays: Sequence[Array]) -> Array:
@@ -123,8 +157,7 @@ def _standardised(columns: Array) -> Array:
     return (columns - columns.mean(axis=0)) / columns.std(axis=0).clip(min=1e-300)
 
 
-def _candidates(observed: Sequence[Array], parts: Sequence[Array]) -> Statistics:
-    series = [_Series.of(values[:, i]) for values in observed for i in range(values.shape[1])]
+def _candidates(series: Sequence["_Series"], parts: Sequence[Array]) -> Statistics:
     groups: dict[str, list[Array]] = {name: [] for name in _ORDER}
     for name, columns in (pair for one in series for pair in one.statistics()):
         groups[name].append(columns)
@@ -132,6 +165,7 @@ def _candidates(observed: Sequence[Array], parts: Sequence[Array]) -> Statistics
         alike = [one for one in series if one.values.shape[1] == count]
         for name, columns in _cross_moments(alike) if 1 < len(alike) <= MOST_PAIRED else ():
             groups[name].append(columns)
+    groups["variance components"] += [x for part in parts for x in _variance_components(part)]
     groups[RAW] += parts
     yield from ((name, side_by_side(found)) for name, found in groups.items() if found)
 
@@ -153,23 +187,35 @@ _ORDER = (
 
 @dataclass(frozen=True)
 class _Series:
-    """Observations of one kind, shaped (rows, observations), and their ranks from -1 to 1."""
+    """Observations of one kind, shaped (rows, observations), and their ranks from -1 to 1.
+
+    Attributes
+    ----------
+    patterns, blur
+        Contrasts that the parameters move, as columns, and the share of noise in each.
+    """
 
     values: Array
     ranks: Array
     levels: int
+    patterns: np.ndarray
+    blur: Array
 
     @classmethod
-    def of(cls, values: Array) -> "_Series":
-        pilot = values[: PILOT_ROWS if values.shape[1] < 200 else PILOT_ROWS // 4]
-        aligned, levels = values, len(np.unique(pilot[:, :50]))
+    def of(cls, values: Array, *twins: Array) -> "_Series":
+        count = values.shape[1]
+        pilot = values[: PILOT_ROWS if count < 200 else PILOT_ROWS // 4]
+        levels = len(np.unique(pilot[:, :50]))
         deciles = np.quantile(pilot, np.linspace(0.1, 0.9, 9), axis=0)
         centre, spread = deciles.mean(axis=0), deciles.std(axis=0)
+        aligned = [values, *twins]
         # Ranks compare observations, so those with offsets or scales of their own are aligned.
         if levels > 2 and spread.all() and max(centre.std(), spread.std()) > 0.2 * spread.mean():
-            aligned = (values - centre) / spread
-        ranks = Ranks.of(aligned[:PILOT_ROWS, :: -(-values.shape[1] // 50)])(aligned)
-        return cls(values, (2 * ranks - 1).astype(np.float32), levels)
+            aligned = [(x - centre) / spread for x in aligned]
+        (ranks,) = _ranks(aligned[0])
+        found = list(_twin_patterns(aligned[1:], levels)) if twins and count > 2 else []
+        patterns = np.reshape([pattern for pattern, _ in found], (-1, count)).astype(np.float32)
+        return cls(values, ranks, levels, patterns.T, np.array([blur for _, blur in found]))
 
     def scores(self, degree: int) -> Iterator[Array]:
         """Legendre polynomials of the ranks. Between them they fit any family's score function."""
@@ -183,7 +229,7 @@ class _Series:
         yield "mean", values.mean(axis=1)
         if count == 1:
             return
-        if (patterns := _patterns(self.ranks)).size:
+        if (patterns := self.patterns).size:
             yield "patterns", values @ patterns
         for lag in range(1, min(count, MOST_LAGS + 1)):
             products = self.ranks[:, lag:] * self.ranks[:, :-lag]
@@ -218,19 +264,84 @@ def _histogram(ranks: Array) -> Array:
     )
 
 
-def _patterns(ranks: Array) -> Array:
-    """Contrasts among the observations that vary more than noise, such as a slope."""
-    rows = ranks - ranks.mean(axis=1, keepdims=True)
-    spread = rows.std(axis=0).clip(min=1e-30)
-    rows, count = (rows - rows.mean(axis=0)) / spread, rows.shape[1]
-    axes = fixed_stream().standard_normal((count, min(MOST_PATTERNS, count)), np.float32)
-    for _ in range(4):
-        axes = np.linalg.qr(rows.T @ (rows @ axes))[0]
-    scores = rows @ axes
-    variances, turn = np.linalg.eigh(scores.T @ scores / len(rows))
-    # The edge of Marchenko and Pastur's law, with a margin.
-    noise = (1 + np.sqrt(count / len(rows))) ** 2 * (1.03 + 1 / (count - 1))
-    return axes @ turn[:, variances > noise]
+def _variance_components(values: Array) -> Iterator[Array]:
+    """For a table such as sites by patients: the spread between its groups, and within them."""
+    axes = [axis for axis in range(1, values.ndim) if values.shape[axis] > 1]
+    for axis in axes if len(axes) > 1 and values.size else ():
+        groups = np.moveaxis(values, axis, 1).reshape(len(values), values.shape[axis], -1)
+        yield groups.mean(axis=2).std(axis=1)
+        yield np.sqrt(groups.var(axis=2).mean(axis=1))
+
+
+def _ranks(*arrays: Array) -> list[Array]:
+    """From -1 to 1, among the values of the first."""
+    rank = Ranks.of(arrays[0][:PILOT_ROWS, :: -(-arrays[0].shape[1] // 50)])
+    return [(2 * rank(values) - 1).astype(np.float32) for values in arrays]
+
+
+def _twin_patterns(twins: Sequence[Array], levels: int) -> Iterator[tuple[Array, float]]:
+    low, middle, high = np.quantile(twins[0][:200], [0.1, 0.5, 0.9], axis=1)
+    # An uncertain baseline would leave all of a study's observations with nearly one rank.
+    if levels > 2 and middle.std() > np.median(high - low) / 2:
+        twins = [values - np.median(values, axis=1, keepdims=True) for values in twins]
+    first, second = _ranks(*twins)
+    yield from _patterns(first - second)
+    if levels > 2:  # The observations that spread together.
+        yield from _patterns(first**2 - second**2)
+
+
+def _patterns(differences: Array) -> Iterator[tuple[Array, float]]:
+    """Contrasts such as an arm or a slope, each with its share of noise.
+
+    They are the principal components of the differences between twins, in which noise cancels.
+    """
+    rows = differences - differences.mean(axis=1, keepdims=True)
+    lengths, count = np.linalg.norm(rows, axis=1), rows.shape[1]
+    rows = rows[lengths > 1e-5] / lengths[lengths > 1e-5, None]
+    if not rows.size:
+        return
+    blocks: list[np.ndarray] = [fixed_stream().standard_normal((count, MOST_PATTERNS), np.float32)]
+    while len(blocks) <= KRYLOV_STEPS and len(blocks) * MOST_PATTERNS < count:
+        blocks.append(np.linalg.qr(rows.T @ (rows @ blocks[-1]))[0])
+    basis = np.linalg.qr(np.hstack(blocks))[0]
+    scores = rows @ basis
+    variances, turn = np.linalg.eigh(scores.T @ scores)
+    left, aspect = (rows**2).sum(axis=0), count / len(rows)
+    for k in range(1, min(MOST_PATTERNS, count - 2) + 1):
+        axis, variance = basis @ turn[:, -k], variances[-k]
+        ratio = variance / max(left @ axis**2, 1e-5 * variances[-1])
+        # The edge of Marchenko and Pastur's law, with a margin.
+        if ratio <= (1 + np.sqrt(aspect)) ** 2 * (1.03 + 1 / (count - k)):
+            return
+        left = left - variance * axis**2
+        # The size of a spike in that law, and the angle between it and its sample component.
+        half = (ratio - 1 - aspect) / 2
+        spike = half + np.sqrt(half**2 - aspect)
+        blur = 1 - (1 - aspect / spike**2) / (1 + aspect / spike)
+        yield (axis, blur) if blur < SHARP else _denoised(axis, blur)
+
+
+def _denoised(axis: Array, blur: float) -> tuple[Array, float]:
+    """Empirical Bayes on a noisy pattern's entries, which recovers few levels, such as arms."""
+    noise, atoms = blur / len(axis), np.linspace(axis.min(), axis.max(), ATOMS)
+    kernel = special.softmax(-((axis[:, None] - atoms) ** 2) / (2 * noise), axis=1)
+    prior = np.ones(ATOMS)
+    for _ in range(EM_STEPS):
+        posterior = kernel * prior / (kernel @ prior)[:, None]
+        prior = posterior.mean(axis=0)
+    means = posterior @ atoms
+    return means - means.mean(), float(1 - (means**2).sum() / (posterior @ atoms**2).sum())
+
+
+def _blurred(series: Sequence[_Series], targets: Array) -> float:
+    """The share that patterns without noise would add to the variance that is explained."""
+    share = 0.0
+    for one in series:
+        for j in np.flatnonzero(one.blur > SHARP):
+            values = one.ranks[: len(targets)]
+            known = np.column_stack([values.mean(axis=1), values @ one.patterns[:, :j]])
+            share = max(share, one.blur[j] * _gain(targets, known, values @ one.patterns[:, [j]]))
+    return share
 
 
 def _cross_moments(series: Sequence[_Series]) -> Statistics:
@@ -243,7 +354,10 @@ def _cross_moments(series: Sequence[_Series]) -> Statistics:
     scale = np.sqrt(np.where(typical > 0, typical, 1.0))
     precision = np.linalg.pinv(products / np.outer(scale, scale) + ~others, hermitian=True)
     diagonal = np.diagonal(precision, axis1=1, axis2=2).clip(min=1e-300)
-    yield "slopes", (precision / diagonal[..., None])[:, others]
+    slopes = precision / diagonal[..., None]
+    yield "slopes", slopes[:, others]
+    for i, one in enumerate(series):  # Contrasts that are adjusted for the other series.
+        yield "slopes", ((slopes[:, [i]] / scale) @ (values @ one.patterns))[:, 0]
     ranks = np.stack([x.ranks - x.ranks.mean(axis=1, keepdims=True) for x in series], axis=1)
     for one, rest in zip(series, others, strict=True):
         for score in one.scores(SCORE_DEGREE - 1):

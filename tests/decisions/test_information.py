@@ -172,3 +172,27 @@ def test_errors_cover(rho):
         scores[-1] += [*(study.value - [STUDIES[1], STUDIES[10]]) / study.mcse]
     assert (np.abs(np.mean(scores, axis=0)) < 0.4).all()
     assert 0.92 <= (np.abs(scores) < 1.96).mean() <= 0.99
+
+
+@pytest.mark.parametrize(("count", "lead"), [(2, 0.0), (2, 0.04), (30, 0.0)])
+def test_values_are_not_low_where_actions_tie(count, lead):
+    """Each action's utility is standard normal, and the first may lead by about an error."""
+    leads = lead * (np.arange(count) == 0)
+    largest = integrate.quad(
+        lambda x: x * count * stats.norm.pdf(x) * stats.norm.cdf(x) ** (count - 1), -9, 9
+    )[0]
+    exact = normal_gain(lead, 2**0.5) if lead else largest
+    scores = []
+    for seed in range(60):
+        x = np.random.default_rng(seed).normal(leads, 1, (4, 250, count))
+        found = value_of_information(
+            dec.decide(
+                dataset({"arm": range(count)}, x=x),
+                utility=lambda d, a: d["x"].sel(arm=a),
+                actions=range(count),
+            )
+        )
+        scores.append((found.value - exact) / found.mcse)
+    # With no correction the mean is -0.7 for two actions, and -2 for thirty.
+    assert abs(np.mean(scores)) < (0.45 if count == 2 else 0.8)
+    assert np.mean(np.abs(scores) < 2) >= 0.9

@@ -7,11 +7,11 @@ import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
-from scipy import stats
+from scipy import special, stats
 
 import pmdecide as dec
 from tests.decisions.common import SHAPE, assert_within_error, dataset
-from tests.decisions.studies import FAMILIES, slope
+from tests.decisions.studies import FAMILIES, Family, slope
 from tests.decisions.test_information import launch, normal_gain
 
 QUICK = ["Cauchy", "Cauchy, one", "two humps", "Cauchy scale", "heavy counts", "Cauchy slope"]
@@ -75,6 +75,99 @@ def test_a_regression_on_random_covariates():
     x = np.random.default_rng(0).normal(size=(20_000, 10, 3))
     learnt = 1 - np.linalg.inv(np.eye(3) + x.mT @ x / 4)[:, 0, 0]
     assert found.value == pytest.approx(normal_gain(0, learnt**0.5).mean(), rel=0.04)
+
+
+def launch_on_a():
+    """`b` is a nuisance."""
+    return launch(dataset(a=stratified(), b=stratified(1)), lambda d: d["a"] - 0.25)
+
+
+def columns(d):
+    return d["a"].values[..., None], d["b"].values[..., None]
+
+
+def linear_model_value(design, noise):
+    """Of a design whose columns have standard normal coefficients, where the first is `a`."""
+    precision = np.eye(design.shape[-1]) + design.mT @ design / noise**2
+    return normal_gain(0.25, np.sqrt(1 - np.linalg.inv(precision)[..., 0, 0])).mean()
+
+
+@pytest.mark.parametrize(("size", "noise", "baseline"), [(1500, 50, 5), (120, 5, 100)])
+def test_arms_in_one_array_are_found_however_little_each_observation_says(size, noise, baseline):
+    def experiment(d, n, rng):
+        a, b = columns(d)
+        return rng.normal(baseline * b + a * (np.arange(n) % 2), noise)
+
+    found = value(experiment, size, launch_on_a())
+    exact = linear_model_value(np.c_[np.arange(size) % 2, np.full(size, baseline)], noise)
+    assert_within_error(found.value, found.mcse, exact, cap=0.01)
+    assert "patterns" in found.statistics
+
+
+def test_a_large_trial_of_conversions_is_worth_what_its_counts_are():
+    def rates(d):
+        a, b = columns(d)
+        return special.expit(b / 3 - 1 + 0.08 * a * np.arange(2))
+
+    raw = value(lambda d, n, rng: rng.binomial(1, rates(d).repeat(n, axis=-1)), 1000, launch_on_a())
+    counts = value(lambda d, n, rng: rng.binomial(n, rates(d)), 1000, launch_on_a())
+    assert raw.value == pytest.approx(counts.value, rel=0.08)
+
+
+def test_a_pattern_that_stays_noisy_is_not_passed_off_as_the_whole():
+    dose, own = np.random.default_rng(0).normal(size=1500), np.random.default_rng(1)
+    with pytest.raises(dec.ConvergenceError, match="summarises them"):
+        value(lambda d, n, rng: own.normal(columns(d)[0] * dose, 35), None, launch_on_a())
+
+
+def test_an_arm_is_adjusted_for_a_random_covariate():
+    def experiment(d, n, rng):
+        (a, b), x = columns(d), rng.normal(50, 10, (*d["a"].shape, n))
+        return x, rng.normal(x * (1 + 0.3 * b) + a * (np.arange(n) % 2), 3)
+
+    x = np.random.default_rng(0).normal(50, 10, (5000, 40))
+    exact = linear_model_value(np.stack([0 * x + np.arange(40) % 2, 0.3 * x], axis=-1), 3)
+    assert value(experiment, 40, launch_on_a()).value == pytest.approx(exact, rel=0.05)
+
+
+def test_a_cluster_design_shows_the_variance_between_its_sites():
+    def experiment(d, n, rng):
+        a, b = columns(d)
+        sites = rng.normal(10 * b, np.exp(a / 2) / 2, (*d["a"].shape, 20))
+        return rng.normal(sites[..., None], 1, (*sites.shape, n))
+
+    def variance(a):
+        return np.exp(a) / 4 + 1 / 5
+
+    squares = Family(
+        lambda a, n, rng: variance(a) * rng.chisquare(19, a.shape),
+        lambda a, y: -y / variance(a) / 2 - 19 / 2 * np.log(variance(a)),
+    )
+    assert_loses_little(value(experiment, 5, launch_on_a()), squares, 0.25)
+
+
+def test_an_experiment_may_use_all_that_numpy_allows():
+    def experiment(d, n, rng):
+        return FAMILIES["normal"].experiment(d, n, rng) + rng.gamma(0)
+
+    assert_loses_little(value(experiment, 20), FAMILIES["normal"])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("size", [40, pytest.param(1500, marks=pytest.mark.slow)])
+def test_a_bambi_model_simulates_the_study(size):
+    def patients(n):
+        return pd.DataFrame({"a": np.arange(n) % 2 * 1.0, "b": np.linspace(-1, 1, n)})
+
+    model = pytest.importorskip("bambi").Model("y ~ a + b", patients(9).assign(y=np.arange(9.0)))
+    model.build()
+    noise = np.full(SHAPE, size**0.5 / 2)
+    draws = dataset(a=stratified(), b=stratified(1), Intercept=3 * stratified(2), sigma=noise)
+    decision = launch(draws, lambda d: d["a"] - 0.25)
+    found = value(dec.Predict("y", data=patients), size, decision, model=model)
+    exact = linear_model_value(np.c_[patients(size), np.full(size, 3)], size**0.5 / 2)
+    assert_within_error(found.value, found.mcse, exact, cap=0.01)
+    assert "read through summaries" in repr(found)
 
 
 def test_a_variable_with_heavy_tails_may_be_learnt():
@@ -186,6 +279,47 @@ def test_designs_that_tie_are_named_and_costs_go_by_label():
     assert found.tied == ((9, 0), (0, 9))
     assert "between design (9, 0) and design (0, 9)" in repr(found)
     assert found.cost.values.tolist() == [0.1, 0.101]
+
+
+def mean_of(d, n, rng):
+    return rng.normal(d["a"], 3 / n**0.5)
+
+
+def test_designs_that_print_alike_are_kept_apart():
+    frames = [pd.DataFrame({"x": np.full(4, x)}) for x in (1.0, 3.0)]
+    found = value(lambda d, f, rng: mean_of(d, (f["x"] ** 2).sum(), rng), frames, cost=[0.1, 0.11])
+    exact = normal_gain(0, np.sqrt([4 / 13, 36 / 45]))
+    assert_within_error(found.value, found.mcse, exact, cap=0.015)
+    assert found.best_size.equals(frames[1])
+    assert "design 4 rows #2" in repr(found)
+
+
+PLANS = pd.DataFrame({"per arm": [2, 1, 0], "cost": [0.2, 0.1, 0.0]})
+
+
+@pytest.mark.parametrize(
+    ("sizes", "cost"),
+    [
+        (PLANS["per arm"], PLANS["cost"]),
+        (PLANS["per arm"], PLANS["cost"][::-1]),
+        (PLANS[["per arm"]][::-1], PLANS["cost"]),
+        ([0, 1, 2], PLANS.set_index("per arm")["cost"]),
+        ([0, 1, 2], PLANS.set_index("per arm")["cost"].to_xarray()),
+        ([30, 20, 10], PLANS["cost"]),
+    ],
+)
+def test_costs_follow_their_labels_or_the_rows_of_their_table(sizes, cost):
+    def experiment(d, n, rng):
+        return mean_of(d, 1 + (n["per arm"] if isinstance(n, dict) else n), rng)
+
+    assert value(experiment, sizes, cost=cost).cost.values.tolist() == [0.0, 0.1, 0.2]
+
+
+def test_a_dict_of_sizes_and_missing_values_are_explained():
+    with pytest.raises(dec.InputError, match=r"\[sizes\] for one design"):
+        value(mean_of, {"control": 5, "treated": 9})
+    with pytest.raises(dec.InputError, match="Where a value is missing"):
+        value(lambda d, n, rng: d["a"].where(d["a"] > 0), 1)
 
 
 @pytest.mark.parametrize("sizes", [range(1, 10**6), itertools.count(1), np.ones((10**6, 2))])

@@ -86,7 +86,7 @@ def value_each(
         total = solved.solution.total
         return Values(np.full((1, 100, 1), total.value), np.array([total.mcse]), total)
     options = Options.of(solved, max_cells)
-    sample, everything = options.objective.sample, Learnt(*options.perfect())
+    sample, everything = options.objective.sample, _against_true_best(options, *options.perfect())
     batches, gains = sample.batches(len(index)), everything.gains.reshape(*sample.shape, 1)
     (widening,), tails = judge_tails(gains, sample.weights, 1, lambda _: "gain from information")
     whole = batches.series(gains)[..., 0]
@@ -137,9 +137,9 @@ def learn_from_studies(options: Options, studies: Studies, what: str) -> Learnt:
     sample = options.objective.sample
     regrets = _regrets(options).reshape(sample.size, -1)[:MOST_ROWS]
     room = sample.size // ROWS_PER_INPUT
-    summary = summarise(studies.parts, studies.growing, studies.sufficient, regrets, room)
+    summary = summarise(studies.parts, studies.sufficient, regrets, room)
     if summary.missed > MOST_MISSED:
-        raise _too_many(what, sum(part[0].size for part in studies.parts), sample.size)
+        raise _too_many(what, sum(part.values[0].size for part in studies.parts), sample.size)
     if not np.ptp(summary.columns, axis=0).any():
         return Learnt(np.zeros(sample.size), 0.0)
     learnt = learn(options, np.split(summary.columns, studies.runs), what)
@@ -175,9 +175,16 @@ def learn(options: Options, signals: Sequence[Array], what: str) -> Learnt:
     gap = float(options.mean(seen - unseen))
     # The folds fit on fewer draws, so they fall short by more than the whole overshoots.
     gains = seen - (seen - unseen) * (FOLDS - 1) / (2 * FOLDS - 1)
-    return Learnt(
-        gains, float(np.hypot(gap / 3, _unfitted(options, signals[0], everything[0], regrets)))
-    )
+    doubt = np.hypot(gap / 3, _unfitted(options, signals[0], everything[0], regrets))
+    return _against_true_best(options, gains, doubt)
+
+
+def _against_true_best(options: Options, gains: Array, doubt: float) -> Learnt:
+    """Among close actions, today's choice is the one that these draws flatter.
+
+    No estimate of a maximum is unbiased at a tie, so half of the correction counts as error.
+    """
+    return Learnt(gains + options.optimism, float(np.hypot(doubt, options.optimism / 2)))
 
 
 def _regrets(options: Options) -> Array:

@@ -1,8 +1,10 @@
 """Preposterior simulation: the designs to value, and a study of each design for every draw."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from numbers import Real
 from typing import Any
@@ -17,8 +19,9 @@ from pmdecide.decisions.predict import Outcomes, Predict
 from pmdecide.decisions.sample import Sample
 from pmdecide.draws import SAMPLE_DIMS, Guarded
 from pmdecide.errors import InputError, LimitError
+from pmdecide.numerics.coupling import CoupledGenerator
 from pmdecide.numerics.shared_noise import CALLS, shares_noise
-from pmdecide.numerics.summary_statistics import likelihood_statistics, side_by_side
+from pmdecide.numerics.summary_statistics import Part, likelihood_statistics, side_by_side
 from pmdecide.numerics.target import Array
 from pmdecide.streams import fixed_stream, stream
 
@@ -28,6 +31,7 @@ MAX_SIZES = 1000
 SIMULATED_ROWS = 24_000
 MOST_SIMULATIONS = 6
 TRIAL_DRAWS = 200
+TWIN_DRAWS = 4000
 ANCHORS, ANCHORS_PER_PARAMETER, MOST_ANCHORS = 32, 6, 384
 """The draws at which each study's likelihood is evaluated."""
 
@@ -46,7 +50,12 @@ def _has_axes(value: Any) -> bool:
 def read_sizes(sizes: Any, max_sizes: int) -> list[Any]:
     """Each size or design, in the order given."""
     if isinstance(sizes, pd.DataFrame):
-        sizes = (row._asdict() for row in sizes.itertuples(index=False))
+        sizes = sizes.head(int(max_sizes) + 1).to_dict("records")
+    if isinstance(sizes, Mapping) and not all(isinstance(key, Real) for key in sizes):
+        raise InputError(
+            "sizes is a dict, which could be one design or the names of several. Pass a list: "
+            "[sizes] for one design, list(sizes) for the names, or list(sizes.values())."
+        )
     given = list(islice(sizes, int(max_sizes) + 1)) if is_many(sizes) else [sizes]
     if len(given) > max_sizes:
         raise LimitError(
@@ -95,6 +104,8 @@ def doubled(design: Any) -> Any:
 def label(design: Any) -> Any:
     """What stands for a design in an index: a number, a tuple of them, or text."""
     design = _widened(design)
+    if isinstance(design, pd.DataFrame):
+        return f"{len(design):,} rows"
     if isinstance(design, Mapping | pd.Series):
         return ", ".join(f"{name}={label(item)}" for name, item in design.items())
     if isinstance(design, list | tuple) or np.ndim(design):
@@ -103,11 +114,13 @@ def label(design: Any) -> Any:
 
 
 def by_label(given: Sequence[Any]) -> tuple[pd.Index, list[Any]]:
-    """The distinct designs under their labels. Numbers are sorted, and others keep their order."""
+    """Numbers are sorted and kept once. Designs keep their order, and no two share a label."""
     if all(isinstance(size, Real) for size in given):
-        given = sorted(given)
-    designs = {label(design): design for design in given}
-    return pd.Index(list(designs), name="size", tupleize_cols=False), list(designs.values())
+        return pd.Index(sizes := sorted(set(given)), name="size"), sizes
+    labels = [label(design) for design in given]
+    counts = Counter(labels)
+    labels = [name if counts[name] == 1 else f"{name} #{i}" for i, name in enumerate(labels, 1)]
+    return pd.Index(labels, name="size", tupleize_cols=False), list(given)
 
 
 def _arrays(found: Any, draws: xr.Dataset, what: str) -> list[Array]:
@@ -121,14 +134,15 @@ def _arrays(found: Any, draws: xr.Dataset, what: str) -> list[Array]:
     values = np.asarray(found)
     if values.shape[:2] != shape and values.shape[:1] == (shape[0] * shape[1],):
         values = values.reshape(shape + values.shape[1:])
-    if (
-        values.shape[:2] != shape
-        or values.dtype.kind not in "biuf"
-        or not np.isfinite(values).all()
-    ):
+    if values.shape[:2] != shape or values.dtype.kind not in "biuf":
         raise InputError(
-            f"{what} has shape {values.shape} and type {values.dtype}, or is not finite. It must "
-            f"be finite numbers for each chain and draw, shaped {shape} or with more dimensions."
+            f"{what} has shape {values.shape} and type {values.dtype}. It must be numbers for each "
+            f"chain and draw, shaped {shape} or with more dimensions."
+        )
+    if not np.isfinite(values).all():
+        raise InputError(
+            f"{what} is not finite in some draws. Where a value is missing or undefined, return 0, "
+            "and return beside it an array that says where."
         )
     return [values.astype(float)]
 
@@ -156,15 +170,12 @@ class Studies:
 
     Attributes
     ----------
-    growing
-        For each part of the result, the axes that grow with the size of the study.
     sufficient
         Statistics of each study's likelihood, if that is known.
     """
 
     runs: int
-    parts: list[Array]
-    growing: list[tuple[int, ...]]
+    parts: list[Part]
     sufficient: Array | None
 
 
@@ -212,11 +223,33 @@ class Experiment:
             runs = min(runs, LIKELIHOOD_TERMS // (cells * len(likelihood.anchors)))
         runs, rng = int(np.clip(runs, 1, MOST_SIMULATIONS)), stream(seed, "experiment")
         found = [_gathered(draws, lambda d: self(d, design, rng), what) for _ in range(runs)]
-        parts = [np.concatenate(part) for part in zip(*found, strict=True)]
-        sufficient = None
+        values = [np.concatenate(part) for part in zip(*found, strict=True)]
+        parts = list(map(Part, values, self._growing(few, design, shapes)))
         if likelihood is not None:
-            sufficient = likelihood_statistics(likelihood.of(parts), likelihood.anchors)
-        return Studies(runs, parts, self._growing(few, design, shapes), sufficient)
+            sufficient = likelihood_statistics(likelihood.of(values), likelihood.anchors)
+            return Studies(runs, parts, sufficient)
+        if any(part.observation_axes for part in parts):
+            twins = zip(parts, self._twins(draws, design, seed), strict=True)
+            parts = [replace(part, twins=pair) for part, pair in twins]
+        return Studies(runs, parts, None)
+
+    def _twins(self, draws: xr.Dataset, design: Any, seed: int) -> list[tuple[Array, Array]]:
+        """For each part, pairs of studies that have the same random numbers and different draws."""
+        step = max(1, draws.sizes["chain"] * draws.sizes["draw"] // TWIN_DRAWS)
+        some = draws.isel(draw=slice(None, None, step))
+        others = some.isel(dict.fromkeys(SAMPLE_DIMS, slice(None, None, -1)))
+        others = others.assign_coords({dim: some.get_index(dim) for dim in SAMPLE_DIMS})
+
+        def run(own: xr.Dataset, kind: type[np.random.Generator]) -> list[Array]:
+            rng = kind(stream(seed, "twin studies").bit_generator)
+            return _gathered(own, lambda d: self(d, design, rng), result_of(design))
+
+        def pairs(kind: type[np.random.Generator]) -> list[tuple[Array, Array]]:
+            return list(zip(run(some, kind), run(others, kind), strict=True))
+
+        with suppress(ValueError, TypeError):  # NumPy takes a little more, such as a shape of 0.
+            return pairs(CoupledGenerator)
+        return pairs(np.random.Generator)
 
     def _refuse_shared_noise(self, draws: xr.Dataset, design: Any) -> None:
         some, rng = draws.isel(chain=[0], draw=slice(TRIAL_DRAWS)).compute(), fixed_stream()
@@ -261,7 +294,7 @@ class Experiment:
         )
         if likelihood is None or width <= (size := likelihood.anchors.shape[1]):
             return None
-        likelihood.thin(max(ANCHORS, ANCHORS_PER_PARAMETER * size))
+        likelihood = likelihood.thinned(max(ANCHORS, ANCHORS_PER_PARAMETER * size))
         terms = draws.sizes["chain"] * draws.sizes["draw"] * width * len(likelihood.anchors)
         return likelihood if terms <= MOST_LIKELIHOOD_TERMS else None
 

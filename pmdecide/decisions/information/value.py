@@ -17,7 +17,6 @@ from pmdecide.decisions.information.studies import (
     Experiment,
     by_label,
     is_many,
-    label,
     read_sizes,
 )
 from pmdecide.decisions.labels import Layout
@@ -66,6 +65,7 @@ class ValueOfInformation(Result):
     perfect: Estimate
     statistics: tuple[str, ...]
     table: pd.DataFrame
+    _tied_labels: tuple[Any, ...]
 
     def summary(self) -> pd.DataFrame:
         """A row for each size, or for each set of variables."""
@@ -135,8 +135,7 @@ class ValueOfInformation(Result):
                 verdict = f"Run {subject}. "
                 words[0] = words[0] if self.tied else "It is worth "
             if self.tied:
-                labels = map(label, self.tied)
-                names = ("deciding now" if x == 0 else self._name(x) for x in labels)
+                names = ("deciding now" if x == 0 else self._name(x) for x in self._tied_labels)
                 verdict = f"Too close to call between {listed(names, 4, str)}. "
             words.insert(0, verdict)
         bound = [" Learning everything is worth ", self.perfect, "."] * bool(
@@ -256,7 +255,7 @@ def value_of_information(
     else:
         given = read_sizes(sizes, max_sizes)
         index, studies = by_label(given)
-        costs = read_costs(cost, index, studies, given)
+        costs = read_costs(_in_row_order(cost, sizes), index, studies, given)
     seed = resolve_seed(random_seed)
     if experiment is not None:
         model = problem.outcomes.model if model is None and problem.outcomes else model
@@ -269,18 +268,16 @@ def value_of_information(
     if costs is not None:
         table["cost"], table["net_value"] = costs, table["value"] - costs
     best, tied = (None, ()) if costs is None else values.best(table["net_value"])
-    if sizes is not None:
-        design_of = dict(zip(index, studies, strict=True))
-        best, *close = (design_of.get(label, label) for label in (best, *tied))
-        tied = tuple(close)
+    design_of = {} if sizes is None else dict(zip(index, studies, strict=True))
     is_labelled = isinstance(var_names, Mapping) or is_many(sizes)
     layout = Layout({str(index.name): index} if is_labelled else {})
     columns = ("value", "mcse", "cost", "net_value")
     fields: dict[str, Any] = {k: layout.wrap(table[k]) if k in table else None for k in columns}
     return ValueOfInformation(
         **fields,
-        best_size=best if index.name == "size" else None,
-        tied=tied,
+        best_size=design_of.get(best, best) if index.name == "size" else None,
+        tied=tuple(design_of.get(label, label) for label in tied),
+        _tied_labels=tied,
         perfect=values.perfect,
         statistics=() if values.statistics == (RAW,) else values.statistics,
         table=table,
@@ -319,6 +316,20 @@ def read_sets(var_names: Any) -> dict[str, list[Any]]:
     return sets
 
 
+def _in_row_order(cost: Any, sizes: Any) -> Any:
+    """Costs that are a column of the same table as the sizes belong to its rows."""
+    cost, sizes = (
+        x.to_pandas() if isinstance(x, xr.DataArray) and x.ndim in (1, 2) else x
+        for x in (cost, sizes)
+    )
+    if isinstance(cost, pd.Series) and isinstance(sizes, pd.Series | pd.DataFrame):
+        if cost.index.equals(sizes.index):
+            return list(cost)
+        if cost.index.is_unique and set(cost.index) == set(sizes.index):
+            return list(cost.loc[sizes.index])
+    return cost
+
+
 def read_costs(
     cost: Any, index: pd.Index, designs: Sequence[Any], given: Sequence[Any]
 ) -> np.ndarray | None:
@@ -329,11 +340,16 @@ def read_costs(
         check_arguments(cost, "cost", str(index.name))
         costs = [cost(deepcopy(design)) for design in designs]
     else:
-        if not isinstance(cost, Mapping | pd.Series):
+        if isinstance(cost, xr.DataArray) and cost.ndim == 1:
+            cost = cost.to_series()
+        if isinstance(cost, pd.Series):
+            labelled = dict(cost.items())
+            has_no_labels = cost.index.equals(pd.RangeIndex(len(cost)))
+            cost = list(cost) if has_no_labels and set(index) - set(labelled) else labelled
+        if not isinstance(cost, Mapping):
             each = list(cost) if is_many(cost) else [cost]
-            cost = (
-                dict(zip(map(label, given), each, strict=False)) if len(each) == len(given) else {}
-            )
+            keys = given if index.dtype.kind in "iuf" else index
+            cost = dict(zip(keys, each, strict=True)) if len(each) == len(keys) else {}
         costs = [cost.get(key, np.nan) for key in index]
     if any(np.size(one) != 1 or not np.isfinite(np.asarray(one, float)).all() for one in costs):
         raise InputError(
