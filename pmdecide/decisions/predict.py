@@ -29,7 +29,7 @@ class Predict:
         Bambi model, a DataFrame or a dict of its columns. All actions share their random numbers.
     coords
         New labels for dimensions. Parameters keep their draws for the labels that they have, and
-        are drawn given their parents for any others.
+        for any others are drawn given those and their parents.
 
     Examples
     --------

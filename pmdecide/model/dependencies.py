@@ -6,12 +6,14 @@ from enum import Enum, auto
 from typing import Any
 
 import pytensor.tensor as pt
+from pymc.distributions.multivariate import DirichletMultinomialRV
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import ARange
-from pytensor.tensor.elemwise import CAReduce
+from pytensor.tensor.elemwise import CAReduce, DimShuffle
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.math import Dot
+from pytensor.tensor.random.basic import DirichletRV, MultinomialRV
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.signal.conv import Convolve1d
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, get_idx_list
@@ -24,6 +26,7 @@ from pmdecide.model.variables import parents
 
 # The module that holds this class differs between releases of PyTensor.
 Cholesky: Any = type(pt.linalg.cholesky(pt.matrix()).owner.op.core_op)
+_SHARES = (MultinomialRV, DirichletMultinomialRV, DirichletRV)
 
 
 class Tie(Enum):
@@ -31,8 +34,10 @@ class Tie(Enum):
 
     SERIES = auto()
     """In their order, as in a cumulative sum or a loop."""
+    KERNEL = auto()
+    """By a matrix that is computed for each pair of them, as in a Gaussian process."""
     JOINT = auto()
-    """In no order, by a covariance or a constraint."""
+    """In no order, by any covariance or a constraint."""
     INDEX = auto()
     """Some are picked by their position."""
     TOTAL = auto()
@@ -123,6 +128,28 @@ class Dependencies:
         return found
 
     @cached_property
+    def summarised(self) -> set[str]:
+        """The `pm.Data` of which the likelihood takes a mean or the like, over the observations."""
+        model, names = self.model, sorted(self.upstream(self.names) & self.informed)
+        rows = {dim for rv in model.observed_RVs for dim in dims_of(model, rv.name) if dim}
+        rows |= {f"{data.name}_dim_0" for data in model.data_vars}
+        # A parameter keeps its draws, so its prior is not computed again.
+        cut = {rv: rv.type() for rv in model.free_RVs if rows.isdisjoint(dims_of(model, rv.name))}
+        outputs = [as_tensor(v) for v in substituted([model[name] for name in names], cut)]
+        reads: dict[Any, set[Any]] = {data: {data.name} for data in model.data_vars}
+        found, random = set(), set(cut.values())
+        for node in toposort(rewritten(outputs, ())):
+            if is_random(node) or random.intersection(node.inputs):
+                random.update(node.outputs)
+            elif not isinstance(node.op, Shape | Shape_i):
+                read = set().union(*(reads.get(v, ()) for v in node.inputs))
+                reads.update(dict.fromkeys(node.outputs, read))
+                if read and isinstance(node.op, CAReduce) and node.outputs[0].dtype != "bool":
+                    axes = set().union(*(self._sources(length) for _, (length,) in _ties(node)))
+                    found |= {name for name in read if axes & rows & {*axes_of(model, name)}}
+        return found
+
+    @cached_property
     def links(self) -> list[Link]:
         """Those of all that the names follow from, with series first."""
         needed = self.upstream(self.names)
@@ -135,17 +162,21 @@ class Dependencies:
             return
         cut = {self.model[parent]: self.model[parent].type() for parent in self.parents[name]}
         shape, noisy = as_tensor(variable).shape, set[Any]()
-        for node in toposort(opened([as_tensor(substituted([variable], cut)[0])])):
+        # Shares that were observed say nothing of the next ones, whatever their categories.
+        is_afresh = variable in self.model.observed_RVs and isinstance(variable.owner.op, _SHARES)
+        nodes = list(toposort(opened([as_tensor(substituted([variable], cut)[0])])))
+        for node in nodes:
             if is_random(node) or noisy.intersection(node.inputs):
                 noisy.update(node.outputs)
+            if (is_afresh and is_random(node)) or _numbers_rows(node, nodes):
+                continue
             for tie, lengths in _ties(node):
                 joined = substituted(lengths, {new: old for old, new in cut.items()})
                 each = [self._sources(length) for length in joined]
-                # A matrix ties an axis in a product only if it has that axis twice.
-                is_product = isinstance(getattr(node.op, "core_op", node.op), Dot)
-                if axes := set.intersection(*each) if is_product else set.union(*each):
+                # A matrix is a kernel only along an axis that it has twice.
+                if axes := set.intersection(*each) if tie is Tie.KERNEL else set.union(*each):
                     own = {d for i, d in enumerate(dims) if d and axes & self._sources(shape[i])}
-                    is_noise = node.outputs[-1] in noisy and tie in (Tie.SERIES, Tie.JOINT)
+                    is_noise = node.outputs[-1] in noisy and tie not in (Tie.INDEX, Tie.TOTAL)
                     yield Link(name, tie, frozenset(axes | own), is_noise)
                 elif tie is Tie.SERIES:
                     fixed = {d for i, d in enumerate(dims) if d and not self._sources(shape[i])}
@@ -153,16 +184,32 @@ class Dependencies:
         if hides_series(variable):
             yield Link(name, Tie.SERIES, frozenset(self.axes(name)[-1]), is_noise=True)
         # A length that is written as a number follows from nothing, and yet has its dimension.
-        support = getattr(variable.owner.op, "ndim_supp", 0)
+        support = 0 if is_afresh else getattr(variable.owner.op, "ndim_supp", 0)
         for dim in filter(None, dims[len(dims) - support :]):
             yield Link(name, Tie.JOINT, frozenset([dim]), is_noise=True)
+
+
+def _numbers_rows(node: Any, nodes: Sequence[Any]) -> bool:
+    """Whether it is a range that only picks from each row, as in ``p[arange(n), choice]``."""
+
+    def only_indexes(variable: Any) -> bool:
+        users = [user for user in nodes if variable in user.inputs]
+        return bool(users) and all(
+            only_indexes(user.outputs[0])
+            if isinstance(user.op, DimShuffle)
+            else isinstance(user.op, AdvancedSubtensor) and variable is not user.inputs[0]
+            for user in users
+        )
+
+    return isinstance(node.op, ARange) and only_indexes(node.outputs[0])
 
 
 def _ties(node: Any) -> Iterator[tuple[Tie, list[Any]]]:
     """Each way in which an operation ties elements, with the lengths of the axes that it ties."""
     op, inputs = getattr(node.op, "core_op", node.op), node.inputs
     if isinstance(op, Scan):
-        yield Tie.SERIES, [inputs[0]]
+        if op.info.tap_array or is_random(node):
+            yield Tie.SERIES, [inputs[0]]
     elif isinstance(op, ARange):
         yield Tie.SERIES, [inputs[1]]
     elif isinstance(op, CumOp):
@@ -180,10 +227,14 @@ def _ties(node: Any) -> Iterator[tuple[Tie, list[Any]]]:
         axes = range(inputs[0].ndim) if op.axis is None else op.axis
         yield from ((Tie.TOTAL, [inputs[0].shape[axis]]) for axis in axes)
     elif isinstance(op, Dot | Cholesky):
-        yield from ((Tie.JOINT, [x.shape[-1], x.shape[-2]]) for x in inputs if x.ndim > 1)
+        yield from ((Tie.KERNEL, [x.shape[-1], x.shape[-2]]) for x in inputs if x.ndim > 1)
+        if isinstance(op, Cholesky):
+            yield Tie.JOINT, [inputs[0].shape[-1], inputs[0].shape[-2]]
     elif support := getattr(op, "ndim_supp", 0):
         ranks = (getattr(op, "ndims_params", None) or ()) if support == 1 else ()
         cores = [x.shape[-i - 1] for x, n in zip(inputs[2:], ranks, strict=False) for i in range(n)]
+        for x in (x for x, rank in zip(inputs[2:], ranks, strict=False) if rank == 2):
+            yield Tie.KERNEL, [x.shape[-1], x.shape[-2]]
         drawn = next(v for v in node.outputs if hasattr(v, "shape"))
         for axis in range(-min(support, drawn.ndim), 0):
             yield Tie.JOINT, [drawn.shape[axis], *cores]

@@ -5,13 +5,14 @@ follows from it gets only the elements that were asked for.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pmdecide.errors import InputError
+from pmdecide.errors import InputError, ModelError
 from pmdecide.model.dependencies import Dependencies, Link, Tie
 from pmdecide.model.new_data import NewData, axes_of, data_value, model_labels
 from pmdecide.wording import listed
@@ -31,10 +32,6 @@ class Extension:
     @property
     def adds(self) -> bool:
         return self.length > len(self.old)
-
-    @property
-    def has_gaps(self) -> bool:
-        return len({*self.old, *self.asked}) < self.length
 
     @property
     def only_appends(self) -> bool:
@@ -59,6 +56,8 @@ class Extensions:
         self.by_axis: dict[str, Extension] = {}
         self.links: list[Link] = []
         touched = {*new.labels, *(a for name in new.values for a in axes_of(self._model, name))}
+        if touched:
+            self._check_summaries()
         for link in dependencies.links if touched else ():
             if link.axes & touched and (found := self._extend(link)):
                 self.by_axis = found | self.by_axis
@@ -122,11 +121,18 @@ class Extensions:
         is_labelled = any(d in new.labels for d in dims) and not new.unrelated & link.axes
         known = {axis: self.by_axis[axis] for axis in sorted(link.axes & self.by_axis.keys())}
         if link.tie is Tie.TOTAL:
-            return known if informed and known.keys() & {*axes_of(model, link.name)} else {}
+            own = link.axes & {*axes_of(model, link.name)} if informed else set[str]()
+            if own & known.keys():
+                return known
+            # A total must not lose the old labels that were not asked for.
+            asked = own & new.labels.keys()
+            if all(model_labels(model, dim).isin(new.labels[dim]).all() for dim in asked):
+                return {}
         if link.tie is Tie.INDEX and (self._is_given_indices(link) or not is_labelled):
             return {}
         holds_fitted = self.holds_fitted(link)
-        if not holds_fitted and not (informed and is_labelled and link.tie is not Tie.JOINT):
+        is_placed = informed and is_labelled and link.tie in (Tie.SERIES, Tie.INDEX)
+        if not holds_fitted and not is_placed:
             return {}
         labels = {d: (old := model_labels(model, d), new.labels.get(d, old)) for d in dims}
         for name in self._given(link):
@@ -152,13 +158,29 @@ class Extensions:
                     "where in it its values belong. Label them with dims and Predict(coords=...), "
                     "or give the old values followed by the new."
                 )
-            is_short = any(e.has_gaps for e in found.values()) and self._given(link)
-            return {} if is_short and not holds_fitted else found
+            return found
         found = laid_out(lambda _, old, asked: appended(old, asked))
-        inputs = self._given(link, self._dependencies.read) if link.tie is Tie.JOINT else []
-        if is_resized or not all(self._repeats(name, found) for name in inputs):
+        inputs = self._given(link, self._dependencies.read) if link.tie is Tie.KERNEL else []
+        # Observations at the inputs that were fitted are new ones, as they are at any others.
+        is_again = inputs and not is_labelled and model[link.name] in model.observed_RVs
+        if is_resized or is_again or not all(self._repeats(name, found) for name in inputs):
             return laid_out(lambda _, old, asked: all_new(len(old), len(asked)))
         return found
+
+    def _check_summaries(self) -> None:
+        """Predictors that are centred or scaled by their own rows would mean something else."""
+        model, new = self._model, self._new
+        for name in sorted(self._dependencies.summarised):
+            if name in new.values:
+                is_changed = not np.array_equal(new.values[name], data_value(model[name]), True)
+            else:
+                is_changed = bool(new.labels.keys() & {*axes_of(model, name)})
+            if is_changed:
+                raise ModelError(
+                    f"The model takes a mean, a maximum or the like over the rows of {name!r}. "
+                    "That would change with the new rows, and the posterior holds for the old "
+                    "one. Centre and scale by constants, computed before pm.Data."
+                )
 
     def _check_indices(self) -> None:
         """New indices count the labels that were asked for, and not those of a longer axis."""
@@ -216,6 +238,9 @@ def all_new(old: int, asked: int) -> Extension:
 
 def in_series(dim: str, old: pd.Index, asked: pd.Index) -> Extension:
     """Numbers and dates take their place in time, and other labels that in which they are given."""
+    if old.inferred_type == asked.inferred_type == "string":
+        with suppress(ValueError):
+            old, asked = (pd.to_datetime(labels, format="ISO8601") for labels in (old, asked))
     new = asked.difference(old, sort=False)
     is_timed = old.dtype.kind in "iufMm" or isinstance(old, pd.PeriodIndex)
     is_timed |= old.inferred_type == "date"
@@ -257,9 +282,21 @@ def _on_grid(dim: str, old: pd.Index, asked: pd.Index) -> Extension | None:
     places = np.rint(steps).astype(int)
     if not np.allclose(steps, places, rtol=0, atol=1e-3):
         return None
+    if places.max() >= both.nunique() and _spans_calendar_codes(both):
+        raise InputError(
+            f"The labels of {dim!r} look like dates written as numbers, from {both.min()} to "
+            f"{both.max()}, so the steps between them can't be counted. Label the series with "
+            "dates, or number its steps."
+        )
     if places.max() > len(both) + MAX_SKIPPED:
         raise InputError(
             f"The new labels of {dim!r} lie more than {MAX_SKIPPED:,} steps from its series. Check "
             "them, or list the labels between as well."
         )
     return Extension(tuple(places[: len(old)]), tuple(places[len(old) :]), places.max() + 1)
+
+
+def _spans_calendar_codes(labels: pd.Index) -> bool:
+    """Whether they run over the end of a year or a month, as from 202312 to 202401."""
+    is_code = labels.astype(str).str.fullmatch(r"(19|20)\d\d(\d\d){1,2}").all()
+    return bool(is_code) and labels.dtype.kind in "iu" and (labels // 100).nunique() > 1

@@ -1,7 +1,7 @@
 """New values for a model's `pm.Data` and coordinates, by label. The model is not changed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -85,6 +85,17 @@ def read_new_data(model: Any, data: Any, coords: Mapping[str, Any]) -> NewData:
     labels = {d: ix for d, ix in labels.items() if not ix.equals(model_labels(model, d))}
     values = {name: _filled(model, name, array, labels) for name, array in arrays.items()}
     return NewData(values, labels, frozenset(unrelated), shown)
+
+
+def lengthened(model: Any, new: NewData, dim: str) -> NewData:
+    """The same data with the last label of a dimension twice, along unnamed axes as long too."""
+    length, values = len(new.labels[dim]), dict(new.values)
+    where = np.r_[:length, length - 1]
+    for name in values:
+        for axis, own in enumerate(dims_of(model, name)):
+            if own == dim or (own is None and values[name].shape[axis] == length):
+                values[name] = values[name].take(where, axis)
+    return replace(new, values=values, labels={**new.labels, dim: new.labels[dim][where]})
 
 
 def _may_index(model: Any, name: str) -> bool:

@@ -25,6 +25,7 @@ from pmdecide.model.new_data import (
     axes_of,
     data_value,
     dims_of,
+    lengthened,
     model_labels,
     read_new_data,
 )
@@ -78,8 +79,23 @@ class Predictor:
             )
             if (plan := self._plans.get(key)) is None:
                 plan = _Plan(self, draws, new, extensions)
+                self._check_positions(draws, new)
                 self._plans = dict([*self._plans.items(), (key, plan)][-MAX_PLANS:])
         return plan(draws, new, streams).sel(new.shown and plan.picks(new.shown)), plan.stale
+
+    def _check_positions(self, draws: xr.Dataset, new: NewData) -> None:
+        """An array of fixed length fits as many other labels by chance, but not one more."""
+        for dim, labels in new.labels.items():
+            if len(labels) == len(model_labels(self.model, dim)) > 1:
+                longer = lengthened(self.model, new, dim)
+                try:
+                    _Plan(self, draws, longer, Extensions(self.dependencies, longer))
+                except ModelError as error:
+                    raise ModelError(
+                        f"The model lays an array or a variable of fixed length along {dim!r}, by "
+                        "position, so its values would go to the wrong labels. Give it "
+                        f"dims={dim!r} and no fixed shape, as a pm.Data if it is an array."
+                    ) from error
 
 
 class _Plan:
@@ -107,7 +123,9 @@ class _Plan:
         for name, above in self._parents.items():
             is_forecast = name in self._owner.names and name not in dependencies.informed and above
             is_moved = found.intersection(dependencies.read[name])
-            if is_moved or is_forecast or set(unrelated) & set(dims_of(self._model, name)):
+            is_replaced = set(unrelated) & set(dims_of(self._model, name))
+            is_data = self._model[name] in self._model.data_vars
+            if is_moved or is_forecast or (is_replaced and not is_data):
                 found.add(name)
         return found
 
@@ -291,8 +309,8 @@ class _Plan:
         shapes = {p: x.shape for p, x in zip(self._parents[name], examples, strict=True)}
         raise ModelError(
             f"{name!r} cannot be predicted from {shapes}: {str(cause).partition(chr(10))[0]}. "
-            "Check the new data. Whatever changes length must be a pm.Data or have dims, and a "
-            "CustomDist needs dist= or random=."
+            "Check the new data. Whatever changes length must be a pm.Data, or have dims and no "
+            "fixed shape. A CustomDist needs dist= or random=."
         ) from cause
 
     def _check_history(self, link: Link) -> None:
@@ -304,6 +322,7 @@ class _Plan:
         node, wide = model[name].owner, self._parent_examples(name)
         if model[name] in model.deterministics or isinstance(node.op, RandomVariable):
             outputs = [model[name]] if model[name] in model.deterministics else node.inputs[2:]
+            wide = [self._in_range(p, x) for p, x in zip(self._parents[name], wide, strict=True)]
             pairs = zip(self._parents[name], wide, strict=True)
             old = [fitted(x, extensions.along(parent)) for parent, x in pairs]
             lengths = self._lengths(name)
@@ -324,6 +343,12 @@ class _Plan:
                 "comes before an old one. Centre by a constant, and predict after the last label, "
                 "or refit with the new labels in the model."
             )
+
+    def _in_range(self, name: str, example: np.ndarray) -> np.ndarray:
+        """New indices may point past the fitted elements, which are all that is compared."""
+        if example.dtype.kind not in "iu" or self._model[name] not in self._model.data_vars:
+            return example
+        return np.asarray(np.minimum(example, data_value(self._model[name]).max()))
 
     def _labels(self, dim: str) -> pd.Index | None:
         if dim in self._new_labels:

@@ -7,6 +7,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 import xarray as xr
+from scipy.special import softmax
 
 import pmdecide as dec
 from pmdecide.model.snapshot import state_of
@@ -194,9 +195,10 @@ MONTHS = pd.date_range("2024-01-01", periods=12, freq="MS")
         (MONTHS[:5], MONTHS[[9, 5]], [5, 1]),
         (MONTHS[:5].date, MONTHS[[9, 5]].date, [5, 1]),
         (MONTHS[:5].to_period("M"), MONTHS[[9, 5]].to_period("M"), [5, 1]),
+        (MONTHS[:5].strftime("%Y-%m"), ["2024-10", "2024-06"], [5, 1]),
         (list("abcde"), ["z", "e", "f"], [1, 0, 2]),
     ],
-    ids=["shuffled", "skipping", "spaced", "times", "dates", "periods", "words"],
+    ids=["shuffled", "skipping", "spaced", "times", "dates", "periods", "text", "words"],
 )
 @pytest.mark.parametrize("centred", [True, False])
 def test_labels_decide_how_far_ahead(old, asked, steps, centred):
@@ -379,6 +381,86 @@ def test_old_groups_keep_their_draws_when_data_add_a_new_one():
     assert_moments(predicted(model, draws, "y", data)["y"], [[15, 15], [15, 5]], [[5.5], [1]])
 
 
+def test_observations_of_a_process_at_the_inputs_that_were_fitted_are_new_ones():
+    model, draws = process("marginal", named=True)
+    assert_moments(predicted(model, draws, "f", {"X": X})["f"], *kriged(X, 1e-6 + 0.09))
+
+
+@pytest.mark.parametrize("prices", [{"a": 2.0, "b": 1.5}, {"a": 1.0, "b": 2.0, "new": 0.5}])
+def test_market_shares_follow_new_prices_and_products(prices):
+    with pm.Model(coords={"product": ["a", "b"]}) as model:
+        price = pm.Data("price", [1.0, 2.0], dims="product")
+        shares = pm.math.softmax(pm.Normal("slope") * price)
+        pm.Multinomial("y", 10, shares, observed=[6, 4], dims="product")
+    found = predicted(model, constant(model, {"slope": -1}), "y", {"price": prices})
+    chances = softmax(-np.array([*prices.values()]))
+    assert_moments(found["y"], 10 * chances, 10 * chances * (1 - chances))
+
+
+def test_correlated_outcomes_follow_new_data_for_their_means():
+    with pm.Model(coords={"product": ["a", "b"]}) as model:
+        price = pm.Data("price", [1.0, 2.0], dims="product")
+        root = pm.LKJCholeskyCov("root", 2, 2, pm.Exponential.dist(1))[0]
+        pm.MvNormal("y", -price, chol=root, observed=[0, 0], dims="product")
+    found = predicted(model, constant(model, {"root": [1, 0.5, 2]}), "y", {"price": [2.0, 5.0]})
+    assert_moments(found["y"], [-2, -5], [1, 4.25])
+
+
+def test_new_rows_pick_from_the_continuation_of_summed_steps():
+    with pm.Model(coords={"week": range(5), "row": range(5)}) as model:
+        when = pm.Data("when", np.arange(5), dims="row")
+        pm.Normal("y", pm.Normal("z", dims="week").cumsum()[when], observed=PAST, dims="row")
+    draws, coords = constant(model, {"z": 10}), {"week": range(8)}
+    found = predicted(model, draws, "y", {"when": [7, 1]}, coords=coords)
+    assert_moments(found["y"], [50, 20], [4, 1])
+
+
+def test_a_carry_over_needs_the_data_of_every_step_and_a_choice_of_column_does_not():
+    with pm.Model(coords={"week": range(5), "kind": range(2)}) as model:
+        spend = pm.Data("spend", np.ones((5, 2)), dims=("week", "kind"))
+        effect, kind = pm.Normal("slope") * spend, pm.Data("which", np.zeros(5, int), dims="week")
+        pm.Normal("total", effect[:, 0].cumsum(), observed=PAST, dims="week")
+        pm.Normal("picked", effect[pt.arange(kind.shape[0]), kind], observed=PAST, dims="week")
+    draws, data = constant(model, {"slope": 2}), {"spend": [[3.0, 4.0]], "which": [1]}
+    assert_moments(predicted(model, draws, "total", data, coords={"week": [5]})["total"], 16, 1)
+    assert_moments(predicted(model, draws, "picked", data, coords={"week": [9]})["picked"], 8, 1)
+    with pytest.raises(dec.InputError, match="any that a series skips"):
+        predicted(model, draws, "total", data, coords={"week": [9]})
+
+
+def test_data_that_are_centred_on_their_own_rows_cannot_change():
+    with pm.Model(coords={"week": range(5)}) as model:
+        x, price = pm.Data("x", np.arange(5.0), dims="week"), pm.Data("price", PAST, dims="week")
+        y = pm.Data("y", PAST, dims="week")
+        base = pm.Normal("base", y.mean())
+        pm.Normal("centred", base + x - x.mean() + price, observed=y, dims="week")
+        pm.Normal("plain", base + x, observed=y, dims="week")
+    draws = constant(model, {"base": 3})
+    assert_moments(predicted(model, draws, "centred", {"price": 0.0})["centred"], range(1, 6), 1)
+    assert_moments(predicted(model, draws, "plain", {"x": [7.0]})["plain"], 10, 1)
+    with pytest.raises(dec.ModelError, match="over the rows of 'x'"):
+        predicted(model, draws, "centred", {"x": 7.0})
+
+
+def test_as_many_new_labels_as_old_and_data_with_no_dims():
+    with pm.Model(coords={"week": range(5)}) as model:
+        pm.Normal("y", walk() + pm.Data("price", np.zeros(5)), observed=PAST, dims="week")
+    data, coords = {"price": np.arange(5.0)}, {"week": range(5, 10)}
+    found = predicted(model, constant(model, {"x": PAST}), "y", data, coords=coords)
+    assert_moments(found["y"], 50.5 + 1.5 * np.arange(5), 5 + 4 * np.arange(5))
+
+
+def test_dates_that_are_written_as_numbers_are_not_counted():
+    model = latent(walk, week=range(202308, 202313))
+    with pytest.raises(dec.InputError, match="dates written as numbers"):
+        predicted(model, constant(model, {"x": PAST}), "y", coords={"week": [202401]})
+
+
+def centred_groups():
+    effects = pm.Normal("z", dims="week")
+    return pm.Deterministic("x", effects - effects.mean(), dims="week")
+
+
 def centred_walk():
     steps = pm.Normal("z", dims="week").cumsum()
     return pm.Deterministic("x", steps - steps.mean(), dims="week")
@@ -405,6 +487,12 @@ def centred_walk():
             lambda: pm.Deterministic("x", pm.Normal("z", shape=5).cumsum(), dims="week"),
             range(5, 10),
             "5 elements along 'week' whatever the labels",
+        ),
+        (centred_groups, [9, 0], "fitted elements of 'x' would change"),
+        (
+            lambda: pm.Deterministic("x", pm.Normal("z", dims="week") + PAST, dims="week"),
+            range(1, 6),
+            "fixed length along 'week'",
         ),
         (centred_walk, [5], "fitted elements of 'x' would change"),
         (

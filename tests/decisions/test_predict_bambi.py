@@ -243,6 +243,15 @@ def test_a_named_index_labels_the_rows_of_a_function(line, actions):
     assert turned["mu"].sel(customer="bo").mean() == pytest.approx(7)
 
 
+def test_terms_that_read_other_rows_read_the_fitted_ones():
+    model = built("y ~ 0 + binary(g) + I(x / np.max(x))", {"I(x / np.max(x))": "scaled"})
+    draws = constant(model, {"binary(g)": 10, "scaled": 1, "sigma": 1})
+    found = predicted(model, draws, "mu", {"g": ["b", "c"], "x": [0.5, 1.0]})["mu"]
+    np.testing.assert_allclose(found[0, 0], np.array([0.5, 1]) / TABLE["x"].max())
+    with pytest.raises(dec.ModelError, match="computed from all the rows"):
+        predicted(model, draws, "mu", {"g": "a", "x": 50.0})
+
+
 def test_draws_and_model_must_mean_the_same_intercept(line):
     model, draws = line
     with pytest.raises(dec.DrawsError, match="Pass the Bambi model itself"):

@@ -13,8 +13,8 @@ import pytensor.tensor as pt
 import xarray as xr
 
 from pmdecide.draws import SAMPLE_DIMS
-from pmdecide.errors import InputError
-from pmdecide.model.bambi.draws import name_of
+from pmdecide.errors import InputError, ModelError
+from pmdecide.model.bambi.draws import name_of, regressions
 from pmdecide.model.forward import Forward
 from pmdecide.model.graph.function import evaluate
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, substituted
@@ -36,6 +36,9 @@ class LinearPredictors:
 
     def __init__(self, model: Any, backend: str | None) -> None:
         self._model, self._backend = model.backend.model, backend
+        tables = [part.design.data.reset_index(drop=True) for part in regressions(model).values()]
+        self._fitted = pd.DataFrame({name: table[name] for table in tables for name in table})
+        self._is_rowwise: dict[int, bool] = {}
         self._priors: dict[str, Forward] = {}
         self.notes: dict[str, None] = {}
 
@@ -85,11 +88,26 @@ class LinearPredictors:
         return read_stored(self._model, draws, name, {})[0]
 
     def _columns(self, term: Any, frame: pd.DataFrame | None) -> np.ndarray:
-        values = term.data if frame is None else on_new_rows(term.name, term.eval_new_data, frame)
+        values = term.data if frame is None else self._new_columns(term, frame)
         columns = np.asarray(values, float).reshape(self.length(frame), -1)
         if not np.isfinite(columns).all():
             raise InputError(f"{term.name!r} is missing or infinite in some of the new rows.")
         return columns
+
+    def _new_columns(self, term: Any, frame: pd.DataFrame) -> np.ndarray:
+        """A term that reads other rows, as ``x / x.max()`` does, is given the fitted ones too."""
+        if id(term) not in self._is_rowwise:
+            self._is_rowwise[id(term)] = _is_rowwise(term, self._fitted)
+        if self._is_rowwise[id(term)]:
+            return on_new_rows(term.name, term.eval_new_data, frame)
+        rows, count = pd.concat([self._fitted, frame], join="inner"), len(self._fitted)
+        values = np.asarray(on_new_rows(term.name, term.eval_new_data, rows), float)
+        if not np.allclose(values[:count].ravel(), np.ravel(term.data)):
+            raise ModelError(
+                f"{term.name!r} is computed from all the rows, so the new ones would change it for "
+                "those that were fitted. Use center(), scale() or constants in the formula."
+            )
+        return values[count:]
 
     def _effects(
         self, term: Any, draws: xr.Dataset, frame: pd.DataFrame | None, streams: Streams
@@ -140,6 +158,19 @@ def on_new_rows(name: str, function: Callable[[pd.DataFrame], Any], frame: pd.Da
             f"Bambi cannot evaluate {name!r} on these data ({error}). Give a column for each "
             "predictor. Only a grouping factor, as g in (1 | g), may have new levels."
         ) from error
+
+
+def _is_rowwise(term: Any, fitted: pd.DataFrame) -> bool:
+    """Whether the rows with a term's least and greatest values have them on their own too."""
+    columns = np.asarray(term.data, float).reshape(len(fitted), -1)
+    try:
+        for row in {columns[:, 0].argmin(), columns[:, 0].argmax()}:
+            alone = on_new_rows(term.name, term.eval_new_data, fitted.iloc[[row]])
+            if not np.allclose(np.ravel(alone), columns[row]):
+                return False
+    except InputError:
+        return False
+    return True
 
 
 def _product(columns: np.ndarray, slopes: np.ndarray) -> np.ndarray:
