@@ -66,7 +66,7 @@ SATURATED = 25
 
 
 class BayesRule(ModelRule):
-    """Takes the action of least posterior expected loss. Each kind of node passes on the rest."""
+    """Takes the action of least posterior expected loss. Each kind of node tries what is left."""
 
     def __init__(self, simulator: Simulator, best: BestActions, kinds: Sequence[NodeKind]) -> None:
         super().__init__(simulator, best.coords)
@@ -108,6 +108,7 @@ class BayesRule(ModelRule):
         # Weights that depend on the data alone keep the mean at zero, and tame heavy-tailed priors.
         scale = abs(solved.expected) + np.median(abs(solved.expected)) + 1e-300
         excess = (met[0] - solved.expected) / scale
+        # The floor on the variance allows for rare losses that these few data sets have not met.
         z = abs(excess.mean()) / np.sqrt((excess.var() + 0.25) / len(excess))
         detail = (
             f"by {self._kinds[0].name}; on {len(excess)} data sets from the prior its error is "

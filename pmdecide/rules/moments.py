@@ -1,4 +1,9 @@
-"""Means, covariances and tails of independent values that arrive in batches."""
+"""Means of independent values that arrive in batches, with their Monte Carlo covariance.
+
+Batches are pooled exactly, and only their largest values are kept. Those give the tail index, by
+Hill's estimator, for thousands of series at once. `numerics.tails.tail_index` allows for a chain's
+repeats, but needs all the values of one series and understates the heaviest tails.
+"""
 
 from dataclasses import dataclass
 
@@ -7,16 +12,16 @@ from numpy.typing import NDArray
 
 from pmdecide.caching import cached_property
 from pmdecide.numerics import existence
-from pmdecide.numerics.tails import hill_index
+from pmdecide.numerics.tails import SHORTEST_TAIL, hill_index
 from pmdecide.numerics.target import Array
 
-MIN_TAIL = 25
 INFINITE_VARIANCE = 0.5
+"""The tail index from which the variance is infinite."""
 HEAVY = (0.35, INFINITE_VARIANCE)
 """Over this range of tail indices, the sample variance comes to understate a mean's error."""
 
 
-def tail_length(count: int) -> int:
+def _tail_length(count: int) -> int:
     return int(min(count / 20, 2 * np.sqrt(count)))
 
 
@@ -50,12 +55,12 @@ class Moments:
 
     @cached_property
     def _tail(self) -> Array:
-        return self._ordered[..., -tail_length(self.count) - 1 :]
+        return self._ordered[..., -_tail_length(self.count) - 1 :]
 
     @cached_property
     def _estimates(self) -> tuple[Array, Array, Array]:
         """Hill's estimate of the tail index, a noisier one that no shift changes, and its error."""
-        if self._tail.shape[-1] <= MIN_TAIL:
+        if self._tail.shape[-1] <= SHORTEST_TAIL:
             return (np.zeros_like(self.mean),) * 3
         return hill_index(self._tail), *_growth_of_gaps(self._tail[..., ::-1])
 
@@ -79,7 +84,7 @@ class Moments:
     def covariance(self) -> Array:
         """Of the means. A heavy tail adds what it is likely to hold beyond the largest value."""
         # A sample whose mean is too low makes its tail look light too, so take the index high.
-        length = tail_length(self.count)
+        length = _tail_length(self.count)
         index = (self.tail_index * (1 + 2 / np.sqrt(max(length, 1)))).clip(max=0.9)
         unseen = self._tail[..., 0] * length**index / self.count * index / (1 - index)
         spread = np.sqrt(np.einsum("...ii->...i", self.scatter))

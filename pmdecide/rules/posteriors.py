@@ -23,7 +23,7 @@ from pmdecide.model.density import Density
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values, take
-from pmdecide.numerics.batches import MEMORY_ELEMENTS, even_batch_size
+from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.target import Array, Indices
 from pmdecide.rules import laplace
 from pmdecide.rules.bayes_actions import BestActions, of_data_sets
@@ -35,6 +35,8 @@ SAMPLE_COUNTS = (256, 1024, 4096, 16_384, 65_536)
 """Each round has four times the nodes, which halves a sample's error."""
 FEWEST_PRIOR_DRAWS = 1000
 """The data give most prior draws little weight, so fewer are not worth a round."""
+ARRAYS_HELD = 4
+"""A round keeps points, values, weights and losses in memory together."""
 MIN_ESS, AMPLE_ESS = 50, 2000
 """Below the first, two halves show nothing. From the second, an error is 2% of a posterior sd."""
 MIN_EFFICIENCY = 1 / 16
@@ -136,34 +138,31 @@ def refine(
 
     Rows that the last round leaves unsettled are left out.
     """
-    # A fit takes many short steps, so it gets as many data sets as memory allows.
-    for batch in _batches(len(rows), max(1, MEMORY_ELEMENTS // kind.fit_width)):
+    for batch in _batches(len(rows), kind.fit_width):
         pending, fit = kind.fit(data, rows[batch])
         for count in kind.counts:
-            is_last, left, fits = count == kind.counts[-1], [], []
-            for part in _batches(len(pending), even_batch_size(count * kind.width, len(pending))):
+            is_last, left, refits = count == kind.counts[-1], [], []
+            for part in _batches(len(pending), ARRAYS_HELD * count * kind.width):
                 own, own_fit = pending[part], fit[part]
                 values, log_weights = kind.weigh(take(data, own), own_fit, count)
                 weights, ess = _normalised(log_weights)
-                is_open = np.ones(len(own), bool)
+                unsettled = np.ones(len(own), bool)
                 if (ok := kind.is_adequate(weights, ess)).any():
                     values, log_weights = of_data_sets(values, ok), log_weights[:, ok]
-                    found = settle(
-                        Nodes(own[ok], own_fit[ok], values, log_weights, ess[ok], is_last)
-                    )
-                    yield found
-                    is_open = ~np.isin(own, found.rows)
-                if is_open.any() and not is_last:
-                    left.append(own[is_open])
-                    fits.append(
-                        kind.refit(take(data, left[-1]), own_fit[is_open], weights[:, is_open])
-                    )
+                    nodes = Nodes(own[ok], own_fit[ok], values, log_weights, ess[ok], is_last)
+                    yield (found := settle(nodes))
+                    unsettled = ~np.isin(own, found.rows)
+                if unsettled.any() and not is_last:
+                    own, own_fit = own[unsettled], own_fit[unsettled]
+                    left.append(own)
+                    refits.append(kind.refit(take(data, own), own_fit, weights[:, unsettled]))
             if not left:
                 break
-            pending, fit = np.concatenate(left), type(fit).joined(fits)
+            pending, fit = np.concatenate(left), type(fit).joined(refits)
 
 
-def _batches(count: int, size: int) -> list[slice]:
+def _batches(count: int, width: int) -> list[slice]:
+    size = max(1, MEMORY_ELEMENTS // width)
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
