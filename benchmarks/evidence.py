@@ -85,6 +85,7 @@ LONG = {
 # These were added after the proposals were tuned.
 FRESH = {
     "stochastic volatility 201": partial(stochastic_volatility, 200),
+    "beta-binomial 10": partial(beta_binomial, 8),
     "beta-binomial 72": partial(beta_binomial, 70),
     "Dirichlet-multinomial 121": partial(dirichlet_multinomial, 40),
     "Poisson-lognormal 502, centred": partial(latent_counts, 500),
@@ -210,7 +211,8 @@ def accuracy(names, fits, folder):
     scores = np.abs(scores)
     print(
         f"\n{len(scores)} fits, {np.isnan(scores).sum()} refused; ±2 reported errors cover the "
-        f"truth in {np.mean(scores <= 2):.1%}; the worst is {np.nanmax(scores):.1f} errors off.\n"
+        f"truth in {np.mean(scores <= 2):.1%}; the worst is {np.nanmax(scores):.1f} errors off; "
+        f"the RMS of error over reported error is {np.sqrt(np.nanmean(scores**2)):.2f}.\n"
     )
 
 
