@@ -4,7 +4,7 @@ A normalising flow is fitted to each half of the draws, and bridged with the oth
 `log_integral` lists what is done where the draws fail a check, or the error is too wide.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -119,42 +119,51 @@ def log_integral(
     """
     if not target_mcse > 0 or not max_evaluations > 0:
         raise InputError("target_mcse and max_evaluations must both be above 0.")
-    if draws is not None:
-        start = _flat(draws)
-    elif warm_start:
-        start = warm_start.points
-    else:
-        raise TypeError("Pass draws or a warm start.")
+    start = _starting_points(draws, warm_start)
     if not start.shape[1]:
         return _without_coordinates(target, draws, warm_start)
     budget = Budget(target_mcse, max_evaluations, advance)
 
     # The first source of draws that passes its checks gives the estimate.
     sources: list[Callable[[], Estimate]] = []
-    if draws is not None:
-        _check_count(draws)
     if draws is not None and not doubt:
         sources.append(partial(_cross_fitted, target, draws, budget, rng))
     if warm_start:
         sources.append(partial(warm_estimate, target, warm_start, budget, rng))
-    for source in sources:
-        try:
-            estimate = source()
-            break
-        except ConvergenceError as error:
-            doubt = doubt or str(error)
-    else:
-        refusal = f"The draws can't be used as they are: {doubt}."
-        if not resample:
-            raise ConvergenceError(refusal)
-        try:
-            estimate = _resampled(target, start, doubt, budget, rng, settled=draws is not None)
-        except ConvergenceError as error:
-            raise ConvergenceError(f"{refusal} {error}") from None
+    if resample:
+        sources.append(partial(_resampled, target, start, budget, rng, settled=draws is not None))
+    estimate = _first_sound(sources, doubt, has_draws=draws is not None)
 
     # The remedies for too wide an error run from cheap to dear.
     remedies = [more_proposal_draws, _more_posterior_draws, anneal]
     return Integral.of(bridge_until_precise(estimate, budget, rng, remedies), budget)
+
+
+def _starting_points(draws: Array | None, warm_start: WarmStart | None) -> Array:
+    if draws is None:
+        if warm_start is None:
+            raise TypeError("Pass draws or a warm start.")
+        return warm_start.points
+    if draws.shape[2]:
+        _check_count(draws)
+    return _flat(draws)
+
+
+def _first_sound(
+    sources: Sequence[Callable[[], Estimate]], doubt: str, *, has_draws: bool
+) -> Estimate:
+    """Where draws were given and set aside, the estimate or the refusal says why."""
+    causes = [doubt] if doubt else []
+    for source in sources:
+        try:
+            estimate = source()
+        except ConvergenceError as error:
+            causes.append(str(error))
+        else:
+            return replace(estimate, resampled=causes[0]) if has_draws and causes else estimate
+    if has_draws and len(causes) > 1:
+        raise ConvergenceError(f"The draws can't be used as they are: {causes[0]}. {causes[-1]}")
+    raise ConvergenceError(causes[-1])
 
 
 def _flat(draws: Array) -> Array:
@@ -240,7 +249,6 @@ def _checked_estimate(
 def _resampled(
     target: Target,
     start: Array,
-    reason: str,
     budget: Budget,
     rng: np.random.Generator,
     *,
@@ -260,8 +268,7 @@ def _resampled(
         )
         budget.spend(further.evaluations, "sampling")
         try:
-            estimate = _cross_fitted(target, further.points, budget, rng, MAX_UNSEEN_AT_LAST)
-            return replace(estimate, resampled=reason)
+            return _cross_fitted(target, further.points, budget, rng, MAX_UNSEEN_AT_LAST)
         except ConvergenceError as error:
             start, settled, remaining = _flat(further.points), True, str(error)
     raise ConvergenceError(
@@ -288,7 +295,7 @@ def _more_posterior_draws(
     reason = estimate.resampled or f"{count:,} draws were too few for the precision asked"
     target, start = estimate.pairs[0].target, _flat(estimate.draws)
     try:
-        larger = _resampled(target, start, reason, budget, rng, count=wanted)
+        larger = replace(_resampled(target, start, budget, rng, count=wanted), resampled=reason)
     except ConvergenceError:
         return None
     larger = bridge_until_precise(larger, budget, rng, [more_proposal_draws])

@@ -68,7 +68,9 @@ def test_a_warm_start_that_fails_gives_way_to_sampling():
     rng, target = np.random.default_rng(0), Hierarchy(8, 0.5)
     with pytest.raises(ConvergenceError, match="too few distinct points"):
         warm_integral(target, np.ones((1, 9)), rng)
-    assert_right(warm_integral(target, np.ones((1, 9)), rng, resample=True), target.log_integral)
+    found = warm_integral(target, np.ones((1, 9)), rng, resample=True)
+    assert_right(found, target.log_integral)
+    assert not found.resampled
 
 
 @pytest.mark.parametrize("size", [1, 3])
