@@ -209,7 +209,7 @@ def profile_path(
     A `patient` path does not take a level stretch for the end. The points serve as warm starts.
     """
     is_log, tolerance = likelihood.logarithmic[j], likelihood.tolerance
-    tangent, point = _conditioned(likelihood, start, j)
+    tangent, point = _conditioned(start, j)
     points: list[Point] = []
     top, root, change, level_steps = start.value, 0.0, np.inf, 0
     first = min(abs(step), 1.0) if is_log else abs(step)
@@ -246,17 +246,14 @@ def profile_path(
     return points, "level" if level_steps else "rises" if points and root == 0 else "lost"
 
 
-def _conditioned(likelihood: Likelihood, start: Optimum, j: int) -> tuple[Array, Point]:
+def _conditioned(start: Optimum, j: int) -> tuple[Array, Point]:
     """The path's direction, and the start with a basis that leaves this coordinate alone."""
     if j in start.limits:
         return start.limits[j] / start.limits[j][j], start
     row = start.basis[j]
     basis = start.basis @ np.linalg.qr(row[:, None], mode="complete")[0][:, 1:]
     basis[j] = 0
-    point = Point(start.here, basis)
-    if likelihood.reach(basis).max(initial=0.0) > 3:
-        point = with_axes(likelihood, point, start.free[start.free != j])
-    return start.basis @ row / (row @ row), point
+    return start.basis @ row / (row @ row), Point(start.here, basis)
 
 
 def _corrected(
@@ -269,10 +266,6 @@ def _corrected(
 ) -> Point:
     """The maximum over the other coordinates, after the predicted `move`."""
     here = likelihood.at(last.hyper + move, last.here)
-    if not here.value > last.value - 3:
-        alone = np.where(np.arange(len(move)) == j, here.hyper, last.hyper)
-        plain = likelihood.at(alone, last.here)
-        here = here if here.value >= plain.value else plain
     point = bfgs(likelihood, Point(here, last.basis), precision)
     for k, outward in limits.items():
         if k != j and np.isfinite(point.value) and not (point.basis[k].any() or outward[j]):

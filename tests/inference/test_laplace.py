@@ -64,6 +64,14 @@ def test_a_warm_start_does_not_change_the_fit(distance):
     assert laplace.at(hyper).value == cold.value
 
 
+def test_a_warm_start_at_which_the_density_overflows_is_set_aside():
+    joint, hyper = counts_in_groups(np.random.default_rng(0), 1, 0), np.array([0.3, 0.8, -0.1])
+    laplace = Laplace(joint, pattern_of(joint, hyper))
+    cold = laplace.at(hyper)
+    warm = laplace.at(hyper, cold.gaussian.about(cold.gaussian.mean + 1e4))
+    assert warm.value == pytest.approx(cold.value, abs=1e-4)
+
+
 @pytest.mark.parametrize(("widest", "border"), [(1, 0), (3, 3)])
 def test_the_pull_back_is_the_gradient_of_points_that_move_with_the_fit(widest, border):
     rng, hyper = np.random.default_rng(widest), np.array([0.3, 0.8, -0.1])
