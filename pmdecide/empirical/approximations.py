@@ -12,6 +12,7 @@ from typing import Self
 
 import numpy as np
 from scipy.optimize import minimize
+from scipy.special import exprel
 
 from pmdecide.caching import cached_property
 from pmdecide.empirical.joint import IndependentGroups, Joint
@@ -23,6 +24,8 @@ from pmdecide.streams import fixed_stream
 
 # The antithetic pairs of normals on which the variational bound is estimated.
 PAIRS = 16
+# A regression transport has two coefficients for each latent value, and needs three draws for each.
+DRAWS_PER_VALUE = 6
 
 
 class Approximation(Integral):
@@ -33,6 +36,10 @@ class Approximation(Integral):
 
     def loosened(self, tolerance: float) -> Self:
         """One that may stop at this squared distance from the mode, in standard deviations."""
+        return self
+
+    def relearnt(self, hyper: Array, draws: Array) -> Self:
+        """From new draws at this point, if it is one that learns from draws."""
         return self
 
     def at(self, hyper: Array, near: Evaluation | None = None) -> Evaluation:
@@ -144,7 +151,7 @@ class VariationalBound(Approximation):
 
 @dataclass(frozen=True, eq=False)
 class RegressionTransport(Approximation):
-    """Shifts and log scales that are linear in the hyperparameters. It has no value of its own.
+    """Each latent value shifts and stretches at constant rates. It has no value of its own.
 
     Their `rates` are those that leave the draws' scores the least variance, by least squares. In a
     funnel that moves the latent values exactly with their mean, as neither of the others does.
@@ -165,7 +172,17 @@ class RegressionTransport(Approximation):
         features = np.column_stack([features, np.ones(len(draws))])[usable]
         return cls(joint, anchor, mean, scale, -np.linalg.lstsq(features, scores[usable])[0][:-1])
 
+    def relearnt(self, hyper: Array, draws: Array) -> Self:
+        """The rates hold only near the anchor."""
+        flat = draws.reshape(-1, draws.shape[-1])
+        return self.from_draws(self.joint, hyper, flat) if can_regress(flat) else self
+
     def fit(self, hyper: Array, near: Gaussian | None) -> GaussianFit:
         shift, stretch = np.split(self.rates @ (hyper - self.anchor), 2)
-        mean, scale = self.mean + self.scale * shift, self.scale * np.exp(stretch)
-        return GaussianFit(0.0, Gaussian.independent(mean, scale))
+        # The shift is in units of a scale that changes on the way.
+        mean = self.mean + self.scale * shift * exprel(stretch)
+        return GaussianFit(0.0, Gaussian.independent(mean, self.scale * np.exp(stretch)))
+
+
+def can_regress(draws: Array) -> bool:
+    return len(draws) > DRAWS_PER_VALUE * draws.shape[1]

@@ -123,6 +123,10 @@ class MonteCarloLikelihood(Integral):
         fresh = self.from_draws(self.joint, self.transport, here, draws)
         ahead = _averaged(self.log_weights(here.hyper, here) / 2)[0]
         back = _averaged(fresh.log_weights(self.anchor.hyper, self.anchor) / 2)[0]
+        # The bridge needs the same transport both ways, so a better one comes only after it.
+        transport = self.transport and self.transport.relearnt(here.hyper, draws)
+        if transport and transport is not self.transport:
+            fresh = self.from_draws(self.joint, transport, transport.at(here.hyper), draws)
         anchor = replace(fresh.anchor, value=self.anchor.value + ahead - back)
         return replace(fresh, anchor=anchor, seed=self.seed + 1)
 

@@ -10,7 +10,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmdecide.empirical.approximations import Approximation, RegressionTransport
+from pmdecide.empirical.approximations import (
+    Approximation,
+    RegressionTransport,
+    VariationalBound,
+    can_regress,
+)
 from pmdecide.empirical.ascent import Optimum, Point, bfgs, with_axes
 from pmdecide.empirical.joint import Joint
 from pmdecide.empirical.likelihood import Evaluation, Likelihood
@@ -31,8 +36,6 @@ MAX_ROUNDS, MAX_NEWTON_STEPS, MAX_DRAWS = 40, 5, 100_000
 LAST_GAIN, LAST_EFFICIENCY = 0.3, 0.6
 # The variance of a draw's score, per standard error, beyond which another transport is worth a try.
 NOISY = 1.0
-# A regression transport has two coefficients for each latent value, and needs three draws for each.
-DRAWS_PER_VALUE = 6
 # In standard errors: a larger Monte Carlo error is refused, and a smaller Newton step is the last.
 WORST_ERROR, LAST_STEP = 0.1, 0.12
 
@@ -107,6 +110,7 @@ class MonteCarloSearch:
     ) -> tuple[MonteCarloLikelihood, Point]:
         """A likelihood from new draws, with the transport of least noise, and its maximum."""
         draws, size = self._draw(start, count), len(start.hyper)
+        self.transport = self.transport and self.transport.relearnt(start.hyper, draws)
         likelihood = self._likelihood(self.transport, start, draws)
         if basis is None or basis.shape[1] < size:
             basis = _axes(likelihood, np.eye(size) if basis is None else basis)
@@ -131,7 +135,9 @@ class MonteCarloSearch:
         for transport in [*self.candidates, None]:
             if self.noise > NOISY and transport is not self.transport:
                 yield transport
-        if self.noise > NOISY and len(flat) > DRAWS_PER_VALUE * flat.shape[1]:
+        # A variational fit is slow, and fails where a kink is sharp, so it always gets this rival.
+        is_poor = self.noise > NOISY or isinstance(self.transport, VariationalBound)
+        if is_poor and can_regress(flat):
             yield RegressionTransport.from_draws(self.joint, hyper, flat)
 
     def _finish(self, optimum: Optimum, target_mcse: float, draws: int) -> MonteCarloMaximum:

@@ -103,6 +103,23 @@ def test_a_prior_with_a_kink():
 
 
 @slow
+@pytest.mark.parametrize("spread", [0.9, 1.1])
+def test_a_prior_with_a_kink_at_or_near_its_boundary(spread):
+    y = spread * Y / np.sqrt((Y**2).mean())
+    with pm.Model() as model:
+        pm.Normal("y", pm.Laplace("theta", 0, pm.HalfFlat("b"), shape=20), 1, observed=y)
+
+    def log_marginal(b):
+        return by_grid(stats.laplace.logpdf(GRID), stats.norm.logpdf(y, b * GRID[:, None]))
+
+    result = fit(model, "b")
+    estimate, top = maximum_of(log_marginal, b=0.4) if spread > 1 else ({"b": 0}, log_marginal(0))
+    assert_matches(result, estimate, top)
+    assert result.lower["b"] == 0
+    assert top - log_marginal(float(result.upper["b"])) == pytest.approx(1.92, abs=0.25)
+
+
+@slow
 @pytest.mark.parametrize("centred", [True, False])
 def test_a_scale_that_is_integrated_out_makes_a_funnel(centred):
     taus = np.arange(0.01, 400, 0.02)
