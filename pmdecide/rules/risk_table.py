@@ -25,7 +25,7 @@ from pmdecide.numerics.target import Advance, Array
 from pmdecide.rules import sample_space
 from pmdecide.rules.grid import Rows, describe
 from pmdecide.rules.moments import INFINITE_VARIANCE, Moments
-from pmdecide.rules.rule import AnyRule, RuleCaller, checks_of, trial_rows
+from pmdecide.rules.rule import AnyRule, ModelRule, RuleCaller, checks_of, trial_rows
 from pmdecide.rules.sample_space import SampleSpace
 from pmdecide.rules.scoring import Scoring
 from pmdecide.streams import fixed_stream, stream
@@ -126,6 +126,9 @@ class Comparison:
     ) -> "Comparison":
         simulator.check_transforms(grid.values)
         _refuse_other_shapes(simulator, grid)
+        for rule in rules.values():
+            if isinstance(rule, ModelRule):
+                rule.designs.refuse_stale(simulator)
         rows = np.linspace(0, len(grid) - 1, trial_rows(simulator.width)).astype(int)
         names, rng = [*simulator.parameters, *simulator.observed], fixed_stream()
         trial = simulator.draw(grid.take(rows), len(rows), rng, names)

@@ -22,7 +22,7 @@ from pmdecide.draws import Guarded
 from pmdecide.errors import InputError, LimitError, LossError, PmdecideError
 from pmdecide.model.resolve import given_or_context, is_bambi
 from pmdecide.model.simulate import Simulator
-from pmdecide.model.variables import Labels, Values, take
+from pmdecide.model.variables import Labels, Values, parents, take
 from pmdecide.numerics.shared_noise import CALLS, shares_noise
 from pmdecide.results import RandomSeed, resolve_seed
 from pmdecide.rules.grid import Rows, describe, read_data
@@ -166,11 +166,27 @@ class Designs:
         rows = {v.name: fixed[v.name] if v.name in fixed else v.get_value()[None] for v in stored}
         self.values = {name: x[0] for name, x in rows.items() if (x == x[0]).all()}
         self.labels = Labels.of(simulator.model, self.values)
+        self._sources = {name: simulator.model[name] for name in self.values}
+        self._held = {name: data.get_value() for name, data in self._sources.items()}
         self._build, self._copy = build, None
         self._rules: dict[Any, Any] = {}
         if self.values and not is_bambi(given_or_context(model)):
             with suppress(pickle.PicklingError, TypeError, ValueError):
                 self._copy = cloudpickle.dumps(simulator.model)
+
+    def refuse_stale(self, simulator: Simulator) -> None:
+        """After `pm.set_data` on what the likelihood reads, following it or not is a guess."""
+        model = simulator.model
+        named = {*model.basic_RVs, *model.data_vars}
+        read = {v for rv in model.observed_RVs for v in parents(rv, named)}
+        for name, data in self._sources.items():
+            is_left_open = data in read and name not in simulator.fixed
+            if is_left_open and not np.array_equal(data.get_value(), self._held[name]):
+                raise InputError(
+                    f"{name!r} has been set since the rule was built. Put its value in at= for the "
+                    "rule to follow it, or build the rule again. To keep a rule that assumes "
+                    "another value, build it from a model of its own."
+                )
 
     def each(self, designs: Values) -> Iterator[tuple[Any, dict[str, Any], Any]]:
         """The rows that share a design, what it changes, and its rule: None if nothing changes."""

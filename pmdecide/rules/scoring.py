@@ -26,6 +26,9 @@ from pmdecide.rules.rule import NOISE_ROWS, NOISE_VALUES
 
 DEFAULT_NAME = re.compile(r".*_dim_\d+")
 
+# So many different actions are tried for random numbers, at a few small calls of the loss each.
+TRIED_ACTIONS = 6
+
 
 class Scoring:
     """Parameter values are shaped (values, data sets or 1, ...), and actions (data sets, ...).
@@ -37,7 +40,7 @@ class Scoring:
     layout
         The labels of one action, where the loss or the action set says what they are.
     is_random
-        Whether the loss draws random numbers, or None before it has been called.
+        Whether the loss has been seen to draw random numbers.
     """
 
     def __init__(self, loss: Any, actions: Any, labels: Labels, example: Values) -> None:
@@ -46,7 +49,7 @@ class Scoring:
         check_arguments(loss, "loss", "draws", "action")
         self.loss, self.labels = loss, labels
         self.layout: Layout | None = None
-        self.is_random: bool | None = None
+        self.is_random, self._tried = False, set[str]()
         if isinstance(loss, Loss):
             values = loss.values(self.dataset(_corner(example), 1))
             own = Layout.of(values, [dim for dim in values.dims if dim not in SAMPLE_DIMS])
@@ -90,20 +93,30 @@ class Scoring:
     def table(self, values: Values, action: xr.DataArray) -> Array:
         """The losses, shaped (values, data sets). A ready-made loss is summed over its elements."""
         draws = self.dataset(values, len(action))
-        if self.is_random is None:
-            self.is_random = self._draws_numbers(draws, action)
+        if not self.is_random and len(self._tried) < TRIED_ACTIONS:
+            self.is_random = any(
+                self._draws_numbers(draws, action, row) for row in self._new(action)
+            )
         if self._batched:
             return self._together(draws, action)
         together = self._verified(draws, action) if self._batched is None else None
         return self._one_by_one(draws, action) if together is None else together
 
-    def _draws_numbers(self, draws: xr.Dataset, action: xr.DataArray) -> bool:
+    def _new(self, action: xr.DataArray) -> Iterator[int]:
+        """Rows of actions that were not yet tried. A loss may be random for some actions alone."""
+        flat = action.values.reshape(len(action), -1)
+        for row in (0, int((flat != flat[0]).any(axis=1).argmax()), len(flat) - 1):
+            if (key := repr(flat[row].tolist())) not in self._tried:
+                self._tried.add(key)
+                yield row
+
+    def _draws_numbers(self, draws: xr.Dataset, action: xr.DataArray, row: int) -> bool:
         """Refuse a loss whose random numbers are the same for all the data sets."""
         width = sum(values[:1, :1].size for values in draws.values())
         count = int(np.clip(NOISE_VALUES // max(width, 1), 10, NOISE_ROWS))
-        trial = draws.isel(chain=[0], draw=np.arange(count) % len(action))
+        trial = draws.isel(chain=[draws.sizes["chain"] // 2], draw=np.arange(count) % len(action))
         losses = self._together if self._batched else self._one_by_one
-        same = action[np.zeros(count, int)]
+        same = action[np.full(count, row)]
         calls = np.concatenate([losses(trial, same) for _ in range(CALLS)])
         if shares_noise(calls):
             raise LossError(

@@ -106,3 +106,15 @@ def test_a_design_that_sets_the_number_of_observations_is_refused(sizes):
     loss, at = dec.losses.squared("a"), {"a": 0, "n": sizes}
     with pytest.raises(dec.ModelError, match="shape of 'y' changes"):
         dec.risk(lambda data: data["y"].mean("y_dim_0"), loss, at=at, model=model)
+
+
+def test_a_design_that_was_set_after_the_rule_was_built_is_not_guessed_at():
+    with pm.Model() as model:
+        pm.Binomial("x", pm.Data("n", 10), pm.Beta("p", 2, 2), observed=0)
+    loss = dec.losses.squared("p")
+    rule = dec.rules.bayes(loss, model=model, random_seed=1)
+    pm.set_data({"n": 5}, model=model)
+    with pytest.raises(dec.InputError, match="'n' has been set since the rule was built"):
+        dec.risk(rule, loss, at={"p": 0.3}, model=model)
+    followed = dec.risk(rule, loss, at={"p": 0.3, "n": 5}, model=model)
+    assert followed.value.item() == pytest.approx((5 * 0.21 + 0.8**2) / 81, rel=0.01)

@@ -1,6 +1,7 @@
 """Rules and losses that work in place, overflow or draw one random number."""
 
 import numpy as np
+import pymc as pm
 import pytest
 
 import pmdecide as dec
@@ -90,3 +91,17 @@ def test_a_loss_with_noise_of_its_own_is_simulated_and_not_summed():
     assert_near(found.value, found.mcse, P * (1 - P) / 10, cap=0.0105)
     with pytest.raises(dec.LossError, match="draws random numbers"):
         dec.minimax(noisy, [0.2, 0.5], at={"p": P}, model=binomial_design(), **QUIET)
+
+
+def test_a_loss_that_is_random_for_one_action_alone_is_simulated():
+    with pm.Model() as model:
+        pm.Binomial("x", 10, pm.Beta("p", 2, 2), observed=0)
+    rng = np.random.default_rng(0)
+
+    def risk(loss):
+        return dec.risk(lambda d: 1 * (d["x"] > 7), loss, at={"p": 0.5}, model=model, random_seed=1)
+
+    found = risk(lambda truth, action: action * (1 + rng.normal(0 * truth["p"])))
+    assert_near(found.value, found.mcse, 56 / 1024, cap=0.01)
+    with pytest.raises(dec.LossError, match="one random number"):
+        risk(lambda truth, action: action * (1 + rng.normal() + 0 * truth["p"]))
