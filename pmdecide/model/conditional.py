@@ -35,7 +35,7 @@ from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
 from pmdecide.model.forward import Forward
 from pmdecide.model.graph.function import BatchedFunction
-from pmdecide.model.graph.rewriting import rewritten, stand_in, substituted
+from pmdecide.model.graph.rewriting import inlined, rewritten, stand_in, substituted
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.coupling import CoupledGenerator
 from pmdecide.streams import fixed_stream, stream
@@ -321,16 +321,7 @@ def hides_series(variable: Any) -> bool:
 
 def opened(outputs: Sequence[Any]) -> list[Any]:
     """The graph with each distribution that is built up in steps replaced by those steps."""
-    outputs = rewritten(outputs, ())
-    while node := next((n for n in toposort(outputs) if _is_built_up(n.op)), None):
-        # PyTensor 3 freezes inner graphs, so they are rebuilt node by node and not cloned.
-        outer = dict(zip(node.op.inner_inputs, node.inputs, strict=True))
-        for step in toposort(node.op.inner_outputs):
-            rebuilt = step.op.make_node(*(outer.get(v, v) for v in step.inputs))
-            outer.update(zip(step.outputs, rebuilt.outputs, strict=True))
-        inner = [outer.get(v, v) for v in node.op.inner_outputs]
-        outputs = substituted(outputs, dict(zip(node.outputs, inner, strict=True)))
-    return list(outputs)
+    return inlined(rewritten(outputs, ()), lambda node: _is_built_up(node.op))
 
 
 def _is_built_up(op: Any) -> bool:

@@ -21,7 +21,7 @@ from pmdecide.caching import cached_property
 from pmdecide.model.graph.elementwise import is_library
 from pmdecide.model.graph.function import BatchedFunction, ShapeError, check_shapes, stacked
 from pmdecide.model.graph.reference import is_array
-from pmdecide.model.graph.rewriting import GRAPH_LOCK, rewritten, stand_in, substituted
+from pmdecide.model.graph.rewriting import GRAPH_LOCK, inlined, rewritten, stand_in, substituted
 from pmdecide.streams import fixed_stream
 
 
@@ -167,22 +167,18 @@ class _CompiledLoop:
         return stacked(self._output, rows)
 
 
+def _is_random(node: Any) -> bool:
+    has_generator = any(isinstance(v.type, RandomType) for v in node.inputs)
+    return has_generator and any(map(is_array, node.outputs))
+
+
 def _random_nodes(output: Any) -> list[Any]:
-    nodes = (node for node in toposort([output]) if any(map(is_array, node.outputs)))
-    return [node for node in nodes if any(isinstance(v.type, RandomType) for v in node.inputs)]
+    return list(filter(_is_random, toposort([output])))
 
 
 def _inlined(output: Any) -> Any:
     """Open up PyMC's composite distributions, down to those that NumPy can draw."""
-    while node := next((n for n in _random_nodes(output) if isinstance(n.op, OpFromGraph)), None):
-        # PyTensor 3 freezes inner graphs, so they are rebuilt node by node and not cloned.
-        outer = dict(zip(node.op.inner_inputs, node.inputs, strict=True))
-        for step in toposort(node.op.inner_outputs):
-            rebuilt = step.op.make_node(*(outer.get(v, v) for v in step.inputs))
-            outer.update(zip(step.outputs, rebuilt.outputs, strict=True))
-        inner = [outer.get(v, v) for v in node.op.inner_outputs]
-        (output,) = substituted([output], dict(zip(node.outputs, inner, strict=True)))
-    return output
+    return inlined([output], lambda n: isinstance(n.op, OpFromGraph) and _is_random(n))[0]
 
 
 def _with_right_samplers(output: Any) -> Any:

@@ -307,8 +307,9 @@ class _Plan:
             except _GRAPH_ERRORS as error:
                 cause = error
         shapes = {p: x.shape for p, x in zip(self._parents[name], examples, strict=True)}
+        reason = str(cause).partition("\n")[0].rstrip(".")
         raise ModelError(
-            f"{name!r} cannot be predicted from {shapes}: {str(cause).partition(chr(10))[0]}. "
+            f"{name!r} cannot be predicted from {shapes}: {reason}. "
             "Check the new data. Whatever changes length must be a pm.Data, or have dims and no "
             "fixed shape. A CustomDist needs dist= or random=."
         ) from cause
@@ -379,9 +380,10 @@ class _Plan:
             except NoConditionalError as error:
                 raise _no_conditional(name) from error
             except (ValueError, IndexError, AssertionError) as error:
+                data = f" for the data {_brief(new.values)}" if new.values else ""
                 raise ModelError(
-                    f"{name!r} cannot be drawn for the data {_brief(new.values)}: {error}. "
-                    "Keep the data and the actions within what its distribution allows."
+                    f"{name!r} cannot be drawn{data}: {str(error).rstrip('.')}. Keep the data and "
+                    "the actions within what its distribution allows."
                 ) from error
         arrays, coords = {}, {}
         for name in self._owner.names:

@@ -257,6 +257,6 @@ def _undrawable(name: str, observed: bool, error: Exception) -> str:
 
 def _invalid(name: str, above: list[str], cause: str) -> ModelError:
     return ModelError(
-        f"{name!r} cannot be simulated at some values of {above}: {cause}. Keep at= and the "
-        "priors within the range that its distribution allows."
+        f"{name!r} cannot be simulated at some values of {above}: {cause.rstrip('.')}. Keep at= "
+        "and the priors within the range that its distribution allows."
     )

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pytensor
@@ -28,7 +28,9 @@ BEFORE_EVALUATION = (*BEFORE_GRADIENT, "specialize")
 def rewritten(outputs: Sequence[Any], include: Sequence[str]) -> list[Any]:
     """An equivalent graph on the same inputs, in which a failed parameter check gives -inf."""
     graph = FunctionGraph(outputs=list(outputs), clone=True, copy_inputs=False, copy_orphans=False)
-    with GRAPH_LOCK, pytensor.config.change_flags(cxx="", traceback__limit=0):
+    # A rewrite that fails is skipped. If the graph is at fault, its evaluation names the cause.
+    flags = {"cxx": "", "traceback__limit": 0, "on_opt_error": "ignore"}
+    with GRAPH_LOCK, pytensor.config.change_flags(**flags):
         # This comes first, since tracking shapes would bring named dimensions back in.
         if any(hasattr(variable.type, "dims") for variable in graph.variables):
             rewrite_graph(graph, include=("lower_xtensor",))
@@ -87,6 +89,19 @@ def stand_in(variable: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
     from pytensor.xtensor import as_xtensor
 
     return tensor, as_xtensor(tensor, dims=variable.type.dims)
+
+
+def inlined(outputs: Sequence[Any], should_open: Callable[[Any], bool]) -> list[Any]:
+    """With each node of `OpFromGraph` that `should_open` picks replaced by its inner graph."""
+    while node := next(filter(should_open, toposort(outputs)), None):
+        # PyTensor 3 freezes inner graphs, so they are rebuilt node by node and not cloned.
+        outer = dict(zip(node.op.inner_inputs, node.inputs, strict=True))
+        for step in toposort(node.op.inner_outputs):
+            rebuilt = step.op.make_node(*(outer.get(v, v) for v in step.inputs))
+            outer.update(zip(step.outputs, rebuilt.outputs, strict=True))
+        inner = [outer.get(v, v) for v in node.op.inner_outputs]
+        outputs = substituted(outputs, dict(zip(node.outputs, inner, strict=True)))
+    return list(outputs)
 
 
 def substituted(outputs: Sequence[Any], replacements: dict[Any, Any]) -> list[Any]:
