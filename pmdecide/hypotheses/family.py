@@ -256,7 +256,7 @@ class ModelFamily:
             return None
         start = _adjusted(audited, shared.start(at, near.values), at, near)
         start = start[np.isfinite(audited.target.log_density(start))]
-        if not len(start) or _needs_folding(audited, start):
+        if not len(start) or _unused_improper(audited, start[:8]) or _needs_folding(audited, start):
             return None
         free = np.setdiff1d(np.arange(audited.layout.size), shared.held(at))
         target = Pinned(audited.target, start[0], free)
@@ -277,7 +277,11 @@ class ModelFamily:
         start = _adjusted(audited, member.start(near.values), member.atom, near)
         if not member.atom:
             return self._sampled(audited, start, near.proposal, rng, advance)
-        _check_improper_are_used(member, start)
+        if name := _unused_improper(audited, np.vstack([start[:8], audited.start])):
+            raise ModelError(
+                f"With {member.name} the data say nothing about {name!r}, whose prior is "
+                f"improper, so the model has no posterior. Give {name!r} a proper prior."
+            )
         try:
             found = self._sampled(audited, start, near.proposal, rng, advance)
         except ConvergenceError as error:
@@ -383,17 +387,15 @@ def _impossible(member: Member) -> ModelError:
     )
 
 
-def _check_improper_are_used(member: Member, start: Array) -> None:
-    audited = member.audited
+def _unused_improper(audited: Audited, points: Array) -> str | None:
+    """A variable with an improper prior that the density ignores, so that it has no integral."""
     for name in audited.findings.improper:
-        moved = np.vstack([start[:8], audited.start])
+        moved = np.array(points)
         before = audited.target.log_density(moved)
         moved[:, audited.columns([name])[0]] += 1.0
         if np.isfinite(before).any() and (audited.target.log_density(moved) == before).all():
-            raise ModelError(
-                f"With {member.name} the data say nothing about {name!r}, whose prior is "
-                f"improper, so the model has no posterior. Give {name!r} a proper prior."
-            )
+            return name
+    return None
 
 
 def check_improper_cancel(models: Sequence[Audited], tested: Sequence[str] = ()) -> None:

@@ -170,6 +170,14 @@ def test_a_spike_that_collapses_another_prior():
     assert ((draws["theta"].values == 0) == (draws["tau"].values == 0)).all()
 
 
+def test_an_improper_prior_that_a_submodel_leaves_unused_is_refused():
+    def build():
+        pm.Normal("y", pm.Flat("size") * pm.Uniform("beta", 0.5, 1), observed=2.0)
+
+    with pytest.raises(dec.ModelError, match="With beta = 0 the data say nothing about 'size'"):
+        select(fit(build))
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
