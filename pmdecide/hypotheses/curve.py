@@ -29,7 +29,7 @@ from pmdecide.hypotheses.family import (
     SharedDensity,
     check_improper_cancel,
 )
-from pmdecide.hypotheses.regions import RegionFit, renormalised
+from pmdecide.hypotheses.regions import MAX_DISAGREEMENT, RegionFit, renormalised
 from pmdecide.hypotheses.reweighting import Reweighted, Reweighter
 from pmdecide.model.audited import Audited
 from pmdecide.model.elements import read_values
@@ -41,7 +41,7 @@ from pmdecide.numerics.target import Advance, Array
 
 # One new fit is expected to reach about this many neighbouring settings.
 REACH = 5
-# Weights with up to this error still show a sampler where to start.
+# Weights with up to this error still show a sampler where to start, and check what it finds.
 ROUGH = 0.1
 # The first few flips are bisected, to about 1% of the gap between two settings.
 MAX_BISECTED, HALVINGS = 4, 7
@@ -214,10 +214,12 @@ class Study:
                 del waiting[position]
                 advance("refitting", 1 - len(waiting) / len(settings))
                 self.refits += 1
-                for i, fit in new.items():
+                moved = best[position]
+                kept = {i: fit for i, fit in new.items() if _improves_on(moved[i], fit)}
+                for i, fit in kept.items():
                     self._add_anchor(i, settings[position], fit)
-                fits = [new.get(i, each.fit) for i, each in enumerate(best[position])]
-                yield position, fits, "refitted"
+                fits = [kept.get(i, each.fit) for i, each in enumerate(moved)]
+                yield position, fits, "refitted" if kept else "reweighted"
 
     def _add_anchor(self, i: int, setting: Setting, fit: Fit) -> None:
         if isinstance(fit, RegionFit) and (reweighter := self._reweighters[i]):
@@ -309,6 +311,19 @@ def _refit(hypotheses: Sequence[Hypothesis], job: Job) -> dict[int, Fit]:
     except PmdecideError as error:
         raise type(error)(f"At {describe_setting(setting)}: {error}") from None
     return dict(zip(near, fits, strict=True))
+
+
+def _improves_on(moved: Reweighted, refit: Fit) -> bool:
+    """Whether a refit is better than the reweighting that fell short of the precision.
+
+    Either can miss a mode, and is then too low. So where they disagree, the higher one is right.
+    """
+    gain = refit.log_evidence - moved.fit.log_evidence
+    if moved.error >= ROUGH or isinstance(refit, RegionFit) or np.isnan(gain):
+        return True
+    if abs(gain) > MAX_DISAGREEMENT * np.hypot(refit.mcse, moved.fit.mcse):
+        return gain > 0
+    return refit.mcse <= moved.fit.mcse
 
 
 def _spaced(positions: list[int], reach: int) -> list[int]:

@@ -56,7 +56,7 @@ RARE_POSTERIOR, RARE_PRIOR = 0.1, 0.025
 FEWEST_HITS = 100
 # Precision beyond the target is taken until this many numbers have been worked through.
 CHEAP_WORK = 50_000_000
-# A count and an integral that differ by this many errors show that a part was missed.
+# Two estimates that differ by this many errors show that one of them missed a part.
 MAX_DISAGREEMENT = 5.0
 
 

@@ -53,6 +53,14 @@ def test_a_narrow_prior_that_raises_a_peak_where_there_are_no_draws():
     assert_curve(result, cauchy_log_bf10(4.5, widths))
 
 
+def test_a_refit_that_misses_a_mode_gives_way_to_the_reweighted_draws():
+    """A tenth of the posterior stays near the observation, 4.5 from a peak of width 0.0001."""
+    test = factor(common.cauchy_mean(4.5), {"delta": 0})
+    result = vary(test, {"width": [1e-4]}, bound=False, target_mcse=0.002)
+    assert result.refits == 1
+    assert_curve(result, cauchy_log_bf10(4.5, 1e-4))
+
+
 def test_a_narrow_peak_on_a_wide_shoulder():
     """Chains that are fitted to the peak seldom reach the shoulder, which holds 5%."""
     test = factor(common.cauchy_mean(3.0), {"delta": 0})
