@@ -136,10 +136,14 @@ def _equal(item: Any, action: Any) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Box:
-    """A `Continuous` or `Integer` set with its labels settled. A point is the action, flat."""
+    """A `Continuous` or `Integer` set with its labels settled. A point is the action, flat.
+
+    The region's upper bounds are cut to what a total allows, and `stated_upper` are the user's.
+    """
 
     layout: Layout
     region: Region
+    stated_upper: np.ndarray
 
     def one(self, point: np.ndarray) -> Any:
         return self.layout.wrap(self._typed(point))
@@ -203,12 +207,12 @@ def _box(actions: Bounded, units: Layout) -> Box:
             f"No action lies between the bounds {lower[empty[0]]:g} and {upper[empty[0]]:g}"
             f"{layout.where(empty[0])}. Correct the bounds."
         )
-    total = _total(actions, lower.sum(), upper.sum())
+    total, stated = _total(actions, lower.sum(), upper.sum()), upper
     if total is not None and np.isfinite(lower).all():
         upper = np.clip(lower + (total - lower.sum()), lower, upper)
     constraints = _read_constraints(actions.constraints, layout.wrap)
     exact = actions.total is not None
-    return Box(layout, Region(lower, upper, actions.integer, total, exact, constraints))
+    return Box(layout, Region(lower, upper, actions.integer, total, exact, constraints), stated)
 
 
 def _layout(actions: Bounded, units: Layout) -> Layout:

@@ -291,7 +291,7 @@ class Judge:
         ends = range_within(points, ratio)
         low, high = (np.where(np.abs(end - point) > resolution, end, point) for end in ends)
         if region.integer:
-            low, high = np.ceil(low - 1e-9), np.floor(high + 1e-9)
+            low, high = np.ceil(low - 1e-9) + 0.0, np.floor(high + 1e-9)
         return replace(
             alone,
             tied=high > low if region.integer else _has_other_optima(points, ratio, best, spread),

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pmdecide.numerics.allocation import (
+    CORRIDOR,
     Allocation,
     allocate,
     at,
@@ -30,6 +31,8 @@ PRECISION = 1e-9
 FARTHEST = 1e30
 KNAPSACK_STEPS = 3e8
 FINEST_LATTICE = 2000
+MARGIN = 1e-5
+"""The share of a typical amount over which a marginal gain is taken."""
 
 
 class UnboundedError(Exception):
@@ -281,6 +284,9 @@ def _bridge_gap(found: Found, precision: float) -> Found:
             point = found.point[None]
         smallest = 1 if region.integer else precision * (np.abs(point).mean() or step)
         point = in_corridors(cost, point, step, region, smallest)
+        # Between the widest corridor and the grid lies a gap, which `solve_again` would not cross.
+        rungs = step * np.geomspace(CORRIDOR + 1, 20 * CORRIDOR, 8)
+        cost(point[..., None] + np.r_[rungs, -rungs])
     return Found(
         lines, point[0], float(_marginal_gain(lines, lines.costs, point[0])), bool(is_whole)
     )
@@ -288,7 +294,7 @@ def _bridge_gap(found: Found, precision: float) -> Found:
 
 def _marginal_gain(lines: Lines, costs: Array, point: Array) -> Array:
     """The most that any unit gains from a little more, for each unit of it."""
-    step = 1.0 if lines.region.integer else 1e-5 * (np.abs(point).mean() or 1.0)
+    step = 1.0 if lines.region.integer else MARGIN * (np.abs(point).mean() or 1.0)
     here, more = np.moveaxis(interpolated(lines.points, costs, point[..., None] + [0, step]), -1, 0)
     with np.errstate(invalid="ignore"):
         return np.nan_to_num((here - more).max(axis=-1) / step, posinf=0, neginf=0)

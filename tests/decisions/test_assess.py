@@ -5,6 +5,7 @@ import pytest
 import xarray as xr
 
 import pmdecide as dec
+from pmdecide.decisions.solvers import lines
 from pmdecide.numerics.allocation import knapsack
 from pmdecide.numerics.comparison import likelihood_score
 from tests.decisions.calibration import KINDS
@@ -169,3 +170,19 @@ def test_dynamic_programming_finds_what_listing_every_plan_does(exact, least, ba
 def test_two_errors_cover_the_truth(name):
     shares = KINDS[name].coverage(KINDS[name].runs)
     assert not ((shares < 0.92) | (shares > 0.98)).any(), shares
+
+
+def test_the_errors_of_an_s_shaped_budget_are_not_cut_short(monkeypatch):
+    """The delta method gives the spread. Here it is wider than the search's widest corridor."""
+    monkeypatch.setattr(lines, "GRID_CELLS", 1)  # The coarse grid of a large problem.
+    tops, half = np.array([300, 200, 260, 120.0]), np.array([40, 15, 30, 6.0])
+    actions, errors = dec.Continuous(0, None, total=100), []
+    for noise in np.random.default_rng(0).normal(1, 0.5, (8, 4, 1000, 5)):
+        draws = dataset(CHANNELS, top=np.r_[tops, 500] * noise)
+        found = dec.decide(draws, utility=s_curves, actions=actions, per="channel")
+        errors.append(found.action_mcse.values[:4])
+    spend = found.action.values[:4]
+    reach = 1 / (6 * spend**2 / (spend**3 + half**3) - 2 / spend)
+    moves = np.diag(reach) - np.outer(reach, reach) / reach.sum()
+    spread = np.linalg.norm(moves, axis=1) * 0.5 / np.sqrt(4000)
+    np.testing.assert_allclose(np.mean(errors, axis=0), spread, rtol=0.15)

@@ -226,6 +226,20 @@ def test_a_shared_total_of_whole_numbers_is_exact_convex_or_not(limit, setup):
     assert found.optimum == "exact"
 
 
+@pytest.mark.parametrize("kind", [dec.Continuous, dec.Integer])
+@pytest.mark.parametrize("per", [None, "part"])
+@pytest.mark.parametrize(("upper", "price"), [(None, 5), (10, 2)])
+def test_the_shadow_price_where_one_unit_takes_the_total(kind, per, upper, price):
+    def utility(d, a):
+        returns = labelled(5, 2, 1) * a + 0 * d["x"]
+        return returns if per else returns.sum("part")
+
+    actions = kind(0, upper, coords=labelled(5, 2, 1).coords, total=10)
+    found = dec.decide(FEW, utility=utility, actions=actions, per=per)
+    assert found.action.values.tolist() == [10, 0, 0]
+    assert found.constraints.loc["total", "shadow_price"] == pytest.approx(price)
+
+
 def test_the_shadow_price_is_the_gain_from_one_more():
     def solved(total):
         return dec.decide(stores(), stock_cost, dec.Integer(0, 120, max_total=total), per="store")

@@ -1,5 +1,8 @@
 """Choose one number, or one for each unit, by searching each unit's line."""
 
+from contextlib import suppress
+from dataclasses import replace
+
 import numpy as np
 
 from pmdecide.decisions.actions import Box
@@ -8,6 +11,7 @@ from pmdecide.decisions.proposal import Price, Proposal, Replicas, Table
 from pmdecide.errors import ActionError
 from pmdecide.numerics import lines
 from pmdecide.numerics.allocation import at
+from pmdecide.numerics.batch_means import Batches, average, replicates
 from pmdecide.numerics.scores import Scores
 from pmdecide.numerics.target import Array
 
@@ -41,10 +45,14 @@ def propose_numbers(goal: Goal, box: Box, hints: Array) -> Proposal:
             f"No feasible action with a finite loss was found{where}. Widen the bounds or the "
             "total, or use a finite penalty."
         )
-    is_convex = found.lines.is_convex()
+    is_convex, beyond = found.lines.is_convex(), _gain_beyond(goal, box, found.point, batches)
+    if beyond is not None and average(beyond) > found.price:
+        found = replace(found, price=float(average(beyond)))
 
     def choose(costs: Array) -> Replicas:
         points, prices = lines.solve_again(found, costs, is_convex)
+        if beyond is not None and found.price == average(beyond):
+            prices = replicates(beyond, len(costs))
         return Replicas(points, prices[:, None])
 
     return Proposal(
@@ -55,6 +63,20 @@ def propose_numbers(goal: Goal, box: Box, hints: Array) -> Proposal:
         table=Table(found.lines.points, Scores(found.lines.series()), best, choose),
         prices=_prices(found),
     )
+
+
+def _gain_beyond(goal: Goal, box: Box, point: Array, batches: Batches) -> Array | None:
+    """As a series, what a unit that takes the whole total gains from more. Its line ends there."""
+    region = box.region
+    is_full = (point == region.upper) & (point < box.stated_upper)
+    if not is_full.any():
+        return None
+    step = 1.0 if region.integer else lines.MARGIN * (np.abs(point).mean() or 1.0)
+    with suppress(Exception):  # The loss need not be defined beyond the total.
+        series = goal.series(np.stack([point, point + step * is_full]), batches)
+        gains = (series[..., 0] - series[..., 1])[..., is_full] / step
+        return gains[..., average(gains).argmax()]
+    return None
 
 
 def _method(searched: lines.Lines, is_convex: bool) -> str:

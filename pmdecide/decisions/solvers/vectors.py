@@ -75,7 +75,7 @@ def propose_vector(goal: Goal, box: Box, hints: Array, rng: np.random.Generator)
         _refuse_blind_edges(whole)
         whole.onto_bounds()
     ends = np.array([part.point for part in parts])
-    prices, replicated = _shadow_prices(whole, parts)
+    prices, replicated = _shadow_prices(whole, parts, box.stated_upper)
     return Proposal(
         point=whole.point,
         space=box,
@@ -256,8 +256,8 @@ def _sections(goal: Goal, size: int) -> list[Goal]:
     return [goal.section(*row) for row in rows if weights is None or weights[row].any()]
 
 
-def _shadow_prices(whole: Search, parts: list[Search]) -> tuple[list[Price], Array]:
-    """Each constraint's price, and its prices on the sections."""
+def _shadow_prices(whole: Search, parts: list[Search], upper: Array) -> tuple[list[Price], Array]:
+    """Each constraint's price, and its prices on the sections. `upper` is as stated."""
     region, slacks, point = whole.region, whole.slacks, whole.point
     if not len(slacks.owner):
         return [], np.zeros((len(parts), 0))
@@ -267,7 +267,11 @@ def _shadow_prices(whole: Search, parts: list[Search]) -> tuple[list[Price], Arr
         np.abs(slopes).max(axis=1) * (1 - 1e-9) if region.integer else 1e-6 * np.abs(slopes) @ scale
     )
     binding = slacks.is_equality | (slacks(point) <= reach) & ~slacks.is_switch
-    moves = _easing_moves(region, point, scale, slopes, binding)
+    can_fall, can_rise = point > region.lower + 1e-7 * scale, point < upper - 1e-7 * scale
+    if (free := can_fall & can_rise).any():
+        moves = _easing_moves(slopes, scale * free, binding)
+    else:
+        moves = _moves_from_corner(whole, slopes, scale, binding, can_rise * 1.0 - can_fall)
     each = np.array([_multipliers(search, point, scale, moves) for search in [whole, *parts]])
     values = np.where(slacks.is_equality, each[0], each[0].clip(min=0))
     prices = []
@@ -278,19 +282,33 @@ def _shadow_prices(whole: Search, parts: list[Search]) -> tuple[list[Price], Arr
     return prices, each[1:]
 
 
-def _easing_moves(
-    region: Region, point: Array, scale: Array, slopes: Array, binding: np.ndarray
-) -> Array:
+def _easing_moves(slopes: Array, scale: Array, binding: np.ndarray) -> Array:
     """For each constraint, a move of the free components that changes only its slack, by one.
 
-    A constraint that repeats an earlier one gets no move, and so no price.
+    Only they have a `scale`. A constraint that repeats an earlier one gets no move, or price.
     """
-    free = (point > region.lower + 1e-7 * scale) & (point < region.upper - 1e-7 * scale)
-    normals = slopes * scale * (free if free.any() else region.upper > region.lower)
+    normals = slopes * scale
     lengths = np.linalg.norm(normals, axis=1, keepdims=True).clip(min=1e-300)
     rows = binding & independent(normals / lengths, binding)
     moves = np.zeros(slopes.shape)
     moves[rows] = np.linalg.pinv((normals / lengths)[rows]).T * scale / lengths[rows]
+    return moves
+
+
+def _moves_from_corner(
+    search: Search, slopes: Array, scale: Array, binding: np.ndarray, ways: Array
+) -> Array:
+    """The same where each component is on a bound: the one that makes most of more slack moves."""
+    point, moves = search.point, np.zeros(slopes.shape)
+    targets = search.region.clip(point + ways * (1 if search.region.integer else scale / 500))
+    rises, shifts = search.cost.changes(point, targets[None])[0], slopes * (targets - point)
+    is_blocked = np.where(search.slacks.is_equality[:, None], shifts != 0, shifts < 0)
+    for row in np.flatnonzero(binding):
+        others = binding & (np.arange(len(binding)) != row)
+        able = np.flatnonzero((shifts[row] < 0) & ~is_blocked[others].any(axis=0))
+        if len(able):
+            best = able[(rises[able] / shifts[row, able]).argmax()]
+            moves[row, best] = 1 / slopes[row, best]
     return moves
 
 
