@@ -127,14 +127,30 @@ def _is_whole(values: Any) -> bool:
     return is_array and values.dtype.kind in "iu"
 
 
+def _widened(values: np.ndarray, whole: type) -> np.ndarray:
+    """Whole numbers as this type, but for those that it would round, such as identifiers."""
+    if (
+        not _is_whole(values)
+        or max(-int(values.min(initial=0)), int(values.max(initial=0))) > 2**53
+    ):
+        return values
+    return values.astype(whole, copy=False)
+
+
+def _is_in_memory(variable: xr.Variable) -> bool:
+    """Two readings of one element share their memory, unless each comes from a store."""
+    if variable.chunks or not variable.encoding:
+        return not variable.chunks
+    first = (slice(1),) * variable.ndim
+    return np.shares_memory(variable[first].values, variable[first].values)
+
+
 def _read_only(draws: xr.Dataset, whole: type) -> xr.Dataset:
     lent = draws.copy()
     for name, variable in lent.variables.items():
         # What is still in a store is read afresh, and reading it here would fill the memory.
-        if name not in lent.xindexes and variable._in_memory:
-            values = variable.values
-            values = values.astype(whole, copy=False) if _is_whole(values) else values
-            variable.data = values.view()
+        if name not in lent.xindexes and _is_in_memory(variable):
+            variable.data = _widened(variable.values, whole).view()
             variable.data.flags.writeable = False
     return lent
 

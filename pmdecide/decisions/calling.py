@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -11,6 +12,7 @@ import xarray as xr
 from pmdecide.decisions.actions import ACTION, Box, Space
 from pmdecide.decisions.labels import Layout, refuse_dropped_labels
 from pmdecide.decisions.mistakes import explained
+from pmdecide.decisions.noise import CommonNoise
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import LossError
 from pmdecide.wording import listed
@@ -19,6 +21,9 @@ LossFunction = Callable[[xr.Dataset, Any], Any]
 
 REPEATS = 4
 """Of the calls at each trial action, to see whether the loss draws random numbers."""
+
+BEYOND_CHANCE = 7
+"""In standard errors. Noise alone gives that in none of a million units."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,19 +167,43 @@ def spaced(points: np.ndarray, count: int) -> np.ndarray:
     return points[np.unique(np.linspace(0, len(points) - 1, count).round().astype(int))]
 
 
-def check_loss(caller: Caller, draws: xr.Dataset, probes: np.ndarray, batched: bool) -> Caller:
-    """The caller, told whether it may pass many actions at once."""
-    caller = caller.probed(draws, probes)
-    _refuse_shared_noise(caller, draws, probes)
-    if isinstance(caller.space, Box) and caller.units.size > 1 and len(probes) > 1:
-        _refuse_coupled_units(caller, caller.space, draws, probes)
+def check_loss(
+    caller: Caller, draws: xr.Dataset, probes: np.ndarray, batched: bool, noise: CommonNoise | None
+) -> Caller:
+    """The caller, told whether it may pass many actions at once, and with any `noise` replayed."""
+    caller, space = caller.probed(draws, probes), caller.space
+    if is_noisy := _varies(caller, draws, probes):
+        _refuse_shared_noise(caller, draws, probes)
+        if noise is not None:
+            noise.watch(partial(caller, draws, probes))
+            caller = replace(caller, loss=partial(noise.replay, caller.loss)).probed(draws, probes)
+        if isinstance(space, Box) and _varies(caller, draws, probes):
+            raise LossError(
+                f"The {caller.noun} draws other random numbers at each call, so a search would "
+                "follow luck. Draw them from a NumPy generator with a seed, as in "
+                "np.random.default_rng(1), or pass their distribution in parameters=."
+            )
+    if isinstance(space, Box) and caller.units.size > 1 and len(probes) > 1:
+        same = _same_means if is_noisy else same_numbers
+        _refuse_coupled_units(caller, space, draws, probes, same)
     return caller if batched else replace(caller, batched=False)
 
 
-def _refuse_shared_noise(caller: Caller, draws: xr.Dataset, probes: np.ndarray) -> None:
+def _varies(caller: Caller, draws: xr.Dataset, probes: np.ndarray) -> bool:
     first = caller(draws, probes)
-    if all(same_numbers(first, caller(draws, probes)) for _ in range(REPEATS - 1)):
-        return
+    return not all(same_numbers(first, caller(draws, probes)) for _ in range(REPEATS - 1))
+
+
+def _same_means(first: np.ndarray, second: np.ndarray) -> bool:
+    """How many random numbers one unit uses may depend on its action, and shift the others'."""
+    with np.errstate(invalid="ignore"):
+        gaps = first - second
+        return not (
+            np.abs(gaps.mean(axis=0)) > BEYOND_CHANCE * gaps.std(axis=0) / len(gaps) ** 0.5
+        ).any()
+
+
+def _refuse_shared_noise(caller: Caller, draws: xr.Dataset, probes: np.ndarray) -> None:
     # SciPy's statistics are slow to import, and few losses are random.
     from pmdecide.numerics.shared_noise import CALLS, shares_noise
 
@@ -196,7 +225,9 @@ def unit_of(box: Box, units: Layout) -> np.ndarray:
     return box.layout.flat(units.array(np.arange(units.size)), "per=")
 
 
-def _refuse_coupled_units(caller: Caller, box: Box, draws: xr.Dataset, probes: np.ndarray) -> None:
+def _refuse_coupled_units(
+    caller: Caller, box: Box, draws: xr.Dataset, probes: np.ndarray, same: Callable[..., bool]
+) -> None:
     """Move the actions of some units, by each bit of their positions. The rest must not notice."""
     units, before = unit_of(box, caller.units), caller(draws, probes[:1])
     numbers = np.arange(caller.units.size)
@@ -204,7 +235,7 @@ def _refuse_coupled_units(caller: Caller, box: Box, draws: xr.Dataset, probes: n
         for side in (0, 1):
             still = (numbers >> bit) % 2 == side
             after = caller(draws, np.where(still[units], probes[0], probes[1])[None])
-            if not same_numbers(before[:, still], after[:, still]):
+            if not same(before[:, still], after[:, still]):
                 dims = ", ".join(caller.units.dims)
                 raise LossError(
                     f"The {caller.noun} of one {dims} depends on the action of another, so they "

@@ -15,6 +15,7 @@ from pmdecide.decisions.criteria import CVaR
 from pmdecide.decisions.labels import Layout, refuse_dropped_labels
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.selection import Hypothesis, Rank
+from pmdecide.decisions.noise import CommonNoise
 from pmdecide.decisions.objective import Objective
 from pmdecide.decisions.parameters import bound, with_parameters
 from pmdecide.decisions.predict import Outcomes
@@ -74,6 +75,10 @@ class Problem:
     @cached_property
     def draws(self) -> xr.Dataset:
         return with_parameters(self.predicted, self.parameters, self.seed)
+
+    @cached_property
+    def noise(self) -> CommonNoise:
+        return CommonNoise()
 
     @cached_property
     def sample(self) -> Sample:
@@ -190,14 +195,16 @@ class Problem:
         )
         some = few.isel(draw=slice(8))
         few = some if is_random or works_on_few(tried, some) else few
-        caller = check_loss(caller, few, probes, batched=not is_random)
+        # Blocks of draws would all get the same noise.
+        noise = None if sample.streamed else self.noise
+        caller = check_loss(caller, few, probes, not is_random, noise)
         drawwise = cache(lambda: is_random or is_drawwise(tried, some))
         return Objective(sample, caller, self.sign, self.criterion, width, drawwise, is_random)
 
     def changed(self, **changes: Any) -> "Problem":
         """The problem with another loss, on the same draws and predictions."""
         other = replace(self, **changes)
-        other.__dict__["predicted"] = self.predicted
+        other.__dict__.update(predicted=self.predicted, noise=self.noise)
         return other
 
 

@@ -75,9 +75,19 @@ class DrawOrder:
     def _by_label(self, weights: xr.DataArray, names: list[str]) -> Array:
         if set(weights.dims) - {*names, "sample"} - {d for d, n in weights.sizes.items() if n == 1}:
             raise self._wrong_shape(weights.shape)
+        weights = weights.transpose(*self.given.dims, ..., missing_dims="ignore")
         ours, theirs = _labels(self.given, names), _labels(weights, names)
         values = weights.values.ravel()
         if not theirs.equals(ours):
+            if (
+                not theirs.is_unique
+                and pd.Series(values, theirs).groupby(level=[*range(len(names))]).nunique().max()
+                > 1
+            ):
+                raise DrawsError(
+                    f"Draws with the same ({', '.join(names)}) have different weights, so the "
+                    "weights can't be matched by label. Give each chain and draw its own label."
+                )
             is_first = ~theirs.duplicated()
             places = theirs[is_first].get_indexer(ours)
             if (places < 0).any():

@@ -1,11 +1,15 @@
 """A user's function can't spoil the draws or the answer, and weights follow their draws."""
 
+import itertools
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import xarray as xr
 
 import pmdecide as dec
 from pmdecide.decisions import objective, sample
+from pmdecide.draws import Guarded
 from tests.decisions.common import SAMPLES, SHAPE, assert_within_error, dataset, normal, squared
 
 PAIR = {"part": ["a", "b"]}
@@ -92,6 +96,83 @@ def test_a_random_number_for_each_draw_is_averaged():
     )
     assert found.action == 3
     assert_within_error(found.expected_loss, found.mcse, 2, cap=0.06)
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState])
+@pytest.mark.parametrize("per", ["part", None])
+def test_every_action_meets_the_same_noise(make, per):
+    rng, parts = make(1), {"part": ["a", "b"]}
+    draws = dataset(parts, x=np.random.default_rng(0).normal([3, 6], 1, (*SHAPE, 2)))
+
+    def loss(d, a):
+        each = (d["x"] + rng.normal(size=d["x"].shape) - a) ** 2
+        return each if per else each.sum("part")
+
+    found = dec.decide(draws, loss, dec.Continuous(0, 9, coords=parts), per=per)
+    assert_within_error(found.action, found.action_mcse, [3, 6], cap=0.04)
+    np.testing.assert_allclose(found.action_mcse, np.sqrt(2 / np.prod(SHAPE)), rtol=0.5)
+    untouched = deepcopy(rng)
+    near = found.evaluate(found.action + 0.01)
+    assert np.sum(near.regret) == pytest.approx(2e-4, rel=0.01)
+    assert rng.random() == untouched.random()
+
+
+def test_a_noisy_list_repeats_its_headline():
+    rng = np.random.default_rng(1)
+    found = dec.decide(normal(), lambda d, a: squared(d, a + rng.normal(size=d["x"].shape)), [0, 2])
+    assert found.evaluate(found.action).expected_loss == found.expected_loss
+
+
+@pytest.mark.parametrize("spill", [0, 1])
+def test_noise_is_not_taken_for_coupled_units(spill):
+    rng, parts = np.random.default_rng(1), {"part": ["a", "b"]}
+    draws = dataset(parts, p=np.broadcast_to([0.5, 0.8], (*SHAPE, 2)))
+
+    def loss(d, booked):
+        shown = d["p"].copy(data=rng.binomial(booked, d["p"]))
+        return (shown - 40.25) ** 2 + 100 * spill * booked.sum()
+
+    if spill:
+        with pytest.raises(dec.LossError, match="depends on the action of another"):
+            dec.decide(draws, loss, dec.Integer(40, 90), per="part")
+    else:
+        found = dec.decide(draws, loss, dec.Integer(40, 90), per="part")
+        np.testing.assert_allclose(found.action, [80, 50], atol=2)
+
+
+def test_a_search_refuses_noise_that_cannot_be_replayed():
+    seeds = itertools.count()
+
+    def loss(d, a):
+        return squared(d, a + np.random.default_rng(next(seeds)).normal(size=d["x"].shape))
+
+    with pytest.raises(dec.LossError, match="other random numbers at each call"):
+        dec.decide(normal(), loss, dec.Continuous(-9, 9))
+
+
+def test_identifiers_are_not_rounded():
+    ids = [2**60 + 1, 2**60 + 2]
+    is_second = np.random.default_rng(0).random(SHAPE) < 0.7
+    found = dec.decide(dataset(k=np.array(ids)[1 * is_second]), lambda d, a: d["k"] != a, ids)
+    assert (found.action, found.expected_loss) == (ids[1], pytest.approx(1 - is_second.mean()))
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_draws_from_a_file_are_guarded_once_loaded_and_not_read_before(tmp_path, is_loaded):
+    normal().assign(other=lambda d: d["x"] + 1).to_netcdf(tmp_path / "draws.nc")
+    with xr.open_dataset(tmp_path / "draws.nc") as draws:
+        draws = draws.load() if is_loaded else draws
+        lent = Guarded(lambda d: d)(draws)
+        assert ("values with dtype" in repr(lent["other"])) != is_loaded
+        assert lent["x"].values.flags.writeable != is_loaded
+
+
+def test_weights_on_repeated_labels_are_not_mixed_up():
+    draws = normal().assign_coords(chain=[0, 1, 0, 1], draw=range(SHAPE[1]))
+    found = dec.decide(draws, dec.losses.squared("x"), weights=tilt(draws).T)
+    assert found.action == tilted_mean(draws)
+    with pytest.raises(dec.DrawsError, match="its own label"):
+        dec.decide(draws, dec.losses.squared("x"), weights=tilt(draws).sortby("chain"))
 
 
 @pytest.mark.parametrize("is_large", [False, True])
