@@ -6,6 +6,7 @@ import pytest
 from pmdecide.empirical.approximations import LaplaceLikelihood
 from pmdecide.empirical.joint import IndependentGroups
 from pmdecide.empirical.monte_carlo import MonteCarloLikelihood
+from pmdecide.empirical.normalising import ImportanceLikelihood
 from pmdecide.empirical.quadrature import QuadratureLikelihood, Rule
 from pmdecide.inference.colouring import find_pattern
 from pmdecide.inference.laplace import Given, Laplace
@@ -53,6 +54,12 @@ def test_scores_by_gradients_are_those_by_differences(widest, border, monkeypatc
     by_gradients = sampled.scores(0.1 * np.eye(3))
     sampled.joint.slope_cost = np.inf
     np.testing.assert_allclose(by_gradients, sampled.scores(0.1 * np.eye(3)), atol=1e-3)
+
+
+def test_importance_sampling_agrees_with_quadrature():
+    laplace, _, quadrature = likelihoods(1, 0)
+    sampled = ImportanceLikelihood.about(laplace, np.random.default_rng(0))
+    assert sampled.at(HYPER).value == pytest.approx(quadrature.at(HYPER).value, abs=0.01)
 
 
 def test_a_value_does_not_depend_on_earlier_calls():
