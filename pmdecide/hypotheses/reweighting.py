@@ -2,7 +2,7 @@
 
 Weights are not smoothed: where their Pareto tail index is too high, the caller refits. A new prior
 can also raise a peak where the old posterior has no draws, which no diagnostic of the weights can
-see. So fresh draws of that prior, the probes, stand in wherever the weights would be large.
+see. So fresh draws of that prior, the probes, stand in beyond the largest weight that was seen.
 """
 
 from dataclasses import dataclass, replace
@@ -39,11 +39,10 @@ class Reweighted(NamedTuple):
 
 @dataclass(frozen=True)
 class _Probes:
-    """Points with weights of their own, and the log ratio of new to old density at each."""
+    """A fresh point for each old draw, with a weight of its own."""
 
     points: Array
     log_weights: Array
-    log_ratio: Array
 
 
 class Reweighter:
@@ -91,9 +90,9 @@ class Reweighter:
             return Reweighted(fit, np.inf)
         is_single = len(self.audited.columns(self._probed)) == 1
         is_near = is_single or _error(log_weights, shape, np.inf) < HOPELESS
-        ceiling = min(log_weights.max(), _ceiling(log_weights))
+        ceiling = log_weights.max()
         if is_near and (probes := self._probes(fit, before, points, ceiling, region, rng)):
-            points, log_weights = _joined(points, log_weights, probes, shape, rng)
+            points, log_weights = _joined(points, log_weights, probes, rng)
         error = _error(log_weights, shape)
         moved = replace(
             fit,
@@ -115,7 +114,11 @@ class Reweighter:
         region: Region | None,
         rng: np.random.Generator,
     ) -> _Probes | None:
-        """The variables whose prior moved are drawn from it afresh, and the rest are kept."""
+        """The variables whose prior moved are drawn from it afresh, and the rest are kept.
+
+        A probe counts only where the log ratio of new to old density is above `ceiling`, the
+        highest that any old draw has.
+        """
         audited = self.audited
         if self._own_prior is None:
             return None
@@ -142,40 +145,16 @@ class Reweighter:
         with np.errstate(invalid="ignore"):
             log_weights = found - heights + spare - self._own_prior.log_density(fresh)
             counts = np.isfinite(log_weights) & (region.holds(fresh, rng) if region else True)
-            return _Probes(fresh, np.where(counts, log_weights, -np.inf), log_ratio)
+            return _Probes(fresh, np.where(counts, log_weights, -np.inf))
 
 
 def _joined(
-    points: Array, log_weights: Array, probes: _Probes, shape: Any, rng: np.random.Generator
+    points: Array, log_weights: Array, probes: _Probes, rng: np.random.Generator
 ) -> tuple[Array, Array]:
-    """Old draws stand for where the ratio of densities is below a ceiling, and probes for the rest.
-
-    A narrow prior can raise a peak where there are no old draws, and their weights then look mild.
-    """
-
-    def split(ceiling: float) -> Array:
-        return np.stack(
-            [
-                np.where(log_weights <= ceiling, log_weights, -np.inf),
-                np.where(probes.log_ratio > ceiling, probes.log_weights, -np.inf),
-            ]
-        )
-
-    parts, lower = split(log_weights.max()), split(_ceiling(log_weights))
-    total, other = np.logaddexp(*parts), np.logaddexp(*lower)
-    error = _error(total, shape)
-    # Probes that fall short of the old draws have missed something themselves.
-    is_sound = log_mean(other) > log_mean(total) - 3 * min(error, 0.1)
-    if is_sound and _error(other, shape) < error / 1.5:
-        parts, total = lower, other
+    """Each row keeps its old draw or takes its probe, in proportion to their weights."""
+    parts = np.stack([log_weights, probes.log_weights])
     is_probe = np.argmax(parts + rng.gumbel(size=parts.shape), axis=0) == 1
-    return np.where(is_probe[:, None], probes.points, points), total
-
-
-def _ceiling(log_weights: Array) -> float:
-    """A little above the mean weight, without the few draws that may make up most of that."""
-    capped = np.minimum(log_weights, np.quantile(log_weights, 0.99, method="higher"))
-    return log_mean(capped) + float(np.log(MILD / 2))
+    return np.where(is_probe[:, None], probes.points, points), np.logaddexp(*parts)
 
 
 def _error(log_weights: Array, shape: Any, max_tail_index: float = MAX_TAIL_INDEX) -> float:
