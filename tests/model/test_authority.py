@@ -1,5 +1,6 @@
 """Whatever our interpreter makes of a model, the answer is PyTensor's."""
 
+import cloudpickle
 import numpy as np
 import pymc as pm
 import pymc.dims as pmd
@@ -14,8 +15,10 @@ from pytensor.tensor.math import Dot
 from scipy import sparse, special, stats
 
 import pmdecide as dec
+from pmdecide.model.density import Density
 from pmdecide.model.graph import elementwise, function, kernels
 from pmdecide.model.graph.function import BatchedFunction
+from pmdecide.model.space import Space
 from tests.evidence.common import as_draws, assert_right, build, evidence
 
 N, QUIET = pm.Normal, {"random_seed": 1, "progressbar": False}
@@ -93,6 +96,17 @@ def test_a_wrong_kernel_on_a_long_array_is_not_confirmed_by_itself(monkeypatch, 
     np.testing.assert_allclose(found, np.logaddexp(0, np.outer([1, 2], data)))
     assert contradictions
     contradictions.clear()
+
+
+@pytest.mark.usefixtures("interpreter_only")
+def test_the_checks_survive_a_trip_to_another_process():
+    density = Density(Space(build(lambda: pm.Dirichlet("w", np.ones(3), shape=(4, 3)))))
+    points = RNG.normal(size=(600, 8))
+    density.value_and_gradient(points[:1])
+    travelled = cloudpickle.loads(cloudpickle.dumps(density))
+    np.testing.assert_array_equal(
+        travelled.value_and_gradient(points)[1], density.value_and_gradient(points)[1]
+    )
 
 
 def test_long_work_is_compiled(monkeypatch):

@@ -138,6 +138,18 @@ class _Failure:
     error: Exception
 
 
+@dataclass
+class _Step:
+    """A node, with the slots that it reads, writes and is the last to read, and its last shapes."""
+
+    node: Any
+    run: Callable[..., list[Any]]
+    reads: list[int]
+    writes: list[int]
+    last_uses: list[int]
+    shapes: list[tuple[int, ...]] | None = None
+
+
 class Reference:
     """`outputs` as a function of one value of each of `inputs`.
 
@@ -151,15 +163,26 @@ class Reference:
 
     def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any], tolerance: Tolerance) -> None:
         self._inputs, self._outputs, self._tolerance = list(inputs), list(outputs), tolerance
-        self._nodes = list(toposort(outputs, blockers=inputs))
-        self._runs = [self._implementation(node) for node in self._nodes]
-        self._last_reader = {v: node for node in self._nodes for v in node.inputs}
-        sources = {*self._last_reader, *outputs} - {*inputs}
-        self._stored = {v: stored_value(v) for v in sources if v.owner is None}
-        self._shapes: dict[Any, list[tuple[int, ...]]] = {}
-        self.work = len(self._nodes) * CALL_WORK
+        nodes = list(toposort(outputs, blockers=inputs))
+        # Values go by number, since PyTensor 3 may swap a node's constants when it is unpickled.
+        variables = [*inputs, *(v for n in nodes for v in (*n.inputs, *n.outputs)), *outputs]
+        slots = {variable: i for i, variable in enumerate(dict.fromkeys(variables))}
+        self._stored = [None if v.owner or v in inputs else stored_value(v) for v in slots]
+        self._results = [slots[v] for v in outputs]
+        last_reader = {v: node for node in nodes for v in node.inputs if v not in outputs}
+        self._steps = [
+            _Step(
+                node,
+                self._implementation(node),
+                [slots[v] for v in node.inputs],
+                [slots[v] for v in node.outputs],
+                [slots[v] for v in node.inputs if last_reader.get(v) is node],
+            )
+            for node in nodes
+        ]
+        self.work = len(nodes) * CALL_WORK
         # A switch between constants is typed as single precision, and is exact.
-        rounding = (n for n in self._nodes if getattr(n.op, "scalar_op", None) != ps.switch)
+        rounding = (n for n in nodes if getattr(n.op, "scalar_op", None) != ps.switch)
         rounded = filter(is_array, [*inputs, *(v for node in rounding for v in node.outputs)])
         is_single = {"float16", "float32", "complex64"} & {v.type.dtype for v in rounded}
         self.precision = float(np.finfo(np.float32 if is_single else float).eps)
@@ -179,36 +202,36 @@ class Reference:
 
     def rehearse(self, *values: Any) -> None:
         """Learn what a point costs, and the shapes that a forgiven error must fill with NaN."""
-        if len(self._shapes) < len(self._nodes):
+        if any(step.shapes is None for step in self._steps):
             with suppress(ModelError, NotImplementedError):
                 self(*values)
 
     def _evaluate(self, *values: Any) -> list[Any]:
-        known, work = self._stored | dict(zip(self._inputs, values, strict=True)), 0
-        for node, run in zip(self._nodes, self._runs, strict=True):
-            arguments = [known[v] for v in node.inputs]
-            results = self._attempt(node, run, arguments)
-            work += work_of_call(node.op, [*arguments, *results])
-            for v in node.inputs:
-                if self._last_reader[v] is node and v not in self._outputs:
-                    known.pop(v, None)
-            known.update(zip(node.outputs, results, strict=True))
+        known, work = [*values, *self._stored[len(values) :]], 0
+        for step in self._steps:
+            arguments = [known[slot] for slot in step.reads]
+            results = self._attempt(step, arguments)
+            work += work_of_call(step.node.op, [*arguments, *results])
+            for slot in step.last_uses:
+                known[slot] = None
+            for slot, result in zip(step.writes, results, strict=True):
+                known[slot] = result
         self.work = work
-        return [known[v] for v in self._outputs]
+        return [known[slot] for slot in self._results]
 
-    def _attempt(self, node: Any, run: Callable[..., list[Any]], arguments: list[Any]) -> list[Any]:
-        count = len(node.outputs)
+    def _attempt(self, step: _Step, arguments: list[Any]) -> list[Any]:
+        node, count = step.node, len(step.writes)
         if isinstance(node.op, IfElse) and not isinstance(arguments[0], _Failure):
             return arguments[1 : 1 + count] if arguments[0] else arguments[1 + count :]
         if failure := next((x for x in arguments if isinstance(x, _Failure)), None):
             return [failure] * count
         try:
-            results = run(*arguments)
+            results = step.run(*arguments)
         except Exception as error:
-            if node not in self._shapes or not self._tolerance.forgives(node, error):
+            if step.shapes is None or not self._tolerance.forgives(node, error):
                 return [_Failure(node, error)] * count
-            return [np.full(shape, np.nan) for shape in self._shapes[node]]
-        self._shapes[node] = [getattr(result, "shape", ()) for result in results]
+            return [np.full(shape, np.nan) for shape in step.shapes]
+        step.shapes = [getattr(result, "shape", ()) for result in results]
         return results
 
     def _implementation(self, node: Any) -> Callable[..., list[Any]]:
