@@ -194,7 +194,16 @@ class Judge:
             tied=_tied_items(space, standing) if _is_one_item(space, units) else units.wrap(tied),
             optimum=proposal.optimum,
             method=proposal.method,
-            checks=[standing.tails, checks.check_mixing(series), *self._check_weights()],
+            checks=[
+                standing.tails,
+                checks.check_mixing(series),
+                *self._check_weights(),
+                *(
+                    []
+                    if self.goal is None
+                    else checks.check_combining(self.goal, proposal.point, mcse)
+                ),
+            ],
             point=point,
             is_corrected=bool(bias.any() or overstated),
             table=standing.table.assign(proposal.columns),
@@ -557,7 +566,9 @@ def _resolution(points: Array, point: Array, gaps: Array, own: Array) -> Array:
 def _action_error(replicas: Replicas, point: Array, resolution: Array | float) -> Array:
     moves = replicas.points - point
     spread = section_error(moves) if replicas.are_sections else np.sqrt((moves**2).mean(axis=0))
-    return np.where(spread > np.maximum(resolution, 100 * PRECISION * np.abs(point)), spread, 0.0)
+    # A search of vectors stops further from its optimum than one along a line.
+    dust = (100 if replicas.are_sections else 1) * PRECISION * np.abs(point)
+    return np.where(spread > np.maximum(resolution, dust), spread, 0.0)
 
 
 def _price_errors(replicas: Replicas) -> Array:

@@ -1,6 +1,6 @@
 """Refuse a decision whose expected loss does not exist, or about which the chains disagree."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.decisions.actions import Choices
+from pmdecide.decisions.calling import BEYOND_CHANCE, spaced
 from pmdecide.decisions.criteria import CVaR
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.base import Loss
@@ -163,6 +165,46 @@ def refuse_dissent(
             "than its own Monte Carlo error. The sampler has not converged, or the posterior has "
             "several modes. Sample for longer, or reparameterise the model."
         )
+
+
+def check_combining(goal: Goal, point: np.ndarray, mcse: Array) -> list[Check]:
+    """The errors take a statistic of all the draws, within a loss, as known. Does that matter?"""
+    for part in goal.parts:
+        if part.sample.streamed or part.is_drawwise():
+            continue
+        part, unit = replace(part, criterion=None), spaced(np.arange(part.units.size), MOST_COLUMNS)
+        points, column = point[None], 0 * unit
+        if isinstance(part.space, Choices):
+            points, column = part.space.points, point[unit]
+        own = _columns(part, points, unit, column, pooled=False)
+        errors = np.broadcast_to(mcse, part.units.size)[unit]
+        for kept, other in _halves(part):
+            with np.errstate(invalid="ignore"):
+                moved = _columns(other, points, unit, column, pooled=False)
+                shifts = (moved - own)[:, kept].reshape(-1, len(unit))
+                # Noise that the loss draws for itself may change too, but not all one way.
+                chance = BEYOND_CHANCE * np.nan_to_num(shifts.std(axis=0)) / len(shifts) ** 0.5
+                least = np.maximum(errors, chance) + 1e-6 * np.abs(own.mean(axis=(0, 1)))
+            if (np.abs(shifts.mean(axis=0)) > least).any():
+                detail = (
+                    f"the {part.caller.noun} uses a statistic of all the draws, whose own error "
+                    "the errors leave out; where you can, return each draw's term and not their "
+                    "mean, or else compare .repeat() on fresh draws"
+                )
+                return [Check("Combined draws", False, detail)]
+    return []
+
+
+def _halves(part: Objective) -> Iterator[tuple[np.ndarray, Objective]]:
+    """Half of each chain, kept in its place and copied over the other half, in several ways."""
+    draws, count = part.sample.draws, part.sample.shape[1]
+    for runs in (2, 4, 8) if count >= 8 else ():
+        is_even = np.arange(count) * runs // count % 2 == 0
+        for kept in (is_even, ~is_even):
+            source = np.arange(count)
+            source[~kept] = np.resize(source[kept], (~kept).sum())
+            copied = draws.isel(draw=source).assign_coords(draw=draws["draw"])
+            yield kept, replace(part, sample=replace(part.sample, draws=copied))
 
 
 def check_mixing(series: Array) -> Check:

@@ -186,3 +186,9 @@ def test_the_errors_of_an_s_shaped_budget_are_not_cut_short(monkeypatch):
     moves = np.diag(reach) - np.outer(reach, reach) / reach.sum()
     spread = np.linalg.norm(moves, axis=1) * 0.5 / np.sqrt(4000)
     np.testing.assert_allclose(np.mean(errors, axis=0), spread, rtol=0.15)
+
+
+def test_an_action_far_from_zero_keeps_its_error():
+    """Seconds since 1970, known to an hour."""
+    found = dec.decide(normal(0, 1.8e9, 3600), squared, dec.Continuous(1.7e9, 1.9e9))
+    assert found.action_mcse == pytest.approx(3600 / np.sqrt(np.prod(SHAPE)), rel=0.25)

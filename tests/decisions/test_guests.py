@@ -191,6 +191,22 @@ def test_a_loss_that_combines_draws_gets_all_of_them(monkeypatch, is_large, whol
     assert found.action == np.ceil(np.quantile(demand, 0.95, method="inverted_cdf"))
 
 
+@pytest.mark.parametrize("actions", [list(np.arange(-100, 300) / 100), dec.Continuous(-1, 3)])
+@pytest.mark.parametrize(
+    ("extra", "is_left_out"),
+    [
+        (lambda x, a: 20 * (x > a).mean(SAMPLES), True),
+        (lambda x, a: xr.where((x > a).mean(SAMPLES) > 0.05, np.inf, 0), True),
+        (lambda x, a: 20 * (x > a), False),
+        (lambda x, a: (a - 1) ** 2 * (x - x.mean(SAMPLES)) ** 2, False),
+        (lambda x, a: x.copy(data=np.random.default_rng(1).poisson(np.exp(x))), False),
+    ],
+)
+def test_an_error_that_is_left_out_fails_a_check(actions, extra, is_left_out):
+    found = dec.decide(normal(), lambda d, a: a + 0 * d["x"] + extra(d["x"], a), actions)
+    assert ("!!  Combined draws" in str(found)) == is_left_out
+
+
 @pytest.mark.parametrize("wrap", [np.asarray, lambda x: xr.DataArray(x, dims=SAMPLES)])
 def test_a_sample_of_another_length_is_explained(wrap):
     with pytest.raises(dec.LossError, match="sizes do not match"):
