@@ -36,12 +36,12 @@ from pmdecide.empirical.uncertainty import with_uncertainty
 from pmdecide.errors import DrawsError, InputError, LimitError, ModelError
 from pmdecide.evidence.points import model_of, posterior_points
 from pmdecide.inference.hmc import CHAINS_RETURNED
-from pmdecide.model.audited import Audited, audit
+from pmdecide.model.audit import improper_variables
+from pmdecide.model.audit.audited import Audited, audit
+from pmdecide.model.audit.refusals import roles_of
+from pmdecide.model.conditioned import estimable
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
-from pmdecide.model.priors import improper_variables
-from pmdecide.model.priors.refusals import roles_of
 from pmdecide.model.resolve import given_or_context, pymc_model
-from pmdecide.model.roles import estimable
 from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import fixed_stream, stream

@@ -10,12 +10,10 @@ import xarray as xr
 from pmdecide.empirical.joint import Joint, Ranges
 from pmdecide.empirical.solution import choose_method
 from pmdecide.model import bambi
-from pmdecide.model.audited import Audited
-from pmdecide.model.conditioned import Elementwise, conditioned
+from pmdecide.model.audit.audited import Audited
+from pmdecide.model.conditioned import Elementwise, are_logs, conditioned, derived_from
 from pmdecide.model.elements import element_names
-from pmdecide.model.layout import Layout
-from pmdecide.model.roles import are_logs, derived_from
-from pmdecide.model.variables import Labels
+from pmdecide.model.variables import Labels, Layout
 from pmdecide.numerics.target import Array, Mask
 from pmdecide.streams import fixed_stream
 

@@ -27,7 +27,7 @@ from pmdecide.inference.laplace import Given
 from pmdecide.inference.targets import Pinned
 from pmdecide.inference.weights import log_mean
 from pmdecide.model.conditioned import Conditioned
-from pmdecide.model.fitted import fitted
+from pmdecide.model.symmetry.folding import fitted
 from pmdecide.numerics.target import Advance, Array
 
 # Of a prior's mass. Sobol's sequence is balanced at a power of two.

@@ -17,12 +17,10 @@ from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.empirical.solution import Solution
 from pmdecide.errors import ModelError
 from pmdecide.inference.laplace import Laplace
-from pmdecide.model.audited import Audited
-from pmdecide.model.conditioned import Elementwise
+from pmdecide.model.audit.audited import Audited
+from pmdecide.model.conditioned import Elementwise, effects_of
 from pmdecide.model.density import Density
-from pmdecide.model.fixing import fix
-from pmdecide.model.freeing import with_data_freed
-from pmdecide.model.roles import effects_of
+from pmdecide.model.derived import fix, with_data_freed
 from pmdecide.model.space import Space
 from pmdecide.model.variables import Labels
 from pmdecide.numerics.target import Array

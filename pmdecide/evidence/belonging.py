@@ -17,7 +17,7 @@ import xarray as xr
 
 from pmdecide.draws import SAMPLE_DIMS, group, in_sampling_order
 from pmdecide.errors import DrawsError
-from pmdecide.model.audited import Audited
+from pmdecide.model.audit.audited import Audited
 from pmdecide.model.variables import Values
 from pmdecide.numerics.means import mean_error
 from pmdecide.numerics.target import Array, Target, affordable

@@ -24,10 +24,10 @@ from pmdecide.inference.bridge import LEAST_OVERLAP
 from pmdecide.inference.budget import MAX_EVALUATIONS, minor_share, remaining_share
 from pmdecide.inference.diagnostics import MAX_RHAT
 from pmdecide.inference.integral import Integral, log_integral
-from pmdecide.model.audited import Audited, audit
+from pmdecide.model.audit.audited import Audited, audit
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
-from pmdecide.model.fitted import Fitted, fitted
 from pmdecide.model.snapshot import Fingerprint
+from pmdecide.model.symmetry.folding import Fitted, fitted
 from pmdecide.numerics.target import Advance, Array
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream

@@ -10,8 +10,8 @@ from pmdecide.draws import SAMPLE_DIMS, group, in_sampling_order, posterior
 from pmdecide.errors import DrawsError
 from pmdecide.evidence.belonging import check_belongs, check_sampled
 from pmdecide.model import bambi
-from pmdecide.model.audited import Audited
-from pmdecide.model.pruning import as_sampled
+from pmdecide.model.audit.audited import Audited
+from pmdecide.model.derived import as_sampled
 from pmdecide.model.variables import Labels
 from pmdecide.numerics.target import Array
 from pmdecide.wording import listed

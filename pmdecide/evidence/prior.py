@@ -16,7 +16,7 @@ from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.integral import log_integral
 from pmdecide.inference.sampler import DRAWS, sample
 from pmdecide.inference.targets import Pinned
-from pmdecide.model.audited import Audited
+from pmdecide.model.audit.audited import Audited
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.target import Array
 from pmdecide.wording import listed

@@ -23,7 +23,7 @@ from pmdecide.hypotheses import display
 from pmdecide.hypotheses.family import Fit, pooled, reader
 from pmdecide.hypotheses.regions import RegionFit
 from pmdecide.inference.weights import systematic_rows
-from pmdecide.model.audited import Audited
+from pmdecide.model.audit.audited import Audited
 from pmdecide.numerics.target import Array, Indices
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream

@@ -31,9 +31,9 @@ from pmdecide.hypotheses.family import (
 )
 from pmdecide.hypotheses.regions import MAX_DISAGREEMENT, RegionFit, renormalised
 from pmdecide.hypotheses.reweighting import Reweighted, Reweighter
-from pmdecide.model.audited import Audited
+from pmdecide.model.audit.audited import Audited
+from pmdecide.model.derived import fix
 from pmdecide.model.elements import read_values
-from pmdecide.model.fixing import fix
 from pmdecide.model.variables import Labels, parents
 from pmdecide.numerics.batches import serial_blas
 from pmdecide.numerics.parallel import map_jobs

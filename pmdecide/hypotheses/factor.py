@@ -39,7 +39,7 @@ from pmdecide.hypotheses.regions import Region, RegionFunction, fit_regions
 from pmdecide.inference.budget import MAX_EVALUATIONS
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.sampler import DRAWS
-from pmdecide.model.audited import Audited
+from pmdecide.model.audit.audited import Audited
 from pmdecide.model.elements import element_names
 from pmdecide.model.variables import Labels
 from pmdecide.numerics.batches import MEMORY_ELEMENTS, serial_blas

@@ -30,12 +30,12 @@ from pmdecide.inference.sampler import DRAWS, sample
 from pmdecide.inference.targets import Pinned
 from pmdecide.inference.warm_start import WarmStart
 from pmdecide.inference.weights import systematic_rows
-from pmdecide.model.audited import Audited, audit
+from pmdecide.model.audit.audited import Audited, audit
 from pmdecide.model.collapse import nudged
+from pmdecide.model.derived import Fixed, fix, typical_values
 from pmdecide.model.elements import element_names
-from pmdecide.model.fitted import fitted
-from pmdecide.model.fixing import Fixed, fix, typical_values
 from pmdecide.model.resolve import pymc_model
+from pmdecide.model.symmetry.folding import fitted
 from pmdecide.model.variables import Labels
 from pmdecide.numerics.adjustment import adjusted_to_zero
 from pmdecide.numerics.target import Advance, Array, Indices

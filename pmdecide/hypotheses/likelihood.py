@@ -25,7 +25,7 @@ from pmdecide.hypotheses.family import (
     pooled,
 )
 from pmdecide.inference.flow.proposal import Proposal
-from pmdecide.model.fixing import ELEMENTWISE_TRANSFORMS, Fixed, fix_at_data
+from pmdecide.model.derived import ELEMENTWISE_TRANSFORMS, Fixed, fix_at_data
 from pmdecide.numerics.batches import serial_blas
 from pmdecide.numerics.parallel import map_jobs
 from pmdecide.numerics.target import Advance, Array, affordable

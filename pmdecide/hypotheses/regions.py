@@ -36,7 +36,7 @@ from pmdecide.inference.hmc import CHAINS_RETURNED, continued_chains
 from pmdecide.inference.integral import Integral
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.inference.targets import Pinned
-from pmdecide.model.audited import Audited
+from pmdecide.model.audit.audited import Audited
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.means import mean_error
 from pmdecide.numerics.shared_noise import CALLS

@@ -14,7 +14,7 @@ from scipy.special import softmax
 from pmdecide.hypotheses.family import Fit, Setting, pooled
 from pmdecide.hypotheses.regions import Region, RegionFit
 from pmdecide.inference.weights import log_mean
-from pmdecide.model.audited import Audited
+from pmdecide.model.audit.audited import Audited
 from pmdecide.model.variables import parents
 from pmdecide.numerics.means import mean_error
 from pmdecide.numerics.tails import tail_index

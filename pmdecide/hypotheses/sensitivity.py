@@ -36,7 +36,7 @@ from pmdecide.hypotheses.family import (
 from pmdecide.hypotheses.likelihood import IntegratedLikelihood
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.sampler import DRAWS
-from pmdecide.model.fixing import fix
+from pmdecide.model.derived import fix
 from pmdecide.numerics.batches import serial_blas
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream

@@ -41,9 +41,9 @@ from pmdecide.hypotheses.reversible_jump import (
 )
 from pmdecide.hypotheses.whitening import Included, Spikes
 from pmdecide.inference.sampler import DRAWS
-from pmdecide.model.audited import Audited
+from pmdecide.model.audit.audited import Audited
+from pmdecide.model.derived import refuse_other_roles
 from pmdecide.model.elements import element_names, read_values
-from pmdecide.model.fixing import refuse_other_roles
 from pmdecide.model.masking import Masked
 from pmdecide.model.variables import Labels
 from pmdecide.numerics.batches import serial_blas

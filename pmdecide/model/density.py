@@ -1,15 +1,30 @@
-"""A model's log density and its gradient, in the sampler's coordinates, for batches of points."""
+"""A model's log density and its gradient, in the sampler's coordinates, for batches of points.
 
-from collections.abc import Collection, Sequence
+A part that PyTensor can't differentiate gets finite differences. An angle's density repeats along
+the whole real line, and so is counted over one period.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
+import numpy as np
 import pytensor.tensor as pt
+from scipy.special import log_ndtr
 
 from pmdecide.caching import cached_property
+from pmdecide.errors import ModelError
 from pmdecide.model.graph.function import check_backend
 from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, gradients, rewritten
 from pmdecide.model.space import Space, SpaceFunction
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.numerics.target import Array, Indices, Target, work_of
+from pmdecide.streams import fixed_stream
+
+_STEP = 1e-6
+Method = Callable[[Any, Array], tuple[Array, Array]]
+_SOFTNESS = 0.5
+_GRID = np.linspace(-np.pi, np.pi, 16, endpoint=False)
 
 
 class Density:
@@ -74,3 +89,109 @@ class Density:
         by_name = dict(zip(smooth, slopes, strict=True))
         parts = [by_name.get(name, pt.zeros(x.type.shape)).ravel() for name, x in inputs.items()]
         return self.space.function([self._total, pt.concatenate(parts)], self._backend)
+
+
+def or_by_differences(exact: Method) -> Method:
+    """Gradients only shape proposals and moves, so an error in them biases no estimate."""
+
+    @wraps(exact)
+    def value_and_gradient(target: Any, points: Array) -> tuple[Array, Array]:
+        if not vars(target).get("_lacks_gradient"):
+            try:
+                value, gradient = exact(target, points)
+            except (NotImplementedError, ModelError):
+                # If the fault is the density's own, the differences meet it again.
+                target._lacks_gradient = True
+            else:
+                # PyTensor differentiates the body of a loop as written, which may give only NaN.
+                is_possible = np.isfinite(value)
+                if not is_possible.any() or not np.isnan(gradient.sum(axis=1)[is_possible]).all():
+                    return value, gradient
+        return _by_differences(target, points)
+
+    return value_and_gradient
+
+
+def _by_differences(target: Target, points: Array) -> tuple[Array, Array]:
+    value, gradient, moved = target.log_density(points), np.empty(points.shape), points.copy()
+    for i, column in enumerate(points.T):
+        moved[:, i] += _STEP * (0.1 + np.abs(column))
+        with np.errstate(invalid="ignore"):
+            gradient[:, i] = (target.log_density(moved) - value) / (moved[:, i] - column)
+        moved[:, i] = column
+    return value, np.nan_to_num(gradient, posinf=0.0, neginf=0.0)
+
+
+class AnyDensity(Density):
+    """A `Density` that may hold a black box, such as a likelihood written in NumPy."""
+
+    value_and_gradient = or_by_differences(Density.value_and_gradient)  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class OnePeriod:
+    """A periodic target times a smooth window, whose shifts by whole periods add up to 1.
+
+    The integral is then that over one period, and the density has no walls.
+    """
+
+    periodic: Target
+    columns: Indices
+    centre: Array
+
+    @classmethod
+    def about_peak(cls, periodic: Target, columns: Indices, start: Array) -> "OnePeriod":
+        """Centre each angle where the density is highest along it."""
+        centre = np.empty(len(columns))
+        for i, column in enumerate(columns):
+            points = np.tile(start, (len(_GRID), 1))
+            points[:, column] = _GRID
+            height = np.nan_to_num(periodic.log_density(points), nan=-np.inf)
+            centre[i] = _GRID[np.argmax(height - 1e-6 * _GRID**2)]
+        return cls(periodic, columns, centre)
+
+    @classmethod
+    def about(cls, periodic: Target, columns: Indices, points: Array) -> "OnePeriod":
+        """Centre each angle on the circular mean of the points."""
+        angles = points[..., columns].reshape(-1, len(columns))
+        return cls(periodic, columns, np.angle(np.exp(1j * angles).mean(axis=0)))
+
+    def lift(self, points: Array) -> Array:
+        """Shift draws of angles by whole periods, so that they are draws of this target."""
+        angles = points[..., self.columns]
+        blurred = angles + _SOFTNESS * fixed_stream().standard_normal(angles.shape)
+        lifted = points.copy()
+        lifted[..., self.columns] -= 2 * np.pi * np.round((blurred - self.centre) / (2 * np.pi))
+        return lifted
+
+    @property
+    def blocks(self) -> Indices:
+        return self.periodic.blocks
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.periodic.names
+
+    @property
+    def work(self) -> int:
+        return work_of(self.periodic)
+
+    def log_density(self, points: Array) -> Array:
+        return self.periodic.log_density(points) + self._window(points)[0]
+
+    def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
+        value, gradient = self.periodic.value_and_gradient(points)
+        log_window, slope = self._window(points)
+        gradient = gradient.copy()
+        gradient[:, self.columns] += slope
+        return value + log_window, gradient
+
+    def _window(self, points: Array) -> tuple[Array, Array]:
+        """The chance that an angle, blurred by normal noise, is within half a turn of centre."""
+        offset = points[:, self.columns] - self.centre
+        ends = (np.array([np.pi, -np.pi])[:, None, None] - np.abs(offset)) / _SOFTNESS
+        with np.errstate(all="ignore"):
+            near, far = log_ndtr(ends)
+            log_window = near + np.log1p(-np.exp(far - near))
+            near, far = np.exp(-(ends**2) / 2 - log_window) / (_SOFTNESS * np.sqrt(2 * np.pi))
+        return log_window.sum(axis=1), np.sign(offset) * (far - near)

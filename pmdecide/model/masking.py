@@ -8,9 +8,9 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from pmdecide.errors import ModelError
-from pmdecide.model.audited import Audited, audit
+from pmdecide.model.audit.audited import Audited, audit
 from pmdecide.model.collapse import find_collapses
-from pmdecide.model.fixing import ELEMENTWISE_TRANSFORMS, Builder, typical_values, unused_name
+from pmdecide.model.derived import ELEMENTWISE_TRANSFORMS, Builder, typical_values, unused_name
 from pmdecide.model.graph.rewriting import GRAPH_LOCK
 from pmdecide.numerics.target import Indices
 

@@ -1,9 +1,11 @@
-"""A model as it stands now, and what tells its states and its data sets apart."""
+"""A model as it stands now, what tells its states apart, and a cache that lasts while it is so."""
 
 import hashlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pymc as pm
@@ -13,9 +15,8 @@ from pytensor.tensor.random.type import RandomType
 from scipy import sparse
 
 from pmdecide.caching import cached_property
-from pmdecide.model.cloning import detached
 from pmdecide.model.graph.function import evaluate
-from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, substituted
+from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, detached, substituted
 from pmdecide.model.space import Space
 
 _TABLES = (
@@ -28,6 +29,9 @@ _TABLES = (
     "rvs_to_transforms",
     "rvs_to_initial_values",
 )
+
+MOST_KEPT = 4
+_cache: WeakKeyDictionary[Any, tuple[Hashable, dict[Hashable, Any]]] = WeakKeyDictionary()
 
 
 def _digest(arrays: Iterable[Any]) -> str:
@@ -152,3 +156,17 @@ class Fingerprint:
 
     def differs_from(self, other: "Fingerprint") -> bool:
         return self.complete and other.complete and self.digest != other.digest
+
+
+@contextmanager
+def kept(model: Any, key: Hashable) -> Iterator[dict[str, Any]]:
+    """A store that starts empty, and is dropped on an error. It must not hold `model`."""
+    state = state_of(model)
+    if model not in _cache or _cache[model][0] != state:
+        _cache[model] = state, {}
+    stores = _cache[model][1]
+    store = stores.pop(key, {})
+    yield store
+    stores[key] = store
+    if len(stores) > MOST_KEPT:
+        del stores[next(iter(stores))]

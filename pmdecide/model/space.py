@@ -10,7 +10,7 @@ from pymc.pytensorf import find_rng_nodes, replace_rng_nodes, reseed_rngs
 from pmdecide.caching import cached_property
 from pmdecide.model.graph.function import BatchedFunction, evaluate
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, stand_in, substituted
-from pmdecide.model.layout import Layout
+from pmdecide.model.variables import Layout
 
 
 class Space:

@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 from scipy.spatial import KDTree
 
-from pmdecide.model.layout import Layout
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
-from pmdecide.model.variables import Values, take
+from pmdecide.model.variables import Layout, Values, take
 from pmdecide.numerics.target import Array
 from pmdecide.streams import fixed_stream
 

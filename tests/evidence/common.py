@@ -6,8 +6,8 @@ import xarray as xr
 
 import pmdecide as dec
 from pmdecide.inference.sampler import sample
-from pmdecide.model.audited import audit
-from pmdecide.model.fitted import fitted
+from pmdecide.model.audit.audited import audit
+from pmdecide.model.symmetry.folding import fitted
 from tests.harness import assert_near
 
 

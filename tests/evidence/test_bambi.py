@@ -9,7 +9,7 @@ from scipy import stats
 import pmdecide as dec
 from pmdecide.draws import group
 from pmdecide.evidence.points import posterior_points
-from pmdecide.model.audited import audit
+from pmdecide.model.audit.audited import audit
 from tests.evidence.common import as_draws, assert_right, evidence
 from tests.models import gallery
 

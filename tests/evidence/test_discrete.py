@@ -10,7 +10,7 @@ from scipy import stats
 from scipy.special import gammaln, logsumexp
 
 import pmdecide as dec
-from pmdecide.model.audited import audit
+from pmdecide.model.audit.audited import audit
 from pmdecide.model.density import Density
 from tests.evidence.common import as_draws, assert_right, build, evidence
 

@@ -9,7 +9,7 @@ from scipy import special, stats
 import pmdecide as dec
 from pmdecide.draws import container, group
 from pmdecide.evidence.points import doubt_about, posterior_points
-from pmdecide.model.audited import audit
+from pmdecide.model.audit.audited import audit
 from tests.evidence.common import as_draws, assert_right, build, evidence
 from tests.harness import assert_near
 

@@ -9,8 +9,8 @@ import pytest
 from scipy import special, stats
 
 import pmdecide as dec
-from pmdecide.model.audited import audit
-from pmdecide.model.fitted import fitted
+from pmdecide.model.audit.audited import audit
+from pmdecide.model.symmetry.folding import fitted
 from tests.evidence.common import as_draws, assert_right, build, evidence, folds_about
 
 N = pm.Normal

@@ -17,7 +17,7 @@ from pmdecide.evidence.marginal import check_same_data
 from pmdecide.evidence.prior import prior_points
 from pmdecide.inference.integral import log_integral
 from pmdecide.inference.sampler import sample
-from pmdecide.model.audited import audit
+from pmdecide.model.audit.audited import audit
 from tests.evidence.common import as_draws, assert_right, build, evidence
 from tests.harness import assert_calibrated
 from tests.models.exact_hierarchies import beta_binomial

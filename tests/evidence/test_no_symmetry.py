@@ -6,8 +6,8 @@ import pytensor.tensor as pt
 import pytest
 
 from pmdecide.inference.sampler import sample
-from pmdecide.model.audited import audit
-from pmdecide.model.fitted import fitted
+from pmdecide.model.audit.audited import audit
+from pmdecide.model.symmetry.folding import fitted
 from tests.evidence.common import build
 from tests.models.gallery import G, W, X, Y
 

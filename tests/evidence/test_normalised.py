@@ -10,9 +10,9 @@ from scipy.special import logsumexp
 
 import pmdecide as dec
 from pmdecide.evidence.marginal import log_evidence
-from pmdecide.model.audited import audit
-from pmdecide.model.priors.distribution import Distribution
-from pmdecide.model.priors.refusals import check_likelihood
+from pmdecide.model.audit.audited import audit
+from pmdecide.model.audit.distribution import Distribution
+from pmdecide.model.audit.refusals import check_likelihood
 from tests.evidence.common import as_draws, assert_right, build, evidence
 from tests.harness import assert_near
 

@@ -10,7 +10,7 @@ from scipy import sparse, stats
 from scipy.special import gammaln, log_ndtr
 
 from pmdecide.evidence.prior import log_prior_mass, prior_points
-from pmdecide.model.audited import audit
+from pmdecide.model.audit.audited import audit
 from tests.evidence.common import assert_right, build, evidence
 from tests.harness import assert_near
 

@@ -10,7 +10,7 @@ from pytensor.tensor.random.op import RandomVariable
 from scipy import sparse, stats
 
 import pmdecide as dec
-from pmdecide.model.audited import audit
+from pmdecide.model.audit.audited import audit
 from tests.evidence.common import as_draws, build, sampled
 from tests.harness import assert_near
 

@@ -6,8 +6,8 @@ import pytensor.tensor as pt
 import pytest
 
 import pmdecide as dec
-from pmdecide.model.audited import audit
-from pmdecide.model.priors import improper_variables
+from pmdecide.model.audit import improper_variables
+from pmdecide.model.audit.audited import audit
 from tests.evidence.common import build
 
 N, T = pm.Normal, pm.distributions.transforms

@@ -9,10 +9,10 @@ import pytensor
 import pytest
 from pymc.distributions.distribution import Distribution as PyMCDistribution
 
+from pmdecide.model.audit import ancestral
+from pmdecide.model.audit.distribution import Distribution
 from pmdecide.model.density import Density
 from pmdecide.model.forward import Forward
-from pmdecide.model.priors import samplers
-from pmdecide.model.priors.distribution import Distribution
 from pmdecide.model.space import Space
 from pmdecide.model.variables import on_stand_ins
 from tests.model.test_density import pymc_log_density
@@ -203,7 +203,7 @@ def test_density_and_draws(name):
         assert_rows_follow_their_own_parents(model, forward, rng)
         if not Distribution(model, model["x"]).has_atoms:
             sampler = lambda values, count, rng: forward([values["s"]], count, rng)  # noqa: E731
-            assert samplers.largest_imbalance(space, "x", sampler) < 4.5
+            assert ancestral.largest_imbalance(space, "x", sampler) < 4.5
     found = Density(space).log_density(points)
     assert np.isfinite(found).all()
     np.testing.assert_allclose(found, pymc_log_density(space, points), rtol=1e-7)

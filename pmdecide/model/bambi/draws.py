@@ -10,7 +10,7 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from pmdecide.errors import ModelError
-from pmdecide.model.fixing import Builder, unused_name
+from pmdecide.model.derived import Builder, unused_name
 from pmdecide.model.graph.rewriting import GRAPH_LOCK
 from pmdecide.model.space import Space
 from pmdecide.model.variables import Values

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pmdecide.inference.sparsity import find_sparsity
-from pmdecide.model.priors.distribution import kinds
+from pmdecide.model.audit.distribution import kinds
 from pmdecide.numerics.target import Array, Indices, Mask
 
 # A term that reads more elements than this has more than 2**MAX_SCOPE states.

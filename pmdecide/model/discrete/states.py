@@ -14,11 +14,11 @@ from pytensor.graph.traversal import ancestors, toposort
 
 from pmdecide.caching import cached_property
 from pmdecide.errors import LimitError, ModelError
+from pmdecide.model.audit.distribution import Distribution, kinds
 from pmdecide.model.discrete.elimination import JunctionTree, log_sum
 from pmdecide.model.discrete.scopes import find_scopes
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, GRAPH_LOCK, gradients, rewritten
-from pmdecide.model.priors.distribution import Distribution, kinds
 from pmdecide.model.space import Space
 from pmdecide.model.variables import columns_of
 from pmdecide.numerics.target import Array, Indices

@@ -7,13 +7,11 @@ import numpy as np
 from pytensor.graph.traversal import ancestors
 
 from pmdecide.caching import cached_property
-from pmdecide.model.black_box import or_by_differences
-from pmdecide.model.density import Density
+from pmdecide.model.density import Density, or_by_differences
 from pmdecide.model.discrete.scopes import summands
 from pmdecide.model.discrete.states import StateSum
-from pmdecide.model.layout import Layout
 from pmdecide.model.space import Space, SpaceFunction
-from pmdecide.model.variables import columns_of
+from pmdecide.model.variables import Layout, columns_of
 from pmdecide.numerics.target import Array, Indices
 
 MAX_DISCRETE_TERMS = 2_000_000

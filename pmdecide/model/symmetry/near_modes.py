@@ -14,7 +14,7 @@ from pytensor.scalar import Cos, Sin
 from scipy.optimize import minimize
 
 from pmdecide.errors import ModelError
-from pmdecide.model.audited import Audited
+from pmdecide.model.audit.audited import Audited
 from pmdecide.model.symmetry.components import PLAIN, Slots
 from pmdecide.model.symmetry.label_switching import ORDER_THEM, Permutations, equalised
 from pmdecide.model.symmetry.probe import LEAST_BARRIER, Probe, thinned

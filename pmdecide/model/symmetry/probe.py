@@ -11,7 +11,7 @@ import numpy as np
 import pytensor.tensor as pt
 
 from pmdecide.caching import cached_property
-from pmdecide.model.audited import Audited
+from pmdecide.model.audit.audited import Audited
 from pmdecide.model.graph.rewriting import gradients
 from pmdecide.model.space import SpaceFunction
 from pmdecide.model.symmetry.components import Variable, candidates

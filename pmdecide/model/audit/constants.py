@@ -10,8 +10,8 @@ from pytensor.graph.traversal import ancestors
 from scipy.sparse.csgraph import connected_components
 
 from pmdecide.errors import ModelError
+from pmdecide.model.audit.distribution import Distribution, kinds
 from pmdecide.model.graph.function import evaluate
-from pmdecide.model.priors.distribution import Distribution, kinds
 
 _FAULTY = {"CARRV", "ICARRV", "LKJCorrRV", "_LKJCholeskyCovRV"}
 

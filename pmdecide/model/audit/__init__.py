@@ -4,6 +4,6 @@ Each variable is held against an allow-list. Where its mass differs from 1 by a 
 is divided out. Where it does not, the variable is marked so that its mass gets estimated.
 """
 
-from pmdecide.model.priors.distribution import improper_variables
+from pmdecide.model.audit.distribution import improper_variables
 
 __all__ = ["improper_variables"]

@@ -9,22 +9,19 @@ import xarray as xr
 
 from pmdecide.errors import InputError
 from pmdecide.model import bambi
-from pmdecide.model.black_box import AnyDensity
-from pmdecide.model.circular import OnePeriod
+from pmdecide.model.audit.ancestral import Ancestral
+from pmdecide.model.audit.findings import Findings
+from pmdecide.model.audit.refusals import check_likelihood, roles_of
+from pmdecide.model.audit.transforms import images_of
+from pmdecide.model.density import AnyDensity, OnePeriod
+from pmdecide.model.derived import left_out_of
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS, SummedOut
 from pmdecide.model.graph.function import check_backend
 from pmdecide.model.graph.rewriting import GRAPH_LOCK
-from pmdecide.model.kept import kept
-from pmdecide.model.layout import Layout
-from pmdecide.model.priors.ancestral import Ancestral
-from pmdecide.model.priors.findings import Findings
-from pmdecide.model.priors.refusals import check_likelihood, roles_of
-from pmdecide.model.priors.transforms import images_of
-from pmdecide.model.pruning import left_out_of
 from pmdecide.model.resolve import given_or_context, is_bambi, pymc_model
-from pmdecide.model.snapshot import Fingerprint, FrozenSpace
+from pmdecide.model.snapshot import Fingerprint, FrozenSpace, kept
 from pmdecide.model.space import SpaceFunction
-from pmdecide.model.variables import Labels, Values, columns_of
+from pmdecide.model.variables import Labels, Layout, Values, columns_of
 from pmdecide.numerics.batches import MEMORY_ELEMENTS
 from pmdecide.numerics.target import Array, Indices, Target
 

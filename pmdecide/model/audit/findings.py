@@ -9,10 +9,10 @@ import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
 
 from pmdecide.errors import ModelError
-from pmdecide.model.priors import constants, refusals, transforms, validity
-from pmdecide.model.priors.distribution import IMPROPER, Distribution, kinds
-from pmdecide.model.priors.propriety import unbounded
-from pmdecide.model.priors.refusals import likelihood_note
+from pmdecide.model.audit import constants, refusals, transforms, validity
+from pmdecide.model.audit.distribution import IMPROPER, Distribution, kinds
+from pmdecide.model.audit.propriety import unbounded
+from pmdecide.model.audit.refusals import likelihood_note
 from pmdecide.model.snapshot import FrozenSpace
 from pmdecide.model.variables import parents
 

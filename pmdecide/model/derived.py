@@ -1,8 +1,14 @@
-"""A new model in which some variables, or some of their elements, are fixed."""
+"""Derived models: with variables fixed, with data freed, or without barren variables.
 
-from collections.abc import Mapping, Set
+Fixing is the do-operator, but that a scale fixed at zero also collapses what it scales. Setting
+data changes no distribution, so a `pm.Data` is freed before it is taken to such a limit. No data
+and no Potential depend on a barren variable, so it integrates to 1 and changes no evidence.
+"""
+
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pymc as pm
@@ -12,16 +18,18 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable
 
 from pmdecide.errors import InputError, ModelError
-from pmdecide.model.cloning import cloned, typed_like
 from pmdecide.model.collapse import Collapse, find_collapses, nudged
 from pmdecide.model.elements import read_values
-from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor
-from pmdecide.model.resolve import pymc_model
+from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, cloned, typed_like
+from pmdecide.model.resolve import given_or_context, is_bambi, pymc_model
+from pmdecide.model.snapshot import kept
 from pmdecide.model.space import Space
 from pmdecide.model.variables import Labels, parents
 from pmdecide.streams import fixed_stream
 
 ELEMENTWISE_TRANSFORMS = ("log", "logodds", "interval", "log_exp_m1", "circular")
+
+_left_out: WeakKeyDictionary[Any, tuple[str, ...]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -278,3 +286,53 @@ def _holding(data: Any, value: Any) -> Any:
 def _check_whole_numbers(rv: Any, fixed: np.ma.MaskedArray) -> None:
     if not rv.type.dtype.startswith("float") and (fixed.compressed() % 1).any():
         raise InputError(f"'{rv.name}' is discrete, so it can only be fixed at whole numbers.")
+
+
+def with_data_freed(model: Any, starts: Mapping[str, Any]) -> Any:
+    """Each gets a flat prior, and its start as the initial value."""
+    with GRAPH_LOCK:
+        builder = _Freeing(model, {})
+        for name, start in starts.items():
+            builder.free(name, start)
+        for rv in model.free_RVs:
+            builder.add_free(rv, None, None, None)
+        builder.add_others({})
+    return builder.model
+
+
+class _Freeing(Builder):
+    def free(self, name: str, start: Any) -> None:
+        model, data = self.model, self.original[name]
+        model.data_vars.remove(model.named_vars.pop(name))
+        dims = model.named_vars_to_dims.pop(name, None)
+        rv = model.register_rv(pm.Flat.dist(shape=start.shape), name, dims=dims, initval=start)
+        self._memo[data] = typed_like(data, rv)
+
+
+def as_sampled(model: Any, stored: Collection[Any]) -> Any:
+    """The model itself, unless it has continuous barren variables that are not `stored`."""
+    model = given_or_context(model)
+    if is_bambi(model):
+        return model
+    drawn = [rv for rv in model.free_RVs if rv.name in stored]
+    needed = set(ancestors([*drawn, *model.observed_RVs, *model.potentials]))
+    absent = [rv for rv in model.free_RVs if rv not in needed]
+    # A discrete one is summed out at no cost, unless it rests on one that is dropped.
+    smooth = {rv for rv in absent if rv.type.dtype.startswith("float")}
+    barren = tuple(rv.name for rv in absent if smooth.intersection(ancestors([rv])))
+    if not barren or not drawn:
+        return model
+    with GRAPH_LOCK, kept(model, ("without", barren)) as store:
+        if not store:
+            builder = Builder(model, {})
+            for rv in model.free_RVs:
+                if rv.name not in barren:
+                    builder.add_free(rv, None, None, None)
+            builder.add_others({}, without=smooth)
+            store["model"], _left_out[builder.model] = builder.model, barren
+    return store["model"]
+
+
+def left_out_of(model: Any) -> tuple[str, ...]:
+    """The variables that `as_sampled` dropped to make this model."""
+    return _left_out.get(model, ())

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pmdecide.model.black_box import AnyDensity
-from pmdecide.model.priors.transforms import scattered
+from pmdecide.model.audit.transforms import scattered
+from pmdecide.model.density import AnyDensity
 from pmdecide.model.space import Space
 from pmdecide.streams import fixed_stream
 

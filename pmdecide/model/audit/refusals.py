@@ -7,7 +7,7 @@ from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
 
 from pmdecide.errors import InputError, ModelError
-from pmdecide.model.priors.distribution import ON_A_SURFACE, Distribution, kinds, random_nodes
+from pmdecide.model.audit.distribution import ON_A_SURFACE, Distribution, kinds, random_nodes
 
 ROLES = ("likelihood", "prior")
 _SPARSE_GP = "marginalapprox_loglik_"

@@ -12,7 +12,7 @@ from pytensor.graph.basic import equal_computations
 from pytensor.graph.traversal import ancestors
 
 from pmdecide.errors import ModelError
-from pmdecide.model.priors.distribution import ON_A_SURFACE, Distribution, kinds
+from pmdecide.model.audit.distribution import ON_A_SURFACE, Distribution, kinds
 from pmdecide.model.space import Space
 from pmdecide.streams import fixed_stream
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.traversal import toposort
 
-from pmdecide.model.priors.distribution import kinds
-from pmdecide.model.priors.transforms import scattered
+from pmdecide.model.audit.distribution import kinds
+from pmdecide.model.audit.transforms import scattered
 from pmdecide.model.space import Space
 from pmdecide.streams import fixed_stream
 

@@ -7,7 +7,7 @@ from scipy import stats
 
 from pmdecide.errors import InputError, ModelError
 from pmdecide.model.density import Density
-from pmdecide.model.fixing import fix
+from pmdecide.model.derived import fix
 from pmdecide.model.space import Space
 
 Y = np.array([1.0, -2.0, 0.5])
