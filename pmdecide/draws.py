@@ -119,7 +119,18 @@ class Guarded:
         if isinstance(argument, np.ndarray | xr.DataArray):
             values = np.array(argument, whole if _is_whole(argument) else None)
             return values if isinstance(argument, np.ndarray) else argument.copy(False, values)
-        return whole(argument) if self._is_whole_argument(argument) else argument
+        is_float = whole is float and self._is_whole_argument(argument)
+        return _WholeFloat(argument) if is_float else argument
+
+
+class _WholeFloat(float):
+    """It computes as a float, and reads as a whole number in a label such as ``f"tier {n}"``."""
+
+    def __repr__(self) -> str:
+        return repr(int(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(int(self), spec)
 
 
 def _is_whole(values: Any) -> bool:

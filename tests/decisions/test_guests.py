@@ -279,3 +279,10 @@ def test_the_shape_of_unlabelled_weights_tells_chains_from_draws():
 def test_weights_that_lack_some_draws_are_refused():
     with pytest.raises(dec.DrawsError, match="labels of the weights"):
         estimate(DRAWS, tilt(LAYOUTS["subset"]))
+
+
+@pytest.mark.parametrize("label", [str, "{}".format])
+def test_a_whole_action_reads_as_one_in_a_label(label):
+    draws = xr.Dataset({"x": (("chain", "draw"), np.linspace(0, 1, 200).reshape(100, 2).T)})
+    found = dec.decide(draws, lambda d, n: d["x"] + {"2": 1}.get(label(n), 5), dec.Integer(0, 4))
+    assert found.action == 2
