@@ -14,9 +14,9 @@ import pytest
 import xarray as xr
 from threadpoolctl import threadpool_limits
 
+from pmdecide.batches import map_batches, serial_blas
 from pmdecide.display import progress
 from pmdecide.model.snapshot import state_of
-from pmdecide.numerics.batches import map_batches, serial_blas
 from tests import jobs
 from tests.jobs import JOBS, Shops
 

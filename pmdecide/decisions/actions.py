@@ -13,7 +13,7 @@ from pmdecide.caching import cached_property
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.errors import ActionError, InputError
-from pmdecide.numerics.region import Constraint, Region
+from pmdecide.optimize.constrained import Constraint, Region
 from pmdecide.wording import listed, plain
 
 ACTION = "action"

@@ -23,19 +23,20 @@ from pmdecide.decisions.proposal import Price, Proposal, Replicas, Rivals, Table
 from pmdecide.decisions.sample import Sample
 from pmdecide.decisions.weights import effective_draws
 from pmdecide.display.content import Check, Estimate
-from pmdecide.numerics.allocation import at, exchanges, interpolated
-from pmdecide.numerics.batch_means import Batches, average, error, replicates, section_error
-from pmdecide.numerics.comparison import (
+from pmdecide.optimize.allocation import at, exchanges, interpolated
+from pmdecide.optimize.lines import PRECISION
+from pmdecide.stats.comparison import (
     ROUNDING,
+    Comparison,
+    Scores,
     differences,
     margin,
     picked,
     range_within,
     without_rounding,
 )
-from pmdecide.numerics.lines import PRECISION
-from pmdecide.numerics.scores import Comparison, Scores
-from pmdecide.numerics.target import Array
+from pmdecide.stats.mcse import Batches, average, error, replicates, section_error
+from pmdecide.target import Array
 from pmdecide.wording import plain
 
 REPLICAS = 48

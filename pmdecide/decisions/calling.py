@@ -10,9 +10,10 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.decisions.actions import ACTION, Box, Space
-from pmdecide.decisions.labels import Layout, refuse_dropped_labels
+from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.mistakes import explained
 from pmdecide.decisions.noise import CommonNoise
+from pmdecide.decisions.tracing import refuse_dropped_labels, same_numbers
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import LossError
 from pmdecide.wording import listed
@@ -153,15 +154,6 @@ class Caller:
         return values.reshape(samples.size, self.units.size, *extra.values())
 
 
-def same_numbers(first: np.ndarray, second: np.ndarray) -> bool:
-    """Equal but for rounding, on the scale of the numbers themselves."""
-    first, second = np.asarray(first, float), np.asarray(second, float)
-    scale = np.abs(first).mean(axis=0) if first.ndim else np.abs(first)
-    with np.errstate(invalid="ignore"):
-        close = np.abs(first - second) <= 1e-6 * np.where(np.isfinite(scale), scale, 0)
-    return bool(np.all(close | (first == second) | (np.isnan(first) & np.isnan(second))))
-
-
 def spaced(points: np.ndarray, count: int) -> np.ndarray:
     """Up to `count` rows, from the first to the last."""
     return points[np.unique(np.linspace(0, len(points) - 1, count).round().astype(int))]
@@ -205,7 +197,7 @@ def _same_means(first: np.ndarray, second: np.ndarray) -> bool:
 
 def _refuse_shared_noise(caller: Caller, draws: xr.Dataset, probes: np.ndarray) -> None:
     # SciPy's statistics are slow to import, and few losses are random.
-    from pmdecide.numerics.shared_noise import CALLS, shares_noise
+    from pmdecide.stats.shared_noise import CALLS, shares_noise
 
     some = slice(None, None, -(-caller.units.size // 100))
     if shares_noise(np.stack([caller(draws, probes)[:, some] for _ in range(CALLS)])):

@@ -18,11 +18,10 @@ from pmdecide.decisions.objective import Goal, Objective
 from pmdecide.decisions.sample import Sample, on_elements
 from pmdecide.display.content import Check
 from pmdecide.errors import DrawsError, LossError
-from pmdecide.numerics import existence, tails
-from pmdecide.numerics.batch_means import error, weighted
-from pmdecide.numerics.comparison import differences, dissent
-from pmdecide.numerics.scores import Scores
-from pmdecide.numerics.target import Array
+from pmdecide.stats import tails
+from pmdecide.stats.comparison import Scores, differences, dissent
+from pmdecide.stats.mcse import error, weighted
+from pmdecide.target import Array
 
 MOST_COLUMNS = 32
 HEAVY_INDEX = 0.7
@@ -44,7 +43,7 @@ def judge_tails(
     with np.errstate(invalid="ignore"):
         columns = weighted(columns - tails.median(columns.reshape(-1, columns.shape[2]).T), weights)
     index = np.array([tails.tail_index(columns[..., i]) for i in range(columns.shape[2])])
-    support = np.array([existence.support(own, among) for own in np.moveaxis(columns, 2, 0)])
+    support = np.array([tails.support(own, among) for own in np.moveaxis(columns, 2, 0)])
     if support[worst := int(support.argmin())] < 0:
         raise LossError(
             f"The expected {name(worst)} does not exist, or these draws can't show that it does: "
@@ -53,12 +52,12 @@ def judge_tails(
             "skewed, more draws will show that."
         )
     # Draws that leave the mean in doubt may well make its tail look lighter than it is.
-    index = np.where(support < existence.SURE, index.clip(HEAVY_INDEX), index)
+    index = np.where(support < tails.SURE, index.clip(HEAVY_INDEX), index)
     top = index.max()
     detail = "light enough for the errors to hold"
     if top > 0.5:
         detail = f"heavy (Pareto index {top:.2f}), so the errors were widened"
-    if support[worst] < existence.SURE:
+    if support[worst] < tails.SURE:
         detail = f"too heavy for these draws to be sure that the expected {name(worst)} exists"
     return tails.widening(columns, index), Check("Tails", bool(top < HEAVY_INDEX), detail)
 

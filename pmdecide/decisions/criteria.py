@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pmdecide.errors import InputError
-from pmdecide.numerics import location
-from pmdecide.numerics.target import Array
+from pmdecide.stats import location
+from pmdecide.target import Array
 
 
 @dataclass(frozen=True)

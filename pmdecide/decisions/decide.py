@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.decisions import charting, presenting, tabulating
+from pmdecide.decisions import display
 from pmdecide.decisions.criteria import CVaR
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.base import Loss
@@ -164,17 +164,17 @@ class Decision(Result):
         return sweep(self.solved, values, self.random_seed, progressbar)
 
     def content(self) -> Content:
-        return presenting.content(self.solved)
+        return display.content(self.solved)
 
     def chart(self) -> Chart:
-        return charting.chart(self.solved)
+        return display.chart(self.solved)
 
     def summary(self) -> pd.DataFrame:
         """A row for each action of a list, best first, or else for each unit or component."""
-        return tabulating.summary(self.solved)
+        return display.summary(self.solved)
 
     def datasets(self) -> dict[str, xr.Dataset]:
-        groups = {"decision": tabulating.numbers(self.solved), "actions": self.table}
+        groups = {"decision": display.numbers(self.solved), "actions": self.table}
         groups["constraints"] = self.constraints.to_xarray()
         return {
             name: group for name, group in groups.items() if all(group.sizes.values()) and group
@@ -304,14 +304,14 @@ def _decision(problem: Problem, progressbar: bool) -> Decision:
         expected_loss=units.wrap(solution.value),
         expected_utility=units.wrap(np.negative(solution.value)),
         mcse=units.wrap(solution.mcse),
-        total=tabulating.total(solved),
+        total=display.total(solved),
         tied=solution.tied,
         action_mcse=solution.action_mcse,
         as_good=solution.as_good,
         gain=solution.gain,
         optimum=solution.optimum,
         constraints=pd.DataFrame(prices, columns=columns).set_index("constraint"),
-        table=tabulating.table(solved),
+        table=display.table(solved),
         solved=solved,
         checks=tuple(solution.checks),
         random_seed=problem.seed if is_random else None,

@@ -1,20 +1,16 @@
 """Match values to labelled elements by label, never by position."""
 
-import sys
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import prod
-from types import FrameType
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from xarray.indexes import PandasIndex
 
 from pmdecide.caching import cached_property
-from pmdecide.errors import InputError, LossError, PmdecideError
+from pmdecide.errors import InputError, PmdecideError
 from pmdecide.wording import listed
 
 
@@ -105,43 +101,3 @@ def _difference(ours: pd.Index, theirs: pd.Index) -> str:
     parts = [f"{listed(missing)} missing"] * bool(len(missing))
     parts += [f"{listed(extra)} not expected"] * bool(len(extra))
     return "; ".join(parts) or "some are repeated"
-
-
-def watched(call: Callable[[], Any], watch: Callable[[FrameType], None]) -> None:
-    """Run `call` and show `watch` each Python call in it, in a thread of its own.
-
-    No other profiler is disturbed there. The caller meets any exception again in its own thread.
-    """
-
-    def profile(frame: FrameType, event: str, _: Any) -> None:
-        if event == "call":
-            watch(frame)
-
-    with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(profile,)) as thread:
-        thread.submit(call).exception()
-
-
-def refuse_dropped_labels(call: Callable[[], Any], known: Mapping[Any, pd.Index]) -> None:
-    """Run `call`, and refuse if xarray's arithmetic silently dropped a label on the way.
-
-    xarray's own switch for this is global, and also rejects equal labels in another order. So the
-    joins are watched instead.
-    """
-    joins: list[tuple[PandasIndex, PandasIndex]] = []
-
-    def watch(frame: FrameType) -> None:
-        if frame.f_code is PandasIndex.join.__code__ and frame.f_locals["how"] == "inner":
-            joins.append((frame.f_locals["self"], frame.f_locals["other"]))
-
-    watched(call, watch)
-    for left, right in joins:
-        small, large = sorted((left.index, right.index), key=len)
-        ours = known.get(left.dim, large[:0])
-        is_lookup = small.isin(large).all() and not large.isin(ours).all()
-        if not is_lookup and not large.isin(small).all():
-            odd = [*large[~large.isin(small)], *small[~small.isin(large)]]
-            raise LossError(
-                f"The loss combines arrays whose labels of {left.dim!r} do not match, so xarray "
-                f"would silently drop {listed(odd)}. Correct the labels, or pick the ones you "
-                "mean with .sel()."
-            )

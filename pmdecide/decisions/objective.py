@@ -11,12 +11,12 @@ from pmdecide.decisions.actions import Space
 from pmdecide.decisions.calling import Caller
 from pmdecide.decisions.criteria import CVaR
 from pmdecide.decisions.labels import Layout
-from pmdecide.decisions.missing import skips_nan
 from pmdecide.decisions.sample import Sample
+from pmdecide.decisions.tracing import skips_nan
 from pmdecide.errors import LossError
-from pmdecide.numerics.batch_means import Batches, average, error, weighted
-from pmdecide.numerics.comparison import differences, margin, picked
-from pmdecide.numerics.target import Array
+from pmdecide.stats.comparison import differences, margin, picked
+from pmdecide.stats.mcse import Batches, average, error, weighted
+from pmdecide.target import Array
 
 TILE_CELLS = 2**21
 

@@ -11,9 +11,9 @@ from pmdecide.decisions.losses.selection import Hypothesis
 from pmdecide.decisions.objective import Objective
 from pmdecide.decisions.solving import Solved, solve
 from pmdecide.errors import ActionError, InputError, LimitError
-from pmdecide.numerics.allocation import Allocation, allocate, at
-from pmdecide.numerics.batch_means import average, replicates, weighted
-from pmdecide.numerics.target import Array
+from pmdecide.optimize.allocation import Allocation, allocate, at
+from pmdecide.stats.mcse import average, replicates, weighted
+from pmdecide.target import Array
 
 GRID = 129
 FEWEST_REPLICATES, MOST_REPLICATES, REPLICATE_CELLS = 8, 256, 2**21

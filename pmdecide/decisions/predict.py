@@ -12,7 +12,7 @@ from pmdecide.decisions.calling import LossFunction
 from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError
-from pmdecide.numerics.coupling import CoupledGenerator
+from pmdecide.stats.coupling import CoupledGenerator
 from pmdecide.streams import stream
 
 

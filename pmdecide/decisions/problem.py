@@ -12,7 +12,7 @@ from pmdecide.caching import cached_property
 from pmdecide.decisions.actions import Box, Choices, Continuous, Space, action_space
 from pmdecide.decisions.calling import Caller, LossFunction, check_loss, spaced
 from pmdecide.decisions.criteria import CVaR
-from pmdecide.decisions.labels import Layout, refuse_dropped_labels
+from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.selection import Hypothesis, Rank
 from pmdecide.decisions.noise import CommonNoise
@@ -20,11 +20,12 @@ from pmdecide.decisions.objective import Objective
 from pmdecide.decisions.parameters import bound, with_parameters
 from pmdecide.decisions.predict import Outcomes
 from pmdecide.decisions.sample import Sample, elements, is_drawwise, works_on_few
+from pmdecide.decisions.tracing import refuse_dropped_labels
 from pmdecide.decisions.weights import DrawOrder
 from pmdecide.draws import SAMPLE_DIMS, Guarded
 from pmdecide.errors import InputError, LimitError
-from pmdecide.numerics.target import Array
 from pmdecide.streams import fixed_stream
+from pmdecide.target import Array
 from pmdecide.wording import listed
 
 MAX_CELLS = 10**9

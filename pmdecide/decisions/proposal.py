@@ -8,8 +8,8 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.decisions.actions import Space
-from pmdecide.numerics.scores import Scores
-from pmdecide.numerics.target import Array
+from pmdecide.stats.comparison import Scores
+from pmdecide.target import Array
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pmdecide.decisions.calling import same_numbers
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.base import Loss
-from pmdecide.decisions.missing import refuse_nan_draws
+from pmdecide.decisions.tracing import refuse_nan_draws, same_numbers
 from pmdecide.draws import SAMPLE_DIMS, group, in_sampling_order, posterior
 from pmdecide.errors import DrawsError, LossError
-from pmdecide.numerics.batch_means import Batches
-from pmdecide.numerics.target import Array
+from pmdecide.stats.mcse import Batches
+from pmdecide.target import Array
 
 RESIDENT_BYTES = 2**26
 """Draws larger than this are read a block at a time."""

@@ -12,9 +12,9 @@ from pmdecide.decisions.objective import Goal, Objective, WorstRegret
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.solvers import propose, propose_closed_form
 from pmdecide.errors import InputError
-from pmdecide.numerics.batch_means import Batches, average
-from pmdecide.numerics.comparison import picked
-from pmdecide.numerics.target import Advance, Array
+from pmdecide.stats.comparison import picked
+from pmdecide.stats.mcse import Batches, average
+from pmdecide.target import Advance, Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,20 +10,27 @@ import pandas as pd
 import xarray as xr
 
 from pmdecide.decisions.actions import ACTION
-from pmdecide.decisions.charting import WIDTH
 from pmdecide.decisions.criteria import cvar
+from pmdecide.decisions.display import (
+    WIDTH,
+    is_list,
+    name_of,
+    numbers,
+    score_key,
+    score_name,
+    table,
+)
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.parameters import keywords
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.solving import Solved, solve
-from pmdecide.decisions.tabulating import is_list, name_of, numbers, score_key, score_name, table
 from pmdecide.display.charts import Chart, Curve, Curves, Mark
 from pmdecide.display.content import Cell, Content, Estimate, Table
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
-from pmdecide.numerics.batch_means import average, error
-from pmdecide.numerics.target import Array
 from pmdecide.results import Result
+from pmdecide.stats.mcse import average, error
+from pmdecide.target import Array
 
 MOST_CURVES = 300
 MOST_FLIPS = 12

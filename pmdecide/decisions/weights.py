@@ -9,7 +9,7 @@ import xarray as xr
 
 from pmdecide.draws import SAMPLE_DIMS, in_sampling_order, posterior_as_given
 from pmdecide.errors import DrawsError, InputError
-from pmdecide.numerics.target import Array
+from pmdecide.target import Array
 from pmdecide.wording import listed
 
 FEWEST_EFFECTIVE = 10

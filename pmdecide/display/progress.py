@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pmdecide.display.labels import printable
-from pmdecide.numerics.target import Advance
+from pmdecide.target import Advance
 
 QUIET_SECONDS = 0.5
 REFRESH_SECONDS = 0.2

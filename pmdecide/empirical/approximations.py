@@ -19,8 +19,8 @@ from pmdecide.empirical.joint import IndependentGroups, Joint
 from pmdecide.empirical.likelihood import Evaluation, Integral
 from pmdecide.inference.block_arrow import LOG_ROOT_TWO_PI, Gaussian
 from pmdecide.inference.laplace import GaussianFit, Laplace
-from pmdecide.numerics.target import Array
 from pmdecide.streams import fixed_stream
+from pmdecide.target import Array
 
 # The antithetic pairs of normals on which the variational bound is estimated.
 PAIRS = 16

@@ -15,7 +15,7 @@ from typing import Literal, Self
 import numpy as np
 
 from pmdecide.empirical.likelihood import Evaluation, Likelihood
-from pmdecide.numerics.target import Array, Indices, Mask
+from pmdecide.target import Array, Indices, Mask
 
 # In a logarithmic coordinate: the longest step of a line search, and where exp nears overflow.
 LONGEST_STEP, FURTHEST_LOG = 2.0, 200.0

@@ -13,7 +13,7 @@ from scipy.special import ndtri
 from pmdecide.empirical.ascent import Optimum
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.empirical.likelihood import Evaluation
-from pmdecide.numerics.target import Array, Mask
+from pmdecide.target import Array, Mask
 
 # Along a boundary's direction, exp and its kin have reached their limits in floating point here.
 INFINITY = 2000.0

@@ -42,9 +42,9 @@ from pmdecide.model.audit.refusals import roles_of
 from pmdecide.model.conditioned import estimable
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
 from pmdecide.model.resolve import given_or_context, pymc_model
-from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import fixed_stream, stream
+from pmdecide.target import Array
 
 # 2.4 GB for each set of draws.
 MAX_VALUES = 300_000_000

@@ -14,8 +14,8 @@ from pmdecide.model.audit.audited import Audited
 from pmdecide.model.conditioned import Elementwise, are_logs, conditioned, derived_from
 from pmdecide.model.elements import element_names
 from pmdecide.model.variables import Labels, Layout
-from pmdecide.numerics.target import Array, Mask
 from pmdecide.streams import fixed_stream
+from pmdecide.target import Array, Mask
 
 # A larger Deterministic than a 4 by 4 matrix would swamp the table.
 MAX_DERIVED_SIZE = 16

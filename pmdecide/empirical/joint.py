@@ -13,13 +13,13 @@ from scipy import sparse
 from scipy.special import expit, logit
 
 from pmdecide import wording
+from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.caching import cached_property
 from pmdecide.inference.block_arrow import BlockArrow
 from pmdecide.inference.colouring import changed
 from pmdecide.inference.targets import Wrapper
 from pmdecide.model.conditioned import Conditioned
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.target import Array, Indices, Mask
+from pmdecide.target import Array, Indices, Mask
 
 # A range ends at an edge if there is no density just outside it, and some well inside it.
 JUST_OUTSIDE, WELL_INSIDE = 1e-5, 0.1

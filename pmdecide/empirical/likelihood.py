@@ -15,7 +15,7 @@ import numpy as np
 
 from pmdecide.empirical.joint import Joint
 from pmdecide.inference.block_arrow import Gaussian
-from pmdecide.numerics.target import Array, Indices, Mask
+from pmdecide.target import Array, Indices, Mask
 
 # In nats, for a likelihood with no noise. A smaller difference would be lost in rounding.
 TOLERANCE = 1e-4

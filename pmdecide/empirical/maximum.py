@@ -24,8 +24,8 @@ from pmdecide.empirical.ascent import (
 )
 from pmdecide.empirical.likelihood import TOLERANCE, Evaluation, Likelihood
 from pmdecide.errors import ConvergenceError, ModelError
-from pmdecide.numerics.target import Array
 from pmdecide.streams import fixed_stream
+from pmdecide.target import Array
 
 # Each restart and each scanned axis costs about as much as the first ascent.
 RESTARTS, MAX_SCANNED = 4, 12

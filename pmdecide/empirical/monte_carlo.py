@@ -19,9 +19,9 @@ from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.hmc import QUARTER_TURN, Ensemble
 from pmdecide.inference.laplace import Given
 from pmdecide.inference.sampler import sample
-from pmdecide.numerics.means import effective_size
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.stats.mcse import effective_size
 from pmdecide.streams import stream
+from pmdecide.target import Array, Indices
 
 # Weights or chains whose ESS is a smaller share of the draws than this are not trusted.
 MIN_EFFICIENCY = 0.12

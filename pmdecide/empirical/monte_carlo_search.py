@@ -22,8 +22,8 @@ from pmdecide.empirical.likelihood import Evaluation, Likelihood
 from pmdecide.empirical.maximum import settle
 from pmdecide.empirical.monte_carlo import LatentChains, MonteCarloLikelihood, efficiency
 from pmdecide.errors import ConvergenceError, ModelError
-from pmdecide.numerics.means import mean_error
-from pmdecide.numerics.target import Advance, Array
+from pmdecide.stats.mcse import mean_error
+from pmdecide.target import Advance, Array
 
 # The draws of one round, at least, and of one batch of the Newton steps, at most.
 PILOT_DRAWS, BATCH_DRAWS = 768, 4000

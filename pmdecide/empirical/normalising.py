@@ -28,7 +28,7 @@ from pmdecide.inference.targets import Pinned
 from pmdecide.inference.weights import log_mean
 from pmdecide.model.conditioned import Conditioned
 from pmdecide.model.symmetry.folding import fitted
-from pmdecide.numerics.target import Advance, Array
+from pmdecide.target import Advance, Array
 
 # Of a prior's mass. Sobol's sequence is balanced at a power of two.
 SOBOL_POINTS = 4096

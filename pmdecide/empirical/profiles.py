@@ -16,6 +16,7 @@ import pandas as pd
 from scipy.interpolate import PchipInterpolator, make_interp_spline
 from scipy.special import expit, logit, ndtri
 
+from pmdecide.batches import map_jobs
 from pmdecide.caching import cached_property
 from pmdecide.empirical.ascent import STRIDE, Ending, Optimum, profile_path
 from pmdecide.empirical.estimates import INFINITY, Estimates
@@ -24,9 +25,8 @@ from pmdecide.empirical.likelihood import Evaluation, Likelihood
 from pmdecide.empirical.monte_carlo import MonteCarloLikelihood
 from pmdecide.empirical.solution import Solution
 from pmdecide.errors import InputError
-from pmdecide.numerics.parallel import map_jobs
-from pmdecide.numerics.target import Advance, Array, Mask
 from pmdecide.streams import fixed_stream
+from pmdecide.target import Advance, Array, Mask
 
 # The cost of all profiles grows with the square of their number.
 MAX_BY_DEFAULT = 12

@@ -15,7 +15,7 @@ from pmdecide.empirical.approximations import LaplaceLikelihood
 from pmdecide.empirical.joint import IndependentGroups
 from pmdecide.empirical.likelihood import Evaluation, Integral, picked, summed
 from pmdecide.inference.block_arrow import LOG_ROOT_TWO_PI, Gaussian
-from pmdecide.numerics.target import Array
+from pmdecide.target import Array
 
 # At each level, the spacing of the grid and how many standard deviations it reaches.
 SPACINGS = (1.1, 0.85, 0.65, 0.45, 0.3, 0.2, 0.1, 0.05, 0.02, 0.008)

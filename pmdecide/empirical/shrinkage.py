@@ -23,8 +23,8 @@ from pmdecide.model.density import Density
 from pmdecide.model.derived import fix, with_data_freed
 from pmdecide.model.space import Space
 from pmdecide.model.variables import Labels
-from pmdecide.numerics.target import Array
 from pmdecide.streams import fixed_stream
+from pmdecide.target import Array
 
 # The likelihood is raised to these powers, until the prior no longer matters.
 POWERS = (1e2, 1e4, 1e6)

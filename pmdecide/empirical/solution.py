@@ -30,8 +30,8 @@ from pmdecide.inference.block_arrow import BlockArrow
 from pmdecide.inference.colouring import find_pattern
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.laplace import Given, Laplace
-from pmdecide.numerics.target import Advance, Array
 from pmdecide.streams import fixed_stream
+from pmdecide.target import Advance, Array
 
 # Tolerances of Laplace's fit. Newton's method is exact for a normal, from any point near enough
 # that rounding does no harm. A transport's error need only be small beside the Monte Carlo noise.

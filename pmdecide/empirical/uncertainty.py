@@ -21,7 +21,7 @@ from pmdecide.empirical.solution import Solution
 from pmdecide.errors import ConvergenceError
 from pmdecide.inference.sampler import sample
 from pmdecide.inference.weights import log_mean
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.target import Array, Indices
 
 # Each value of the hyperparameters costs an integral, so it gets this many latent draws on average.
 DRAWS_PER_HYPER = 14

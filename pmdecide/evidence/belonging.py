@@ -19,9 +19,9 @@ from pmdecide.draws import SAMPLE_DIMS, group, in_sampling_order
 from pmdecide.errors import DrawsError
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.variables import Values
-from pmdecide.numerics.means import mean_error
-from pmdecide.numerics.target import Array, Target, affordable
+from pmdecide.stats.mcse import mean_error
 from pmdecide.streams import fixed_stream
+from pmdecide.target import Array, Target, affordable
 
 # In standard errors. Several moves are tried, on estimated errors, and a false refusal is a fault.
 MAX_Z = 5.0

@@ -28,9 +28,9 @@ from pmdecide.model.audit.audited import Audited, audit
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
 from pmdecide.model.snapshot import Fingerprint
 from pmdecide.model.symmetry.folding import Fitted, fitted
-from pmdecide.numerics.target import Advance, Array
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
+from pmdecide.target import Advance, Array
 
 _BINS = 40
 # Logs and log odds begin to round to the edge of their support at about 37.

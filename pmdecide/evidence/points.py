@@ -13,7 +13,7 @@ from pmdecide.model import bambi
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.derived import as_sampled
 from pmdecide.model.variables import Labels
-from pmdecide.numerics.target import Array
+from pmdecide.target import Array
 from pmdecide.wording import listed
 
 # A few divergences are left to the bridge's own check for regions that the draws missed.

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.errors import ConvergenceError, ModelError
 from pmdecide.inference.budget import COSTLY_AIM
 from pmdecide.inference.hmc import CHAINS_RETURNED
@@ -17,8 +18,7 @@ from pmdecide.inference.integral import log_integral
 from pmdecide.inference.sampler import DRAWS, sample
 from pmdecide.inference.targets import Pinned
 from pmdecide.model.audit.audited import Audited
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.target import Array
+from pmdecide.target import Array
 from pmdecide.wording import listed
 
 MAX_DRAWS = 4_000_000

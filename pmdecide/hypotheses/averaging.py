@@ -24,9 +24,9 @@ from pmdecide.hypotheses.family import Fit, pooled, reader
 from pmdecide.hypotheses.regions import RegionFit
 from pmdecide.inference.weights import systematic_rows
 from pmdecide.model.audit.audited import Audited
-from pmdecide.numerics.target import Array, Indices
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
+from pmdecide.target import Array, Indices
 
 MIXTURE_ATTRIBUTE = "pmdecide_mixture_of"
 # A Deterministic that the user left out of their draws is left out again if it is larger than this.

@@ -19,15 +19,15 @@ from scipy.optimize import minimize_scalar
 from scipy.special import log_ndtr, ndtr, ndtri_exp
 
 from pmdecide.arguments import log_odds_of
+from pmdecide.batches import serial_blas
 from pmdecide.display.charts import Intervals
 from pmdecide.display.content import Check, Content
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.hypotheses import display
-from pmdecide.numerics.batches import serial_blas
-from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
+from pmdecide.target import Array
 
 CLASSES = ("all", "symmetric", "symmetric unimodal", "normal")
 PRIORS = [*CLASSES, "-e p log p"]

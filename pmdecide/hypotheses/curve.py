@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.batches import map_jobs, serial_blas
 from pmdecide.display.content import Check
 from pmdecide.errors import InputError, LimitError, PmdecideError
 from pmdecide.hypotheses.display import describe_setting
@@ -35,9 +36,7 @@ from pmdecide.model.audit.audited import Audited
 from pmdecide.model.derived import fix
 from pmdecide.model.elements import read_values
 from pmdecide.model.variables import Labels, parents
-from pmdecide.numerics.batches import serial_blas
-from pmdecide.numerics.parallel import map_jobs
-from pmdecide.numerics.target import Advance, Array
+from pmdecide.target import Advance, Array
 
 # One new fit is expected to reach about this many neighbouring settings.
 REACH = 5

@@ -14,7 +14,7 @@ from scipy.ndimage import gaussian_filter1d
 from pmdecide.arguments import log_odds_of
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
 from pmdecide.display.content import Cell, Check, Content, Estimate, Sentence, Table
-from pmdecide.numerics.target import Array
+from pmdecide.target import Array
 from pmdecide.wording import listed
 
 if TYPE_CHECKING:

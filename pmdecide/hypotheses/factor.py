@@ -15,6 +15,7 @@ import pandas as pd
 import xarray as xr
 
 from pmdecide.arguments import check_positive, log_odds_of
+from pmdecide.batches import MEMORY_ELEMENTS, serial_blas
 from pmdecide.display.charts import Chart, Curves
 from pmdecide.display.content import Check, Content, Estimate
 from pmdecide.display.progress import progress
@@ -42,10 +43,9 @@ from pmdecide.inference.sampler import DRAWS
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.elements import element_names
 from pmdecide.model.variables import Labels
-from pmdecide.numerics.batches import MEMORY_ELEMENTS, serial_blas
-from pmdecide.numerics.target import Advance, Array
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
+from pmdecide.target import Advance, Array
 
 ACTIONS = ["accept", "reject"]
 # A figure shows only the middle of a wide prior, and gives no curve to a region that few draws hit.

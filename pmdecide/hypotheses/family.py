@@ -37,8 +37,8 @@ from pmdecide.model.elements import element_names
 from pmdecide.model.resolve import pymc_model
 from pmdecide.model.symmetry.folding import fitted
 from pmdecide.model.variables import Labels
-from pmdecide.numerics.adjustment import adjusted_to_zero
-from pmdecide.numerics.target import Advance, Array, Indices
+from pmdecide.stats.regression import adjusted_to_zero
+from pmdecide.target import Advance, Array, Indices
 
 # Enough draws to fit a first proposal to, which the gradients then correct.
 STARTS = 1000

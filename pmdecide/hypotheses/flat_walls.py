@@ -16,8 +16,8 @@ from pmdecide.hypotheses.truncated import MAX_DIRECTIONS, Inside
 from pmdecide.inference.integral import Integral, log_integral
 from pmdecide.inference.targets import Wrapper
 from pmdecide.inference.warm_start import WarmStart
-from pmdecide.numerics.adjustment import clear_slopes
-from pmdecide.numerics.target import Array, Indices, Target
+from pmdecide.stats.regression import clear_slopes
+from pmdecide.target import Array, Indices, Target
 
 # Each round of a search for a wall cuts its bracket into this many parts.
 PARTS, ROUNDS = 32, 10

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.interpolate import make_interp_spline
 
+from pmdecide.batches import map_jobs, serial_blas
 from pmdecide.errors import ConvergenceError, InputError, PmdecideError
 from pmdecide.hypotheses.display import MAX_LOG
 from pmdecide.hypotheses.family import (
@@ -26,9 +27,7 @@ from pmdecide.hypotheses.family import (
 )
 from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.model.derived import ELEMENTWISE_TRANSFORMS, Fixed, fix_at_data
-from pmdecide.numerics.batches import serial_blas
-from pmdecide.numerics.parallel import map_jobs
-from pmdecide.numerics.target import Advance, Array, affordable
+from pmdecide.target import Advance, Array, affordable
 
 # The first nodes, in posterior standard deviations: for the whole curve, and for its peak alone.
 WHOLE_NODES = (0, -4.0, -2.4, -1.1, 1.1, 2.4, 4.0)

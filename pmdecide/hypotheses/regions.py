@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.display.content import Check
 from pmdecide.draws import SAMPLE_DIMS, Guarded
@@ -37,11 +38,10 @@ from pmdecide.inference.integral import Integral
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.inference.targets import Pinned
 from pmdecide.model.audit.audited import Audited
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.means import mean_error
-from pmdecide.numerics.shared_noise import CALLS
-from pmdecide.numerics.target import Advance, Array
+from pmdecide.stats.mcse import mean_error
+from pmdecide.stats.shared_noise import CALLS
 from pmdecide.streams import fixed_stream
+from pmdecide.target import Advance, Array
 from pmdecide.wording import listed
 
 RegionFunction = Callable[[xr.Dataset], Any]

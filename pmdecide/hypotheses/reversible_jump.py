@@ -17,6 +17,7 @@ from typing import Any, cast
 import numpy as np
 from scipy.special import betaln, expit, logit, softmax
 
+from pmdecide.batches import MEMORY_ELEMENTS, map_jobs, serial_blas
 from pmdecide.errors import ConvergenceError
 from pmdecide.hypotheses.whitening import Included, Spikes, SubModels, Whitening
 from pmdecide.inference.bridge import (
@@ -33,10 +34,8 @@ from pmdecide.inference.flow.linear import fit_diagonal
 from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.flow.structure import Structure, structure_at
 from pmdecide.inference.hmc import Ensemble
-from pmdecide.numerics.batches import MEMORY_ELEMENTS, serial_blas
-from pmdecide.numerics.means import drift
-from pmdecide.numerics.parallel import map_jobs
-from pmdecide.numerics.target import Advance, Array, Target, work_of
+from pmdecide.stats.mcse import drift
+from pmdecide.target import Advance, Array, Target, work_of
 
 # The spread between chains gives the errors. After the warm-up each copy of them is one job.
 CHAINS, COPIES = 128, 4

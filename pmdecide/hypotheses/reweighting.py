@@ -16,9 +16,9 @@ from pmdecide.hypotheses.regions import Region, RegionFit
 from pmdecide.inference.weights import log_mean
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.variables import parents
-from pmdecide.numerics.means import mean_error
-from pmdecide.numerics.tails import tail_index
-from pmdecide.numerics.target import Array
+from pmdecide.stats.mcse import mean_error
+from pmdecide.stats.tails import tail_index
+from pmdecide.target import Array
 
 # Above this Pareto index, a mean of weights converges too slowly to use (Vehtari et al. 2024).
 MAX_TAIL_INDEX = 0.7

@@ -14,6 +14,7 @@ import xarray as xr
 from scipy.special import softmax
 
 from pmdecide.arguments import check_positive, log_odds_of
+from pmdecide.batches import serial_blas
 from pmdecide.decisions.decide import Decision
 from pmdecide.display.charts import Curves
 from pmdecide.display.content import Check, Content
@@ -37,7 +38,6 @@ from pmdecide.hypotheses.likelihood import IntegratedLikelihood
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.model.derived import fix
-from pmdecide.numerics.batches import serial_blas
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
 

@@ -15,6 +15,7 @@ import xarray as xr
 from scipy.special import expit
 
 from pmdecide.arguments import check_positive
+from pmdecide.batches import serial_blas
 from pmdecide.display.charts import Intervals
 from pmdecide.display.content import Check, Content
 from pmdecide.display.progress import progress
@@ -26,7 +27,6 @@ from pmdecide.hypotheses.family import ModelFamily, Settings
 from pmdecide.hypotheses.reversible_jump import SubmodelPosterior
 from pmdecide.hypotheses.submodels import Averaged, Elements, Selection, average_submodels
 from pmdecide.inference.hmc import CHAINS_RETURNED
-from pmdecide.numerics.batches import serial_blas
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
 

@@ -15,6 +15,7 @@ import pandas as pd
 import xarray as xr
 from scipy.special import logsumexp, softmax
 
+from pmdecide.batches import map_jobs, serial_blas
 from pmdecide.errors import ConvergenceError, InputError, ModelError
 from pmdecide.evidence.prior import prior_points
 from pmdecide.hypotheses.averaging import allot, mixture_values, probability_errors
@@ -46,9 +47,7 @@ from pmdecide.model.derived import refuse_other_roles
 from pmdecide.model.elements import element_names, read_values
 from pmdecide.model.masking import Masked
 from pmdecide.model.variables import Labels
-from pmdecide.numerics.batches import serial_blas
-from pmdecide.numerics.parallel import map_jobs
-from pmdecide.numerics.target import Advance, Array, Indices
+from pmdecide.target import Advance, Array, Indices
 
 BETA_BINOMIAL = "beta-binomial"
 # Up to the first, sub-models are fitted one by one by choice. Up to the second, if need be.

@@ -12,6 +12,7 @@ from functools import partial
 
 import numpy as np
 
+from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.errors import ConvergenceError
 from pmdecide.inference.bridge import (
     Estimate,
@@ -26,10 +27,9 @@ from pmdecide.inference.flow.structure import Structure, structure_at
 from pmdecide.inference.hmc import Ensemble
 from pmdecide.inference.integral import Integral, log_integral
 from pmdecide.inference.targets import Wrapper
-from pmdecide.numerics.adjustment import clear_slopes
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.means import drift, effective_size
-from pmdecide.numerics.target import Array, Indices, Target
+from pmdecide.stats.mcse import drift, effective_size
+from pmdecide.stats.regression import clear_slopes
+from pmdecide.target import Array, Indices, Target
 
 Inside = Callable[[Array], np.ndarray]
 """Tells which of the points, shaped (points, size), lie in the region."""

@@ -13,8 +13,8 @@ import numpy as np
 from scipy.special import expit, log_expit
 
 from pmdecide.caching import cached_property
-from pmdecide.numerics.adjustment import clear_slopes
-from pmdecide.numerics.target import Array, Indices, Target, work_of
+from pmdecide.stats.regression import clear_slopes
+from pmdecide.target import Array, Indices, Target, work_of
 
 Included = Any
 """Booleans shaped (sub-models, elements)."""

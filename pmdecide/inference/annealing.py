@@ -10,12 +10,12 @@ from functools import partial
 
 import numpy as np
 
+from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.inference.bridge import Estimate, Pair, bridge_until_precise
 from pmdecide.inference.budget import COSTLY_AIM, Budget
 from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.hmc import QUARTER_TURN, Ensemble
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.target import Array
+from pmdecide.target import Array
 
 # Below this overlap, the plain bridge's error is doubtful, and further draws are a poor remedy.
 THIN_OVERLAP = 0.25

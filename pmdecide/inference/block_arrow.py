@@ -12,7 +12,7 @@ from scipy.linalg.lapack import dtrtrs
 
 from pmdecide.caching import cached_property
 from pmdecide.inference.flow.proposal import PullBack
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.target import Array, Indices
 
 LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
 

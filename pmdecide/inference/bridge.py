@@ -16,11 +16,11 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit, log_expit, logsumexp
 
+from pmdecide.batches import MEMORY_ELEMENTS, batch_size, map_batches
 from pmdecide.caching import cached_property
 from pmdecide.inference.budget import AIM, CLOSE_ENOUGH, Budget
-from pmdecide.numerics.batches import MEMORY_ELEMENTS, batch_size, map_batches
-from pmdecide.numerics.means import effective_size, mean_error
-from pmdecide.numerics.target import Array, Indices, Target, affordable
+from pmdecide.stats.mcse import effective_size, mean_error
+from pmdecide.target import Array, Indices, Target, affordable
 
 # With fewer draws than this where both samples have some, the formula for the error fails.
 LEAST_OVERLAP = 30

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmdecide.numerics.target import Advance
+from pmdecide.target import Advance
 
 MAX_EVALUATIONS = 2_000_000
 # A reported error is itself noisy, so work is planned to land this far inside the target.

@@ -12,8 +12,8 @@ from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from pmdecide.inference.block_arrow import BlockArrow
 from pmdecide.inference.sparsity import find_sparsity
-from pmdecide.numerics.target import Array, Indices, Mask, Target
 from pmdecide.streams import fixed_stream
+from pmdecide.target import Array, Indices, Mask, Target
 
 # Wider groups are in nearly every random set, so the sets would not tell them apart.
 MAX_GROUP = 24

@@ -13,8 +13,8 @@ from scipy.special import expit, gammaln, logsumexp
 from pmdecide.errors import ConvergenceError
 from pmdecide.inference.bridge import LEAST_OVERLAP, Estimate, Pair
 from pmdecide.inference.flow.proposal import Proposal, log_normal
-from pmdecide.numerics.means import mean_error, split_rhat
-from pmdecide.numerics.target import Array, Indices, Target
+from pmdecide.stats.mcse import mean_error, split_rhat
+from pmdecide.target import Array, Indices, Target
 
 # Looser than the 1.01 of Vehtari et al. (2021), since the bridge's error allows for slow mixing.
 MAX_RHAT = 1.05

@@ -19,10 +19,10 @@ from typing import Any
 
 import numpy as np
 
+from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.errors import ConvergenceError
 from pmdecide.inference.flow.proposal import Proposal
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.target import Array, Indices, Mask, Target
+from pmdecide.target import Array, Indices, Mask, Target
 
 QUARTER_TURN = np.pi / 2
 # The change in the log step size for each unit by which the acceptance misses its target. The

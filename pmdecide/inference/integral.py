@@ -29,7 +29,7 @@ from pmdecide.inference.flow.structure import structure_at
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.sampler import DRAWS, sample
 from pmdecide.inference.warm_start import WarmStart, warm_estimate
-from pmdecide.numerics.target import Advance, Array, Target, affordable
+from pmdecide.target import Advance, Array, Target, affordable
 
 # Each half must still have a few draws to fit to, and a few to judge the fit.
 FEWEST_DRAWS = 40

@@ -21,7 +21,7 @@ import numpy as np
 
 from pmdecide.inference.block_arrow import LOG_ROOT_TWO_PI, BlockArrow, Gaussian
 from pmdecide.inference.targets import Wrapper
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.target import Array, Indices
 
 # The differences that give second and third derivatives, in standard deviations either side.
 HESSIAN_STEP, ADJOINT_STEP = 0.01, 0.02

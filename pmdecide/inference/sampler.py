@@ -17,8 +17,8 @@ from pmdecide.inference.flow.linear import Diagonal, fit_diagonal
 from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.flow.structure import Structure, structure_at
 from pmdecide.inference.hmc import CHAINS_RETURNED, Ensemble, Trace, independence_move
-from pmdecide.numerics.means import drift, effective_size
-from pmdecide.numerics.target import Advance, Array, Target
+from pmdecide.stats.mcse import drift, effective_size
+from pmdecide.target import Advance, Array, Target
 
 # As many as four chains of PyMC give by default.
 DRAWS = 4000

@@ -13,8 +13,8 @@ from math import isqrt
 import numpy as np
 from scipy import sparse
 
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.target import Indices, Mask
+from pmdecide.batches import MEMORY_ELEMENTS
+from pmdecide.target import Indices, Mask
 
 FEWEST_POOLS = 67
 # About how many rounds it takes to clear the inputs that only share pools with those that are read.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmdecide.numerics.target import Array, Indices, Target, work_of
+from pmdecide.target import Array, Indices, Target, work_of
 
 
 @dataclass(frozen=True)

@@ -36,8 +36,8 @@ from pmdecide.inference.flow.structure import Structure, structure_at
 from pmdecide.inference.hmc import QUARTER_TURN, Ensemble, State, Trace
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.inference.weights import log_mean, systematic_rows
-from pmdecide.numerics.means import drift
-from pmdecide.numerics.target import Array, Indices, Target
+from pmdecide.stats.mcse import drift
+from pmdecide.target import Array, Indices, Target
 
 # So many short chains show a drift, and their own error, by how they differ.
 CHAINS = 256

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import logsumexp
 
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.target import Array, Indices
 
 
 def log_mean(log_weights: Array) -> float:

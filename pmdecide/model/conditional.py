@@ -33,11 +33,11 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
+from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.model.forward import Forward
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.rewriting import inlined, rewritten, stand_in, substituted
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.coupling import CoupledGenerator
+from pmdecide.stats.coupling import CoupledGenerator
 from pmdecide.streams import fixed_stream, stream
 
 CHECK_ROWS = 32

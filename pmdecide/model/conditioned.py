@@ -16,7 +16,7 @@ from pmdecide.model.audit.audited import Audited
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, gradients, rewritten
 from pmdecide.model.variables import Layout, parents
-from pmdecide.numerics.target import Array, work_of
+from pmdecide.target import Array, work_of
 
 _LINKS = ("Exp", "Exp2", "Sigmoid", "Softplus", "Tanh")
 

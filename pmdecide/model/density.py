@@ -18,8 +18,8 @@ from pmdecide.errors import ModelError
 from pmdecide.model.graph.function import check_backend
 from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, gradients, rewritten
 from pmdecide.model.space import Space, SpaceFunction
-from pmdecide.numerics.target import Array, Indices, Target, work_of
 from pmdecide.streams import fixed_stream
+from pmdecide.target import Array, Indices, Target, work_of
 
 _STEP = 1e-6
 Method = Callable[[Any, Array], tuple[Array, Array]]

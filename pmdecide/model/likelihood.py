@@ -9,12 +9,12 @@ from pymc.distributions.shape_utils import change_dist_size
 from pymc.logprob import conditional_logp
 from pytensor.tensor.random.op import RandomVariable
 
+from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.errors import ModelError
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, stand_in, substituted
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values, parents
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
 
 
 class ConditionalDensity:

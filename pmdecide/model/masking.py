@@ -12,7 +12,7 @@ from pmdecide.model.audit.audited import Audited, audit
 from pmdecide.model.collapse import find_collapses
 from pmdecide.model.derived import ELEMENTWISE_TRANSFORMS, Builder, typical_values, unused_name
 from pmdecide.model.graph.rewriting import GRAPH_LOCK
-from pmdecide.numerics.target import Indices
+from pmdecide.target import Indices
 
 
 class Masked:

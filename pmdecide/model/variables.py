@@ -12,7 +12,7 @@ from pytensor.graph.traversal import ancestors
 
 from pmdecide.caching import cached_property
 from pmdecide.model.graph.rewriting import as_tensor, stand_in, substituted
-from pmdecide.numerics.target import Indices
+from pmdecide.target import Indices
 
 Values = Mapping[str, Any]
 """For each name an array shaped (rows, ...), or (1, ...) to be shared by all rows."""

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pmdecide.decisions.losses.windows import ZeroOne
+from pmdecide.decisions.losses.estimates import ZeroOne
 from pmdecide.display.content import Check
 from pmdecide.display.progress import progress
 from pmdecide.errors import ConvergenceError, InputError, ModelError
@@ -21,7 +21,6 @@ from pmdecide.model.density import Density
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values, take
-from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, resolve_seed
 from pmdecide.rules.bayes_actions import BestActions
 from pmdecide.rules.grid import MAX_VALUES, check_draws, check_work, describe
@@ -42,6 +41,7 @@ from pmdecide.rules.rule import Designs, ModelRule, in_order
 from pmdecide.rules.sample_space import layout_of, list_outcomes
 from pmdecide.rules.scoring import Scoring
 from pmdecide.streams import fixed_stream, stream
+from pmdecide.target import Array
 
 QUADRATURE_TOLERANCE, TOLERANCE = 1e-4, 2e-3
 """The default `tolerance` for one parameter, where precision is cheap, and for more."""

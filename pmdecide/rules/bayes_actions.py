@@ -10,14 +10,14 @@ import numpy as np
 import xarray as xr
 from scipy.optimize.elementwise import find_minimum
 
+from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.decisions.actions import Box, Choices
 from pmdecide.decisions.losses.base import Loss
-from pmdecide.decisions.losses.windows import ZeroOne
+from pmdecide.decisions.losses.estimates import ZeroOne
 from pmdecide.errors import ActionError, InputError, LimitError, LossError
 from pmdecide.model.variables import Values
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.target import Array
 from pmdecide.rules.scoring import Scoring
+from pmdecide.target import Array
 
 MAX_OPTIONS = 100_000
 """Every whole number in the range is tried, so the range is limited."""

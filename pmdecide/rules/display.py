@@ -11,9 +11,9 @@ import xarray as xr
 
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
 from pmdecide.display.content import Cell, Content, Estimate, Sentence, Table
-from pmdecide.numerics.target import Array
 from pmdecide.rules.grid import Rows
 from pmdecide.rules.risk_table import ROUNDING, RiskTable
+from pmdecide.target import Array
 from pmdecide.wording import listed
 
 if TYPE_CHECKING:

@@ -16,11 +16,11 @@ from scipy import stats
 
 from pmdecide.display.charts import Chart
 from pmdecide.display.content import Check, Content
-from pmdecide.numerics.target import Array
 from pmdecide.results import Result
 from pmdecide.rules import display
 from pmdecide.rules.games import LEAST_GAIN, best_safe_mixture, solve_game
 from pmdecide.rules.risk_table import ROUNDING, RiskTable
+from pmdecide.target import Array
 
 FALSE_ALARM = 0.002
 """The chance that noise alone makes a rule look better, or worse, at some point."""

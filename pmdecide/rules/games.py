@@ -15,7 +15,7 @@ from scipy import linalg, sparse
 from scipy.optimize import linprog
 
 from pmdecide.errors import ConvergenceError
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.target import Array, Indices
 
 HIGHS = {"primal_feasibility_tolerance": 1e-9, "dual_feasibility_tolerance": 1e-9}
 LEAST_WEIGHT, LEAST_GAIN = 1e-10, 1e-6

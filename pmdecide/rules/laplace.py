@@ -17,7 +17,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import special, stats
 
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.target import Array, Indices
 
 LogJoint = Callable[[Array, Indices], Array]
 """From points shaped (nodes, rows, size), and the rows' data sets, to values (nodes, rows)."""

@@ -22,7 +22,6 @@ from pmdecide.errors import ConvergenceError, InputError, LimitError, LossError,
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values
-from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, Result
 from pmdecide.rules import display, sample_space
 from pmdecide.rules.bayes_actions import BestActions
@@ -50,6 +49,7 @@ from pmdecide.rules.rule import (
 )
 from pmdecide.rules.sample_space import MAX_CELLS, SampleSpace, halved
 from pmdecide.rules.scoring import Scoring
+from pmdecide.target import Array
 
 GOOD_GAP, WORST_GAP = 1e-3, 0.05
 """Bounds further apart than these shares of the risk are flagged, and refused."""

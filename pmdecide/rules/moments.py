@@ -1,7 +1,7 @@
 """Means of independent values that arrive in batches, with their Monte Carlo covariance.
 
 Batches are pooled exactly, and only their largest values are kept. Those give the tail index, by
-Hill's estimator, for thousands of series at once. `numerics.tails.tail_index` allows for a chain's
+Hill's estimator, for thousands of series at once. `stats.tails.tail_index` allows for a chain's
 repeats, but needs all the values of one series and understates the heaviest tails.
 """
 
@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pmdecide.caching import cached_property
-from pmdecide.numerics import existence
-from pmdecide.numerics.tails import SHORTEST_TAIL, hill_index
-from pmdecide.numerics.target import Array
+from pmdecide.stats import tails
+from pmdecide.stats.tails import SHORTEST_TAIL, hill_index
+from pmdecide.target import Array
 
 INFINITE_VARIANCE = 0.5
 """The tail index from which the variance is infinite."""
@@ -38,7 +38,7 @@ class Moments:
     @classmethod
     def of(cls, values: Array, total: int) -> "Moments":
         """One batch of what will be `total` values."""
-        mean, kept = values.mean(axis=-1), existence.examined(total)
+        mean, kept = values.mean(axis=-1), tails.examined(total)
         centred = values - mean[..., None]
         return cls(values.shape[-1], mean, centred @ centred.mT, _largest(abs(values), kept), kept)
 
@@ -77,8 +77,8 @@ class Moments:
     def has_no_mean(self, among: int = 1) -> NDArray[np.bool_]:
         """Whether each series fails to show a mean, as one of `among` that are judged."""
         found = np.zeros(self.mean.shape, bool)
-        for at in map(tuple, np.argwhere(self._estimates[0] > existence.PLAINLY_LIGHT)):
-            found[at] = existence.support_of_largest(self._ordered[at], self.count, 1, among) < 0
+        for at in map(tuple, np.argwhere(self._estimates[0] > tails.PLAINLY_LIGHT)):
+            found[at] = tails.support_of_largest(self._ordered[at], self.count, 1, among) < 0
         return found
 
     def covariance(self) -> Array:

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.display.content import Check
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, resolve_seed
 from pmdecide.rules import sample_space
 from pmdecide.rules.grid import MAX_VALUES, check_draws, check_work, grid_names, read_grid
 from pmdecide.rules.rule import Designs, ModelRule, updated
 from pmdecide.streams import stream
+from pmdecide.target import Array
 
 TIE = 1e-9
 """Log ratios this close differ only by rounding."""

@@ -19,16 +19,16 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy.special import logsumexp
 
+from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.model.density import Density
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values, take
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.target import Array, Indices
 from pmdecide.rules import laplace
 from pmdecide.rules.bayes_actions import BestActions, of_data_sets
 from pmdecide.rules.laplace import ByDataSet, Gaussians, LogJoint, Slices
 from pmdecide.streams import fixed_stream
+from pmdecide.target import Array, Indices
 
 QUADRATURE_COUNTS = (48, 192, 768, 3072, 12_288)
 SAMPLE_COUNTS = (256, 1024, 4096, 16_384, 65_536)

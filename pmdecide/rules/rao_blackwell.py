@@ -14,14 +14,13 @@ import xarray as xr
 from scipy import sparse
 from scipy.spatial import KDTree
 
+from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.display.content import Check
 from pmdecide.display.progress import progress
 from pmdecide.errors import ConvergenceError, InputError
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Labels, Values, take
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.target import Array
 from pmdecide.results import RandomSeed, resolve_seed
 from pmdecide.rules import sample_space
 from pmdecide.rules.grid import (
@@ -47,6 +46,7 @@ from pmdecide.rules.rule import (
 )
 from pmdecide.rules.sample_space import layout_of
 from pmdecide.streams import stream
+from pmdecide.target import Array
 
 Statistic = Callable[[Values], Array]
 """From rows of data to values shaped (rows, size)."""

@@ -1,7 +1,7 @@
 """Least-squares regression on polynomials or linear splines, chosen by held-out error.
 
 It tries a few fixed bases, which suits very many independent rows of a few inputs. The search in
-`numerics.splines` takes many inputs and correlated draws, but 10 to 60 times as long on such rows.
+`stats.regression` takes many inputs and correlated draws, but 10 to 60 times as long on such rows.
 """
 
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.interpolate import NdBSpline
 
-from pmdecide.numerics.misfit import misfit
-from pmdecide.numerics.target import Array
+from pmdecide.stats.regression import misfit
+from pmdecide.target import Array
 
 MAX_TERMS = 1200
 """The normal equations of this many splines are still solved at once."""

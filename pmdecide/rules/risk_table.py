@@ -14,14 +14,13 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
+from pmdecide.batches import map_jobs
 from pmdecide.caching import cached_property
 from pmdecide.display.content import Check, Estimate
 from pmdecide.errors import ConvergenceError, InputError, LossError, ModelError, PmdecideError
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values, take
-from pmdecide.numerics.parallel import map_jobs
-from pmdecide.numerics.target import Advance, Array
 from pmdecide.rules import sample_space
 from pmdecide.rules.grid import Rows, describe
 from pmdecide.rules.moments import INFINITE_VARIANCE, Moments
@@ -29,6 +28,7 @@ from pmdecide.rules.rule import AnyRule, ModelRule, RuleCaller, checks_of, trial
 from pmdecide.rules.sample_space import SampleSpace
 from pmdecide.rules.scoring import Scoring
 from pmdecide.streams import fixed_stream, stream
+from pmdecide.target import Advance, Array
 from pmdecide.wording import listed
 
 ROUNDING = 1e-9

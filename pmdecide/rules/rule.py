@@ -23,10 +23,10 @@ from pmdecide.errors import InputError, LimitError, LossError, PmdecideError
 from pmdecide.model.resolve import given_or_context, is_bambi
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Labels, Values, parents, take
-from pmdecide.numerics.shared_noise import CALLS, shares_noise
 from pmdecide.results import RandomSeed, resolve_seed
 from pmdecide.rules.grid import Rows, describe, read_data
 from pmdecide.rules.sample_space import layout_of
+from pmdecide.stats.shared_noise import CALLS, shares_noise
 from pmdecide.streams import stream
 
 AnyRule = Callable[..., Any]

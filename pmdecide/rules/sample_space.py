@@ -16,8 +16,8 @@ from scipy.spatial import KDTree
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Layout, Values, take
-from pmdecide.numerics.target import Array
 from pmdecide.streams import fixed_stream
+from pmdecide.target import Array
 
 LogDensities = Callable[[Any], Array]
 """From outcomes shaped (outcomes, size) to log densities shaped (distributions, outcomes)."""

@@ -12,17 +12,18 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.decisions.actions import Box, Choices, Space, action_space
-from pmdecide.decisions.calling import Caller, same_numbers
-from pmdecide.decisions.labels import Layout, refuse_dropped_labels
+from pmdecide.decisions.calling import Caller
+from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.selection import Test
 from pmdecide.decisions.mistakes import check_arguments
+from pmdecide.decisions.tracing import refuse_dropped_labels, same_numbers
 from pmdecide.draws import SAMPLE_DIMS, Guarded
 from pmdecide.errors import InputError, LossError
 from pmdecide.model.variables import Labels, Values
-from pmdecide.numerics.shared_noise import CALLS, shares_noise
-from pmdecide.numerics.target import Array
 from pmdecide.rules.rule import NOISE_ROWS, NOISE_VALUES
+from pmdecide.stats.shared_noise import CALLS, shares_noise
+from pmdecide.target import Array
 
 DEFAULT_NAME = re.compile(r".*_dim_\d+")
 

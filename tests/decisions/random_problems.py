@@ -9,7 +9,7 @@ import xarray as xr
 from scipy import special
 
 import pmdecide as dec
-from pmdecide.numerics.means import mean_error
+from pmdecide.stats.mcse import mean_error
 from tests.decisions.common import autoregressive, dataset
 
 TOP = 12

@@ -5,7 +5,7 @@ from scipy import special
 
 from pmdecide.decisions.checks import judge_tails
 from pmdecide.errors import LossError
-from pmdecide.numerics.means import mean_error
+from pmdecide.stats.mcse import mean_error
 from tests.decisions.common import autoregressive
 
 GRID = np.linspace(-7, 7, 2801)

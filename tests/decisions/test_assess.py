@@ -6,8 +6,8 @@ import xarray as xr
 
 import pmdecide as dec
 from pmdecide.decisions.solvers import lines
-from pmdecide.numerics.allocation import knapsack
-from pmdecide.numerics.comparison import likelihood_score
+from pmdecide.optimize.allocation import knapsack
+from pmdecide.stats.comparison import likelihood_score
 from tests.decisions.calibration import KINDS
 from tests.decisions.common import SAMPLES, SHAPE, dataset, normal, squared
 from tests.decisions.random_problems import faults, random_case

@@ -7,7 +7,7 @@ from scipy import stats
 
 import pmdecide as dec
 from pmdecide.decisions import objective
-from pmdecide.numerics.means import mean_error
+from pmdecide.stats.mcse import mean_error
 from tests.decisions.common import (
     SAMPLES,
     SHAPE,

@@ -12,7 +12,7 @@ import xarray as xr
 from scipy import stats
 
 import pmdecide as dec
-from pmdecide.numerics.means import mean_error
+from pmdecide.stats.mcse import mean_error
 from tests.empirical.common import fit
 from tests.harness import assert_near
 from tests.models.mixed_models import dirichlet_counts

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from pmdecide.batches import batch_size
 from pmdecide.errors import ConvergenceError
 from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.hmc import Ensemble, continued_chains, independence_move
-from pmdecide.numerics.batches import batch_size
 
 CHAINS = 2000
 STANDARD = Proposal(1, (), "")

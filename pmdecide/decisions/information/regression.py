@@ -8,21 +8,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pmdecide.decisions.calling import same_numbers
 from pmdecide.decisions.checks import judge_tails
 from pmdecide.decisions.information.studies import Experiment, Studies, known_values, result_of
 from pmdecide.decisions.options import Options
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.solving import Solved
+from pmdecide.decisions.tracing import same_numbers
 from pmdecide.display.content import Check, Estimate
 from pmdecide.errors import ConvergenceError, LossError
-from pmdecide.numerics.batch_means import average, error
-from pmdecide.numerics.comparison import margin
-from pmdecide.numerics.means import effective_size
-from pmdecide.numerics.misfit import misfit
-from pmdecide.numerics.splines import fit_splines
-from pmdecide.numerics.summary_statistics import summarise
-from pmdecide.numerics.target import Advance, Array
+from pmdecide.stats.comparison import margin
+from pmdecide.stats.mcse import average, effective_size, error
+from pmdecide.stats.regression import fit_splines, misfit
+from pmdecide.stats.summary_statistics import summarise
+from pmdecide.target import Advance, Array
 
 EVERYTHING = "everything"
 

@@ -19,11 +19,11 @@ from pmdecide.decisions.predict import Outcomes, Predict
 from pmdecide.decisions.sample import Sample
 from pmdecide.draws import SAMPLE_DIMS, Guarded
 from pmdecide.errors import InputError, LimitError
-from pmdecide.numerics.coupling import CoupledGenerator
-from pmdecide.numerics.shared_noise import CALLS, shares_noise
-from pmdecide.numerics.summary_statistics import Part, likelihood_statistics, side_by_side
-from pmdecide.numerics.target import Array
+from pmdecide.stats.coupling import CoupledGenerator
+from pmdecide.stats.shared_noise import CALLS, shares_noise
+from pmdecide.stats.summary_statistics import Part, likelihood_statistics, side_by_side
 from pmdecide.streams import fixed_stream, stream
+from pmdecide.target import Array
 
 MAX_SIZES = 1000
 """Each takes a regression of its own, so this many take minutes."""

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.decisions.charting import BARS, WIDTH
 from pmdecide.decisions.decide import Decision
+from pmdecide.decisions.display import BARS, WIDTH
 from pmdecide.decisions.information.regression import EVERYTHING, value_each
 from pmdecide.decisions.information.studies import (
     MAX_SIZES,
@@ -26,8 +26,8 @@ from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Serie
 from pmdecide.display.content import Cell, Content, Estimate, Table
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
-from pmdecide.numerics.summary_statistics import LIKELIHOOD, RAW
 from pmdecide.results import RandomSeed, Result, resolve_seed
+from pmdecide.stats.summary_statistics import LIKELIHOOD, RAW
 from pmdecide.wording import listed
 
 MAX_CELLS = 5 * 10**7

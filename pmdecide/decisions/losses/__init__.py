@@ -5,9 +5,16 @@ They work element by element on a labelled variable, and each is also an ordinar
 """
 
 from pmdecide.decisions.losses.base import Loss
-from pmdecide.decisions.losses.estimates import absolute, linex, pinball, power, squared
+from pmdecide.decisions.losses.estimates import (
+    absolute,
+    interval,
+    linex,
+    pinball,
+    power,
+    squared,
+    zero_one,
+)
 from pmdecide.decisions.losses.selection import false_discovery, hypothesis, rank
-from pmdecide.decisions.losses.windows import interval, zero_one
 
 __all__ = [
     "Loss",

@@ -13,7 +13,7 @@ from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.mistakes import check_arguments, explained
 from pmdecide.draws import SAMPLE_DIMS, Guarded
 from pmdecide.errors import InputError, LossError
-from pmdecide.numerics.target import Array
+from pmdecide.target import Array
 from pmdecide.wording import listed
 
 Quantity = str | Callable[[xr.Dataset], xr.DataArray]

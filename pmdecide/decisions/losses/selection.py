@@ -10,8 +10,8 @@ import xarray as xr
 from pmdecide.decisions.losses.base import Loss, Quantity, quantity, require
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import ActionError, InputError, LossError
-from pmdecide.numerics import location
-from pmdecide.numerics.target import Array
+from pmdecide.stats import location
+from pmdecide.target import Array
 from pmdecide.wording import listed
 
 

@@ -18,9 +18,9 @@ from pmdecide.decisions.solvers.selections import propose_selection, propose_ver
 from pmdecide.decisions.solvers.vectors import propose_vector
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import ActionError, InputError
-from pmdecide.numerics.lines import UnboundedError
-from pmdecide.numerics.target import Array
+from pmdecide.optimize.lines import UnboundedError
 from pmdecide.streams import fixed_stream
+from pmdecide.target import Array
 
 
 def propose_closed_form(loss: Loss, sample: Sample) -> Proposal:

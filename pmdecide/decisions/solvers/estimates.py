@@ -12,8 +12,8 @@ from pmdecide.decisions.losses.estimates import Linex, Power
 from pmdecide.decisions.proposal import Equation, Proposal
 from pmdecide.decisions.sample import Sample, elements, on_elements
 from pmdecide.errors import LossError
-from pmdecide.numerics.batch_means import Batches, average, error, replicates
-from pmdecide.numerics.target import Array
+from pmdecide.stats.mcse import Batches, average, error, replicates
+from pmdecide.target import Array
 
 LOADED_CELLS = 2**23
 CACHED_CELLS = 2**17

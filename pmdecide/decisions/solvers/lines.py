@@ -9,11 +9,11 @@ from pmdecide.decisions.actions import Box
 from pmdecide.decisions.objective import Goal
 from pmdecide.decisions.proposal import Price, Proposal, Replicas, Table
 from pmdecide.errors import ActionError
-from pmdecide.numerics import lines
-from pmdecide.numerics.allocation import at
-from pmdecide.numerics.batch_means import Batches, average, replicates
-from pmdecide.numerics.scores import Scores
-from pmdecide.numerics.target import Array
+from pmdecide.optimize import lines
+from pmdecide.optimize.allocation import at
+from pmdecide.stats.comparison import Scores
+from pmdecide.stats.mcse import Batches, average, replicates
+from pmdecide.target import Array
 
 GRID_CELLS = 2**23
 

@@ -10,10 +10,9 @@ from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.objective import Goal, Objective
 from pmdecide.decisions.proposal import Proposal, Replicas, Table
 from pmdecide.errors import ActionError
-from pmdecide.numerics.batch_means import Batches, average, error
-from pmdecide.numerics.comparison import picked
-from pmdecide.numerics.scores import Scores
-from pmdecide.numerics.target import Array
+from pmdecide.stats.comparison import Scores, picked
+from pmdecide.stats.mcse import Batches, average, error
+from pmdecide.target import Array
 
 
 def propose_item(goal: Goal, choices: Choices) -> Proposal:

@@ -15,9 +15,9 @@ from pmdecide.decisions.sample import Sample, elements, on_elements
 from pmdecide.decisions.solvers.estimates import refuse_undefined
 from pmdecide.decisions.solvers.lists import chance_columns, table_of
 from pmdecide.draws import SAMPLE_DIMS
-from pmdecide.numerics.batch_means import average, error, replicates
-from pmdecide.numerics.scores import LinearScores, Scores
-from pmdecide.numerics.target import Array
+from pmdecide.stats.comparison import LinearScores, Scores
+from pmdecide.stats.mcse import average, error, replicates
+from pmdecide.target import Array
 
 VERDICTS = Choices(["accept", "reject"])
 

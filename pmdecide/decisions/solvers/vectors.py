@@ -15,12 +15,11 @@ from pmdecide.decisions.calling import unit_of
 from pmdecide.decisions.objective import Goal
 from pmdecide.decisions.proposal import Price, Proposal, Replicas, Rivals
 from pmdecide.errors import ActionError, ConvergenceError
-from pmdecide.numerics.batch_means import section_error
-from pmdecide.numerics.descent import Cost, Slacks, independent, one_by_one
-from pmdecide.numerics.lines import UnboundedError
-from pmdecide.numerics.region import Region
-from pmdecide.numerics.target import Array
-from pmdecide.numerics.vector_search import FEW, Search
+from pmdecide.optimize.constrained import Cost, Region, Slacks, independent, one_by_one
+from pmdecide.optimize.lines import UnboundedError
+from pmdecide.optimize.vector_search import FEW, Search
+from pmdecide.stats.mcse import section_error
+from pmdecide.target import Array
 
 MOST_LISTED = 20_000
 FINE, COARSE = 1e-12, 1e-6

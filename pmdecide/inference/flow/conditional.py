@@ -11,7 +11,7 @@ import numpy as np
 from pmdecide.caching import cached_property
 from pmdecide.inference.flow.proposal import PullBack
 from pmdecide.inference.flow.shape import Shape
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.target import Array, Indices
 
 # In place of a power of the level: the log cosh and the sech of the index.
 HINGE, BUMP = -1, -2

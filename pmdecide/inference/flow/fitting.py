@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pmdecide.batches import batch_size, map_batches
 from pmdecide.inference.flow import linear
 from pmdecide.inference.flow.conditional import Family
 from pmdecide.inference.flow.funnel import fit_funnel
 from pmdecide.inference.flow.proposal import Layer, Proposal, log_normal
 from pmdecide.inference.flow.regression import MAX_VALUES, fit_conditional
 from pmdecide.inference.flow.structure import MAX_CHAIN, Structure
-from pmdecide.numerics.batches import batch_size, map_batches
-from pmdecide.numerics.target import Array, Indices, Target
+from pmdecide.target import Array, Indices, Target
 
 # Once log p - log q has less variance than this, a richer family would not repay its fitting.
 GOOD_ENOUGH = 0.01

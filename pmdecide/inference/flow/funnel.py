@@ -8,6 +8,7 @@ likelihood, so this form is fitted, by least squares on the target's gradients.
 
 import numpy as np
 
+from pmdecide.batches import map_batches
 from pmdecide.inference.flow.conditional import (
     BUMP,
     HINGE,
@@ -19,8 +20,7 @@ from pmdecide.inference.flow.conditional import (
     joined,
 )
 from pmdecide.inference.flow.regression import PILOT_CHILDREN, StraightFit
-from pmdecide.numerics.batches import map_batches
-from pmdecide.numerics.target import Array
+from pmdecide.target import Array
 
 # The least range of a child's log scale, over the draws, that makes a funnel.
 LEAST_RANGE = 1.2

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pmdecide.inference.flow.proposal import PullBack
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.target import Array, Indices
 
 # The directions of a low-rank layer. Each takes about 8 draws to fit.
 MAX_RANK = 48

@@ -6,8 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from pmdecide.numerics.batches import batch_size, map_batches
-from pmdecide.numerics.target import Array, Target
+from pmdecide.batches import batch_size, map_batches
+from pmdecide.target import Array, Target
 
 PullBack = Callable[[Array], None]
 

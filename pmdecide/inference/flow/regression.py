@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pmdecide.batches import map_batches
 from pmdecide.inference.flow.conditional import (
     LEVEL_RANGE,
     Conditional,
@@ -21,8 +22,7 @@ from pmdecide.inference.flow.conditional import (
 )
 from pmdecide.inference.flow.linear import robust_location_and_scale
 from pmdecide.inference.flow.shape import Shape, fit_score, score_at
-from pmdecide.numerics.batches import map_batches
-from pmdecide.numerics.target import Array
+from pmdecide.target import Array
 
 # Values (children x draws) in one fit, and in the part of it that one core takes at a time.
 MAX_VALUES = 800_000

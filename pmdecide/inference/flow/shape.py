@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri_exp
 
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.target import Array, Indices
 
 _POSITIVE_KNOTS = np.array([0.5, 1, 1.5, 2, 3, 4, 6, 10, 20, 50, 200])
 KNOTS = np.concatenate([-_POSITIVE_KNOTS[::-1], [0.0], _POSITIVE_KNOTS])

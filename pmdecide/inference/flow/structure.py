@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.inference.flow.conditional import Family
 from pmdecide.inference.flow.linear import fit_diagonal
 from pmdecide.inference.sparsity import find_sparsity
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.target import Array, Indices, Mask, Target
+from pmdecide.target import Array, Indices, Mask, Target
 
 # A child may have this many parents of its own, and this many that it shares with its siblings.
 MAX_LOCAL = 10

@@ -14,6 +14,7 @@ import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
 from scipy.special import expit
 
+from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.caching import cached_property
 from pmdecide.model.audit.distribution import Distribution, kinds
 from pmdecide.model.audit.findings import Findings
@@ -22,9 +23,8 @@ from pmdecide.model.forward import Forward
 from pmdecide.model.graph.rewriting import GRAPH_LOCK
 from pmdecide.model.space import Space, SpaceFunction
 from pmdecide.model.variables import Values, columns_of, on_stand_ins, parents
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.target import Array
 from pmdecide.streams import fixed_stream
+from pmdecide.target import Array
 
 # With the most, a scale that is a fifth too large is found.
 FEWEST_DRAWS, MOST_DRAWS = 400, 8000

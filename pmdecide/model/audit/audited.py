@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import xarray as xr
 
+from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.errors import InputError
 from pmdecide.model import bambi
 from pmdecide.model.audit.ancestral import Ancestral
@@ -22,8 +23,7 @@ from pmdecide.model.resolve import given_or_context, is_bambi, pymc_model
 from pmdecide.model.snapshot import Fingerprint, FrozenSpace, kept
 from pmdecide.model.space import SpaceFunction
 from pmdecide.model.variables import Labels, Layout, Values, columns_of
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.target import Array, Indices, Target
+from pmdecide.target import Array, Indices, Target
 
 T = TypeVar("T")
 

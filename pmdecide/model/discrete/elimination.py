@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.target import Array, Indices
 
 
 def log_sum(values: Array, axis: int) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from pmdecide.inference.sparsity import find_sparsity
 from pmdecide.model.audit.distribution import kinds
-from pmdecide.numerics.target import Array, Indices, Mask
+from pmdecide.target import Array, Indices, Mask
 
 # A term that reads more elements than this has more than 2**MAX_SCOPE states.
 MAX_SCOPE = 32

@@ -21,8 +21,8 @@ from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, GRAPH_LOCK, gradients, rewritten
 from pmdecide.model.space import Space
 from pmdecide.model.variables import columns_of
-from pmdecide.numerics.target import Array, Indices
 from pmdecide.streams import fixed_stream
+from pmdecide.target import Array, Indices
 from pmdecide.wording import listed
 
 _TABLE_ELEMENTS = 2**20

@@ -12,7 +12,7 @@ from pmdecide.model.discrete.scopes import summands
 from pmdecide.model.discrete.states import StateSum
 from pmdecide.model.space import Space, SpaceFunction
 from pmdecide.model.variables import Layout, columns_of
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.target import Array, Indices
 
 MAX_DISCRETE_TERMS = 2_000_000
 

@@ -12,9 +12,9 @@ from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.tensor import subtensor
 from pytensor.tensor.shape import Shape, Shape_i
 
+from pmdecide.batches import even_batch_size, map_batches
 from pmdecide.model.graph.checking import Evaluator
 from pmdecide.model.graph.rewriting import GRAPH_LOCK
-from pmdecide.numerics.batches import even_batch_size, map_batches
 
 MODES = {"numba": "NUMBA", "c": "CVM", "jax": "JAX"}
 _JAX_DISPATCH = "pytensor.link.jax.dispatch"

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from pmdecide.batches import even_batch_size, map_batches
 from pmdecide.model.graph.arrays import verdict, with_batch
 from pmdecide.model.graph.program import Example, Program, trace
 from pmdecide.model.graph.reference import Tolerance
 from pmdecide.model.graph.shortcut import shortcut
-from pmdecide.numerics.batches import even_batch_size, map_batches
 
 WORTH_A_SHORTCUT = 200
 

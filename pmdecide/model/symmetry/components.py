@@ -17,7 +17,7 @@ import numpy as np
 from scipy.special import expit, log_expit
 
 from pmdecide.caching import cached_property
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.target import Array, Indices
 
 # A linear chart is a square matrix of this size at most.
 _LONGEST_CHART = 200

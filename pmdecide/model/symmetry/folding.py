@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.errors import ModelError
 from pmdecide.inference.integral import FEWEST_DRAWS
 from pmdecide.model.audit.audited import Audited
@@ -27,8 +28,7 @@ from pmdecide.model.symmetry.near_modes import check_phases, near_relabellings
 from pmdecide.model.symmetry.probe import FITTED_DRAWS, Probe, Symmetry, thinned
 from pmdecide.model.symmetry.rotations import Aligned, Rotations, as_rotations
 from pmdecide.model.symmetry.signs import find_anchored_signs, find_signs
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.target import Array, Indices, Target, work_of
+from pmdecide.target import Array, Indices, Target, work_of
 from pmdecide.wording import listed
 
 _NEGLIGIBLE_SHARE = 1e-4

@@ -11,12 +11,12 @@ from math import lgamma
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.errors import ModelError
 from pmdecide.model.symmetry.components import PLAIN, SIGN, Slots, with_offsets
 from pmdecide.model.symmetry.probe import Cell, Probe, Symmetry
 from pmdecide.model.symmetry.signs import Signs
-from pmdecide.numerics.batches import MEMORY_ELEMENTS
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.target import Array, Indices
 from pmdecide.wording import listed
 
 _ROUNDS = 3

@@ -18,7 +18,7 @@ from pmdecide.model.audit.audited import Audited
 from pmdecide.model.symmetry.components import PLAIN, Slots
 from pmdecide.model.symmetry.label_switching import ORDER_THEM, Permutations, equalised
 from pmdecide.model.symmetry.probe import LEAST_BARRIER, Probe, thinned
-from pmdecide.numerics.target import Array, Indices
+from pmdecide.target import Array, Indices
 from pmdecide.wording import listed
 
 # A mode that is lower by this much holds under 1% of the mass.

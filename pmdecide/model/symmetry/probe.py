@@ -15,7 +15,7 @@ from pmdecide.model.audit.audited import Audited
 from pmdecide.model.graph.rewriting import gradients
 from pmdecide.model.space import SpaceFunction
 from pmdecide.model.symmetry.components import Variable, candidates
-from pmdecide.numerics.target import Array, Indices, Target
+from pmdecide.target import Array, Indices, Target
 
 Cell = Callable[[Array], Indices]
 """For each point, the move that brings it into a region that holds one of each point's images."""

@@ -15,8 +15,8 @@ from scipy.stats import ortho_group
 from pmdecide.model.symmetry.components import PLAIN
 from pmdecide.model.symmetry.label_switching import Permutations
 from pmdecide.model.symmetry.probe import FITTED_DRAWS, Probe, thinned
-from pmdecide.numerics.target import Array, Indices, Target, work_of
 from pmdecide.streams import fixed_stream
+from pmdecide.target import Array, Indices, Target, work_of
 from pmdecide.wording import listed
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from pmdecide.errors import ModelError
 from pmdecide.model.symmetry.probe import Cell, Probe, Symmetry, thinned
-from pmdecide.numerics.target import Array, Indices, Mask
+from pmdecide.target import Array, Indices, Mask
 from pmdecide.wording import listed
 
 MAX_SIGNS = 64

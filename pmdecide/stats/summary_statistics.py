@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from pmdecide.numerics.splines import Ranks, leading_components
-from pmdecide.numerics.target import Array
+from pmdecide.stats.regression import Ranks, leading_components
 from pmdecide.streams import fixed_stream
+from pmdecide.target import Array
 
 LIKELIHOOD, RAW = "likelihood", "values as they are"
 

@@ -1,6 +1,9 @@
-"""Regression on products of hinges that are chosen one at a time (Friedman's MARS).
+"""Regression: adaptive splines (Friedman's MARS), regression adjustment and a test of misfit.
 
-It finds the few inputs and interactions that matter among many, which a fixed basis cannot.
+The splines find the few inputs and interactions that matter among many, which a fixed basis cannot.
+
+The adjustment is the linear one of approximate Bayesian computation. Here it only makes starting
+points, so a slope that the draws leave in doubt is set to zero.
 """
 
 from dataclasses import dataclass, field, replace
@@ -8,9 +11,16 @@ from itertools import combinations
 
 import numpy as np
 from scipy import special
+from scipy.spatial import KDTree
 
-from pmdecide.numerics.target import Array
+from pmdecide.streams import fixed_stream
+from pmdecide.target import Array
 
+NEIGHBOUR_ROWS = 20_000
+
+FEWEST_DRAWS_A_COVARIATE = 10
+# A slope counts if its R² passes four times what chance gives by this much.
+LEAST_EXPLAINED = 0.02
 MOST_TERMS = 60
 SHORTLIST = 48
 HIGHEST_DEGREE = 5
@@ -19,6 +29,39 @@ BENT_INPUTS = 24
 RANK_KNOTS = 256
 HEAVY = 1.5
 """Tails are heavy where the standard deviation is this many times what the deciles imply."""
+
+
+def misfit(unit: Array, residuals: Array) -> float:
+    """The correlation of neighbours' residuals, if it is beyond chance."""
+    unit, residuals = unit[:NEIGHBOUR_ROWS], residuals[:NEIGHBOUR_ROWS]
+    # Ties would all get one and the same neighbour.
+    unit = unit + 1e-9 * fixed_stream().standard_normal(unit.shape)
+    neighbours = KDTree(unit).query(unit, k=2, eps=1.0)[1][:, 1]
+    products = (residuals * residuals[neighbours]).sum(axis=1)
+    # Rows that are close in a chain are alike whatever the fit.
+    products = products[np.abs(neighbours - np.arange(len(unit))) > min(50, len(unit) // 50)]
+    if not len(products) or products.mean() <= 6 * products.std() / np.sqrt(len(products)):
+        return 0.0
+    return float(products.mean() / (residuals**2).sum(axis=1).mean())
+
+
+def clear_slopes(covariates: Array, draws: Array) -> Array:
+    """Shaped (covariates, size), for the coordinates that follow the covariates beyond doubt."""
+    count, width = covariates.shape
+    centred = covariates - covariates.mean(axis=0)
+    if not np.isfinite(centred).all() or FEWEST_DRAWS_A_COVARIATE * width > count:
+        return np.zeros((width, draws.shape[1]))
+    slopes = np.linalg.lstsq(centred, draws - draws.mean(axis=0))[0]
+    explained = (centred @ slopes).var(axis=0) / (draws.var(axis=0) + 1e-300)
+    return slopes * (explained > LEAST_EXPLAINED + 4 * width / count)
+
+
+def adjusted_to_zero(draws: Array, covariates: Array) -> Array:
+    """A coordinate that is one of the covariates keeps its spread, and stays where it is."""
+    if not (slopes := clear_slopes(covariates, draws)).any():
+        return draws
+    moved = draws - covariates @ slopes
+    return np.where(moved.std(axis=0) > 1e-6 * draws.std(axis=0), moved, draws)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pmdecide.numerics.coupling import CoupledGenerator
+from pmdecide.stats.coupling import CoupledGenerator
 
 COUNT = 20_000
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmdecide.numerics.batch_means import average
-from pmdecide.numerics.comparison import ROUNDING, picked
-from pmdecide.numerics.region import Region
-from pmdecide.numerics.target import Array
+from pmdecide.optimize.constrained import Region
+from pmdecide.stats.comparison import ROUNDING, picked
+from pmdecide.stats.mcse import average
+from pmdecide.target import Array
 
 BISECTIONS = 50
 MOST_PARTNERS = 16

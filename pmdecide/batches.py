@@ -1,14 +1,19 @@
-"""Split work on many points into batches that fit the cache, and run them on all cores."""
+"""Split work into batches for all cores, or into jobs for any `concurrent.futures.Executor`."""
 
 import os
+import pickle
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
 
+import cloudpickle
 from threadpoolctl import ThreadpoolController
+
+from pmdecide.errors import InputError
 
 T = TypeVar("T")
 
@@ -25,6 +30,9 @@ _THREAD_VARIABLES = (
 )
 
 _thread = threading.local()
+
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
 
 
 def batch_size(width: int) -> int:
@@ -107,3 +115,63 @@ class _SerialBlas:
 
 _blas = _SerialBlas()
 serial_blas = _blas.held
+
+
+def map_jobs(
+    job: Callable[[Item], Outcome], items: Iterable[Item], executor: Executor | None = None
+) -> Iterator[Outcome]:
+    """Yield `job(item)` for each item, in the items' order.
+
+    The result is the same with any executor as long as each item carries its own seed. Jobs travel
+    by cloudpickle, so they may hold lambdas and models, and each call works on a copy of its own,
+    even in a thread. Dask reruns the jobs of a killed worker; a process pool cannot be used again
+    after one, so its unfinished jobs run in this process. Jobs that have not started are cancelled
+    when the caller stops early, as on an error or Ctrl-C.
+    """
+    if executor is None:
+        yield from map(job, items)
+        return
+    if not hasattr(executor, "submit"):
+        raise InputError(
+            f"executor must be a concurrent.futures.Executor, not a {type(executor).__name__}. "
+            "Pass a ProcessPoolExecutor, or client.get_executor() for Dask."
+        )
+    packed_job = _pack(job)
+    pending: deque[tuple[bytes, Future[bytes]]] = deque()
+    try:
+        for packed_item in map(_pack, items):
+            pending.append((packed_item, _submit(executor, packed_job, packed_item)))
+        while pending:
+            packed_item, future = pending[0]
+            try:
+                outcome = future.result()
+            except BrokenExecutor:
+                outcome = _run(packed_job, packed_item)
+            pending.popleft()
+            yield pickle.loads(outcome)
+    finally:
+        for _, future in pending:
+            future.cancel()
+
+
+def _pack(value: object) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except (pickle.PicklingError, TypeError) as error:
+        raise InputError(
+            f"The work cannot be sent to the executor: {error}. Keep open files, locks and "
+            "connections out of the functions you pass, or leave out executor=."
+        ) from error
+
+
+def _submit(executor: Executor, packed_job: bytes, packed_item: bytes) -> Future[bytes]:
+    try:
+        return executor.submit(_run, packed_job, packed_item)
+    except BrokenExecutor as error:
+        broken: Future[bytes] = Future()
+        broken.set_exception(error)
+        return broken
+
+
+def _run(packed_job: bytes, packed_item: bytes) -> bytes:
+    return cloudpickle.dumps(pickle.loads(packed_job)(pickle.loads(packed_item)))

@@ -6,8 +6,8 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
+from pmdecide.batches import map_jobs
 from pmdecide.errors import InputError
-from pmdecide.numerics.parallel import map_jobs
 
 
 def square_that_kills_one_worker(marker):

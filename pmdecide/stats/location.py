@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pmdecide.numerics.target import Array
+from pmdecide.target import Array
 
 
 def mean(values: Array, weights: Array | None) -> Array:

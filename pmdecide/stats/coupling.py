@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from pmdecide.numerics.target import Array
 from pmdecide.streams import stream
+from pmdecide.target import Array
 
 NORMAL_ENOUGH = 1e8
 """From this variance on, the corrected normal quantile of a count is as good as exact."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmdecide.numerics.allocation import (
+from pmdecide.optimize.allocation import (
     CORRIDOR,
     Allocation,
     allocate,
@@ -19,10 +19,10 @@ from pmdecide.numerics.allocation import (
     interpolated,
     on_lattice,
 )
-from pmdecide.numerics.batch_means import average
-from pmdecide.numerics.comparison import ROUNDING
-from pmdecide.numerics.region import DUST, Region
-from pmdecide.numerics.target import Array
+from pmdecide.optimize.constrained import DUST, Region
+from pmdecide.stats.comparison import ROUNDING
+from pmdecide.stats.mcse import average
+from pmdecide.target import Array
 
 Score = Callable[[Array, bool], Array]
 """From points (count, unit), and whether NaN is an error, to (chain, batch, unit, count)."""

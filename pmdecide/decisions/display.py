@@ -1,27 +1,113 @@
-"""What a decision says in its text and HTML displays."""
+"""A decision as tables, words and a figure."""
+
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
-from pmdecide.decisions.actions import ACTION
+from pmdecide.decisions.actions import ACTION, Choices
 from pmdecide.decisions.losses.selection import Test
 from pmdecide.decisions.parameters import is_uncertain
 from pmdecide.decisions.solving import Solved
-from pmdecide.decisions.tabulating import (
-    is_list,
-    name_of,
-    row_labels,
-    score_key,
-    score_name,
-    score_sign,
-    summary,
-    total,
-)
+from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
 from pmdecide.display.content import Cell, Content, Estimate, Sentence, Table
-from pmdecide.wording import listed
+from pmdecide.stats.comparison import picked
+from pmdecide.wording import listed, plain
 
 MOST_ROWS = 60
 """More than any display shows."""
+WIDTH = 1.96
+"""Of a 95% interval, in standard errors."""
+MOST_BARS = 40
+BARS = " (bars: Monte Carlo error)"
+
+
+def score_sign(solved: Solved) -> float:
+    """A regret is a loss, even if it is the regret of a utility."""
+    return 1.0 if len(solved.problem.candidates) > 1 else solved.problem.sign
+
+
+def score_name(solved: Solved) -> str:
+    problem = solved.problem
+    if len(problem.candidates) > 1:
+        return "worst-case regret"
+    within = f" {problem.criterion.description}" if problem.criterion else ""
+    return f"expected {problem.noun}{within}"
+
+
+def score_key(solved: Solved) -> str:
+    return "expected_loss" if score_sign(solved) > 0 else "expected_utility"
+
+
+def total(solved: Solved) -> Estimate:
+    return replace(
+        solved.solution.total, value=score_sign(solved) * solved.solution.total.value + 0.0
+    )
+
+
+def table(solved: Solved) -> xr.Dataset:
+    found = solved.solution.table
+    if "loss" not in found:
+        return found
+    return found.assign(loss=score_sign(solved) * found["loss"]).rename(loss=score_key(solved))
+
+
+def is_list(solved: Solved) -> bool:
+    """Whether one action was chosen from a list."""
+    return ACTION in solved.solution.table.dims and not solved.solution.units.dims
+
+
+def name_of(action: Any) -> str:
+    return Choices([plain(action)]).label(np.zeros(1))
+
+
+def numbers(solved: Solved) -> xr.Dataset:
+    """The action and its errors, for each unit or component."""
+    solution, units = solved.solution, solved.solution.units
+    action = solution.action
+    if is_list(solved) and not np.isscalar(action):
+        action = name_of(action)
+    found = {"action": action, "action_mcse": solution.action_mcse}
+    if solution.as_good is not None:
+        for side in ("lower", "upper"):
+            found[f"as_good_{side}"] = solution.as_good.sel(bound=side, drop=True)
+    found |= {k: v for k, v in solution.table.items() if set(v.dims) == set(units.dims)}  # type: ignore[misc]
+    found[score_key(solved)] = units.array(score_sign(solved) * solution.value)
+    found["mcse"] = units.array(solution.mcse)
+    if units.dims and solution.table.sizes.get(ACTION, 0) > 1 and "prob_null" not in found:
+        regret, errors = (
+            solution.table[k].values.reshape(units.size, -1) for k in ("regret", "regret_mcse")
+        )
+        others = np.where(np.arange(regret.shape[1]) == solution.point[:, None], np.inf, regret)
+        rival, behind = others.argmin(axis=1), picked(regret, solution.point)
+        found["lead"] = units.array(picked(others, rival) - behind)
+        # Errors are paired with the best action, which is one of the two.
+        paired = np.maximum(picked(errors, rival), picked(errors, solution.point))
+        found["lead_mcse"] = units.array(paired)
+    found["tied"] = (
+        solution.tied if isinstance(solution.tied, xr.DataArray) else bool(solution.tied)
+    )
+    return xr.Dataset({name: value for name, value in found.items() if value is not None})
+
+
+def summary(solved: Solved) -> pd.DataFrame:
+    if is_list(solved):
+        return table(solved).to_dataframe().sort_values("regret", kind="stable")
+    found = numbers(solved)
+    if "bound" in found.dims:
+        ends = {side: found.sel(bound=side, drop=True) for side in ("lower", "upper")}
+        parts = {side: end["action"] for side, end in ends.items()}
+        parts |= {f"{side}_mcse": end["action_mcse"] for side, end in ends.items()}
+        found = xr.Dataset(parts).merge(found.drop_dims("bound"))
+    if not found.dims:
+        return pd.DataFrame([{name: value.item() for name, value in found.items()}])
+    return found.reset_coords(drop=True).to_dataframe()
+
+
+def row_labels(frame: pd.DataFrame) -> list[str]:
+    return [", ".join(map(str, x)) if isinstance(x, tuple) else str(x) for x in frame.index]
 
 
 def content(solved: Solved) -> Content:
@@ -237,4 +323,119 @@ def _slack(solved: Solved) -> list[Sentence]:
         ]
         for p in solved.solution.prices
         if p.binding and p.value
+    ]
+
+
+def chart(solved: Solved) -> Chart:
+    found = solved.solution.table
+    if is_list(solved):
+        is_curve = found[ACTION].dtype.kind in "iuf" and found.sizes[ACTION] > MOST_BARS
+        return _curve(solved) if is_curve else _differences(solved)
+    if "tried" in found and found["tried"].ndim == 1:
+        return _curve(solved)
+    return _units(solved)
+
+
+def _around(name: str, value: np.ndarray, mcse: np.ndarray) -> Series:
+    return Series(name, value, value - WIDTH * mcse, value + WIDTH * mcse)
+
+
+def _differences(solved: Solved) -> Intervals:
+    solution, baseline = solved.solution, solved.problem.baseline
+    found = solution.table
+    gain, mcse = -found["regret"].values, found["regret_mcse"].values
+    reference, change = "the best", "Saving" if score_key(solved) == "expected_loss" else "Gain"
+    if baseline is not None:
+        reference = name_of(baseline)
+        gain, mcse = found["gain"].values, found["gain_mcse"].values
+    order = np.argsort(-gain, kind="stable")
+    chosen = found[ACTION].values[found["tied"].values] if solution.tied else [solution.action]
+    return Intervals(
+        [name_of(label) for label in found[ACTION].values[order]],
+        [_around("Gain", gain[order], mcse[order])],
+        f"{change} in {score_name(solved)} over {reference}{BARS}",
+        "Too close to call" if solution.tied else f"Choose {name_of(solution.action)}",
+        marks=[Mark("Baseline" if baseline is not None else "", 0.0)],
+        highlight=[name_of(label) for label in chosen],
+        in_units=True,
+    )
+
+
+def _curve(solved: Solved) -> Curves:
+    """The band is the error of the difference from the best, which is what decides."""
+    solution, found = solved.solution, table(solved)
+    x = found["tried" if "tried" in found else ACTION].values
+    x, first = np.unique(x, return_index=True)
+    y, mcse = (found[key].values[first] for key in (score_key(solved), "regret_mcse"))
+    ends = (
+        solution.as_good.values
+        if solution.as_good is not None
+        else [*solution.tied, solution.action]
+    )
+    low, high = min(ends), max(ends)
+    shown = np.isfinite(y)
+    if solution.as_good is not None:
+        region = solved.problem.space.region  # type: ignore[union-attr]
+        if not np.isfinite(region.upper - region.lower).all():
+            # An open side is searched much farther than is worth seeing.
+            reach = 12 * (high - low) if high - low > 1e-6 * abs(high) else max(abs(high), 1.0)
+            shown &= (x >= low - reach) & (x <= high + reach)
+    marks = [Mark("Chosen", float(solution.action))] + [Mark("As good", low, high)] * bool(
+        high > low
+    )
+    if solved.problem.baseline is not None and not solution.kept_baseline:
+        marks.append(Mark("Baseline", float(solved.problem.baseline)))
+    x, y, mcse = x[shown], y[shown], mcse[shown]
+    name = score_name(solved).capitalize()
+    return Curves(
+        [Curve(name, x, y, y - WIDTH * mcse, y + WIDTH * mcse)],
+        "Action",
+        name,
+        "Too close to call" if solution.tied else f"Choose {solution.action:.4g}",
+        x_marks=marks,
+        in_units=True,
+    )
+
+
+def _units(solved: Solved) -> Intervals:
+    solution, frame = solved.solution, summary(solved)
+    labels = row_labels(frame)
+    if not frame.index.names[0]:
+        labels = [getattr(solved.problem.ready_made, "subject", "action")]
+    tied = [label for label, is_tied in zip(labels, frame["tied"], strict=True) if is_tied]
+    title, axis, in_units = "Chosen actions", "Action", False
+    if "lower" in frame:
+        middle = (frame["lower"] + frame["upper"]) / 2
+        series, axis = [Series("Interval", middle, frame["lower"], frame["upper"])], "Interval"
+    elif "prob_null" in frame:
+        series, axis = _by_action(frame, "prob_null"), "Probability of the null hypothesis"
+    elif "expected_rank" in frame:
+        series = [_around("Expected rank", frame["expected_rank"], frame["expected_rank_mcse"])]
+        series, axis = [Series("Rank", frame["action"]), *series], "Rank"
+    elif "as_good_lower" in frame:
+        series = [Series("Action", frame["action"], frame["as_good_lower"], frame["as_good_upper"])]
+        axis = "Action, and the range that is as good"
+    elif "action_mcse" in frame:
+        series = [_around("Action", frame["action"], frame["action_mcse"])]
+    elif frame["action"].dtype.kind in "iuf":
+        series = [Series("Action", frame["action"])]
+    else:
+        series = _by_action(frame, score_key(solved), "mcse")
+        axis, in_units = score_name(solved).capitalize(), True
+    if tied:
+        title += f" ({len(tied):,} tied)" if solution.units.dims else " (tied)"
+    axis += BARS * (
+        "lower" not in frame and "as_good_lower" not in frame and series[-1].lower is not None
+    )
+    return Intervals(
+        labels, series, axis, title, highlight=tied * (len(tied) < len(labels)), in_units=in_units
+    )
+
+
+def _by_action(frame: pd.DataFrame, key: str, error_key: str = "") -> list[Series]:
+    """A series for each action that is taken, so that colour shows the action."""
+    names = frame["action"].map(name_of)
+    return [
+        _around(name, frame[key].where(names == name), frame[error_key or f"{key}_mcse"])
+        for name in frame[key].groupby(names.to_numpy()).mean().sort_values(ascending=False).index
     ]

@@ -10,10 +10,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from pmdecide.numerics.descent import Cost, Slacks, Units, descend, quadratic
-from pmdecide.numerics.lines import UnboundedError, search
-from pmdecide.numerics.region import DUST, Region
-from pmdecide.numerics.target import Array
+from pmdecide.optimize.constrained import DUST, Cost, Region, Slacks, Units, descend, quadratic
+from pmdecide.optimize.lines import UnboundedError, search
+from pmdecide.target import Array
 
 FEW = 12
 """Up to this many coordinates, the search can afford to be thorough."""

@@ -3,7 +3,7 @@ import pytest
 from arviz_stats.base import array_stats
 from scipy.signal import lfilter
 
-from pmdecide.numerics.means import effective_size, mean_error, split_rhat
+from pmdecide.stats.mcse import effective_size, mean_error, split_rhat
 
 AXES = {"chain_axis": 0, "draw_axis": 1}
 

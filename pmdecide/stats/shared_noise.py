@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import stats
 
-from pmdecide.numerics.target import Array
+from pmdecide.target import Array
 
 CALLS = 12
 FALSE_ALARM = 1e-10

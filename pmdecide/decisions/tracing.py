@@ -1,0 +1,137 @@
+"""Catch what xarray does silently inside a user's loss: dropping labels, and skipping NaN.
+
+xarray has no hook for either. Its switch for exact joins is global, and also rejects equal labels
+in another order. So its calls are traced, and the tracing is tested at its first use, since it
+would otherwise stop guarding without a word if xarray renamed something.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmdecide.decisions.labels import Layout
+from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.errors import LossError, PmdecideError
+from pmdecide.wording import listed
+
+
+def same_numbers(first: np.ndarray, second: np.ndarray) -> bool:
+    """Equal but for rounding, on the scale of the numbers themselves."""
+    first, second = np.asarray(first, float), np.asarray(second, float)
+    scale = np.abs(first).mean(axis=0) if first.ndim else np.abs(first)
+    with np.errstate(invalid="ignore"):
+        close = np.abs(first - second) <= 1e-6 * np.where(np.isfinite(scale), scale, 0)
+    return bool(np.all(close | (first == second) | (np.isnan(first) & np.isnan(second))))
+
+
+def _traced(call: Callable[[], Any], watch: Callable[[FrameType], None]) -> None:
+    """Run `call` and show `watch` each Python call in it, in a thread of its own.
+
+    No other profiler is disturbed there. The caller meets any exception again in its own thread.
+    """
+
+    def profile(frame: FrameType, event: str, _: Any) -> None:
+        if event == "call":
+            watch(frame)
+
+    with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(profile,)) as thread:
+        thread.submit(call).exception()
+
+
+@cache
+def check_tracing() -> None:
+    first, second = (xr.DataArray([0.0, np.nan], {"x": labels}) for labels in ([0, 1], [1, 2]))
+    if not (_inner_joins(lambda: first + second) and _skips_nan(first.sum)):
+        raise PmdecideError(
+            f"pmdecide can't see inside xarray {xr.__version__}, so it would miss labels that a "
+            "loss drops and NaN that it skips. Upgrade pmdecide, or install an earlier xarray."
+        )
+
+
+def _inner_joins(call: Callable[[], Any]) -> list[tuple[Any, Any]]:
+    joins = []
+
+    def watch(frame: FrameType) -> None:
+        if frame.f_code.co_qualname == "PandasIndex.join" and frame.f_locals["how"] == "inner":
+            joins.append((frame.f_locals["self"], frame.f_locals["other"]))
+
+    _traced(call, watch)
+    return joins
+
+
+def refuse_dropped_labels(call: Callable[[], Any], known: Mapping[Any, pd.Index]) -> None:
+    """Run `call`, and refuse if xarray's arithmetic silently dropped a label on the way."""
+    check_tracing()
+    for left, right in _inner_joins(call):
+        small, large = sorted((left.index, right.index), key=len)
+        ours = known.get(left.dim, large[:0])
+        is_lookup = small.isin(large).all() and not large.isin(ours).all()
+        if not is_lookup and not large.isin(small).all():
+            odd = [*large[~large.isin(small)], *small[~small.isin(large)]]
+            raise LossError(
+                f"The loss combines arrays whose labels of {left.dim!r} do not match, so xarray "
+                f"would silently drop {listed(odd)}. Correct the labels, or pick the ones you "
+                "mean with .sel()."
+            )
+
+
+def skips_nan(call: Callable[[], Any]) -> bool:
+    """Whether one of xarray's reductions is given NaN during the call."""
+    check_tracing()
+    return _skips_nan(call)
+
+
+def _skips_nan(call: Callable[[], Any]) -> bool:
+    found: list[bool] = []
+
+    def watch(frame: FrameType) -> None:
+        if _module(frame).endswith(".nanops") and frame.f_code.co_name.startswith("nan"):
+            values = np.asarray(frame.f_locals.get("a", 0.0))
+            found.append(values.dtype.kind == "f" and bool(np.isnan(values).any()))
+
+    _traced(call, watch)
+    return any(found)
+
+
+def _module(frame: FrameType | None) -> str:
+    return "" if frame is None else frame.f_globals.get("__name__", "")
+
+
+def _expects_nan(call: Callable[[], Any]) -> bool:
+    found: list[bool] = []
+
+    def watch(frame: FrameType) -> None:
+        if frame.f_code.co_name in ("fillna", "isnull", "notnull"):
+            found.append(not _module(frame.f_back).startswith(("xarray", "pandas")))
+
+    _traced(call, watch)
+    return any(found)
+
+
+def refuse_nan_draws(
+    function: Callable[[xr.Dataset], Any], draws: xr.Dataset, names: Iterable[Any]
+) -> None:
+    """Refuse a variable with NaN if what stood in its place would change the result."""
+    for name in names:
+        values = draws[name]
+        if values.dtype.kind != "f" or not values.size or not np.isnan(values.values.min()):
+            continue
+        far = 1 + 10 * np.nanmax(np.abs(values.values), initial=0)
+        results = [function(draws.assign({name: values.fillna(x)})) for x in (np.nan, far, -far)]
+        if all(same_numbers(results[0], other) for other in results[1:]):
+            continue
+        if not _expects_nan(lambda: function(draws)):
+            is_nan = values.isnull().any([dim for dim in SAMPLE_DIMS if dim in values.dims])
+            where = Layout.of(is_nan, is_nan.dims).where(int(is_nan.values.argmax()))
+            raise LossError(
+                f"The loss reads {name!r}, which is NaN in some draws{where}. A sum would skip "
+                "those values and a comparison take them for false. Correct the draws, or say "
+                "what is meant with .fillna()."
+            )

@@ -1,1 +1,0 @@
-"""Algorithms on arrays and callables. Nothing here knows a modelling language."""

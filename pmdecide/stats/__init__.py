@@ -1,0 +1,1 @@
+"""Statistics of arrays of draws: Monte Carlo errors, tails, comparisons and regressions."""
