@@ -16,7 +16,8 @@ from tests.harness import assert_near
 
 N, T = pm.Normal, pm.distributions.transforms
 PATH = np.array([[0, 1, 0], [1, 0, 1], [0, 1, 0]])
-PYMC_5 = pm.__version__.startswith("5.")
+PYMC_6_3 = pm.__version__.startswith("6.3.")
+INVERTS_LKJ = pm.__version__.startswith("5.") or PYMC_6_3
 PRIOR = {"p": "prior"}
 
 
@@ -28,7 +29,7 @@ def ordered(k, dist=N, *args, **options):
 def lkj_excess(n, eta):
     k = np.arange(1, n)
     volume = np.sum(k / 2 * log(pi) + gammaln(eta + (n - 1 - k) / 2) - gammaln(eta + (n - 1) / 2))
-    return 2 * volume * PYMC_5
+    return 2 * volume * INVERTS_LKJ
 
 
 def lkj_cov(n, eta, sd=None):
@@ -170,8 +171,14 @@ def test_closed_forms(name):
     builder, log_mass = EXACT[name]
     audited = audit(build(builder))
     assert audited.log_exact_mass == pytest.approx(log_mass, abs=1e-6, rel=1e-7)
-    assert not audited.findings.weighted
+    lacks_jacobian = PYMC_6_3 and name.startswith(("LKJCorr 3", "LKJCorr 4"))
+    assert bool(audited.findings.weighted) == lacks_jacobian
     assert bool(audited.notes) == bool(log_mass)
+
+
+def test_an_lkj_prior_has_unit_mass_on_any_release():
+    model = build(lambda: (pm.LKJCorr("x", n=3, eta=2), N("y", observed=0.0)))
+    assert_right(evidence(model), -0.5 * log(2 * pi))
 
 
 @pytest.mark.parametrize("name", ESTIMATED)

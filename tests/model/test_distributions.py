@@ -10,6 +10,7 @@ import pytest
 from pymc.distributions.distribution import Distribution as PyMCDistribution
 
 from pmdecide.model.audit import ancestral
+from pmdecide.model.audit.constants import lacks_jacobian
 from pmdecide.model.audit.distribution import Distribution
 from pmdecide.model.density import Density
 from pmdecide.model.forward import Forward
@@ -201,7 +202,9 @@ def test_density_and_draws(name):
         forward = forward_of(model, space)
         points = space.unconstrain({"s": parents, "x": forward([parents], 4, rng)})
         assert_rows_follow_their_own_parents(model, forward, rng)
-        if not Distribution(model, model["x"]).has_atoms:
+        distribution = Distribution(model, model["x"])
+        # The draws of a density that lacks its Jacobian never stand for the prior.
+        if not (distribution.has_atoms or lacks_jacobian(distribution)):
             sampler = lambda values, count, rng: forward([values["s"]], count, rng)  # noqa: E731
             assert ancestral.largest_imbalance(space, "x", sampler) < 4.5
     found = Density(space).log_density(points)

@@ -42,6 +42,15 @@ def log_excess(distribution: Distribution, integrated: set[Any]) -> Any:
     return 2 * _lkj_log_volume(int(evaluate([n])[0].item()), eta)
 
 
+def lacks_jacobian(distribution: Distribution) -> bool:
+    """PyMC 6.3 scores the Cholesky factor of an LKJCorr as if it were the correlation matrix."""
+    node = distribution.node
+    is_factor = "LKJCorrRV" in kinds(node.op) and node.op.ndim_supp == 2
+    if not (is_factor and _has_inverted_constant("LKJCorrRV")):
+        return False
+    return bool(evaluate([node.inputs[-2]])[0].item() > 2)
+
+
 def _lkj_log_volume(n: int, eta: Any) -> Any:
     """The integral of det(R)^(eta - 1) (Lewandowski, Kurowicka and Joe 2009)."""
     k, eta = np.arange(1, n), eta.astype("float64").squeeze()

@@ -125,7 +125,8 @@ class Findings:
         if transforms.image(restriction.base) == "circle":
             self.circular.append(name)
         self._correct_constant(distribution)
-        if distribution.has(IMPROPER) or distribution.has_own_logp or restriction.unknown:
+        is_unknown = distribution.has_own_logp or constants.lacks_jacobian(distribution)
+        if distribution.has(IMPROPER) or is_unknown or restriction.unknown:
             self.unnormalised.append(name)
         elif restriction.narrows or restriction.ordered:
             self._renormalise(distribution, restriction)
