@@ -15,11 +15,12 @@ from scipy.special import log_ndtr
 
 from pmdecide.caching import cached_property
 from pmdecide.errors import ModelError
+from pmdecide.inference.targets import Wrapper
 from pmdecide.model.graph.function import check_backend
 from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, gradients, rewritten
 from pmdecide.model.space import Space, SpaceFunction
 from pmdecide.streams import fixed_stream
-from pmdecide.target import Array, Indices, Target, work_of
+from pmdecide.target import Array, Indices, Target
 
 _STEP = 1e-6
 Method = Callable[[Any, Array], tuple[Array, Array]]
@@ -129,13 +130,12 @@ class AnyDensity(Density):
 
 
 @dataclass(frozen=True)
-class OnePeriod:
+class OnePeriod(Wrapper):
     """A periodic target times a smooth window, whose shifts by whole periods add up to 1.
 
     The integral is then that over one period, and the density has no walls.
     """
 
-    periodic: Target
     columns: Indices
     centre: Array
 
@@ -164,23 +164,11 @@ class OnePeriod:
         lifted[..., self.columns] -= 2 * np.pi * np.round((blurred - self.centre) / (2 * np.pi))
         return lifted
 
-    @property
-    def blocks(self) -> Indices:
-        return self.periodic.blocks
-
-    @property
-    def names(self) -> Sequence[str]:
-        return self.periodic.names
-
-    @property
-    def work(self) -> int:
-        return work_of(self.periodic)
-
     def log_density(self, points: Array) -> Array:
-        return self.periodic.log_density(points) + self._window(points)[0]
+        return self.whole.log_density(points) + self._window(points)[0]
 
     def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
-        value, gradient = self.periodic.value_and_gradient(points)
+        value, gradient = self.whole.value_and_gradient(points)
         log_window, slope = self._window(points)
         gradient = gradient.copy()
         gradient[:, self.columns] += slope

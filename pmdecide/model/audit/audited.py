@@ -143,7 +143,7 @@ class Audited:
     @property
     def periodic(self) -> Target:
         """`target` as the user's sampler saw it, with no window on its angles."""
-        return self.target.periodic if isinstance(self.target, OnePeriod) else self.target
+        return self.target.whole if isinstance(self.target, OnePeriod) else self.target
 
     def built(self, builder: Callable[["Audited"], T]) -> T:
         """What `builder` makes of this audit. It is kept, so it must not hold the audit itself."""
