@@ -51,6 +51,12 @@ MATERIAL_BIAS = 0.5
 LARGEST_BIAS = 3
 """In standard errors: about what the best of a thousand equal actions gains by chance."""
 
+BANDWIDTH = 0.3
+"""In standard errors. Smoothing by this overstates a normal density at 2 by about a tenth."""
+
+FEWEST_NEAR = 10
+"""Units near the margin for leaving the baseline, from which their density is worth estimating."""
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Solution:
@@ -143,9 +149,9 @@ class Judge:
         if goal is not None and isinstance(goal.space, Box):
             return goal.series(goal.space.point(action, what)[None], self.batches)[..., 0]
         if goal is None:
-            items, positions = [_as_ready_made_takes_it(action, units)], np.zeros(units.size, int)
+            items, positions = [as_ready_made_takes_it(action, units)], np.zeros(units.size, int)
         else:
-            items, positions = _distinct(action, units)
+            items, positions = distinct(action, units)
         choices = Choices(items)
         parts = self.problem.objectives(choices)
         (listed, *_) = parts.values()
@@ -167,7 +173,7 @@ class Judge:
     def assess(self, proposal: Proposal) -> Solution:
         space, units = proposal.space, self.units
         standing = self._standing(proposal)
-        theirs, kept = self._weigh_baseline(proposal, standing)
+        theirs, kept, luck = self._weigh_baseline(proposal, standing)
         point, action = self._returned(proposal, kept)
         is_other = kept & self._differs_from_baseline(proposal, standing, theirs)
         if is_other.any():
@@ -176,9 +182,9 @@ class Judge:
         errors = _error(series)
         overall = float(np.linalg.norm(errors * widening) / (np.linalg.norm(errors) or 1) or 1)
         mcse, total, gain = errors * widening, _summed(series, overall), None
-        optimism = float((standing.optimism * ~kept).sum())
+        optimism = float((standing.optimism * ~kept).sum() + luck.sum())
         # Only its sum is known well. A unit that keeps the baseline or has a clear winner has none.
-        shares = mcse * ~kept * (standing.tied if standing.comparison else 1)
+        shares = mcse * ~kept * (standing.tied | (luck > 0) if standing.comparison else 1)
         bias, overstated = _shared_out(_material(optimism, total.mcse), shares), 0.0
         if self.problem.baseline is not None:
             gain = _summed(differences(theirs[..., None], series)[..., 0], overall)
@@ -264,7 +270,7 @@ class Judge:
             "tied": comparison.is_close & is_tie[:, None],
         }
         if self.problem.baseline is not None:
-            losses, errors = scores.against(self._baseline_positions(choices))
+            losses, errors = scores.against(self.baseline_positions(choices))
             columns["gain"] = np.nan_to_num(-losses, posinf=np.inf, neginf=-np.inf)
             columns["gain_mcse"] = errors * widening
         return _Standing(
@@ -402,15 +408,21 @@ class Judge:
         size = effective_draws(self.problem.weights)
         return [Check("Weights", size >= FEW_EFFECTIVE_DRAWS, f"as good as {size:,.0f} equal ones")]
 
-    def _weigh_baseline(self, proposal: Proposal, standing: _Standing) -> tuple[Array, np.ndarray]:
-        """The baseline's series, and the units that keep it because it is as good."""
+    def _weigh_baseline(
+        self, proposal: Proposal, standing: _Standing
+    ) -> tuple[Array, np.ndarray, Array]:
+        """The baseline's series, the units that keep it as it is as good, and the others' luck."""
         baseline, space, ours = self.problem.baseline, proposal.space, standing.series
         if baseline is None:
-            return ours, np.zeros(self.units.size, bool)
+            return ours, np.zeros(self.units.size, bool), np.zeros(1)
         if isinstance(space, Choices) and proposal.table and standing.comparison:
-            positions = self._baseline_positions(space)
-            is_close = picked(standing.comparison.is_close, positions)
-            return proposal.table.scores.picked(positions), is_close
+            positions = self.baseline_positions(space)
+            is_close, sureness, errors = (
+                picked(getattr(standing.comparison, name), positions)
+                for name in ("is_close", "sureness", "error")
+            )
+            luck = _luck_of_leaving(sureness, errors, is_close)
+            return proposal.table.scores.picked(positions), is_close, luck
         theirs = self.series(baseline, "The baseline")
         pair, widening = np.stack([ours, theirs], axis=-1), standing.widening[:, None]
         limit = margin(pair, 1)
@@ -425,7 +437,8 @@ class Judge:
                 np.clip(standing.optimism.sum() / paired, 0, np.sqrt(proposal.point.size)) / 2
             )
         is_close = sureness <= by_chance + max(limit, by_chance)
-        return theirs, np.broadcast_to(is_close, self.units.size)
+        luck = _luck_of_leaving(sureness, comparison.error[:, 1], is_close)
+        return theirs, np.broadcast_to(is_close, self.units.size), luck
 
     def _is_joint(self, space: Any) -> bool:
         """Whether a unit can't keep its baseline unless all do."""
@@ -434,8 +447,8 @@ class Judge:
             return region.size > 1 and (region.is_coupled or region.size > self.units.size)
         return self.problem.ready_made is not None and self.problem.ready_made.is_joint
 
-    def _baseline_positions(self, choices: Choices) -> np.ndarray:
-        items, positions = _distinct(self.problem.baseline, self.units)
+    def baseline_positions(self, choices: Choices) -> np.ndarray:
+        items, positions = distinct(self.problem.baseline, self.units)
         if self.goal is None:  # A test also takes whether to reject.
             items = [choices.items[int(item)] if item in (0, 1) else item for item in items]
         return np.array([choices.position(item, "The baseline") for item in items])[positions]
@@ -444,7 +457,7 @@ class Judge:
         """The point of a `Solution`, and the action, which is the baseline where that is kept."""
         space, point, units = proposal.space, proposal.point, self.units
         if isinstance(space, Choices):
-            point = np.where(kept, self._baseline_positions(space), point) if kept.any() else point
+            point = np.where(kept, self.baseline_positions(space), point) if kept.any() else point
             return point, units.array(space.values[point]) if units.dims else space.items[point[0]]
         if isinstance(space, Box):
             if not kept.any():
@@ -458,7 +471,7 @@ class Judge:
             action = loss.decode(units.array(point))
             action = action if units.dims else action.item()
         if kept.any():
-            baseline = _as_ready_made_takes_it(self.problem.baseline, units)
+            baseline = as_ready_made_takes_it(self.problem.baseline, units)
             action = action.where(~units.array(kept), baseline) if units.dims else baseline
         return point, action
 
@@ -498,13 +511,13 @@ class Judge:
         return (space.layout if isinstance(space, Box) else self.units).wrap(flat)
 
 
-def _as_ready_made_takes_it(action: Any, units: Layout) -> Any:
+def as_ready_made_takes_it(action: Any, units: Layout) -> Any:
     if isinstance(action, xr.DataArray):
         return units.ordered(action, "the action")
     return units.wrap(units.flat(action, "the action")) if units.dims else action
 
 
-def _distinct(action: Any, units: Layout) -> tuple[list[Any], np.ndarray]:
+def distinct(action: Any, units: Layout) -> tuple[list[Any], np.ndarray]:
     """The items of a list that the units take, and each unit's position among them."""
     if not units.dims or not (isinstance(action, xr.DataArray | dict) or hasattr(action, "iloc")):
         return [plain(action)], np.zeros(units.size, int)
@@ -541,6 +554,18 @@ def _cross_fitted_optimism(table: Table, share: float) -> Array:
         theirs = interpolated(table.points, halves, chosen[..., None])[..., 0]
     excess = (theirs - picked(halves, table.best)).mean(axis=0)
     return share * np.nan_to_num(excess, posinf=0)
+
+
+def _luck_of_leaving(sureness: Array, errors: Array, kept: np.ndarray) -> Array:
+    """What each unit adds to the gain by chance of those that clear the margin over the baseline.
+
+    By Stein's lemma that is the sum of their errors times the density of their z-scores there.
+    """
+    distance = np.abs(sureness - sureness[kept].max(initial=0)).clip(max=6 * BANDWIDTH) / BANDWIDTH
+    if not kept.any() or (distance[~kept] < 1).sum() < FEWEST_NEAR:
+        return np.zeros(len(kept))
+    density = (distance < 5) * np.exp(-(distance**2) / 2) / (BANDWIDTH * np.sqrt(2 * np.pi))
+    return np.nan_to_num(errors, posinf=0) * density
 
 
 def _material(optimism: float, mcse: float) -> float:

@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from pmdecide.decisions import display
+from pmdecide.decisions.consequences import Consequences, read_metrics
 from pmdecide.decisions.criteria import CVaR
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.base import Loss
@@ -47,7 +48,7 @@ class Evaluation:
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Decision(Result):
-    """The best action, and how sure the draws are of it.
+    """The best action, how it may turn out, and how sure the draws are of it.
 
     With ``per=``, or a ready-made loss on a labelled variable, the numbers are DataArrays with a
     value for each unit.
@@ -81,7 +82,8 @@ class Decision(Result):
         more unit of slack) and the ``mcse`` of that.
     table
         For a list, each action's expected loss or utility, ``mcse``, ``regret``, ``regret_mcse``,
-        ``prob_best`` and ``tied``. For a number, the points that were ``tried``.
+        ``prob_best`` and ``tied``; the 95% intervals of its outcome and its ``gain``; its
+        ``prob_gain``; and each metric. For a number, the points that were ``tried``.
     """
 
     action: Any
@@ -97,6 +99,29 @@ class Decision(Result):
     constraints: pd.DataFrame
     table: xr.Dataset
     solved: Solved = field(metadata={"doc": "The problem and its solution, for follow-up work."})
+    consequences: Consequences = field(metadata={"doc": "The outcomes, for follow-up work."})
+
+    @property
+    def prob_gain(self) -> float | None:
+        """The chance that `action` turns out better than the baseline, or None without one.
+
+        With ``per=`` it is of the total, and for candidate losses the least of theirs.
+        """
+        return self._gain("above")
+
+    @property
+    def prob_gain_mcse(self) -> float | None:
+        """Its Monte Carlo standard error."""
+        return self._gain("above_mcse")
+
+    def _gain(self, column: str) -> float | None:
+        gains = None if self.gain is None else self.consequences.summaries.outcome.change
+        return None if gains is None else float(gains[column].iloc[0])
+
+    @property
+    def metrics(self) -> pd.DataFrame:
+        """Each metric's ``mean``, ``mcse`` and 95% interval, and its ``change`` from a baseline."""
+        return display.metrics(self.consequences)
 
     @property
     def is_utility(self) -> bool:
@@ -125,6 +150,21 @@ class Decision(Result):
         loss, *others = self.solved.judge.evaluate(action, solution)
         return Evaluation(*map(solution.units.wrap, (loss, -loss, *others)))
 
+    def outcomes(self, action: Any = None, *, by_unit: bool = False) -> xr.Dataset:
+        """Each draw's ``utility`` or ``loss``, its ``gain`` over any baseline, and each metric.
+
+        Weighted draws have the coordinate ``weights``, and candidate losses the dimension
+        ``candidate``. Under a criterion these are still the outcomes themselves.
+
+        Parameters
+        ----------
+        action
+            As in `evaluate`. By default, the chosen one.
+        by_unit
+            With ``per=``, keep each unit's utility or loss and its gain, in place of their totals.
+        """
+        return self.consequences.draws(action, by_unit)
+
     def repeat(self, idata: Any = None, *, weights: Any = None, model: Any = None) -> "Decision":
         """The same problem on other draws, or on these draws reweighted.
 
@@ -148,7 +188,7 @@ class Decision(Result):
         outcomes = problem.outcomes
         if outcomes is not None and model is not None:
             outcomes = Outcomes(outcomes.request, model, outcomes.backend)
-        return _decision(replace(problem, outcomes=outcomes), False)
+        return _decision(replace(problem, outcomes=outcomes), self.consequences.metrics, False)
 
     def sweep(self, *, progressbar: bool = True, **values: Iterable[float]) -> Sweep:
         """Decide again at each value of one parameter of the loss.
@@ -164,18 +204,19 @@ class Decision(Result):
         return sweep(self.solved, values, self.random_seed, progressbar)
 
     def content(self) -> Content:
-        return display.content(self.solved)
+        return display.content(self.consequences)
 
     def chart(self) -> Chart:
-        return display.chart(self.solved)
+        return display.chart(self.consequences)
 
     def summary(self) -> pd.DataFrame:
         """A row for each action of a list, best first, or else for each unit or component."""
-        return display.summary(self.solved)
+        return display.summary(self.consequences)
 
     def datasets(self) -> dict[str, xr.Dataset]:
         groups = {"decision": display.numbers(self.solved), "actions": self.table}
         groups["constraints"] = self.constraints.to_xarray()
+        groups |= display.outcome_groups(self.consequences)
         return {
             name: group for name, group in groups.items() if all(group.sizes.values()) and group
         }
@@ -191,6 +232,7 @@ def decide(
     predict: Predict | None = None,
     criterion: CVaR | None = None,
     baseline: Any = None,
+    metrics: Mapping[str, Callable[..., Any]] | None = None,
     parameters: Mapping[str, Any] | None = None,
     weights: Any = None,
     model: Any = None,
@@ -204,7 +246,8 @@ def decide(
     Parameters
     ----------
     idata
-        A DataTree, InferenceData or Dataset of draws. Draws backed by Dask are streamed.
+        A DataTree, InferenceData or Dataset of draws. Draws backed by Dask are streamed. Or a
+        table with a row for each draw: a DataFrame or a dict of arrays.
     loss, utility
         One of them: a function ``loss(draws, action)`` on xarray objects that returns a value for
         each draw, or one of `losses`. An infinite loss rules its action out. A dict of candidate
@@ -219,6 +262,9 @@ def decide(
         What to minimise in place of the mean, such as ``cvar(0.95)``.
     baseline
         The action that is kept unless another is clearly better.
+    metrics
+        Other outcomes to report, by name: functions like the loss, which do not sway the choice.
+        With ``per=``, one that keeps that dimension is summed over the units.
     parameters
         Values for the loss, as keywords if it takes them and in the draws. One that is uncertain
         is averaged over: a SciPy or PyMC distribution, a list of equally likely values, or a dict
@@ -273,7 +319,7 @@ def decide(
         seed=resolve_seed(random_seed),
         max_cells=max_cells,
     )
-    return _decision(problem, progressbar)
+    return _decision(problem, read_metrics(metrics), progressbar)
 
 
 def _candidates(loss: Any, utility: Any) -> dict[str, Callable[..., Any]]:
@@ -291,9 +337,13 @@ def _candidates(loss: Any, utility: Any) -> dict[str, Callable[..., Any]]:
     return candidates
 
 
-def _decision(problem: Problem, progressbar: bool) -> Decision:
+def _decision(problem: Problem, metrics: Mapping[str, Any], progressbar: bool) -> Decision:
     with progress("Deciding", progressbar) as advance:
         solved = solve(problem, advance)
+        consequences = Consequences(solved, metrics)
+        # A user's function may read variables that change later. A ready-made loss can wait.
+        if solved.goal is not None or metrics:
+            _ = consequences.summaries
     solution = solved.solution
     units: Layout = solution.units
     is_random = problem.outcomes is not None or any(map(is_uncertain, problem.parameters.values()))
@@ -311,8 +361,9 @@ def _decision(problem: Problem, progressbar: bool) -> Decision:
         gain=solution.gain,
         optimum=solution.optimum,
         constraints=pd.DataFrame(prices, columns=columns).set_index("constraint"),
-        table=display.table(solved),
+        table=display.actions(consequences),
         solved=solved,
+        consequences=consequences,
         checks=tuple(solution.checks),
         random_seed=problem.seed if is_random else None,
     )

@@ -1,5 +1,6 @@
 """A decision as tables, words and a figure."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from pmdecide.decisions.actions import ACTION, Choices
+from pmdecide.decisions.consequences import BASELINE, CHOSEN, Consequences, Spread
 from pmdecide.decisions.losses.selection import Test
 from pmdecide.decisions.parameters import is_uncertain
 from pmdecide.decisions.solving import Solved
@@ -92,7 +94,70 @@ def numbers(solved: Solved) -> xr.Dataset:
     return xr.Dataset({name: value for name, value in found.items() if value is not None})
 
 
-def summary(solved: Solved) -> pd.DataFrame:
+def _columns(spread: Spread, noun: str) -> pd.DataFrame:
+    """The intervals of an outcome and of its gain, and the chance of a gain."""
+    found = spread.level[["lower", "upper"]].add_prefix(f"{noun}_")
+    if spread.change is None:
+        return found
+    names = {"lower": "gain_lower", "upper": "gain_upper"}
+    names |= {"above": "prob_gain", "above_mcse": "prob_gain_mcse"}
+    return found.join(spread.change[list(names)].rename(columns=names))
+
+
+def actions(consequences: Consequences) -> xr.Dataset:
+    """The table, with the outcomes of a list's actions. The worst of a long list have none."""
+    solved = consequences.solved
+    if not is_list(solved):
+        return table(solved)
+    summaries, found = consequences.summaries, table(solved)
+    columns = [_columns(summaries.outcome, solved.problem.noun)]
+    for name, spread in summaries.metrics.items():
+        own = spread.level[["mean", "mcse", "lower", "upper"]].add_prefix(f"{name}_")
+        columns.append(own.rename(columns={f"{name}_mean": name}))
+    rows = summaries.of_compared(pd.concat(columns, axis=1)).reindex(range(found.sizes[ACTION]))
+    return found.assign({name: (ACTION, values.to_numpy()) for name, values in rows.items()})
+
+
+def _chosen(spreads: Mapping[str, Spread], index: str, change: str) -> pd.DataFrame:
+    """A row for each spread, at the chosen action."""
+    keys, rows = ["mean", "mcse", "lower", "upper"], {}
+    for name, spread in spreads.items():
+        rows[name] = spread.level[keys].iloc[CHOSEN].to_dict()
+        if spread.change is not None:
+            own = spread.change.iloc[CHOSEN]
+            rows[name] |= {"baseline": spread.level["mean"].iloc[BASELINE], change: own["mean"]}
+            rows[name] |= {f"{change}_{key}": own[key] for key in keys[1:]}
+            rows[name][f"prob_{'gain' if change == 'gain' else 'increase'}"] = own["above"]
+    return pd.DataFrame(
+        list(rows.values()), pd.Index(list(rows), name=index), None if rows else keys
+    )
+
+
+def metrics(consequences: Consequences) -> pd.DataFrame:
+    spreads = consequences.summaries.metrics if consequences.metrics else {}
+    return _chosen(spreads, "metric", "change")
+
+
+def outcome_groups(consequences: Consequences) -> dict[str, xr.Dataset]:
+    outcome = _chosen(consequences.summaries.candidates, "candidate", "gain").to_xarray()
+    return {"outcome": outcome.squeeze(drop=True), "metrics": metrics(consequences).to_xarray()}
+
+
+def summary(consequences: Consequences) -> pd.DataFrame:
+    solved, summaries = consequences.solved, consequences.summaries
+    if is_list(solved):
+        return actions(consequences).to_dataframe().sort_values("regret", kind="stable")
+    frame = _numbers_frame(solved)
+    if summaries.units is not None and len(frame) == solved.solution.units.size:
+        own = _columns(summaries.units, solved.problem.noun).reindex(range(len(frame)))
+    elif not frame.index.names[0]:
+        own = _columns(summaries.outcome, solved.problem.noun).iloc[[CHOSEN]]
+    else:
+        return frame
+    return frame.assign(**{name: own[name].to_numpy() for name in own})
+
+
+def _numbers_frame(solved: Solved) -> pd.DataFrame:
     if is_list(solved):
         return table(solved).to_dataframe().sort_values("regret", kind="stable")
     found = numbers(solved)
@@ -110,7 +175,8 @@ def row_labels(frame: pd.DataFrame) -> list[str]:
     return [", ".join(map(str, x)) if isinstance(x, tuple) else str(x) for x in frame.index]
 
 
-def content(solved: Solved) -> Content:
+def content(consequences: Consequences) -> Content:
+    solved = consequences.solved
     is_finite = is_list(solved)
     conclusion, rows = (_from_list if is_finite else _from_numbers)(solved)
     prices: list[list[Cell]] = [
@@ -138,7 +204,7 @@ def _outcome(solved: Solved) -> list[Cell]:
 
 
 def _from_list(solved: Solved) -> tuple[Sentence, Table]:
-    solution, frame = solved.solution, summary(solved)
+    solution, frame = solved.solution, _numbers_frame(solved)
     chosen = name_of(solution.action)
     headline = f"Choose {chosen}."
     if solution.tied:
@@ -171,7 +237,7 @@ def _heading(solved: Solved) -> str:
 
 
 def _from_numbers(solved: Solved) -> tuple[Sentence, Table]:
-    solution, frame = solved.solution, summary(solved)
+    solution, frame = solved.solution, _numbers_frame(solved)
     shown = frame.sort_values("tied", ascending=False, kind="stable").head(MOST_ROWS)
     is_whole = _is_whole(solved, frame)
     columns: dict[str, list[Cell]] = {}
@@ -296,7 +362,7 @@ def _assumptions(solved: Solved) -> list[Sentence]:
 
 
 def _rivals(solved: Solved) -> list[Sentence]:
-    solution, frame = solved.solution, summary(solved)
+    solution, frame = solved.solution, _numbers_frame(solved)
     if solution.tied:
         close = frame[frame["tied"] & (frame["regret_mcse"] > 0)]
         if close.empty:
@@ -326,7 +392,8 @@ def _slack(solved: Solved) -> list[Sentence]:
     ]
 
 
-def chart(solved: Solved) -> Chart:
+def chart(consequences: Consequences) -> Chart:
+    solved = consequences.solved
     found = solved.solution.table
     if is_list(solved):
         is_curve = found[ACTION].dtype.kind in "iuf" and found.sizes[ACTION] > MOST_BARS
@@ -398,7 +465,7 @@ def _curve(solved: Solved) -> Curves:
 
 
 def _units(solved: Solved) -> Intervals:
-    solution, frame = solved.solution, summary(solved)
+    solution, frame = solved.solution, _numbers_frame(solved)
     labels = row_labels(frame)
     if not frame.index.names[0]:
         labels = [getattr(solved.problem.ready_made, "subject", "action")]
