@@ -1,6 +1,9 @@
 """How heavy a tail is, what that does to the error of a mean, and whether the mean exists.
 
-A power law of index 1 or more has none. It is fitted to the largest quarter of the draws, the
+The tail index is that of a generalised Pareto fit, as in Pareto-smoothed importance sampling, but
+never much above Hill's (1975).
+
+A power law of index 1 or more has no mean. It is fitted to the largest quarter of the draws, the
 largest eighth and so on, and so are tails that have one: a lighter power law and a lognormal.
 The constants were set by simulation, which `python -m benchmarks.decisions tails` repeats.
 """
@@ -11,11 +14,16 @@ from scipy import special
 from pmdecide.stats.mcse import by_block, effective_size
 from pmdecide.target import Array
 
+# Fewer distinct values than this say nothing of a tail.
 SHORTEST_TAIL = 20
+# A fitted index may exceed Hill's by this factor, and that of the farthest values by this many
+# times their error.
+HILL_MARGIN, FAR_MARGIN = 1.05, 3.5
 
+# The lengths of the tails that are fitted, and of those that may follow another law than the rest.
 LONGEST_TAIL, SHORTEST_FIT, FAR_TAIL = 4096, 30, 400
-LIGHTER_INDEX = 0.7
-PLAINLY_LIGHT = 0.57
+# The heaviest power law that stands for "has a mean", and the index below which no fit is needed.
+LIGHTER_INDEX, PLAINLY_LIGHT = 0.7, 0.57
 SURE = 2.0
 """Support below this is too little to vouch for a mean. Below 0, it is too little to give one."""
 
@@ -26,26 +34,32 @@ def median(values: Array) -> Array:
     return ordered[..., (count - 1) // 2] / 2 + ordered[..., count // 2] / 2
 
 
-def _tail_length(count: int) -> int:
+def tail_length(count: int) -> int:
+    """As in Pareto-smoothed importance sampling (Vehtari et al. 2024)."""
     return int(min(count / 5, 3 * np.sqrt(count)))
 
 
 def tail_index(values: Array) -> float:
-    """The Pareto index of the distance from the median: the variance is infinite from 0.5 on.
+    """The Pareto index of the distance from the median: the variance is infinite from 0.5 on."""
+    distances = np.abs(values.ravel() - median(values.ravel()))
+    length = tail_length(len(distances))
+    # A sampler's rejections repeat values, and so does a loss with few outcomes.
+    tail = np.unique(np.partition(distances, -length - 1)[-length - 1 :])
+    return float(index_of_largest(tail[tail > 0])) if np.isfinite(tail[-1]) else 0.0
+
+
+def index_of_largest(ordered: Array) -> Array:
+    """The same from the largest magnitudes, in ascending order along the last axis.
 
     A generalised Pareto fit takes the gap between ordinary losses and those of a rare event for
     a heavy tail, so the spacings and the very largest values must both bear it out.
     """
-    distances = np.abs(values.ravel() - median(values.ravel()))
-    length = _tail_length(len(distances))
-    # A sampler's rejections repeat values, and so does a loss with few outcomes.
-    tail = np.unique(np.partition(distances, -length - 1)[-length - 1 :])
-    tail = tail[tail > 0]
-    if len(tail) <= SHORTEST_TAIL or not np.isfinite(tail[-1]):
-        return 0.0
-    top = tail[-max(len(tail) // 3, SHORTEST_TAIL) :]
-    farthest = _pareto_shape(top[1:] - top[0]) + 3.5 / np.sqrt(len(top))
-    return min(_pareto_shape(tail[1:] - tail[0]), 1.05 * float(hill_index(tail)), float(farthest))
+    length = ordered.shape[-1]
+    if length <= SHORTEST_TAIL:
+        return np.zeros(ordered.shape[:-1])
+    top = ordered[..., -max(length // 3, SHORTEST_TAIL) :]
+    farthest = _pareto_shape(top) + FAR_MARGIN / np.sqrt(top.shape[-1])
+    return np.fmin(np.fmin(_pareto_shape(ordered), farthest), HILL_MARGIN * hill_index(ordered))
 
 
 def hill_index(ordered: Array) -> Array:
@@ -57,14 +71,16 @@ def hill_index(ordered: Array) -> Array:
     return np.minimum(gaps, 10 * median(gaps)[..., None]).mean(axis=-1)
 
 
-def _pareto_shape(excess: Array) -> float:
-    """The estimate of Zhang and Stephens (2009), from sorted excesses over a threshold."""
-    excess, count = excess / excess[-1], len(excess)
-    grid = np.arange(1, 31 + int(np.sqrt(count)))
-    rates = 1 + (1 - np.sqrt(len(grid) / (grid - 0.5))) / (3 * excess[count // 4])
-    shapes = np.log1p(-rates[:, None] * excess).mean(axis=1)
-    fit = count * (np.log(-rates / shapes) - shapes - 1)
-    return float(np.log1p(-np.average(rates, weights=np.exp(fit - fit.max())) * excess).mean())
+def _pareto_shape(ordered: Array) -> Array:
+    """The estimate of Zhang and Stephens (2009), from the excesses over the first value."""
+    with np.errstate(all="ignore"):
+        excess = ordered[..., 1:] - ordered[..., :1]
+        excess, count = excess / excess[..., -1:], excess.shape[-1]
+        grid = np.arange(1, 31 + int(np.sqrt(count)))
+        rates = 1 + (1 - np.sqrt(len(grid) / (grid - 0.5))) / (3 * excess[..., [count // 4]])
+        shapes = np.log1p(-rates[..., None] * excess[..., None, :]).mean(axis=-1)
+        weights = special.softmax(count * (np.log(-rates / shapes) - shapes), axis=-1)
+        return np.log1p(-(rates * weights).sum(axis=-1, keepdims=True) * excess).mean(axis=-1)
 
 
 def widening(columns: Array, index: Array) -> Array:
