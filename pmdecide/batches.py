@@ -17,8 +17,9 @@ from pmdecide.errors import InputError
 
 T = TypeVar("T")
 
-CACHE_ELEMENTS = 2**16
-MEMORY_ELEMENTS = 2**21
+# The numbers in one array of a batch: 2 MB, which stay in a core's cache, and 16 MB, of which the
+# few dozen arrays that a method holds at once still fit any memory.
+CACHE_ELEMENTS, MEMORY_ELEMENTS = 2**18, 2**21
 # NumPy is slow along a last axis that is shorter than this, unless its length is 1.
 SHORTEST_BATCH = 16
 
@@ -35,20 +36,39 @@ Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
 
+def fitting(width: int, room: int = MEMORY_ELEMENTS) -> int:
+    """How many rows of `width` numbers fit in `room`; at least one."""
+    return max(1, room // max(width, 1))
+
+
+def batches_of(count: int, width: int) -> list[slice]:
+    """Consecutive slices of `count` rows of `width` numbers, each of which fits in memory."""
+    return _slices(count, fitting(width))
+
+
+def batch_counts(count: int, size: int) -> list[int]:
+    """How many of `count` rows each batch holds, for rows that are yet to be drawn."""
+    return [part.stop - part.start for part in _slices(count, size)]
+
+
+def _slices(count: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
 def batch_size(width: int) -> int:
     """How many points to take at a time, when the largest array has `width` elements for each."""
     if width * SHORTEST_BATCH > MEMORY_ELEMENTS:
         return 1
-    return max(SHORTEST_BATCH, CACHE_ELEMENTS // max(width, 1))
+    return max(SHORTEST_BATCH, fitting(4 * width, CACHE_ELEMENTS))
 
 
 def even_batch_size(width: int, count: int) -> int:
     """For a function of many short steps: long batches, in pairs so that two cores share them."""
-    if count * width <= CACHE_ELEMENTS:
+    if 4 * count * width <= CACHE_ELEMENTS:
         return max(count, 1)
-    if width > CACHE_ELEMENTS:
+    if 4 * width > CACHE_ELEMENTS:
         return 1
-    most = max(SHORTEST_BATCH, 4 * CACHE_ELEMENTS // width)
+    most = max(SHORTEST_BATCH, fitting(width, CACHE_ELEMENTS))
     return -(-count // (2 * -(-count // (2 * most))))
 
 
@@ -56,7 +76,7 @@ def map_batches(
     function: Callable[[slice], T], count: int, size: int, *, threads: bool = True
 ) -> list[T]:
     """Apply `function` to consecutive slices of `range(count)`. The cores change no result."""
-    parts = [slice(start, min(start + size, count)) for start in range(0, count, size)]
+    parts = _slices(count, size)
     is_serial = not threads or len(parts) < 2 or getattr(_thread, "is_worker", False)
     if is_serial or (cores := allowed_threads()) == 1:
         return [function(part) for part in parts]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from pmdecide.batches import MEMORY_ELEMENTS
+from pmdecide.batches import batch_counts, fitting
 from pmdecide.errors import ConvergenceError, ModelError
 from pmdecide.inference.budget import COSTLY_AIM
 from pmdecide.inference.hmc import CHAINS_RETURNED
@@ -124,8 +124,7 @@ def _weighted_points(
 
 
 def _batches(audited: Audited, count: int) -> list[int]:
-    size = min(LEAST_DRAWS, max(1, MEMORY_ELEMENTS // audited.space.layout.size))
-    return [min(size, count - start) for start in range(0, count, size)]
+    return batch_counts(count, min(LEAST_DRAWS, fitting(audited.space.layout.size)))
 
 
 def _forward(

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pmdecide.batches import MEMORY_ELEMENTS
+from pmdecide.batches import fitting
 from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.display.content import Check
 from pmdecide.draws import SAMPLE_DIMS, Guarded
@@ -52,6 +52,8 @@ TRIAL_DRAWS = 64
 FEW_POINTS = 1024
 # Below these probabilities, integrating a region costs less than counting. Prior draws are cheaper.
 RARE_POSTERIOR, RARE_PRIOR = 0.1, 0.025
+# One batch of this many prior draws counts a half to the default precision.
+PRIOR_BATCH = 64_000
 # With fewer draws inside a region, the error of its count is itself in doubt.
 FEWEST_HITS = 100
 # Precision beyond the target is taken until this many numbers have been worked through.
@@ -258,7 +260,7 @@ def _prior_probabilities(
     for region in regions:
         _check_proper(audited, region, at)
     involved = findings.above(findings.weighted).union(*(r.sources for r in regions))
-    count = CHAINS_RETURNED * max(DRAWS // 4, min(16_000, MEMORY_ELEMENTS // size // 4))
+    count = CHAINS_RETURNED * (int(np.clip(fitting(size), DRAWS, PRIOR_BATCH)) // CHAINS_RETURNED)
 
     def batches() -> Iterator[tuple[Array, int]]:
         while True:

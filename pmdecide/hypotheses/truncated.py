@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from pmdecide.batches import MEMORY_ELEMENTS
+from pmdecide.batches import batches_of, fitting
 from pmdecide.errors import ConvergenceError
 from pmdecide.inference.bridge import (
     Estimate,
@@ -26,6 +26,7 @@ from pmdecide.inference.flow.fitting import Draws, fit_to_draws
 from pmdecide.inference.flow.structure import Structure, structure_at
 from pmdecide.inference.hmc import Ensemble
 from pmdecide.inference.integral import Integral, log_integral
+from pmdecide.inference.sampler import DRAWS
 from pmdecide.inference.targets import Wrapper
 from pmdecide.stats.mcse import drift, effective_size
 from pmdecide.stats.regression import clear_slopes
@@ -46,6 +47,11 @@ MAX_LINES, ROW = 4, 6
 MAX_DIRECTIONS = 24
 # Annealing gains little against a wall, so the first estimate gets no room for it.
 FIRST_EVALUATIONS = 90_000
+# A round of warm-up has this many moves, and ends it if it is the second in a row without drift.
+ROUND = 8
+# Chains whose ESS is below the first share of their draws are thinned to reach the second, or by
+# at most the third.
+SLOW_MIXING, WANTED_MIXING, MOST_THINNING = 0.2, 0.3, 6
 # Draws inside a region are dear, so the error may pass its target by this factor.
 SLACK = 1.4
 # The search widens the draws by these factors, and then makes this many tries of other kinds.
@@ -176,11 +182,11 @@ class _Sampler:
 
     def warmed_up(self, start: Array, rng: np.random.Generator) -> Ensemble:
         rows = rng.permutation(max(len(start), CHAINS))[:CHAINS] % len(start)
-        chains, calm = self.fitted(start[:4000], start[rows]), 0
+        chains, calm = self.fitted(start[:DRAWS], start[rows]), 0
         for _ in range(MAX_ROUNDS):
-            chains, trace = chains.warmup(rng, 8)
+            chains, trace = chains.warmup(rng, ROUND)
             calm = 0 if self._is_drifting(trace.points) else calm + 1
-            chains = self.refitted(chains, trace.points[:, 0 if calm else 4 :])
+            chains = self.refitted(chains, trace.points[:, 0 if calm else ROUND // 2 :])
             if calm == 2:
                 return chains
         raise ConvergenceError("Chains inside it were still drifting at the end of their warm-up.")
@@ -210,8 +216,8 @@ def truncated_integral(
     sampler = _Sampler(target, inside, walls, structure)
     chains, trace = sampler.warmed_up(start, rng).sample(rng, LENGTH)
     ess = effective_size(trace.points[..., walls[:MAX_DIRECTIONS]]).min()
-    if (relative_ess := ess / trace.log_ratio.size) < 0.2:
-        thin = int(min(6, np.ceil(0.3 / relative_ess)))
+    if (relative_ess := ess / trace.log_ratio.size) < SLOW_MIXING:
+        thin = int(min(MOST_THINNING, np.ceil(WANTED_MIXING / relative_ess)))
         chains, trace = sampler.refitted(chains, trace.points).sample(rng, LENGTH, thin=thin)
     first = min(max_evaluations, FIRST_EVALUATIONS)
     truncated = sampler.truncated(chains)
@@ -289,7 +295,7 @@ def _candidates(
     target: Target, draws: Array, columns: Indices, rng: np.random.Generator
 ) -> Iterator[Array]:
     """Ever wider clouds; then those that suit an order constraint, or a sliver about zero."""
-    count = min(4000, MEMORY_ELEMENTS // draws.shape[1])
+    count = min(DRAWS, fitting(draws.shape[1]))
     own = draws[:, columns]
     centre = np.median(own, axis=0)
     slopes = clear_slopes(own, draws) if len(columns) <= MAX_DIRECTIONS else None
@@ -327,8 +333,8 @@ def _walls(
         return columns
     strides, verdicts = np.tile([1, -1, 8, -8], 6), []
     reach = np.ptp(np.vstack([found, draws]), axis=0)
-    parts = 1 + len(columns) * len(strides) * len(reach) // MEMORY_ELEMENTS
-    for part in np.array_split(columns, min(parts, len(columns))):
+    for batch in batches_of(len(columns), len(strides) * len(reach)):
+        part = columns[batch]
         moved = np.repeat(part, len(strides))
         ends = [source[rng.integers(len(source), size=len(moved))] for source in (found, draws)]
         points = np.where(rng.random((len(moved), 1)) < 0.6, *ends)

@@ -9,7 +9,7 @@ from pymc.distributions.shape_utils import change_dist_size
 from pymc.logprob import conditional_logp
 from pytensor.tensor.random.op import RandomVariable
 
-from pmdecide.batches import MEMORY_ELEMENTS
+from pmdecide.batches import fitting
 from pmdecide.errors import ModelError
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, stand_in, substituted
@@ -63,8 +63,8 @@ class ConditionalDensity:
         points = max((len(value) for value in parameters.values()), default=1)
         count = len(data[self.observed[0]])
         table = np.empty((points, count))
-        columns = min(count, max(1, MEMORY_ELEMENTS // self._width))
-        rows = max(1, MEMORY_ELEMENTS // (self._width * columns))
+        columns = min(count, fitting(self._width))
+        rows = fitting(self._width * columns)
         arrays = {name: parameters[name] for name in self.parameters}
         arrays |= {name: data[name][None] for name in self.observed}
         arrays = {n: np.broadcast_to(x, (points, count, *x.shape[2:])) for n, x in arrays.items()}

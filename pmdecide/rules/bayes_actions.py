@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 from scipy.optimize.elementwise import find_minimum
 
-from pmdecide.batches import MEMORY_ELEMENTS
+from pmdecide.batches import batches_of
 from pmdecide.decisions.actions import Box, Choices
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.estimates import ZeroOne
@@ -88,10 +88,8 @@ class BestActions:
     def _each(self, values: Values, weights: Array, options: Any) -> Array:
         """The expected loss of each option, shaped (options, data sets)."""
         if _shared(values):
-            step = max(1, MEMORY_ELEMENTS // max(v.size for v in values.values()))
-            parts = (
-                self.losses(values, options[i : i + step]) for i in range(0, len(options), step)
-            )
+            batches = batches_of(len(options), max(v.size for v in values.values()))
+            parts = (self.losses(values, options[batch]) for batch in batches)
             return np.vstack([_products(part, weights) for part in parts])
         same = (np.repeat(options[[i]], weights.shape[1]) for i in range(len(options)))
         return np.stack([self.expected(values, weights, action) for action in same])

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pmdecide.batches import MEMORY_ELEMENTS
+from pmdecide.batches import batch_counts, fitting
 from pmdecide.display.content import Check
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
@@ -185,8 +185,7 @@ def _simulated(
             f"draws={draws:,} is too few to set a size of {size:g}. Raise it to at least "
             f"{MIN_REJECTIONS / min(size, 1 - size):,.0f}."
         )
-    rng, step = stream(seed, "likelihood ratio"), max(1, MEMORY_ELEMENTS // simulator.width)
-    counts = (min(step, draws - start) for start in range(0, draws, step))
+    rng, counts = stream(seed, "likelihood ratio"), batch_counts(draws, fitting(simulator.width))
     return np.concatenate(
         [test.log_ratio(simulator.draw(null, count, rng, simulator.observed)) for count in counts]
     )

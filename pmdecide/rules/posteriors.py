@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy.special import logsumexp
 
-from pmdecide.batches import MEMORY_ELEMENTS
+from pmdecide.batches import batches_of
 from pmdecide.model.density import Density
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
@@ -138,11 +138,11 @@ def refine(
 
     Rows that the last round leaves unsettled are left out.
     """
-    for batch in _batches(len(rows), kind.fit_width):
+    for batch in batches_of(len(rows), kind.fit_width):
         pending, fit = kind.fit(data, rows[batch])
         for count in kind.counts:
             is_last, left, refits = count == kind.counts[-1], [], []
-            for part in _batches(len(pending), ARRAYS_HELD * count * kind.width):
+            for part in batches_of(len(pending), ARRAYS_HELD * count * kind.width):
                 own, own_fit = pending[part], fit[part]
                 values, log_weights = kind.weigh(take(data, own), own_fit, count)
                 weights, ess = _normalised(log_weights)
@@ -159,11 +159,6 @@ def refine(
             if not left:
                 break
             pending, fit = np.concatenate(left), type(fit).joined(refits)
-
-
-def _batches(count: int, width: int) -> list[slice]:
-    size = max(1, MEMORY_ELEMENTS // width)
-    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 def _normalised(log_weights: Array) -> tuple[Array, Array]:

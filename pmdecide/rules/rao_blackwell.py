@@ -14,7 +14,7 @@ import xarray as xr
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from pmdecide.batches import MEMORY_ELEMENTS
+from pmdecide.batches import batch_counts, fitting
 from pmdecide.display.content import Check
 from pmdecide.display.progress import progress
 from pmdecide.errors import ConvergenceError, InputError
@@ -208,7 +208,7 @@ class Conditioning:
 
     @property
     def step(self) -> int:
-        return max(PAIRS, MEMORY_ELEMENTS // self.simulator.width)
+        return max(PAIRS, fitting(self.simulator.width))
 
     def simulate(self, count: int) -> dict[str, Any]:
         """Parameters and data, a row for each data set."""
@@ -287,7 +287,7 @@ def _by_regression(problem: Conditioning, pilot: Values, draws: int) -> Mean:
         before, problem.action(twins), 1e-8, 0
     ):
         return problem.action, checks
-    counts = (min(problem.step, draws - start) for start in range(0, draws, problem.step))
+    counts = batch_counts(draws, problem.step)
     batches = (problem.data(problem.simulate(count)) for count in counts)
     pieces = [(statistic(data), problem.action(data)) for data in batches]
     values, actions = (np.concatenate(piece) for piece in zip(*pieces, strict=True))

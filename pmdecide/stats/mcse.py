@@ -1,7 +1,7 @@
 """Monte Carlo standard errors of means, by autocorrelation or by batch means, and R-hat.
 
-The estimators are those of Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021), which ArviZ
-also uses, computed for many columns at once.
+The estimators are those of Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021). R-hat is
+ArviZ's. The effective sample size is needed for thousands of columns at once, so it is our own.
 
 Draws are shaped (chain, draw, ...). Long chains can be cut down to the means of consecutive
 batches, a series shaped (chain, batch, ...), which keeps their error. Its mean is the estimate, and
@@ -16,17 +16,17 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, special
 
+from pmdecide.batches import CACHE_ELEMENTS, fitting
 from pmdecide.caching import cached_property
 from pmdecide.streams import fixed_stream
 from pmdecide.target import Array
 
-_BLOCK_CELLS = 2**18
-_SHORTEST_CHAIN = 10
-_MANY_CHAINS = 32
-
+# A shorter chain shows no autocorrelation, and this many chains show the error by their spread.
+_SHORTEST_CHAIN, _MANY_CHAINS = 10, 32
+# Draws are cut down to batch means where a series would hold more numbers than this.
 SERIES_CELLS = 2**18
+# With fewer batches in all, an error is itself uncertain by over an eighth.
 FEWEST_BATCHES = 32
-CACHED_CELLS = 2**18
 
 
 def effective_size(values: Array) -> Array:
@@ -41,7 +41,12 @@ def mean_error(values: Array) -> Array:
 
 def split_rhat(values: Array) -> Array:
     """Rank-normalised split R-hat. One chain is judged by its two halves; a constant gives 1."""
-    return by_block(_split_rhat, values)
+    from arviz_stats.base import array_stats  # Slow to import, and `decide` does not need it.
+
+    chains = values if len(values) > 1 else _halves(values)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        rhat = array_stats.rhat(chains, chain_axis=0, draw_axis=1)
+    return np.where(np.ptp(values, axis=(0, 1)) == 0, 1.0, rhat)
 
 
 def drift(signs: Array) -> tuple[float, float]:
@@ -57,7 +62,7 @@ def by_block(statistic: Callable[[Array], Array], values: Array) -> Array:
     """A statistic of each column, found for as many at a time as fit the cache."""
     values = np.asarray(values)
     columns = values.reshape(*values.shape[:2], -1)
-    width = max(1, _BLOCK_CELLS // (values.shape[0] * values.shape[1]))
+    width = fitting(values.shape[0] * values.shape[1], CACHE_ELEMENTS)
     result = np.empty(columns.shape[2])
     with np.errstate(invalid="ignore", divide="ignore"):
         for start in range(0, len(result), width):
@@ -142,23 +147,6 @@ def _autocorrelation_time(correlation: Array) -> tuple[Array, NDArray[np.bool_]]
     return 2 * total - 1 + np.maximum(next_even, 0), ~positive[-1]
 
 
-def _split_rhat(block: Array) -> Array:
-    halves = _halves(block.astype(float))
-    folded = np.abs(halves - np.median(halves, axis=(0, 1)))
-    rhat = np.fmax(_rank_rhat(halves), _rank_rhat(folded))
-    return np.where(np.ptp(halves, axis=(0, 1)) == 0, 1.0, rhat)
-
-
-def _rank_rhat(halves: Array) -> Array:
-    from scipy.stats import rankdata  # Slow to import, and `decide` does not need it.
-
-    chains, length, width = halves.shape
-    ranks = rankdata(halves.reshape(-1, width), axis=0)
-    scores = special.ndtri((ranks - 3 / 8) / (chains * length + 1 / 4)).reshape(halves.shape)
-    between = scores.mean(axis=1).var(axis=0, ddof=1)
-    return np.sqrt(between / scores.var(axis=1, ddof=1).mean(axis=0) + 1 - 1 / length)
-
-
 @dataclass(frozen=True, eq=False)
 class Batches:
     """`count` batches in each chain. `weights` is shaped (chain, draw) and has a mean of one."""
@@ -206,7 +194,7 @@ class Batches:
                     sums[:, batch] += _sum(part)
                     continue
                 # Piece by piece, so that the second sum finds the values in the cache.
-                width = max(1, CACHED_CELLS // part.shape[1])
+                width = fitting(part.shape[1], CACHE_ELEMENTS)
                 for chain, first in product(range(self.chains), range(0, part.shape[2], width)):
                     own, at = part[chain, :, first : first + width], slice(first, first + width)
                     sums[chain, batch, at] += np.ones(len(own)) @ own

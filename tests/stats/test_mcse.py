@@ -27,8 +27,6 @@ def test_agrees_with_arviz(shape, rho):
     np.testing.assert_allclose(
         mean_error(values), values.std(axis=(0, 1), ddof=1) / np.sqrt(effective_size(values))
     )
-    if shape[0] > 1:
-        np.testing.assert_allclose(split_rhat(values), array_stats.rhat(values, **AXES))
 
 
 @pytest.mark.parametrize("shape", [(256, 16), (1000, 1), (64, 4)])

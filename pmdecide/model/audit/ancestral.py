@@ -14,7 +14,7 @@ import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
 from scipy.special import expit
 
-from pmdecide.batches import MEMORY_ELEMENTS
+from pmdecide.batches import fitting
 from pmdecide.caching import cached_property
 from pmdecide.model.audit.distribution import Distribution, kinds
 from pmdecide.model.audit.findings import Findings
@@ -53,7 +53,7 @@ def largest_imbalance(space: Space, name: str, sampler: Sampler) -> float:
     model, rng = space.model, fixed_stream()
     # At the start, many parameters are 0 or 1, where a rate passes for a scale.
     point = scattered(space, rng, 1, 0.3)
-    count = int(np.clip(MEMORY_ELEMENTS // space.layout.size, FEWEST_DRAWS, MOST_DRAWS))
+    count = int(np.clip(fitting(space.layout.size), FEWEST_DRAWS, MOST_DRAWS))
     values = space.layout.split(point) | space.constrain(point)
     try:
         term = space.log_terms[name]

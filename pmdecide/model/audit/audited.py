@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import xarray as xr
 
-from pmdecide.batches import MEMORY_ELEMENTS
+from pmdecide.batches import batches_of
 from pmdecide.errors import InputError
 from pmdecide.model import bambi
 from pmdecide.model.audit.ancestral import Ancestral
@@ -247,9 +247,7 @@ class Audited:
         values, count = {**starts, **values}, max(map(len, values.values()), default=1)
         # A few rows at a time, so that no copy of all the draws is made on the way.
         points = np.empty((count, self.layout.size), order="F")
-        step = max(1, MEMORY_ELEMENTS // 4 // self.layout.size)
-        for start in range(0, count, step):
-            rows = slice(start, start + step)
+        for rows in batches_of(count, 4 * self.layout.size):
             part = {name: x if len(x) == 1 else x[rows] for name, x in values.items()}
             points[rows] = self.from_space(self.space.unconstrain(part))
         if self.findings.circular and isinstance(self.target, OnePeriod):
