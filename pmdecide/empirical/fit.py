@@ -6,7 +6,7 @@ in lme4 or TMB, Laplace's approximation is reported only where it is exact.
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -15,31 +15,24 @@ import pandas as pd
 import xarray as xr
 
 from pmdecide.arguments import check_positive
+from pmdecide.caching import cached_property
 from pmdecide.display.charts import Chart
 from pmdecide.display.content import Check, Content
-from pmdecide.display.progress import progress
 from pmdecide.draws import posterior
+from pmdecide.empirical.deferred import FEWEST_DRAWS, Deferred, working
 from pmdecide.empirical.display import describe, estimates_chart, profile_chart, shrinkage_chart
 from pmdecide.empirical.estimates import Estimates
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.empirical.normalising import maximise
-from pmdecide.empirical.profiles import profiles_of, requested
-from pmdecide.empirical.shrinkage import (
-    as_idata,
-    effect_names,
-    effects,
-    pseudo_posterior,
-    raw_estimates,
-)
+from pmdecide.empirical.profiles import requested
 from pmdecide.empirical.solution import Solution
-from pmdecide.empirical.uncertainty import with_uncertainty
-from pmdecide.errors import DrawsError, InputError, LimitError, ModelError
+from pmdecide.errors import DrawsError, InputError, ModelError, PmdecideError
 from pmdecide.evidence.points import model_of, posterior_points
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.model.audit import improper_variables
 from pmdecide.model.audit.audited import Audited, audit
 from pmdecide.model.audit.refusals import roles_of
-from pmdecide.model.conditioned import estimable
+from pmdecide.model.conditioned import detached_audit, estimable, mixed_model
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
 from pmdecide.model.resolve import given_or_context, pymc_model
 from pmdecide.results import RandomSeed, Result, resolve_seed
@@ -48,7 +41,6 @@ from pmdecide.target import Array
 
 # 2.4 GB for each set of draws.
 MAX_VALUES = 300_000_000
-FEWEST_DRAWS = 100
 # A maximum within this of the highest is a rival explanation of the data.
 CLOSE = 2.0
 _METHODS = {
@@ -64,10 +56,14 @@ COLUMNS = ("estimate", "standard_error", "mcse", "at_boundary", "lower", "upper"
 class EmpiricalBayes(Result):
     """The values that maximise the marginal likelihood, and the posterior that they give.
 
+    Intervals, profiles, draws and shrinkage are computed when they are first asked for, and any
+    refusal of theirs comes then. Neither the order of asking nor edits of the model change them.
+
     Attributes
     ----------
     estimate, standard_error
-        Of each named variable. A standard error is NaN on a boundary, where it has no meaning.
+        Of each named variable, and with ``reml=True`` of the fixed effects. A standard error is NaN
+        on a boundary, where it has no meaning.
     mcse
         The numerical error of `estimate`, from Monte Carlo or from quadrature.
     at_boundary
@@ -99,24 +95,55 @@ class EmpiricalBayes(Result):
     standard_error: xr.Dataset
     mcse: xr.Dataset
     at_boundary: xr.Dataset
-    lower: xr.Dataset
-    upper: xr.Dataset
     log_marginal_likelihood: float
     log_marginal_likelihood_mcse: float
-    model: Any
-    idata: Any
-    idata_with_uncertainty: Any
-    profiles: Mapping[str, pd.DataFrame]
-    effects: Mapping[str, xr.Dataset]
     other_maxima: pd.DataFrame
     level: float
     method: str
-    assumptions: tuple[str, ...]
-    _table: pd.DataFrame
+    _notes: tuple[str, ...]
+    _deferred: Deferred
+    _is_reml: bool
+    _has_effects: bool = True
+
+    @cached_property
+    def lower(self) -> xr.Dataset:
+        return _column(self._deferred, self._deferred.table, "lower", self._is_reml)
+
+    @cached_property
+    def upper(self) -> xr.Dataset:
+        return _column(self._deferred, self._deferred.table, "upper", self._is_reml)
+
+    @cached_property
+    def profiles(self) -> Mapping[str, pd.DataFrame]:
+        names, top = self._deferred.table.index, self.log_marginal_likelihood
+        return {names[e]: each.curve(top) for e, each in self._deferred.profiles()[1].items()}
+
+    @property
+    def model(self) -> Any:
+        return self._deferred.model
+
+    @property
+    def idata(self) -> Any:
+        return self._deferred.idata
+
+    @property
+    def idata_with_uncertainty(self) -> Any:
+        return self._deferred.idata_with_uncertainty
+
+    @property
+    def effects(self) -> Mapping[str, xr.Dataset]:
+        return self._deferred.effects if self._has_effects else {}
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        return (*self._notes, *self._deferred.notes)
 
     def summary(self) -> pd.DataFrame:
-        """A row for each element of the named variables, and of Deterministics of them alone."""
-        return self._table.copy()
+        """A row for each element of the named variables, and of Deterministics of them alone.
+
+        Variables that are integrated out under a flat prior, as fixed effects are in REML, follow.
+        """
+        return self._deferred.summary.copy()
 
     def shrinkage(self, var_name: str | None = None) -> pd.DataFrame:
         """Raw against shrunken estimates, with a row for each element of a latent variable.
@@ -178,9 +205,8 @@ class EmpiricalBayes(Result):
             raise InputError(f"kind is {kind!r}. Pass 'shrinkage' or 'profile'.")
         if kind is None and not self.effects and not self.profiles:
             return estimates_chart(self)
-        if kind == "profile" or (
-            kind is None and (var_name in self._table.index or not self.effects)
-        ):
+        is_named = var_name in self._deferred.hyperparameters.element_names
+        if kind == "profile" or (kind is None and (is_named or not self.effects)):
             return profile_chart(self, _chosen(var_name, self.profiles, "profile"))
         return shrinkage_chart(self, _chosen(var_name, self.effects, "latent variable"))
 
@@ -193,14 +219,21 @@ class EmpiricalBayes(Result):
         return groups | {f"profile_{name}": curve.to_xarray() for name, curve in curves.items()}
 
     def content(self) -> Content:
+        """If the draws are refused, the estimates are still shown, with the cause."""
+        try:
+            next(iter(self.effects.values()), None)
+        except PmdecideError as error:
+            checks = (*self.checks, Check("Shrinkage", False, str(error)))
+            return describe(replace(self, _has_effects=False, checks=checks))
         return describe(self)
 
 
 def empirical_bayes(
-    var_names: str | Sequence[str],
+    var_names: str | Sequence[str] | None = None,
     *,
     idata: Any = None,
     model: Any = None,
+    reml: bool = False,
     potentials: Mapping[str, str] | None = None,
     draws: int = 1000,
     level: float = 0.95,
@@ -221,12 +254,15 @@ def empirical_bayes(
     Parameters
     ----------
     var_names
-        Free variables or `pm.Data` to estimate.
+        Free variables or `pm.Data` to estimate. For a Bambi model, by default all but the
+        group-specific effects, as in lme4.
     idata
         Posterior draws of the full model. They give a start, which changes only the time taken,
         and a hierarchical fit to compare with.
     model
         A PyMC or Bambi model. By default, the one whose ``with`` block the call is in.
+    reml
+        For a Bambi model, whether to integrate out the fixed effects under flat priors.
     potentials
         For each `pm.Potential`, whether it is part of the ``"likelihood"`` or of the ``"prior"``.
     draws
@@ -240,9 +276,10 @@ def empirical_bayes(
         Where Monte Carlo is needed, the error to work towards: in standard errors for the
         estimates, and on the log scale for the marginal likelihood.
     executor
-        A `concurrent.futures.Executor` that computes the profiles. It does not change the result.
+        A `concurrent.futures.Executor` that computes the profiles, which are then made at once. It
+        does not change the result.
     max_values
-        The most numbers that one set of draws may hold.
+        The most numbers that one set of draws may hold. It is checked when they are asked for.
     max_discrete_terms
         As for `marginal_likelihood`, the limit on a sum over discrete variables.
     random_seed
@@ -265,80 +302,68 @@ def empirical_bayes(
     ConvergenceError
         If no maximum passes its checks.
     """
-    _check_options(draws, level, target_mcse)
+    _check_options(draws, level, target_mcse, reml)
     seed = resolve_seed(random_seed)
     rng = stream(seed, "empirical Bayes")
-    # A search visits places where the model can't be evaluated, and treats them as such.
-    with progress("Empirical Bayes", progressbar) as advance, np.errstate(all="ignore"):
+    with working(progressbar) as advance:
         advance("checking the model", 0.0)
-        given = given_or_context(model_of(idata, model))
+        full = given_or_context(model_of(idata, model))
+        given, var_names = mixed_model(full, var_names, reml)
         built = pymc_model(given)
         names = estimable(built, var_names, roles_of(built, potentials))
         data = [variable.name for variable in built.data_vars if variable.name in names]
         options: dict[str, Any] = {"potentials": potentials, "improper": improper_variables(built)}
         options |= {"backend": backend, "max_discrete_terms": max_discrete_terms}
         audited = audit(given, without=set(names) - set(data), data_names=data, **options)
-        _check_size(audited, draws, max_values)
-        hyperparameters = Hyperparameters(audited, names, backend)
+        hyperparameters = Hyperparameters(detached_audit(audited), names, backend)
         elements = requested(hyperparameters, profile)
-        hierarchical, start, notes = _full_fit(idata, audited, given, options)
+        hierarchical, start, notes = _full_fit(idata, audited, full, options)
 
-        count = CHAINS_RETURNED * draws
+        most = max(FEWEST_DRAWS, max_values // CHAINS_RETURNED // audited.layout.size)
+        count = CHAINS_RETURNED * min(draws, most)
         solution, labellings = maximise(
             hyperparameters, start, rng, draws=count, target_mcse=target_mcse, advance=advance
         )
         estimates = Estimates(hyperparameters, solution.optimum)
-        by_coordinate, profiles = profiles_of(
-            estimates, solution, elements, seed, executor, advance
-        )
-        advance("drawing", 0.8)
-        pseudo = pseudo_posterior(estimates, solution.draws[:, :draws], rng)
-        varied = hyperparameters.values(*with_uncertainty(solution, by_coordinate, count, rng), rng)
-        widened = audited.labelled(varied, CHAINS_RETURNED)
-        advance("summarising", 0.95)
-        raw = raw_estimates(hyperparameters, solution, widened)
-        latent = effect_names(hyperparameters, widened)
-        tables = effects(latent, pseudo.draws, widened, raw, hierarchical, level)
+        table = estimates.table(solution.errors, {}, level)
+        others = estimates.other_maxima(solution.others, solution.log_value)
 
-    intervals = {e: each.interval(level) for e, each in profiles.items()}
-    table = estimates.table(solution.errors, intervals, level)
-    others = estimates.other_maxima(solution.others, solution.log_value)
-    datasets: dict[str, Any] = {c: hyperparameters.dataset(table[c].to_numpy()) for c in COLUMNS}
+    deferred = Deferred(
+        estimates, solution, hierarchical, elements, draws, level, max_values, seed, progressbar
+    )
+    if executor is not None:
+        # It may have been shut down by the time that they are asked for.
+        deferred.profiles(executor)
+    at_once = ("estimate", "standard_error", "mcse", "at_boundary")
+    datasets: dict[str, Any] = {name: _column(deferred, table, name, reml) for name in at_once}
     return EmpiricalBayes(
         **datasets,
         log_marginal_likelihood=solution.log_value,
         log_marginal_likelihood_mcse=solution.value_error,
-        model=pseudo.model,
-        idata=as_idata(audited, pseudo.draws),
-        idata_with_uncertainty=as_idata(audited, widened),
-        profiles={table.index[e]: each.curve(solution.log_value) for e, each in profiles.items()},
-        effects=tables,
         other_maxima=others,
         level=level,
         method=_METHODS[solution.method].format(solution.effort),
-        assumptions=(*audited.notes, *hyperparameters.notes, *labellings, *pseudo.notes, *notes),
         checks=_checks(solution, table, others, target_mcse),
         random_seed=seed,
-        _table=table[estimates.is_shown],
+        _notes=(*audited.notes, *hyperparameters.notes, *labellings, *notes),
+        _deferred=deferred,
+        _is_reml=reml,
     )
 
 
-def _check_options(draws: Any, level: Any, target_mcse: Any) -> None:
+def _column(deferred: Deferred, table: pd.DataFrame, name: str, reml: bool) -> xr.Dataset:
+    named = deferred.hyperparameters.dataset(table[name].to_numpy())
+    return deferred.fixed_effects.get(name, xr.Dataset()).merge(named) if reml else named
+
+
+def _check_options(draws: Any, level: Any, target_mcse: Any, reml: Any) -> None:
+    if not isinstance(reml, bool | np.bool_):
+        raise InputError(f"reml is {reml!r}. Pass True or False.")
     if not isinstance(draws, Integral) or not int(draws) >= FEWEST_DRAWS:
         raise InputError(f"draws is {draws!r}. Pass a whole number of at least {FEWEST_DRAWS}.")
     if not isinstance(level, Real) or not 0 < float(level) <= 0.999:
         raise InputError(f"level is {level!r}. Pass a probability up to 0.999, such as 0.95.")
     check_positive(target_mcse=target_mcse)
-
-
-def _check_size(audited: Audited, draws: int, limit: int) -> None:
-    values = audited.constrain(audited.start, deterministics=True)
-    if (count := CHAINS_RETURNED * draws * sum(value.size for value in values.values())) > limit:
-        largest = max(values, key=lambda name: values[name].size)
-        raise LimitError(
-            f"{CHAINS_RETURNED} chains of {draws:,} draws would hold {count:,} numbers, the most "
-            f"in {largest!r}, and max_values is {limit:,}. Lower draws, or raise max_values."
-        )
 
 
 def _full_fit(

@@ -49,7 +49,7 @@ def maximise(
     def solved(joint: Joint, allowed: float) -> tuple[Solution, tuple[str, ...]]:
         found = solve(joint, starts, rng, draws=draws, target_mcse=target_mcse, advance=advance)
         advance("integrating", 0.62)
-        return _with_log_value(hyperparameters, joint, found, rng, allowed)
+        return _with_log_value(hyperparameters, joint, found, rng, draws, allowed)
 
     if not audited.mass_depends_on:
         mass = log_prior_mass(audited, rng, minor_share(target_mcse))
@@ -85,21 +85,23 @@ def _with_log_value(
     joint: Joint,
     found: Solution,
     rng: np.random.Generator,
+    count: int,
     target_mcse: float,
 ) -> tuple[Solution, tuple[str, ...]]:
     """By the bridge, unless the integral is exact and has no other labellings to miss."""
-    (chains, length, size), hyper = found.draws.shape, found.optimum.hyper
+    size, hyper = len(joint.start), found.optimum.hyper
     is_sampled = found.method == "Monte Carlo"
     if not is_sampled and not (found.method == "quadrature" and 1 < size <= MAX_WIDTH):
         return found, ()
-    latent, free = found.draws.reshape(-1, size), hyperparameters.conditioned.free
+    chains = found.draw(count, rng)
+    latent, free = chains.reshape(-1, size), hyperparameters.conditioned.free
     _check_proper(hyperparameters, hyper, latent)
     points = hyperparameters.points(hyper, latent)
-    fit = fitted(hyperparameters.audited, points.reshape(chains, length, -1))
+    fit = fitted(hyperparameters.audited, points.reshape(*chains.shape[:2], -1))
     if not is_sampled and not fit.folds:
         return found, ()
     whole = Pinned(fit.target, points[0], free) if fit.folds else Given(joint, hyper)
-    draws = fit.points[..., free] if fit.folds else found.draws
+    draws = fit.points[..., free] if fit.folds else chains
     integral = log_integral(whole, draws, rng=rng, target_mcse=target_mcse, doubt=fit.doubt)
     log_value = integral.log_value
     if fit.folds:

@@ -4,7 +4,7 @@ The pseudo-posterior is the posterior with the hyperparameters fixed at their es
 estimate has no pooling: it is the limit of the mode as the likelihood is raised to a high power.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,15 +14,16 @@ import xarray as xr
 from pmdecide.draws import SAMPLE_DIMS, container
 from pmdecide.empirical.estimates import Estimates
 from pmdecide.empirical.hyperparameters import Hyperparameters
-from pmdecide.empirical.solution import Solution
+from pmdecide.empirical.solution import MIN_ERROR, Solution
 from pmdecide.errors import ModelError
 from pmdecide.inference.laplace import Laplace
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.conditioned import Elementwise, effects_of
 from pmdecide.model.density import Density
-from pmdecide.model.derived import fix, with_data_freed
+from pmdecide.model.derived import Fixed, fix, with_data_freed
 from pmdecide.model.space import Space
-from pmdecide.model.variables import Labels
+from pmdecide.model.variables import Labels, columns_of
+from pmdecide.stats.mcse import mean_error
 from pmdecide.streams import fixed_stream
 from pmdecide.target import Array
 
@@ -31,33 +32,54 @@ POWERS = (1e2, 1e4, 1e6)
 
 
 @dataclass(frozen=True)
-class PseudoPosterior:
+class FixedModel:
+    """The model at the estimates. On a boundary, what collapses does so exactly if it can.
+
+    `limits` holds the named variables' values if any is on a boundary, and `collapsed` the model
+    at those if it has a density there.
+    """
+
     model: Any
-    draws: xr.Dataset
-    notes: tuple[str, ...] = ()
+    limits: dict[str, Any] | None = None
+    collapsed: Fixed | None = None
+
+    @classmethod
+    def at(cls, estimates: Estimates, latent: Array) -> "FixedModel":
+        """`latent` is one point of the latent values, at which the model has a density."""
+        hyperparameters, limits = estimates.hyperparameters, None
+        audited, near = hyperparameters.audited, hyperparameters.for_model(estimates.near)
+        if estimates.at_boundary.any():
+            limits = hyperparameters.for_model(estimates.value)
+            point = hyperparameters.points(estimates.optimum.hyper, latent[None])
+            values = audited.constrain(point, fixed_stream())
+            for model in _fixable(audited.model, limits, near):
+                if fixed := _on_boundary(model, audited.potentials, limits, values):
+                    return cls(fixed.model, limits, fixed)
+        return cls(fix(audited.model, near, audited.potentials).model, limits)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        if self.limits is None or self.collapsed:
+            return ()
+        return (
+            "The model has no density on the boundary itself, so .model and the latent values in "
+            ".idata are for a point just inside it, where the marginal likelihood is the same.",
+        )
 
 
 def pseudo_posterior(
-    estimates: Estimates, latent: Array, rng: np.random.Generator
-) -> PseudoPosterior:
-    """`latent` is shaped (chain, draw, size). On a boundary, what collapses does so exactly."""
+    estimates: Estimates, boundary: FixedModel | None, latent: Array, rng: np.random.Generator
+) -> xr.Dataset:
+    """`latent` is shaped (chain, draw, size). `boundary` is the model, if it is on one."""
     hyperparameters, (chains, length, size) = estimates.hyperparameters, latent.shape
-    audited = hyperparameters.audited
     points = hyperparameters.points(estimates.optimum.hyper, latent.reshape(chains * length, size))
-    values = audited.constrain(points, rng, deterministics=True)
-    near, notes = hyperparameters.for_model(estimates.near), []
-    if estimates.at_boundary.any():
-        limits = hyperparameters.for_model(estimates.value)
-        for model in _fixable(audited.model, limits, near):
-            if exact := _on_boundary(model, audited.potentials, limits, values):
-                return PseudoPosterior(exact[0], audited.labelled(exact[1], chains))
-        values |= {n: np.where(np.isfinite(x), x, values[n]) for n, x in limits.items()}
-        notes.append(
-            "The model has no density on the boundary itself, so .model and the latent values in "
-            ".idata are for a point just inside it, where the marginal likelihood is the same."
-        )
-    fixed = fix(audited.model, near, audited.potentials)
-    return PseudoPosterior(fixed.model, audited.labelled(values, chains), (*notes,))
+    values = hyperparameters.audited.constrain(points, rng, deterministics=True)
+    if boundary and (limits := boundary.limits):
+        if boundary.collapsed:
+            values = _collapsed(boundary.collapsed, limits, values)
+        else:
+            values |= {n: np.where(np.isfinite(x), x, values[n]) for n, x in limits.items()}
+    return hyperparameters.audited.labelled(values, chains)
 
 
 def _fixable(model: Any, limits: dict[str, Any], near: dict[str, Any]) -> Iterator[Any]:
@@ -74,23 +96,29 @@ def _fixable(model: Any, limits: dict[str, Any], near: dict[str, Any]) -> Iterat
 
 def _on_boundary(
     model: Any, potentials: dict[str, str], limits: dict[str, Any], near: dict[str, Any]
-) -> tuple[Any, dict[str, Any]] | None:
+) -> Fixed | None:
     if sum(np.count_nonzero(~np.isfinite(value)) for value in limits.values()) > 1:
         return None  # Their ratios would be lost.
     try:
         fixed = fix(model, limits, potentials)
     except ModelError:
         return None
-    space = Space(fixed.model)
-    free = fixed.free_values(near)
-    points = space.unconstrain(free) if free else space.start
-    if not np.isfinite(Density(space).log_density(points[:1])).all():
-        return None
-    names = [name for name in near if name not in limits]
+    space, points = _points_of(fixed, near)
+    return fixed if np.isfinite(Density(space).log_density(points)).all() else None
+
+
+def _points_of(fixed: Fixed, near: dict[str, Any]) -> tuple[Space, Array]:
+    space, free = Space(fixed.model), fixed.free_values(near)
+    return space, space.unconstrain(free) if free else space.start
+
+
+def _collapsed(fixed: Fixed, limits: dict[str, Any], near: dict[str, Any]) -> dict[str, Any]:
+    """Draws from just inside a boundary, moved onto it."""
+    (space, points), names = _points_of(fixed, near), [name for name in near if name not in limits]
     values = space.values_of(names)(points)
     count = max(map(len, near.values()))
     exact = {name: x[None] for name, x in limits.items()} | dict(zip(names, values, strict=True))
-    return fixed.model, {n: np.broadcast_to(exact[n], (count, *exact[n].shape[1:])) for n in near}
+    return {n: np.broadcast_to(exact[n], (count, *exact[n].shape[1:])) for n in near}
 
 
 def as_idata(audited: Audited, draws: xr.Dataset) -> Any:
@@ -99,38 +127,67 @@ def as_idata(audited: Audited, draws: xr.Dataset) -> Any:
     return container({"posterior": draws, **({"observed_data": data} if observed else {})})
 
 
-def effect_names(hyperparameters: Hyperparameters, draws: xr.Dataset) -> list[str]:
+def effect_names(hyperparameters: Hyperparameters, size: Mapping[str, int]) -> list[str]:
     """The most telling first: a group effect comes before the standard normal that it scales."""
     model = hyperparameters.audited.space.model
     latent = [rv.name for rv in model.free_RVs if rv.name not in hyperparameters.names]
-    size = {name: array[0, 0].size for name, array in draws.items()}
     scaled = {
         name: same
         for name, read in effects_of(model, latent).items()
-        if name in draws and (same := [n for n in read if size[n] == size[name]])
+        if name in size and (same := [n for n in read if size[n] == size[name]])
     }
     behind = {name for same in scaled.values() for name in same}
     return sorted([*scaled, *latent], key=lambda name: (size[name] == 1, name in behind))
 
 
-def effects(
-    names: list[str],
+def effect(
+    name: str,
     plug_in: xr.Dataset,
     uncertain: xr.Dataset,
     raw: xr.Dataset | None,
     hierarchical: xr.Dataset | None,
     level: float,
+) -> xr.Dataset:
+    shrunken = plug_in[name].mean(SAMPLE_DIMS, skipna=False)
+    columns = {"raw": raw[name] if raw else np.nan * shrunken, "shrunken": shrunken}
+    columns |= _spread(uncertain[name], level, "")
+    if hierarchical is not None:
+        columns["hierarchical"] = hierarchical[name].mean(SAMPLE_DIMS, skipna=False)
+        columns |= _spread(hierarchical[name], level, "hierarchical_")
+    return xr.Dataset(columns)
+
+
+def fixed_effects(
+    hyperparameters: Hyperparameters,
+    solution: Solution,
+    names: list[str],
+    draws: Callable[[], Array],
 ) -> dict[str, xr.Dataset]:
-    tables = {}
-    for name in names:
-        shrunken = plug_in[name].mean(SAMPLE_DIMS, skipna=False)
-        columns = {"raw": raw[name] if raw else np.nan * shrunken, "shrunken": shrunken}
-        columns |= _spread(uncertain[name], level, "")
-        if hierarchical is not None:
-            columns["hierarchical"] = hierarchical[name].mean(SAMPLE_DIMS, skipna=False)
-            columns |= _spread(hierarchical[name], level, "hierarchical_")
-        tables[name] = xr.Dataset(columns)
-    return tables
+    """Means, standard deviations and Monte Carlo errors of variables that REML integrates out.
+
+    Where the latent values are normal, these are the generalised least squares estimates and their
+    standard errors, as in lme4. Otherwise they are read off the pseudo-posterior's `draws`.
+    """
+    audited, optimum = hyperparameters.audited, solution.optimum
+
+    def labelled(latent: Array, chains: int) -> xr.Dataset:
+        values = audited.constrain(hyperparameters.points(optimum.hyper, latent))
+        return audited.labelled(values, chains)[names]
+
+    if solution.method == "normal" and (gaussian := optimum.here.gaussian):
+        columns = columns_of(hyperparameters.conditioned.inner, names)
+        axes = np.arange(len(gaussian.mean))[:, None] == columns
+        # The normals that move these values at all span only a few directions.
+        normals = np.linalg.qr(gaussian.pulled(axes.astype(float)))[0]
+        latent = np.vstack([gaussian.mean, gaussian.points(normals.T)])
+        values = labelled(latent, 1).isel(chain=0, drop=True)
+        mean = values.isel(draw=0, drop=True)
+        spread = ((values - mean) ** 2).sum("draw") ** 0.5
+        return {"estimate": mean, "standard_error": spread, "mcse": MIN_ERROR * spread}
+    values = labelled(np.concatenate(chains := draws()), len(chains))
+    mean, spread = values.mean(SAMPLE_DIMS), values.std(SAMPLE_DIMS)
+    errors = mean.copy(data={name: mean_error(values[name].to_numpy()) for name in names})
+    return {"estimate": mean, "standard_error": spread, "mcse": errors}
 
 
 def _spread(draws: xr.DataArray, level: float, prefix: str) -> dict[str, xr.DataArray]:

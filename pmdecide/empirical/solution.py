@@ -9,10 +9,10 @@ The first of these that applies is used:
    a variational bound, or else from the start.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Literal
 
 import numpy as np
@@ -72,7 +72,7 @@ class Method:
 
 @dataclass(frozen=True)
 class Solution:
-    """A maximum, with the latent values' draws there, shaped (chain, draw, size).
+    """A maximum, and the way to draw the latent values there.
 
     Attributes
     ----------
@@ -80,6 +80,8 @@ class Solution:
         The maximum. Under Monte Carlo it is NaN: it is still to be estimated from the draws.
     errors, value_error
         Numerical errors: a root of their covariance in the hyperparameters, and that of the value.
+    draw
+        From a count and a generator to at least that many draws, shaped (chain, draw, size).
     others
         Lower maxima, with values relative to the optimum's.
     effort
@@ -92,7 +94,7 @@ class Solution:
     errors: Array
     value_error: float
     likelihood: Integral
-    draws: Array
+    draw: Callable[[int, np.random.Generator], Array]
     others: Sequence[Evaluation]
     laplace: LaplaceLikelihood | None
     effort: int
@@ -116,7 +118,7 @@ def solve(
     advance("maximising", 0.1)
     method, optimum, others = _search_by_structure(joint, starts) or (None, None, [])
     if method and method.exact and optimum:
-        return _exact(method, optimum, others, rng, draws)
+        return _exact(method, optimum, others)
 
     laplace = method.laplace.loosened(FOR_TRANSPORT) if method and method.laplace else None
     bound = VariationalBound(joint)
@@ -135,7 +137,7 @@ def solve(
         errors=np.hstack([found.errors, MIN_ERROR * found.optimum.basis]),
         value_error=0.0,
         likelihood=found.likelihood,
-        draws=found.draws,
+        draw=lambda count, rng: found.draws,
         others=_relative(others, start.value),
         laplace=laplace,
         effort=found.used,
@@ -239,9 +241,7 @@ def _search_by_structure(
     return None
 
 
-def _exact(
-    method: Method, rough: Optimum, others: list[Point], rng: np.random.Generator, draws: int
-) -> Solution:
+def _exact(method: Method, rough: Optimum, others: list[Point]) -> Solution:
     exact = method.exact
     assert exact is not None
     optimum = rough.on(exact) if exact is method.rough else refined(exact, rough)
@@ -250,7 +250,6 @@ def _exact(
     shift = optimum.basis @ finer.slope(check.here, optimum.basis)
     # The point that stands for a boundary is short of it by a small part of the tolerance.
     shortfall = exact.tolerance * (0.01 + 0.1 * len(optimum.limits))
-    length = -(-draws // CHAINS_RETURNED)
     return Solution(
         method=method.name,
         optimum=optimum,
@@ -258,11 +257,16 @@ def _exact(
         errors=np.column_stack([shift, MIN_ERROR * optimum.basis]),
         value_error=abs(check.value - optimum.value) + shortfall,
         likelihood=method.rough,
-        draws=np.stack([exact.draw(optimum.here, length, rng) for _ in range(CHAINS_RETURNED)]),
+        draw=partial(_chains, exact, optimum.here),
         others=_relative(others, rough.value),
         laplace=method.laplace,
         effort=len(exact.rule.nodes) if isinstance(exact, QuadratureLikelihood) else 0,
     )
+
+
+def _chains(exact: Integral, here: Evaluation, count: int, rng: np.random.Generator) -> Array:
+    length = -(-count // CHAINS_RETURNED)
+    return np.stack([exact.draw(here, length, rng) for _ in range(CHAINS_RETURNED)])
 
 
 def _relative(others: list[Point], top: float) -> list[Evaluation]:

@@ -94,7 +94,7 @@ def with_uncertainty(
     measure = Measure(joint, solution.optimum, profiles)
     if found := _by_importance(solution.likelihood, solution.inside, measure, count, rng):
         return found
-    latent = np.concatenate(solution.draws)
+    latent = np.concatenate(solution.draw(count, rng))
     spread = np.where(joint.logarithmic, 0.05, 0.05 * measure.scale)
     hypers = solution.inside.hyper + spread * rng.standard_normal((len(latent), len(spread)))
     try:

@@ -26,6 +26,9 @@ from pmdecide.target import Array, Indices
 # The differences that give second and third derivatives, in standard deviations either side.
 HESSIAN_STEP, ADJOINT_STEP = 0.01, 0.02
 MAX_ITERATIONS = 60
+# With a tolerance of 1 or more the density is a normal, whose differences are exact over any step.
+# A step as long as the values themselves then keeps the digits of a weak curvature beside a strong.
+NORMAL = 1.0
 # Above this tolerance the fit need not be smooth, so a one-sided difference gives the Hessian.
 LOOSE = 1e-3
 # Values that contradict their gradients by more than this, in nats, are mostly rounding.
@@ -113,7 +116,7 @@ class Laplace:
         # Sums over many values are allowed more error.
         slack = max(1, len(start) / 100)
         for iteration in range(MAX_ITERATIONS):
-            local = self._expand(target, point, HESSIAN_STEP * scale)
+            local = self._expand(target, point, scale)
             value, gaussian = local.value, local.gaussian
             step, decrement = _newton(gaussian, local.gradient) if gaussian else (point, np.inf)
             is_far = not iteration and near is not None and not decrement < FAR * len(point)
@@ -169,9 +172,12 @@ class Laplace:
         signs = np.repeat([0.25, -0.25], pattern.colours)
         return self._adjoint(hyper, gaussian, probes, signs, gradients.sum(axis=0))
 
-    def _expand(self, target: Given, point: Array, step: Array) -> _Expansion:
+    def _expand(self, target: Given, point: Array, scale: Array) -> _Expansion:
         pattern, width = self.pattern, self.pattern.members.shape[1]
         is_loose = self.tolerance >= LOOSE
+        step = (
+            np.maximum(scale, np.abs(point)) if self.tolerance >= NORMAL else HESSIAN_STEP * scale
+        )
         step = (point + step) - point
         moves = pattern.probes.T * step
         points = point + np.vstack([0 * step, moves, *([] if is_loose else [-moves])])
@@ -190,7 +196,7 @@ class Laplace:
         gaussian = Gaussian.from_precision(
             pattern, point, within, pattern.gather(across), across[pattern.border]
         )
-        rounding = np.abs(misfit).max() - 1e-14 * abs(values[0])
+        rounding = np.abs(misfit).max() - 1e-14 * np.abs(values).max()
         return _Expansion(values[0], gradients[0], gaussian, rounding)
 
     def _chord_steps(self, target: Given, stale: Gaussian, point: Array) -> Array:

@@ -12,9 +12,13 @@ from pytensor.graph.traversal import ancestors
 
 from pmdecide.caching import cached_property
 from pmdecide.errors import InputError, ModelError
+from pmdecide.model import bambi
 from pmdecide.model.audit.audited import Audited
+from pmdecide.model.audit.distribution import kinds
+from pmdecide.model.derived import fix
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, gradients, rewritten
+from pmdecide.model.resolve import is_bambi, pymc_model
 from pmdecide.model.variables import Layout, parents
 from pmdecide.target import Array, work_of
 
@@ -102,6 +106,46 @@ def _check_bounds(model: Any, name: str, named: Collection[Any]) -> None:
             f"The range of {name!r} depends on {others[0]!r}, which would be integrated out. Name "
             f"{others[0]!r} too, or give {name!r} constant bounds."
         )
+
+
+def mixed_model(given: Any, var_names: Any, reml: bool) -> tuple[Any, Any]:
+    """The model to fit and the names to estimate. Only Bambi says which effects are fixed."""
+    if not is_bambi(given):
+        choices = [rv.name for rv in given.free_RVs]
+        if var_names is None:
+            raise InputError(
+                "var_names may be left out only for a Bambi model. Name the variables to "
+                f"estimate, from {choices}."
+            )
+        if reml:
+            raise InputError(
+                "reml=True needs a Bambi model, which says what its fixed effects are. In PyMC, "
+                "give them pm.Flat priors and leave them out of var_names."
+            )
+        return given, var_names
+    if not reml:
+        return given, bambi.hyperparameters(given) if var_names is None else var_names
+    named = bambi.hyperparameters(given) if var_names is None else var_names
+    fixed = bambi.fixed_effects(given)
+    if not (names := [n for n in estimable(pymc_model(given), named, {}) if n not in fixed]):
+        raise InputError(
+            "reml=True integrates out the fixed effects, and then nothing is left to estimate. "
+            "Leave it out, for maximum likelihood."
+        )
+    return bambi.with_flat_priors(given, fixed), names
+
+
+def flat_variables(model: Any) -> list[str]:
+    """The free variables whose prior is flat over all the real numbers."""
+    flat = [rv for rv in model.free_RVs if "FlatRV" in kinds(rv.owner.op)]
+    return [rv.name for rv in flat if model.rvs_to_transforms[rv] is None]
+
+
+def detached_audit(audited: Audited) -> Audited:
+    """The same audit, on a copy of the model that the user's later edits can't reach."""
+    twin = audited.attached_to(fix(audited.model, {}).model)
+    twin.bambi = audited.bambi and bambi.Storage.of(audited.bambi)
+    return twin
 
 
 def are_logs(model: Any, names: Sequence[str]) -> set[str]:

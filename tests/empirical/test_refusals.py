@@ -33,6 +33,7 @@ def model():
         ("shift", dec.ModelError, "'shift' is discrete"),
         ("whole", dec.ModelError, "Give it a float value"),
         ("bounded", dec.ModelError, "range of 'bounded' depends on 'tau'"),
+        (None, dec.InputError, "left out only for a Bambi model"),
         ([], dec.InputError, "var_names is empty"),
         (xr.Dataset(), dec.InputError, "any draws as idata="),
     ],
@@ -49,7 +50,8 @@ def test_names(model, names, error, message):
         ({"level": 95}, dec.InputError, "level is 95"),
         ({"target_mcse": 0}, dec.InputError, "target_mcse is 0"),
         ({"profile": "theta"}, dec.InputError, "profile names 'theta'"),
-        ({"draws": 10**9}, dec.LimitError, "max_values"),
+        ({"reml": True}, dec.InputError, "give them pm.Flat priors"),
+        ({"reml": "yes"}, dec.InputError, "reml is 'yes'"),
         ({"idata": "fit.nc"}, dec.DrawsError, "no posterior draws"),
     ],
 )

@@ -32,14 +32,14 @@ there is -29.6742.
 Shrinkage of theta
       Raw  Shrunken  95% interval
   -  ----  --------  -------------
-  A  28.0       7.7  -2.5 to 28.8
-  B   8.0       7.7  -4.0 to 19.8
-  C  -3.0       7.7  -10.5 to 19.8
-  D   7.0       7.7  -5.5 to 20.3
-  E  -1.0       7.7  -8.2 to 16.5
-  F   1.0       7.7  -7.9 to 18.2
-  G  18.0       7.7  -1.4 to 25.3
-  H  12.0       7.7  -6.4 to 24.3
+  A  28.0       7.7  -2.3 to 30.0
+  B   8.0       7.7  -3.8 to 20.5
+  C  -3.0       7.7  -10.4 to 20.2
+  D   7.0       7.7  -5.4 to 20.6
+  E  -1.0       7.7  -8.1 to 16.6
+  F   1.0       7.7  -7.7 to 18.8
+  G  18.0       7.7  -1.3 to 24.5
+  H  12.0       7.7  -5.7 to 24.5
 
 Assumptions
   - The latent variables are normal, and are integrated out exactly.

@@ -5,6 +5,7 @@ Bambi itself is imported only once a model of its own has been passed.
 
 from pmdecide.model.bambi.draws import (
     DEFAULT_PRIORS,
+    Storage,
     as_stored,
     centred,
     check_weights,
@@ -13,14 +14,19 @@ from pmdecide.model.bambi.draws import (
     with_offsets,
     with_stored_intercepts,
 )
+from pmdecide.model.bambi.effects import fixed_effects, hyperparameters, with_flat_priors
 
 __all__ = [
     "DEFAULT_PRIORS",
+    "Storage",
     "as_stored",
     "centred",
     "check_weights",
     "effect_of",
+    "fixed_effects",
+    "hyperparameters",
     "per_observation",
+    "with_flat_priors",
     "with_offsets",
     "with_stored_intercepts",
 ]

@@ -1,6 +1,7 @@
 """Bambi stores other draws than those of the PyMC model that it builds."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import reduce
 from math import prod
 from typing import Any
@@ -36,6 +37,21 @@ def regressions(model: Any) -> dict[str, Any]:
     return {name: x.component for name, x in model.backend.distributional_components.items()}
 
 
+@dataclass(frozen=True)
+class Storage:
+    """How a Bambi model stores its draws today. It stands in for one that may be changed later."""
+
+    predictor_means: dict[str, dict[str, Any]]
+    per_observation: set[str]
+
+    @classmethod
+    def of(cls, model: Any) -> "Storage":
+        if isinstance(model, cls):
+            return model
+        parts = regressions(model).values()
+        return cls(dict(_predictor_means(model)), {name_of(part) for part in parts})
+
+
 def _predictor_means(model: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each intercept whose predictors are centred, and the means of those by term."""
     for part in regressions(model).values():
@@ -46,7 +62,7 @@ def _predictor_means(model: Any) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _centrings(model: Any, values: Values) -> Iterator[tuple[str, Any]]:
     """What each intercept gains when its predictors are centred."""
-    for name, means in _predictor_means(model):
+    for name, means in Storage.of(model).predictor_means.items():
         if name in values:
             shape = values[name].shape[1:]
             parts = (
@@ -101,7 +117,7 @@ def as_stored(model: Any, values: Values) -> dict[str, Any]:
 
 def per_observation(model: Any) -> set[str]:
     """The Deterministics that Bambi leaves out of its draws, since they are as long as the data."""
-    return {name_of(part) for part in regressions(model).values()}
+    return Storage.of(model).per_observation
 
 
 def effect_of(name: str, model: Any) -> str | None:
