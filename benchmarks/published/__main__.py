@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks.published import held_out, measure, tuning
 from benchmarks.published.cache import Cache
 from benchmarks.published.case import POSTERIORDB, SHARED_DATA, MissingData
+from tests.models.multimodal import MULTIMODAL
 
 SETS = {"tuning": tuning.FAMILIES, "held-out": held_out.FAMILIES}
 
@@ -27,6 +28,7 @@ def parse():
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--only-tests", action="store_true", help="leave out the evidence and the twins")
     instead("--empirical", action="store_true", help="time the printout of empirical_bayes")
+    instead("--multimodal", action="store_true", help="tally the models with several modes")
     instead("--fill", action="store_true", help="fill the cache, and do not run pmdecide")
     return parser.parse_args()
 
@@ -46,6 +48,10 @@ def choose(families, parts, folder):
 def run(options, folder):
     if not options.fill:
         measure.warm_up(folder)
+    if options.multimodal:
+        chosen = [b for b in MULTIMODAL if any(part in b.__name__ for part in options.models)]
+        measure.multimodal(chosen, options.limit, options.seeds)
+        return
     for name in options.sets:
         title = f"{name.capitalize()} set"
         chosen = list(choose(SETS[name], options.models, folder))

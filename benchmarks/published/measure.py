@@ -1,7 +1,7 @@
-"""The measurements on published models, and their tables."""
+"""The measurements, and their tables."""
 
 import signal
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,10 @@ import pymc as pm
 import pmdecide as dec
 from benchmarks.common import header, row, show
 from benchmarks.published.cache import Cache, Seconds, clocked, sample
+from tests.harness import MAX_Z
+
+# The grids' own error, and twice the default target.
+GRID_ERROR, MAX_MCSE = 1e-4, 0.02
 
 
 class TooSlow(BaseException):
@@ -219,4 +223,38 @@ def empirical_bayes(title, chosen, limit):
                 *(both(sampling), both(found.seconds), shown(ratios[-1])),
             )
     summarise(f"{title}: cost of empirical Bayes", {"Printout / fit": ratios})
+    calls.report()
+
+
+def verdict(outcome, truth):
+    if outcome.failure:
+        return outcome.failure.split(":")[0]
+    if not abs(outcome.score(truth, GRID_ERROR)) <= MAX_Z:
+        return "wrong"
+    return "right" if outcome.mcse <= MAX_MCSE else "right but imprecise"
+
+
+def multimodal(builders, limit, seeds):
+    """The evidence from draws in one mode, or the Bayes factor where the null has the modes."""
+    calls, tally = Calls(limit), Counter()
+    header(
+        "Multimodal models",
+        *("Model", "Parameters", "Mass of the sampled mode", "Error", "Verdict", "CPU (wall), s"),
+    )
+    for build in builders:
+        for seed in range(1, seeds + 1):
+            case, name = build(), build.__name__
+            draws = case.draws(seed)
+            if case.null:
+                found, truth = calls.test(name, draws, case.model, case.null, seed), case.log_bf10
+            else:
+                found, truth = calls.evidence(name, draws, case.model, seed), case.log_evidence
+            tally[verdict(found, truth)] += 1
+            row(
+                *(name, sum(values[0, 0].size for values in draws.values())),
+                "null model" if case.null else f"{case.visited_share:.3g}",
+                "" if found.failure else f"{found.value - truth:+.4f} ± {found.mcse:.4f}",
+                *(verdict(found, truth), both(found.seconds)),
+            )
+    print(f"\n{', '.join(f'{count} {word}' for word, count in tally.most_common())}.")
     calls.report()
