@@ -28,7 +28,7 @@ from pmdecide.inference.hmc import Ensemble
 from pmdecide.inference.integral import Integral, log_integral
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.inference.targets import Wrapper
-from pmdecide.stats.mcse import drift, effective_size
+from pmdecide.stats.mcse import drift
 from pmdecide.stats.regression import clear_slopes
 from pmdecide.target import Array, Indices, Target
 
@@ -39,8 +39,6 @@ Inside = Callable[[Array], np.ndarray]
 CHAINS, LENGTH = 128, 32
 # A far region is reached slowly, so the warm-up may take many rounds.
 MAX_ROUNDS = 60
-# Long trajectories cross between the parts of a region, and short ones stay within narrow walls.
-LENGTHS = (1.0, 0.5, 1.0, 0.2)
 # Before each trajectory come up to this many Gibbs steps, each over a row of this many points.
 MAX_LINES, ROW = 4, 6
 # Walls in more coordinates than this are too many to fit a slope or a stiffness for each.
@@ -49,9 +47,6 @@ MAX_DIRECTIONS = 24
 FIRST_EVALUATIONS = 90_000
 # A round of warm-up has this many moves, and ends it if it is the second in a row without drift.
 ROUND = 8
-# Chains whose ESS is below the first share of their draws are thinned to reach the second, or by
-# at most the third.
-SLOW_MIXING, WANTED_MIXING, MOST_THINNING = 0.2, 0.3, 6
 # Draws inside a region are dear, so the error may pass its target by this factor.
 SLACK = 1.4
 # The search widens the draws by these factors, and then makes this many tries of other kinds.
@@ -168,7 +163,6 @@ class _Sampler:
             start,
             step_size=step_size,
             target_accept=0.7,
-            lengths=LENGTHS,
             log_factor=truncated.log_factor,
             moves=(partial(truncated.line_moves, draws),),
         )
@@ -215,10 +209,6 @@ def truncated_integral(
     structure = structure_at(_Cushioned.fitted(target, walls, start), start, rng)
     sampler = _Sampler(target, inside, walls, structure)
     chains, trace = sampler.warmed_up(start, rng).sample(rng, LENGTH)
-    ess = effective_size(trace.points[..., walls[:MAX_DIRECTIONS]]).min()
-    if (relative_ess := ess / trace.log_ratio.size) < SLOW_MIXING:
-        thin = int(min(MOST_THINNING, np.ceil(WANTED_MIXING / relative_ess)))
-        chains, trace = sampler.refitted(chains, trace.points).sample(rng, LENGTH, thin=thin)
     first = min(max_evaluations, FIRST_EVALUATIONS)
     truncated = sampler.truncated(chains)
     found = log_integral(

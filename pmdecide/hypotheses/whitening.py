@@ -23,6 +23,11 @@ Included = Any
 CURVATURE_POINTS = 24
 # The shear is refined on this many draws, by this many Newton steps.
 SHEAR_POINTS, SHEAR_STEPS = 1000, 3
+# A normal's quartiles lie this many standard deviations apart.
+QUARTILE_RANGE = 1.35
+# Offsets further out than this would rule a regression, and a flatter direction than this would
+# send a jump that far.
+FARTHEST_OFFSET = 10.0
 
 
 @dataclass(frozen=True)
@@ -75,13 +80,14 @@ class Whitening:
             distances = np.where(
                 side == 0, own - np.nan_to_num(spikes.at) * (side == 0), np.exp(side * own)
             )
-        scale = np.subtract(*np.quantile(distances, [0.75, 0.25], axis=0)) / np.where(
-            side, 2.7, 1.35
-        )
+        scale = np.subtract(*np.quantile(distances, [0.75, 0.25], axis=0)) / QUARTILE_RANGE
+        # Beside a boundary the density bends within that spread, so the unit is finer.
+        scale /= np.where(side, 2, 1)
         offsets = distances / scale
         offsets[:, side != 0] += np.log(-np.expm1(-offsets[:, side != 0] - 1e-300))
         others = points[:, spikes.others]
-        shear = clear_slopes(np.clip(offsets - np.median(offsets, axis=0), -10, 10), others)
+        centred = offsets - np.median(offsets, axis=0)
+        shear = clear_slopes(centred.clip(-FARTHEST_OFFSET, FARTHEST_OFFSET), others)
         whitening = cls(spikes, scale, shear, np.zeros(len(scale)), np.eye(len(scale)))
         some = slice(None, None, -(-len(points) // SHEAR_POINTS))
         for _ in range(SHEAR_STEPS if len(spikes.others) else 0):
@@ -117,7 +123,7 @@ class Whitening:
         centres = np.hstack([offsets * included, states[:, count:]])
         mean = _curvatures(full, centres)[:, :count]
         values, vectors = np.linalg.eigh((mean + mean.T) / 2)
-        precision = (vectors * np.maximum(np.abs(values), 1e-2)) @ vectors.T
+        precision = (vectors * np.maximum(np.abs(values), FARTHEST_OFFSET**-2)) @ vectors.T
         pulls = full.value_and_gradient(centres)[1][:, :count] + centres[:, :count] @ precision
         pull = pulls[np.isfinite(pulls).all(axis=1)].mean(axis=0)
         if not np.isfinite(pull).all():
