@@ -2,13 +2,18 @@
 
 import gc
 import pickle
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 Legacy = np.random.RandomState  # noqa: TID251 (none is made here)
 Source = np.random.BitGenerator | Legacy
+
+# Their globals lead to everything in the process, and to no generator but NumPy's global one.
+_LIBRARIES = {"numpy", "scipy", "pandas", "xarray", "dask", "pymc", "pytensor", "pmdecide"}
 
 
 class CommonNoise:
@@ -18,9 +23,8 @@ class CommonNoise:
         self._starts: dict[Source, Any] = {}
 
     def watch(self, trial: Callable[[], Any]) -> None:
-        """Find the generators by which of them advance, since a loss may keep them anywhere."""
-        found = [item for item in gc.get_objects() if issubclass(type(item), Source)]
-        before = {source: _state(source) for source in found}
+        """Take those that `trial` can reach and advances. Another thread's are left alone."""
+        before = {source: _state(source) for source in _generators(trial, np.random.mtrand._rand)}
         trial()
         for source, state in before.items():
             if pickle.dumps(state) != pickle.dumps(_state(source)):
@@ -33,6 +37,36 @@ class CommonNoise:
             return loss(*arguments)
         finally:
             _restore(current)
+
+
+def _generators(*roots: Any) -> Iterator[Source]:
+    """Those that these objects hold, or that their code names, however indirectly."""
+    seen, pending = {}, list(roots)
+    while pending:
+        if id(item := pending.pop()) in seen:
+            continue
+        seen[id(item)] = item
+        if issubclass(type(item), Source):
+            yield item
+        elif type(item) is FunctionType:
+            pending += [item.__closure__, item.__defaults__, item.__kwdefaults__]
+            pending += _named(item) if _is_users(item.__module__) else []
+        elif issubclass(type(item), ModuleType):
+            pending += vars(item).values() if _is_users(item.__name__) else []
+        elif not issubclass(type(item), type) or _is_users(item.__module__):
+            pending += gc.get_referents(item)
+
+
+def _named(function: FunctionType) -> list[Any]:
+    codes = [function.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return [function.__globals__.get(name) for code in codes for name in code.co_names]
+
+
+def _is_users(module: str | None) -> bool:
+    package = str(module).partition(".")[0]
+    return package not in _LIBRARIES and package not in sys.stdlib_module_names
 
 
 def _state(source: Source) -> Any:
