@@ -18,8 +18,10 @@ from pmdecide.decisions.actions import ACTION, Box, Choices, Space
 from pmdecide.decisions.assess import as_ready_made_takes_it, distinct
 from pmdecide.decisions.calling import spaced
 from pmdecide.decisions.labels import Layout
+from pmdecide.decisions.losses.selection import Test
 from pmdecide.decisions.objective import Objective
 from pmdecide.decisions.parameters import bound
+from pmdecide.decisions.sample import on_elements
 from pmdecide.decisions.solving import Solved
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError, LossError
@@ -147,12 +149,15 @@ class Summaries:
         Positions in a list, or values of one number.
     units
         For the chosen action. The rows are indexed by the units' positions, as they are shown.
+    estimated
+        Likewise, of the quantity that a ready-made loss estimates.
     """
 
     candidates: Mapping[str, Spread]
     metrics: Mapping[str, Spread]
     compared: np.ndarray
     units: Spread | None
+    estimated: pd.DataFrame | None
 
     @property
     def outcome(self) -> Spread:
@@ -212,7 +217,20 @@ class Consequences:
                     f"{np.isnan(values[CHOSEN]).sum():,} of {values[CHOSEN].size:,} draws. Make "
                     "it defined there, as with .fillna(0)."
                 )
-        return Summaries(candidates, metrics, compared, _envelope(units) if units else None)
+        each_unit = _envelope(units) if units else None
+        return Summaries(candidates, metrics, compared, each_unit, self._estimated(shown))
+
+    def _estimated(self, shown: np.ndarray) -> pd.DataFrame | None:
+        problem, loss = self.solved.problem, self.solved.problem.ready_made
+        if loss is None or isinstance(loss, Test) or loss.part_dim:
+            return None
+        shown = shown if len(shown) else np.zeros(1, int)
+        blocks = [
+            on_elements(loss.values(block), block, problem.units)[..., shown]
+            for _, block in problem.sample.blocks()
+        ]
+        values = np.moveaxis(np.hstack(blocks).astype(float), -1, 0)
+        return summarise(values, problem.weights).set_axis(shown)
 
     def draws(self, action: Any, by_unit: bool) -> xr.Dataset:
         """Every draw's outcomes of an action, or of the chosen one."""
@@ -244,16 +262,18 @@ class Consequences:
         if solution.units.dims:
             return np.zeros(0, int)
         if ACTION in table.dims:
-            best = np.argsort(table["regret"].values, kind="stable")[: self._room]
+            best = np.lexsort([table["loss"].values, table["regret"].values])[: self._room]
+            best = np.r_[best, solution.point]
             if table[ACTION].dtype.kind not in "iuf":
-                return np.sort(best)
+                return np.unique(best)
             return np.union1d(best, spaced(np.argsort(table[ACTION].values), CURVE_POINTS))
         if "tried" not in table or table["tried"].ndim > 1:
             return np.zeros(0, int)
         box = self.solved.problem.space
         assert isinstance(box, Box)
         low, high = self._worth_seeing(box)
-        return np.unique(box.region.clip(np.linspace(low, high, CURVE_POINTS)[:, None]))
+        points = np.r_[np.linspace(low, high, CURVE_POINTS), solution.action]
+        return np.unique(box.region.clip(points[:, None]))
 
     def _worth_seeing(self, box: Box) -> tuple[float, float]:
         """An open side is searched much farther than that."""

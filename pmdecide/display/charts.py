@@ -6,6 +6,8 @@ from typing import Literal
 
 from numpy.typing import ArrayLike
 
+from pmdecide.display.content import Sentence
+
 
 @dataclass(frozen=True)
 class Series:
@@ -31,7 +33,8 @@ class Intervals:
     """A row for each label. `linked` joins a label's values across series, as shrinkage does.
 
     Rows keep their order, unless there are too many to name: then they are sorted by the first
-    series that has a value there. `highlight` lists the labels to stress.
+    series that has a value there. `highlight` lists the labels to stress. `notes` has a heading
+    and a word for each row, which stand to the right. A `remark` stands below the title.
     """
 
     labels: Sequence[str]
@@ -42,18 +45,26 @@ class Intervals:
     highlight: Sequence[str] = ()
     linked: bool = False
     in_units: bool = False
+    notes: tuple[str, Sequence[str]] | None = None
+    remark: Sentence = ""
 
 
 @dataclass(frozen=True)
 class Curve:
-    """A line with an optional band. Style "mass" draws probabilities, on an axis of their own."""
+    """A line with an optional band. Style "mass" draws probabilities, on an axis of their own.
+
+    Style "band" draws the band alone, "cloud" many faint points, "centre" points that stand out
+    from a cloud, and "stressed" a broad grey line beneath the others.
+    """
 
     name: str
     x: ArrayLike
     y: ArrayLike
     lower: ArrayLike | None = None
     upper: ArrayLike | None = None
-    style: Literal["line", "dashed", "points", "filled", "mass"] = "line"
+    style: Literal[
+        "line", "dashed", "points", "filled", "mass", "band", "cloud", "centre", "stressed"
+    ] = "line"
 
 
 @dataclass(frozen=True)
@@ -73,6 +84,7 @@ class Curves:
     log_x: bool = False
     in_units: bool = False
     log_y: bool = False
+    remark: Sentence = ""
 
 
 Chart = Intervals | Curves

@@ -17,7 +17,25 @@ class Estimate:
     in_units: bool = False
 
 
-Cell = Estimate | str | int | float | bool | None
+@dataclass(frozen=True)
+class Rounded:
+    """A number that is shown with the digits that an `error` supports, but without that error."""
+
+    value: float
+    error: float = 0.0
+    in_units: bool = False
+
+
+@dataclass(frozen=True)
+class Interval:
+    """Two ends, shown to about a twentieth of the distance between them."""
+
+    lower: float
+    upper: float
+    in_units: bool = False
+
+
+Cell = Estimate | Rounded | Interval | str | int | float | bool | None
 Sentence = str | Sequence[Cell]
 """Plain text, or pieces that are formatted and then joined with nothing between them."""
 

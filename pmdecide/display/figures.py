@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike, NDArray
 from pmdecide.display import rounding
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark
 from pmdecide.display.labels import shorten
+from pmdecide.display.layout import sentence
 
 Entry = tuple[Artist | tuple[Artist, ...], str]
 """A line of the legend."""
@@ -31,6 +32,11 @@ MAX_NAMED = 7
 
 MAX_VECTOR_POINTS = 2000
 _DASHES = ("--", ":", "-.")
+_STYLES: dict[str, dict[str, Any]] = {
+    "cloud": {"ls": "none", "marker": ".", "ms": 4, "alpha": 0.3, "mew": 0, "zorder": 1.5},
+    "centre": {"ls": "none", "marker": "o", "ms": 8, "mec": "black", "zorder": 3},
+    "stressed": {"color": GREY, "lw": 6, "alpha": 0.45, "solid_capstyle": "butt", "zorder": 1.8},
+}
 
 MAX_WRITTEN_MASSES = 4
 LABEL_WIDTH = 28
@@ -172,6 +178,11 @@ def draw_curves(chart: Curves, ax: Axes) -> list[Entry]:
 def _draw_curve(curve: Curve, rank: int, ax: Axes) -> list[Artist]:
     x, y = floats(curve.x), floats(curve.y)
     shared: dict[str, Any] = {"color": colour_of(rank), "rasterized": x.size > MAX_VECTOR_POINTS}
+    if curve.style == "band":
+        lower, upper = bounds(y, curve.lower, curve.upper)
+        return [ax.fill_between(x, lower, upper, alpha=0.2, linewidth=0, **shared)]
+    if curve.style in _STYLES:
+        return [*ax.plot(x, y, **shared | _STYLES[curve.style])]
     as_points = curve.style == "points" or x.size == 1
     artists: list[Artist] = [*ax.plot(x, y, **_line_style(curve, rank, as_points), **shared)]
     if curve.style == "filled":
@@ -247,7 +258,9 @@ def _height_of_rows(chart: Intervals) -> float:
     """The inches that a new figure needs."""
     rows = len(chart.labels) if len(chart.labels) <= MAX_NAMED_ROWS else MAX_NAMED_ROWS // 2
     stacked = min(len(chart.series), 3) if _is_stacked(chart) else 1
-    return 1.8 + max(rows, 3) * _row_points() * (0.75 + 0.35 * stacked) / 72
+    return (
+        1.8 + 0.5 * bool(chart.remark) + max(rows, 3) * _row_points() * (0.75 + 0.35 * stacked) / 72
+    )
 
 
 def draw_intervals(chart: Intervals, ax: Axes) -> list[Entry]:
@@ -272,9 +285,19 @@ def draw_intervals(chart: Intervals, ax: Axes) -> list[Entry]:
     marks = draw_marks(ax, chart.marks, "x")
     _draw_intervals(chart, order, scale, ax)
     _name_rows(ax, labels, highlighted, room)
+    if chart.notes is not None and not crowded:
+        _write_notes(ax, *chart.notes)
     ax.xaxis.set_major_formatter(PlainNumbers())
     ax.xaxis.set_major_locator(round_ticks(ax.xaxis))
     return (name_a_few(entries) if len(entries) > 1 else []) + marks
+
+
+def _write_notes(ax: Axes, heading: str, notes: Sequence[str]) -> None:
+    place: dict[str, Any] = {"xytext": (8, 0), "textcoords": "offset points", **LITERAL}
+    place["fontsize"] = font_points("ytick.labelsize")
+    ax.annotate(heading, (1, 1), xycoords="axes fraction", va="bottom", **place)
+    for row, note in enumerate(notes):
+        ax.annotate(note, (1, row), xycoords=ax.get_yaxis_transform(), va="center", **place)
 
 
 def _row_points() -> float:
@@ -391,6 +414,7 @@ def figure_size(chart: Chart, width: float, height: float) -> tuple[float, float
 
 def draw_on(chart: Chart, ax: Axes, units: str, legend_below: bool = True) -> Axes:
     """Only a figure whose layout is ours is sure to have room for a legend below the axes."""
+    remark = "".join(map(str, sentence(chart.remark, units)))
     units = units if chart.in_units else ""
     width, height = size_in_points(ax)
     if isinstance(chart, Intervals):
@@ -406,8 +430,17 @@ def draw_on(chart: Chart, ax: Axes, units: str, legend_below: bool = True) -> Ax
         y_label = with_units(chart.y_label, units)
         ax.set_ylabel(_fit(y_label, height, "axes.labelsize"), **LITERAL)
     ax.set_xlabel(_fit(x_label, width, "axes.labelsize"), **LITERAL)
+    room = None
+    if remark:
+        remark = _fit(remark, width, "legend.fontsize", lines=3)
+        size = font_points("legend.fontsize")
+        place: dict[str, Any] = {"xycoords": "axes fraction", "textcoords": "offset points"}
+        ax.annotate(
+            remark, (0.5, 1), (0, 5), ha="center", va="bottom", size=size, **place, **LITERAL
+        )
+        room = 10 + 1.2 * size * (1 + remark.count("\n"))
     if chart.title:
-        ax.set_title(_fit(chart.title, width, "axes.titlesize"), **LITERAL)
+        ax.set_title(_fit(chart.title, width, "axes.titlesize"), pad=room, **LITERAL)
     if entries := [entry for entry in entries if entry[1]]:
         _legend(ax, entries, width, legend_below)
     return ax
@@ -417,10 +450,10 @@ def _characters(points: float, size_setting: str) -> int:
     return max(12, int(points / (_CHARACTER_WIDTH * font_points(size_setting))))
 
 
-def _fit(text: str, points: float, size_setting: str) -> str:
-    """About two lines of the given length."""
+def _fit(text: str, points: float, size_setting: str, lines: int = 2) -> str:
+    """About this many lines of the given length."""
     width = _characters(points, size_setting)
-    return textwrap.fill(shorten([text], 2 * width)[0], width)
+    return textwrap.fill(shorten([text], lines * width)[0], width)
 
 
 def _legend(ax: Axes, entries: list[Entry], width: float, below: bool) -> None:

@@ -8,7 +8,16 @@ from typing import TypeVar
 import numpy as np
 
 from pmdecide.display import rounding
-from pmdecide.display.content import Cell, Check, Content, Estimate, Sentence, Table
+from pmdecide.display.content import (
+    Cell,
+    Check,
+    Content,
+    Estimate,
+    Interval,
+    Rounded,
+    Sentence,
+    Table,
+)
 from pmdecide.display.labels import printable, shorten
 
 MAX_ROWS = 12
@@ -16,7 +25,7 @@ MAX_COLUMNS = 9
 MAX_ASIDE = 16
 
 T = TypeVar("T")
-_ROUNDED = re.compile(r"-?([\d,]*\.?\d+(e-?\d+)?|inf)")
+_ROUNDED = re.compile(r"[-<>]?([\d,]*\.?\d+(e-?\d+)?|inf)")
 """A number that its result has already rounded, and so has given as text."""
 
 
@@ -93,9 +102,13 @@ def sentence(pieces: Sentence, units: str = "") -> list[Piece]:
 def _piece(cell: Cell, units: str) -> Piece:
     if isinstance(cell, np.ndarray) and cell.ndim == 0:
         cell = cell[()]
+    units = printable(units) if getattr(cell, "in_units", False) else ""
     if isinstance(cell, Estimate):
-        shown = rounding.estimate(cell.value, cell.mcse, printable(units) if cell.in_units else "")
-        return Piece(*shown, is_number=True)
+        return Piece(*rounding.estimate(cell.value, cell.mcse, units), is_number=True)
+    if isinstance(cell, Rounded):
+        return Piece(rounding.rounded(cell.value, cell.error, units), is_number=True)
+    if isinstance(cell, Interval):
+        return Piece(rounding.interval(cell.lower, cell.upper, units), is_number=True)
     if isinstance(cell, bool | np.bool_):
         return Piece("yes" if cell else "no")
     if isinstance(cell, int | np.integer) and not isinstance(cell, np.timedelta64):

@@ -8,6 +8,9 @@ EXACT_DIGITS = 6
 NEGLIGIBLE = 1e-11
 """An error below this share of its value is floating-point noise."""
 
+INTERVAL_STEPS = 20
+"""A few thousand draws place the end of an interval to about a fiftieth of its width."""
+
 PLAIN_EXPONENTS = range(-4, 12)
 _CONTEXT = Context(prec=40, rounding=ROUND_HALF_UP)
 
@@ -18,10 +21,36 @@ def estimate(value: float, mcse: float = 0.0, units: str = "") -> tuple[str, str
     The error keeps one digit, or two if the first is 1 or 2. A currency symbol goes before the
     value, and any other unit after the error.
     """
-    shown, error = _digits(float(value), abs(float(mcse)))
+    return _with_units(value, *_digits(float(value), abs(float(mcse))), units)
+
+
+def rounded(value: float, error: float = 0.0, units: str = "") -> str:
+    """The value alone, as `estimate` writes it."""
+    return _with_units(value, _digits(float(value), abs(float(error)))[0], "", units)[0]
+
+
+def interval(lower: float, upper: float, units: str = "") -> str:
+    """Both ends to the same digit, or one number if they are equal."""
+    if lower == upper or math.isnan(upper - lower):
+        return rounded(lower, units=units)
+    scale = upper - lower
+    if math.isinf(scale):
+        scale = min(abs(lower), abs(upper))
+    error = scale / INTERVAL_STEPS
+    if error < 3 and float(lower).is_integer() and float(upper).is_integer():
+        error = 0.0
+    first = rounded(lower, error, units if _is_currency(units) else "")
+    return f"{first} to {rounded(upper, error, units)}"
+
+
+def _is_currency(units: str) -> bool:
+    return bool(units) and unicodedata.category(units[-1]) == "Sc"
+
+
+def _with_units(value: float, shown: str, error: str, units: str) -> tuple[str, str]:
     if not units or math.isnan(value):
         return shown, error
-    if unicodedata.category(units[-1]) == "Sc":
+    if _is_currency(units):
         sign = "-" if shown.startswith("-") else ""
         return sign + units + shown.removeprefix("-"), error
     return (shown, f"{error} {units}") if error else (f"{shown} {units}", "")
@@ -35,8 +64,8 @@ def exact(value: float) -> str:
         return str(value)
     if value == 0:
         return "0"
-    rounded = _round(value, _last_place(value)).normalize(_CONTEXT)
-    return _write(rounded, rounded.adjusted())
+    shown = _round(value, _last_place(value)).normalize(_CONTEXT)
+    return _write(shown, shown.adjusted())
 
 
 def _last_place(value: float) -> int:
@@ -81,8 +110,8 @@ def _decimal(value: float) -> Decimal:
 
 
 def _round(value: float, place: int) -> Decimal:
-    rounded = _decimal(value).quantize(Decimal(f"1e{place}"), context=_CONTEXT)
-    return rounded or rounded.copy_abs()
+    shown = _decimal(value).quantize(Decimal(f"1e{place}"), context=_CONTEXT)
+    return shown or shown.copy_abs()
 
 
 def _write(number: Decimal, exponent: int) -> str:

@@ -1,11 +1,12 @@
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
 import pmdecide as dec
-from tests.decisions.common import normal, squared
+from tests.decisions.common import dataset, normal, squared
 from tests.decisions.examples import EXAMPLES
 
 PRINTOUTS = Path(__file__).with_name("printouts.txt")
@@ -45,6 +46,41 @@ def test_a_tie_stays_a_tie_in_the_figure_and_the_report():
     found = dec.decide(normal(), squared, [-0.01, 0.01])
     assert found.chart().title == "Too close to call"
     assert "Too close to call" in dec.report(found)._repr_html_()
+
+
+def test_the_figure_and_the_headline_show_the_spread_of_the_gain():
+    found = example("list")
+    (gains,) = found.chart().series
+    by_hand = found.outcomes()["gain"].quantile([0.025, 0.975])
+    np.testing.assert_allclose([gains.lower[0], gains.upper[0]], by_hand, rtol=0.01)
+    headline = repr(found).partition("\n\n")[0]
+    assert f"probability {found.prob_gain:.2f}" in headline
+    assert "±" not in headline
+
+
+def test_a_selection_and_a_portfolio_say_what_changes():
+    names = [f"p{i}" for i in range(15)]
+    values = np.random.default_rng(0).normal(np.arange(15), 1, (2, 50, 15))
+
+    def said(actions, baseline):
+        found = dec.decide(
+            dataset({"project": names}, value=values),
+            utility=lambda d, a: d["value"] * a,
+            actions=actions,
+            per="project",
+            baseline=baseline,
+        )
+        found.plot(Figure().subplots())
+        return " ".join(repr(found).split())
+
+    held = {name: int(name in ("p0", "p14")) for name in reversed(names)}
+    assert (
+        "Choose 2 of 15 (project): p13 and p14. Against the baseline, that adds p13, and drops p0."
+    ) in said(dec.Integer(0, 1, total=2), held)
+    assert (
+        "Choose 1.5 for p14, 0.5 for p13 and 0 for the other 13. Against the baseline, that is "
+        "-1 for p0, "
+    ) in said(dec.Continuous(0, 1.5, total=2), held)
 
 
 if __name__ == "__main__":

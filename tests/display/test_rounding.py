@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pmdecide.display.labels import printable, shorten
-from pmdecide.display.rounding import estimate, exact
+from pmdecide.display.rounding import estimate, exact, interval
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 finite = st.floats(allow_nan=False, allow_infinity=False)
@@ -99,3 +99,17 @@ def test_shortened_labels_are_short_and_as_distinct_as_before(labels):
     short = shorten(labels, 20)
     assert len(set(short)) == len(set(labels))
     assert all(len(label) <= 25 for label in short)
+
+
+@pytest.mark.parametrize(
+    ("lower", "upper", "units", "shown"),
+    [
+        (-102_345.6, 721_987.0, "$", "-$100,000 to $720,000"),
+        (0.09671, 0.11968, "", "0.0967 to 0.1197"),
+        (0.0, 33.0, "hours", "0 to 33 hours"),
+        (5.0, 5.0, "", "5"),
+        (12.3456, float("inf"), "", "12.3 to inf"),
+    ],
+)
+def test_an_interval_is_rounded_by_its_width(lower, upper, units, shown):
+    assert interval(lower, upper, units) == shown

@@ -1,0 +1,526 @@
+"""A decision in words and tables.
+
+How the outcome may turn out comes first. Monte Carlo error follows among the assumptions, and
+comes forward only where it leaves the choice in doubt.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pmdecide.decisions.actions import ACTION
+from pmdecide.decisions.consequences import BASELINE, CHOSEN, PROB, Consequences, Spread
+from pmdecide.decisions.display import (
+    is_list,
+    name_of,
+    row_labels,
+    score_key,
+    score_name,
+    score_sign,
+    summary,
+    total,
+)
+from pmdecide.decisions.losses.selection import Test
+from pmdecide.decisions.parameters import is_uncertain
+from pmdecide.decisions.solving import Solved
+from pmdecide.display.content import Cell, Content, Estimate, Interval, Rounded, Sentence, Table
+from pmdecide.display.layout import MAX_ROWS
+from pmdecide.wording import listed
+
+MOST_ROWS = 40
+"""More than a report shows by default."""
+
+MOST_NAMED = 12
+"""Labels that one sentence can hold."""
+
+MOST_PRICES = 3
+INTERVAL = f"{PROB:.0%} interval"
+
+Columns = list[tuple[str, list[Cell]]]
+
+
+def content(consequences: Consequences) -> Content:
+    solved, frame = consequences.solved, summary(consequences)
+    if is_list(solved):
+        choice, rows = _chosen_item(solved, frame), _list_table(consequences, frame)
+    elif frame.index.names[0]:
+        choice, rows = _chosen_vector(solved, frame), _vector_table(consequences, frame)
+    else:
+        choice, rows = _chosen_number(solved, frame.iloc[0]), Table([], [])
+    return Content(
+        title="Decision",
+        conclusion=[*choice, *_risk(consequences), *_ties(solved, frame)],
+        tables=[rows, _candidates(consequences), _metrics(consequences), _constraints(solved)],
+        assumptions=[*_assumptions(solved), _monte_carlo_error(consequences, frame)],
+        checks=solved.solution.checks,
+        would_change=[*(_rivals(solved, frame) if is_list(solved) else []), *_slack(solved)],
+        is_recommendation=True,
+    )
+
+
+def chance(value: float) -> str:
+    """Draws can't show that something is certain."""
+    if np.isnan(value):
+        return ""
+    return "<0.01" if value < 0.005 else ">0.99" if value >= 0.995 else f"{value:.2f}"
+
+
+def chance_in_words(value: float) -> str:
+    return chance(value).replace("<", "under ").replace(">", "over ")
+
+
+def is_mean(solved: Solved) -> bool:
+    """Whether the score is the mean of the outcome."""
+    return solved.problem.criterion is None and len(solved.problem.candidates) == 1
+
+
+def leaves_baseline(consequences: Consequences) -> bool:
+    """Whether there is a baseline, and the chosen action can turn out otherwise."""
+    gains = consequences.summaries.outcome.change
+    return gains is not None and bool(gains[["above", "below"]].iloc[CHOSEN].any())
+
+
+def _mean(row: Any, in_units: bool = True) -> Rounded:
+    return Rounded(row["mean"], row["mcse"], in_units)
+
+
+def _interval(row: Any, prefix: str = "", in_units: bool = True) -> Interval | None:
+    lower, upper = row[f"{prefix}lower"], row[f"{prefix}upper"]
+    return None if np.isnan(lower) else Interval(lower, upper, in_units)
+
+
+def _within(row: pd.Series) -> list[Cell]:
+    is_fixed = row["lower"] == row["upper"] and not row["mcse"]
+    return [] if is_fixed else [f" ({INTERVAL} ", _interval(row), ")"]
+
+
+def gain_in_words(consequences: Consequences) -> list[Cell]:
+    """The chance of beating the baseline, the gain and its interval."""
+    solved, gains = consequences.solved, consequences.summaries.outcome.change
+    assert gains is not None
+    assert solved.solution.gain is not None
+    row, baseline = gains.iloc[CHOSEN], solved.problem.baseline
+    named = f" ({name_of(baseline)})" * (is_list(solved) or np.isscalar(baseline))
+    odds = chance_in_words(row["above"])
+    if len(solved.problem.candidates) > 1:
+        return [
+            f"Under each {solved.problem.noun} it beats the baseline{named} with probability "
+            f"{odds} or more, and the gain's {INTERVAL} lies within ",
+            _interval(row),
+            ".",
+        ]
+    words: list[Cell] = [f"It beats the baseline{named} with probability {odds}"]
+    if row["above"] + row["below"] < 0.99:
+        words.append(f", and does worse with {chance_in_words(row['below'])}")
+    gain = solved.solution.gain
+    mean = Rounded(gain.value, gain.mcse, True) if is_mean(solved) else _mean(row)
+    return [*words, ". The expected gain is ", mean, *_within(row), "."]
+
+
+def outcome_in_words(consequences: Consequences) -> list[Cell]:
+    """The expected loss or utility, and its interval."""
+    solved, row = consequences.solved, consequences.summaries.outcome.level.iloc[CHOSEN]
+    noun, summed = solved.problem.noun, " in total" * bool(solved.problem.units.dims)
+    if len(solved.problem.candidates) > 1:
+        return [f"Each {noun}'s {INTERVAL} lies within ", _interval(row), f"{summed}."]
+    score = total(solved)
+    mean = Rounded(score.value, score.mcse, True) if is_mean(solved) else _mean(row)
+    return [f"The expected {noun} is ", mean, summed, *_within(row), "."]
+
+
+def _risk(consequences: Consequences) -> list[Cell]:
+    solved, words = consequences.solved, list[Cell]()
+    if leaves_baseline(consequences):
+        words += [" ", *gain_in_words(consequences)]
+    outcome, keys = consequences.summaries.outcome, ["mean", "lower", "upper"]
+    # Against a baseline of nothing, the outcome is the gain over again.
+    if not words or outcome.change is None or not outcome.change[keys].equals(outcome.level[keys]):
+        words += [" ", *outcome_in_words(consequences)]
+    if is_mean(solved):
+        return words
+    score, gain = total(solved), solved.solution.gain
+    words += [f" The {score_name(solved)} is ", Rounded(score.value, score.mcse, True)]
+    words.append(" in total" * bool(solved.solution.units.dims))
+    if gain is not None and gain.value:
+        side = "better" if gain.value > 0 else "worse"
+        words += [", which is ", Rounded(abs(gain.value), gain.mcse, True)]
+        words.append(f" {side} than the baseline's")
+    return [*words, "."]
+
+
+def _chosen_item(solved: Solved, frame: pd.DataFrame) -> list[Cell]:
+    solution, baseline = solved.solution, solved.problem.baseline
+    chosen = name_of(solution.action)
+    is_kept = baseline is not None and chosen == name_of(baseline)
+    verdict = f"Keep the baseline, {chosen}." if is_kept else f"Choose {chosen}."
+    if solution.tied:
+        tied = listed(frame.index[frame["tied"]], 4, name_of)
+        verdict = f"Too close to call between {tied}. " + (
+            verdict if is_kept else f"{chosen} is ahead."
+        )
+    if "prob_best" in frame and 1 < len(frame) <= MOST_ROWS and (baseline is None or is_kept):
+        odds = chance_in_words(solution.table["prob_best"].values[solution.point[0]])
+        verdict += f" It turns out best with probability {odds}."
+    return [verdict]
+
+
+def _chosen_number(solved: Solved, row: pd.Series) -> list[Cell]:
+    solution = solved.solution
+    if "lower" in row:
+        lower, upper = (Rounded(row[side], row[f"{side}_mcse"]) for side in ("lower", "upper"))
+        return ["Choose the interval from ", lower, " to ", upper, "."]
+    words: list[Cell] = ["Choose ", _action(solution.action, row.get("action_mcse", 0.0)), "."]
+    if solution.kept_baseline:
+        words = [f"Too close to call. Keep the baseline, {name_of(solution.action)}."]
+    elif solution.tied:
+        words[0] = "Too close to call. The best so far is "
+    if solution.tied and " to " in (as_good := _as_good(row, isinstance(solution.action, int))):
+        words.append(f" Within Monte Carlo error, the best lies anywhere from {as_good}.")
+    if "posterior_lower" in row:
+        subject = getattr(solved.problem.ready_made, "subject", "")
+        words += [f" The {INTERVAL} of {subject} is ", _interval(row, "posterior_", False), "."]
+    return words
+
+
+def _action(value: Any, mcse: float = 0.0) -> Cell:
+    if isinstance(value, float):
+        return Rounded(value, mcse)
+    return int(value) if isinstance(value, int | np.integer) else name_of(value)
+
+
+def _as_good(row: Any, is_whole: bool) -> str:
+    return (
+        _range(row["as_good_lower"], row["as_good_upper"], is_whole)
+        if "as_good_lower" in row
+        else ""
+    )
+
+
+def _range(low: float, high: float, is_whole: bool) -> str:
+    """Both ends, to the second digit of the distance between them."""
+    if high - low <= 1e-7 * abs(high):
+        return f"{low:,.0f}" if is_whole else f"{low:.6g}"
+    places = 0 if is_whole else int(max(0, 1 - np.floor(np.log10(high - low))))
+    form = f",.{places}f" if places < 8 else ".6g"
+    return f"{low:{form}} to {high:{form}}"
+
+
+def _is_listed(solved: Solved) -> bool:
+    return ACTION in solved.solution.table.dims
+
+
+def _is_whole(solved: Solved, frame: pd.DataFrame) -> bool:
+    return "action" in frame and frame["action"].dtype.kind in "iu" and not _is_listed(solved)
+
+
+def is_selection(solved: Solved, frame: pd.DataFrame) -> bool:
+    """Whether each component is either taken or left."""
+    if solved.goal is None or frame["action"].dtype.kind not in "biu":
+        return False
+    space: Any = solved.goal.space
+    if _is_listed(solved):
+        return set(space.items) == {0, 1}
+    return bool((space.region.lower >= 0).all() and (space.stated_upper <= 1).all())
+
+
+def _chosen_vector(solved: Solved, frame: pd.DataFrame) -> list[Cell]:
+    """The actions of all units, and how they differ from the baseline, without their table."""
+    labels = np.array(row_labels(frame), object)
+    if frame.index.nlevels > 1:
+        labels = "(" + labels + ")"
+    words: list[Cell] = [_plan(solved, frame, labels)]
+    if "baseline" in frame and "action" in frame:
+        words.append(" " + _difference(solved, frame, labels))
+    for name, fact in solved.solution.facts.items():
+        words += [f" The {name} is ", Rounded(fact.value, fact.mcse), "."]
+    return words
+
+
+def _some(labels: Sequence[Any] | np.ndarray, most: int = MOST_NAMED) -> str:
+    """All of a few labels, and the first of many."""
+    return listed(labels, most if len(labels) <= most + 1 else 3, str)
+
+
+def _amount(value: float, sign: str = "") -> str:
+    return f"{value:{sign}{',.0f' if abs(value) >= 100 else '.3g'}}"
+
+
+def _plan(solved: Solved, frame: pd.DataFrame, labels: np.ndarray) -> str:
+    count, dims = len(frame), ", ".join(map(str, frame.index.names))
+    if "action" not in frame:
+        return f"Choose an interval for each {dims}, {count:,} in all."
+    actions = frame["action"].to_numpy()
+    is_test = isinstance(solved.problem.ready_made, Test)
+    if is_test or is_selection(solved, frame):
+        taken = labels[actions == ("reject" if is_test else 1)]
+        verb = "Reject the null hypothesis for" if is_test else "Choose"
+        return (
+            f"{verb} {len(taken):,} of {count:,} ({dims}){': ' * bool(len(taken))}{_some(taken)}."
+        )
+    if "expected_rank" in frame and frame.index.nlevels == 1:
+        return f"Rank them in this order: {listed(labels[actions.argsort()], 6, str)}."
+    if _is_listed(solved):
+        names = frame["action"].map(name_of).to_numpy()
+        groups = [
+            f"{name} for {size:,}" + f" ({', '.join(labels[names == name][:5])})" * (size <= 5)
+            for name, size in pd.Series(names).value_counts().items()
+        ]
+        return f"By {dims}, choose {listed(groups, 4, str)}."
+    if count <= MOST_NAMED // 2:
+        pairs = [f"{_amount(a)} for {label}" for a, label in zip(actions, labels, strict=True)]
+        return f"Choose {_some(pairs)}."
+    held = np.argsort(-np.abs(actions), kind="stable")[: np.count_nonzero(actions)]
+    pairs = [f"{_amount(actions[i])} for {labels[i]}" for i in held[:MOST_NAMED]]
+    if len(held) <= MOST_NAMED:
+        rest = f"0 for the other {count - len(held):,}" if len(held) else f"0 for each {dims}"
+        return f"Choose {_some(pairs + [rest] * (len(held) < count))}."
+    zeros = f", and {count - len(held):,} get 0" * (len(held) < count)
+    return f"Of {count:,} ({dims}), the largest choices are {_some(pairs[:5])}{zeros}."
+
+
+def _difference(solved: Solved, frame: pd.DataFrame, labels: np.ndarray) -> str:
+    actions, baseline = frame["action"].to_numpy(), frame["baseline"].to_numpy()
+    if isinstance(solved.problem.ready_made, Test) and baseline.dtype.kind in "biuf":
+        baseline = np.where(baseline, "reject", "accept")
+    changed = np.flatnonzero(actions != baseline)
+    if not len(changed):
+        return "That is the baseline."
+    if is_selection(solved, frame):
+        moves = {"adds": labels[actions > baseline], "drops": labels[actions < baseline]}
+        said = [
+            f"{verb} {_some(own) if len(own) <= MOST_NAMED else format(len(own), ',')}"
+            for verb, own in moves.items()
+            if len(own)
+        ]
+        return f"Against the baseline, that {', and '.join(said)}."
+    if _is_listed(solved) or actions.dtype.kind not in "iuf":
+        which = f": {_some(labels[changed])}" if len(changed) <= MOST_NAMED else ""
+        return f"That differs from the baseline for {len(changed):,} of {len(frame):,}{which}."
+    moves = actions - baseline.astype(float)
+    largest = changed[np.argsort(-np.abs(moves[changed]), kind="stable")][: MOST_NAMED // 2]
+    pairs = _some([f"{_amount(moves[i], '+')} for {labels[i]}" for i in largest])
+    if len(largest) == len(changed):
+        return f"Against the baseline, that is {pairs}."
+    return f"Against the baseline {len(changed):,} change, most of all {pairs}."
+
+
+def _ties(solved: Solved, frame: pd.DataFrame) -> list[Cell]:
+    solution, ties = solved.solution, int(frame["tied"].sum())
+    if is_list(solved) or not frame.index.names[0] or not ties:
+        return []
+    verdict = "it is too close to call" + ", so the baseline is kept" * solution.kept_baseline
+    if _is_whole(solved, frame) and not solution.kept_baseline and not is_selection(solved, frame):
+        verdict = "a neighbouring number is tied, within Monte Carlo error"
+    if solution.units.dims:
+        return [f" For {ties:,} of {len(frame):,} {verdict}."]
+    return [f" Against another action, {verdict}."]
+
+
+def _table(title: str, columns: Columns, omitted: int = 0) -> Table:
+    rows = list(zip(*(cells for _, cells in columns), strict=True))
+    return Table([heading for heading, _ in columns], rows, title, omitted)
+
+
+def _heading(solved: Solved) -> str:
+    name = score_name(solved)
+    if solved.problem.criterion is not None:
+        name = name.removeprefix("expected ").replace("the ", "")
+    return name[0].upper() + name[1:]
+
+
+def _outcome_columns(solved: Solved, rows: list[dict[Any, Any]], shows_gain: bool) -> Columns:
+    """The score, and the interval of the gain if there is one to show, or else of the outcome."""
+    key, noun = score_key(solved), solved.problem.noun
+    columns: Columns = [
+        (_heading(solved), [Rounded(r[key], r["mcse"], True) for r in rows]),
+    ]
+    if shows_gain and is_mean(solved):
+        gains: list[Cell] = [Rounded(r["gain"], r["gain_mcse"], True) for r in rows]
+        columns += [("Gain", gains), (INTERVAL, [_interval(r, "gain_") for r in rows])]
+    else:
+        heading = INTERVAL if is_mean(solved) else f"{noun.capitalize()}, {INTERVAL}"
+        columns.append((heading, [_interval(r, f"{noun}_") for r in rows]))
+    if shows_gain:
+        columns.append(("P(gain)", [gain_chance(row) for row in rows]))
+    return columns
+
+
+def gain_chance(row: Any) -> str:
+    """Nothing for the baseline itself."""
+    is_same = row["gain_lower"] == row["gain_upper"] == row["prob_gain"] == 0
+    return "" if is_same else chance(row["prob_gain"])
+
+
+def _list_table(consequences: Consequences, frame: pd.DataFrame) -> Table:
+    solved, shown = consequences.solved, frame.head(MOST_ROWS)
+    rows, has_baseline = shown.to_dict("records"), solved.problem.baseline is not None
+    columns: Columns = [("Action", [name_of(label) for label in shown.index])]
+    columns += _outcome_columns(solved, rows, has_baseline)
+    for i in np.flatnonzero(~np.isfinite(shown[score_key(solved)])):
+        for _, cells in columns[1:]:
+            cells[i] = None
+        columns[1][1][i] = "ruled out"
+    if "prob_best" in shown:
+        columns.append(("P(best)", [chance(row["prob_best"]) for row in rows]))
+    if "feasible" in shown:
+        columns.append(("Feasible", [bool(row["feasible"]) for row in rows]))
+    if solved.solution.tied:
+        regrets: list[Cell] = [
+            Estimate(r["regret"], r["regret_mcse"], True) if np.isfinite(r["regret"]) else None
+            for r in rows
+        ]
+        columns += [("Regret", regrets), ("Tied", [bool(row["tied"]) for row in rows])]
+    return _table("Actions", columns, len(frame) - len(shown))
+
+
+def _in_order_shown(consequences: Consequences, frame: pd.DataFrame) -> pd.DataFrame:
+    """Among many, the units that gain the most come first, or else the largest components."""
+    solved = consequences.solved
+    if len(frame) <= MAX_ROWS + 1:
+        return frame
+    order = np.zeros(len(frame))
+    if "gain" in frame:
+        order = -frame["gain"].to_numpy()
+    elif "prob_null" in frame:
+        order = frame["prob_null"].to_numpy()
+    elif "expected_rank" in frame:
+        order = frame["action"].to_numpy()
+    elif solved.goal is not None and frame["action"].dtype.kind in "biuf":
+        sizes = frame.filter(["action", "baseline"]).astype(float).abs()
+        order = -(sizes["action"] + sizes.max(axis=1)).to_numpy()
+    return frame.iloc[np.argsort(order, kind="stable")]
+
+
+def _vector_table(consequences: Consequences, frame: pd.DataFrame) -> Table:
+    solved, shown = consequences.solved, _in_order_shown(consequences, frame).head(MOST_ROWS)
+    rows, is_whole = shown.to_dict("records"), _is_whole(solved, frame)
+    columns: Columns = [(", ".join(map(str, frame.index.names)), list(row_labels(shown)))]
+    for key in ("action", "lower", "upper", "baseline"):
+        if key in shown:
+            error = f"{key.replace('baseline', 'action')}_mcse"
+            cells = [_action(row[key], row.get(error, 0.0) * (key != "baseline")) for row in rows]
+            columns.append((key.capitalize(), cells))
+    for key, heading in [("prob_null", "P(null)"), ("expected_rank", "Expected rank")]:
+        if key in shown:
+            columns.append((heading, [Rounded(row[key], row[f"{key}_mcse"]) for row in rows]))
+    if "posterior_lower" in shown:
+        columns.append((INTERVAL, [_interval(row, "posterior_", False) for row in rows]))
+    if solved.problem.ready_made is not None:
+        columns += _outcome_columns(solved, rows, False)[:1]
+    elif solved.solution.units.dims:
+        columns += _outcome_columns(solved, rows, "prob_gain" in shown)
+    if frame["tied"].any():
+        if "as_good_lower" in shown and not is_selection(solved, frame):
+            columns.append(("As good", [_as_good(row, is_whole) for row in rows]))
+        if solved.solution.units.dims:
+            columns.append(("Tied", [bool(row["tied"]) for row in rows]))
+    return _table("Actions", columns, len(frame) - len(shown))
+
+
+def _spread_table(title: str, spreads: dict[str, Spread], change: str, in_units: bool) -> Table:
+    """The chosen action, beside any baseline."""
+    levels = [spread.level.iloc[CHOSEN] for spread in spreads.values()]
+    changes = [s.change.iloc[CHOSEN] for s in spreads.values() if s.change is not None]
+    columns: Columns = [(title, list(spreads))]
+    for heading, rows in [("Expected", levels), (change, changes)]:
+        if rows and heading == change:
+            before = [spread.level.iloc[BASELINE] for spread in spreads.values()]
+            columns.append(("Baseline", [_mean(row, in_units) for row in before]))
+        if rows:
+            columns.append((heading, [_mean(row, in_units) for row in rows]))
+            columns.append((INTERVAL, [_interval(row, "", in_units) for row in rows]))
+    return _table("", columns)
+
+
+def _candidates(consequences: Consequences) -> Table:
+    spreads = dict(consequences.summaries.candidates)
+    noun = consequences.solved.problem.noun.capitalize()
+    return _spread_table(noun, spreads if len(spreads) > 1 else {}, "Gain", True)
+
+
+def _metrics(consequences: Consequences) -> Table:
+    solved, spreads = consequences.solved, dict(consequences.summaries.metrics)
+    if not spreads or not is_list(solved):
+        return _spread_table("Metric", spreads, "Change", False)
+    frame = summary(consequences)
+    shown = frame.head(MOST_ROWS)
+    rows = shown.to_dict("records")
+    columns: Columns = [("Action", [name_of(label) for label in shown.index])]
+    for name in spreads:
+        columns.append((name, [Rounded(row[name], row[f"{name}_mcse"]) for row in rows]))
+        if not shown[f"{name}_lower"].equals(shown[f"{name}_upper"]):
+            columns.append((INTERVAL, [_interval(row, f"{name}_", False) for row in rows]))
+    return _table("Metrics", columns, len(frame) - len(shown))
+
+
+def _constraints(solved: Solved) -> Table:
+    rows: list[list[Cell]] = [
+        [p.name, p.binding, Estimate(p.value, p.mcse, True)] for p in solved.solution.prices
+    ]
+    return Table(["Constraint", "Binding", "Shadow price"], rows, "Constraints")
+
+
+def _assumptions(solved: Solved) -> list[Sentence]:
+    problem, solution = solved.problem, solved.solution
+    chains, draws = (problem.stored.sizes[dim] for dim in ("chain", "draw"))
+    weighted = " weighted" * (problem.weights is not None)
+    found = [f"From {chains * draws:,}{weighted} draws in {chains:,} chain{'s' * (chains > 1)}."]
+    found.append(f"The optimum is {solution.optimum}. {solution.method}")
+    if solution.is_corrected:
+        found.append("The best of close rivals gains by chance on these draws. That is taken out.")
+    if len(problem.candidates) > 1:
+        found.append(f"The {problem.noun} is one of {listed(problem.candidates, 4, str)}.")
+    if uncertain := [name for name, value in problem.parameters.items() if is_uncertain(value)]:
+        found.append(f"Averaged over the uncertain {listed(uncertain, 4, str)}.")
+    if problem.outcomes is not None:
+        found += problem.outcomes.assumptions
+    return list(found)
+
+
+def _monte_carlo_error(consequences: Consequences, frame: pd.DataFrame) -> Sentence:
+    solved, solution = consequences.solved, consequences.solved.solution
+    words: list[Cell] = ["Monte Carlo error (±), which more draws would shrink: "]
+    if solution.action_mcse is not None and isinstance(solution.action, float):
+        words += ["action ", Estimate(solution.action, solution.action_mcse), "; "]
+    words += [f"{score_name(solved)} ", total(solved)]
+    gains = consequences.summaries.outcome.change
+    if solution.gain is not None and gains is not None and leaves_baseline(consequences):
+        words += ["; gain ", solution.gain]
+        if (row := gains.iloc[CHOSEN])["above_mcse"]:
+            words += ["; its chance ", Estimate(row["above"], row["above_mcse"])]
+    has_errors = len(frame) > 1 and "action_mcse" in frame and frame["action"].dtype.kind == "f"
+    if has_errors and (most := frame["action_mcse"].max()):
+        words.append(f"; each action at most ± {float(f'{most:.2g}'):,g}")
+    return [*words, "."]
+
+
+def _rivals(solved: Solved, frame: pd.DataFrame) -> list[Sentence]:
+    if solved.solution.tied:
+        close = frame[frame["tied"] & (frame["regret_mcse"] > 0)]
+        if close.empty:
+            return ["The tied actions score the same in every draw, so more draws cannot help."]
+        return ["More draws would separate the tied actions, unless they are equally good."]
+    rivals = frame[np.isfinite(frame["regret"])].iloc[1:2]
+    better = "higher" if score_sign(solved) < 0 else "lower"
+    return [
+        [
+            f"{name_of(label)} would win if its {score_name(solved)} were ",
+            Rounded(row["regret"], row["regret_mcse"], True),
+            f" {better}.",
+        ]
+        for label, row in rivals.iterrows()
+    ]
+
+
+def _slack(solved: Solved) -> list[Sentence]:
+    binding = [price for price in solved.solution.prices if price.binding and price.value]
+    return [
+        [
+            f"One more unit of {p.name} would {'gain' if p.value > 0 else 'lose'} ",
+            Rounded(abs(p.value), p.mcse, True),
+            ".",
+        ]
+        for p in binding[:MOST_PRICES]
+    ]
