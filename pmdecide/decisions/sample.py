@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.base import Loss
+from pmdecide.decisions.tables import as_container
 from pmdecide.decisions.tracing import refuse_nan_draws, same_numbers
 from pmdecide.draws import SAMPLE_DIMS, group, in_sampling_order, posterior
 from pmdecide.errors import DrawsError, LossError
@@ -65,6 +67,7 @@ class Sample:
         `drawwise` vouches that the function may be given a block at a time. `scan` looks for NaN.
         A function that `is_light` copies little, so draws in memory need not be split for it.
         """
+        _refuse_text(function, self.draws)
         read, few = list(self.draws.data_vars), None
         if self.draws.nbytes > RESIDENT_BYTES and (not is_light or is_stored(self.draws)):
             few = self.draws.isel(draw=slice(3)).compute()
@@ -132,6 +135,22 @@ def _fails(function: Callable[[xr.Dataset], Any], draws: xr.Dataset) -> bool:
     return False
 
 
+def _refuse_text(function: Callable[[xr.Dataset], Any], draws: xr.Dataset) -> None:
+    """One cell such as "n/a" or "$1,200" turns a whole column of a table into text."""
+    texts = [name for name, values in draws.items() if values.dtype.kind in "OU"]
+    if not texts or not _fails(function, few := draws.isel(draw=slice(4))):
+        return
+    numbers = few.assign({name: xr.ones_like(few[name], float) for name in texts})
+    for name in () if _fails(function, numbers) else texts:
+        if _fails(function, numbers.assign({name: few[name]})):
+            cells = draws[name].values.ravel()
+            odd = cells[np.isnan(pd.to_numeric(cells, errors="coerce")).argmax()]
+            raise DrawsError(
+                f"{name!r} is used as numbers, but holds text such as {str(odd)!r}. Convert it, as "
+                "with pandas.to_numeric."
+            )
+
+
 def works_on_few(function: Callable[[xr.Dataset], Any], draws: xr.Dataset) -> bool:
     """Whether the results of the last draws stay the same without the others beside them.
 
@@ -177,6 +196,7 @@ def _displaced(draws: xr.Dataset, way: Any) -> xr.Dataset:
 
 def read_draws(idata: Any) -> xr.Dataset:
     """The posterior, with the stored predictions that belong to the same draws."""
+    idata = as_container(idata)
     draws = posterior(idata)
     if draws.sizes["chain"] * draws.sizes["draw"] < 2:
         raise DrawsError("One draw has no Monte Carlo error to tell. Pass all the draws.")

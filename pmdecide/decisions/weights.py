@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.decisions.tables import Rows, as_container, read_table
 from pmdecide.draws import SAMPLE_DIMS, in_sampling_order, posterior_as_given
 from pmdecide.errors import DrawsError, InputError
 from pmdecide.target import Array
@@ -26,14 +27,18 @@ class DrawOrder:
         The numbers from zero, with the dimensions and labels that the draws were given with.
     sampled
         The same numbers in sampling order, shaped (chain, draw).
+    rows
+        The table that they came in, if any.
     """
 
     given: xr.DataArray
     sampled: np.ndarray
+    rows: Rows | None = None
 
     @classmethod
     def of(cls, idata: Any) -> "DrawOrder":
-        draws = posterior_as_given(idata)
+        rows = read_table(idata)
+        draws = posterior_as_given(as_container(idata) if rows is None else rows.draws)
         names = set(SAMPLE_DIMS) if "draw" in draws.dims else {"sample"}
         # They count as transposed if any variable is.
         layouts = {tuple(d for d in values.dims if d in names) for values in draws.values()}
@@ -44,7 +49,7 @@ class DrawOrder:
         shape = [draws.sizes[dim] for dim in dims]
         coords = draws.drop_dims(set(draws.dims) - set(dims)).coords
         given = xr.DataArray(np.arange(np.prod(shape)).reshape(shape), coords, dims)
-        return cls(given, in_sampling_order(given.to_dataset(name="place"))["place"].values)
+        return cls(given, in_sampling_order(given.to_dataset(name="place"))["place"].values, rows)
 
     @property
     def _is_subset(self) -> bool:
@@ -55,6 +60,9 @@ class DrawOrder:
         """Shaped (chain, draw) in sampling order, with a mean of one."""
         if weights is None:
             return None
+        is_by_draw = set(getattr(weights, "dims", ())) & set(SAMPLE_DIMS) or np.ndim(weights) > 1
+        if self.rows is not None and not is_by_draw:
+            return normalised(self.rows.by_draw(weights))
         if isinstance(weights, pd.Series) and set(weights.index.names) == set(SAMPLE_DIMS):
             weights = xr.DataArray(weights, dims="sample")
         if not isinstance(weights, xr.DataArray):
