@@ -6,6 +6,7 @@ from .decisions.decide import Decision, decide
 from .decisions.information import ValueOfInformation, value_of_information
 from .decisions.predict import Predict
 from .empirical.fit import EmpiricalBayes, empirical_bayes
+from .empirical.prior.fit import EmpiricalPrior, empirical_prior
 from .errors import (
     ActionError,
     ConvergenceError,
@@ -36,6 +37,7 @@ __all__ = [
     "Decision",
     "DrawsError",
     "EmpiricalBayes",
+    "EmpiricalPrior",
     "InputError",
     "Integer",
     "LimitError",
@@ -57,6 +59,7 @@ __all__ = [
     "cvar",
     "decide",
     "empirical_bayes",
+    "empirical_prior",
     "losses",
     "marginal_likelihood",
     "minimax",

@@ -181,6 +181,9 @@ JOBS = {
     ),
     "model_probabilities": model_probabilities,
     "empirical_bayes": lambda case: dec.empirical_bayes(["tau", "beta"], model=case.model, **QUIET),
+    "empirical_prior": lambda case: dec.empirical_prior(
+        "level", family="scale_mixture", model=case.means, **QUIET
+    ),
     "risk": risk,
     "bayes_risk": bayes_risk,
     "minimax": lambda case: dec.minimax(
