@@ -1,6 +1,7 @@
 from . import rules
 from .decisions import losses
 from .decisions.actions import Continuous, Integer
+from .decisions.cost_effectiveness import CostEffectiveness, cost_effectiveness
 from .decisions.criteria import cvar
 from .decisions.decide import Decision, decide
 from .decisions.information import ValueOfInformation, value_of_information
@@ -34,6 +35,7 @@ __all__ = [
     "BayesRisk",
     "Continuous",
     "ConvergenceError",
+    "CostEffectiveness",
     "Decision",
     "DrawsError",
     "EmpiricalBayes",
@@ -56,6 +58,7 @@ __all__ = [
     "bayes_factor",
     "bayes_factor_bound",
     "bayes_risk",
+    "cost_effectiveness",
     "cvar",
     "decide",
     "empirical_bayes",

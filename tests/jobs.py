@@ -167,6 +167,14 @@ JOBS = {
     "value_of_information": lambda case: dec.value_of_information(
         decide_list(case), "beta", **QUIET
     ),
+    "cost_effectiveness": lambda case: dec.cost_effectiveness(
+        case.posterior,
+        cost=lambda d, a: a**2 / 2 + 0 * d["tau"],
+        effect=lambda d, a: a * d["tau"],
+        actions=list(range(min(case.actions, 8))),
+        willingness_to_pay=np.linspace(0, 10, 21),
+        **QUIET,
+    ),
     "marginal_likelihood": marginal_likelihood,
     "bayes_factor, an atom": bayes_factor,
     "bayes_factor, a far region": bayes_factor_region,
