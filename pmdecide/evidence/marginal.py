@@ -1,11 +1,12 @@
 """The marginal likelihood of a model, by bridge sampling from the draws that its user already has.
 
-It is the integral of the audited density, with symmetric modes folded together, divided by the
-mass of a prior that PyMC leaves unnormalised.
+It is the integral of the audited density, with symmetric modes folded together and any others
+searched for and added, divided by the mass of a prior that PyMC leaves unnormalised.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -17,15 +18,19 @@ from pmdecide.arguments import check_positive
 from pmdecide.display.charts import Curve, Curves, Mark
 from pmdecide.display.content import Check, Content, Estimate, Sentence, Table
 from pmdecide.display.progress import progress
-from pmdecide.errors import InputError, ModelError
+from pmdecide.draws import container, group
+from pmdecide.errors import ConvergenceError, InputError, ModelError
 from pmdecide.evidence.points import doubt_about, model_of, posterior_points
 from pmdecide.evidence.prior import Mass, log_prior_mass
 from pmdecide.inference.bridge import LEAST_OVERLAP
-from pmdecide.inference.budget import MAX_EVALUATIONS, minor_share, remaining_share
+from pmdecide.inference.budget import MAX_EVALUATIONS, Budget, minor_share, remaining_share
 from pmdecide.inference.diagnostics import MAX_RHAT
 from pmdecide.inference.integral import Integral, log_integral
+from pmdecide.inference.modes import Terrain
+from pmdecide.inference.strata import Stratified, integral_over_modes
 from pmdecide.model.audit.audited import Audited, audit
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
+from pmdecide.model.rough_prior import rough_prior_draws
 from pmdecide.model.snapshot import Fingerprint
 from pmdecide.model.symmetry.folding import Fitted, fitted
 from pmdecide.results import RandomSeed, Result, resolve_seed
@@ -33,6 +38,8 @@ from pmdecide.streams import stream
 from pmdecide.target import Advance, Array
 
 _BINS = 40
+# Draws that put more than this share of the mass in the wrong modes are reported to their owner.
+MAX_MISSED_SHARE = 0.01
 # Logs and log odds begin to round to the edge of their support at about 37.
 _FAR = 25.0
 _BEYOND = 1.5
@@ -63,7 +70,8 @@ class MarginalLikelihood(Result):
     posterior_log_ratio, proposal_log_ratio
         The log ratio of posterior to proposal density, at the draws of each.
     idata
-        The draws that were passed in.
+        The draws that were passed in. If the posterior has separate modes of unequal mass, these
+        are new draws instead, from all modes in proportion.
     observed
         A fingerprint of the data, by which models of different data are told apart.
     """
@@ -193,16 +201,19 @@ def marginal_likelihood(
             backend=backend,
             max_discrete_terms=max_discrete_terms,
         )
+        rng = stream(seed, "marginal likelihood")
         evidence = log_evidence(
             audited,
             posterior_points(audited, idata),
-            stream(seed, "marginal likelihood"),
+            rng,
             target_mcse=target_mcse,
             max_evaluations=int(max_evaluations),
             advance=advance,
             doubt=doubt_about(idata),
         )
     integral = evidence.integral
+    if evidence.has_unequal_modes:
+        idata = _in_place_of(idata, audited.dataset(integral.points, rng))
     estimator = "annealed bridge sampling" if integral.annealed else "bridge sampling"
     method = f"{estimator}, {integral.proposal.family} proposal"
     return MarginalLikelihood(
@@ -223,6 +234,12 @@ def marginal_likelihood(
     )
 
 
+def _in_place_of(idata: Any, draws: xr.Dataset) -> Any:
+    data = {name: group(idata, name) for name in ("observed_data", "constant_data")}
+    kept = {name: found.copy(deep=True) for name, found in data.items() if found is not None}
+    return container({"posterior": draws, **kept})
+
+
 def check_same_data(results: Mapping[Any, MarginalLikelihood]) -> None:
     """Refuse to compare marginal likelihoods of different observations."""
     for (first, one), (second, other) in combinations(results.items(), 2):
@@ -239,7 +256,7 @@ def check_same_data(results: Mapping[Any, MarginalLikelihood]) -> None:
 class Evidence:
     """A log marginal likelihood: the log integral less the prior's estimated log mass.
 
-    `integral.points` are posterior draws. `fit` is what `integral.proposal` was fitted to.
+    `integral.points` are posterior draws. `modes` are those of `fit.target`, which is folded.
     """
 
     log_value: float
@@ -249,6 +266,13 @@ class Evidence:
     notes: tuple[str, ...]
     checks: tuple[Check, ...]
     fit: Fitted
+    modes: Stratified
+
+    @property
+    def has_unequal_modes(self) -> bool:
+        """Whether draws that keep to some modes would give a wrong picture of the posterior."""
+        is_missed = len(self.modes.strata) > 1 or self.modes.missed_share > MAX_MISSED_SHARE
+        return is_missed or not all(fold.symmetry.exact for fold in self.fit.folds)
 
 
 def log_evidence(
@@ -260,11 +284,13 @@ def log_evidence(
     max_evaluations: int = MAX_EVALUATIONS,
     advance: Advance | None = None,
     doubt: str = "",
-    known: Integral | None = None,
+    known: Integral | ConvergenceError | None = None,
+    is_users: bool = True,
 ) -> Evidence:
     """Integrate from points shaped (chain, draw, size). `doubt` is a reason to sample afresh.
 
     `known` is an integral of `audited.target` that gave the points. It serves if they need no fold.
+    If it is a failure to sample, the points are only where that began.
     """
     notes = list(audited.notes)
     if advance and audited.findings.weighted:
@@ -273,26 +299,74 @@ def log_evidence(
     if abs(mass.log_value) > 1e-9:
         notes.append(_mass_note(audited, mass))
     check_computable(audited, points)
-    fit = fitted(audited, points)
-    notes += fit.notes
-    known = known if fit.target is audited.target else None
-    integral = known or log_integral(
-        fit.target,
-        fit.points,
-        rng=rng,
-        target_mcse=remaining_share(target_mcse, mass.mcse),
-        max_evaluations=max_evaluations,
-        advance=advance,
-        doubt=doubt or fit.doubt,
-    )
-    if integral.resampled:
-        check_computable(audited, integral.points)
-    fit = replace(fit, points=integral.points, doubt="")
-    integral = replace(integral, points=fit.restored(fit.points, rng, every=False))
+    budget = Budget(remaining_share(target_mcse, mass.mcse), max_evaluations, advance)
+    fit, modes = posterior_modes(audited, points, budget, rng, doubt=doubt, known=known)
+    integral = replace(modes.whole, points=fit.restored(fit.points, rng, every=False))
+    if integral.resampled or len(modes.strata) > 1:
+        check_computable(audited, fit.points)
     mcse = float(np.hypot(integral.mcse, mass.mcse))
     checks = _checks(integral, mcse, target_mcse)
-    return Evidence(
-        integral.log_value - mass.log_value, mcse, integral, mass, (*notes,), checks, fit
+    if audited.layout.size:
+        checks += (_modes_check(modes, is_users=is_users),)
+    log_value = integral.log_value - mass.log_value
+    return Evidence(log_value, mcse, integral, mass, (*notes, *fit.notes), checks, fit, modes)
+
+
+def posterior_modes(
+    audited: Audited,
+    points: Array,
+    budget: Budget,
+    rng: np.random.Generator,
+    *,
+    doubt: str = "",
+    known: Integral | ConvergenceError | None = None,
+) -> tuple[Fitted, Stratified]:
+    """The folded density with draws of all its modes, and its integral over them."""
+    fit = fitted(audited, points)
+
+    def integrate() -> Integral:
+        if isinstance(known, ConvergenceError):
+            raise known
+        if known and fit.target is audited.target:
+            return known
+        return log_integral(
+            fit.target,
+            fit.points,
+            rng=rng,
+            target_mcse=budget.target_mcse,
+            max_evaluations=int(budget.max_evaluations),
+            advance=budget.advance,
+            doubt=doubt or fit.doubt,
+        )
+
+    terrain = terrain_of(audited, fit)
+    modes = integral_over_modes(fit.target, integrate, fit.points, terrain, budget, rng)
+    return replace(fit, points=modes.whole.points, doubt=""), modes
+
+
+def terrain_of(audited: Audited, fit: Fitted) -> Terrain:
+    """For a search for the modes of `fit.target`."""
+    return Terrain(audited.periodic, partial(rough_prior_draws, audited), fit.folded)
+
+
+def _modes_check(modes: Stratified, *, is_users: bool) -> Check:
+    """It fails if the user's own draws weight the modes wrongly, though our answer does not."""
+    strata, target = modes.strata, modes.strata[0].target
+    detail = "a search from the prior found no other"
+    if len(strata) > 1:
+        centres = np.array([each.integral.points.mean(axis=(0, 1)) for each in strata])
+        spreads = np.mean([each.integral.points.std(axis=(0, 1)) for each in strata], axis=0)
+        name = target.names[target.blocks[np.argmax(centres.std(axis=0) / spreads)]]
+        shares = ", ".join(f"{each.share:.1%}" for each in strata[:4]) + ", ..." * (len(strata) > 4)
+        detail = f"{len(strata)} were added up ({shares}), which differ most in {name!r}"
+    if not is_users or modes.missed_share <= MAX_MISSED_SHARE:
+        return Check("Modes", True, detail)
+    detail = detail if len(strata) > 1 else "your chains are in one that holds next to nothing"
+    return Check(
+        "Modes",
+        False,
+        f"{detail}. Your draws miss {modes.missed_share:.0%} of the posterior. This result counts "
+        "it, but what else you conclude from those draws is wrong: use this result's idata",
     )
 
 

@@ -273,7 +273,9 @@ class Study:
             # The whole of the written model is fitted, and the larger region is more like it.
             i = max(shares, key=shares.__getitem__)
         nearest = self._anchors[i][self._nearest(i, setting)[0]][1]
-        fit = moved[i].fit.resampled(rng) if moved[i].error < ROUGH else nearest
+        if not moved[i].error < ROUGH or nearest.largest_mode is not None:
+            return nearest.neighbour(rng)
+        fit = moved[i].fit.resampled(rng)
         return Neighbour.of(fit.audited, fit.points, rng, nearest.proposal)
 
 

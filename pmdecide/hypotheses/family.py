@@ -6,13 +6,15 @@ not conditioning, so the ratio of two members' evidence is not a Savage-Dickey r
 
 `ModelFamily.fit` integrates a member in a density that all members share, if there is one, since
 that leaves nothing to compile. Otherwise it derives the member's own model. In either, it tries a
-warm start from a similar fit, and samples from scratch if that fails a check.
+warm start from a similar fit, samples from scratch if that fails a check, and then searches for
+other modes.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,11 +24,13 @@ from pmdecide.arguments import check_positive
 from pmdecide.display import rounding
 from pmdecide.display.content import Check
 from pmdecide.errors import ConvergenceError, InputError, ModelError
-from pmdecide.evidence.marginal import Evidence, check_computable, log_evidence
-from pmdecide.inference.budget import MAX_EVALUATIONS, equal_share
+from pmdecide.evidence.marginal import Evidence, check_computable, log_evidence, posterior_modes
+from pmdecide.inference.budget import MAX_EVALUATIONS, Budget, equal_share
 from pmdecide.inference.flow.proposal import Proposal
-from pmdecide.inference.integral import log_integral
+from pmdecide.inference.integral import Integral, log_integral
+from pmdecide.inference.modes import Terrain
 from pmdecide.inference.sampler import DRAWS, sample
+from pmdecide.inference.strata import Stratified, integral_over_modes
 from pmdecide.inference.targets import Pinned
 from pmdecide.inference.warm_start import WarmStart
 from pmdecide.inference.weights import systematic_rows
@@ -35,7 +39,8 @@ from pmdecide.model.collapse import nudged
 from pmdecide.model.derived import Fixed, fix, typical_values
 from pmdecide.model.elements import element_names
 from pmdecide.model.resolve import pymc_model
-from pmdecide.model.symmetry.folding import fitted
+from pmdecide.model.rough_prior import rough_prior_draws
+from pmdecide.model.symmetry.folding import Fitted, fitted
 from pmdecide.model.variables import Labels
 from pmdecide.stats.regression import adjusted_to_zero
 from pmdecide.target import Advance, Array, Indices
@@ -44,6 +49,8 @@ from pmdecide.target import Advance, Array, Indices
 STARTS = 1000
 # An atom on more elements than this is named by their number.
 MAX_NAMED = 4
+# Where only a posterior is wanted, its integral serves to weigh its modes, to about 1%.
+ROUGH_MCSE = 0.03
 
 At = Mapping[str, Any]
 """Values of free variables, masked where an element stays free, and of `pm.Data`."""
@@ -93,7 +100,9 @@ class Fit:
     log_weights
         Shaped (chain, draw), if the draws were carried here from another member.
     proposal
-        Fitted to the posterior, unless that had to be folded first.
+        Fitted to the posterior, unless that had to be folded first or has several modes.
+    largest_mode
+        Draws of that alone, if there are several.
     evidence
         How the number was reached, if the member was integrated in a model of its own.
     """
@@ -107,6 +116,7 @@ class Fit:
     notes: tuple[str, ...] = ()
     checks: tuple[Check, ...] = ()
     evidence: Evidence | None = None
+    largest_mode: Array | None = None
 
     def resampled(self, rng: np.random.Generator) -> "Fit":
         """With unweighted draws, in their old order."""
@@ -115,6 +125,11 @@ class Fit:
         edges = np.cumsum(softmax(self.log_weights.ravel()))
         points = pooled(self.points)[systematic_rows(edges, len(edges), rng)]
         return replace(self, points=points.reshape(self.points.shape), log_weights=None)
+
+    def neighbour(self, rng: np.random.Generator) -> "Neighbour":
+        """A warm start takes one mode, and leaves the others to the search."""
+        points = self.points if self.largest_mode is None else self.largest_mode
+        return Neighbour.of(self.audited, points, rng, self.proposal)
 
     def checks_of(self, owner: str) -> list[Check]:
         return [replace(check, name=f"{check.name}, {owner}") for check in self.checks]
@@ -236,7 +251,7 @@ class ModelFamily:
         A `Member` that has been derived already is fitted in its own model.
         """
         if not (at.fixed if isinstance(at, Member) else at):
-            return self._integrated(self.full, self.points, rng, advance=advance, doubt=self.doubt)
+            return self._integrated(self.full, self.points, rng, advance, doubt=self.doubt)
         near = near or Neighbour.of(self.full, self.points, rng)
         if not isinstance(at, Member):
             if self.shared and (found := self._fit_shared(self.shared, at, near, rng)):
@@ -261,14 +276,23 @@ class ModelFamily:
         free = np.setdiff1d(np.arange(audited.layout.size), shared.held(at))
         target = Pinned(audited.target, start[0], free)
         warm = WarmStart(start[:, free], near.proposal, shared.draws)
+        limits = self.settings.limits
+        integrate = partial(log_integral, target, warm_start=warm, rng=rng, **limits)
+
+        def from_prior(points: Array, rng: np.random.Generator) -> Array:
+            return rough_prior_draws(audited, target.filled(points), rng)[:, free]
+
         try:
-            found = log_integral(target, warm_start=warm, rng=rng, **self.settings.limits)
+            terrain, budget = Terrain(target, from_prior), Budget(**limits)
+            modes = integral_over_modes(target, integrate, warm.points[None], terrain, budget, rng)
         except ConvergenceError:
             return None
-        if _needs_folding(audited, points := target.filled(found.points)):
+        found, largest = modes.whole, target.filled(modes.strata[0].integral.points)
+        if _needs_folding(audited, largest):
             return None
-        check_computable(audited, points)
-        return Fit(audited, points, found.log_value, found.mcse, proposal=found.proposal)
+        check_computable(audited, points := target.filled(found.points))
+        fit = Fit(audited, points, found.log_value, found.mcse, proposal=found.proposal)
+        return fit if len(modes.strata) == 1 else replace(fit, proposal=None, largest_mode=largest)
 
     def _fit_own(
         self, member: Member, near: Neighbour, rng: np.random.Generator, advance: Advance | None
@@ -302,34 +326,60 @@ class ModelFamily:
     ) -> Fit:
         """Symmetries are sought in the start, and then again in the model's own draws."""
         start = start[np.isfinite(audited.periodic.log_density(start))]
-        folded, found = fitted(audited, start if len(start) else audited.start), None
+        folded, limits = (
+            fitted(audited, start if len(start) else audited.start),
+            self.settings.limits,
+        )
+        found: Integral | ConvergenceError | None = None
         if folded.target is audited.target:
-            warm, limits = WarmStart(folded.points, proposal), self.settings.limits
+            warm = WarmStart(folded.points, proposal)
             with suppress(ConvergenceError):
                 found = log_integral(folded.target, None, warm, rng=rng, resample=False, **limits)
-        if found:
+        if isinstance(found, Integral):
             points = found.points
         else:
-            points = sample(folded.target, folded.points, rng, advance=advance).points
+            try:
+                points = sample(folded.target, folded.points, rng, advance=advance).points
+            except ConvergenceError as error:
+                # The chains may have gone to separate modes, which the search sorts out.
+                points, found = folded.points[None], error
             points = folded.restored(points, rng, every=False)
-        if not self.needs_evidence:
-            return Fit(audited, points, proposal=found.proposal if found else None)
-        return self._integrated(audited, points, rng, advance=advance, known=found)
+        if self.needs_evidence:
+            return self._integrated(audited, points, rng, advance, known=found, is_users=False)
+        budget = Budget(ROUGH_MCSE, self.settings.max_evaluations, advance)
+        folded, modes = posterior_modes(audited, points, budget, rng, known=found)
+        points = folded.restored(folded.points, rng, every=False)
+        return Fit(audited, points, **_for_neighbours(audited, folded, modes, rng))
 
     def _integrated(
-        self, audited: Audited, points: Array, rng: np.random.Generator, **options: Any
+        self,
+        audited: Audited,
+        points: Array,
+        rng: np.random.Generator,
+        advance: Advance | None,
+        **options: Any,
     ) -> Fit:
-        evidence = log_evidence(audited, points, rng, **self.settings.limits, **options)
+        options |= self.settings.limits
+        evidence = log_evidence(audited, points, rng, advance=advance, **options)
         return Fit(
             audited,
             evidence.integral.points,
             evidence.log_value,
             evidence.mcse,
-            proposal=evidence.integral.proposal if evidence.fit.target is audited.target else None,
             notes=evidence.notes,
             checks=tuple(check for check in evidence.checks if check.name != "Precision"),
             evidence=evidence,
+            **_for_neighbours(audited, evidence.fit, evidence.modes, rng),
         )
+
+
+def _for_neighbours(
+    audited: Audited, folded: Fitted, modes: Stratified, rng: np.random.Generator
+) -> dict[str, Any]:
+    """The fields of a `Fit` that a similar fit starts from."""
+    if len(modes.strata) > 1:
+        return {"largest_mode": folded.restored(modes.strata[0].integral.points, rng, every=False)}
+    return {"proposal": modes.whole.proposal} if folded.target is audited.target else {}
 
 
 def pooled(points: Array) -> Array:

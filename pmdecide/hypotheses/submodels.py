@@ -250,10 +250,10 @@ def _one_by_one(
     whole, elements = family.fit({}, rng), selection.elements
     shared = (
         _Switched(masked.audited, family.full, masked, elements)
-        if masked and whole.proposal
+        if masked and whole.evidence and whole.evidence.fit.target is family.full.target
         else None
     )
-    near = Neighbour.of(family.full, whole.points, rng)
+    near = replace(whole.neighbour(rng), proposal=None)
     job = partial(_fit_submodel, replace(family, shared=shared), elements, near)
     models, fits = every_submodel(elements.count), []
     for fit in map_jobs(job, zip(models[:-1], rng.spawn(len(models) - 1), strict=True), executor):

@@ -181,63 +181,52 @@ def test_a_long_stick_whose_components_have_priors_of_their_own_is_refused():
         folds_about(model, {"v": v, "mu": mu, "tau": rng.uniform(0.5, 2, k)})
 
 
-def probit_sticks():
-    mixture(pieces(pm.math.invprobit(N("eta", shape=2))), 3)
-    return {"eta": [0, 0.1], "mu": [-8, 0, 8.5]}
-
-
-def from_a_likelier_state():
-    moves, mu = pm.Dirichlet("moves", np.ones((2, 2))), N("mu", 0, SPREAD, shape=2)
-    each = pm.logp(N.dist(mu), Y[:6, None])
-    forward = np.log([0.8, 0.2]) + each[0]
-    for t in range(1, 6):
-        forward = pt.logsumexp(forward[:, None] + pt.log(moves), axis=0) + each[t]
-    pm.Potential("p", pt.logsumexp(forward))
-    return {"moves": [[0.7, 0.3], [0.3, 0.7]], "mu": [-8, 0]}
-
-
-@pytest.mark.parametrize(
-    "builder", [probit_sticks, pytest.param(from_a_likelier_state, marks=slow)]
-)
-def test_other_weights_are_refused(builder):
-    with pm.Model() as model:
-        mode = builder()
-    with pytest.raises(dec.ModelError, match=r"components of 'mu' fit.*another order"):
-        folds_about(model, mode)
+@slow
+def test_probit_sticks():
+    """No relabelling keeps volume here, so the search finds each of the six orders."""
+    axis, width = np.linspace(-6, 6, 241, retstep=True)
+    grid, rng = np.stack(np.meshgrid(axis, axis), -1).reshape(-1, 2), np.random.default_rng(0)
+    log_weights = np.c_[stats.norm.logcdf(grid), 0 * axis.repeat(len(axis))]
+    log_weights[:, 1:] += stats.norm.logsf(grid).cumsum(axis=1)
+    prior = stats.norm.pdf(grid).prod(axis=1) * width**2
+    each = [prior * np.exp(log_weights @ n) for n in ([4, 2, 2], [2, 4, 2], [2, 2, 4])]
+    eta = rng.choice(grid, SHAPE, p=each[0] / each[0].sum())
+    eta += rng.uniform(-0.5, 0.5, eta.shape) * width
+    model = build(lambda: mixture(pieces(pm.math.invprobit(N("eta", shape=2))), 3))
+    result = evidence(model, as_draws(eta=eta, mu=one_labelling(3)[1]))
+    assert_right(result, np.log(2 * np.sum(each)) + log_fit_of_clusters(), 1e-3)
 
 
 TIMES = np.linspace(0, 12, 40)
-
-
-def wave(amplitude, phase, truth):
-    N("y", amplitude * pt.sin(TIMES + phase), 0.5, observed=2 * np.sin(TIMES + truth))
-    return {"a": 2, "phase": truth}
-
-
+# The priors of the amplitude and the phase, their densities, and the true phase.
+POSITIVE = lambda: pm.HalfNormal("a", 3), stats.halfnorm(0, 3)
+SIGNED = lambda: N("a", 0, 3), stats.norm(0, 3)
+ONE_TURN = lambda: pm.Uniform("phase", 0, 2 * np.pi), stats.uniform(0, 2 * np.pi), (0, 2 * np.pi)
+WIDE = lambda: N("phase", 0, 10), stats.norm(0, 10), (-60, 60)
+CIRCLE = lambda: pm.VonMises("phase", 0, 0.1), stats.vonmises(0.1), (-np.pi, np.pi)
 WAVES = {
-    "wide phase": (lambda: wave(pm.HalfNormal("a", 3), N("phase", 0, 10), 1), True),
-    "signed amplitude": (lambda: wave(N("a", 0, 3), pm.Uniform("phase", 0, 2 * np.pi), 1), True),
-    "signed, on a circle": (lambda: wave(N("a", 0, 3), pm.VonMises("phase", 0, 0.1), 1), True),
-    "at the end": (
-        lambda: wave(pm.HalfNormal("a", 3), pm.Uniform("phase", 0, 2 * np.pi), 0.03),
-        True,
-    ),
-    "one turn": (lambda: wave(pm.HalfNormal("a", 3), pm.Uniform("phase", 0, 2 * np.pi), 1), False),
-    "circle": (lambda: wave(pm.HalfNormal("a", 3), pm.VonMises("phase", 0, 0.1), 1), False),
-    "narrow phase": (lambda: wave(N("a", 0, 3), N("phase", 1, 0.5), 1), False),
+    "signed amplitude": (SIGNED, ONE_TURN, 1),
+    "wide phase": (POSITIVE, WIDE, 1),
+    "signed, on a circle": (SIGNED, CIRCLE, 1),
+    "at the end": (POSITIVE, ONE_TURN, 0.03),
 }
 
 
 @pytest.mark.parametrize(
-    "name",
-    [n if n in ("signed amplitude", "one turn") else pytest.param(n, marks=slow) for n in WAVES],
+    "name", [n if n == "signed amplitude" else pytest.param(n, marks=slow) for n in WAVES]
 )
-def test_a_phase_is_refused_if_it_has_another_mode(name):
-    builder, has_another = WAVES[name]
-    with pm.Model() as model:
-        mode = builder()
-    if has_another:
-        with pytest.raises(dec.ModelError, match=r"'phase' enters a sine.*VonMises"):
-            folds_about(model, mode)
-    else:
-        assert not folds_about(model, mode)[1].folds
+def test_every_phase_that_fits_counts(name):
+    (amplitude, of_amplitude), (phase, of_phase, ends), truth = WAVES[name]
+    y, rng = 2 * np.sin(TIMES + truth), np.random.default_rng(0)
+    model = build(lambda: N("y", amplitude() * pt.sin(TIMES + phase()), 0.5, observed=y))
+    edges, width = np.linspace(*ends, int(np.ptp(ends) / 0.005), retstep=True)
+    a, p = np.arange(-2.99, 3, 0.02)[:, None], edges[:-1] + width / 2
+    waves = np.sin(TIMES + p[:, None])
+    log_density = 4 * a * (waves @ y) - 2 * a**2 * (waves**2).sum(axis=1)
+    log_density += of_amplitude.logpdf(a) + of_phase.logpdf(p) + stats.norm.logpdf(y, 0, 0.5).sum()
+    seen = special.softmax(np.where((a > 0) & (abs(p - truth) < 1), log_density, -np.inf))
+    rows, columns = np.unravel_index(rng.choice(seen.size, SHAPE, p=seen.ravel()), seen.shape)
+    jitter = rng.uniform(-0.5, 0.5, (2, *SHAPE))
+    draws = as_draws(a=a[rows, 0] + 0.02 * jitter[0], phase=p[columns] + width * jitter[1])
+    exact = special.logsumexp(log_density) + np.log(0.02 * width)
+    assert_right(evidence(model, draws), exact, 1e-4)

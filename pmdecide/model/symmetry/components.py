@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -106,11 +105,6 @@ def contrasts(length: int, reference: int) -> Linear:
     """The inputs of a softmax, one of which is held at zero."""
     padded = np.insert(np.eye(length), reference, 0.0, axis=0)
     return Linear(padded - padded.mean(axis=0))
-
-
-def offsets(length: int) -> Linear:
-    """The first component, and the others' distances from it."""
-    return Linear(np.c_[np.ones(length), np.eye(length)[:, 1:]])
 
 
 def _padded(rows: Array, before: int, after: int) -> Array:
@@ -216,16 +210,6 @@ def candidates(variables: Mapping[str, Variable]) -> list[Slots]:
         rows, is_angle = np.stack([*members.values()]), variables[names[0]].image == "circle"
         found.append(Slots(names, "names", rows, PLAIN, np.arange(len(rows)), is_angle))
     return found
-
-
-def with_offsets(variables: Mapping[str, Variable], count: int) -> Iterator[Slots]:
-    """Pairs of variables that could be one component, and the others' distances from it."""
-    real = {name: each.columns for name, each in variables.items() if each.image == "real"}
-    for (name, first), (other, rest) in permutations(real.items(), 2):
-        if rest.size == (count - 1) * first.size:
-            rows = np.vstack([first.ravel(), rest.reshape(count - 1, -1)])
-            chart = offsets(count)
-            yield Slots((name, other), "offsets", rows, chart, np.arange(count), is_guess=True)
 
 
 def _along(name: str, variable: Variable, axis: int) -> Iterator[Slots]:

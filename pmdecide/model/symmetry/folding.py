@@ -13,7 +13,6 @@ from scipy.special import logsumexp, softmax
 
 from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.errors import ModelError
-from pmdecide.inference.integral import FEWEST_DRAWS
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.density import OnePeriod
 from pmdecide.model.discrete.summed import SummedOut
@@ -24,10 +23,9 @@ from pmdecide.model.symmetry.label_switching import (
     has_barrier,
     possible_slots,
 )
-from pmdecide.model.symmetry.near_modes import check_phases, near_relabellings
 from pmdecide.model.symmetry.probe import FITTED_DRAWS, Probe, Symmetry, thinned
 from pmdecide.model.symmetry.rotations import Aligned, Rotations, as_rotations
-from pmdecide.model.symmetry.signs import find_anchored_signs, find_signs
+from pmdecide.model.symmetry.signs import find_signs
 from pmdecide.target import Array, Indices, Target, work_of
 from pmdecide.wording import listed
 
@@ -183,9 +181,9 @@ def folds_of(audited: Audited, draws: Array) -> tuple[list[Fold], Array, str]:
 
 
 def _symmetries(probe: Probe) -> tuple[list[Rotations], list[Symmetry]]:
-    """In the order in which they are folded. Modes that none of them accounts for are refused."""
-    slots, rotations, swapped = possible_slots(probe), list[Rotations](), []
-    for swaps in find_permutations(probe, slots):
+    """In the order in which they are folded."""
+    rotations, swapped = list[Rotations](), []
+    for swaps in find_permutations(probe, possible_slots(probe)):
         is_free = not np.isin(swaps.columns, _columns(rotations)).any()
         if is_free and (turns := as_rotations(probe, swaps)):
             rotations.append(turns)
@@ -194,13 +192,6 @@ def _symmetries(probe: Probe) -> tuple[list[Rotations], list[Symmetry]]:
     finite: list[Symmetry] = [*swapped]
     if signs := find_signs(probe, _columns(rotations), _columns(finite)):
         finite = [*(swaps for swaps in swapped if has_barrier(probe, swaps, signs)), signs]
-    if len(probe.draws) < FEWEST_DRAWS:
-        return rotations, finite
-    if near := find_anchored_signs(probe, _columns([*rotations, *([signs] if signs else [])])):
-        finite.append(near)
-    moved = {*probe.names_of(_columns([*rotations, *finite]))}
-    finite += near_relabellings(probe, [each for each in slots if moved.isdisjoint(each.names)])
-    check_phases(probe)
     return rotations, finite
 
 
@@ -212,11 +203,9 @@ def _folded(probe: Probe, symmetry: Symmetry, earlier: list[Fold], later: list[S
     """`probe` is of the target that the `earlier` folds left."""
     audited, whole = probe.audited, probe.target
     shared = [f for f in earlier if np.isin(f.symmetry.columns, symmetry.columns).any()]
-    if shared and not symmetry.is_near and not probe.confirms(symmetry):
+    if shared and not probe.confirms(symmetry):
         raise entangled([*(fold.symmetry.names for fold in shared), symmetry.names])
-    changing = None
-    if not symmetry.exact:
-        changing = whole if symmetry.is_near else audited.own_prior(symmetry.names)
+    changing = None if symmetry.exact else audited.own_prior(symmetry.names)
     fold = Folded(whole, symmetry, changing, probe.draws, later)
     if audited.pinned and changing and fold.is_needed:
         _check_maximum_stays(audited, whole, fold, thinned(probe.draws, 1000))
@@ -258,6 +247,12 @@ class Fitted:
         return [
             note + f" That holds for each of {n} groups." * (n > 1) for note, n in counts.items()
         ]
+
+    def folded(self, points: Array) -> Array:
+        """The points of `target` that stand for these, which are shaped (points, size)."""
+        for fold in self.folds:
+            points = fold.fold(points)
+        return self.target.lift(points) if isinstance(self.target, OnePeriod) else points
 
     def restored(self, points: Array, rng: np.random.Generator, *, every: bool = True) -> Array:
         """Posterior draws from draws of `target`. Without `every`, one of equal modes will do."""

@@ -13,7 +13,7 @@ from scipy.optimize import linear_sum_assignment
 
 from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.errors import ModelError
-from pmdecide.model.symmetry.components import PLAIN, SIGN, Slots, with_offsets
+from pmdecide.model.symmetry.components import PLAIN, SIGN, Slots
 from pmdecide.model.symmetry.probe import Cell, Probe, Symmetry
 from pmdecide.model.symmetry.signs import Signs
 from pmdecide.target import Array, Indices
@@ -26,7 +26,7 @@ ORDER_THEM = "order them with transform=pm.distributions.transforms.ordered, and
 _MOST_SWAPS = 500
 # Of the ways to combine slots, this many of the smallest and of the largest are tried.
 _MOST_GROUPS = 256
-_MOST_TRIED_SWAPS, _MOST_GUESSES = 16, 20
+_MOST_TRIED_SWAPS = 16
 
 
 class Matching:
@@ -184,8 +184,7 @@ def possible_slots(probe: Probe) -> list[Slots]:
     """Make all components coincide, release those that the data tell apart, and repeat."""
     every = probe.slots
     alive = sorted((s for s in every if not s.is_guess), key=lambda s: s.chart is not SIGN)
-    weights: list[Slots] | None = None
-    while _swappable(alive) or (weights is None and any(_holds_weights(probe, s) for s in alive)):
+    while _swappable(alive):
         # Two points that differ only in the slots, so that any other weights are the same in both.
         pair = probe.points[[0, 0]]
         for slots in alive:
@@ -197,8 +196,6 @@ def possible_slots(probe: Probe) -> list[Slots]:
             gradients = probe.slopes(points)
         # Components that silence their weights may differ a little, as by a chain's first state.
         silent = {*probe.silent(gradients[0])}
-        if weights is None:
-            weights = [s for s in alive if _holds_weights(probe, s) and silent.issuperset(s.names)]
         weighted = {s.count for s in _swappable(alive) if silent.issuperset(s.names)}
         tested = [s for s in alive if s.chart is not PLAIN or s.count not in weighted]
         apart = [s for s in tested if _is_told_apart(s, points, gradients, probe.flat)]
@@ -206,18 +203,7 @@ def possible_slots(probe: Probe) -> list[Slots]:
             break
         alive = [slots for slots in alive if slots not in apart]
     counts = {slots.count for slots in _swappable(alive)}
-    kept = [s for s in every if s.count in counts and (s.is_guess or s in alive)]
-    # Weights that were silent at zero and woke later may be those of components m and m + d.
-    for count in sorted({each.count for each in weights or () if each not in alive}):
-        if guesses := [*islice(with_offsets(probe.variables, count), _MOST_GUESSES)]:
-            others = [s for s in every if s.count == count and not s.is_guess and s not in kept]
-            others = [s for s in others if s.chart is not SIGN or _holds_weights(probe, s)]
-            kept += [*guesses, *others]
-    return kept
-
-
-def _holds_weights(probe: Probe, slots: Slots) -> bool:
-    return slots.chart is not PLAIN and probe.variables[slots.names[0]].image in ("unit", "simplex")
+    return [s for s in every if s.count in counts and (s.is_guess or s in alive)]
 
 
 def _swappable(slots: Sequence[Slots]) -> list[Slots]:

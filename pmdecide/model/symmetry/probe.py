@@ -46,8 +46,6 @@ class Symmetry(ABC):
         That all images count, and why they can't if they are too many and unequal.
     exact
         False if the variables' own priors tell the images apart.
-    is_near
-        True if the data tell them apart too, though only a little.
     """
 
     names: list[str]
@@ -57,7 +55,6 @@ class Symmetry(ABC):
     note: str
     excess: str
     exact = False
-    is_near = False
 
     @abstractmethod
     def moved(self, points: Array, moves: Indices) -> Array:

@@ -15,8 +15,6 @@ MAX_SIGNS = 64
 _SIGNLESS = ("positive", "circle")
 
 MAX_UNEQUAL_SIGNS = 10
-# On the log scale: what stands for zero, and the spread of draws that may come close to it.
-_ZERO, _LOOSE = -30.0, 0.4
 _REMEDY = (
     "Fix each sign with a positive prior, such as a HalfNormal for one loading of each factor, and "
     "sample again."
@@ -198,43 +196,6 @@ def find_signs(probe: Probe, held: Indices, suspected: Indices) -> Signs | None:
             f"{MAX_SIGNS} of them to add up. {_REMEDY}"
         )
     return signs
-
-
-def find_anchored_signs(probe: Probe, held: Indices) -> Signs | None:
-    """Signs that only a positive variable fixes, where that comes close to zero.
-
-    The other sign is then a mode of its own, and may be the larger one.
-    """
-    draws = thinned(probe.draws, 200)
-    anchors = _loose_anchors(probe, draws)
-    if not len(anchors):
-        return None
-    loosened = draws.copy()
-    loosened[:, anchors] = _ZERO
-    signs = find_signs(Probe(probe.audited, probe.target, loosened), np.r_[held, anchors], held[:0])
-    if signs is None or not (kept := [f for f in signs.flips if _is_barred(probe, f)]):
-        return None
-    signs = Signs(probe, np.array(kept))
-    signs.is_near = True
-    signs.note = f"The data barely tell the sign of {listed(signs.names)}, so both signs count."
-    return signs
-
-
-def _loose_anchors(probe: Probe, draws: Array) -> Indices:
-    """The coordinates of bounded variables that stray towards their bound, and can reach it."""
-    audited, is_loose = probe.audited, draws.std(axis=0) > _LOOSE
-    names = [name for name in audited.layout.shapes if name not in audited.pinned]
-    groups = [
-        audited.columns([n]) for n in names if audited.images(n) in (["positive"], ["interval"])
-    ]
-    groups = [columns[is_loose[columns]] for columns in groups if is_loose[columns].any()]
-    trials = np.tile(draws[0], (len(groups) + 1, 1))
-    for trial, columns in zip(trials, groups, strict=False):
-        trial[columns] = _ZERO
-    levels = probe.target.log_density(trials) if groups else np.zeros(1)
-    # The Jacobian alone lowers the density by that much for each.
-    kept = [c for c, x in zip(groups, levels, strict=False) if x > levels[-1] + 3 * _ZERO * len(c)]
-    return np.concatenate([np.empty(0, np.intp), *kept])
 
 
 def _is_barred(probe: Probe, flip: Indices) -> bool:

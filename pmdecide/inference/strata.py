@@ -1,0 +1,254 @@
+"""The integral of a target that may have several modes, by stratification.
+
+Once `modes` has found them, a discriminant analysis cuts the space into a cell about each, and
+`log_integral` integrates each cell. The cells are a partition, so nothing counts twice, even if two
+of them turn out to share one mode.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from pmdecide.errors import ConvergenceError
+from pmdecide.inference.budget import Budget
+from pmdecide.inference.hmc import continued_chains
+from pmdecide.inference.integral import Integral, log_integral
+from pmdecide.inference.modes import NEGLIGIBLE, Mode, Search, Terrain, accounted_for
+from pmdecide.inference.targets import Wrapper
+from pmdecide.inference.warm_start import WarmStart
+from pmdecide.inference.weights import systematic_rows
+from pmdecide.target import Array, Indices, Target
+
+# Two modes are told apart by this many coordinates at most, since the others only add noise.
+TELLING_COORDINATES = 24
+# Heavy tails put the wall between two modes in the valley, whatever their own tails are. But they
+# may swamp a small mode, so the heaviest are taken that leave each this share of its own draws.
+FREEDOMS, OWN_SHARE = (4.0, 16.0, 64.0, 1000.0), 0.99
+# Beyond this error, that of a sum is no longer linear in those of its logs.
+LOOSEST_MCSE = 0.1
+# Chains whose means lie this many of their own standard deviations apart are in separate modes.
+APART = 6.0
+# A small mode continues from fewer draws, but from no fewer than one in this many.
+MAX_STRIDE = 16
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A point belongs to the mode whose Student t, weighted by its mass, is highest there."""
+
+    columns: Indices
+    centres: Array
+    whiteners: Array
+    log_heights: Array
+    freedom: float
+
+    @classmethod
+    def about(cls, modes: Sequence[Mode], log_masses: Array) -> "Cells":
+        means = np.array([mode.points.mean(axis=0) for mode in modes])
+        variances = np.array([mode.points.var(axis=0) for mode in modes]) + 1e-200
+        telling = [np.arange(1)]
+        for i, j in combinations(range(len(modes)), 2):
+            spread = variances[i] + variances[j]
+            distance = (means[i] - means[j]) ** 2 / spread
+            distance += np.log(spread**2 / (4 * variances[i] * variances[j]))
+            telling.append(np.argsort(-distance)[:TELLING_COORDINATES])
+        columns = np.unique(np.concatenate(telling))
+        covariances = [
+            np.cov(mode.points[:, columns], rowvar=False) + np.diag(1e-6 * own[columns])
+            for mode, own in zip(modes, variances, strict=True)
+        ]
+        whiteners = np.linalg.inv(np.linalg.cholesky(covariances)).mT
+        log_heights = log_masses + np.linalg.slogdet(whiteners)[1]
+        for freedom in FREEDOMS:
+            cells = cls(columns, means[:, columns], whiteners, log_heights, freedom)
+            if all(np.mean(cells.of(m.points) == i) >= OWN_SHARE for i, m in enumerate(modes)):
+                break
+        return cells
+
+    def of(self, points: Array) -> Indices:
+        """The cell of each of the points, which are shaped (points, size)."""
+        with np.errstate(all="ignore"):
+            whitened = (points[:, self.columns] - self.centres[:, None]) @ self.whiteners
+            falls = np.log1p(np.einsum("kpi,kpi->pk", whitened, whitened) / self.freedom)
+        return np.argmax(self.log_heights - (self.freedom + len(self.columns)) / 2 * falls, axis=1)
+
+
+@dataclass(frozen=True)
+class _InCell(Wrapper):
+    cells: Cells
+    cell: int
+
+    def log_density(self, points: Array) -> Array:
+        return np.where(self.cells.of(points) == self.cell, self.whole.log_density(points), -np.inf)
+
+    def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
+        value, gradient = self.whole.value_and_gradient(points)
+        return np.where(self.cells.of(points) == self.cell, value, -np.inf), gradient
+
+
+@dataclass(frozen=True)
+class Stratum:
+    """One mode: the target within its cell, the integral of that, and its share of the whole.
+
+    `given_share` is the share of the given draws that lie in it.
+    """
+
+    target: Target
+    integral: Integral
+    share: float = 1.0
+    given_share: float = 1.0
+
+
+@dataclass(frozen=True)
+class Stratified:
+    """The integral over all modes, and each of them, the largest first.
+
+    `whole.points` are from all modes in proportion. Its proposal is the largest mode's.
+    `missed_share` is the mass that the given draws would have to move to be right.
+    """
+
+    whole: Integral
+    strata: tuple[Stratum, ...]
+    missed_share: float = 0.0
+
+    def continued(self, rng: np.random.Generator) -> Iterator[tuple[Array, int]]:
+        """As `continued_chains`, with the chains of each mode under that mode's proposal."""
+        shares, streams = np.array([each.share for each in self.strata]), []
+        for each in self.strata:
+            draws = each.integral.points[:, :: int(min(shares[0] / each.share, MAX_STRIDE))]
+            streams.append(continued_chains(each.target, each.integral.proposal, draws, rng))
+        for batches in zip(*streams, strict=True):
+            points, evaluations = zip(*batches, strict=True)
+            yield _mixed(points, shares, rng), sum(evaluations)
+
+
+def integral_over_modes(
+    target: Target,
+    integrate: Callable[[], Integral],
+    draws: Array,
+    terrain: Terrain,
+    budget: Budget,
+    rng: np.random.Generator,
+) -> Stratified:
+    """`integrate` gives the integral about `draws`, which are shaped (chain, draw, size).
+
+    If it fails, or the chains are far apart, the draws may be in several modes themselves.
+    """
+    if not draws.shape[2]:
+        return Stratified(exact := integrate(), (Stratum(target, exact),))
+    search, given = Search(target, terrain, budget, rng), _flat(draws)
+    first, failure = None, None
+    try:
+        first = None if _are_apart(draws) else integrate()
+    except ConvergenceError as error:
+        failure = error
+    if first:
+        budget.evaluations += first.evaluations
+        search.modes.append(Mode.of(target, _flat(first.points), first.proposal, first.log_value))
+    else:
+        search.add_modes_of(given)
+    seen = search.modes.copy()
+    # Chains that lag are dropped by our own sampler, and a few draws may have strayed far.
+    search.run(witnesses=given[:: -(-len(given) // 16)])
+    modes = search.weighty
+    if not first and len(search.modes) < 2:
+        if failure:
+            raise failure
+        first, seen = integrate(), modes
+    if first and modes == seen:
+        return _summed([Stratum(target, first)], search.unweighed_share, budget, rng)
+
+    log_masses = np.array([mode.log_mass for mode in modes])
+    cells, shares = Cells.about(modes, log_masses), softmax(log_masses)
+    visited = Cells.about(search.modes, np.zeros(len(search.modes))).of(given)
+    strata = []
+    for cell, mode in enumerate(modes):
+        part = _InCell(target, cells, cell) if len(modes) > 1 else target
+        allowed = min(budget.target_mcse / np.sqrt(shares[cell]), LOOSEST_MCSE)
+        own = first if mode in seen else None
+        integral = _integral_of(part, mode, own, max(allowed, budget.target_mcse), budget, rng)
+        given_share = float(np.mean(visited == search.modes.index(mode)))
+        strata.append(Stratum(part, integral, given_share=given_share))
+    found = _summed(strata, search.unweighed_share, budget, rng)
+    # A mode may also have proved wider than the draws.
+    some = _flat(found.whole.points)[::4]
+    is_wider = first and seen[0] not in search.modes
+    beyond = 1 - accounted_for(target, seen, some).mean() if is_wider else 0.0
+    moved = sum(max(each.share - each.given_share, 0.0) for each in found.strata)
+    return replace(found, missed_share=max(beyond, moved))
+
+
+def _flat(draws: Array) -> Array:
+    return draws.reshape(-1, draws.shape[2])
+
+
+def _are_apart(draws: Array) -> bool:
+    within = np.median(draws.std(axis=1), axis=0)
+    return bool(within.all() and (np.ptp(draws.mean(axis=1), axis=0) > APART * within).any())
+
+
+def _integral_of(
+    part: Target,
+    mode: Mode,
+    known: Integral | None,
+    target_mcse: float,
+    budget: Budget,
+    rng: np.random.Generator,
+) -> Integral:
+    """`known` is an integral from the mode's draws, which serves if they keep to the cell."""
+    points = _flat(known.points) if known else mode.points
+    is_inside = np.isfinite(part.log_density(points))
+    if known and 1 - is_inside.mean() < NEGLIGIBLE * target_mcse:
+        return known
+    try:
+        found = log_integral(
+            part,
+            warm_start=WarmStart(points[is_inside] if is_inside.any() else points),
+            rng=rng,
+            target_mcse=target_mcse,
+            max_evaluations=int(budget.max_evaluations),
+        )
+    except ConvergenceError as error:
+        raise ConvergenceError(
+            f"The posterior has separate modes, and one of them could not be integrated. {error}"
+        ) from None
+    budget.spend(found.evaluations, "integrating each mode")
+    return found
+
+
+def _summed(
+    strata: list[Stratum], unweighed: float, budget: Budget, rng: np.random.Generator
+) -> Stratified:
+    """The `unweighed` share of the mass is known only roughly, and counts as error."""
+    strata = sorted(strata, key=lambda each: -each.integral.log_value)
+    integrals = [each.integral for each in strata]
+    log_values = np.array([each.log_value for each in integrals])
+    shares, main = softmax(log_values), integrals[0]
+    mcse = float(np.linalg.norm([unweighed, *(shares * [each.mcse for each in integrals])]))
+    points = _mixed([_flat(each.points) for each in integrals], shares, rng)
+    log_value = float(logsumexp(log_values))
+    whole = replace(
+        main,
+        log_value=log_value,
+        mcse=mcse,
+        met_target=mcse <= budget.target_mcse,
+        evaluations=budget.evaluations,
+        points=points.reshape(main.points.shape),
+    )
+    weighted = (replace(each, share=share) for each, share in zip(strata, shares, strict=True))
+    return Stratified(whole, (*weighted,))
+
+
+def _mixed(parts: Sequence[Array], shares: Array, rng: np.random.Generator) -> Array:
+    """As many rows as the first part has, from each in proportion and in its own order."""
+    if len(parts) == 1:
+        return parts[0]
+    points = np.empty(parts[0].shape)
+    chosen = rng.permutation(systematic_rows(np.cumsum(shares), len(points), rng))
+    for i, own in enumerate(parts):
+        count = int(np.sum(chosen == i))
+        points[chosen == i] = own[np.arange(count) * len(own) // max(count, 1)]
+    return points
