@@ -10,6 +10,28 @@ report <- function(model, tool, fit, read) {
   cat(model, tool, clock() - start, format(read(fit), digits = 10), "\n", sep = ",")
 }
 
+# A large model, with the time to its estimates and their standard errors. They follow its maximum.
+large <- function(model, formula, family, reml) {
+  data <- read.csv(file(model))
+  for (g in lapply(findbars(formula), function(bar) as.character(bar[[3]]))) data[[g]] <- factor(data[[g]])
+  with_errors <- function(fit) { vcov(fit); fit }
+  read <- function(fit, part) {
+    blocks <- part(VarCorr(fit))[sapply(findbars(formula), function(bar) as.character(bar[[3]]))]
+    c(logLik(fit), part(fixef(fit)), unlist(lapply(blocks, attr, "stddev")), if (family == "gaussian") sigma(fit))
+  }
+  if (family == "gaussian") report(model, "lmer", with_errors(lmer(formula, data, REML = reml)), function(fit) read(fit, identity))
+  else report(model, "glmmTMB", with_errors(glmmTMB(formula, data, family)), function(fit) read(fit, function(x) x$cond))
+}
+
+if (file.exists(file("jobs"))) {
+  # The first fits load code, which the other side has imported before its clock starts.
+  invisible(vcov(lmer(Yield ~ 1 + (1 | Batch), Dyestuff)))
+  invisible(glmmTMB(Yield ~ 1 + (1 | Batch), Dyestuff))
+  jobs <- read.csv(file("jobs"))
+  for (i in seq_len(nrow(jobs))) with(jobs[i, ], large(model, as.formula(formula), family, as.logical(reml)))
+  quit()
+}
+
 mixed <- function(model, formula, data, family = NULL, quadrature = FALSE) {
   read <- function(fixed, blocks, fit) {
     spread <- lapply(blocks, function(b) c(attr(b, "stddev"), attr(b, "correlation")[lower.tri(b)]))

@@ -98,35 +98,42 @@ def distance(estimate, truth, table):
     return ((estimate - truth).abs() / scale).dropna().max()
 
 
-def in_r():
+def in_r(tables):
     """For each model and tool, the seconds and the estimates."""
     if not shutil.which("Rscript"):
         return {}
     with tempfile.TemporaryDirectory() as folder:
-        simulated = ("crossed", "binary_slopes", "four_slopes_counts")
-        tables = {name: BUILDERS[name]().data for name in simulated}
-        tables["schools"] = {"yi": published.SCHOOLS, "vi": published.SCHOOL_ERRORS**2}
-        tables["baseball"] = {"yi": published.batting(), "vi": 1}
         for name, table in tables.items():
             pd.DataFrame(table).to_csv(Path(folder, f"{name}.csv"))
-        for path in SHARED_DATA.glob("*.csv"):
-            shutil.copy(path, folder)
-        script, clock = (
-            Path(__file__).with_suffix(".R"),
-            "cpu" if os.environ.get(ON_CPU) else "wall",
-        )
-        run = subprocess.run(
-            ["Rscript", script, folder, clock], capture_output=True, text=True, check=True
-        )
+        clock = "cpu" if os.environ.get(ON_CPU) else "wall"
+        command = ["Rscript", Path(__file__).with_suffix(".R"), folder, clock]
+        run = subprocess.run(command, capture_output=True, text=True, check=True)
     rows = [line.rstrip(", ").split(",") for line in run.stdout.splitlines()]
     return {(name, tool): [float(x) for x in numbers] for name, tool, *numbers in rows}
+
+
+def small_tables():
+    simulated = ("crossed", "binary_slopes", "four_slopes_counts")
+    tables = {name: BUILDERS[name]().data for name in simulated}
+    tables["schools"] = {"yi": published.SCHOOLS, "vi": published.SCHOOL_ERRORS**2}
+    tables["baseball"] = {"yi": published.batting(), "vi": 1}
+    return tables | {path.stem: pd.read_csv(path) for path in SHARED_DATA.glob("*.csv")}
+
+
+def large_in_r(cases):
+    jobs = [
+        {"model": name, "formula": case.formula, "family": case.family, "reml": case.reml}
+        for name, case in cases.items()
+    ]
+    found = in_r({"jobs": jobs} | {name: case.table for name, case in cases.items()})
+    return {name: numbers for (name, _), numbers in found.items()}
 
 
 def compare(names):
     names, sampled = (names, names) if names else (FITTED, TIMED)
     needs_data = {"rats", "pumps", "bcg", "bcg_reml", "toenail"}
     names = [name for name in names if SHARED_DATA.exists() or name not in needs_data]
-    peers, accuracy, times = in_r(), [], []
+    peers, accuracy, times = in_r(small_tables()), [], []
     tools = ["lme4", "lme4 nAGQ=25", "glmmTMB", "metafor"]
     fits = [cold(fit_one, name) for name in names]
     truths = untimed(truth_of, names, [table for table, *_ in fits])

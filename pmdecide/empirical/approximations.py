@@ -15,7 +15,7 @@ from scipy.optimize import minimize
 from scipy.special import exprel
 
 from pmdecide.caching import cached_property
-from pmdecide.empirical.joint import IndependentGroups, Joint
+from pmdecide.empirical.joint import IndependentGroups, Joint, JointDesign
 from pmdecide.empirical.likelihood import Evaluation, Integral
 from pmdecide.inference.block_arrow import LOG_ROOT_TWO_PI, Gaussian
 from pmdecide.inference.laplace import GaussianFit, Laplace
@@ -26,6 +26,12 @@ from pmdecide.target import Array
 PAIRS = 16
 # A regression transport has two coefficients for each latent value, and needs three draws for each.
 DRAWS_PER_VALUE = 6
+# A mixed model seldom has two maxima, and gets about a fifth of a second to look for another.
+SPARE_WORK = 2e8
+# About how many a fit takes from a warm start, if the latent values are not normal.
+NEWTON_STEPS = 3
+# Of a first difference in a hyperparameter, relative to its size. It only shapes a step.
+ROUGH_STEP = 1e-4
 
 
 class Approximation(Integral):
@@ -70,9 +76,56 @@ class LaplaceLikelihood(Approximation):
 
     def gradient(self, here: Evaluation) -> Array | None:
         # Differences take two fits for each hyperparameter, of about two Newton steps each.
-        if self.joint.slope_cost > 4 * len(here.hyper) or here.gaussian is None:
+        is_dear = not self._design and self.joint.slope_cost > 4 * len(here.hyper)
+        if is_dear or here.gaussian is None:
             return None
         return self.solver.gradient(here.hyper, here.gaussian)
+
+    @property
+    def work(self) -> float:
+        """Of a fit from a warm start, if the latent values have a design. Otherwise it is 0."""
+        if not (self._design and (elimination := self.solver.elimination)):
+            return 0.0
+        step = 2 * self.joint.work + self._design.predictors.work + elimination.work
+        return step * (1 if self._design.predictors.is_normal else NEWTON_STEPS)
+
+    @property
+    def spare(self) -> float:
+        return SPARE_WORK / self.work if self.work else np.inf
+
+    def curvature(self, here: Evaluation) -> Array | None:
+        """Gauss-Newton's, which for a linear mixed model is about the average information."""
+        if not self._design or (gaussian := here.gaussian) is None:
+            return None
+        steps = ROUGH_STEP * np.where(self.logarithmic, 1.0, 1 + np.abs(here.hyper))
+        matrix = self._design.gauss_newton(here.hyper, gaussian, steps)
+        # A log scale is felt as much again through the determinant.
+        gains = np.where(self.logarithmic & self._design.predictors.scaling, np.sqrt(2), 1.0)
+        matrix *= np.outer(gains, gains)
+        # A dispersion is in no predictor, so it gets the curvature of the joint density.
+        for j in np.flatnonzero(np.diag(matrix) == 0):
+            moved = here.hyper + np.outer([0, steps[j]], np.arange(len(steps)) == j)
+            slopes = self.joint.slopes(moved, np.tile(gaussian.mean, (2, 1)))[:, j]
+            matrix[j, j] = abs(slopes[0] - slopes[1]) / steps[j]
+        if not np.isfinite(matrix).all():
+            return None
+        units = np.abs(np.diag(matrix)) ** 0.5 + 1e-100
+        values, vectors = np.linalg.eigh(matrix / np.outer(units, units))
+        return (vectors * np.abs(values)) @ vectors.T * np.outer(units, units)
+
+    def information(self, here: Evaluation, basis: Array) -> Array:
+        """In a basis turned so that most of its moves leave a normal's precision as it is."""
+        if not (self._design and self._design.predictors.is_normal):
+            return super().information(here, basis)
+        scaling = self._design.predictors.scaling
+        turn = np.linalg.qr(basis[scaling].T, mode="complete")[0]
+        turned = basis @ turn
+        turned[scaling, scaling.sum() :] = 0
+        return turn @ super().information(here, turned) @ turn.T
+
+    @property
+    def _design(self) -> JointDesign | None:
+        return self.joint.design if self.solver.design else None
 
     def is_exact(self, hyper: Array, gaussian: Gaussian) -> bool:
         """Whether the latent values are normal, judged near the mode and far from it."""

@@ -1,4 +1,4 @@
-"""What follows from a maximum and costs far more: profiles, draws and shrinkage.
+"""What follows from a maximum and costs far more: profiles, draws, shrinkage and any bridge.
 
 Each part is computed when it is first asked for. It has a random stream of its own and reads a copy
 of the model, so neither the order of asking nor a later edit of the model changes it.
@@ -20,6 +20,7 @@ from pmdecide.display.progress import progress
 from pmdecide.empirical import shrinkage
 from pmdecide.empirical.estimates import Estimates
 from pmdecide.empirical.hyperparameters import Hyperparameters
+from pmdecide.empirical.normalising import Height, Maximum
 from pmdecide.empirical.profiles import ElementProfile, Profile, profiles_of
 from pmdecide.empirical.solution import Solution
 from pmdecide.empirical.uncertainty import with_uncertainty
@@ -51,7 +52,7 @@ class Deferred:
     """`elements` are those to profile, and `draws` is the number in each chain."""
 
     estimates: Estimates
-    solution: Solution
+    maximum: Maximum
     hierarchical: xr.Dataset | None
     elements: Collection[int] | None
     draws: int
@@ -66,6 +67,16 @@ class Deferred:
     @property
     def hyperparameters(self) -> Hyperparameters:
         return self.estimates.hyperparameters
+
+    @property
+    def solution(self) -> Solution:
+        return self.maximum.solution
+
+    @cached_property
+    def height(self) -> Height:
+        with working(self.progressbar) as advance:
+            advance("integrating", 0.62)
+            return self.maximum.height()
 
     def profiles(
         self, executor: Executor | None = None
@@ -128,7 +139,7 @@ class Deferred:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        notes = self._on_boundary.notes if self._on_boundary else ()
+        notes = (*self.height.notes, *(self._on_boundary.notes if self._on_boundary else ()))
         if self._for_tables < self.draws:
             notes += (
                 f"The shrinkage tables rest on {CHAINS_RETURNED * self._for_tables:,} draws, since "

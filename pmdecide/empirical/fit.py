@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
@@ -25,7 +25,6 @@ from pmdecide.empirical.estimates import Estimates
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.empirical.normalising import maximise
 from pmdecide.empirical.profiles import requested
-from pmdecide.empirical.solution import Solution
 from pmdecide.errors import DrawsError, InputError, ModelError, PmdecideError
 from pmdecide.evidence.points import model_of, posterior_points
 from pmdecide.inference.hmc import CHAINS_RETURNED
@@ -35,6 +34,7 @@ from pmdecide.model.audit.refusals import roles_of
 from pmdecide.model.conditioned import detached_audit, estimable, mixed_model
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
 from pmdecide.model.resolve import given_or_context, pymc_model
+from pmdecide.model.spikes import with_indicators
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import fixed_stream, stream
 from pmdecide.target import Array
@@ -56,8 +56,9 @@ COLUMNS = ("estimate", "standard_error", "mcse", "at_boundary", "lower", "upper"
 class EmpiricalBayes(Result):
     """The values that maximise the marginal likelihood, and the posterior that they give.
 
-    Intervals, profiles, draws and shrinkage are computed when they are first asked for, and any
-    refusal of theirs comes then. Neither the order of asking nor edits of the model change them.
+    Intervals, profiles, draws, shrinkage and a log maximum that takes Monte Carlo are computed when
+    they are first asked for, and any refusal of theirs comes then. Neither the order of asking nor
+    later edits of the model change them.
 
     Attributes
     ----------
@@ -95,15 +96,29 @@ class EmpiricalBayes(Result):
     standard_error: xr.Dataset
     mcse: xr.Dataset
     at_boundary: xr.Dataset
-    log_marginal_likelihood: float
-    log_marginal_likelihood_mcse: float
-    other_maxima: pd.DataFrame
     level: float
     method: str
     _notes: tuple[str, ...]
     _deferred: Deferred
     _is_reml: bool
-    _has_effects: bool = True
+    _target_mcse: float
+    _refusal: str | None = None
+    # Not a field, as it is of other results, since it waits for the log maximum.
+    checks: ClassVar[Any] = property(lambda fit: _checks(fit))  # type: ignore[misc]
+
+    @property
+    def log_marginal_likelihood(self) -> float:
+        return self._deferred.height.log_value
+
+    @property
+    def log_marginal_likelihood_mcse(self) -> float:
+        return self._deferred.height.mcse
+
+    @cached_property
+    def other_maxima(self) -> pd.DataFrame:
+        others, top = self._deferred.solution.others, self.log_marginal_likelihood
+        with np.errstate(all="ignore"):
+            return self._deferred.estimates.other_maxima(others, top)
 
     @cached_property
     def lower(self) -> xr.Dataset:
@@ -132,7 +147,7 @@ class EmpiricalBayes(Result):
 
     @property
     def effects(self) -> Mapping[str, xr.Dataset]:
-        return self._deferred.effects if self._has_effects else {}
+        return self._deferred.effects if self._refusal is None else {}
 
     @property
     def assumptions(self) -> tuple[str, ...]:
@@ -223,8 +238,7 @@ class EmpiricalBayes(Result):
         try:
             next(iter(self.effects.values()), None)
         except PmdecideError as error:
-            checks = (*self.checks, Check("Shrinkage", False, str(error)))
-            return describe(replace(self, _has_effects=False, checks=checks))
+            return describe(replace(self, _refusal=str(error)))
         return describe(self)
 
 
@@ -308,7 +322,7 @@ def empirical_bayes(
     with working(progressbar) as advance:
         advance("checking the model", 0.0)
         full = given_or_context(model_of(idata, model))
-        given, var_names = mixed_model(full, var_names, reml)
+        given, var_names = mixed_model(with_indicators(full), var_names, reml)
         built = pymc_model(given)
         names = estimable(built, var_names, roles_of(built, potentials))
         data = [variable.name for variable in built.data_vars if variable.name in names]
@@ -321,16 +335,19 @@ def empirical_bayes(
 
         most = max(FEWEST_DRAWS, max_values // CHAINS_RETURNED // audited.layout.size)
         count = CHAINS_RETURNED * min(draws, most)
-        solution, labellings = maximise(
+        maximum = maximise(
             hyperparameters, start, rng, draws=count, target_mcse=target_mcse, advance=advance
         )
+        solution = maximum.solution
         estimates = Estimates(hyperparameters, solution.optimum)
         table = estimates.table(solution.errors, {}, level)
-        others = estimates.other_maxima(solution.others, solution.log_value)
 
     deferred = Deferred(
-        estimates, solution, hierarchical, elements, draws, level, max_values, seed, progressbar
+        estimates, maximum, hierarchical, elements, draws, level, max_values, seed, progressbar
     )
+    if not solution.is_guided:
+        # With no close approximation behind them, the draws need the bridge's checks.
+        _ = deferred.height
     if executor is not None:
         # It may have been shut down by the time that they are asked for.
         deferred.profiles(executor)
@@ -338,14 +355,11 @@ def empirical_bayes(
     datasets: dict[str, Any] = {name: _column(deferred, table, name, reml) for name in at_once}
     return EmpiricalBayes(
         **datasets,
-        log_marginal_likelihood=solution.log_value,
-        log_marginal_likelihood_mcse=solution.value_error,
-        other_maxima=others,
         level=level,
         method=_METHODS[solution.method].format(solution.effort),
-        checks=_checks(solution, table, others, target_mcse),
+        _target_mcse=target_mcse,
         random_seed=seed,
-        _notes=(*audited.notes, *hyperparameters.notes, *labellings, *notes),
+        _notes=(*audited.notes, *hyperparameters.notes, *notes),
         _deferred=deferred,
         _is_reml=reml,
     )
@@ -384,17 +398,18 @@ def _full_fit(
     return whole.dataset(points, fixed_stream()), start[None], []
 
 
-def _checks(
-    solution: Solution, table: pd.DataFrame, others: pd.DataFrame, target: float
-) -> tuple[Check, ...]:
-    named = table[~table["derived"]]
-    worst, in_log = (named["mcse"] / named["standard_error"]).fillna(0).max(), solution.value_error
+def _checks(fit: EmpiricalBayes) -> tuple[Check, ...]:
+    deferred, target, others = fit._deferred, fit._target_mcse, fit.other_maxima
+    names = deferred.hyperparameters.names
+    ratios = [(fit.mcse[name] / fit.standard_error[name]).fillna(0).max() for name in names]
+    worst, in_log = float(max(ratios)), fit.log_marginal_likelihood_mcse
     precision = f"error {worst:.1g} standard errors, and {in_log:.1g} in the log; target {target:g}"
-    close = int((others["log_marginal_likelihood"] > solution.log_value - CLOSE).sum())
+    close = int((others["log_marginal_likelihood"] > fit.log_marginal_likelihood - CLOSE).sum())
     maxima = f"{len(others)} more found, {close} within {CLOSE:g} of it in the log"
     return (
         Check("Precision", bool(max(worst, in_log) <= 1.2 * target), precision),
         Check("One maximum", not close, maxima if len(others) else "no other was found"),
+        *([Check("Shrinkage", False, fit._refusal)] if fit._refusal else []),
     )
 
 

@@ -15,10 +15,12 @@ from scipy.special import expit, logit
 from pmdecide import wording
 from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.caching import cached_property
-from pmdecide.inference.block_arrow import BlockArrow
+from pmdecide.inference.block_arrow import BlockArrow, Gaussian
 from pmdecide.inference.colouring import changed
+from pmdecide.inference.elimination import Elimination
 from pmdecide.inference.targets import Wrapper
-from pmdecide.model.conditioned import Conditioned
+from pmdecide.model.conditioned import Conditioned, Elementwise
+from pmdecide.model.predictors import Predictors
 from pmdecide.target import Array, Indices, Mask
 
 # A range ends at an edge if there is no density just outside it, and some well inside it.
@@ -128,10 +130,63 @@ class Joint(Wrapper):
         slopes = self.whole.slopes(self.ranges.constrain(hyper), latent, weights)
         return slopes * self.ranges.slopes(hyper)
 
+    @cached_property
+    def design(self) -> "JointDesign | None":
+        whole, predictors = self.whole, self.whole.predictors
+        if predictors is None or not isinstance(whole, Elementwise):
+            return None
+        return JointDesign(whole, self.ranges, predictors)
+
     def listed(self, coordinates: Iterable[int] | None = None) -> str:
         """The names of some hyperparameters, or of all, for a message."""
         chosen = self.labels if coordinates is None else [self.labels[j] for j in coordinates]
         return wording.listed(dict.fromkeys(chosen))
+
+
+@dataclass(frozen=True, eq=False)
+class JointDesign:
+    """The `Design` of a `Joint`, in its own hyperparameters."""
+
+    whole: Elementwise
+    ranges: Ranges
+    predictors: Predictors
+
+    @property
+    def rows(self) -> Indices:
+        return self.predictors.rows
+
+    @property
+    def columns(self) -> Indices:
+        return self.predictors.columns
+
+    @cached_property
+    def elimination(self) -> Elimination | None:
+        """None if the factor would be too large, or some value is in no predictor."""
+        if np.count_nonzero(self.rows == self.columns) < len(self.whole.start):
+            return None
+        return Elimination.if_it_fits(self.rows, self.columns, self.whole.blocks)
+
+    def precision(self, hyper: Array, latent: Array, scale: Array) -> Array:
+        return self.predictors.precision(self._values(hyper, latent), scale, self.whole.power[0])
+
+    def pull_back(
+        self, hyper: Array, latent: Array, scale: Array, slopes: Array
+    ) -> tuple[Array, Array]:
+        values, power = self._values(hyper, latent), self.whole.power[0]
+        by_hyper, by_latent = self.predictors.pull_back(values, scale, power, slopes)
+        return by_hyper * self.ranges.slopes(hyper), by_latent
+
+    def gauss_newton(self, hyper: Array, gaussian: Gaussian, steps: Array) -> Array:
+        """In the hyperparameters, with the latent values following as in variable projection."""
+        moved = self._values(np.vstack([hyper, hyper + np.diag(steps)]), gaussian.mean)
+        own, mixed = self.predictors.gauss_newton(
+            self._values(hyper, gaussian.mean), moved, gaussian.conditional_scale
+        )
+        pulled = gaussian.factor.pulled(mixed)
+        return (own - pulled.T @ pulled) / np.outer(steps, steps)
+
+    def _values(self, hyper: Array, latent: Array) -> list[Array]:
+        return self.whole.values(self.ranges.constrain(hyper), latent[None])
 
 
 class IndependentGroups:

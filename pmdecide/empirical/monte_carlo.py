@@ -6,6 +6,7 @@ only what the approximation misses, whether the model is centred or not. Indepen
 have their own weights, in a row of their own.
 """
 
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -31,6 +32,8 @@ DRAWS_FOR_ONE_POINT = 64
 CHAINS, SHORTEST_CHAIN = 64, 12
 # The moves of warm-up at the first value of the hyperparameters, and at each later one.
 FIRST_WARMUP, LATER_WARMUP = 24, 6
+# Fewer chains need less warm-up in all, and are as quick for each point at this much work.
+FEW_CHAINS, LARGE_WORK = 16, 30_000
 # Chains that need more steps for a trajectory, or more trajectories for a draw, are given up.
 MAX_STEPS, MAX_THINNING = 12, 4
 # The ESS is of this many coordinates, from the smallest variables, which mix worst.
@@ -153,7 +156,7 @@ class MonteCarloLikelihood(Integral):
         points = gaussian.points(self.normals)
         gradients = self.joint.value_and_gradient(self.anchor.hyper, points)[1]
         # These are nearly uncorrelated. Each half of the draws sets the rates for the other.
-        controls = np.array_split(gaussian.pulled(gradients.T).T, 2)
+        controls = np.array_split(gaussian.factor.pulled(gradients.T).T, 2)
         rates = [
             x.T @ (y - y.mean(axis=0)) / (x**2).sum(axis=0)[:, None]
             for x, y in zip(controls, np.array_split(scores, 2), strict=True)
@@ -178,7 +181,7 @@ class MonteCarloLikelihood(Integral):
         for k, step in enumerate(moves):
             there = laplace.fit(hyper + step, here).gaussian or here
             gains[:, k] += np.einsum("ij,ij->i", gradients, there.points(self.normals) - points)
-            gains[:, k] += (there.diagonal / here.diagonal - 1).sum()
+            gains[:, k] += (there.factor.diagonal / here.factor.diagonal - 1).sum()
         return gains
 
     def _transported(self, hyper: Array, near: Evaluation) -> tuple[Gaussian | None, Array]:
@@ -245,9 +248,16 @@ class LatentChains:
 
     def __init__(self, joint: Joint, rng: np.random.Generator) -> None:
         self.joint, self.rng = joint, rng
-        self.normals = 0.5 * rng.standard_normal((CHAINS, len(joint.start)))
+        count = FEW_CHAINS if joint.work > LARGE_WORK else CHAINS
+        self.normals = 0.5 * rng.standard_normal((count, len(joint.start)))
         self.step_size, self.warmup = 0.5, FIRST_WARMUP
         self.efficiency, self.points = 1.0, joint.start[None]
+
+    def forked(self, rng: np.random.Generator) -> Self:
+        """From where these chains are now, which are left as they are."""
+        twin = copy(self)
+        twin.rng = rng
+        return twin
 
     def draw(
         self, hyper: Array, gaussian: Gaussian | None, count: int, *, thin: bool = True
@@ -275,7 +285,7 @@ class LatentChains:
             target, proposal, self.normals, step_size=self.step_size, max_steps=MAX_STEPS
         )
         chains, _ = chains.warmup(self.rng, self.warmup)
-        length = max(-(-count // CHAINS), SHORTEST_CHAIN)
+        length = max(-(-count // chains.count), SHORTEST_CHAIN)
         chains, trace = chains.sample(self.rng, length, thin=thinning)
         self.normals, self.step_size = chains.normals, float(chains.step_size)
         self.warmup = LATER_WARMUP
@@ -285,9 +295,10 @@ class LatentChains:
         distances = np.abs(watched - watched.mean(axis=(0, 1)))
         ess = min(effective_size(watched).min(), effective_size(distances).min())
         is_moving = trace.acceptance.min() > 0.1 and self.step_size > QUARTER_TURN / MAX_STEPS / 2
-        return trace.joined, float(ess / (CHAINS * length) * is_moving)
+        return trace.joined, float(ess / (chains.count * length) * is_moving)
 
 
 def _has_separate_groups(gaussian: Gaussian) -> bool:
     """Then the worst of many tails explains slow mixing. Elsewhere it may mean an unseen funnel."""
-    return not len(gaussian.pattern.border) and min(gaussian.pattern.members.shape) > 1
+    pattern = gaussian.factor.pattern
+    return not len(pattern.border) and min(pattern.members.shape) > 1

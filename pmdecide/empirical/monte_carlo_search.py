@@ -2,7 +2,8 @@
 
 Each round maximises a Monte Carlo likelihood that is anchored at the last round's result (Geyer and
 Thompson 1992). Newton steps on fresh draws then bring the error down to its target, and the spread
-of the draws' scores gives that error.
+of the draws' scores gives that error. Where Laplace's approximation is a close guide, as in most
+generalised linear mixed models, those steps start from its maximum and no rounds are needed.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pmdecide.caching import cached_property
 from pmdecide.empirical.approximations import (
     Approximation,
     RegressionTransport,
@@ -22,7 +24,9 @@ from pmdecide.empirical.likelihood import Evaluation, Likelihood
 from pmdecide.empirical.maximum import settle
 from pmdecide.empirical.monte_carlo import LatentChains, MonteCarloLikelihood, efficiency
 from pmdecide.errors import ConvergenceError, ModelError
+from pmdecide.inference.block_arrow import Gaussian
 from pmdecide.stats.mcse import mean_error
+from pmdecide.streams import stream
 from pmdecide.target import Advance, Array
 
 # The draws of one round, at least, and of one batch of the Newton steps, at most.
@@ -38,16 +42,47 @@ LAST_GAIN, LAST_EFFICIENCY = 0.3, 0.6
 NOISY = 1.0
 # In standard errors: a larger Monte Carlo error is refused, and a smaller Newton step is the last.
 WORST_ERROR, LAST_STEP = 0.1, 0.12
+# A close guide has scores of less variance than this, and its maximum is this near in each log.
+GUIDED_NOISE, GUIDED_REACH = 0.5, 0.3
+# The information is measured on enough draws for this relative error, and on no fewer than these.
+INFORMATION_ERROR, FEWEST_FOR_INFORMATION = 0.02, 48
+
+
+@dataclass(frozen=True, eq=False)
+class FinalDraws:
+    """The draws at an optimum, made when they are first needed, and the likelihood about it.
+
+    `fit` is the transport's there, and the chains move in the units of `gaussian`.
+    """
+
+    chains: LatentChains
+    transport: Approximation | None
+    fit: Evaluation
+    gaussian: Gaussian | None
+    count: int
+    seed: int
+
+    @cached_property
+    def _points(self) -> Array:
+        chains = self.chains.forked(stream(self.seed, "final draws"))
+        return chains.draw(self.fit.hyper, self.gaussian, self.count)
+
+    @cached_property
+    def likelihood(self) -> MonteCarloLikelihood:
+        joint = self.chains.joint
+        return MonteCarloLikelihood.from_draws(joint, self.transport, self.fit, self._points)
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        return self._points
 
 
 @dataclass(frozen=True)
 class MonteCarloMaximum:
-    """`errors` are Monte Carlo errors as a root of their covariance. `draws` are at the optimum."""
+    """`errors` are Monte Carlo errors as a root of their covariance."""
 
     optimum: Optimum
     errors: Array
-    likelihood: MonteCarloLikelihood
-    draws: Array
+    final: FinalDraws
     used: int
 
 
@@ -76,6 +111,34 @@ class MonteCarloSearch:
         self.transport: Approximation | None = candidates[0]
         self.noise = 0.0
         self.fits: dict[Approximation, Evaluation] = {}
+
+    def follow(self, guide: Optimum, target_mcse: float, draws: int) -> MonteCarloMaximum | None:
+        """From the interior maximum of the first candidate. None if that is no close guide."""
+        optimum, is_measured = guide, False
+        for _ in range(MAX_NEWTON_STEPS):
+            self.advance("correcting by Monte Carlo", 0.3)
+            points = self._draw(optimum.here, FEW_DRAWS)
+            likelihood = self._likelihood(self.transport, optimum.here, points)
+            scores = likelihood.scores(optimum.basis)
+            self.noise, slope = float(scores.var(axis=0).max()), scores.mean(axis=0)
+            hyper = optimum.hyper + optimum.basis @ slope
+            if not (
+                self.noise < GUIDED_NOISE and likelihood.reach(hyper - guide.hyper) < GUIDED_REACH
+            ):
+                return None
+            if is_measured := np.abs(slope).max() < LAST_STEP + 2 * np.sqrt(
+                self.noise / len(scores)
+            ):
+                break
+            optimum = replace(optimum, here=Evaluation(hyper, np.nan))
+        if not is_measured or _loses_draws(likelihood.thinned(FEWEST_FOR_INFORMATION), guide.basis):
+            return None
+        if (update := _to_standard_errors(likelihood, optimum.basis, self.noise)) is None:
+            return None
+        first = (scores @ update).reshape(*points.shape[:2], -1)
+        return self._finish(
+            replace(optimum, basis=optimum.basis @ update), target_mcse, draws, first
+        )
 
     def run(
         self, start: Evaluation, basis: Array | None, target_mcse: float, draws: int
@@ -140,24 +203,37 @@ class MonteCarloSearch:
         if is_poor and can_regress(flat):
             yield RegressionTransport.from_draws(self.joint, hyper, flat)
 
-    def _finish(self, optimum: Optimum, target_mcse: float, draws: int) -> MonteCarloMaximum:
-        """Newton steps, each from as many draws at one point as the target needs."""
+    def _finish(
+        self, optimum: Optimum, target_mcse: float, draws: int, first: Array | None = None
+    ) -> MonteCarloMaximum:
+        """Newton steps, each from as many draws at one point as the target needs.
+
+        `first` holds scores that are already known at the optimum, shaped (chain, draw, column).
+        """
         here, basis, free = optimum.here, optimum.basis, optimum.free
         used, covariance = 0, np.zeros((len(free),) * 2)
         for steps_left in range(MAX_NEWTON_STEPS if len(free) else 0, 0, -1):
             slopes, covariances, error = list[Array](), list[Array](), np.inf
+            counts: list[int] = []
             while not slopes or (error > 0.9 * target_mcse and used < MAX_DRAWS):
                 self.advance("refining by Monte Carlo", 0.4 + 0.2 * used / (used + 2 * BATCH_DRAWS))
-                wanted = 2 * self.noise / target_mcse**2
-                points = self._draw(here, int(np.clip(wanted, PILOT_DRAWS, BATCH_DRAWS)))
-                scores = self._likelihood(self.transport, here, points).controlled_scores(basis)
-                used += len(scores)
-                slopes.append(scores.mean(axis=0))
-                covariances.append(_covariance_of_mean(scores.reshape(*points.shape[:2], -1)))
-                covariance = np.mean(covariances, axis=0) / len(slopes)
+                if first is None:
+                    wanted = 2 * self.noise / target_mcse**2
+                    if slopes:
+                        wanted = sum(counts) * (1.1 * (error / (0.9 * target_mcse)) ** 2 - 1)
+                    points = self._draw(here, int(np.clip(wanted, FEW_DRAWS, BATCH_DRAWS)))
+                    likelihood = self._likelihood(self.transport, here, points)
+                    first = likelihood.controlled_scores(basis).reshape(*points.shape[:2], -1)
+                scores, first = first, None
+                counts.append(scores.shape[0] * scores.shape[1])
+                used += counts[-1]
+                slopes.append(scores.mean(axis=(0, 1)))
+                covariances.append(_covariance_of_mean(scores))
+                shares = np.array(counts) / sum(counts)
+                covariance = np.tensordot(shares**2, covariances, 1)
                 variances = np.diag(basis @ covariance @ basis.T)[free]
                 error = np.sqrt((variances / optimum.errors[free] ** 2).max())
-            slope = np.mean(slopes, axis=0)
+            slope = shares @ slopes
             if not error < max(WORST_ERROR, target_mcse):
                 raise self._too_noisy(
                     f"{used:,} draws leave an error of {error:.2g} standard errors"
@@ -167,13 +243,14 @@ class MonteCarloSearch:
                 break
             if steps_left == 1:
                 raise self._too_noisy("its last steps did not shrink")
-        self.advance("drawing the pseudo-posterior", 0.6)
-        points = self._draw(here, max(draws, MIN_FINAL_DRAWS), thin=True)
         values, vectors = np.linalg.eigh(covariance)
         errors = basis @ (vectors * np.sqrt(np.maximum(values, 0)))
-        likelihood = self._likelihood(self.transport, here, points)
-        optimum = replace(optimum, here=likelihood.anchor)
-        return MonteCarloMaximum(optimum, errors, likelihood, points, used)
+        fit, seed = self._fit(self.transport, here), int(self.chains.rng.integers(2**31))
+        count = max(draws, MIN_FINAL_DRAWS)
+        final = FinalDraws(self.chains, self.transport, fit, self._units(here), count, seed)
+        return MonteCarloMaximum(
+            replace(optimum, here=replace(fit, value=0.0)), errors, final, used
+        )
 
     def _fit(self, transport: Approximation | None, where: Evaluation) -> Evaluation:
         if transport is None:
@@ -184,9 +261,12 @@ class MonteCarloSearch:
             self.fits[transport] = transport.at(where.hyper, where if is_own else last)
         return self.fits[transport]
 
-    def _draw(self, where: Evaluation, count: int, thin: bool = False) -> Array:
+    def _units(self, where: Evaluation) -> Gaussian | None:
         gaussians = (self._fit(candidate, where).gaussian for candidate in self.candidates)
-        return self.chains.draw(where.hyper, next(filter(None, gaussians), None), count, thin=thin)
+        return next(filter(None, gaussians), None)
+
+    def _draw(self, where: Evaluation, count: int) -> Array:
+        return self.chains.draw(where.hyper, self._units(where), count, thin=False)
 
     def _likelihood(
         self, transport: Approximation | None, where: Evaluation, draws: Array
@@ -220,6 +300,20 @@ class _Recorded(Likelihood):
 
     def gradient(self, here: Evaluation) -> Array | None:
         return self.likelihood.gradient(here)
+
+
+def _to_standard_errors(
+    likelihood: MonteCarloLikelihood, basis: Array, noise: float
+) -> Array | None:
+    """What turns a guide's basis into a root of the covariance, unless they differ too much."""
+    few = likelihood.thinned(max(FEWEST_FOR_INFORMATION, int(2 * (noise / INFORMATION_ERROR) ** 2)))
+    here, steps = few.anchor, few.steps(basis)
+    ahead = [few.slope(few.at(here.hyper + move, here), basis) for move in (basis * steps).T]
+    information = (few.slope(here, basis) - ahead) / steps[:, None]
+    if not np.isfinite(information).all():
+        return None
+    values, vectors = np.linalg.eigh((information + information.T) / 2)
+    return vectors / np.sqrt(values) if (np.abs(values - 1) < 0.5).all() else None
 
 
 def _axes(likelihood: MonteCarloLikelihood, guess: Array) -> Array:

@@ -28,10 +28,68 @@ from pmdecide.inference.targets import Pinned
 from pmdecide.inference.weights import log_mean
 from pmdecide.model.conditioned import Conditioned
 from pmdecide.model.symmetry.folding import fitted
+from pmdecide.streams import stream
 from pmdecide.target import Advance, Array
 
 # Of a prior's mass. Sobol's sequence is balanced at a power of two.
 SOBOL_POINTS = 4096
+
+
+@dataclass(frozen=True)
+class Height:
+    """The log maximum with all of its constants, its error, and notes on how they were found."""
+
+    log_value: float
+    mcse: float
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Maximum:
+    """A solution of `joint`, whose height may take a bridge and so waits until it is asked for.
+
+    `log_mass` of the prior is still to be divided out. `count` draws go into any bridge.
+    """
+
+    hyperparameters: Hyperparameters
+    joint: Joint
+    solution: Solution
+    count: int
+    seed: int
+    target_mcse: float
+    log_mass: float = 0.0
+    mass_error: float = 0.0
+
+    def height(self) -> Height:
+        own = self._own_height(stream(self.seed, "height"))
+        error = float(np.hypot(own.mcse, self.mass_error))
+        return Height(own.log_value - self.log_mass, error, own.notes)
+
+    def _own_height(self, rng: np.random.Generator) -> Height:
+        """By the bridge, unless the integral is exact and has no other labellings to miss."""
+        hyperparameters, joint, found = self.hyperparameters, self.joint, self.solution
+        size, hyper = len(joint.start), found.optimum.hyper
+        is_sampled = found.method == "Monte Carlo"
+        if not is_sampled and not (found.method == "quadrature" and 1 < size <= MAX_WIDTH):
+            return Height(found.log_value, found.value_error)
+        chains = found.draw(self.count, rng)
+        latent, free = chains.reshape(-1, size), hyperparameters.conditioned.free
+        _check_proper(hyperparameters, hyper, latent)
+        points = hyperparameters.points(hyper, latent)
+        fit = fitted(hyperparameters.audited, points.reshape(*chains.shape[:2], -1))
+        if not is_sampled and not fit.folds:
+            return Height(found.log_value, found.value_error)
+        whole = Pinned(fit.target, points[0], free) if fit.folds else Given(joint, hyper)
+        draws = fit.points[..., free] if fit.folds else chains
+        integral = log_integral(
+            whole, draws, rng=rng, target_mcse=self.target_mcse, doubt=fit.doubt
+        )
+        log_value = integral.log_value
+        if fit.folds:
+            # The audited density lacks any mass that `joint` divides out.
+            log_value += joint.log_density(hyper, latent[:1])[0]
+            log_value -= hyperparameters.joint.log_density(hyper, latent[:1])[0]
+        return Height(float(log_value), integral.mcse, (*fit.notes,))
 
 
 def maximise(
@@ -42,21 +100,18 @@ def maximise(
     draws: int,
     target_mcse: float,
     advance: Advance,
-) -> tuple[Solution, tuple[str, ...]]:
-    """A solution whose `log_value` has all constants, and notes on how they were found."""
+) -> Maximum:
     audited, starts = hyperparameters.audited, hyperparameters.starts(start)
 
-    def solved(joint: Joint, allowed: float) -> tuple[Solution, tuple[str, ...]]:
+    def solved(joint: Joint, mass_error: float) -> Maximum:
         found = solve(joint, starts, rng, draws=draws, target_mcse=target_mcse, advance=advance)
-        advance("integrating", 0.62)
-        return _with_log_value(hyperparameters, joint, found, rng, draws, allowed)
+        allowed = remaining_share(target_mcse, mass_error)
+        return Maximum(hyperparameters, joint, found, draws, int(rng.integers(2**31)), allowed)
 
     if not audited.mass_depends_on:
         mass = log_prior_mass(audited, rng, minor_share(target_mcse))
-        solution, notes = solved(hyperparameters.joint, remaining_share(target_mcse, mass.mcse))
-        log_value, error = solution.log_value - mass.log_value, solution.value_error
-        error = float(np.hypot(error, mass.mcse))
-        return replace(solution, log_value=log_value, value_error=error), notes
+        maximum = solved(hyperparameters.joint, mass.mcse)
+        return replace(maximum, log_mass=mass.log_value, mass_error=mass.mcse)
 
     prior, hyper, near = _prior(hyperparameters), starts[0], None
     basis = np.diag(np.where(prior.logarithmic, 1.0, 0.1 + 0.1 * np.abs(hyper)))
@@ -65,7 +120,7 @@ def maximise(
             raise _unknown_mass(hyperparameters)
         first, second = _masses(method, rng)
         joint = Normalised.of(hyperparameters.joint, first, method.start)
-        solution, notes = solved(joint, remaining_share(target_mcse, minor_share(target_mcse)))
+        solution = (maximum := solved(joint, minor_share(target_mcse))).solution
         # A second estimate of the mass shows how much the first one's error matters.
         hyper, basis = solution.inside.hyper, solution.optimum.basis
         near, check = first.at(hyper, method.start), second.at(hyper, method.start)
@@ -76,39 +131,7 @@ def maximise(
     if not np.abs([*shift, gap]).max() < WORST_ERROR:
         raise _unknown_mass(hyperparameters)
     errors = np.column_stack([solution.errors, basis @ shift])
-    value_error = float(np.hypot(solution.value_error, gap))
-    return replace(solution, errors=errors, value_error=value_error), notes
-
-
-def _with_log_value(
-    hyperparameters: Hyperparameters,
-    joint: Joint,
-    found: Solution,
-    rng: np.random.Generator,
-    count: int,
-    target_mcse: float,
-) -> tuple[Solution, tuple[str, ...]]:
-    """By the bridge, unless the integral is exact and has no other labellings to miss."""
-    size, hyper = len(joint.start), found.optimum.hyper
-    is_sampled = found.method == "Monte Carlo"
-    if not is_sampled and not (found.method == "quadrature" and 1 < size <= MAX_WIDTH):
-        return found, ()
-    chains = found.draw(count, rng)
-    latent, free = chains.reshape(-1, size), hyperparameters.conditioned.free
-    _check_proper(hyperparameters, hyper, latent)
-    points = hyperparameters.points(hyper, latent)
-    fit = fitted(hyperparameters.audited, points.reshape(*chains.shape[:2], -1))
-    if not is_sampled and not fit.folds:
-        return found, ()
-    whole = Pinned(fit.target, points[0], free) if fit.folds else Given(joint, hyper)
-    draws = fit.points[..., free] if fit.folds else chains
-    integral = log_integral(whole, draws, rng=rng, target_mcse=target_mcse, doubt=fit.doubt)
-    log_value = integral.log_value
-    if fit.folds:
-        # The audited density lacks any mass that `joint` divides out.
-        log_value += joint.log_density(hyper, latent[:1])[0]
-        log_value -= hyperparameters.joint.log_density(hyper, latent[:1])[0]
-    return replace(found, log_value=float(log_value), value_error=integral.mcse), (*fit.notes,)
+    return replace(maximum, solution=replace(solution, errors=errors), mass_error=abs(gap))
 
 
 def _check_proper(hyperparameters: Hyperparameters, hyper: Array, latent: Array) -> None:

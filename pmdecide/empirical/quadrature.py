@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from pmdecide.empirical.approximations import LaplaceLikelihood
+from pmdecide.empirical.approximations import SPARE_WORK, LaplaceLikelihood
 from pmdecide.empirical.joint import IndependentGroups
 from pmdecide.empirical.likelihood import Evaluation, Integral, picked, summed
 from pmdecide.inference.block_arrow import LOG_ROOT_TWO_PI, Gaussian
@@ -66,6 +66,14 @@ class QuadratureLikelihood(Integral):
     groups: IndependentGroups
     rule: Rule
 
+    @property
+    def spare(self) -> float:
+        work = self.laplace.work
+        return SPARE_WORK / (work + len(self.rule.nodes) * self.joint.work) if work else np.inf
+
+    def curvature(self, here: Evaluation) -> Array | None:
+        return self.laplace.curvature(here)
+
     def for_one_point(self, rng: np.random.Generator) -> Self:
         """The nodes need not be centred exactly, except for the value to be smooth."""
         return replace(self, laplace=self.laplace.loosened(0.5))
@@ -95,9 +103,9 @@ class QuadratureLikelihood(Integral):
         gaussian, shares = here.gaussian, here.shares
         assert gaussian is not None
         assert shares is not None
-        groups, width = gaussian.pattern.members.shape
+        groups, width = gaussian.factor.pattern.members.shape
         state, log_ratio = np.zeros((groups, width)), np.full(groups, -np.inf)
-        draws = np.empty((count + BURN_IN, gaussian.pattern.size))
+        draws = np.empty((count + BURN_IN, gaussian.factor.pattern.size))
         for part in self.groups.batches(len(draws)):
             size = (groups, part.stop - part.start)
             picks = picked(shares, rng.random(size))
@@ -118,7 +126,7 @@ class QuadratureLikelihood(Integral):
         if (gaussian := here.gaussian) is None:
             return here
         count = len(self.rule.nodes)
-        nodes = np.broadcast_to(self.rule.nodes.T, (*gaussian.pattern.members.shape, count))
+        nodes = np.broadcast_to(self.rule.nodes.T, (*gaussian.factor.pattern.members.shape, count))
         log_densities = [
             self._log_densities(here.hyper, gaussian, nodes[..., part])
             for part in self.groups.batches(count)
@@ -129,13 +137,13 @@ class QuadratureLikelihood(Integral):
     def _log_densities(self, hyper: Array, gaussian: Gaussian, nodes: Array) -> Array:
         """Of each group at its own nodes, which are shaped (groups, width, nodes)."""
         values = self.groups.log_densities(hyper, _points(gaussian, nodes))
-        if (padding := gaussian.pattern.members == gaussian.pattern.size).any():
+        if (padding := gaussian.factor.pattern.members == gaussian.factor.pattern.size).any():
             values -= ((nodes**2 / 2 + LOG_ROOT_TWO_PI) * padding[..., None]).sum(axis=1)
         return np.where(values < np.inf, values, -np.inf)
 
 
 def _points(gaussian: Gaussian, nodes: Array) -> Array:
-    return gaussian.points(gaussian.pattern.scatter(nodes).T)
+    return gaussian.points(gaussian.factor.pattern.scatter(nodes).T)
 
 
 def _stretched(grid: Array) -> tuple[Array, Array]:

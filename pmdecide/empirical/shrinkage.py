@@ -5,7 +5,7 @@ estimate has no pooling: it is the limit of the mode as the likelihood is raised
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,6 @@ from pmdecide.empirical.estimates import Estimates
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.empirical.solution import MIN_ERROR, Solution
 from pmdecide.errors import ModelError
-from pmdecide.inference.laplace import Laplace
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.conditioned import Elementwise, effects_of
 from pmdecide.model.density import Density
@@ -178,7 +177,7 @@ def fixed_effects(
         columns = columns_of(hyperparameters.conditioned.inner, names)
         axes = np.arange(len(gaussian.mean))[:, None] == columns
         # The normals that move these values at all span only a few directions.
-        normals = np.linalg.qr(gaussian.pulled(axes.astype(float)))[0]
+        normals = np.linalg.qr(gaussian.factor.pulled(axes.astype(float)))[0]
         latent = np.vstack([gaussian.mean, gaussian.points(normals.T)])
         values = labelled(latent, 1).isel(chain=0, drop=True)
         mean = values.isel(draw=0, drop=True)
@@ -205,16 +204,21 @@ def raw_estimates(
     laplace, whole, hyper = solution.laplace, hyperparameters.conditioned, solution.inside.hyper
     if laplace is None or not isinstance(whole, Elementwise):
         return None
-    held, pattern = hyperparameters.joint.ranges.constrain(hyper), laplace.solver.pattern
-    last, means = laplace.at(hyper, solution.inside).gaussian, []
+    joint, solver = hyperparameters.joint, laplace.solver
+    if (last := laplace.at(hyper, solution.inside).gaussian) is None:
+        return None
+    scales, means = last.conditional_scale, []
     for power in POWERS:
-        unpooled = Laplace(whole.with_likelihood_power(power), pattern, tolerance=1e-8)
-        if (last := unpooled.at(held, last).gaussian) is None:
+        tilted = replace(joint, whole=whole.with_likelihood_power(power))
+        design = tilted.design if solver.design else None
+        unpooled = replace(solver, density=tilted, design=design, tolerance=1e-8)
+        if (last := unpooled.at(hyper, last).gaussian) is None:
             return None
         means.append(last.mean)
-    assert last is not None
     normals = fixed_stream().standard_normal((8, len(last.mean)))
-    normals[:, pattern.border] = 0
+    # What the groups share is held, unless no data bear on it.
+    shared = solver.pattern.border
+    normals[:, shared] *= (last.conditional_scale > scales / 2)[shared] & bool(solver.design)
     latent = np.vstack([*means[-2:], last.points(normals)])
     audited = hyperparameters.audited
     arrays = audited.constrain(hyperparameters.points(hyper, latent), deterministics=True)

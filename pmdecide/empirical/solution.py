@@ -9,10 +9,10 @@ The first of these that applies is used:
    a variational bound, or else from the start.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -23,7 +23,7 @@ from pmdecide.empirical.ascent import Optimum, Point, with_axes
 from pmdecide.empirical.joint import IndependentGroups, Joint
 from pmdecide.empirical.likelihood import DirectLikelihood, Evaluation, Integral
 from pmdecide.empirical.maximum import first_ascent, off_boundary, refined, search
-from pmdecide.empirical.monte_carlo_search import MonteCarloSearch
+from pmdecide.empirical.monte_carlo_search import FinalDraws, MonteCarloSearch
 from pmdecide.empirical.quadrature import MAX_WIDTH, SPACINGS, QuadratureLikelihood, Rule
 from pmdecide.errors import ConvergenceError
 from pmdecide.inference.block_arrow import BlockArrow
@@ -43,6 +43,8 @@ ROUGH, FINE = 0.02, 0.002
 FIRST_LEVEL, THOROUGH_LEVEL = 2, 6
 # No error is claimed to be below this many standard errors.
 MIN_ERROR = 1e-4
+# With less work than this, a batch of gradients costs little more than one, so colours are cheaper.
+WORTH_A_DESIGN = 10_000
 
 MethodName = Literal["direct", "normal", "quadrature", "Monte Carlo"]
 
@@ -71,6 +73,19 @@ class Method:
 
 
 @dataclass(frozen=True)
+class ExactDraws:
+    """From the `exact` integral's evaluation at the optimum. `likelihood` may be a rougher one."""
+
+    likelihood: Integral
+    exact: Integral
+    here: Evaluation
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        length = -(-count // CHAINS_RETURNED)
+        return np.stack([self.exact.draw(self.here, length, rng) for _ in range(CHAINS_RETURNED)])
+
+
+@dataclass(frozen=True)
 class Solution:
     """A maximum, and the way to draw the latent values there.
 
@@ -80,8 +95,10 @@ class Solution:
         The maximum. Under Monte Carlo it is NaN: it is still to be estimated from the draws.
     errors, value_error
         Numerical errors: a root of their covariance in the hyperparameters, and that of the value.
-    draw
-        From a count and a generator to at least that many draws, shaped (chain, draw, size).
+    latent
+        The source of draws, and of the likelihood for profiles.
+    is_guided
+        Whether Monte Carlo only had to correct a close approximation.
     others
         Lower maxima, with values relative to the optimum's.
     effort
@@ -93,11 +110,19 @@ class Solution:
     log_value: float
     errors: Array
     value_error: float
-    likelihood: Integral
-    draw: Callable[[int, np.random.Generator], Array]
+    latent: ExactDraws | FinalDraws
     others: Sequence[Evaluation]
     laplace: LaplaceLikelihood | None
     effort: int
+    is_guided: bool = False
+
+    @property
+    def likelihood(self) -> Integral:
+        return self.latent.likelihood
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        """At least that many, shaped (chain, draw, size)."""
+        return self.latent.draw(count, rng)
 
     @cached_property
     def inside(self) -> Evaluation:
@@ -121,13 +146,17 @@ def solve(
         return _exact(method, optimum, others)
 
     laplace = method.laplace.loosened(FOR_TRANSPORT) if method and method.laplace else None
-    bound = VariationalBound(joint)
+    bound, guided = VariationalBound(joint), None
+    if laplace and optimum and not optimum.limits:
+        guided = MonteCarloSearch(joint, [laplace], rng, advance).follow(
+            optimum, target_mcse, draws
+        )
     if optimum is None:
         with suppress(ConvergenceError):
             optimum, others = search(bound, first_ascent(bound, starts))
     transports: list[Approximation] = [laplace, bound] if laplace else [bound]
     start = optimum.here if optimum else Evaluation(starts[0], np.nan)
-    found = MonteCarloSearch(joint, transports, rng, advance).run(
+    found = guided or MonteCarloSearch(joint, transports, rng, advance).run(
         start, optimum.basis if optimum else None, target_mcse, draws
     )
     return Solution(
@@ -136,11 +165,11 @@ def solve(
         log_value=np.nan,
         errors=np.hstack([found.errors, MIN_ERROR * found.optimum.basis]),
         value_error=0.0,
-        likelihood=found.likelihood,
-        draw=lambda count, rng: found.draws,
+        latent=found.final,
         others=_relative(others, start.value),
         laplace=laplace,
         effort=found.used,
+        is_guided=guided is not None,
     )
 
 
@@ -180,6 +209,14 @@ def _laplace_of(joint: Joint, hyper: Array, near: Evaluation | None) -> LaplaceL
     jitter = fixed_stream().uniform(0.2, 0.4, (2, size))
     offset, step = jitter * gaussian.conditional_scale if gaussian else jitter
     point = offset + (gaussian.mean if gaussian else joint.start)
+    if (solver := _with_design(joint, hyper, point, step)) is not None:
+        is_normal = joint.design and joint.design.predictors.is_normal
+        found = (
+            None
+            if is_normal
+            else IndependentGroups.probed(joint, solver.pattern, hyper, point, step)
+        )
+        return LaplaceLikelihood(joint, solver, found)
     if (pattern := find_pattern(Given(joint, hyper), point, step)) is None:
         return None
     groups = IndependentGroups.probed(joint, pattern, hyper, point, step)
@@ -187,6 +224,15 @@ def _laplace_of(joint: Joint, hyper: Array, near: Evaluation | None) -> LaplaceL
         pattern = BlockArrow(size, np.arange(size)[None], np.empty(0, np.intp))
         groups = IndependentGroups.probed(joint, pattern, hyper, point, step)
     return LaplaceLikelihood(joint, Laplace(joint, pattern), groups)
+
+
+def _with_design(joint: Joint, hyper: Array, point: Array, step: Array) -> Laplace | None:
+    if joint.work < WORTH_A_DESIGN or len(point) <= MAX_WIDTH:
+        return None
+    if joint.design is None or joint.design.elimination is None:
+        return None
+    solver = Laplace.with_design(joint, joint.design, joint.design.elimination)
+    return solver if solver.design_holds(hyper, point, step) else None
 
 
 def _coarsest_rules(
@@ -256,17 +302,11 @@ def _exact(method: Method, rough: Optimum, others: list[Point]) -> Solution:
         log_value=optimum.value,
         errors=np.column_stack([shift, MIN_ERROR * optimum.basis]),
         value_error=abs(check.value - optimum.value) + shortfall,
-        likelihood=method.rough,
-        draw=partial(_chains, exact, optimum.here),
+        latent=ExactDraws(method.rough, exact, optimum.here),
         others=_relative(others, rough.value),
         laplace=method.laplace,
         effort=len(exact.rule.nodes) if isinstance(exact, QuadratureLikelihood) else 0,
     )
-
-
-def _chains(exact: Integral, here: Evaluation, count: int, rng: np.random.Generator) -> Array:
-    length = -(-count // CHAINS_RETURNED)
-    return np.stack([exact.draw(here, length, rng) for _ in range(CHAINS_RETURNED)])
 
 
 def _relative(others: list[Point], top: float) -> list[Evaluation]:

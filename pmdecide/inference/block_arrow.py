@@ -2,10 +2,12 @@
 
 That is the shape of a hierarchical model, whose groups of random effects are independent given what
 they share. Its Cholesky factor has the same shape, so every operation is linear in the groups. All
-groups are padded to one width, and are factored in one call.
+groups are padded to one width, and are factored in one call. A precision with a sparse border is
+factored by `elimination` instead, and gives the same `Gaussian`.
 """
 
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 from scipy.linalg.lapack import dtrtrs
@@ -54,52 +56,100 @@ class BlockArrow:
         return np.array_equal(self.members, other.members)
 
 
+class Factor(Protocol):
+    """The Cholesky factor L of a precision, in some order. Arrays are shaped (size, points)."""
+
+    @property
+    def pattern(self) -> BlockArrow: ...
+
+    @property
+    def regular(self) -> bool:
+        """False if the curvature had to be made positive first."""
+
+    @property
+    def diagonal(self) -> Array:
+        """Of `spread`, which is triangular."""
+
+    @property
+    def conditional_scale(self) -> Array:
+        """Each coordinate's standard deviation, given all the others."""
+
+    def spread(self, normals: Array) -> Array:
+        """Offsets from the mean: the inverse of L' times the normals."""
+
+    def pulled(self, gradient: Array) -> Array:
+        """The transpose of `spread`: a gradient in terms of the normals."""
+
+    def whitened(self, offsets: Array) -> Array:
+        """The inverse of `spread`."""
+
+
 @dataclass(frozen=True)
 class Gaussian:
-    """A `Layer` from standard normals. Its arrays of points are shaped (size, points).
+    """A `Layer` from standard normals. Its arrays of points are shaped (size, points)."""
 
-    The Cholesky factor of the precision has `roots` for the groups, then `coupling` and `corner`
-    in the border's rows. `regular` is false if the curvature had to be made positive first.
-    """
+    mean: Array
+    factor: Factor
+
+    @classmethod
+    def independent(cls, mean: Array, scale: Array) -> "Gaussian":
+        pattern = BlockArrow(len(mean), np.arange(len(mean))[:, None], np.empty(0, np.intp))
+        roots, coupling = 1 / scale[:, None, None], np.empty((len(mean), 0))
+        return cls(mean, ArrowFactor(pattern, roots, coupling, np.eye(0)))
+
+    def about(self, mean: Array) -> "Gaussian":
+        return replace(self, mean=mean)
+
+    @property
+    def conditional_scale(self) -> Array:
+        return self.factor.conditional_scale
+
+    @cached_property
+    def log_volume(self) -> float:
+        return float(np.log(self.factor.diagonal).sum())
+
+    def points(self, normals: Array) -> Array:
+        """From and to arrays shaped (points, size)."""
+        return self.factor.spread(normals.T).T + self.mean
+
+    def forward(self, state: Array) -> tuple[float, PullBack]:
+        state[:] = self.factor.spread(state) + self.mean[:, None]
+
+        def pull_back(gradient: Array) -> None:
+            gradient[:] = self.factor.pulled(gradient)
+
+        return self.log_volume, pull_back
+
+    def inverse(self, state: Array) -> float:
+        state[:] = self.factor.whitened(state - self.mean[:, None])
+        return self.log_volume
+
+
+@dataclass(frozen=True)
+class ArrowFactor:
+    """A `Factor` with `roots` for the groups, then `coupling` and `corner` in the border's rows."""
 
     pattern: BlockArrow
-    mean: Array
     roots: Array
     coupling: Array
     corner: Array
     regular: bool = True
 
     @classmethod
-    def from_precision(
-        cls, pattern: BlockArrow, mean: Array, within: Array, across: Array, border: Array
-    ) -> "Gaussian":
+    def of(cls, pattern: BlockArrow, within: Array, across: Array, border: Array) -> "ArrowFactor":
         """Shapes: (groups, width, width), (groups, width, border) and (border, border)."""
-        roots, regular = _root(within)
+        roots, regular = positive_root(within)
         coupling = (_inverted(roots) @ across).reshape(pattern.members.size, len(border))
-        corner, also_regular = _root(border - coupling.T @ coupling)
-        return cls(pattern, mean, roots, coupling, corner, regular and also_regular)
-
-    @classmethod
-    def independent(cls, mean: Array, scale: Array) -> "Gaussian":
-        pattern = BlockArrow(len(mean), np.arange(len(mean))[:, None], np.empty(0, np.intp))
-        return cls(pattern, mean, 1 / scale[:, None, None], np.empty((len(mean), 0)), np.eye(0))
-
-    def about(self, mean: Array) -> "Gaussian":
-        return replace(self, mean=mean)
+        corner, also_regular = positive_root(border - coupling.T @ coupling)
+        return cls(pattern, roots, coupling, corner, regular and also_regular)
 
     @cached_property
     def diagonal(self) -> Array:
-        """Of `spread`, which is triangular."""
         within = np.diagonal(self.roots, axis1=1, axis2=2)
         return 1 / self.pattern.scatter(within, np.diagonal(self.corner))
 
     @cached_property
-    def log_volume(self) -> float:
-        return float(np.log(self.diagonal).sum())
-
-    @cached_property
     def conditional_scale(self) -> Array:
-        """Each coordinate's standard deviation, given all the others."""
         border = (self.coupling**2).sum(axis=0) + (self.corner**2).sum(axis=1)
         return self.pattern.scatter((self.roots**2).sum(axis=2), border) ** -0.5
 
@@ -108,7 +158,6 @@ class Gaussian:
         return _inverted(self.roots)
 
     def spread(self, normals: Array) -> Array:
-        """Offsets from the mean."""
         grouped, border = self.pattern.gather(normals), normals[self.pattern.border]
         if len(border):
             border = dtrtrs(self.corner.T, border)[0]
@@ -116,7 +165,6 @@ class Gaussian:
         return self.pattern.scatter(_times(self._inverse_roots.swapaxes(1, 2), grouped), border)
 
     def pulled(self, gradient: Array) -> Array:
-        """The transpose of `spread`: a gradient in terms of the normals."""
         grouped = _times(self._inverse_roots, self.pattern.gather(gradient))
         border = gradient[self.pattern.border]
         if len(border):
@@ -124,25 +172,11 @@ class Gaussian:
             border = dtrtrs(self.corner.T, border, trans=1)[0]
         return self.pattern.scatter(grouped, border)
 
-    def points(self, normals: Array) -> Array:
-        """From and to arrays shaped (points, size)."""
-        return self.spread(normals.T).T + self.mean
-
-    def forward(self, state: Array) -> tuple[float, PullBack]:
-        state[:] = self.spread(state) + self.mean[:, None]
-
-        def pull_back(gradient: Array) -> None:
-            gradient[:] = self.pulled(gradient)
-
-        return self.log_volume, pull_back
-
-    def inverse(self, state: Array) -> float:
-        state -= self.mean[:, None]
-        border = state[self.pattern.border]
-        grouped = _times(self.roots.swapaxes(1, 2), self.pattern.gather(state))
+    def whitened(self, offsets: Array) -> Array:
+        border = offsets[self.pattern.border]
+        grouped = _times(self.roots.swapaxes(1, 2), self.pattern.gather(offsets))
         grouped += (self.coupling @ border).reshape(grouped.shape)
-        state[:] = self.pattern.scatter(grouped, self.corner.T @ border)
-        return self.log_volume
+        return self.pattern.scatter(grouped, self.corner.T @ border)
 
 
 def _times(matrices: Array, columns: Array) -> Array:
@@ -153,7 +187,7 @@ def _inverted(roots: Array) -> Array:
     return 1 / roots if roots.shape[1] <= 1 else np.linalg.inv(roots)
 
 
-def _root(matrices: Array) -> tuple[Array, bool]:
+def positive_root(matrices: Array) -> tuple[Array, bool]:
     """Cholesky factors, after turning any negative curvature round."""
     matrices = (matrices + matrices.swapaxes(-1, -2)) / 2
     if matrices.shape[-1] == 1:

@@ -8,7 +8,7 @@ sparse web, such as a time series or a map, is cut into groups by one level of g
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
-from scipy.sparse.csgraph import reverse_cuthill_mckee
+from scipy.sparse.csgraph import connected_components, reverse_cuthill_mckee
 
 from pmdecide.inference.block_arrow import BlockArrow
 from pmdecide.inference.sparsity import find_sparsity
@@ -56,6 +56,14 @@ def find_pattern(target: Target, point: Array, step: Array) -> BlockArrow | None
         )
         best = cut if cut.colours < WORTH_CUTTING * best.colours else best
     return best if len(best.border) <= MAX_BORDER else None
+
+
+def groups_of(touches: sparse.csr_array) -> BlockArrow:
+    """From a known pattern: its independent groups if all are small, or else one border."""
+    size, labels = touches.shape[0], connected_components(touches, directed=False)[1]
+    if np.bincount(labels).max() > MAX_GROUP:
+        return BlockArrow(size, np.empty((0, 0), np.intp), np.arange(size))
+    return BlockArrow(size, _members(labels, np.ones(size, bool)), np.empty(0, np.intp))
 
 
 def _components(target: Target, point: Array, step: Array, inside: Mask) -> Indices | None:

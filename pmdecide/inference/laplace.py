@@ -1,8 +1,9 @@
 """The normal approximation of latent values given hyperparameters: Laplace's approximation.
 
-Newton's method finds the mode, and the precision is minus the Hessian there. Unlike in TMB or INLA,
-the Hessian is a difference of gradients along the colours of a block-arrow pattern, so the density
-needs no second derivatives. It is exact where the latent values are normal.
+Newton's method finds the mode, and the precision is minus the Hessian there. It is exact where the
+latent values are normal. Unlike in TMB or INLA, the density needs no second derivatives. Its
+Hessian is a difference of gradients along the colours of a block-arrow pattern, unless it has a
+`Design`, which takes those differences in its linear predictors and gives the sparse entries.
 
     pattern = find_pattern(Given(density, hyper), point, step)
     laplace = Laplace(density, pattern)
@@ -15,17 +16,22 @@ derivatives that it needs are second differences of gradients, along the same co
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
+from scipy import sparse
 
-from pmdecide.inference.block_arrow import LOG_ROOT_TWO_PI, BlockArrow, Gaussian
+from pmdecide.inference.block_arrow import LOG_ROOT_TWO_PI, ArrowFactor, BlockArrow, Gaussian
+from pmdecide.inference.elimination import Elimination, SparseFactor
 from pmdecide.inference.targets import Wrapper
-from pmdecide.target import Array, Indices
+from pmdecide.streams import fixed_stream
+from pmdecide.target import Array, Indices, work_of
 
 # The differences that give second and third derivatives, in standard deviations either side.
 HESSIAN_STEP, ADJOINT_STEP = 0.01, 0.02
 MAX_ITERATIONS = 60
+# Steps with an old Hessian: about as many as a design's new one costs, and the most in a row.
+FEW_CHORDS, MAX_CHORDS = 4, 20
 # With a tolerance of 1 or more the density is a normal, whose differences are exact over any step.
 # A step as long as the values themselves then keeps the digits of a weak curvature beside a strong.
 NORMAL = 1.0
@@ -33,8 +39,12 @@ NORMAL = 1.0
 LOOSE = 1e-3
 # Values that contradict their gradients by more than this, in nats, are mostly rounding.
 MAX_ROUNDING = 2e-5
+# So is a determinant whose pivots are this many times smaller than the entries that they come from.
+MAX_CANCELLATION = 1e10
 # A warm start with this squared distance from the mode in each value may be worse than a cold one.
 FAR = 100
+# In conditional standard deviations, how far a design's Hessian may be from a gradient's change.
+MAX_MISFIT = 1e-3
 
 
 class ConditionalDensity(Protocol):
@@ -61,6 +71,26 @@ class ConditionalDensity(Protocol):
 
     def slopes(self, hyper: Array, latent: Array) -> Array:
         """At each point, the gradient in the hyperparameters, or NaN if there is none to be had."""
+
+
+class Design(Protocol):
+    """A density's precision, as the entries of its lower triangle at `rows` and `columns`.
+
+    Each call is for one point. `scale` is about the conditional standard deviation of each value.
+    """
+
+    @property
+    def rows(self) -> Indices: ...
+
+    @property
+    def columns(self) -> Indices: ...
+
+    def precision(self, hyper: Array, latent: Array, scale: Array) -> Array: ...
+
+    def pull_back(
+        self, hyper: Array, latent: Array, scale: Array, slopes: Array
+    ) -> tuple[Array, Array]:
+        """From slopes in the entries to those in the hyperparameters and in the latent values."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +135,27 @@ class Laplace:
     density: ConditionalDensity
     pattern: BlockArrow
     tolerance: float = 1e-10
+    design: Design | None = None
+    elimination: Elimination | None = None
+
+    @classmethod
+    def with_design(
+        cls, density: ConditionalDensity, design: Design, elimination: Elimination
+    ) -> Self:
+        return cls(density, elimination.pattern, design=design, elimination=elimination)
+
+    @np.errstate(all="ignore")
+    def design_holds(self, hyper: Array, point: Array, scale: Array) -> bool:
+        """Whether its Hessian here foretells the change of the gradient in a random direction."""
+        assert self.design is not None
+        places = self.design.rows, self.design.columns
+        lower = sparse.coo_array((self.design.precision(hyper, point, scale), places))
+        diagonal = lower.diagonal()
+        scale = np.where(diagonal != 0, np.abs(diagonal) ** -0.5, scale)
+        move = HESSIAN_STEP / 10 * scale * fixed_stream().uniform(0.5, 1, len(point))
+        behind, ahead = self.density.value_and_gradient(hyper, point + np.outer([-1, 1], move))[1]
+        misfit = lower @ move + move @ lower - diagonal * move - (behind - ahead) / 2
+        return bool((np.abs(misfit * scale) < MAX_MISFIT * HESSIAN_STEP / 10).all())
 
     @np.errstate(all="ignore")
     def at(self, hyper: Array, near: Gaussian | None = None) -> GaussianFit:
@@ -113,10 +164,11 @@ class Laplace:
         point, scale = start, np.ones(len(start))
         if near is not None:
             point, scale = self._chord_steps(target, near, near.mean), near.conditional_scale
+        gaussian = near
         # Sums over many values are allowed more error.
         slack = max(1, len(start) / 100)
         for iteration in range(MAX_ITERATIONS):
-            local = self._expand(target, point, scale)
+            local = self._expand(target, point, scale, gaussian)
             value, gaussian = local.value, local.gaussian
             step, decrement = _newton(gaussian, local.gradient) if gaussian else (point, np.inf)
             is_far = not iteration and near is not None and not decrement < FAR * len(point)
@@ -133,14 +185,16 @@ class Laplace:
             if (HESSIAN_STEP * scale < 1e-11 * np.abs(point)).any():
                 break
             if decrement < self.tolerance * slack:
-                if misjudged > (3 if self.tolerance >= LOOSE else 0.5):
+                if misjudged > (3 if self.tolerance >= LOOSE or self.design else 0.5):
                     continue
-                if not gaussian.regular or not local.rounding < MAX_ROUNDING * slack:
+                cancelled = ((gaussian.factor.diagonal / gaussian.conditional_scale) ** 2).sum()
+                rounding = max(local.rounding / MAX_ROUNDING, cancelled / MAX_CANCELLATION)
+                if not gaussian.factor.regular or not rounding < slack:
                     break
                 value = value + decrement / 2 + gaussian.log_volume + len(point) * LOG_ROOT_TWO_PI
                 return GaussianFit(value, gaussian.about(point + step))
-            is_short = gaussian.regular and iteration < 10 and np.abs(step / scale).max() < 0.3
-            is_safe = is_short or decrement < 1e-4
+            is_short = self.tolerance >= NORMAL or np.abs(step / scale).max() < 0.3
+            is_safe = (is_short and gaussian.factor.regular and iteration < 10) or decrement < 1e-4
             length = 1.0 if is_safe else _line_search(target, point, step, value, decrement)
             if not length:
                 break
@@ -149,9 +203,12 @@ class Laplace:
 
     def gradient(self, hyper: Array, gaussian: Gaussian) -> Array:
         """Of the fit's `value`, in the hyperparameters. `gaussian` is the fit at `hyper`."""
+        if isinstance(factor := gaussian.factor, SparseFactor):
+            by_hyper, by_mode = self._through_entries(hyper, gaussian, factor.volume_slopes)
+            return by_hyper + self._adjoint(hyper, gaussian, by_mode, at_mode=1.0)
         probes = self.pattern.probes
         weights, still = np.full(probes.shape[1], 0.5), np.zeros(len(probes))
-        return self._adjoint(hyper, gaussian, probes, weights, still, at_mode=1.0)
+        return self._adjoint(hyper, gaussian, still, (probes, weights), at_mode=1.0)
 
     def pull_back(
         self, hyper: Array, gaussian: Gaussian, normals: Array, gradients: Array
@@ -161,8 +218,12 @@ class Laplace:
         The points are `gaussian.points(normals)`, and move with the fit. Both arrays are shaped
         (points, size).
         """
+        if isinstance(factor := gaussian.factor, SparseFactor):
+            slopes = factor.volume_slopes + factor.spread_slopes(normals.T, gradients.T)
+            by_hyper, by_mode = self._through_entries(hyper, gaussian, slopes)
+            return by_hyper + self._adjoint(hyper, gaussian, by_mode + gradients.sum(axis=0))
         pattern, width = self.pattern, self.pattern.members.shape[1]
-        pulled = gaussian.pulled(gradients.T)
+        pulled = gaussian.factor.pulled(gradients.T)
         # How the result changes with each row of the precision's Cholesky factor.
         within = pattern.gather(pulled) @ pattern.gather(normals.T).swapaxes(1, 2) + np.eye(width)
         border = pulled @ normals[:, pattern.border]
@@ -170,9 +231,24 @@ class Laplace:
         rows = np.hstack([pattern.scatter(_upper_half(within)), border])
         probes = np.hstack([pattern.probes + rows, pattern.probes - rows])
         signs = np.repeat([0.25, -0.25], pattern.colours)
-        return self._adjoint(hyper, gaussian, probes, signs, gradients.sum(axis=0))
+        return self._adjoint(hyper, gaussian, gradients.sum(axis=0), (probes, signs))
 
-    def _expand(self, target: Given, point: Array, scale: Array) -> _Expansion:
+    def _expand(
+        self, target: Given, point: Array, scale: Array, last: Gaussian | None
+    ) -> _Expansion:
+        if self.design is None or self.elimination is None:
+            return self._by_colours(target, point, scale)
+        (value,), (gradient,) = target.value_and_gradient(point[None])
+        entries = self.design.precision(target.hyper, point, scale)
+        if not (np.isfinite(value) and np.isfinite(gradient).all() and np.isfinite(entries).all()):
+            return _Expansion(value, gradient)
+        # A normal's precision changes neither with the point nor with the fixed effects.
+        factor = last.factor if last else None
+        if not (isinstance(factor, SparseFactor) and np.array_equal(factor.entries, entries)):
+            factor = self.elimination.factor(entries)
+        return _Expansion(value, gradient, Gaussian(point, factor), 0.0)
+
+    def _by_colours(self, target: Given, point: Array, scale: Array) -> _Expansion:
         pattern, width = self.pattern, self.pattern.members.shape[1]
         is_loose = self.tolerance >= LOOSE
         step = (
@@ -193,16 +269,17 @@ class Laplace:
         within = pattern.gather(change[:, :width]) / pattern.gather(step, 1.0)[:, None, :]
         within += np.eye(width) * (pattern.members == pattern.size)[..., None]
         across = change[:, width:] / step[pattern.border]
-        gaussian = Gaussian.from_precision(
-            pattern, point, within, pattern.gather(across), across[pattern.border]
-        )
+        factor = ArrowFactor.of(pattern, within, pattern.gather(across), across[pattern.border])
         rounding = np.abs(misfit).max() - 1e-14 * np.abs(values).max()
-        return _Expansion(values[0], gradients[0], gaussian, rounding)
+        return _Expansion(values[0], gradients[0], Gaussian(point, factor), rounding)
 
     def _chord_steps(self, target: Given, stale: Gaussian, point: Array) -> Array:
         """Steps with an old Hessian, which are far cheaper than a new one when it is large."""
         best, least = point, np.inf
-        for _ in range(min(self.pattern.colours // 8, 20)):
+        most = 0 if self.elimination else min(self.pattern.colours // 8, MAX_CHORDS)
+        if self.elimination and self.tolerance < NORMAL:
+            most = min(FEW_CHORDS + self.elimination.work // work_of(target), MAX_CHORDS)
+        for _ in range(most):
             step, decrement = _newton(stale, target.value_and_gradient(point[None])[1][0])
             if not decrement < least / 2:
                 break
@@ -211,35 +288,47 @@ class Laplace:
                 return point
         return best
 
+    def _through_entries(
+        self, hyper: Array, gaussian: Gaussian, slopes: Array
+    ) -> tuple[Array, Array]:
+        assert self.design is not None
+        return self.design.pull_back(hyper, gaussian.mean, gaussian.conditional_scale, slopes)
+
     def _adjoint(
         self,
         hyper: Array,
         gaussian: Gaussian,
-        probes: Array,
-        weights: Array,
         by_mode: Array,
+        curvatures: tuple[Array, Array] | None = None,
         at_mode: float = 0.0,
     ) -> Array:
-        """The gradient of a weighted sum of second derivatives along `probes`, of `by_mode @ mode`,
-        and of `at_mode` times the log density at the mode. The probes are columns of normals."""
-        moves = ADJOINT_STEP * gaussian.spread(probes).T
-        points = gaussian.mean + np.vstack([moves, -moves, np.zeros(len(probes))])
-        weights = np.r_[weights, weights, -2 * weights.sum()] / ADJOINT_STEP**2
-        by_mode = by_mode + weights @ self.density.value_and_gradient(hyper, points)[1]
-        # The mode moves by the covariance times the mixed second derivatives.
-        pulled = gaussian.pulled(by_mode[:, None])
-        length = np.linalg.norm(pulled) + 1e-100
-        shift = ADJOINT_STEP * gaussian.spread(pulled / length).T
-        points = np.vstack([points, gaussian.mean + shift, gaussian.mean - shift])
-        either_side = np.array([1, -1]) * length / (2 * ADJOINT_STEP)
-        weights = np.r_[weights[:-1], weights[-1] + at_mode, either_side]
-        return weights @ self.density.slopes(hyper, points)
+        """The gradient of `by_mode @ mode`, and of `at_mode` times the log density at the mode.
+
+        `curvatures` adds second derivatives along some columns of normals, each with a weight.
+        """
+        moves, weights = [np.zeros((1, len(by_mode)))], np.zeros(1)
+        if curvatures:
+            probes, shares = curvatures
+            along = ADJOINT_STEP * gaussian.factor.spread(probes).T
+            moves += [along, -along]
+            weights = np.r_[-2 * shares.sum(), shares, shares] / ADJOINT_STEP**2
+            points = gaussian.mean + np.vstack(moves)
+            by_mode = by_mode + weights @ self.density.value_and_gradient(hyper, points)[1]
+        weights[0] += at_mode
+        if by_mode.any():
+            # The mode moves by the covariance times the mixed second derivatives.
+            pulled = gaussian.factor.pulled(by_mode[:, None])
+            length = np.linalg.norm(pulled) + 1e-100
+            shift = ADJOINT_STEP * gaussian.factor.spread(pulled / length).T
+            moves += [shift, -shift]
+            weights = np.r_[weights, np.array([1, -1]) * length / (2 * ADJOINT_STEP)]
+        return weights @ self.density.slopes(hyper, gaussian.mean + np.vstack(moves))
 
 
 def _newton(gaussian: Gaussian, gradient: Array) -> tuple[Array, float]:
     """The step, and the Newton decrement: its squared length in standard deviations."""
-    pulled = gaussian.pulled(gradient[:, None])
-    return gaussian.spread(pulled)[:, 0], float((pulled**2).sum())
+    pulled = gaussian.factor.pulled(gradient[:, None])
+    return gaussian.factor.spread(pulled)[:, 0], float((pulled**2).sum())
 
 
 def _line_search(target: Given, point: Array, step: Array, value: float, slope: float) -> float:

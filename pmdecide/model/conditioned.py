@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from difflib import get_close_matches
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,10 @@ from pmdecide.model.audit.audited import Audited
 from pmdecide.model.audit.distribution import kinds
 from pmdecide.model.derived import fix
 from pmdecide.model.graph.function import BatchedFunction
-from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, gradients, rewritten
+from pmdecide.model.graph.kernels import CannotInterpretError
+from pmdecide.model.graph.linear import LinearArrays, NotLinearError
+from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, GRAPH_LOCK, gradients, rewritten
+from pmdecide.model.predictors import Predictors
 from pmdecide.model.resolve import is_bambi, pymc_model
 from pmdecide.model.variables import Layout, parents
 from pmdecide.target import Array, work_of
@@ -209,6 +213,11 @@ class Conditioned:
     def work(self) -> int:
         return work_of(self._whole)
 
+    @property
+    def predictors(self) -> Predictors | None:
+        """If the density reads the latent values through linear predictors alone."""
+        return None
+
     def filled(self, hyper: Array, latent: Array) -> Array:
         """Points in the audited model's coordinates."""
         points = np.empty((len(latent), len(self._point)), order="F")
@@ -246,7 +255,7 @@ class Elementwise(Conditioned):
 
     def __init__(self, graphs: "_Graphs", *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._graphs, self._power = graphs, np.ones(1)
+        self._graphs, self.power = graphs, np.ones(1)
 
     @property
     def slope_cost(self) -> float:
@@ -258,33 +267,38 @@ class Elementwise(Conditioned):
     def work(self) -> int:
         return self._graphs.value.work
 
-    def _values(self, hyper: Array, latent: Array) -> list[Array]:
+    @property
+    def predictors(self) -> Predictors | None:
+        return self._graphs.predictors
+
+    def values(self, hyper: Array, latent: Array) -> list[Array]:
+        """The inputs of the model's graphs."""
         values = self.outer.split(np.atleast_2d(hyper)) | self.inner.split(latent)
         return [values[name] for name in self._layout.shapes]
 
     def log_density(self, hyper: Array, latent: Array) -> Array:
-        return self._graphs.value(*self._values(hyper, latent), self._power, count=len(latent))[0]
+        return self._graphs.value(*self.values(hyper, latent), self.power, count=len(latent))[0]
 
     def value_and_gradient(self, hyper: Array, latent: Array) -> tuple[Array, Array]:
         value, gradient = self._graphs.gradient(
-            *self._values(hyper, latent), self._power, count=len(latent)
+            *self.values(hyper, latent), self.power, count=len(latent)
         )
         return value, gradient
 
     def elements(self, hyper: Array, latent: Array) -> Array:
-        return self._graphs.elements(*self._values(hyper, latent), count=len(latent))[0]
+        return self._graphs.elements(*self.values(hyper, latent), count=len(latent))[0]
 
     def slopes(self, hyper: Array, latent: Array, weights: Array | None = None) -> Array:
         if (function := self._graphs.slopes) is None:
             return np.full((len(latent), self.outer.size), np.nan)
         weights = np.ones((1, self._graphs.ends[-1])) if weights is None else weights
         parts = np.split(weights, self._graphs.ends[:-1], axis=1)
-        return function(*self._values(hyper, latent), *parts, count=len(latent))[0]
+        return function(*self.values(hyper, latent), *parts, count=len(latent))[0]
 
     def with_likelihood_power(self, power: float) -> "Elementwise":
         """The prior times a power of the likelihood."""
         twin = copy(self)
-        twin._power = np.array([power])
+        twin.power = np.array([power])
         return twin
 
 
@@ -304,6 +318,7 @@ class _Graphs:
         self._examples = [value[0] for value in space.layout.split(space.start).values()]
         named = [(name, term) for name, terms in findings.terms.items() for term in terms]
         self._terms = rewritten([term.astype("float64") for _, term in named], BEFORE_GRADIENT)
+        self._written = [(term, name not in findings.prior_terms) for name, term in named]
         self._power = pt.dscalar("power")
         self._total = pt.add(
             pt.zeros((), "float64"),
@@ -335,7 +350,22 @@ class _Graphs:
         return self._function([pt.concatenate([term.ravel() for term in self._terms])], {})
 
     @cached_property
+    def predictors(self) -> Predictors | None:
+        """From the terms as they are written, since rewrites could take a predictor apart."""
+        terms, are_data = zip(*self._written, strict=True)
+        layout = Layout({name: self._inputs[name].type.shape for name in self._integrated})
+        latent = {self._inputs[name]: part.start for name, part in layout.slices.items()}
+        hyper = [self._inputs[name] for name in self._pinned]
+        with suppress(NotLinearError, CannotInterpretError, NotImplementedError), GRAPH_LOCK:
+            lowered = rewritten(terms, ())
+            graph = LinearArrays(list(self._inputs.values()), lowered, self._examples, latent)
+            return Predictors(graph, [*zip(lowered, are_data, strict=True)], hyper, self._function)
+        return None
+
+    @cached_property
     def ends(self) -> Any:
+        if not any(None in term.type.shape for term in self._terms):
+            return np.cumsum([prod(term.type.shape) for term in self._terms])
         sizes = self._function([term.size for term in self._terms], {})
         return np.cumsum(sizes(*(example[None] for example in self._examples)))
 

@@ -12,7 +12,6 @@ import pmdecide as dec
 from pmdecide.draws import posterior
 from pmdecide.empirical.prior import fit as fitting
 from pmdecide.empirical.prior.families import KINDS
-from pmdecide.model.spikes import with_indicators
 from pmdecide.stats.mixture_weights import mixture_weights
 
 SIZE = 200
@@ -393,7 +392,7 @@ def test_a_mixture_with_a_spike_gives_empirical_bayes_the_same_maximum():
         parts.append(pm.Normal.dist(0, pm.HalfNormal("tau")))
         pm.Normal("x", pm.Mixture("effect", [null, 1 - null], parts, shape=60), errors, observed=x)
     expected = fit(model, null_weight=1)
-    found = dec.empirical_bayes(["null", "tau"], model=with_indicators(model), random_seed=1)
+    found = dec.empirical_bayes(["null", "tau"], model=model, random_seed=1)
     assert found.log_marginal_likelihood == pytest.approx(
         expected.log_marginal_likelihood, abs=5e-3
     )

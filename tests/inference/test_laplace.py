@@ -24,9 +24,9 @@ def test_laplace_on_groups_with_a_border_is_the_dense_answer(seed):
 
     fit = Laplace(joint, pattern).at(np.zeros(1))
     assert fit.value == pytest.approx(-np.linalg.slogdet(precision / (2 * np.pi))[1] / 2, abs=1e-7)
-    root = fit.gaussian.spread(np.eye(size))
+    root = fit.gaussian.factor.spread(np.eye(size))
     np.testing.assert_allclose(root @ root.T, np.linalg.inv(precision), atol=1e-8)
-    np.testing.assert_allclose(fit.gaussian.pulled(np.eye(size)), root.T, atol=1e-10)
+    np.testing.assert_allclose(fit.gaussian.factor.pulled(np.eye(size)), root.T, atol=1e-10)
     state = root + 1
     fit.gaussian.inverse(state)
     np.testing.assert_allclose(state, np.eye(size), atol=1e-7)
