@@ -18,6 +18,9 @@ BATCH = 128
 
 def _constrained(x, prior):
     """Values in the prior's support, and the log density of `x`."""
+    # The logarithm of a scale that may be zero has a long, bent tail. Its normal score has none.
+    if prior.dist.name == "halfnorm":
+        return prior.isf(special.ndtr(-x)), stats.norm.logpdf(x).sum(axis=1)
     low, high = (np.max(end) for end in prior.support())
     if np.isinf(low):
         value, log_jacobian = x, 0
@@ -30,6 +33,8 @@ def _constrained(x, prior):
 
 
 def _unconstrained(value, prior):
+    if prior.dist.name == "halfnorm":
+        return special.ndtri(prior.cdf(value))
     low, high = (np.max(end) for end in prior.support())
     if np.isinf(low):
         return value
