@@ -2,6 +2,7 @@
 
 `hyperparameters` makes the model a `joint` density. `solution` picks a `likelihood` that suits its
 structure: exact, by `quadrature`, or by `monte_carlo` with one of the normal `approximations`. On
-any of them, `ascent` and `maximum` find the optimum, and `normalising` gives it all its constants.
+any of them, `maximum` finds the optimum by `ascent`, and on a boundary by a `barrier`, within a
+limit on `work`. `normalising` gives it all its constants.
 `estimates`, `profiles`, `uncertainty` and `shrinkage` are read off that optimum.
 """

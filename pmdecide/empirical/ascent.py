@@ -1,39 +1,45 @@
-"""Go uphill on a likelihood by BFGS, and follow its profile path in one coordinate.
+"""Go uphill on a likelihood, by BFGS and then by Newton's method.
 
 The likelihood may be badly scaled, level in places and undefined in others. So, unlike SciPy's,
 this BFGS works in a basis of standard errors, which also sets the steps of finite differences. It
-limits its steps in logarithmic coordinates, and backs away from NaN.
-
-A profile path moves one coordinate and maximises over the others, by predictor and corrector. As in
-lme4, its steps are about even in the signed root of the deviance.
+limits its steps in logarithmic coordinates, and backs away from NaN. Far from the top it takes
+scoring steps, if the likelihood has a cheap stand-in for its information.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 
 from pmdecide.empirical.likelihood import Evaluation, Likelihood
-from pmdecide.target import Array, Indices, Mask
+from pmdecide.target import Array, Mask
+
+if TYPE_CHECKING:
+    from pmdecide.empirical.barrier import Approach
 
 # In a logarithmic coordinate: the longest step of a line search, and where exp nears overflow.
 LONGEST_STEP, FURTHEST_LOG = 2.0, 200.0
 # A step must gain this share of what its slope promises (Armijo), and grows if it gains that share.
 SUFFICIENT_GAIN, AMPLE_GAIN = 0.05, 0.6
-# The step of a profile path, in the signed root of the deviance.
-STRIDE = 0.8
-# Intervals of the usual levels end between these roots, so a path takes shorter steps there.
-INTERVAL_ROOTS = (0.7, 2.6)
+# In nats. A run of BFGS that gains more may have left behind the scales that it started with.
+SMALL_GAIN = 2.0
+# In squared standard errors from the top. Nearer, BFGS corrects what a stand-in has wrong.
+SCORING_RANGE = 0.1
+# In a basis of supposed standard errors, a smaller curvature than this is taken for none.
+FLAT = 1e-4
+# In squared standard errors: a Newton step this short needs no check by the values.
+SAFE_STEP = 0.01
 
-Ending = Literal["falls", "level", "lost", "rises"]
 Known = Callable[[Evaluation], bool]
 """Whether an ascent has come to a maximum that was found before."""
+Coverage = Literal["whole", "brief", "unfinished"]
+"""Of the search for other maxima. It is brief on a costly likelihood that shows no sign of any."""
 
 
 @dataclass(frozen=True)
 class Point:
-    """`basis` spans the free coordinates, and `basis @ basis.T` approximates their covariance."""
+    """`basis` spans the free directions, and `basis @ basis.T` approximates their covariance."""
 
     here: Evaluation
     basis: Array
@@ -62,64 +68,63 @@ class Point:
 
 @dataclass(frozen=True)
 class Optimum(Point):
-    """A maximum. A coordinate in `limits` is on a boundary, which its direction there leads to.
+    """A maximum. On a boundary, `hyper` is just short of it, and `approach` says by how much."""
 
-    `hyper` is so far along those directions that going further changes nothing. A direction's
-    length is about that over which the value's distance from its limit shrinks by a factor e.
-    """
-
-    limits: Mapping[int, Array] = field(default_factory=dict)
+    approach: "Approach | None" = None
+    coverage: Coverage = field(default="whole", kw_only=True)
 
     @property
-    def free(self) -> Indices:
-        return np.setdiff1d(np.arange(len(self.hyper)), list(self.limits))
+    def limits(self) -> Mapping[int, Array]:
+        """The direction of each boundary, by the coordinate that leads to it."""
+        return self.approach.directions if self.approach else {}
 
-    def ridge(self, j: int) -> Array:
-        """The move of one standard error in a free coordinate, with the others following."""
-        return self.basis @ self.basis[j] / self.errors[j]
+    @property
+    def shortfall(self) -> float:
+        """How far `value` is below its limit on the boundary."""
+        return self.approach.shortfall if self.approach else 0.0
 
-    def led_by(self, j: int) -> "Optimum":
-        """If `j` goes to a boundary with another coordinate, the same with their roles swapped.
 
-        Otherwise the other would be held far out, and `j` could not come back from the boundary.
-        """
-        leader = next((k for k, outward in self.limits.items() if outward[j]), None)
-        if leader is None or j in self.limits:
-            return self
-        outward = self.limits[leader]
-        basis = self.basis - np.outer(outward / outward[j], self.basis[j])
-        limits = {j if k == leader else k: direction for k, direction in self.limits.items()}
-        return Optimum(self.here, basis, limits)
+def ridge(basis: Array, slopes: Array) -> Array:
+    """The move of one standard error in the function with these slopes, the rest following."""
+    along = slopes @ basis
+    return basis @ along / np.linalg.norm(along)
+
+
+def holding(basis: Array, slopes: Array) -> Array:
+    """A basis of the moves that leave the function with these slopes as it is."""
+    rest = basis @ np.linalg.qr((slopes @ basis)[:, None], mode="complete")[0][:, 1:]
+    return np.where(np.abs(rest) > 1e-13 * np.linalg.norm(basis, axis=1)[:, None], rest, 0.0)
 
 
 def ascend(
     likelihood: Likelihood,
     start: Evaluation,
-    free: Indices | None = None,
     known: Known = lambda here: False,
     basis: Array | None = None,
 ) -> Point:
-    """BFGS and rescaling by turns, until that gains nothing. By default all coordinates move."""
-    identity, tolerance = np.eye(len(start.hyper)), likelihood.tolerance
-    point = Point(start, identity if free is None else identity[:, free])
+    """Rescaling and BFGS by turns, until that gains little. A `basis` is tried first."""
+    point, precision = Point(start, np.eye(len(start.hyper))), likelihood.tolerance / 10
     if basis is not None and not known(start):
-        point = bfgs(likelihood, Point(start, basis), tolerance, known, steps=10)
+        point = bfgs(likelihood, Point(start, basis), likelihood.tolerance, known, steps=10)
     for round_ in range(12):
         if not np.isfinite(point.value) or known(point.here):
             break
-        higher = bfgs(likelihood, with_axes(likelihood, point, free), tolerance / 100, known)
-        if round_ and higher.value < point.value + tolerance:
+        higher = bfgs(likelihood, with_axes(likelihood, point), precision, known)
+        if round_ and higher.value < point.value + likelihood.tolerance:
             return Point(higher.here, point.basis)
-        point = higher
+        gain, point = higher.value - point.value, higher
+        if gain < SMALL_GAIN or likelihood.reach(point.hyper) > FURTHEST_LOG:
+            break
     return point
 
 
-def with_axes(likelihood: Likelihood, point: Point, free: Indices | None = None) -> Point:
-    """The point with a basis along the `free` axes, or all, each scaled to the curvature there."""
-    scales = np.zeros(len(point.hyper))
-    free = np.arange(len(scales)) if free is None else free
-    scales[free] = [axis_scale(likelihood, point, j) for j in free]
-    return Point(point.here, np.diag(scales)[:, free])
+def with_axes(likelihood: Likelihood, point: Point) -> Point:
+    """The point with a basis along the axes, each scaled to the curvature there."""
+    curvature = likelihood.curvature(point.here)
+    given = np.zeros(len(point.hyper)) if curvature is None else np.diag(curvature)
+    given = given + FLAT * likelihood.logarithmic * (given > 0)
+    scales = [x**-0.5 if x > 0 else axis_scale(likelihood, point, j) for j, x in enumerate(given)]
+    return Point(point.here, np.diag(scales))
 
 
 def axis_scale(likelihood: Likelihood, point: Point, j: int) -> float:
@@ -153,6 +158,8 @@ def bfgs(
         return start
     slope = likelihood.slope(here, basis)
     for _ in range(steps or 25 + 3 * len(slope)):
+        if SCORING_RANGE < slope @ slope < np.inf:
+            basis, slope = _scored(likelihood, here, basis, slope)
         if not precision < slope @ slope / 2 < np.inf:
             break
         length, here = _line_search(likelihood, here, basis @ slope, float(slope @ slope))
@@ -169,6 +176,19 @@ def bfgs(
             basis, new_slope = basis @ update, new_slope @ update
         slope = new_slope
     return Point(here, basis)
+
+
+def _scored(
+    likelihood: Likelihood, here: Evaluation, basis: Array, slope: Array
+) -> tuple[Array, Array]:
+    """The basis and the slope for a scoring step, if the likelihood offers a curvature."""
+    if (curvature := likelihood.curvature(here)) is None:
+        return basis, slope
+    # Near a boundary the expected curvature in a log vanishes faster than the slope does.
+    damping = np.abs(np.linalg.lstsq(basis.T, slope)[0]) * likelihood.logarithmic / LONGEST_STEP
+    values, vectors = np.linalg.eigh(basis.T @ (curvature + np.diag(damping)) @ basis)
+    update = vectors / np.sqrt(np.maximum(values, FLAT))
+    return basis @ update, slope @ update
 
 
 def _line_search(
@@ -194,96 +214,37 @@ def _line_search(
     return 0.0, start
 
 
-def profile_path(
-    likelihood: Likelihood,
-    start: Optimum,
-    j: int,
-    step: float,
-    *,
-    until: float,
-    precision: float,
-    patient: bool = False,
-) -> tuple[list[Point], Ending]:
-    """Points on one side of the start, until the signed root of the deviance reaches `until`.
+def with_covariance(likelihood: Likelihood, point: Point) -> tuple[Point, float]:
+    """The point with a root of the inverse observed information as its basis.
 
-    A `patient` path does not take a level stretch for the end. The points serve as warm starts.
+    Also the least curvature in the old basis, which is 1 if that was right. It is NaN if the
+    information can't be computed, and the basis is then left alone.
     """
-    is_log, tolerance = likelihood.logarithmic[j], likelihood.tolerance
-    tangent, point = _conditioned(start, j)
-    points: list[Point] = []
-    top, root, change, level_steps = start.value, 0.0, np.inf, 0
-    first = min(abs(step), 1.0) if is_log else abs(step)
-    unit = 1.0 if is_log else abs(start.limits[j][j]) if j in start.limits else np.inf
-    longest = abs(step) * 2.0**13 if np.isinf(unit) else unit
-    for _ in range(70 if np.isfinite(unit) else 30):
-        is_read_off = INTERVAL_ROOTS[0] < root < INTERVAL_ROOTS[1] and not level_steps
-        allowed = min(longest, unit / 2) if is_read_off else longest
-        step = float(np.clip(step, -allowed, allowed))
-        # As the path levels off, the corrections must get more precise for that to show.
-        needed = np.clip(change / 100, tolerance / 100, precision)
-        new = _corrected(likelihood, point, step * tangent, j, start.limits, needed)
-        if np.isnan(new.value) and (extended := likelihood.extended(point.here)):
-            likelihood = extended
-            continue
-        fallen = np.sqrt(2 * max(top - new.value, 0)) if np.isfinite(new.value) else np.inf
-        if fallen - root > 2 * STRIDE:
-            longest = abs(step) / 2 if np.isinf(fallen) else longest
-            if longest < 0.02 * max(abs(point.hyper[j] - start.hyper[j]), first):
-                return points, "lost"
-            step *= max(STRIDE / (fallen - root), 0.25)
-            continue
-        change = abs(new.value - point.value)
-        is_level = change < (abs(step) if is_log else 1.0) * tolerance / 5
-        level_steps = level_steps + 1 if is_level else 0
-        tangent, top = (new.hyper - point.hyper) / step, max(top, new.value)
-        points.append(point := Point(new.here.as_warm_start(), new.basis))
-        if fallen >= until:
-            return points, "falls"
-        if (level_steps >= 2 and not patient) or (level_steps >= 15 and np.isinf(unit)):
-            return points, "level"
-        step *= np.clip(STRIDE / max(fallen - root, 1e-9), 0.5, 2)
-        root = fallen
-    return points, "level" if level_steps else "rises" if points and root == 0 else "lost"
+    if not point.basis.shape[1]:
+        return point, 1.0
+    information = likelihood.information(point.here, point.basis)
+    if not np.isfinite(information).all():
+        return point, np.nan
+    values, vectors = np.linalg.eigh(information)
+    basis = point.basis @ (vectors / np.sqrt(np.maximum(np.abs(values), FLAT)))
+    return Point(point.here, basis), float(values[0])
 
 
-def _conditioned(start: Optimum, j: int) -> tuple[Array, Point]:
-    """The path's direction, and the start with a basis that leaves this coordinate alone."""
-    if j in start.limits:
-        return start.limits[j] / start.limits[j][j], start
-    row = start.basis[j]
-    basis = start.basis @ np.linalg.qr(row[:, None], mode="complete")[0][:, 1:]
-    basis[j] = 0
-    return start.basis @ row / (row @ row), Point(start.here, basis)
+def polished(likelihood: Likelihood, point: Point, precision: float) -> tuple[Point, float]:
+    """Newton steps that are too short for the values to judge, and the last one's squared length.
 
-
-def _corrected(
-    likelihood: Likelihood,
-    last: Point,
-    move: Array,
-    j: int,
-    limits: Mapping[int, Array],
-    precision: float,
-) -> Point:
-    """The maximum over the other coordinates, after the predicted `move`."""
-    here = likelihood.at(last.hyper + move, last.here)
-    point = bfgs(likelihood, Point(here, last.basis), precision)
-    for k, outward in limits.items():
-        if k != j and np.isfinite(point.value) and not (point.basis[k].any() or outward[j]):
-            point = _released(likelihood, point, k, outward, precision)
-    return point
-
-
-def _released(
-    likelihood: Likelihood, point: Point, k: int, outward: Array, precision: float
-) -> Point:
-    """Away from the maximum, what was on a boundary may come off it."""
-    best = here = point.here
-    for _ in range(20):
-        here = likelihood.at(here.hyper - outward, here)
-        if not here.value > best.value - likelihood.tolerance:
+    They stop once one is shorter than `precision`, or no shorter than the one before.
+    """
+    here, best, least = point.here, point.here, np.inf
+    for _ in range(5):
+        slope = likelihood.slope(here, point.basis)
+        if not slope @ slope < least:
             break
-        best = here if here.value > best.value else best
-    if best.value < point.value + likelihood.tolerance:
-        return point
-    free = np.union1d(np.flatnonzero(point.basis.any(axis=1)), [k])
-    return bfgs(likelihood, with_axes(likelihood, Point(best, point.basis), free), precision)
+        best, least, move = here, float(slope @ slope), point.basis @ slope
+        if least > SAFE_STEP or likelihood.reach(move) > LONGEST_STEP:
+            break
+        if not np.isfinite((here := likelihood.at(here.hyper + move, here)).value):
+            break
+        if least < precision:
+            return Point(here, point.basis), least
+    return Point(best, point.basis), least

@@ -24,6 +24,7 @@ from pmdecide.empirical.normalising import Height, Maximum
 from pmdecide.empirical.profiles import ElementProfile, Profile, profiles_of
 from pmdecide.empirical.solution import Solution
 from pmdecide.empirical.uncertainty import with_uncertainty
+from pmdecide.empirical.work import limited
 from pmdecide.errors import LimitError
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.model.conditioned import flat_variables
@@ -76,7 +77,8 @@ class Deferred:
     def height(self) -> Height:
         with working(self.progressbar) as advance:
             advance("integrating", 0.62)
-            return self.maximum.height()
+            with limited("integrating at the maximum", self.hyperparameters.max_evaluations):
+                return self.maximum.height()
 
     def profiles(
         self, executor: Executor | None = None
@@ -85,7 +87,13 @@ class Deferred:
         if self._profiles is None:
             with working(self.progressbar) as advance:
                 self._profiles = profiles_of(
-                    self.estimates, self.solution, self.elements, self.seed, executor, advance
+                    self.estimates,
+                    self.solution,
+                    self.elements,
+                    self.level,
+                    self.seed,
+                    executor,
+                    advance,
                 )
         return self._profiles
 
@@ -198,7 +206,8 @@ class Deferred:
 
     def _latent(self, draws: int) -> Array:
         rng = stream(self.seed, "latent values")
-        return self.solution.draw(CHAINS_RETURNED * draws, rng)[:, :draws]
+        with limited("drawing the latent values", self.hyperparameters.max_evaluations):
+            return self.solution.draw(CHAINS_RETURNED * draws, rng)[:, :draws]
 
     @cached_property
     def _plug_in(self) -> xr.Dataset:
@@ -212,9 +221,10 @@ class Deferred:
         profiles, rng = self.profiles()[0], stream(self.seed, "uncertainty")
         with working(self.progressbar) as advance:
             advance("drawing with uncertainty", 0.8)
-            points = with_uncertainty(
-                self.solution, profiles, CHAINS_RETURNED * self._for_tables, rng
-            )
+            with limited("drawing with uncertainty", self.hyperparameters.max_evaluations):
+                points = with_uncertainty(
+                    self.solution, profiles, CHAINS_RETURNED * self._for_tables, rng
+                )
             values = self.hyperparameters.values(*points, rng)
             return self.hyperparameters.audited.labelled(values, CHAINS_RETURNED)
 

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 from scipy.special import ndtri
 
 from pmdecide.display import rounding
@@ -29,7 +30,7 @@ def describe(fit: "EmpiricalBayes") -> Content:
 
 
 def _conclusion(fit: "EmpiricalBayes") -> Sentence:
-    named = fit.summary().query("~derived")
+    named = _headline_rows(fit.summary())
     shown = (
         named if len(named) <= MAX_IN_HEADLINE else named[named["at_boundary"]][:MAX_IN_HEADLINE]
     )
@@ -43,8 +44,21 @@ def _conclusion(fit: "EmpiricalBayes") -> Sentence:
         if len(shown) == len(named)
         else f"the {len(named)} values below" + (", with " if parts else "") + ", ".join(parts)
     )
-    maximum = Estimate(fit.log_marginal_likelihood, fit.log_marginal_likelihood_mcse)
-    return [f"The marginal likelihood is highest at {where}. Its log there is ", maximum, "."]
+    return [f"The marginal likelihood is highest at {where}. Its log there is ", _maximum(fit), "."]
+
+
+def _headline_rows(table: pd.DataFrame) -> pd.DataFrame:
+    """The named variables, with a Cholesky factor told by its sds and correlations."""
+    variables = table.index.str.partition("[").get_level_values(0)
+    factors = [name for name in variables[~table["derived"]] if f"{name}_stds" in variables]
+    parts = variables.isin([f"{name}_{part}" for name in factors for part in ("stds", "corr")])
+    return table[~table["derived"] & ~variables.isin(factors) | parts]
+
+
+def _maximum(fit: "EmpiricalBayes") -> Cell:
+    """A likelihood ratio test takes a difference of two, so decimals count however large it is."""
+    value, mcse = fit.log_marginal_likelihood, fit.log_marginal_likelihood_mcse
+    return Estimate(value, mcse) if rounding.estimate(value, mcse)[1] else f"{value:,.4f}"
 
 
 def _estimates_table(fit: "EmpiricalBayes") -> Table:
@@ -73,14 +87,13 @@ def _shrinkage_table(fit: "EmpiricalBayes") -> Table:
         c for c in ("raw", "shrunken", "hierarchical") if c in table and table[c].notna().any()
     ]
     rows: list[list[Cell]] = []
+    place = columns.index("shrunken") + 1
     for label, row in table[:MAX_ROWS].iterrows():
-        cells = [_to_scale(row[column], row["sd"] * 3) for column in columns]
-        cells.insert(
-            columns.index("shrunken") + 1, _interval(row["lower"], row["upper"], row["sd"] * 3)
-        )
+        cells: list[Cell] = [_to_scale(row[column], row["sd"] * 3) for column in columns]
+        cells[place:place] = [Estimate(row[end], row[f"{end}_mcse"]) for end in ("lower", "upper")]
         rows.append([_row_label(label), *cells])
     headings = [column.capitalize() for column in columns]
-    headings.insert(columns.index("shrunken") + 1, f"{_percent(fit.level)} interval")
+    headings[place:place] = [f"{end} {_percent(fit.level)}" for end in ("Lower", "Upper")]
     return Table(["", *headings], rows, title, len(table) - len(rows))
 
 

@@ -2,6 +2,7 @@
 
 Standard errors are by the delta method from the observed information, and intervals are Wald's
 where there is no profile. On a boundary, the optimum is only far out, and its limit is taken here.
+An element is on the boundary if it runs to infinity, or if no point nearby takes it past its limit.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,15 +11,25 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from pmdecide import wording
 from pmdecide.empirical.ascent import Optimum
+from pmdecide.empirical.barrier import (
+    EXTRAPOLATION_ERROR,
+    KEEPS_MOVING,
+    Approach,
+    chart_of,
+    still_to_come,
+)
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.empirical.likelihood import Evaluation
+from pmdecide.streams import fixed_stream
 from pmdecide.target import Array, Mask
 
-# Along a boundary's direction, exp and its kin have reached their limits in floating point here.
-INFINITY = 2000.0
+# Along a boundary's direction, exp is as good as 0 or infinity at the first of these, and can still
+# be squared. At the second it is so exactly, and at the third a power is too.
+INFINITIES = np.array([100.0, 2000.0, 1e100])
 # A coordinate within this many standard errors of zero can't be told from it.
-AS_GOOD_AS_ZERO = 0.01
+AS_GOOD_AS_ZERO = 0.03
 
 
 class Estimates:
@@ -28,49 +39,65 @@ class Estimates:
     ----------
     near
         The values at the optimum's own point, which is just short of any boundary.
+    sides
+        -1 or 1 for an element at the lower or the upper end of its range, and otherwise 0.
+    is_tied
+        Whether a boundary makes an element equal to its neighbour, as in an ordered vector.
     is_shown
-        Whether an element is worth a row: constants and derived repeats are not.
+        Whether an element is worth a row: constants, derived repeats and 0 / 0 are not.
+    chart, outward
+        The coordinates in which boundaries are named, and the way to all of them.
     coordinate_of
-        For each element that one coordinate alone settles, that coordinate.
+        For each element that one coordinate of the chart alone settles, that coordinate.
     """
 
     def __init__(self, hyperparameters: Hyperparameters, optimum: Optimum) -> None:
         self.hyperparameters, self.optimum = hyperparameters, optimum
-        self._elements = hyperparameters.elements
+        self._elements, hyper = hyperparameters.elements, optimum.hyper
         self._steps = optimum.units(hyperparameters.joint.logarithmic)
-        self.near = self._elements(optimum.hyper[None])[0]
-        self._jacobian = self._jacobian_at(optimum.hyper)
-        self.value, self.at_boundary = self._limits()
-        is_undefined = self._collapse_lengths()
-        inside = optimum.hyper - 3 * self._outward + 0.01 * self._steps
-        reads = np.abs(self._jacobian_at(inside)) > 1e-11 * np.abs(self.near)[:, None]
-        self.is_shown = self.at_boundary & self._is_named | reads.any(axis=1) & (
-            self._is_named | ~self._is_repeat
+        self.value = self.near = self._elements(hyper[None])[0]
+        self._jacobian = self._jacobian_at(hyper)
+        self._along = self._jacobian / self._steps @ optimum.basis
+        self.chart, self.outward = chart_of(hyperparameters.joint, optimum), np.zeros(len(hyper))
+        self.sides, self.is_tied = np.zeros(len(self.near), int), np.zeros(len(self.near), bool)
+        inside = hyper + 0.01 * self._steps
+        if approach := optimum.approach:
+            self.outward, inside = approach.outward, inside + approach.inside
+            with np.errstate(all="ignore"):
+                self.value, self.sides = self._on_boundary(approach)
+                self.is_tied = self._ties(inside)
+        self.at_boundary = self.sides != 0
+        slopes = self._jacobian_at(inside) @ np.linalg.inv(self.chart)
+        reads = np.abs(slopes) > 1e-11 * np.abs(self.near)[:, None]
+        varies = (
+            reads.any(axis=1) & (self._is_named | ~self._repeats(inside)) & ~np.isnan(self.value)
         )
-        self.is_shown &= ~is_undefined
+        self.is_shown = self.at_boundary & self._is_named | varies
         self.coordinate_of = {
             int(e): int(reads[e].argmax()) for e in np.flatnonzero(reads.sum(axis=1) == 1)
         }
+
+    @property
+    def notes(self) -> list[str]:
+        """On the boundaries that `at_boundary` does not show."""
+        if not self.is_tied.any():
+            return []
+        tied = wording.listed(np.array(self.hyperparameters.element_names)[self.is_tied], show=str)
+        return [
+            f"The maximum is on a boundary, where {tied} each tie with a neighbour. Their "
+            "standard errors take the ties as given, and their intervals do not."
+        ]
 
     @property
     def _is_named(self) -> Mask:
         layout = self.hyperparameters.layout
         return np.isin(np.array(list(layout.shapes))[layout.blocks], self.hyperparameters.names)
 
-    @property
-    def _is_repeat(self) -> Mask:
-        """As half of a correlation matrix is."""
-        rows = np.column_stack([self.hyperparameters.layout.blocks, self.near])
-        return (
-            pd.DataFrame(np.hstack([rows, self._jacobian]))
-            .astype("float32")
-            .duplicated()
-            .to_numpy()
-        )
-
-    @property
-    def _outward(self) -> Array:
-        return sum(self.optimum.limits.values(), np.zeros(len(self.optimum.hyper)))
+    def _repeats(self, hyper: Array) -> Mask:
+        """As half of a correlation matrix does."""
+        about = hyper + self._steps * fixed_stream().standard_normal((3, len(hyper)))
+        rows = np.vstack([self.hyperparameters.layout.blocks, self._elements(about)]).T
+        return pd.DataFrame(rows).astype("float32").duplicated().to_numpy()
 
     def _jacobian_at(self, hyper: Array) -> Array:
         """Shaped (elements, coordinates), for a move of `_steps` in each."""
@@ -78,52 +105,76 @@ class Estimates:
         with np.errstate(invalid="ignore"):
             return (self._elements(hyper + moves) - self._elements(hyper - moves)).T / 2e-3
 
-    def _limits(self) -> tuple[Array, Mask]:
-        """An element is on the boundary if it runs away there, or stops responding."""
-        if not self.optimum.limits:
-            return self.near, np.zeros(len(self.near), bool)
-        hyper, outward = self.optimum.hyper, self._outward
-        far, further, limit = self._elements(hyper + np.outer([10, 20, INFINITY], outward))
-        response = np.linalg.norm(self._jacobian, axis=1)
-        stops = np.linalg.norm(self._jacobian_at(hyper + 10 * outward), axis=1) < 0.1 * response
-        runs = ~stops & (np.abs(further - far) > 0.5 * response) & (response > 1e-9 * np.abs(far))
-        value = np.where(
-            stops, limit, np.where(runs, np.copysign(np.inf, further - far), self.near)
-        )
-        layout = self.hyperparameters.layout
-        for near, exact in zip(
-            layout.split(self.near[None]).values(), layout.split(value[None]).values(), strict=True
-        ):
-            if near.ndim > 1 and (near > 0).all() and np.allclose(near.sum(axis=-1), 1, rtol=1e-9):
-                exact /= exact.sum(axis=-1, keepdims=True)
-        return value, stops | runs
-
-    def _collapse_lengths(self) -> Mask:
-        """Make a length zero if all of its parts are, and return what is then 0 / 0.
+    def _on_boundary(self, approach: Approach) -> tuple[Array, Array]:
+        """The values and the sides, with any coordinates at zero that the boundary puts there.
 
         An sd is the length of a row of a Cholesky factor, of which only one part has a boundary.
         """
-        hyper, steps = self.optimum.hyper, self._steps
-        is_zero = ~self.hyperparameters.joint.logarithmic & (
-            np.abs(hyper) < AS_GOOD_AS_ZERO * steps
+        base, outer = (
+            self.optimum.hyper + approach.remainder,
+            self.hyperparameters.conditioned.outer,
         )
-        corner = np.where(is_zero, 0.0, hyper) + INFINITY * self._outward
-        with np.errstate(all="ignore"):
-            below, at, above = self._elements(corner + np.outer([-1, 0, 1], is_zero * steps))
-        collapses = ~self._is_named & (at == 0) & (below > 0) & (above > 0)
-        if not (self.optimum.limits and collapses.any()):
-            return np.zeros(len(at), bool)
-        self.value = np.where(at == 0, 0.0, self.value)
-        self.at_boundary |= collapses
-        return ~self._is_named & np.isnan(at)
+        is_zero = np.isin(outer.blocks, outer.blocks[approach.outward != 0])
+        is_zero &= (approach.outward == 0) & (np.abs(base) < AS_GOOD_AS_ZERO * self.optimum.errors)
+        is_zero &= ~self.hyperparameters.joint.logarithmic
+        value, sides = self._limits(approach, base)
+        snapped, more = self._limits(approach, np.where(is_zero, 0.0, base))
+        return (snapped, more) if more[(sides == 0) | (snapped != value)].any() else (value, sides)
+
+    def _limits(self, approach: Approach, base: Array) -> tuple[Array, Array]:
+        hyper, errors = self.optimum.hyper, np.linalg.norm(self._along, axis=1)
+        path = np.vstack([self._elements(hyper + approach.earlier), self.near])
+        before, move = np.diff(path, axis=0)
+        start, far, further, *ends = self._elements(
+            base + np.outer([0, 10, 20, *INFINITIES], approach.outward)
+        )
+        runs = (move / before > KEEPS_MOVING) & (np.abs(move) > 0.1 * errors + 1e-9 * np.abs(start))
+        runs &= ~(np.abs(further - far) <= 0.5 * np.abs(far - start))
+        # The straight way to infinity is exact, unless the path bends or the element is inf / inf.
+        extrapolated = self.near + still_to_come(path)
+        slack = np.abs(move) + AS_GOOD_AS_ZERO * errors + 1e-9 * np.abs(self.near)
+        is_straight = np.abs(np.array(ends) - extrapolated) <= slack
+        value = np.where(is_straight[0], ends[0], extrapolated)
+        value = np.where(is_straight[1], ends[1], value)
+
+        corner = base + INFINITIES[0] * approach.outward
+        moves = 1e-3 * np.hstack([self.optimum.basis, -self.optimum.basis]).T
+        sides = np.sign(value - path[0])
+        beyond = sides * (self._elements(np.vstack([corner, corner + moves])) - value)
+        sides *= is_straight[0] & (beyond <= 1e-9 * np.abs(value - path[0])).all(axis=0)
+        sides *= np.abs(value - path[0]) > 1e-12 * np.abs(value)
+        value = np.where((sides != 0) & is_straight[2], ends[2], value)
+        value[(sides != 0) & (np.abs(value) < 1e-15 * np.abs(self.near))] = 0
+
+        # What is 0 / 0 has a limit only if it is the same by way of each boundary alone.
+        apart = self._elements(hyper + np.array(list(approach.directions.values()))) - self.near
+        is_undefined = np.isnan(ends[1]) & (np.abs(apart).max(axis=0) > 3 * np.abs(move) + 1e-9)
+        value[is_undefined & ~self._is_named] = np.nan
+        value[runs], sides[runs] = np.copysign(np.inf, move[runs]), np.sign(move[runs])
+        return value, np.nan_to_num(sides).astype(int)
+
+    def _ties(self, inside: Array) -> Mask:
+        """Gaps of ordered vectors that close along the path. Their ends are made exactly equal."""
+        layout, images = self.hyperparameters.layout, self.hyperparameters.audited.images
+        names = self.hyperparameters.names
+        is_ordered = np.array(
+            [name in names and "ordered" in images(name) for name in layout.shapes]
+        )
+        is_free = is_ordered[layout.blocks] & (self.sides == 0)
+        wide, narrow = np.abs(np.diff([self._elements(inside[None])[0], self.near]))
+        closes = (narrow < wide / 5) & (np.diff(layout.blocks) == 0) & is_free[1:] & is_free[:-1]
+        for e in np.flatnonzero(closes):
+            self.value[e + 1] = self.value[e]
+        return np.r_[closes, False] | np.r_[False, closes]
 
     def table(
         self, errors: Array, intervals: Mapping[int, tuple[float, float]], level: float
     ) -> pd.DataFrame:
         """A row for each element. Without a profile, its interval is the image of Wald's."""
-        slopes = self._jacobian / self._steps
-        along = slopes @ self.optimum.basis
+        slopes, along = self._jacobian / self._steps, self._along
         standard_error = np.linalg.norm(along, axis=1)
+        if approach := self.optimum.approach:
+            errors = np.column_stack([errors, EXTRAPOLATION_ERROR * approach.remainder])
         moves = (
             ndtri((1 + level) / 2)
             * (along / (standard_error[:, None] + 1e-300))

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide import wording
 from pmdecide.arguments import check_positive
 from pmdecide.caching import cached_property
 from pmdecide.display.charts import Chart
@@ -25,6 +26,7 @@ from pmdecide.empirical.estimates import Estimates
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.empirical.normalising import maximise
 from pmdecide.empirical.profiles import requested
+from pmdecide.empirical.work import limited
 from pmdecide.errors import DrawsError, InputError, ModelError, PmdecideError
 from pmdecide.evidence.points import model_of, posterior_points
 from pmdecide.inference.hmc import CHAINS_RETURNED
@@ -48,6 +50,11 @@ _METHODS = {
     "normal": "The latent variables are normal, and are integrated out exactly.",
     "quadrature": "Each group is integrated out by quadrature on {:,} points.",
     "Monte Carlo": "The latent variables are integrated out by Monte Carlo, on {:,} draws.",
+}
+_COVERAGES = {
+    "whole": "",
+    "brief": ", but the search was brief, since the likelihood is costly",
+    "unfinished": ", and the search for more reached its limit on work. Narrow the range",
 }
 COLUMNS = ("estimate", "standard_error", "mcse", "at_boundary", "lower", "upper")
 
@@ -172,8 +179,9 @@ class EmpiricalBayes(Result):
         -------
         pandas.DataFrame
             ``raw`` maximises the likelihood alone, and ``shrunken`` is the mean of `idata`. ``sd``,
-            ``lower`` and ``upper`` are from `idata_with_uncertainty`. If draws of the full model
-            were given, the ``hierarchical`` columns summarise them.
+            ``lower`` and ``upper`` are from `idata_with_uncertainty`, and each end has its
+            ``_mcse``. If draws of the full model were given, the ``hierarchical`` columns
+            summarise them.
         """
         table = self.effects[_chosen(var_name, self.effects, "latent variable")]
         return (
@@ -255,6 +263,7 @@ def empirical_bayes(
     target_mcse: float = 0.008,
     executor: Executor | None = None,
     max_values: int = MAX_VALUES,
+    max_evaluations: int | None = None,
     max_discrete_terms: int = MAX_DISCRETE_TERMS,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
@@ -294,6 +303,9 @@ def empirical_bayes(
         does not change the result.
     max_values
         The most numbers that one set of draws may hold. It is checked when they are asked for.
+    max_evaluations
+        The limit on evaluations of the model's density: for the maximum, for each profile and for
+        the draws. By default it is from 200,000 to 20 million, the fewer the larger the model.
     max_discrete_terms
         As for `marginal_likelihood`, the limit on a sum over discrete variables.
     random_seed
@@ -315,8 +327,12 @@ def empirical_bayes(
         If a variable can't be estimated, or the marginal likelihood is flat or unbounded.
     ConvergenceError
         If no maximum passes its checks.
+    LimitError
+        If `max_evaluations` is reached.
     """
     _check_options(draws, level, target_mcse, reml)
+    if max_evaluations is not None:
+        check_positive(max_evaluations=max_evaluations)
     seed = resolve_seed(random_seed)
     rng = stream(seed, "empirical Bayes")
     with working(progressbar) as advance:
@@ -329,15 +345,16 @@ def empirical_bayes(
         options: dict[str, Any] = {"potentials": potentials, "improper": improper_variables(built)}
         options |= {"backend": backend, "max_discrete_terms": max_discrete_terms}
         audited = audit(given, without=set(names) - set(data), data_names=data, **options)
-        hyperparameters = Hyperparameters(detached_audit(audited), names, backend)
+        hyperparameters = Hyperparameters(detached_audit(audited), names, backend, max_evaluations)
         elements = requested(hyperparameters, profile)
         hierarchical, start, notes = _full_fit(idata, audited, full, options)
 
         most = max(FEWEST_DRAWS, max_values // CHAINS_RETURNED // audited.layout.size)
         count = CHAINS_RETURNED * min(draws, most)
-        maximum = maximise(
-            hyperparameters, start, rng, draws=count, target_mcse=target_mcse, advance=advance
-        )
+        with limited(f"maximising in {wording.listed(names)}", hyperparameters.max_evaluations):
+            maximum = maximise(
+                hyperparameters, start, rng, draws=count, target_mcse=target_mcse, advance=advance
+            )
         solution = maximum.solution
         estimates = Estimates(hyperparameters, solution.optimum)
         table = estimates.table(solution.errors, {}, level)
@@ -359,7 +376,7 @@ def empirical_bayes(
         method=_METHODS[solution.method].format(solution.effort),
         _target_mcse=target_mcse,
         random_seed=seed,
-        _notes=(*audited.notes, *hyperparameters.notes, *notes),
+        _notes=(*audited.notes, *hyperparameters.notes, *estimates.notes, *notes),
         _deferred=deferred,
         _is_reml=reml,
     )
@@ -406,9 +423,11 @@ def _checks(fit: EmpiricalBayes) -> tuple[Check, ...]:
     precision = f"error {worst:.1g} standard errors, and {in_log:.1g} in the log; target {target:g}"
     close = int((others["log_marginal_likelihood"] > fit.log_marginal_likelihood - CLOSE).sum())
     maxima = f"{len(others)} more found, {close} within {CLOSE:g} of it in the log"
+    coverage = deferred.solution.optimum.coverage
+    maxima = (maxima if len(others) else "no other was found") + _COVERAGES[coverage]
     return (
         Check("Precision", bool(max(worst, in_log) <= 1.2 * target), precision),
-        Check("One maximum", not close, maxima if len(others) else "no other was found"),
+        Check("One maximum", not close and coverage != "unfinished", maxima),
         *([Check("Shrinkage", False, fit._refusal)] if fit._refusal else []),
     )
 

@@ -1,6 +1,7 @@
 """The named variables: between the optimiser's coordinates and the values that the user knows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -9,13 +10,15 @@ import xarray as xr
 
 from pmdecide.empirical.joint import Joint, Ranges
 from pmdecide.empirical.solution import choose_method
+from pmdecide.empirical.work import default_limit
 from pmdecide.model import bambi
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.conditioned import Elementwise, are_logs, conditioned, derived_from
 from pmdecide.model.elements import element_names
+from pmdecide.model.impossible import refuse_invalid_parameters
 from pmdecide.model.variables import Labels, Layout
 from pmdecide.streams import fixed_stream
-from pmdecide.target import Array, Mask
+from pmdecide.target import Array, Indices, Mask
 
 # A larger Deterministic than a 4 by 4 matrix would swamp the table.
 MAX_DERIVED_SIZE = 16
@@ -28,24 +31,39 @@ LARGE_MATRIX = 20
 class Hyperparameters:
     """Elements are those of the named variables, then those of Deterministics of them.
 
+    A packed Cholesky factor comes last, and its standard deviations and correlations in its place.
+
     Attributes
     ----------
     joint
         The model, in coordinates that are free of all bounds.
     layout, labels, element_names
         Of the elements.
+    max_evaluations
+        The limit on the work of each stage of a fit.
     """
 
-    def __init__(self, audited: Audited, names: Sequence[str], backend: str | None) -> None:
+    def __init__(
+        self,
+        audited: Audited,
+        names: Sequence[str],
+        backend: str | None,
+        max_evaluations: float | None = None,
+    ) -> None:
         self.audited, self.names = audited, list(names)
         self.conditioned = conditioned(audited, names, backend)
+        self.max_evaluations = max_evaluations or default_limit(self.conditioned.work)
+        self._factors = [name for name in names if audited.images(name) == ["packed factor"]]
         space, self.notes = audited.space, list[str]()
         wanted = [*names, *derived_from(space.model, names)]
         function = space.values_of(wanted)
         self._function, self._wanted = function, wanted
         start = audited.start[0, self.conditioned.held]
         examples = {n: x[0] for n, x in self._own_values(start[None]).items()}
-        kept = {n: x for n, x in examples.items() if n in names or x.size <= MAX_DERIVED_SIZE}
+        parts = {name: [f"{name}_stds", f"{name}_corr"] for name in self._factors}
+        order = [part for name in names for part in parts.get(name, [name])]
+        order += [n for n, x in examples.items() if n not in names and x.size <= MAX_DERIVED_SIZE]
+        kept = {name: examples[name] for name in [*order, *self._factors]}
         self.layout = Layout({name: x.shape for name, x in kept.items()})
         self.labels = Labels.of(space.model, kept)
         self.element_names = [e for name in kept for e in element_names(name, self.labels)]
@@ -58,7 +76,11 @@ class Hyperparameters:
         labels = [label for name in names for label in self._labels_of(name)]
         self._start = self._valid_start(start, is_linear)
         plain = Joint(self.conditioned, Ranges.unbounded(outer.size), logarithmic, labels)
-        ranges = self._ranges(plain, is_linear)
+        ranges = replace(
+            self._ranges(plain, is_linear),
+            simplexes=self._simplexes(is_linear),
+            stretched=np.array([audited.images(name) == ["correlation factor"] for name in owners]),
+        )
         self.joint = Joint(self.conditioned, ranges, logarithmic | ranges.bounded, labels)
 
     def starts(self, draws: Array | None) -> list[Array]:
@@ -71,9 +93,14 @@ class Hyperparameters:
         if np.abs(starts[-1][self.joint.logarithmic]).max(initial=0.0) > FAR_START:
             starts.append(np.where(self.joint.logarithmic, 0.0, starts[-1]))
         jitter = fixed_stream().uniform(0.01, 0.03, len(self._start))
-        return [
-            s + jitter * np.where(self.joint.logarithmic, 1, 0.1 * np.abs(s) + 1e-9) for s in starts
-        ]
+        return [start + jitter * self._sizes_at(start) for start in starts]
+
+    def _sizes_at(self, hyper: Array) -> Array:
+        """A Cholesky factor that starts diagonal would hide which latent values go together."""
+        logarithmic, sizes = self.joint.logarithmic, 0.1 * np.abs(hyper) + 1e-9
+        for part in (self.conditioned.outer.slices[name] for name in self._factors):
+            sizes[part] = np.exp(hyper[part][logarithmic[part]].min())
+        return np.where(logarithmic, 1.0, sizes)
 
     def points(self, hypers: Array, latent: Array) -> Array:
         """Points of the audited model."""
@@ -119,7 +146,11 @@ class Hyperparameters:
     def _own_values(self, held: Array) -> dict[str, Any]:
         latent = np.broadcast_to(self.conditioned.start, (len(held), len(self.conditioned.start)))
         points = self.audited.in_space(self.conditioned.filled(held, latent))
-        return dict(zip(self._wanted, self._function(points), strict=True))
+        values = dict(zip(self._wanted, self._function(points), strict=True))
+        for name in self._factors:
+            stds, correlations = _unpacked(values[name])
+            values = {f"{name}_stds": stds, f"{name}_corr": correlations} | values
+        return values
 
     def _can_uncentre(self, examples: dict[str, Any]) -> bool:
         """Bambi's intercept is that of centred predictors, until the slopes turn it back."""
@@ -150,7 +181,16 @@ class Hyperparameters:
             tried = start if fill is None else np.where(is_linear & (start <= 0), fill, start)
             if np.isfinite(self.conditioned.log_density(tried, self.conditioned.start[None])[0]):
                 return tried
+        refuse_invalid_parameters(self.audited.space, self.audited.findings.terms)
         return start
+
+    def _simplexes(self, is_linear: Mask) -> list[Indices]:
+        """The coordinates of each one that is in PyMC's centred logs."""
+        outer = self.conditioned.outer
+        places = outer.split(np.arange(outer.size)[None])
+        names = [name for name in self.names if self.audited.images(name) == ["simplex"]]
+        rows = [row for name in names for row in places[name].reshape(-1, places[name].shape[-1])]
+        return [row for row in rows if not is_linear[row].any()]
 
     def _ranges(self, plain: Joint, is_linear: Mask) -> Ranges:
         """Of the coordinates that have no transform."""
@@ -183,3 +223,14 @@ class Hyperparameters:
             return False
         values = [method.rough.at(at(side * size), method.start).value for side in (1, -1)]
         return bool(np.isclose(values[0], values[1], rtol=1e-9))
+
+
+@np.errstate(all="ignore")
+def _unpacked(packed: Array) -> tuple[Array, Array]:
+    """The standard deviations and the correlations, from the rows of Cholesky factors."""
+    order = int(np.sqrt(2 * packed.shape[-1]))
+    factors = np.zeros((*packed.shape[:-1], order, order))
+    factors[(..., *np.tril_indices(order))] = packed
+    stds = np.linalg.norm(factors, axis=-1)
+    rows = factors / stds[..., None]
+    return stds, rows @ rows.swapaxes(-1, -2)

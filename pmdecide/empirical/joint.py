@@ -15,6 +15,7 @@ from scipy.special import expit, logit
 from pmdecide import wording
 from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.caching import cached_property
+from pmdecide.empirical.work import spend
 from pmdecide.inference.block_arrow import BlockArrow, Gaussian
 from pmdecide.inference.colouring import changed
 from pmdecide.inference.elimination import Elimination
@@ -31,11 +32,15 @@ JUST_OUTSIDE, WELL_INSIDE = 1e-5, 0.1
 class Ranges:
     """Logs or logits for hyperparameters that have a range but came without a transform.
 
-    Each coordinate is unbounded, bounded below, or bounded on both sides.
+    Each coordinate is unbounded, bounded below, or bounded on both sides. `simplexes` has the
+    coordinates of each simplex, whose faces do not lie along their axes. Those that are `stretched`
+    by sinh have a transform that nears its bounds only as a power does.
     """
 
     lower: Array
     upper: Array
+    simplexes: Sequence[Indices] = ()
+    stretched: Mask | bool = False
 
     @classmethod
     def unbounded(cls, size: int) -> Self:
@@ -64,9 +69,10 @@ class Ranges:
         return np.isfinite(self.lower)
 
     def constrain(self, free: Array) -> Array:
-        if not self.bounded.any():
+        if not (self.bounded | self.stretched).any():
             return free
         with np.errstate(all="ignore"):
+            free = np.where(self.stretched, np.sinh(free), free)
             above = np.where(self._closed, self._width * expit(free), np.exp(free))
             return np.where(self.bounded, self.lower + above, free)
 
@@ -74,13 +80,14 @@ class Ranges:
         """Of `constrain`."""
         with np.errstate(all="ignore"):
             slopes = np.where(self._closed, self._width * expit(free) * expit(-free), np.exp(free))
-        return np.where(self.bounded, slopes, 1.0)
+            return np.where(self.bounded, slopes, np.where(self.stretched, np.cosh(free), 1.0))
 
     def unconstrain(self, inside: Array) -> Array:
         """A value out of range goes to the middle."""
         with np.errstate(all="ignore"):
             above = inside - self.lower
             free = np.where(self._closed, logit(above / self._width), np.log(above))
+        inside = np.where(self.stretched, np.arcsinh(inside), inside)
         return np.where(self.bounded, np.where(np.isfinite(free), free, 0.0), inside)
 
     @property
@@ -118,15 +125,19 @@ class Joint(Wrapper):
         return self.whole.slope_cost
 
     def log_density(self, hyper: Array, latent: Array) -> Array:
+        spend(len(latent))
         return self.whole.log_density(self.ranges.constrain(hyper), latent)
 
     def value_and_gradient(self, hyper: Array, latent: Array) -> tuple[Array, Array]:
+        spend(len(latent))
         return self.whole.value_and_gradient(self.ranges.constrain(hyper), latent)
 
     def elements(self, hyper: Array, latent: Array) -> Array:
+        spend(len(latent))
         return self.whole.elements(self.ranges.constrain(hyper), latent)
 
     def slopes(self, hyper: Array, latent: Array, weights: Array | None = None) -> Array:
+        spend(len(latent))
         slopes = self.whole.slopes(self.ranges.constrain(hyper), latent, weights)
         return slopes * self.ranges.slopes(hyper)
 

@@ -68,11 +68,20 @@ class Likelihood(ABC):
     def logarithmic(self) -> Mask:
         return self.joint.logarithmic
 
+    @property
+    def spare(self) -> float:
+        """The values that may be spent on looking for trouble, while there is no sign of any."""
+        return np.inf
+
     @abstractmethod
     def at(self, hyper: Array, near: Evaluation | None = None) -> Evaluation: ...
 
     def gradient(self, here: Evaluation) -> Array | None:
         """The exact gradient, if there is a way to it that is cheaper than differences."""
+        return None
+
+    def curvature(self, here: Evaluation) -> Array | None:
+        """A cheap stand-in for the information, such as its mean. It is never indefinite."""
         return None
 
     def extended(self, here: Evaluation) -> Self | None:

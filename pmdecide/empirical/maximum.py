@@ -1,42 +1,68 @@
 """The highest maximum of a likelihood, and its kind: interior, on a boundary, flat or unbounded.
 
-The search is a multistart, with scans along each axis. The observed information then shows which
-coordinates are weakly determined. The profile path of each of those tells a boundary, where the
-likelihood levels off on one side, from a flat ridge or a rise without limit.
+The search is a multistart, from the peaks of a scan along each axis and from random points. A scan
+covers the whole range, and is refined wherever it shows ripples. The best top is taken as it is if
+it is a parabola's. Any other is settled by the central path of a `barrier`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
 from pmdecide.empirical.ascent import (
+    FLAT,
     FURTHEST_LOG,
-    Ending,
+    SAFE_STEP,
+    Coverage,
     Optimum,
     Point,
     ascend,
-    axis_scale,
     bfgs,
-    profile_path,
+    holding,
+    polished,
+    ridge,
     with_axes,
+    with_covariance,
 )
-from pmdecide.empirical.likelihood import TOLERANCE, Evaluation, Likelihood
-from pmdecide.errors import ConvergenceError, ModelError
+from pmdecide.empirical.barrier import (
+    FEWEST_STAGES,
+    Barrier,
+    central_path,
+    centred_barrier,
+    flat_move,
+    held_inside,
+    limit_of,
+    running,
+    unpenalised,
+)
+from pmdecide.empirical.likelihood import Evaluation, Likelihood
+from pmdecide.errors import ConvergenceError, ModelError, PmdecideError
 from pmdecide.streams import fixed_stream
-from pmdecide.target import Array
+from pmdecide.target import Array, Mask
 
-# Each restart and each scanned axis costs about as much as the first ascent.
-RESTARTS, MAX_SCANNED = 4, 12
-# In nats: a scan gives up after falling this far, and a shallower dip parts no two maxima.
-DEEPEST_VALLEY, SHALLOWEST_VALLEY = 60.0, 0.01
-# In a basis of supposed standard errors, the information of a regular and of a flat direction.
-REGULAR, FLAT = 0.02, 1e-4
-# A profile that falls by this many standard errors does not lead to a boundary.
-CLEAR_FALL = 0.7
-# Methods are judged where the likelihood is this many nats below its limit on a boundary.
-INSIDE = 2.0
+# Of one round. Once several maxima are known, there are FINER times the restarts and the points.
+RESTARTS, MAX_SCANNED, MAX_PEAKS, FINER = 4, 12, 6, 3
+MAX_ROUNDS = 6
+# About how many evaluations a scan or a restart takes.
+USUAL_COST = 25
+# Of a scan: on each side at first, and in all once it is refined.
+MAX_SCAN_STEPS, MAX_SCAN_POINTS = 40, 1000
+# A scan in a log goes this far beyond its start and zero: to within 0.0001 of an interval's ends.
+LOG_RANGE = 9.0
+# In nats: a scan with no end gives up after falling this far. A shallower dip parts no two maxima.
+DEEPEST_VALLEY, SHALLOWEST_VALLEY = 1000.0, 0.01
+# In tolerances: rounding near a boundary can make one top seem this much higher than another.
+SLIGHT = 5
+# In a basis of supposed standard errors, a smaller curvature is measured again in a better one.
+REGULAR = 0.02
+# In tolerances, the first weights of the barrier: the usual one, one that keeps near the top in
+# case that slid to a lower maximum, and one that ends further inside in case rounding set in.
+USUAL_WEIGHT, LIGHT_WEIGHT, HEAVY_WEIGHT = 500.0, 50.0, 5000.0
+# A log that is this far out and still rising has no end. Twice as far, only rounding stops it.
+FAR_OUT = 12.0
 
 
 def first_ascent(
@@ -59,42 +85,166 @@ def search(
 ) -> tuple[Optimum, list[Point]]:
     """The highest maximum, and the other maxima that scans and restarts about it lead to."""
     best, found, rng = first, [first], fixed_stream()
-    is_known = partial(_is_near, found=found, tolerance=likelihood.tolerance)
-    for _ in range(6):
-        widths = np.where(likelihood.logarithmic, 1.5, 3 * best.errors)
-        jumps = widths * rng.standard_normal((RESTARTS // 2, len(widths)))
-        restarts = [*starts, *(best.hyper + np.vstack([jumps, -jumps]))]
-        tops = _scan(likelihood, with_axes(likelihood, best))
-        for start in [*tops, *(likelihood.at(hyper, best.here) for hyper in restarts)]:
-            end = ascend(likelihood, start, known=is_known, basis=best.basis)
-            if np.isfinite(end.value) and not is_known(end.here):
-                found.append(end)
-        higher, starts = max(found, key=lambda point: point.value), ()
-        if higher.value < best.value + likelihood.tolerance:
+    optimum, refusal = _tried(likelihood, best)
+    for _ in range(MAX_ROUNDS):
+        had_several, height = len(found) > 1, optimum.value + optimum.shortfall
+        tops, coverage = _explore(likelihood, optimum, found, starts, rng)
+        highest, found, starts = max([best, *tops], key=lambda top: top.value), found + tops, ()
+        if highest.value > max(height, best.value) + SLIGHT * likelihood.tolerance:
+            optimum, refusal = _tried(likelihood, best := highest)
+        elif had_several or not tops:
             break
-        best = higher
-    optimum = settle(likelihood, best.here)
-    others: list[Point] = []
-    for point in sorted(found, key=lambda point: -point.value):
-        if all(_has_valley_between(likelihood, point, other) for other in [optimum, *others]):
-            others.append(point)
-    return optimum, [point for point in others if _is_stationary(likelihood, point)]
+    else:
+        coverage = "unfinished"
+    if refusal:
+        raise refusal
+    others = [
+        point
+        for point in sorted(found, key=lambda point: -point.value)
+        if point is not best
+        and _has_valley_between(likelihood, point, optimum)
+        and _is_stationary(likelihood, point)
+    ]
+    return replace(optimum, coverage=coverage), others
 
 
-def _is_near(here: Evaluation, found: Sequence[Point], tolerance: float) -> bool:
+def _tried(likelihood: Likelihood, top: Point) -> tuple[Optimum, PmdecideError | None]:
+    """A refusal waits, since it may be of a top that is not the highest."""
+    try:
+        return settle(likelihood, top.here, top.basis), None
+    except (ConvergenceError, ModelError) as refusal:
+        if likelihood.reach(top.hyper) > 2 * FAR_OUT:
+            raise
+        return Optimum(top.here, with_axes(likelihood, top).basis), refusal
+
+
+def _explore(
+    likelihood: Likelihood,
+    optimum: Optimum,
+    found: Sequence[Point],
+    starts: Sequence[Array],
+    rng: np.random.Generator,
+) -> tuple[list[Point], Coverage]:
+    """New tops, from as many scans and then restarts as can be spared. Bounded axes go first."""
+    logarithmic, fineness = likelihood.logarithmic, FINER if len(found) > 1 else 1
+    if (spare := np.inf if len(found) > 1 else likelihood.spare / USUAL_COST) < 1:
+        return [], "brief"
+    penalised, base = held_inside(likelihood, optimum)
+    axes = np.argsort(~logarithmic, kind="stable")[: int(min(MAX_SCANNED, spare))]
+    # Each coordinate's standard error given the others.
+    errors = base.errors / np.linalg.norm(np.linalg.pinv(base.basis / base.errors[:, None]), axis=0)
+    scans = [_scan(likelihood, unpenalised(base.here), j, errors[j], fineness) for j in axes]
+    hypers = [peak for peaks, _ in scans for peak in peaks]
+    coverage: Coverage = "whole" if all(is_done for _, is_done in scans) else "unfinished"
+    if spare >= len(axes) + RESTARTS:
+        widths = np.where(logarithmic, 1.5, 3 * fineness * penalised.barrier.scales)
+        jumps = widths * rng.standard_normal((fineness * RESTARTS // 2, len(widths)))
+        hypers += [*starts, *(base.hyper + np.vstack([jumps, -jumps]))]
+    elif coverage == "whole":
+        coverage = "brief"
+
+    known = [base, *(Point(penalised.scored(top.here), top.basis) for top in found[1:])]
+    is_known, tops = partial(_is_near, found=known), list[Point]()
+    for hyper in hypers:
+        end = ascend(penalised, penalised.at(hyper, base.here), is_known, base.basis)
+        if not np.isfinite(end.value) or is_known(end.here):
+            continue
+        if _is_rounding(likelihood, top := Point(unpenalised(end.here), end.basis)):
+            continue
+        known.append(end)
+        if top.value > optimum.value + SHALLOWEST_VALLEY or all(
+            _has_valley_between(likelihood, top, other) for other in [optimum, *found, *tops]
+        ):
+            tops.append(ascend(likelihood, top.here))
+    return tops, coverage
+
+
+def _scan(
+    likelihood: Likelihood, top: Evaluation, j: int, error: float, fineness: int
+) -> tuple[list[Array], bool]:
+    """The highest other peaks along an axis, and whether all of its ripples were resolved."""
+    axis, is_log = np.eye(len(top.hyper))[j], likelihood.logarithmic[j]
+    heights = {0.0: top.value}
+    for side in (-1, 1):
+        end = LOG_RANGE + max(-side * top.hyper[j], 0) if is_log else error * 2**16
+        longest = 1 / fineness if is_log else np.inf
+        last, distance, step, level_steps = top, 0.0, min(2 * error, longest), 0
+        for _ in range(MAX_SCAN_STEPS * fineness):
+            if distance > end or level_steps >= 2 * fineness:
+                break
+            distance += step
+            here = likelihood.at(top.hyper + side * distance * axis, last)
+            if not here.value > (-np.inf if is_log else top.value - DEEPEST_VALLEY):
+                break
+            is_level = abs(here.value - last.value) < 2 * SLIGHT * likelihood.tolerance / fineness
+            heights[side * distance], level_steps = here.value, (level_steps + 1) * is_level
+            last, step = here, min(2 ** (1 / fineness) * step, longest)
+    while True:
+        places, values = np.array(sorted(heights.items())).T
+        is_peak, is_turn = _turning_points(values, SLIGHT * likelihood.tolerance)
+        # A ripple is resolved once it has several points on each slope.
+        is_rough = np.convolve(is_turn, np.ones(6))[3:-3] > 1
+        is_rough &= np.diff(places) > min(error, 1) / 2
+        if not is_rough.any() or len(places) >= MAX_SCAN_POINTS:
+            break
+        # Higher maxima are likelier near this one, so the points are densest here.
+        widths = is_rough * np.diff(np.arctan(places) if is_log else np.arcsinh(places / error))
+        last = top
+        for place in (places[:-1] + np.diff(places) / 2)[widths > widths.max() / 2]:
+            here = likelihood.at(top.hyper + place * axis, last)
+            last = here if np.isfinite(here.value) else last
+            heights[place] = last.value if last is here else values.min()
+    highest = np.argsort(-values)
+    peaks = places[highest][(is_peak & (places != 0))[highest]][:MAX_PEAKS]
+    return list(top.hyper + np.outer(peaks, axis)), not is_rough.any()
+
+
+def _turning_points(values: Array, slight: float) -> tuple[Mask, Mask]:
+    """The peaks, either end among them, and the inner points at which the values turn round."""
+    changes = np.diff(np.r_[-np.inf, values, -np.inf])
+    places = np.flatnonzero(np.abs(changes) > slight)
+    signs = np.sign(changes[places])
+    turns = np.zeros(len(values))
+    turns[places[:-1]] = np.diff(signs)
+    is_inner = np.isin(np.arange(len(values)), places[1:-2])
+    # On a level top, the highest point stands for the peak.
+    is_peak = np.zeros(len(values), bool)
+    for start, stop in pairwise(places):
+        is_peak[start + np.argmax(values[start:stop])] = turns[start] < 0
+    return is_peak, (turns != 0) & is_inner
+
+
+def _is_near(here: Evaluation, found: Sequence[Point]) -> bool:
     """Whether an ascent has come to where a known maximum's curvature explains the value."""
     for point in found:
         distance = np.linalg.norm(np.linalg.lstsq(point.basis, here.hyper - point.hyper)[0])
         fall, expected = point.value - here.value, distance**2 / 2
-        if distance < 3 and fall > -tolerance and (distance < 0.7 or 0.6 < fall / expected < 1.6):
+        if distance < 3 and abs(fall - expected) < SHALLOWEST_VALLEY + expected / 2:
             return True
     return False
 
 
+def _is_rounding(likelihood: Likelihood, top: Point) -> bool:
+    """Far out, rounding makes tops of its own. A nudge that is too small to matter moves those."""
+    changes = likelihood.beside(top.here, np.where(likelihood.logarithmic, 1e-9, 0.0)) - top.value
+    return not (np.abs(changes) < likelihood.tolerance).all()
+
+
 def _has_valley_between(likelihood: Likelihood, one: Point, other: Point) -> bool:
-    between = (one.hyper + share * (other.hyper - one.hyper) for share in (0.5, 0.25, 0.75, 0.1))
-    floor = min(one.value, other.value) - SHALLOWEST_VALLEY
-    return any(likelihood.at(hyper, one.here).value < floor for hyper in between)
+    """A dip on the straight way counts only if no ridge leads round it."""
+    floor, way = min(one.value, other.value) - SHALLOWEST_VALLEY, other.hyper - one.hyper
+    units = one.units(likelihood.logarithmic)
+    for share in (0.5, 0.25, 0.75, 0.1):
+        if (here := likelihood.at(one.hyper + share * way, one.here)).value < floor:
+            across = Point(
+                here, holding(with_axes(likelihood, Point(here, one.basis)).basis, way / units**2)
+            )
+            if (
+                not bfgs(likelihood, across, likelihood.tolerance, lambda x: x.value > floor).value
+                > floor
+            ):
+                return True
+    return False
 
 
 def _is_stationary(likelihood: Likelihood, point: Point) -> bool:
@@ -102,188 +252,96 @@ def _is_stationary(likelihood: Likelihood, point: Point) -> bool:
     return bool(slope @ slope < 100 * likelihood.tolerance)
 
 
-def _scan(likelihood: Likelihood, point: Point) -> list[Evaluation]:
-    """Look along the axes for places where the likelihood rises again."""
-    logarithmic, slight, tops = likelihood.logarithmic, likelihood.tolerance / 5, []
-    for j in np.argsort(~logarithmic, kind="stable")[:MAX_SCANNED]:
-        axis = np.eye(len(logarithmic))[j]
-        longest = 1.0 if logarithmic[j] else np.inf
-        for side in (-1, 1):
-            last, top = point.here, None
-            step, level_steps = min(2 * point.basis[j, j], longest), 0
-            for _ in range(30 if logarithmic[j] else 16):
-                here = likelihood.at(last.hyper + side * step * axis, last)
-                if not here.value > point.value - DEEPEST_VALLEY:
-                    break
-                level_steps = level_steps + 1 if abs(here.value - last.value) < slight else 0
-                if here.value > last.value + slight:
-                    top = here
-                elif level_steps >= 2 or (top is not None and not level_steps):
-                    break
-                last, step = here, min(1.5 * step, longest)
-            tops += [] if top is None else [top]
-    return tops
+def settle(likelihood: Likelihood, start: Evaluation, basis: Array) -> Optimum:
+    """Converge from near a maximum, which may be on a boundary."""
+    if likelihood.reach(start.hyper) > FURTHEST_LOG:
+        raise _no_maximum(likelihood, start)
+    top, is_regular = _converged(likelihood, Point(start, basis))
+    if (found := centred_barrier(likelihood, top)) is None:
+        if not is_regular:
+            raise _no_maximum(likelihood, top.here)
+        return _interior(likelihood, top)
+    (barrier, centre), tolerance = found, likelihood.tolerance
+    floor = top.value - SLIGHT * tolerance
+    for point, weight in ((centre, USUAL_WEIGHT), (top, LIGHT_WEIGHT), (centre, HEAVY_WEIGHT)):
+        if not (stages := central_path(likelihood, barrier, point, weight)):
+            continue
+        last, runs = stages[-1][1], running(stages).any()
+        optimum = limit_of(stages, tolerance) if runs else Optimum(last.here, last.basis)
+        is_decided = len(stages) >= FEWEST_STAGES
+        if (runs or is_decided or not _is_nearing_a_boundary(stages)) and (
+            flat := flat_move(likelihood, barrier, last, optimum)
+        ):
+            raise _flat(likelihood, barrier, optimum, *flat)
+        if runs and optimum.value + 1.5 * optimum.shortfall > floor:
+            return optimum
+        if not runs and not _is_nearing_a_boundary(stages):
+            end, is_regular = _converged(likelihood, bfgs(likelihood, last, tolerance / 100))
+            if is_regular and end.value > floor and _is_smooth(likelihood, end):
+                return _interior(likelihood, end)
+    raise _no_maximum(likelihood, top.here)
 
 
-def settle(likelihood: Likelihood, start: Evaluation, basis: Array | None = None) -> Optimum:
-    """Converge from near a maximum, and follow each weakly determined coordinate to its end."""
-    size = len(start.hyper)
-    if basis is None:
-        basis = with_axes(likelihood, Point(start, np.eye(size))).basis
-    optimum, cleared = Optimum(start, basis), set[int]()
-    for _ in range(12 + 3 * size):
-        if likelihood.reach(optimum.hyper) > FURTHEST_LOG:
-            furthest = np.argmax(np.abs(optimum.hyper) * likelihood.logarithmic)
-            raise _unbounded(likelihood, int(furthest))
-        optimum, is_regular = _with_covariance(likelihood, optimum)
-        weak = [j for j in _weak(likelihood, optimum, is_regular) if j not in cleared]
-        if not weak and is_regular and all(_is_smooth(likelihood, optimum, j) for j in cleared):
-            return _polished(likelihood, optimum)
-        if not weak:
-            break
-        followed = _follow(likelihood, optimum, weak[0])
-        if followed is None:
-            cleared.add(weak[0])
-        else:
-            optimum, cleared = followed, set()
-    raise _unconverged(likelihood, optimum.free)
+def _is_nearing_a_boundary(stages: Sequence[tuple[Barrier, Point]]) -> bool:
+    """Of a path that broke off too soon to tell: whether its last stage gained what one would."""
+    if len(stages) != FEWEST_STAGES - 1:
+        return False
+    return stages[1][1].value - stages[0][1].value > stages[0][0].weight / 5
 
 
 def refined(likelihood: Likelihood, optimum: Optimum) -> Optimum:
     """The same maximum, on a more accurate likelihood."""
-    return _polished(likelihood, _with_covariance(likelihood, optimum.on(likelihood))[0])
+    end = _interior(likelihood, _converged(likelihood, optimum.on(likelihood))[0])
+    return replace(optimum, here=end.here, basis=end.basis)
 
 
 def off_boundary(likelihood: Likelihood, optimum: Optimum) -> Evaluation:
     """On a boundary every model looks normal, so methods are judged a little way inside."""
-    here = optimum.on(likelihood).here if optimum.limits else optimum.here
-    for outward in optimum.limits.values():
-        floor = here.value - INSIDE
-        for _ in range(40):
-            if not (inside := likelihood.at(here.hyper - outward / 2, here)).value > floor:
-                break
-            here = inside
+    if optimum.approach is None:
+        return optimum.here
+    for share in (1.0, 0.8, 0.6, 0.3, 0.0):
+        here = likelihood.at(optimum.hyper + share * optimum.approach.centre, optimum.here)
+        if np.isfinite(here.value):
+            break
     return here
 
 
-def _with_covariance(likelihood: Likelihood, optimum: Optimum) -> tuple[Optimum, bool]:
-    """The optimum with its basis made a root of the covariance, and whether that is regular."""
-    is_regular, tolerance = not len(optimum.free), likelihood.tolerance
-    for _ in range(4 if len(optimum.free) else 0):
-        information = likelihood.information(optimum.here, optimum.basis)
-        if not np.isfinite(information).all():
-            return optimum, False
-        values, vectors = np.linalg.eigh(information)
-        basis = optimum.basis @ (vectors / np.sqrt(np.maximum(np.abs(values), FLAT)))
-        moved = bfgs(likelihood, Point(optimum.here, basis), tolerance / 10)
-        stayed = moved.value < optimum.value + 5 * tolerance
-        optimum = Optimum(moved.here, basis if stayed else moved.basis, optimum.limits)
-        is_regular = stayed and values[0] > REGULAR
-        if is_regular or (stayed and (values[0] < FLAT or likelihood.reach(basis).max() > 10)):
-            break
-    return optimum, bool(is_regular)
+def _converged(likelihood: Likelihood, point: Point) -> tuple[Point, bool]:
+    """The top with a root of the covariance as its basis, and whether that is regular."""
+    for _ in range(4):
+        measured, least = with_covariance(likelihood, point)
+        point = bfgs(likelihood, measured, likelihood.tolerance)
+        if point.value < measured.value + 5 * likelihood.tolerance:
+            point = Point(point.here, measured.basis)
+            if not FLAT < least < REGULAR or likelihood.reach(point.basis).max() > 10:
+                return point, least > REGULAR
+    return point, False
 
 
-def _weak(likelihood: Likelihood, optimum: Optimum, is_regular: bool) -> list[int]:
-    """Coordinates whose ridge does not fall as the curvature says, the worst first."""
-    doubts = {}
-    for j in optimum.free:
-        error, move, is_log = optimum.errors[j], optimum.ridge(j), likelihood.logarithmic[j]
-        reach = float(likelihood.reach(move, 1.0))
-        # A parabola would fall by a half.
-        fall = min(optimum.value - likelihood.beside(optimum.here, move / reach)) * reach**2
-        if not is_regular or (is_log and error > 1) or not 0.15 < fall < 2:
-            inflation = error / axis_scale(likelihood, optimum, j)
-            doubts[int(j)] = error * is_log + min(inflation, 1e3) / 1e3
-    return sorted(doubts, key=lambda j: -doubts[j])
+def _interior(likelihood: Likelihood, top: Point) -> Optimum:
+    end, left = polished(likelihood, top, likelihood.tolerance / 100)
+    if not left < SAFE_STEP:
+        raise _no_maximum(likelihood, top.here)
+    return Optimum(end.here, end.basis)
 
 
-def _is_smooth(likelihood: Likelihood, optimum: Optimum, j: int) -> bool:
+def _is_smooth(likelihood: Likelihood, top: Point) -> bool:
     """At a kink, the curvature depends on the step that measured it."""
-    move = optimum.ridge(j)
-    length = 0.2 / likelihood.reach(move, 1.0)
-    curvature = 2 * optimum.value - likelihood.beside(optimum.here, length * move).sum()
-    return bool(abs(curvature - length**2) < 0.3 * length**2 + likelihood.tolerance / 5)
+    for axis in np.eye(len(top.hyper)):
+        move = ridge(top.basis, axis)
+        length = 0.2 / likelihood.reach(move, 1.0)
+        curvature = 2 * top.value - likelihood.beside(top.here, length * move).sum()
+        if not abs(curvature - length**2) < 0.3 * length**2 + likelihood.tolerance / 5:
+            return False
+    return True
 
 
-def _follow(likelihood: Likelihood, optimum: Optimum, j: int) -> Optimum | None:
-    """A higher point or a boundary, or None if the profile falls away on both sides."""
-    is_log, tolerance = likelihood.logarithmic[j], likelihood.tolerance
-    first = 1.0 if is_log else min(axis_scale(likelihood, optimum, j), 1e6)
-    inward = -1 if optimum.hyper[j] > 0 else 1
-
-    def go(side: int, patient: bool) -> tuple[list[Point], Ending]:
-        path = partial(profile_path, until=CLEAR_FALL, precision=tolerance / 100, patient=patient)
-        return path(likelihood, optimum, j, side * first)
-
-    paths = {side: go(side, False) for side in (inward, -inward)}
-    for side in paths:
-        if all(ending != "falls" for _, ending in paths.values()) and paths[side][1] == "level":
-            paths[side] = go(side, True)
-    best = max([optimum, *paths[1][0], *paths[-1][0]], key=lambda point: point.value)
-    endings = {ending for _, ending in paths.values()}
-    for side, (points, ending) in paths.items():
-        last = (points or [optimum])[-1]
-        if points and not last.value > best.value - tolerance:
-            continue
-        beyond = last.hyper + side * (np.arange(len(last.hyper)) == j)
-        # A rise that only rounding stops, so far out on a log scale, has no end.
-        is_cut_off = is_log and ending == "lost" and abs(beyond[j]) > 12
-        if ending == "rises" or (is_cut_off and np.isnan(likelihood.at(beyond, last.here).value)):
-            raise _unbounded(likelihood, j)
-        if ending == "level" and "falls" in endings:
-            return _on_boundary(likelihood, optimum, j, [*paths[-side][0][::-1], optimum, *points])
-        if ending == "level" and best.value < optimum.value + tolerance:
-            raise _flat(likelihood, optimum, j, last.hyper - optimum.hyper)
-    if best.value > optimum.value + tolerance:
-        moved = ascend(likelihood, best.on(likelihood).here, optimum.free)
-        return Optimum(moved.here, moved.basis, optimum.limits)
-    for points, ending in paths.values():
-        if ending != "falls" and (not points or points[-1].value > optimum.value - tolerance):
-            raise _unconverged(likelihood, [j])
-    return None
-
-
-def _on_boundary(likelihood: Likelihood, optimum: Optimum, j: int, path: list[Point]) -> Optimum:
-    """`path` runs up the profile and out along its level end. Stop before rounding takes over."""
-    top, tolerance = max(point.value for point in path), likelihood.tolerance
-    level = next(i for i, point in enumerate(path) if point.value > top - tolerance)
-    last = min(level + 2, len(path) - 1)
-    edge, before, end = path[level], path[last - 1], path[last]
-    direction = (end.hyper - before.hyper) / abs(end.hyper[j] - before.hyper[j])
-    axes = with_axes(likelihood, end, optimum.free[optimum.free != j])
-    scales = np.where(likelihood.logarithmic, 1.0, axes.errors)
-    direction[(np.abs(direction) < 0.05 * scales) & (np.arange(len(scales)) != j)] = 0
-    # On a flat ridge that merely ends at a boundary, the others move while the value does not.
-    straight = end.hyper + direction * (edge.hyper[j] - end.hyper[j]) / direction[j]
-    if likelihood.at(straight, edge.here).value < top - 200 * tolerance:
-        raise _flat(likelihood, optimum, j, edge.hyper - straight)
-    here = end.on(likelihood).here
-    if not likelihood.logarithmic[j]:
-        direction *= abs(edge.hyper[j] - path[0].hyper[j]) / 12
-        # Steps that double go so far out that a profile would never get back to the slope.
-        for steps in 2 ** np.arange(12, -1, -1):
-            nearer = likelihood.at(here.hyper - steps * direction, here)
-            here = nearer if nearer.value > end.value - tolerance / 1e3 else here
-    return Optimum(here, axes.basis, {**optimum.limits, j: direction})
-
-
-def _polished(likelihood: Likelihood, optimum: Optimum) -> Optimum:
-    """Newton steps, too short for the values to judge. A noisy likelihood gets only one."""
-    here = optimum.here
-    for _ in range(4 if likelihood.tolerance <= TOLERANCE else 1):
-        slope = likelihood.slope(here, optimum.basis)
-        if not np.linalg.norm(slope) < 0.1:
-            raise _unconverged(likelihood, optimum.free)
-        here = likelihood.at(here.hyper + optimum.basis @ slope, here)
-        if slope @ slope < likelihood.tolerance / 100:
-            break
-    return replace(optimum, here=here)
-
-
-def _flat(likelihood: Likelihood, optimum: Optimum, j: int, move: Array) -> ModelError:
-    listed, scales = likelihood.joint.listed, with_axes(likelihood, optimum, optimum.free).errors
-    partners = [k for k in optimum.free if k != j and abs(move[k]) > 0.1 * min(scales[k], 1e6)]
+def _flat(
+    likelihood: Likelihood, barrier: Barrier, optimum: Optimum, j: int, move: Array
+) -> ModelError:
+    listed, scales = likelihood.joint.listed, with_axes(likelihood, optimum).errors
+    moves = np.abs(barrier.chart @ move) > 0.01 * np.minimum(scales, barrier.scales)
+    partners = [k for k in np.flatnonzero(moves).tolist() if k != j]
     given = f"With {listed(optimum.limits)} on a boundary, the" if optimum.limits else "The"
     along = f", if {listed(partners)} moves with it" if partners else ""
     return ModelError(
@@ -294,17 +352,20 @@ def _flat(likelihood: Likelihood, optimum: Optimum, j: int, move: Array) -> Mode
     )
 
 
-def _unbounded(likelihood: Likelihood, j: int) -> ModelError:
-    return ModelError(
-        f"The marginal likelihood is unbounded: it keeps rising as {likelihood.joint.listed([j])} "
-        "goes to the end of its range, as when a scale can shrink about data that are fitted "
-        "exactly. Leave that variable out of var_names, or bound it in the model."
-    )
-
-
-def _unconverged(likelihood: Likelihood, coordinates: Iterable[int]) -> ConvergenceError:
+def _no_maximum(likelihood: Likelihood, top: Evaluation) -> ModelError | ConvergenceError:
+    listed, distances = likelihood.joint.listed, np.abs(top.hyper) * likelihood.logarithmic
+    j = int(np.argmax(distances))
+    beyond = top.hyper + np.sign(top.hyper) * (np.arange(len(distances)) == j)
+    if distances[j] > 2 * FAR_OUT or (
+        distances[j] > FAR_OUT and not likelihood.at(beyond, top).value < top.value + 0.1
+    ):
+        return ModelError(
+            f"The marginal likelihood is unbounded: it keeps rising as {listed([j])} "
+            "goes to the end of its range, as when a scale can shrink about data that are fitted "
+            "exactly. Leave that variable out of var_names, or bound it in the model."
+        )
     return ConvergenceError(
-        f"No smooth maximum was found in {likelihood.joint.listed(coordinates)}. The marginal "
+        f"No smooth maximum was found in {listed()}. The marginal "
         "likelihood has a kink there, or is still rising where it can no longer be computed. State "
         "any bound in the variable's distribution, or leave the variable out of var_names."
     )

@@ -210,9 +210,9 @@ class MonteCarloSearch:
 
         `first` holds scores that are already known at the optimum, shaped (chain, draw, column).
         """
-        here, basis, free = optimum.here, optimum.basis, optimum.free
-        used, covariance = 0, np.zeros((len(free),) * 2)
-        for steps_left in range(MAX_NEWTON_STEPS if len(free) else 0, 0, -1):
+        here, basis, free = optimum.here, optimum.basis, optimum.errors > 0
+        used, covariance = 0, np.zeros((basis.shape[1],) * 2)
+        for steps_left in range(MAX_NEWTON_STEPS if free.any() else 0, 0, -1):
             slopes, covariances, error = list[Array](), list[Array](), np.inf
             counts: list[int] = []
             while not slopes or (error > 0.9 * target_mcse and used < MAX_DRAWS):

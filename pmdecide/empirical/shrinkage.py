@@ -22,12 +22,15 @@ from pmdecide.model.density import Density
 from pmdecide.model.derived import Fixed, fix, with_data_freed
 from pmdecide.model.space import Space
 from pmdecide.model.variables import Labels, columns_of
+from pmdecide.stats.location import quantile_with_error
 from pmdecide.stats.mcse import mean_error
 from pmdecide.streams import fixed_stream
 from pmdecide.target import Array
 
 # The likelihood is raised to these powers, until the prior no longer matters.
 POWERS = (1e2, 1e4, 1e6)
+# Enough to know an interval's Monte Carlo error to a sixth of itself.
+BATCHES = 20
 
 
 @dataclass(frozen=True)
@@ -192,9 +195,19 @@ def fixed_effects(
 def _spread(draws: xr.DataArray, level: float, prefix: str) -> dict[str, xr.DataArray]:
     one = draws.isel(chain=0, draw=0, drop=True)
     rows = np.ascontiguousarray(draws.to_numpy().reshape(-1, one.size).T, dtype=float)
-    numbers = rows.std(axis=1), *np.quantile(rows, [(1 - level) / 2, (1 + level) / 2], axis=1)
-    pairs = zip(("sd", "lower", "upper"), numbers, strict=True)
+    levels = np.array([1 - level, 1 + level]) / 2
+    ends, errors = zip(
+        *(quantile_with_error(rows, None, p, _batch_error) for p in levels), strict=True
+    )
+    numbers = rows.std(axis=1), *ends, *errors
+    pairs = zip(("sd", "lower", "upper", "lower_mcse", "upper_mcse"), numbers, strict=True)
     return {prefix + key: one.copy(data=values.reshape(one.shape)) for key, values in pairs}
+
+
+def _batch_error(rows: Array) -> Array:
+    """Of each row's mean, by batch means, since neighbouring draws share their hyperparameters."""
+    means = np.array([batch.mean(axis=1) for batch in np.array_split(rows, BATCHES, axis=1)])
+    return means.std(axis=0, ddof=1) / np.sqrt(BATCHES)
 
 
 def raw_estimates(

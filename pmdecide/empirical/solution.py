@@ -11,7 +11,7 @@ The first of these that applies is used:
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
 
@@ -20,6 +20,7 @@ import numpy as np
 from pmdecide.caching import cached_property
 from pmdecide.empirical.approximations import Approximation, LaplaceLikelihood, VariationalBound
 from pmdecide.empirical.ascent import Optimum, Point, with_axes
+from pmdecide.empirical.barrier import EXTRAPOLATION_ERROR
 from pmdecide.empirical.joint import IndependentGroups, Joint
 from pmdecide.empirical.likelihood import DirectLikelihood, Evaluation, Integral
 from pmdecide.empirical.maximum import first_ascent, off_boundary, refined, search
@@ -161,7 +162,7 @@ def solve(
     )
     return Solution(
         method="Monte Carlo",
-        optimum=found.optimum,
+        optimum=replace(found.optimum, coverage=optimum.coverage if optimum else "brief"),
         log_value=np.nan,
         errors=np.hstack([found.errors, MIN_ERROR * found.optimum.basis]),
         value_error=0.0,
@@ -294,14 +295,13 @@ def _exact(method: Method, rough: Optimum, others: list[Point]) -> Solution:
     finer = method.finer or exact
     check = optimum.on(finer)
     shift = optimum.basis @ finer.slope(check.here, optimum.basis)
-    # The point that stands for a boundary is short of it by a small part of the tolerance.
-    shortfall = exact.tolerance * (0.01 + 0.1 * len(optimum.limits))
+    left = exact.tolerance / 100 + EXTRAPOLATION_ERROR * abs(optimum.shortfall)
     return Solution(
         method=method.name,
         optimum=optimum,
-        log_value=optimum.value,
+        log_value=optimum.value + optimum.shortfall,
         errors=np.column_stack([shift, MIN_ERROR * optimum.basis]),
-        value_error=abs(check.value - optimum.value) + shortfall,
+        value_error=abs(check.value - optimum.value) + left,
         latent=ExactDraws(method.rough, exact, optimum.here),
         others=_relative(others, rough.value),
         laplace=method.laplace,

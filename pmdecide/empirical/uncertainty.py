@@ -14,6 +14,7 @@ from scipy.special import gammaincinv, ndtri
 from scipy.stats import qmc
 
 from pmdecide.empirical.ascent import Optimum
+from pmdecide.empirical.barrier import chart_of
 from pmdecide.empirical.joint import Joint
 from pmdecide.empirical.likelihood import Evaluation, Integral
 from pmdecide.empirical.profiles import SUBDIVISIONS, Profile
@@ -34,39 +35,49 @@ WIDER = 0.15
 
 
 class Measure:
-    """The hyperparameters as a function of scores, in which the measure is flat."""
+    """The hyperparameters as a function of scores, in which the measure is flat.
+
+    There is a score for each coordinate of the chart in which the boundaries lie along axes.
+    """
 
     def __init__(self, joint: Joint, optimum: Optimum, profiles: Mapping[int, Profile]) -> None:
-        self.optimum = optimum
-        self.scale = optimum.errors
-        dragged = {k for j, way in optimum.limits.items() for k in np.flatnonzero(way) if k != j}
-        self._curves = {}
+        self._chart = chart = chart_of(joint, optimum)
+        self._inverse, self._centre = np.linalg.inv(chart), chart @ optimum.hyper
+        self._ways = {j: (chart @ way).round(12) for j, way in optimum.limits.items()}
+        basis = chart @ optimum.basis
+        basis[list(self._ways)] = 0
+        self.scale = np.linalg.norm(basis, axis=1)
+        self._followers = [
+            (j, k, profiles[j].positions, profiles[j].hypers @ chart[k] - self._centre[k])
+            for j, way in self._ways.items()
+            for k in np.flatnonzero(way)
+            if k != j
+        ]
+        dragged, self._curves = {k for _, k, *_ in self._followers}, {}
         for j, profile in profiles.items():
-            if j in optimum.limits or (joint.logarithmic[j] and j not in dragged):
-                hypers, roots = profile.curve
+            if j in self._ways or (joint.logarithmic[j] and j not in dragged):
+                positions, roots = profile.curve
                 roots = np.maximum.accumulate(roots) + 1e-9 * np.arange(len(roots))
-                self._curves[j] = roots, hypers[:, j]
-        unit = optimum.basis / np.where(self.scale > 0, self.scale, 1)[:, None]
-        self.root = np.hstack([unit, np.eye(len(unit))[:, list(optimum.limits)]])
+                self._curves[j] = roots, positions
+        unit = basis / np.where(self.scale > 0, self.scale, 1)[:, None]
+        self.root = np.hstack([unit, np.eye(len(unit))[:, list(self._ways)]])
 
     def hyper(self, scores: Array) -> Array | None:
         """None for scores beyond those that the profiles reach."""
-        hyper = self.optimum.hyper + self.scale * scores
+        place = self._centre + self.scale * scores
         for j, (roots, positions) in self._curves.items():
-            outward = self.optimum.limits.get(j)
-            score = scores[j] if outward is None else -np.sign(outward[j]) * abs(scores[j])
+            score = -np.sign(self._ways[j][j]) * abs(scores[j]) if j in self._ways else scores[j]
             if not roots[0] <= score <= roots[-1]:
                 return None
-            position = np.interp(score, roots, positions)
-            if outward is None:
-                hyper[j] += position - self.optimum.hyper[j] - self.scale[j] * score
-            else:
-                hyper += outward / outward[j] * (position - self.optimum.hyper[j])
-        return hyper
+            place[j] = np.interp(score, roots, positions)
+        for leader, follower, positions, shifts in self._followers:
+            place[follower] += np.interp(place[leader], positions, shifts)
+        return self._inverse @ place
 
     def log_density(self, hypers: Array) -> tuple[Array, Array]:
         """The measure's log density in the hyperparameters, smoothed, and its gradient."""
         total, gradient = np.zeros(len(hypers)), np.zeros_like(hypers)
+        places = hypers @ self._chart.T
         for j, (roots, positions) in self._curves.items():
             knots = np.append(positions[:-1:SUBDIVISIONS], positions[-1])
             middles = (knots[1:] + knots[:-1]) / 2
@@ -80,10 +91,10 @@ class Measure:
                 knots[-1] + 1e3 * np.ptp(knots),
             ]
             levels = np.r_[levels[0] - 2e4, levels[0], levels, levels[-1], levels[-1] - 2e4]
-            total += np.interp(hypers[:, j], middles, levels)
-            cell = np.clip(np.searchsorted(middles, hypers[:, j]) - 1, 0, len(middles) - 2)
+            total += np.interp(places[:, j], middles, levels)
+            cell = np.clip(np.searchsorted(middles, places[:, j]) - 1, 0, len(middles) - 2)
             gradient[:, j] = (np.diff(levels) / np.diff(middles))[cell]
-        return total, gradient
+        return total, gradient @ self._chart
 
 
 def with_uncertainty(

@@ -1,4 +1,4 @@
-"""Boundaries, flat and unbounded likelihoods, and several maxima."""
+"""Single boundaries, flat and unbounded likelihoods, and several maxima."""
 
 import numpy as np
 import pymc as pm
@@ -7,6 +7,7 @@ from scipy import stats
 from scipy.special import log_expit
 
 import pmdecide as dec
+from pmdecide.empirical.likelihood import DirectLikelihood
 from tests.empirical.common import assert_matches, fit
 from tests.models.marginal_likelihoods import maximum_of
 from tests.models.published_hierarchies import normal_means, schools
@@ -67,43 +68,11 @@ def test_a_boundary_at_infinity(name, tau, limit):
     assert_matches(result, {"mu": 7.685617, name: limit}, case.log_maximum)
 
 
-@slow
-def test_two_variables_that_go_to_infinity_together():
-    with pm.Model() as model:
-        p = pm.Beta("p", pm.Exponential("a", 1), pm.Exponential("b", 1), shape=10)
-        pm.Binomial("y", 20, p, observed=EVEN_COUNTS)
-    result = fit(model, ["a", "b"])
-    assert_matches(
-        result, {"a": np.inf, "b": np.inf}, stats.binom.logpmf(EVEN_COUNTS, 20, 0.25).sum()
-    )
-    np.testing.assert_allclose(result.shrinkage()["shrunken"], 0.25, atol=2e-3)
-    assert (result.shrinkage()["lower"] < 0.21).all()
-    for name, other in ("ab", "ba"):
-        end = {name: float(result.lower[name])}
-        others = {other: np.geomspace(1, 1000, 2000)[:, None]}
-        profile = stats.betabinom.logpmf(EVEN_COUNTS, 20, **end, **others).sum(axis=1).max()
-        assert result.log_marginal_likelihood - profile == pytest.approx(1.9207, abs=0.01)
-        assert result.upper[name] == np.inf
-
-
 def test_no_overdispersion():
     with pm.Model() as model:
         pm.NegativeBinomial("y", pm.HalfFlat("mean"), pm.HalfFlat("alpha"), observed=EVEN_COUNTS)
     top = stats.poisson.logpmf(EVEN_COUNTS, 5).sum()
     assert_matches(fit(model, ["mean", "alpha"]), {"mean": 5, "alpha": np.inf}, top)
-
-
-def test_a_weight_of_zero_in_a_simplex():
-    counts = np.array([12, 0, 5, 3])
-    with pm.Model() as model:
-        pm.Multinomial("y", 20, pm.Dirichlet("w", np.full(4, 5.0)), observed=counts)
-    result = fit(model, "w", profile=True)
-    estimate = {f"w[{i}]": count / 20 for i, count in enumerate(counts)}
-    assert_matches(result, estimate, stats.multinomial.logpmf(counts, 20, counts / 20))
-    assert result.estimate["w"].sum() == pytest.approx(1, abs=1e-12)
-    assert result.upper["w"][1] == pytest.approx(1 - np.exp(-1.920729 / 20), rel=0.01)
-    fall = stats.binom.logpmf(12, 20, [0.6, result.lower["w"][0], result.upper["w"][0]])
-    np.testing.assert_allclose(fall[0] - fall[1:], 1.920729, atol=0.02)
 
 
 def test_the_upper_end_of_a_stated_range():
@@ -113,41 +82,6 @@ def test_the_upper_end_of_a_stated_range():
     assert result.estimate["sigma"] == 2
     assert result.at_boundary["sigma"]
     assert result.upper["sigma"] == 2
-
-
-@slow
-def test_a_correlation_of_one():
-    rng = np.random.default_rng(4)
-    noise = rng.normal(size=(30, 2))
-    y = rng.normal(size=(30, 1)) * [2.0, 1.0] + 0.7 * noise
-    with pm.Model() as model:
-        root = pm.LKJCholeskyCov("chol", n=2, eta=1, sd_dist=pm.HalfNormal.dist(3, shape=2))[0]
-        pm.Normal("y", pm.Normal("z", shape=(30, 2)) @ root.T, 1, observed=y)
-    values, vectors = np.linalg.eigh(y.T @ y / 30)
-    assert values[0] < 1
-    top = stats.multivariate_normal.logpdf(y, cov=(vectors * [1, values[1]]) @ vectors.T).sum()
-    result = fit(model, "chol")
-    sds = np.abs(vectors[:, 1]) * np.sqrt(values[1] - 1)
-    assert_matches(
-        result, {"chol[2]": 0, "chol_stds[0]": sds[0], "chol_stds[1]": sds[1]}, top, 0.005
-    )
-    row = result.summary().loc["chol_corr[0, 1]"]
-    assert (row["estimate"], row["at_boundary"], row["upper"]) == (1, True, 1)
-    assert 0 < row["lower"] < 1
-
-
-def test_a_covariance_of_zero():
-    y = 0.6 * np.random.default_rng(4).normal(size=(12, 2))
-    assert np.linalg.eigvalsh(y.T @ y / 12).max() < 1
-    with pm.Model() as model:
-        root = pm.LKJCholeskyCov("chol", n=2, eta=1, sd_dist=pm.HalfNormal.dist(3, shape=2))[0]
-        pm.Normal("y", pm.Normal("z", shape=(12, 2)) @ root.T, 1, observed=y)
-    result = fit(model, "chol")
-    table = result.summary()
-    assert not table["estimate"].any()
-    assert table.loc[["chol_stds[0]", "chol_stds[1]"], "at_boundary"].all()
-    assert "chol_corr[0, 1]" not in table.index
-    assert result.log_marginal_likelihood == pytest.approx(stats.norm.logpdf(y).sum(), abs=1e-3)
 
 
 def test_separation_has_no_finite_estimate():
@@ -216,6 +150,43 @@ def test_a_boundary_maximum_does_not_hide_a_higher_one_inside():
         result, *maximum_of(lambda t: stats.norm.logpdf(y, 0, np.hypot(t, errors)).sum(), tau=8)
     )
     assert result.other_maxima["tau"].tolist() == pytest.approx([0], abs=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("period", "free_noise"),
+    [
+        (lambda: pm.Uniform("p", 1, 10), False),
+        pytest.param(lambda: pm.Uniform("p", 0.5, 100), True, marks=slow),
+        pytest.param(lambda: pm.LogNormal("p", 2, 1), True, marks=slow),
+        pytest.param(lambda: 1 / pm.Normal("f", 0.1, 1), False, marks=slow),
+    ],
+)
+def test_the_period_of_a_gaussian_process_is_the_best_in_its_range(period, free_noise):
+    rng = np.random.default_rng(1)
+    t = np.sort(rng.uniform(0, 30, 40))
+    y = np.sin(2 * np.pi * t / 2.3) + rng.normal(0, 0.3, 40)
+    with pm.Model() as model:
+        process = pm.gp.Marginal(cov_func=pm.gp.cov.Periodic(1, period(), 1.0))
+        noise = pm.HalfNormal("noise") if free_noise else 0.3
+        process.marginal_likelihood("y", t[:, None], y, sigma=noise)
+
+    def log_marginal(p, noise=0.3):
+        covariance = np.exp(-0.5 * np.sin(np.pi * (t[:, None] - t) / p) ** 2)
+        return stats.multivariate_normal.logpdf(y, cov=covariance + noise**2 * np.eye(40))
+
+    result = fit(model, [rv.name for rv in model.free_RVs])
+    top = maximum_of(log_marginal, p=2.3, **({"noise": 0.3} if free_noise else {}))[1]
+    assert result.log_marginal_likelihood == pytest.approx(top, abs=1e-3)
+    assert len(result.other_maxima) > 2
+
+
+def test_a_costly_likelihood_says_that_its_search_was_brief(monkeypatch):
+    monkeypatch.setattr(DirectLikelihood, "spare", 0)
+    with pm.Model() as model:
+        pm.Poisson("y", pm.HalfFlat("mean"), observed=EVEN_COUNTS)
+    result = fit(model, "mean")
+    assert_matches(result, {"mean": 5}, stats.poisson.logpmf(EVEN_COUNTS, 5).sum())
+    assert "search was brief" in result.checks[1].detail
 
 
 @pytest.mark.parametrize("likelihood", ["kink", "wall"])

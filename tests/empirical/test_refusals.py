@@ -5,6 +5,7 @@ import xarray as xr
 
 import pmdecide as dec
 from tests.empirical.common import fit
+from tests.models.published_hierarchies import schools
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +50,7 @@ def test_names(model, names, error, message):
         ({"draws": 3}, dec.InputError, "draws is 3"),
         ({"level": 95}, dec.InputError, "level is 95"),
         ({"target_mcse": 0}, dec.InputError, "target_mcse is 0"),
+        ({"max_evaluations": 0}, dec.InputError, "max_evaluations is 0"),
         ({"profile": "theta"}, dec.InputError, "profile names 'theta'"),
         ({"reml": True}, dec.InputError, "give them pm.Flat priors"),
         ({"reml": "yes"}, dec.InputError, "reml is 'yes'"),
@@ -65,6 +67,21 @@ def test_the_audit_refuses_what_it_refuses_elsewhere():
         pm.Normal("y", pm.Normal("mu"), observed=np.ones(3), total_size=30)
     with pytest.raises(dec.ModelError, match="total_size"):
         fit(model, "mu")
+
+
+@pytest.mark.parametrize(("error", "scaled"), [(0.0, False), (np.nan, False), (0.0, True)])
+def test_a_standard_error_of_zero_is_named(error, scaled):
+    with pm.Model(coords={"study": list("ABC")}) as model:
+        theta = pm.Normal("theta", 0, pm.HalfNormal("tau"), dims="study")
+        errors = np.array([1, error, 2]) * (pm.HalfNormal("scale") if scaled else 1)
+        pm.Normal("y", theta, errors, observed=[1.0, 2.0, 4.0], dims="study")
+    with pytest.raises(dec.ModelError, match=r"'y' needs sigma > 0, which fails for y\[B\]"):
+        fit(model, "tau")
+
+
+def test_the_limit_on_work_says_where_it_was_reached():
+    with pytest.raises(dec.LimitError, match=r"50 evaluations.*maximising in 'mu' and 'tau'"):
+        fit(schools().model, ["mu", "tau"], max_evaluations=50)
 
 
 @pytest.mark.slow

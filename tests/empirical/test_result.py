@@ -26,26 +26,26 @@ there is -29.6742.
 
               Estimate  Standard error  95% profile interval
   ---  ---------------  --------------  --------------------
-  mu   7.6856 ± 0.0004            4.07  -0.33 to 15.90
+  mu   7.6856 ± 0.0004            4.07  -0.30 to 15.90
   tau       0                 boundary  0 to 13.02
 
 Shrinkage of theta
-      Raw  Shrunken  95% interval
-  -  ----  --------  -------------
-  A  28.0       7.7  -2.3 to 30.0
-  B   8.0       7.7  -3.8 to 20.5
-  C  -3.0       7.7  -10.4 to 20.2
-  D   7.0       7.7  -5.4 to 20.6
-  E  -1.0       7.7  -8.1 to 16.6
-  F   1.0       7.7  -7.7 to 18.8
-  G  18.0       7.7  -1.3 to 24.5
-  H  12.0       7.7  -5.7 to 24.5
+      Raw  Shrunken     Lower 95%     Upper 95%
+  -  ----  --------  ------------  ------------
+  A  28.0       7.7   -2.6 ± 0.4    29.2 ± 0.5
+  B   8.0       7.7  -3.96 ± 0.25   20.3 ± 0.3
+  C  -3.0       7.7   -9.9 ± 0.6    19.6 ± 0.4
+  D   7.0       7.7   -5.3 ± 0.5    20.8 ± 0.5
+  E  -1.0       7.7   -8.2 ± 0.4    17.0 ± 0.3
+  F   1.0       7.7   -8.1 ± 0.5   18.53 ± 0.26
+  G  18.0       7.7   -1.4 ± 0.4    24.9 ± 0.3
+  H  12.0       7.7   -6.3 ± 0.5    23.9 ± 0.7
 
 Assumptions
   - The latent variables are normal, and are integrated out exactly.
 
 Checks: all 2 passed
-  ok  Precision: error 0.0001 standard errors, and 1e-05 in the log; target 0.008
+  ok  Precision: error 0.0001 standard errors, and 3e-06 in the log; target 0.008
   ok  One maximum: no other was found
 
 What would change the answer
@@ -70,6 +70,22 @@ def counts():
 
 def test_printout(pooled):
     assert repr(pooled) == SNAPSHOT.rstrip()
+
+
+def test_a_large_log_maximum_keeps_its_decimals():
+    y = np.random.default_rng(0).normal(size=100_000)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Flat("mu"), observed=y)
+    assert f"{stats.norm.logpdf(y, y.mean()).sum():,.4f}" in repr(fit(model, "mu"))
+
+
+@pytest.mark.slow
+def test_the_errors_of_shrinkage_intervals_are_honest():
+    model = schools().model
+    tables = [fit(model, ["mu", "tau"], draws=500, random_seed=s).shrinkage() for s in range(12)]
+    for end in ("lower", "upper"):
+        values, errors = (np.array([t[column] for t in tables]) for column in (end, f"{end}_mcse"))
+        assert 0.5 < np.sqrt(values.var(axis=0, ddof=1).mean() / (errors**2).mean()) < 1.3
 
 
 def test_the_fixed_model_and_draws_serve_other_calls(pooled):

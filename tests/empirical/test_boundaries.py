@@ -1,0 +1,287 @@
+"""Maxima on several boundaries at once, against closed forms and constrained optimisers."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import optimize, stats
+from scipy.special import expit, logit, xlogy
+
+from tests.empirical.common import assert_matches, fit
+
+slow = pytest.mark.slow
+CUT = stats.chi2.ppf(0.95, 1) / 2
+ORDERED = pm.distributions.transforms.ordered
+
+
+def best(function, *starts, **options):
+    """The highest value that SciPy's constrained optimiser finds from any of the starts."""
+    options |= {"method": "SLSQP", "tol": 1e-11}
+    runs = (optimize.minimize(lambda x: -function(x), start, **options) for start in starts)
+    return max(-run.fun for run in runs if run.success)
+
+
+def assert_ends(result, name, profile, limits=(-np.inf, np.inf)):
+    """Each end is where the true profile crosses the cut, or a limit that it does not exclude."""
+    row = result.summary().loc[name]
+    assert row["interval"] == "profile"
+    assert row["lower"] <= row["estimate"] <= row["upper"], name
+    for end in (row["lower"], row["upper"]):
+        if end not in limits:
+            assert result.log_marginal_likelihood - profile(end) == pytest.approx(CUT, abs=0.03)
+        elif np.isfinite(end):
+            assert result.log_marginal_likelihood - profile(end) < CUT + 0.03
+
+
+@pytest.mark.parametrize(
+    ("counts", "trials", "latent"),
+    [
+        ([5, 6, 4, 5, 5, 6, 4, 5, 7, 3], 20, False),
+        pytest.param([5, 6, 4, 5, 5, 6, 4, 5, 7, 3], 20, True, marks=slow),
+        pytest.param([31, 28, 33, 26, 30, 35, 29, 27], 50, True, marks=slow),
+    ],
+)
+def test_two_variables_that_go_to_infinity_together(counts, trials, latent):
+    with pm.Model() as model:
+        a, b = pm.HalfNormal("a", 50), pm.HalfNormal("b", 50)
+        pm.Deterministic("mean", a / (a + b))
+        if latent:
+            pm.Binomial("y", trials, pm.Beta("p", a, b, shape=len(counts)), observed=counts)
+        else:
+            pm.BetaBinomial("y", n=trials, alpha=a, beta=b, observed=counts)
+    result, rate = fit(model, ["a", "b"]), np.mean(counts) / trials
+    top = stats.binom.logpmf(counts, trials, rate).sum()
+    assert_matches(result, {"a": np.inf, "b": np.inf, "mean": rate}, top)
+    others = np.geomspace(1, 1000, 2000)[:, None]
+    for name, other in ("ab", "ba"):
+
+        def profile(end, name=name, other=other):
+            logs = stats.betabinom.logpmf(counts, trials, **{name: end, other: others})
+            return logs.sum(axis=1).max()
+
+        assert_ends(result, name, profile)
+    if latent:
+        table = result.shrinkage()
+        np.testing.assert_allclose(table["shrunken"], rate, atol=2e-3)
+        assert (table["upper"] - table["lower"]).min() > 0.08
+
+
+@pytest.mark.parametrize("counts", [[12, 0, 5, 3], [0, 12, 0, 5, 3, 0], [0, 20, 0]])
+def test_a_face_of_a_simplex(counts):
+    with pm.Model() as model:
+        pm.Multinomial("y", 20, pm.Dirichlet("w", np.full(len(counts), 5.0)), observed=counts)
+    result, shares = fit(model, "w", profile=True), np.array(counts) / 20
+    top = stats.multinomial.logpmf(counts, 20, shares)
+    assert result.log_marginal_likelihood == pytest.approx(top, abs=1e-4)
+    np.testing.assert_allclose(result.estimate["w"], shares, rtol=1e-4)
+    np.testing.assert_array_equal(result.at_boundary["w"], shares % 1 == 0)
+    assert result.estimate["w"].sum() == pytest.approx(1, abs=1e-12)
+    for i, count in enumerate(counts):
+
+        def profile(end, count=count):
+            return top + np.subtract(*stats.binom.logpmf(count, 20, [end, count / 20]))
+
+        assert_ends(result, f"w[{i}]", profile, (0, 1))
+
+
+def test_weights_of_a_scale_mixture_come_off_their_faces_in_profiles():
+    rng, scales = np.random.default_rng(0), np.hypot(1, [0, 0.5, 1, 2, 4, 8])
+    y = np.where(rng.random(300) < 0.2, rng.normal(0, 3, 300), 0) + rng.normal(size=300)
+    with pm.Model() as model:
+        pm.NormalMixture("y", pm.Dirichlet("w", np.ones(6)), np.zeros(6), scales, observed=y)
+    result, densities = fit(model, "w", profile=True), stats.norm.pdf(y[:, None], 0, scales)
+
+    def profile(i=None, end=None):
+        bounds = [(end, end) if k == i else (0, 1) for k in range(6)]
+        total = optimize.LinearConstraint(np.ones(6), 1, 1)
+        mean = best(
+            lambda w: np.log(densities @ w).mean(), np.ones(6) / 6, bounds=bounds, constraints=total
+        )
+        return 300 * mean
+
+    assert_matches(result, {"w[1]": 0, "w[2]": 0, "w[5]": 0}, profile())
+    assert result.other_maxima.empty
+    for i in range(6):
+        assert_ends(result, f"w[{i}]", lambda end, i=i: profile(i, end), (0, 1))
+
+
+def effects_of_rank(order, rank):
+    """Rows with unit noise, whose likeliest covariance is the sample's, shrunk and clipped."""
+    rng = np.random.default_rng(4)
+    y = rng.normal(size=(30, rank)) @ rng.normal(1, 1, (rank, order))
+    y += 0.6 * rng.normal(size=y.shape)
+    values, vectors = np.linalg.eigh(y.T @ y / 30)
+    assert (values > 1).sum() == rank
+    return y, (vectors * np.maximum(values - 1, 0)) @ vectors.T
+
+
+def with_covariance(y, centred, **options):
+    order = y.shape[1]
+    with pm.Model() as model:
+        sds = pm.HalfNormal.dist(3, shape=order)
+        root = pm.LKJCholeskyCov("L", n=order, eta=1, sd_dist=sds, **options)
+        root = pm.math.expand_packed_triangular(order, root) if options else root[0]
+        if centred:
+            effects = pm.MvNormal("u", np.zeros(order), chol=root, shape=y.shape)
+        else:
+            effects = pm.Normal("z", shape=y.shape) @ root.T
+        pm.Normal("y", effects, 1, observed=y)
+    return model
+
+
+def log_marginal(y, covariance):
+    total = covariance + np.eye(len(covariance))
+    squares = np.trace(np.linalg.solve(total, y.T @ y))
+    return -(len(y) * np.linalg.slogdet(2 * np.pi * total)[1] + squares) / 2
+
+
+@pytest.mark.parametrize(
+    ("order", "rank", "centred"),
+    [
+        (2, 1, True),
+        pytest.param(2, 1, False, marks=slow),
+        pytest.param(3, 1, True, marks=slow),
+        pytest.param(4, 2, True, marks=slow),
+    ],
+)
+def test_a_singular_covariance(order, rank, centred):
+    y, covariance = effects_of_rank(order, rank)
+    result = fit(with_covariance(y, centred), "L", profile=["L_stds", "L_corr"])
+    sds, table = np.sqrt(np.diag(covariance)), result.summary()
+    estimate = {f"L_stds[{i}]": sd for i, sd in enumerate(sds)}
+    assert_matches(result, estimate, log_marginal(y, covariance))
+    assert list(table.index[: order + 1]) == [*estimate, "L_corr[0, 1]"]
+    assert not table[["lower", "upper"]].isna().any().any()
+    starts = [
+        np.eye(order).ravel() + np.random.default_rng(k).normal(0, 0.3, order**2) for k in (0, 1)
+    ]
+
+    def squared(root):
+        return root.reshape(order, order) @ root.reshape(order, order).T
+
+    def profile(function, end):
+        held = optimize.NonlinearConstraint(lambda root: function(squared(root)), end, end)
+        return best(lambda root: log_marginal(y, squared(root)), *starts, constraints=held)
+
+    assert_ends(result, "L_stds[1]", lambda end: profile(lambda s: s[1, 1] ** 0.5, end))
+    for i in range(1, order):
+
+        def correlation(s, i=i):
+            return s[0, i] / np.sqrt(s[0, 0] * s[i, i])
+
+        row = table.loc[name := f"L_corr[0, {i}]"]
+        assert row["at_boundary"] == (rank == 1)
+        assert row["estimate"] == pytest.approx(
+            correlation(covariance), abs=1e-12 + 1e-3 * (rank > 1)
+        )
+        assert_ends(result, name, lambda end: profile(correlation, 0.999999 * end), (-1, 1))
+
+
+@pytest.mark.parametrize("centred", [False, pytest.param(True, marks=slow)])
+def test_a_covariance_of_zero(centred):
+    y, covariance = effects_of_rank(2, 0)
+    result = fit(with_covariance(y, centred, compute_corr=False), "L")
+    table = result.summary()
+    assert not table["estimate"].any()
+    assert table.loc[["L_stds[0]", "L_stds[1]"], "at_boundary"].all()
+    assert "L_corr[0, 1]" not in table.index
+    assert result.log_marginal_likelihood == pytest.approx(log_marginal(y, covariance), abs=1e-4)
+    assert "highest at L_stds[0] = 0 (on its boundary)" in repr(result)
+
+
+@slow
+def test_a_correlation_matrix_of_rank_one():
+    y, covariance = effects_of_rank(3, 1)
+    with pm.Model() as model:
+        root = pm.LKJCorr("R", n=3, eta=1)
+        if root.ndim < 2:
+            pytest.skip("PyMC 5 bounds each correlation alone, so singular matrices are a wall.")
+        root = pm.HalfNormal("sds", shape=3)[:, None] * root
+        pm.Normal("y", pm.Normal("z", shape=y.shape) @ root.T, 1, observed=y)
+    result = fit(model, ["sds", "R"])
+    estimate = {f"sds[{i}]": covariance[i, i] ** 0.5 for i in range(3)}
+    assert_matches(result, estimate, log_marginal(y, covariance))
+    np.testing.assert_array_equal(result.estimate["R"][:, 0], np.sign(covariance[0]))
+    assert result.upper["R"][1, 0] == 1
+
+
+def test_the_intervals_of_a_bivariate_meta_analysis_are_those_of_metafor():
+    """Berkey et al. (1998), by `rma.mv(method = "ML")` and `confint`."""
+    y = np.array([[0.47, -0.32], [0.2, -0.6], [0.4, -0.12], [0.26, -0.31], [0.56, -0.39]])
+    packed = [[75, 30, 77], [57, 9, 8], [21, 7, 14], [29, 9, 15], [148, 72, 304]]
+    errors = np.array(packed)[:, [[0, 1], [1, 2]]] / 1e4
+    with pm.Model() as model:
+        root = pm.LKJCholeskyCov("L", n=2, eta=1, sd_dist=pm.HalfNormal.dist(1))[0]
+        effects = pm.MvNormal("theta", pm.Flat("mu", shape=2), chol=root, shape=(5, 2))
+        pm.MvNormal("y", effects, cov=errors, observed=y)
+    table = fit(model, ["mu", "L"], profile=["L_stds", "L_corr"]).summary()
+    found = table.loc[["L_stds[0]", "L_stds[1]", "L_corr[0, 1]"], ["estimate", "lower", "upper"]]
+    expected = [[0.08368, 0, 0.2521], [0.16169, 0.09102, 0.36374], [0.69923, -1, 1]]
+    np.testing.assert_allclose(found, expected, rtol=3e-3)
+
+
+@pytest.mark.parametrize("centred", [True, pytest.param(False, marks=slow)])
+def test_crossed_effects_with_two_scales_at_zero(centred):
+    y = np.random.default_rng(3).normal(size=(5, 8))
+    y += 5 - 0.8 * (y.mean(axis=0) + y.mean(axis=1, keepdims=True))
+    with pm.Model() as model:
+        effects = []
+        for name, shape in (("rows", (5, 1)), ("columns", 8)):
+            mean, scale = pm.Normal(f"{name}_mean", 0, 10), pm.Uniform(f"{name}_sd", 0, 100)
+            own = pm.Normal(name, *((mean, scale) if centred else ()), shape=shape)
+            effects.append(own if centred else mean + scale * own)
+        pm.Normal("y", sum(effects), pm.Uniform("sigma", 0, 100), observed=y)
+    found = optimize.minimize_scalar(
+        lambda sigma: -stats.multivariate_normal.logpdf(y.ravel(), cov=200 + sigma**2 * np.eye(40)),
+        bounds=(0.1, 10),
+    )
+    result = fit(model, ["rows_sd", "columns_sd", "sigma"])
+    assert_matches(result, {"rows_sd": 0, "columns_sd": 0, "sigma": found.x}, -found.fun)
+    assert (result.idata_with_uncertainty["posterior"]["rows_sd"].std() > 0.05).item()
+
+
+def test_an_ordered_vector_with_ties_is_an_isotonic_regression():
+    y = np.array([1, 3, 2, 1.6, 6])
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("x", np.arange(5), transform=ORDERED), 1, observed=y)
+    result, pooled = fit(model, "x"), optimize.isotonic_regression(y).x
+    estimate = {f"x[{i}]": value for i, value in enumerate(pooled)}
+    assert_matches(result, estimate, stats.norm.logpdf(y, pooled).sum())
+    assert np.ptp(result.estimate["x"][1:4].to_numpy()) == 0
+    assert any("x[1], x[2] and x[3] each tie" in note for note in result.assumptions)
+
+    def profile(end):
+        below, above = (optimize.isotonic_regression(part).x for part in (y[:2], y[3:]))
+        return stats.norm.logpdf(y, np.r_[below.clip(max=end), end, above.clip(min=end)]).sum()
+
+    assert_ends(result, "x[2]", profile)
+
+
+def test_cutpoints_of_empty_categories():
+    counts = np.array([0, 5, 0, 8, 7, 0])
+    with pm.Model() as model:
+        cuts = pm.Normal("cuts", np.arange(5), transform=ORDERED)
+        pm.OrderedLogistic("y", 0, cuts, observed=np.repeat(range(6), counts), compute_p=False)
+    result = fit(model, "cuts")
+    estimate = {f"cuts[{i}]": cut for i, cut in enumerate(logit(counts.cumsum()[:-1] / 20))}
+    assert_matches(result, estimate, xlogy(counts, counts / 20).sum())
+    assert expit(result.upper["cuts"][0]) == pytest.approx(1 - np.exp(-CUT / 20), rel=0.01)
+
+
+def test_an_empty_baseline_takes_every_coefficient_to_infinity():
+    counts = np.array([0, 4, 7])
+    with pm.Model() as model:
+        a, b = pm.Flat("a"), pm.Flat("b", shape=2)
+        pm.Deterministic("second", a + b[0])
+        pm.Binomial("y", 10, logit_p=a + b @ np.eye(3)[1:], observed=counts)
+    result, top = fit(model, ["a", "b"]), stats.binom.logpmf(counts, 10, counts / 10).sum()
+    assert_matches(
+        result, {"a": -np.inf, "b[0]": np.inf, "b[1]": np.inf, "second": logit(0.4)}, top
+    )
+
+    def profile(end):
+        return best(
+            lambda a: stats.binom.logpmf(counts, 10, expit([a[0], a[0] + end, logit(0.7)])).sum(),
+            [-1],
+        )
+
+    assert_ends(result, "b[0]", profile)
