@@ -26,7 +26,8 @@ class Predict:
         Observed variables, Deterministics, or variables that forecast.
     data
         New values for `pm.Data`, as a dict, or a function of the action that returns one. For a
-        Bambi model, a DataFrame or a dict of its columns. All actions share their random numbers.
+        Bambi model, a DataFrame or a dict of its columns. For a marketing mix, also a DataFrame
+        like the one that was fitted. All actions share their random numbers.
     coords
         New labels for dimensions. Parameters keep their draws for the labels that they have, and
         for any others are drawn given those and their parents.
@@ -48,7 +49,7 @@ class Outcomes:
 
     def __init__(self, request: Predict, model: Any, backend: str | None) -> None:
         from pmdecide.model.predict import Predictor
-        from pmdecide.model.resolve import given_or_context, is_bambi
+        from pmdecide.model.resolve import given_or_context, is_bambi, is_marketing_mix
 
         if isinstance(request, str | list | tuple):
             request = Predict(request)
@@ -56,7 +57,9 @@ class Outcomes:
             raise InputError(f"predict must be a dec.Predict(...), not {request!r}.")
         if callable(request.data):
             check_arguments(request.data, "data function of Predict", "action")
-        self.request, self.model, self.backend = request, given_or_context(model), backend
+        self.request, self.backend, resolved = request, backend, given_or_context(model)
+        self.model = model if is_marketing_mix(model) else resolved
+        self._known_labels = getattr(resolved, "coords", None)
         self.coords = dict(request.coords or {})
         names = [request.var_names] if isinstance(request.var_names, str) else request.var_names
         kind: Any = Predictor
@@ -64,6 +67,10 @@ class Outcomes:
             from pmdecide.model.bambi.predict import BambiPredictor
 
             kind = BambiPredictor
+        elif is_marketing_mix(self.model):
+            from pmdecide.model.marketing import MarketingPredictor
+
+            kind = MarketingPredictor
         self._predictor = kind(self.model, list(names), backend)
 
     @property
@@ -77,13 +84,13 @@ class Outcomes:
 
     def labels(self, stored: Collection[Any], actions: Any = None) -> dict[str, Any]:
         """The labels that were asked for, and the model's for dimensions that the draws lack."""
-        own = getattr(self.model, "coords", {})
+        own = self._known_labels or {}
         known = {d: c for d, c in own.items() if c is not None and d not in stored}
         return known | (self.coords or self._named_rows(actions))
 
     def _named_rows(self, actions: Any) -> dict[str, Any]:
         """The named index of a frame that only a call with some action brings to light."""
-        if not self.depend_on_action or hasattr(self.model, "coords"):
+        if not self.depend_on_action or self._known_labels is not None:
             return {}
         # A function that fails here is reported when it is called in earnest.
         with suppress(Exception):

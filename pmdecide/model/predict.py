@@ -1,6 +1,7 @@
 """Posterior predictive draws for new data, from a graph that is built once."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from pmdecide.model.extension import Extensions, fitted, old_places, picked, spr
 from pmdecide.model.forward import Forward
 from pmdecide.model.graph.function import BatchedFunction, check_backend, evaluate
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, substituted
+from pmdecide.model.graph.slicing import sliced
 from pmdecide.model.new_data import (
     NewData,
     axes_of,
@@ -301,7 +303,7 @@ class _Plan:
                         raise ValueError(
                             f"it has {size} elements along {dim!r} whatever the labels"
                         )
-                return step
+                return self._asked_only(name, inputs, output, examples, step)
             except NoConditionalError as error:
                 raise _no_conditional(name) from error
             except _GRAPH_ERRORS as error:
@@ -313,6 +315,24 @@ class _Plan:
             "Check the new data. Whatever changes length must be a pm.Data, or have dims and no "
             "fixed shape. A CustomDist needs dist= or random=."
         ) from cause
+
+    def _asked_only(
+        self, name: str, inputs: list[Any], output: Any, examples: list[Any], whole: Any
+    ) -> Forward | Conditional:
+        """A series that nothing continues need not be computed again for its old labels."""
+        extensions, step = self._extensions, whole
+        is_continued = any(name in self._parents[child] for child in extensions.wide)
+        if is_continued or not isinstance(whole, Forward) or whole.is_random:
+            return whole
+        along = extensions.along(name)
+        for axis, e in enumerate(along):
+            if e and e.asked[0] > 0 and e.asked == tuple(range(e.asked[0], e.length)):
+                with suppress(*_GRAPH_ERRORS, ModelError):
+                    cut = sliced(output, axis, e.asked[0])
+                    step = Forward(inputs, cut, examples, self._owner.backend)
+                break
+        ours, theirs = (picked(s.example[None], along) for s in (step, whole))
+        return step if ours.shape == theirs.shape and np.allclose(ours, theirs) else whole
 
     def _check_history(self, link: Link) -> None:
         """New elements must leave the old ones, or the parameters of those, as they were fitted."""

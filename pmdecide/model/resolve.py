@@ -9,9 +9,17 @@ import pymc as pm
 from pmdecide.errors import InputError
 
 
+def _is_from(package: str, model: Any) -> bool:
+    """Told by its classes' modules, so that the package need not be installed."""
+    return any(cls.__module__.partition(".")[0] == package for cls in type(model).__mro__)
+
+
 def is_bambi(model: Any) -> bool:
-    """Told by its classes' modules, so that Bambi need not be installed."""
-    return any(cls.__module__.partition(".")[0] == "bambi" for cls in type(model).__mro__)
+    return _is_from("bambi", model)
+
+
+def is_marketing_mix(model: Any) -> bool:
+    return _is_from("pymc_marketing", model) and hasattr(model, "channel_columns")
 
 
 def given_or_context(model: Any) -> Any:
@@ -20,8 +28,15 @@ def given_or_context(model: Any) -> Any:
         model = pm.Model.get_context(error_if_none=False)
     if model is None:
         raise InputError("No model was given. Pass model=..., or call inside `with model:`.")
+    if _is_from("pymc_marketing", model):
+        if (built := getattr(model, "model", None)) is None:
+            raise InputError(f"This {type(model).__name__} has not been built. Fit it first.")
+        model = built
     if not is_bambi(model) and not hasattr(model, "free_RVs"):
-        raise InputError(f"model must be a PyMC or Bambi model, not a {type(model).__name__}.")
+        raise InputError(
+            f"model must be a PyMC or Bambi model, or one of pymc-marketing, not a "
+            f"{type(model).__name__}."
+        )
     return _built_copy(model) if is_bambi(model) and not model.built else model
 
 

@@ -12,7 +12,6 @@ from pmdecide.errors import ModelError
 from pmdecide.model.likelihood import ConditionalDensity
 from pmdecide.model.new_data import read_new_data
 from pmdecide.model.predict import Predictor
-from pmdecide.model.resolve import is_bambi
 from pmdecide.model.variables import Values, parents, take
 from pmdecide.streams import stream
 
@@ -57,7 +56,7 @@ def study_likelihood(
 
     A Deterministic has none, and nor has a study that draws new latent values of its own.
     """
-    if is_bambi(model) or any(model[name] not in model.basic_RVs for name in study):
+    if not hasattr(model, "basic_RVs") or any(model[name] not in model.basic_RVs for name in study):
         return None
     data, example = {} if data is None else data, _rows(study)
     above = {v.name for name in study for v in parents(model[name], set(model.basic_RVs))}

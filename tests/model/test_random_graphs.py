@@ -7,6 +7,7 @@ import pytensor.tensor as pt
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pytensor.tensor.signal import convolve1d
 from scipy import sparse
 
 from pmdecide.errors import ModelError
@@ -62,6 +63,9 @@ FIXED_SHAPES = {
     "overwrite": lambda a, b, k, i, m: a[k - 1].set(b[0])[1:3].set(k),
     "sort": lambda a, b, k, i, m: pt.sort(a) + b[pt.argmax(i)],
     "cumulative": lambda a, b, k, i, m: a.cumsum() + m.cumsum() + pt.cumprod(pt.tanh(b)),
+    "convolve": lambda a, b, k, i, m: (
+        convolve1d(a, b[:2])[1:] + convolve1d(pt.stack([a[:2], b[:2]]), a, mode="valid").sum()
+    ),
     "softmax": lambda a, b, k, i, m: pt.special.softmax(a) + pt.special.log_softmax(b),
     "join": lambda a, b, k, i, m: pt.concatenate([a[:2], pt.stack([k, b[0]]), m[:1]]),
     "reshape": lambda a, b, k, i, m: pt.outer(a, b).T.reshape((-1,))[:: N - 1][:N],

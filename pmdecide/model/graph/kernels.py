@@ -12,10 +12,12 @@ import numpy as np
 import pytensor.scalar as ps
 import pytensor.sparse
 import pytensor.tensor as pt
+from numpy.lib.stride_tricks import sliding_window_view
 from pytensor.compile.ops import TypeCastingOp
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import basic, elemwise, extra_ops, math, subtensor
 from pytensor.tensor.shape import Reshape, SpecifyShape
+from pytensor.tensor.signal.conv import Convolve1d
 from scipy import sparse, special
 
 from pmdecide.model.graph import arrays
@@ -228,6 +230,20 @@ def _cumulative(site: Site) -> Kernel:
     return lambda x: accumulate(x, axis=_axes(site)[0])
 
 
+def _convolve(site: Site) -> Kernel | None:
+    if site.batched[2]:
+        return None
+    is_full, dtype = bool(site.constants(2)[0]), working_dtype(site.node.outputs[0])
+
+    def run(first: Any, second: Any, _: Any) -> Any:
+        short, long = sorted((np.ascontiguousarray(x, dtype) for x in (first, second)), key=len)
+        if is_full:
+            long = np.pad(long, [(len(short) - 1,) * 2, (0, 0)])
+        return np.einsum("obk,kb->ob", sliding_window_view(long, len(short), axis=0), short[::-1])
+
+    return run
+
+
 def _dot(site: Site) -> Kernel:
     shape = (*site.examples[0].shape[:-2], *site.examples[1].shape[1:-1])
 
@@ -338,6 +354,7 @@ BUILDERS: dict[type, Callable[[Site], Kernel | None]] = {
     basic.Join: _join,
     basic.MakeVector: _make_vector,
     extra_ops.CumOp: _cumulative,
+    Convolve1d: _convolve,
     math.Dot: _dot,
     pytensor.sparse.math.Dot: _sparse_dot,
     pytensor.sparse.math.StructuredDot: _sparse_dot,

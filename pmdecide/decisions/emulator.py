@@ -1,0 +1,144 @@
+"""Chebyshev interpolation of a costly loss that is, in each draw, a sum over the components.
+
+A marketing mix is such a sum. A search of thousands of steps then needs only some twenty
+predictions for each component. The nodes crowd towards the lower bounds, as the square of the usual
+ones, since a response to spending bends most at its start.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+from numpy.polynomial import chebyshev
+
+from pmdecide.batches import batches_of
+from pmdecide.decisions.actions import Box
+from pmdecide.decisions.objective import Objective
+from pmdecide.errors import PmdecideError
+from pmdecide.streams import fixed_stream
+from pmdecide.target import Array
+
+DEGREES = (8, 16, 32, 64)
+"""Each keeps the nodes of the one before. A loss that needs more has a kink."""
+
+TOLERANCE = 1e-4
+"""Of how far the loss moves over the bounds: a hundredth of the error of 10,000 draws."""
+
+SWAPS = 3
+MOST_CELLS = 2**25
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Emulator(Objective):
+    """It stands in for the `real` objective.
+
+    Attributes
+    ----------
+    terms
+        The coefficients of all the components in turn, shaped (term, chain, draw, unit).
+    components, orders
+        Those of each term.
+    slack
+        The root mean square by which the two may differ.
+    """
+
+    real: Objective
+    terms: Array
+    components: np.ndarray
+    orders: np.ndarray
+    slack: float
+
+    def section(self, chain: slice, draw: slice) -> "Emulator":
+        terms = np.ascontiguousarray(self.terms[:, chain, draw])
+        return replace(self, sample=self.sample.part(chain, draw), terms=terms)
+
+    def losses(self, points: np.ndarray) -> Iterator[tuple[int, slice, Array]]:
+        assert isinstance(self.space, Box)
+        low, high = self.space.region.lower, self.space.region.upper
+        shares = (points - low) / np.where(high > low, high - low, 1)
+        angles = np.arccos(2 * np.sqrt(shares.clip(0, 1)) - 1)
+        for columns in batches_of(len(points), self.terms[0].size):
+            basis = np.cos(angles[columns, self.components] * self.orders)
+            yield 0, columns, np.moveaxis(np.tensordot(basis, self.terms, 1), 0, -1)
+
+    def holds_at(self, point: Array) -> bool:
+        return _size(self.whole(point[None]) - self.real.whole(point[None])) <= self.slack
+
+
+def emulated(objective: Objective) -> Emulator | None:
+    """None unless the loss is a smooth sum over real numbers between finite bounds."""
+    box = objective.space
+    if not isinstance(box, Box) or box.region.integer:
+        return None
+    cells = objective.sample.size * objective.units.size * box.region.size * DEGREES[-1] // 2
+    if cells > MOST_CELLS or not np.isfinite(box.region.upper - box.region.lower).all():
+        return None
+    try:
+        with np.errstate(invalid="ignore", over="ignore"):
+            return _interpolated(objective, box)
+    except PmdecideError:  # The nodes lie outside any constraints, where it need not be defined.
+        return None
+
+
+def _size(values: Array) -> float:
+    """NaN if any is not finite, so that no comparison holds."""
+    return float(np.sqrt(np.mean(values**2))) if np.isfinite(values).all() else np.nan
+
+
+def _interpolated(objective: Objective, box: Box) -> Emulator | None:
+    low, high, rng = box.region.lower, box.region.upper, fixed_stream()
+    first, second = rng.uniform(low, high, (2, len(low)))
+    masks = rng.permuted(np.tile(np.arange(len(low)) % 2 == 0, (SWAPS, 1)), axis=1)
+    trials = np.vstack(
+        [first, second, np.where(masks, first, second), np.where(masks, second, first)]
+    )
+    tried = objective.whole(trials)
+    slack = TOLERANCE * _size(tried - tried.mean(axis=-1, keepdims=True))
+    # In a sum, two actions may swap any of their components and leave the same total.
+    totals = tried[..., 2 : 2 + SWAPS] + tried[..., 2 + SWAPS :]
+    if not _size(totals - tried[..., :2].sum(axis=-1, keepdims=True)) <= slack:
+        return None
+    series = []
+    for component in range(len(low)):
+        if (found := _series(objective, box, first, component, slack)) is None:
+            return None
+        series.append(found)
+    series[0][0] -= (len(low) - 1) * tried[..., 0]
+    own = {field.name: getattr(objective, field.name) for field in fields(Objective)}
+    own["sample"] = replace(
+        objective.sample, draws=objective.sample.draws[["chain", "draw"]], streamed=()
+    )
+    own["caller"] = replace(objective.caller, batched=True)
+    emulator = Emulator(
+        **own,
+        real=objective,
+        terms=np.concatenate(series),
+        components=np.arange(len(low)).repeat([len(terms) for terms in series]),
+        orders=np.concatenate([np.arange(len(terms)) for terms in series]),
+        slack=slack * len(low),
+    )
+    return emulator if _size(emulator.whole(trials) - tried) <= emulator.slack else None
+
+
+def _series(
+    objective: Objective, box: Box, through: Array, component: int, slack: float
+) -> Array | None:
+    """The coefficients along one component, of the first degree whose last ones are negligible."""
+    low, high = box.region.lower[component], box.region.upper[component]
+    nodes, values = np.zeros(0), np.zeros((*objective.sample.shape, objective.units.size, 0))
+    for degree in DEGREES:
+        new = (
+            np.cos(np.pi * np.arange(degree + 1) / degree)[1::2]
+            if len(nodes)
+            else chebyshev.chebpts2(degree + 1)
+        )
+        points = np.tile(through, (len(new), 1))
+        points[:, component] = low + (high - low) * ((1 + new) / 2) ** 2
+        nodes, values = (
+            np.r_[nodes, new],
+            np.concatenate([values, objective.whole(points)], axis=-1),
+        )
+        terms = np.tensordot(np.linalg.inv(chebyshev.chebvander(nodes, degree)), values, (1, -1))
+        if not _size(terms[-2:]) > slack:
+            return terms if np.isfinite(terms).all() else None
+    return None
