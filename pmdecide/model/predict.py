@@ -322,7 +322,7 @@ class _Plan:
         """A series that nothing continues need not be computed again for its old labels."""
         extensions, step = self._extensions, whole
         is_continued = any(name in self._parents[child] for child in extensions.wide)
-        if is_continued or not isinstance(whole, Forward) or whole.is_random:
+        if is_continued or isinstance(whole, Conditional) or whole.is_random:
             return whole
         along = extensions.along(name)
         for axis, e in enumerate(along):
