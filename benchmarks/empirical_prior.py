@@ -107,7 +107,7 @@ def million():
 
 def likelihoods():
     header("Other likelihoods", "Likelihood", "Count", "Family", "Seconds", "Peak GB")
-    for build, size in [(student, 100_000), (counts, 1_000_000)]:
+    for build, size in [(student, 100_000), (counts, 100_000)]:
         cost = in_a_new_process(cost_of, build, size, "scale_mixture")
         row(build.__name__, f"{size:,}", "scale_mixture", *cost)
 

@@ -1,21 +1,29 @@
 """The actions that someone who knew more might take, and each draw's loss under them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+from math import prod
 
 import numpy as np
 
+from pmdecide.batches import batches_of
 from pmdecide.caching import cached_property
 from pmdecide.decisions.actions import Box, Choices, Continuous
+from pmdecide.decisions.calling import spaced
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.selection import Hypothesis
 from pmdecide.decisions.objective import Objective
 from pmdecide.decisions.solving import Solved, solve
-from pmdecide.errors import ActionError, InputError, LimitError
+from pmdecide.errors import ActionError, InputError, LimitError, LossError
 from pmdecide.optimize.allocation import Allocation, allocate, at
 from pmdecide.stats.mcse import average, replicates, weighted
-from pmdecide.target import Array
+from pmdecide.target import Array, Indices, Mask
 
 GRID = 129
+# The losses that stand for all in choosing a regression's terms or a study's summaries.
+PROBES = 200
 FEWEST_REPLICATES, MOST_REPLICATES, REPLICATE_CELLS = 8, 256, 2**21
 
 
@@ -27,12 +35,15 @@ class Options:
     ----------
     is_grid
         Whether they only stand in for a continuum.
+    is_reread
+        Whether the losses are read often enough to hold their table, if it fits `max_cells`.
     """
 
     objective: Objective
     points: np.ndarray
     is_grid: bool
     max_cells: float
+    is_reread: bool = True
 
     @classmethod
     def of(cls, solved: Solved, max_cells: float) -> "Options":
@@ -67,16 +78,37 @@ class Options:
         region = self.objective.space.region  # type: ignore[union-attr]
         return allocate(self.points[among].T, losses, region.total, region.total_is_exact, 24)
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of one draw's losses: (unit, option)."""
+        return self.objective.units.size, len(self.points)
+
+    @property
+    def cells(self) -> int:
+        return self.objective.sample.size * prod(self.shape)
+
+    @property
+    def _is_held(self) -> bool:
+        fits = self.is_reread and self.cells <= self.max_cells
+        return fits or self.is_grid or self.is_coupled
+
     @cached_property
     def table(self) -> Array:
         """Shaped (sample, unit, option)."""
-        sample, units = self.objective.sample, self.objective.units
-        if (cells := sample.size * units.size * len(self.points)) > self.max_cells:
-            raise LimitError(
-                f"This needs a table of {cells:.3g} losses in memory, and the limit is "
-                f"{self.max_cells:.3g}. Use fewer draws, units or actions, or raise max_cells."
-            )
-        return self.objective.whole(self.points).reshape(sample.size, units.size, -1)
+        _check_size(self.cells, self.max_cells)
+        return self.objective.whole(self.points).reshape(-1, *self.shape)
+
+    def blocks(self) -> Iterator[tuple[Indices, Array]]:
+        """Some ascending rows of the table, and their losses. A large table is never held."""
+        goal, width = self.objective, prod(self.shape)
+        if self._is_held or not goal.is_drawwise():
+            for rows in batches_of(goal.sample.size, width):
+                yield np.arange(rows.start, rows.stop), self.table[rows]
+            return
+        chains, draws = goal.sample.shape
+        for chain, part in product(range(chains), batches_of(draws, width)):
+            losses = goal.section(slice(chain, chain + 1), part).whole(self.points)[0]
+            yield chain * draws + np.arange(part.start, part.stop), losses
 
     def mean(self, values: Array) -> Array:
         """Over the first axis, with the draws' weights."""
@@ -84,22 +116,65 @@ class Options:
         return weighted(values, None if weights is None else weights.ravel()).mean(axis=0)
 
     @cached_property
-    def current(self) -> Array:
-        """Each draw's loss under the action that is best today, shaped (sample, unit)."""
-        best = self.choice(self.mean(self.table)[None])
-        less, more = (
-            np.broadcast_to(side, self.table.shape[:2]) for side in (best.less, best.more)
-        )
-        return Allocation(best.price, less, more, best.share).mixed(self.table)
+    def _today(self) -> Allocation:
+        return self.choice(average(self.series)[None])
+
+    def current(self, losses: Array) -> Array:
+        """From some rows of the table, their losses under the action that is best today."""
+        best = self._today
+        if not self.is_coupled:
+            return losses[:, np.arange(self.shape[0]), best.less[0]]
+        less, more = (np.broadcast_to(side, losses.shape[:2]) for side in (best.less, best.more))
+        return Allocation(best.price, less, more, best.share).mixed(losses)
+
+    @cached_property
+    def ruled_out(self) -> Mask:
+        """The options whose expected loss is infinite."""
+        return np.isinf(average(self.series))
+
+    def regrets(self) -> Iterator[tuple[Indices, Array]]:
+        """The same blocks, less today's losses. An option that is ruled out has none."""
+        weights = self.objective.sample.weights
+        for rows, losses in self.blocks():
+            with np.errstate(invalid="ignore"):
+                regrets = losses - self.current(losses)[..., None]
+            counted = slice(None) if weights is None else weights.ravel()[rows] > 0
+            if self.ruled_out.any():
+                if np.isfinite(losses[counted][:, self.ruled_out]).any():
+                    raise LossError(
+                        "Some action has an infinite loss in only some draws, and a regression "
+                        "cannot learn when it is safe. Use a finite penalty."
+                    )
+                regrets[:, self.ruled_out] = 0
+            if weights is not None:
+                regrets[~counted] = 0  # type: ignore[operator]
+            yield rows, regrets
+
+    @cached_property
+    def probes(self) -> Array:
+        """Every draw's regrets for some of the units and options, shaped (sample, column)."""
+        columns = spaced(np.arange(prod(self.shape)), PROBES)
+        found = np.empty((self.objective.sample.size, len(columns)))
+        for rows, regrets in self.regrets():
+            found[rows] = regrets.reshape(len(rows), -1)[:, columns]
+        return found
+
+    def taken(self, expected: Array, regrets: Array) -> Array:
+        """Each row's total regret under the options that are best by what is `expected`."""
+        if self.ruled_out.any():
+            expected = np.where(self.ruled_out, np.inf, expected)
+        if self.is_coupled:
+            return self.choice(expected).mixed(regrets).sum(axis=1)
+        return at(regrets, expected.argmin(axis=-1)).sum(axis=1)
 
     @cached_property
     def series(self) -> Array:
         """Each option's loss, shaped (chain, batch, unit, option)."""
         goal = self.objective
         batches = goal.sample.batches(goal.units.size * len(self.points))
-        if not self.is_grid and not self.is_coupled:
-            return goal.series(self.points, batches)
-        return batches.series(self.table.reshape(*goal.sample.shape, *self.table.shape[1:]))
+        if self._is_held:
+            return batches.series(self.table.reshape(*goal.sample.shape, *self.shape))
+        return goal.series(self.points, batches)
 
     @cached_property
     def optimism(self) -> float:
@@ -115,18 +190,25 @@ class Options:
     def perfect(self) -> tuple[Array, float]:
         """Each draw's gain from being known, and a bound on what the grid of actions misses."""
         if not self.is_grid and not self.is_coupled:
-            return self._streamed(), 0.0
+            return self._from_blocks() if self._is_held else self._streamed(), 0.0
         levels = [slice(None, None, step) for step in ((1, 2, 4) if self.is_grid else (1,))]
         least = [
             self.choice(self.table[..., s], s).mixed(self.table[..., s]).sum(1) for s in levels
         ]
-        gains = self.current.sum(axis=1) - least[0]
+        gains = self.current(self.table).sum(axis=1) - least[0]
         if not self.is_grid:
             return gains, 0.0
         # Halving the gaps halves the shortfall at a kink, and quarters it where the loss is smooth.
         fine, coarse = np.diff([self.mean(values) for values in least])
         missed = fine / (np.clip(coarse / fine, 2, 4) - 1) if 0 < fine < np.inf else 0.0
         return gains + missed, float(missed / 2)
+
+    def _from_blocks(self) -> Array:
+        least = (
+            self.current(losses) - reduce(np.minimum, np.moveaxis(losses, 2, 0))
+            for _, losses in self.blocks()
+        )
+        return np.concatenate([gains.sum(axis=1) for gains in least])
 
     def _streamed(self) -> Array:
         """The table is never held whole: one pass finds today's best, and one the gains."""
@@ -136,12 +218,21 @@ class Options:
         for start, columns, tile in goal.losses(self.points):
             if not columns.start:
                 least, current = np.full(tile.shape[:3], np.inf), np.zeros(tile.shape[:3])
-            np.minimum(least, tile.min(axis=3), out=least)
+            for losses in np.moveaxis(tile, 3, 0):  # NumPy is slow along a short last axis.
+                np.minimum(least, losses, out=least)
             here = np.flatnonzero((best >= columns.start) & (best < columns.stop))
             current[:, :, here] = tile[:, :, here, best[here] - columns.start]
             if columns.stop == len(self.points):
                 gains[:, start : start + tile.shape[1]] = (current - least).sum(axis=2)
         return gains.ravel()
+
+
+def _check_size(cells: int, max_cells: float) -> None:
+    if cells > max_cells:
+        raise LimitError(
+            f"This needs a table of {cells:.3g} losses in memory, and the limit is "
+            f"{max_cells:.3g}. Use fewer draws, units or actions, or raise max_cells."
+        )
 
 
 def _with_actions(solved: Solved, loss: Loss) -> Solved:
@@ -162,6 +253,7 @@ def _grid(options: Options, chosen: Array) -> Array:
     count = int(
         np.clip(options.max_cells / (goal.sample.size * region.size) // 8 * 4 + 1, 33, GRID)
     )
+    _check_size(goal.sample.size * region.size * count, options.max_cells)
     few = goal.section(slice(None), slice(None, None, max(1, goal.sample.size // 1000)))
     for _ in range(3):
         table = few.flat(points)

@@ -1,54 +1,70 @@
-"""Decide again at each value of one parameter of the loss, and find where the decision flips."""
+"""Decide again at each value of one or two inputs, and find where the decision flips.
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields, replace
-from itertools import pairwise
-from typing import Any
+An input is a parameter of the loss, which gives a threshold or two-way sensitivity analysis, or a
+bound, which gives a budget curve or an efficient frontier.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field, fields, replace
+from itertools import pairwise, product
+from math import prod
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.decisions import sweep_display
 from pmdecide.decisions.actions import ACTION
+from pmdecide.decisions.consequences import CHOSEN, Consequences
 from pmdecide.decisions.criteria import cvar
-from pmdecide.decisions.display import (
-    WIDTH,
-    is_list,
-    name_of,
-    numbers,
-    score_key,
-    score_name,
-    table,
-)
+from pmdecide.decisions.display import is_list, numbers, score_key, score_name, table, total
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.parameters import keywords
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.solving import Solved, solve
-from pmdecide.display.charts import Chart, Curve, Curves, Mark
-from pmdecide.display.content import Cell, Content, Estimate, Table
+from pmdecide.display.charts import Chart
+from pmdecide.display.content import Check, Content
 from pmdecide.display.progress import progress
-from pmdecide.errors import InputError
+from pmdecide.errors import ActionError, InputError, LimitError
 from pmdecide.results import Result
 from pmdecide.stats.mcse import average, error
 from pmdecide.target import Array
+from pmdecide.wording import listed
 
-MOST_CURVES = 300
-MOST_FLIPS = 12
+# Even the quickest decision takes some milliseconds, and each is kept.
+MAX_DECISIONS = 10_000
+# Along one line of the sweep, and the decisions that may be spent on locating each.
+MOST_FLIPS, STEPS_OF_A_FLIP = 12, 40
+# A flip is located to this share of its Monte Carlo error, or else of its value.
+OF_ITS_ERROR, OF_ITS_VALUE = 0.02, 1e-7
+# False position stalls at an end of its bracket unless it keeps this share away from both.
+MARGIN = 0.02
+FLIP_COLUMNS = ("value", "mcse", "before", "after")
+
+Change = Callable[[Problem, float], Problem]
+Point = tuple[float, Solved]
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Sweep(Result):
-    """The decision at each value of one parameter.
+    """The decision at each value of one input, or at each pair of values of two.
 
     Attributes
     ----------
-    name
-        The parameter, which is also the first dimension of everything here.
+    names
+        The inputs, which are also the first dimensions of everything here. `name` is the first.
     action
-        The chosen action at each value.
+        The chosen action at each value. It is NaN where no action is feasible.
+    frontier
+        Whether some action is ``feasible``, the expected loss or utility of the best in total, and
+        its ``mcse``. Each ``constraint`` has its ``shadow_price`` and whether it is ``binding``,
+        and those of ``subject_to`` their ``level``.
     flips
-        For a list of actions, a row for each place where the best one changes: the ``value`` of
-        the parameter there, its ``mcse``, and the actions ``before`` and ``after``.
+        For a list of actions, a row for each place along the first input where the best one
+        changes: the ``value`` there, its ``mcse``, the actions ``before`` and ``after``, and the
+        value of any second input.
     acceptability
         For a list of actions, the probability that each is the best, and otherwise None.
     decisions
@@ -57,231 +73,324 @@ class Sweep(Result):
         For a list of actions, `Decision.table` at each value.
     """
 
-    name: str
+    names: tuple[str, ...]
     action: xr.DataArray
+    frontier: xr.Dataset
     flips: pd.DataFrame
     acceptability: xr.DataArray | None
     decisions: xr.Dataset
     table: xr.Dataset
     score: tuple[str, str]
+    bounds: tuple[str, ...] = field(metadata={"doc": "Those of `names` that are bounds."})
+    infeasible: str = field(metadata={"doc": "Why the first value with no action has none."})
+    solved: tuple[Solved | None, ...] = field(metadata={"doc": "Each solution, for follow-up."})
+    _intervals: dict[int, tuple[float, float]] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        """The first input."""
+        return self.names[0]
+
+    def outcome_interval(self, position: int) -> tuple[float, float]:
+        """The 95% interval of the chosen action's outcome, at a flat position in the sweep."""
+        if position not in self._intervals:
+            self._intervals[position] = np.nan, np.nan
+            if (solved := self.solved[position]) is not None:
+                level = Consequences(solved, {}).summaries.outcome.level.iloc[CHOSEN]
+                self._intervals[position] = level["lower"], level["upper"]
+        return self._intervals[position]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The numbers alone, since the user's functions may not pickle."""
+        for position in range(len(self.solved)):
+            self.outcome_interval(position)
+        return vars(self) | {"solved": ()}
 
     def summary(self) -> pd.DataFrame:
         """A row for each value, and unit if there are several."""
         return self.decisions.to_dataframe()
 
     def datasets(self) -> dict[str, xr.Dataset]:
-        groups = {
-            "decisions": self.decisions,
-            "actions": self.table,
-            "flips": self.flips.to_xarray(),
-        }
+        groups = {"decisions": self.decisions, "actions": self.table}
+        groups |= {"flips": self.flips.to_xarray(), "frontier": self.frontier}
         return {
             name: group for name, group in groups.items() if group and all(group.sizes.values())
         }
 
     def content(self) -> Content:
-        flips: list[list[Cell]] = [
-            [Estimate(f.value, f.mcse), name_of(f.before), name_of(f.after)]
-            for f in self.flips.itertuples()
-        ]
-        return Content(
-            title=f"Sweep over {self.name}",
-            conclusion=self._conclusion(flips),
-            tables=[Table([self.name, "From", "To"], flips, "Flips"), self._rows()],
-            checks=self.checks,
-        )
+        return sweep_display.content(self)
 
-    def _conclusion(self, flips: list[list[Any]]) -> list[Cell]:
-        values, action = self.action[self.name].values, self.action
-        span = f"{self.name} from {values[0]:g} to {values[-1]:g}"
-        ties = int(self.decisions["tied"].any(set(self.decisions["tied"].dims) - {self.name}).sum())
-        close = [f" At {ties} of the {len(values)} values it is too close to call."] * bool(ties)
-        if flips:
-            words: list[Cell] = [f"{flips[0][1]} is best up to {self.name} = ", flips[0][0]]
-            for last, flip in pairwise(flips[:3]):
-                words += [f", then {last[2]} up to ", flip[0]]
-            rest = f", then {flips[-1][2]}." if len(flips) <= 3 else ", and more flips follow."
-            return [*words, rest, *close]
-        moves = (action != action[0]).any(self.name)
-        if not moves.any():
-            same = (
-                "The actions are the same" if moves.ndim else f"The action is {name_of(action[0])}"
-            )
-            return [f"{same} for {span}.", *close]
-        if moves.ndim:
-            return [f"For {span}, {int(moves.sum()):,} of {moves.size:,} actions change.", *close]
-        ends = (f"{x:.4g}" if isinstance(x, float) else x for x in action.values[[0, -1]].tolist())
-        return ["For {}, the action moves from {} to {}.".format(span, *ends), *close]
+    def plot(
+        self, ax: Any = None, *, kind: Literal["action", "frontier"] | None = None, units: str = ""
+    ) -> Any:
+        """Draw what is chosen, or the best expected loss or utility, against the input.
 
-    def _rows(self) -> Table:
-        found, (key, heading) = self.decisions, self.score
-        if found["action"].ndim > 1:
-            return Table([], [])
-        rows = []
-        for i in np.unique(np.linspace(0, found.sizes[self.name] - 1, 12).round().astype(int)):
-            row = {
-                name: v.values[i].item() if v.dtype != object else v.values[i]
-                for name, v in found.variables.items()
-            }
-            action: Cell = name_of(row["action"])
-            if "action_mcse" in row and isinstance(row["action"], float):
-                action = Estimate(row["action"], row["action_mcse"])
-            rows.append(
-                [row[self.name], action, Estimate(row[key], row["mcse"], True), row["tied"]]
-            )
-        return Table(
-            [self.name, "Action", heading.capitalize(), "Tied"],
-            rows,
-            "Decisions",
-            found.sizes[self.name] - len(rows),
-        )
+        Parameters
+        ----------
+        ax
+            The axes to draw on. By default, those of a new figure.
+        kind
+            By default the frontier if a bound is varied, and otherwise the actions.
+        units
+            The units of the loss or utility, such as ``"$"``, for the axis that shows it.
 
-    def chart(self) -> Chart:
-        x = self.action[self.name].values
-        marks = [
-            Mark(f"{name_of(f.before)} to {name_of(f.after)}", f.value)
-            for f in self.flips.itertuples()
-        ]
-        if self.acceptability is not None:
-            y, mcse = self.acceptability, self.table["prob_best_mcse"]
-            label, title = "Probability of being best", "Acceptability"
-        elif self.action.dtype.kind in "iuf":
-            y, mcse = self.action, self.decisions.get("action_mcse", 0 * self.action)
-            label, title = "Action", "Chosen action"
-        else:
-            others = [dim for dim in self.action.dims if dim != self.name]
-            kinds = np.unique(self.action.values.astype(str))
-            y = xr.concat(
-                [(self.action == kind).sum(others) for kind in kinds], pd.Index(kinds, name=ACTION)
-            )
-            mcse, label, title = 0 * y, "Units that take the action", "Chosen actions"
-        others = [dim for dim in y.dims if dim != self.name]
-        lines, errors = (
-            a.transpose(*others, self.name).values.reshape(-1, len(x)) for a in (y, mcse)
-        )
-        names = (
-            [
-                ", ".join(map(name_of, row))
-                for row in pd.MultiIndex.from_product([y.get_index(d) for d in others])
-            ]
-            if others
-            else [label]
-        )
-        curves = [
-            Curve(names[i], x, lines[i], lines[i] - WIDTH * errors[i], lines[i] + WIDTH * errors[i])
-            for i in np.argsort(-lines.max(axis=1), kind="stable")[:MOST_CURVES]
-        ]
-        is_geometric = x[0] > 0 and len(x) > 2 and np.diff(x)[-1] > 20 * np.diff(x)[0]
-        return Curves(curves, self.name, label, title, x_marks=marks, log_x=bool(is_geometric))
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        from pmdecide.display.figures import draw
+
+        return draw(self.chart(kind), ax, units)
+
+    def chart(self, kind: str | None = None) -> Chart:
+        if kind not in (None, "action", "frontier"):
+            raise InputError(f"kind is {kind!r}. Pass 'action' or 'frontier'.")
+        if kind == "frontier" or (kind is None and self.bounds):
+            return sweep_display.frontier_chart(self)
+        return sweep_display.action_chart(self)
 
 
 def sweep(
     solved: Solved, given: Mapping[str, Iterable[float]], seed: int | None, progressbar: bool
 ) -> Sweep:
-    name, values = _read(given)
-    at = _varied(solved.problem, name)
-    with progress(f"Sweeping {name}", progressbar) as advance:
-        results = []
-        for i, value in enumerate(values):
-            advance(f"{value:g}", i / len(values))
-            results.append(solve(at(value), lambda *_: None))
-        flips = _flips(at, values, results) if is_list(solved) else []
-    index = pd.Index(values, name=name)
-    decisions = xr.concat([numbers(result) for result in results], index)
-    tables = (
-        xr.concat([table(r) for r in results], index)
-        if ACTION in solved.solution.table.dims
-        else xr.Dataset()
-    )
-    failed = [check for r in results for check in r.solution.checks if not check.passed]
+    problem, grid = solved.problem, _read(given)
+    changes = [_change(problem, name) for name in grid]
+    bounds = tuple(name for name in grid if name in _bounds(problem))
+    _check_names(grid, solved)
+    refusals: list[ActionError] = []
+
+    def at(*values: float) -> Solved | None:
+        try:
+            changed = problem
+            for change, value in zip(changes, values, strict=True):
+                changed = change(changed, value)
+            return solve(changed, lambda *_: None)
+        except ActionError as refusal:
+            if not bounds or "unbounded" in str(refusal):
+                raise
+            refusals.append(refusal)
+            return None
+
+    cases, results = list(product(*grid.values())), []
+    with progress(f"Sweeping {' and '.join(grid)}", progressbar) as advance:
+        for i, values in enumerate(cases):
+            advance(", ".join(f"{value:g}" for value in values), i / len(cases))
+            results.append(at(*values))
+        if not (feasible := [result for result in results if result]):
+            raise refusals[0]
+        flips = _all_flips(at, grid, results) if is_list(solved) else []
+    decisions = _on_grid(numbers, results, grid)
+    decisions["tied"] = decisions["tied"].fillna(False).astype(bool)
+    tables = xr.Dataset()
+    if ACTION in solved.solution.table.dims:
+        tables = _on_grid(table, results, grid)
+    frontier = _on_grid(_totals, results, grid)
+    for flag in {"feasible", "binding"} & set(frontier):
+        frontier[flag] = frontier[flag].fillna(False).astype(bool)
+    second = [name + "_" * (name in FLIP_COLUMNS) for name in list(grid)[1:]]
     return Sweep(
-        name=name,
+        names=tuple(grid),
         action=decisions["action"],
-        flips=pd.DataFrame(flips, columns=["value", "mcse", "before", "after"]),
+        frontier=frontier,
+        flips=pd.DataFrame(flips, columns=[*FLIP_COLUMNS, *second]),
         acceptability=tables.get("prob_best") if is_list(solved) else None,
         decisions=decisions,
         table=tables,
         score=(score_key(solved), score_name(solved)),
-        checks=tuple(
-            {check.name: check for check in [*results[0].solution.checks, *failed]}.values()
-        ),
+        bounds=bounds,
+        infeasible=str(refusals[0]) if len(feasible) < len(results) else "",
+        solved=tuple(results),
+        checks=worst_checks(result.solution.checks for result in feasible),
         random_seed=seed,
     )
 
 
-def _read(given: Mapping[str, Iterable[float]]) -> tuple[str, list[float]]:
-    if len(given) != 1:
-        raise InputError("Give one parameter and its values, as in sweep(cost=[1, 2, 5]).")
-    ((name, values),) = given.items()
-    array = np.asarray(list(values) if isinstance(values, Iterable) else values)
-    if array.ndim != 1 or not array.size or array.dtype.kind not in "iuf" or np.isnan(array).any():
-        raise InputError(f"The values of {name!r} must be a list of numbers, not {values!r}.")
-    return name, np.unique(array).tolist()
+def worst_checks(each: Iterable[Sequence[Check]]) -> tuple[Check, ...]:
+    """Those of the first result, with any that failed in another in their place."""
+    first, *others = each
+    failed = [check for checks in others for check in checks if not check.passed]
+    return tuple({check.name: check for check in [*first, *failed]}.values())
 
 
-def _varied(problem: Problem, name: str) -> Callable[[float], Problem]:
-    def arguments(owner: Any) -> list[str]:
-        return [field.name for field in fields(owner) if field.name not in ("var_name", "dim")]
+def _on_grid(
+    read: Callable[[Solved], xr.Dataset], results: Sequence[Solved | None], grid: Mapping[str, Any]
+) -> xr.Dataset:
+    """From one result for each case, the last input varying fastest. A missing one gives NaN."""
+    if not grid:
+        return read(next(filter(None, results)))
+    (name, values), *others = grid.items()
+    size = len(results) // len(values)
+    lines = (results[start : start + size] for start in range(0, len(results), size))
+    found = {
+        value: _on_grid(read, line, dict(others))
+        for value, line in zip(values, lines, strict=True)
+        if any(line)
+    }
+    # A criterion's "level" may be swept beside a constraint's.
+    each = [own.rename({name: f"{name}_"}) if name in own else own for own in found.values()]
+    return xr.concat(each, pd.Index(list(found), name=name), join="outer").reindex({name: values})
 
+
+def _totals(solved: Solved) -> xr.Dataset:
+    whole, prices = total(solved), solved.solution.prices
+    found = xr.Dataset({"feasible": True, score_key(solved): whole.value, "mcse": whole.mcse})
+    columns = {"shadow_price": "value", "shadow_price_mcse": "mcse", "binding": "binding"}
+    for column, name in columns.items() if prices else ():
+        found[column] = "constraint", [getattr(price, name) for price in prices]
+    return found.assign_coords(constraint=[price.name for price in prices]) if prices else found
+
+
+def _read(given: Mapping[str, Iterable[float]]) -> dict[str, list[float]]:
+    if len(given) not in (1, 2):
+        raise InputError("Give one or two inputs and their values, as in sweep(cost=[1, 2, 5]).")
+    grid = {}
+    for name, values in given.items():
+        array = np.asarray(list(values) if isinstance(values, Iterable) else values)
+        is_list_of_numbers = array.ndim == 1 and array.size and array.dtype.kind in "iuf"
+        if not is_list_of_numbers or np.isnan(array).any():
+            raise InputError(f"The values of {name!r} must be a list of numbers, not {values!r}.")
+        grid[name] = np.unique(array).tolist()
+    if (count := prod(map(len, grid.values()))) > MAX_DECISIONS:
+        raise LimitError(
+            f"The sweep has {count:,} decisions, and the limit is {MAX_DECISIONS:,}. Use fewer "
+            "values: flips are located between them all the same."
+        )
+    return grid
+
+
+def _check_names(grid: Mapping[str, Any], solved: Solved) -> None:
+    own = numbers(solved)
+    if taken := sorted(set(grid) & {*own.variables, *own.dims, "constraint"}):
+        raise InputError(
+            f"{taken[0]!r} also names a dimension or a column of the result. Rename that "
+            "parameter or constraint."
+        )
+
+
+def _stated(problem: Problem) -> Mapping[str, Any]:
+    """The named constraints of the action set."""
+    given = getattr(problem.actions, "constraints", None)
+    return given if isinstance(given, Mapping) and "fun" not in given else {}
+
+
+def _bounds(problem: Problem) -> list[str]:
+    totals = [k for k in ("total", "max_total") if getattr(problem.actions, k, None) is not None]
+    return [*totals, *_stated(problem)]
+
+
+def _change(problem: Problem, name: str) -> Change:
     losses = problem.candidates
-    ready = {key: arguments(f) for key, f in losses.items() if isinstance(f, Loss)}
-    known = [*problem.parameters, *(k for f in losses.values() for k in keywords(f))]
+    ready = {
+        key: [each.name for each in fields(loss) if each.name not in ("var_name", "dim")]
+        for key, loss in losses.items()
+        if isinstance(loss, Loss)
+    }
+    functions = losses.values()
+    known = [*problem.parameters, *(key for function in functions for key in keywords(function))]
+    if name in _bounds(problem):
+        if name in known:
+            raise InputError(f"{name!r} names both a parameter and a bound. Rename one of them.")
+        if name not in _stated(problem):
+            return lambda old, value: old.changed(
+                actions=replace(old.actions, **{name: value}), baseline=None
+            )
+        return lambda old, value: _with_stated_bound(old, name, value)
     if name in known:
-        return lambda value: problem.changed(parameters={**problem.parameters, name: value})
+        return lambda old, value: old.changed(parameters={**old.parameters, name: value})
     if any(name in names for names in ready.values()):
-        return lambda value: problem.changed(
+        return lambda old, value: old.changed(
             candidates={
                 key: replace(f, **{name: value}) if name in ready.get(key, ()) else f  # type: ignore[type-var]
-                for key, f in losses.items()
+                for key, f in old.candidates.items()
             }
         )
     if problem.criterion is not None and name == "level":
-        return lambda value: problem.changed(criterion=cvar(value))
+        return lambda old, value: old.changed(criterion=cvar(value))
     known += [argument for names in ready.values() for argument in names]
+    known += _bounds(problem) + ["level"] * (problem.criterion is not None)
     raise InputError(
-        f"The {problem.noun} has no parameter {name!r}; it has {known or 'none'}. Give it a "
-        f"keyword, as in def {problem.noun}(draws, action, {name}=1.0)."
+        f"The {problem.noun} has no parameter {name!r}, and no bound has that name. The decision "
+        f"has {listed(dict.fromkeys(known), 12) or 'none'}. Give the {problem.noun} a keyword, as "
+        f"in def {problem.noun}(draws, action, {name}=1.0)."
     )
+
+
+def _with_stated_bound(problem: Problem, name: str, value: float) -> Problem:
+    """For one of SciPy's constraints with one finite side, or with two that are equal."""
+    old = _stated(problem)[name]
+    sides = [side for side in ("lb", "ub") if np.isfinite(getattr(old, side, np.inf)).any()]
+    if not sides or (len(sides) == 2 and np.any(old.lb != old.ub)):
+        raise InputError(
+            f"The constraint {name!r} has no single bound to vary. State it as subject_to="
+            f"{{{name!r}: dec.expected(lambda draws, action: ..., at_most=...)}}."
+        )
+    new = copy(old)
+    vars(new).update(dict.fromkeys(sides, value))
+    actions = replace(problem.actions, constraints={**_stated(problem), name: new})
+    return problem.changed(actions=actions, baseline=None)
+
+
+def _all_flips(
+    at: Callable[..., Solved | None], grid: Mapping[str, Any], results: Sequence[Solved | None]
+) -> list[tuple[Any, ...]]:
+    (name, values), *others = grid.items()
+    found = []
+    lines = list(product(*(own for _, own in others)))
+    for i, rest in enumerate(lines):
+        points = [(x, r) for x, r in zip(values, results[i :: len(lines)], strict=True) if r]
+        line = _flips(lambda value, rest=rest: at(value, *rest), name, points)  # type: ignore[misc]
+        found += [(*flip, *rest) for flip in line]
+    return found
 
 
 def _leader(solved: Solved) -> int:
     return int(solved.solution.table["regret"].values.argmin())
 
 
-def _gap(solved: Solved, items: Any, before: int, after: int) -> Array:
+def _items(solved: Solved) -> Any:
+    return solved.problem.space.items if solved.goal else ["accept", "reject"]  # type: ignore[union-attr]
+
+
+def _gap(solved: Solved, before: int, after: int) -> Array:
     """The series of one item's score less another's."""
     if (goal := solved.goal) is None:
-        both = np.stack([solved.judge.series(items[i]) for i in (before, after)], axis=-1)
+        both = np.stack([solved.judge.series(_items(solved)[i]) for i in (before, after)], axis=-1)
     else:
         both = goal.series(np.array([[before], [after]]), goal.sample.batches(1))
     return both[..., 0, 1] - both[..., 0, 0]
 
 
 def _flips(
-    at: Callable[[float], Problem], values: list[float], results: list[Solved]
+    at: Callable[[float], Solved | None], name: str, points: list[Point]
 ) -> list[tuple[Any, ...]]:
     """Where two values have different best actions, find the crossing. A third may lead there."""
     found: list[tuple[Any, ...]] = []
-    spans = list(pairwise(zip(values, results, strict=True)))
-    spans = [(low, high) for low, high in spans if _leader(low[1]) != _leader(high[1])]
-    items = results[0].problem.space.items if results[0].goal else ["accept", "reject"]  # type: ignore[union-attr]
-    for _ in range(40 * MOST_FLIPS):
+    spans = [(a, b) for a, b in pairwise(points) if _leader(a[1]) != _leader(b[1])]
+    for _ in range(STEPS_OF_A_FLIP * MOST_FLIPS):
         if not spans or len(found) == MOST_FLIPS:
             break
-        (low, left), (high, right) = spans.pop(0)
+        start, end = spans.pop(0)
+        (low, left), (high, right) = start, end
         before, after = _leader(left), _leader(right)
         ends = [np.diff(r.solution.table["loss"].values[[before, after]])[0] for r in (left, right)]
-        share = ends[0] / (ends[0] - ends[1]) if np.isfinite(ends).all() else 0.5
-        value = float(low + np.clip(share, 0.02, 0.98) * (high - low))
-        middle = solve(at(value), lambda *_: None)
-        gap = _gap(middle, items, before, after)
-        slope = (ends[1] - ends[0]) / (high - low)
-        is_close = abs(average(gap)) <= max(0.02 * error(gap), 1e-9 * abs(ends[0] - ends[1]))
-        is_narrow = high - low <= 1e-7 * max(abs(low), abs(high))
-        if is_narrow or (is_close and np.isfinite(slope) and _leader(middle) in (before, after)):
-            mcse = float(error(gap) / abs(slope)) if np.isfinite(slope) else 0.0
-            found.append((value, mcse, items[before], items[after]))
+        # Where the two losses do not cross, a constraint has let one in or ruled one out.
+        cross = np.isfinite(ends).all() and ends[0] >= 0 >= ends[1] and ends[0] != ends[1]
+        share = np.clip(ends[0] / (ends[0] - ends[1]), MARGIN, 1 - MARGIN) if cross else 0.5
+        value = float(low + share * (high - low))
+        if (middle := at(value)) is None:
             continue
-        halves = [((low, left), (value, middle)), ((value, middle), (high, right))]
+        is_narrow = high - low <= OF_ITS_VALUE * max(abs(low), abs(high))
+        flip = None
+        if cross:
+            gap, slope = _gap(middle, before, after), (ends[0] - ends[1]) / (high - low)
+            close = max(OF_ITS_ERROR * error(gap), OF_ITS_VALUE * (ends[0] - ends[1]) / 100)
+            if is_narrow or (abs(average(gap)) <= close and _leader(middle) in (before, after)):
+                flip = value, float(error(gap) / slope)
+        elif is_narrow:
+            flip = value, 0.0
+        if flip:
+            found.append((*flip, _items(left)[before], _items(left)[after]))
+            continue
+        halves = [(start, (value, middle)), ((value, middle), end)]
         spans[:0] = [(a, b) for a, b in halves if _leader(a[1]) != _leader(b[1])]
     return found

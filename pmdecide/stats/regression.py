@@ -122,6 +122,20 @@ def fit_splines(inputs: Array, values: Array, weights: Array | None, repeats: fl
     `repeats` is how many rows tell as much as one independent row does.
     """
     root = np.ones(len(inputs)) if weights is None else np.sqrt(weights / weights.mean())
+    splines = choose_splines(inputs, values, weights, repeats)
+    design = splines.design(inputs) * root[:, None]
+    lengths = np.linalg.norm(design, axis=0).clip(min=1e-300)
+    design /= lengths
+    gram = design.T @ design + 1e-11 * np.eye(len(lengths))
+    solved = np.linalg.solve(gram, design.T @ (values * root[:, None])) / lengths[:, None]
+    return replace(splines, coefficients=solved)
+
+
+def choose_splines(
+    inputs: Array, values: Array, weights: Array | None, repeats: float, count: int = COMPONENTS
+) -> Splines:
+    """The terms of that regression, which `count` combinations of the outputs choose."""
+    root = np.ones(len(inputs)) if weights is None else np.sqrt(weights / weights.mean())
     bulk = np.subtract(*np.quantile(inputs, [0.9, 0.1], axis=0)) / (2 * special.ndtri(0.9))
     is_heavy = (inputs.std(axis=0) > HEAVY * bulk) & (bulk > 0)
     heavy = {int(i): Ranks.of(inputs[:, i]) for i in np.flatnonzero(is_heavy)}
@@ -129,20 +143,14 @@ def fit_splines(inputs: Array, values: Array, weights: Array | None, repeats: fl
     centre, spread = unit.mean(axis=0), np.where(np.ptp(unit, axis=0), unit.std(axis=0), 1)
     unit = (unit - centre) / spread
     plane = np.column_stack([np.ones(len(unit)), unit]) * root[:, None]
-    targets = leading_components(values - values.mean(axis=0)) * root[:, None]
+    targets = leading_components(values - values.mean(axis=0), count) * root[:, None]
     basis, sizes, turn = np.linalg.svd(plane, full_matrices=False)
     rank = sizes > 1e-7 * sizes[0]
     slopes = (turn[rank].T @ (basis[:, rank].T @ targets / sizes[rank, None]))[1:]
     directions = _directions(unit, slopes, targets)
     shell = Splines(heavy, centre, spread, directions, _features(directions @ unit.T))
     terms = _choose_terms(shell, unit, basis[:, rank].T, targets, root, repeats)
-    shell = replace(shell, terms=terms)
-    design = shell.design(inputs) * root[:, None]
-    lengths = np.linalg.norm(design, axis=0).clip(min=1e-300)
-    design /= lengths
-    gram = design.T @ design + 1e-11 * np.eye(len(lengths))
-    solved = np.linalg.solve(gram, design.T @ (values * root[:, None])) / lengths[:, None]
-    return replace(shell, coefficients=solved)
+    return replace(shell, terms=terms)
 
 
 def _with_scores(inputs: Array, heavy: dict[int, Ranks]) -> Array:
@@ -150,13 +158,13 @@ def _with_scores(inputs: Array, heavy: dict[int, Ranks]) -> Array:
     return np.column_stack([inputs, *scores])
 
 
-def leading_components(centred: Array) -> Array:
+def leading_components(centred: Array, count: int = COMPONENTS) -> Array:
     """A few combinations that hold most of the outputs' variation, which choose the terms."""
     centred = centred / (np.abs(centred).max() or 1.0)
     if centred.shape[1] > 200:
         centred = centred[:, np.linspace(0, centred.shape[1] - 1, 200).astype(int)]
     variances, axes = np.linalg.eigh(centred.T @ centred)
-    kept = np.flatnonzero(variances >= 1e-6 * variances[-1])[::-1][:COMPONENTS]
+    kept = np.flatnonzero(variances >= 1e-6 * variances[-1])[::-1][:count]
     return centred @ axes[:, kept]
 
 

@@ -1,34 +1,51 @@
 """The value of information by regressing the losses on what would be learnt (Strong and Oakley)."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from pmdecide.decisions.calling import spaced
 from pmdecide.decisions.checks import judge_tails
 from pmdecide.decisions.information.studies import Experiment, Studies, known_values, result_of
+from pmdecide.decisions.information.units import PARTNERS, SharedBasis, across_units
 from pmdecide.decisions.options import Options
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.solving import Solved
 from pmdecide.decisions.tracing import same_numbers
 from pmdecide.display.content import Check, Estimate
-from pmdecide.errors import ConvergenceError, LossError
+from pmdecide.errors import ConvergenceError
 from pmdecide.stats.comparison import margin
 from pmdecide.stats.mcse import average, effective_size, error
 from pmdecide.stats.regression import fit_splines, misfit
 from pmdecide.stats.summary_statistics import summarise
-from pmdecide.target import Advance, Array
+from pmdecide.target import Advance, Array, Indices
 
-EVERYTHING = "everything"
+EVERYTHING, OWN_VALUES = "everything", "own values"
 
 FOLDS = 4
 MOST_ROWS = 32_000
 ROWS_PER_INPUT = 15
 MOST_MISSED = 0.1
 """The share of a study's information that its summary may leave out, and the error then count."""
+
+# Up to this many units each have a search for terms of their own, which takes about a second.
+FEW_UNITS = 32
+# The losses whose residuals are searched for a pattern.
+MISFIT_COLUMNS = 64
+# In more dimensions no draw has a near neighbour.
+MOST_INPUTS_WITH_NEIGHBOURS = 12
+# The losses on which it is tested whether some variables leave anything to learn.
+TESTED_CELLS = 2**23
+
+Block = tuple[Indices, Array, list[Array], list[Array]]
+"""Some rows, their regrets, and each simulation's fit of those: with them, and without."""
+
+Fits = tuple[float, Iterator[Block]]
+"""The share of the residuals that is a pattern, and the blocks."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +72,13 @@ class Values:
         value = average(self.series).clip(0, max(self.perfect.value, 0))
         mcse = np.hypot(error(self.series) * self.widening, self.doubts)
         return pd.DataFrame({"value": value, "mcse": mcse}, index)
+
+    def times(self, population: float) -> "Values":
+        perfect = replace(
+            self.perfect, value=population * self.perfect.value, mcse=population * self.perfect.mcse
+        )
+        series, doubts = population * self.series, population * self.doubts
+        return replace(self, series=series, doubts=doubts, perfect=perfect)
 
     def best(self, net: pd.Series) -> tuple[Any, tuple[Any, ...]]:
         """The row of greatest net value, where deciding now is 0, and those that tie with it."""
@@ -83,7 +107,7 @@ def value_each(
         # Whoever knows everything has no ready-made loss left.
         total = solved.solution.total
         return Values(np.full((1, 100, 1), total.value), np.array([total.mcse]), total)
-    options = Options.of(solved, max_cells)
+    options = replace(Options.of(solved, max_cells), is_reread=bool(sets or experiment))
     sample, everything = options.objective.sample, _against_true_best(options, *options.perfect())
     batches, gains = sample.batches(len(index)), everything.gains.reshape(*sample.shape, 1)
     (widening,), tails = judge_tails(gains, sample.weights, 1, lambda _: "gain from information")
@@ -96,8 +120,9 @@ def value_each(
         if experiment is not None:
             found.append(_from_study(options, problem, experiment, designs[i], seed))
         elif sets and not _determines_loss(options, sets[label]):
-            what = f"What is learnt ({label})"
-            found.append(learn(options, [known_values(problem.draws, sets[label], what)], what))
+            found.append(
+                _from_variables(options, problem, sets[label], f"What is learnt ({label})")
+            )
         else:
             found.append(everything)
     series = batches.series(np.stack([f.gains.reshape(sample.shape) for f in found], axis=-1))
@@ -113,9 +138,20 @@ def _from_study(
 ) -> Learnt:
     if isinstance(design, Real) and design == 0:
         return Learnt(np.zeros(options.objective.sample.size), 0.0)
-    most = int(options.max_cells // 4 // options.table.size)
+    most = int(options.max_cells // 4 // options.cells)
     studies = experiment.studies(problem.draws, design, seed, options.max_cells, most)
     return learn_from_studies(options, studies, result_of(design))
+
+
+def _from_variables(options: Options, problem: Problem, sources: list[Any], what: str) -> Learnt:
+    sample, units = options.objective.sample, options.objective.units
+    shared, own = known_values(problem.draws, sources, what, units)
+    if (shared.shape[1] + own[0].size) * ROWS_PER_INPUT <= sample.size or units.size == 1:
+        return learn(options, [np.hstack([shared, own.reshape(sample.size, -1)])], what)
+    if not own.size or own.shape[2] * (1 + PARTNERS) * ROWS_PER_INPUT > sample.size:
+        raise _too_many(what, shared.shape[1] + own[0].size, sample.size)
+    learnt = learn(options, [np.hstack([shared, across_units(own)])], what, own)
+    return replace(learnt, statistics=(OWN_VALUES,))
 
 
 def _determines_loss(options: Options, sources: list[Any]) -> bool:
@@ -123,8 +159,13 @@ def _determines_loss(options: Options, sources: list[Any]) -> bool:
     goal = options.objective
     draws = goal.sample.first()
     names = [s for s in sources if isinstance(s, str) and s in draws]
-    if goal.sample.streamed or len(names) < len(sources) or options.table.size > 2**24:
+    if len(names) < len(sources) or (goal.sample.streamed and options.cells <= TESTED_CELLS):
         return False
+    if options.cells > TESTED_CELLS:
+        if not goal.is_drawwise():
+            return False
+        step = -(-options.cells // TESTED_CELLS)
+        draws = goal.sample.draws.isel(draw=slice(None, None, step)).compute()
     first = draws[names].isel(chain=0, draw=0, drop=True, missing_dims="ignore")
     held = draws.assign({name: first[name].broadcast_like(draws[name]) for name in names})
     losses = goal.caller(held, options.points)
@@ -133,9 +174,8 @@ def _determines_loss(options: Options, sources: list[Any]) -> bool:
 
 def learn_from_studies(options: Options, studies: Studies, what: str) -> Learnt:
     sample = options.objective.sample
-    regrets = _regrets(options).reshape(sample.size, -1)[:MOST_ROWS]
     room = sample.size // ROWS_PER_INPUT
-    summary = summarise(studies.parts, studies.sufficient, regrets, room)
+    summary = summarise(studies.parts, studies.sufficient, options.probes[:MOST_ROWS], room)
     if summary.missed > MOST_MISSED:
         raise _too_many(what, sum(part.values[0].size for part in studies.parts), sample.size)
     if not np.ptp(summary.columns, axis=0).any():
@@ -152,29 +192,69 @@ def _too_many(what: str, inputs: int, draws: int) -> ConvergenceError:
     )
 
 
-def learn(options: Options, signals: Sequence[Array], what: str) -> Learnt:
+def learn(
+    options: Options, signals: Sequence[Array], what: str, own: Array | None = None
+) -> Learnt:
     """`signals` holds one or more simulations of what would be seen, each (sample, input).
 
     The gain of acting on the fit is too high on the draws that made the fit, and too low on
     others. The truth lies between, and their distance says how good the fit is.
     """
     sample = options.objective.sample
-    regrets = _regrets(options)
     if (inputs := signals[0].shape[1]) * ROWS_PER_INPUT > sample.size:
         raise _too_many(what, inputs, sample.size)
-    repeats = _repeats(regrets.reshape(*sample.shape, -1), signals)
-    fold = np.arange(sample.size) * FOLDS // sample.size
-    everything = _fitted(options, regrets, signals, np.ones(sample.size, bool), None, repeats)
-    seen = _gains(options, everything, regrets)
-    unseen = np.empty_like(seen)
-    for k in range(FOLDS):
-        fitted = _fitted(options, regrets, signals, fold != k, fold == k, repeats)
-        unseen[fold == k] = _gains(options, fitted, regrets[fold == k])
+    probes, fold = options.probes, np.arange(sample.size) * FOLDS // sample.size
+    repeats = _repeats(probes.reshape(*sample.shape, -1), signals)
+    # Each unit's own search finds its own bends among many inputs, so it is kept where it is quick.
+    if (
+        own is None
+        and options.shape[0] <= max(FEW_UNITS, inputs)
+        and options.cells <= options.max_cells
+    ):
+        share, blocks = _fit_each(options, signals, fold, repeats)
+    else:
+        share, blocks = _fit_together(options, signals, own, probes, fold, repeats)
+    seen, unseen, unfitted = np.zeros((3, sample.size))
+    for rows, regrets, with_them, without in blocks:
+        seen[rows], unseen[rows] = (
+            -np.mean([options.taken(fit, regrets) for fit in fits], axis=0)
+            for fits in (with_them, without)
+        )
+        if share:  # What the pattern that is left in the residuals might be worth.
+            richer = with_them[0] + np.sqrt(share) * (regrets - with_them[0])
+            unfitted[rows] = options.taken(with_them[0], richer) - options.taken(richer, richer)
     gap = float(options.mean(seen - unseen))
     # The folds fit on fewer draws, so they fall short by more than the whole overshoots.
     gains = seen - (seen - unseen) * (FOLDS - 1) / (2 * FOLDS - 1)
-    doubt = np.hypot(gap / 3, _unfitted(options, signals[0], everything[0], regrets))
-    return _against_true_best(options, gains, doubt)
+    return _against_true_best(options, gains, float(np.hypot(gap / 3, options.mean(unfitted))))
+
+
+def _fit_each(options: Options, signals: Sequence[Array], fold: Indices, repeats: float) -> Fits:
+    regrets = np.concatenate([block for _, block in options.regrets()])
+    whole = _fitted(options, regrets, signals, fold >= 0, None, repeats)
+
+    def blocks() -> Iterator[Block]:
+        for k in range(FOLDS):
+            rows = np.flatnonzero(fold == k)
+            without = _fitted(options, regrets, signals, fold != k, rows, repeats)
+            yield rows, regrets[rows], [fit[rows] for fit in whole], without
+
+    return _misfit(signals[0], (regrets - whole[0]).reshape(len(fold), -1)), blocks()
+
+
+def _fit_together(
+    options: Options,
+    signals: Sequence[Array],
+    own: Array | None,
+    probes: Array,
+    fold: Indices,
+    repeats: float,
+) -> Fits:
+    own = np.empty((len(fold), options.shape[0], 0)) if own is None else own
+    basis = SharedBasis(options, signals, own, probes, fold, repeats)
+    design = basis.designs[0]
+    residuals = probes - design @ np.linalg.lstsq(design, probes)[0]
+    return 0.0 if own.size else _misfit(signals[0], residuals), basis.fitted()
 
 
 def _against_true_best(options: Options, gains: Array, doubt: float) -> Learnt:
@@ -183,23 +263,6 @@ def _against_true_best(options: Options, gains: Array, doubt: float) -> Learnt:
     No estimate of a maximum is unbiased at a tie, so half of the correction counts as error.
     """
     return Learnt(gains + options.optimism, float(np.hypot(doubt, options.optimism / 2)))
-
-
-def _regrets(options: Options) -> Array:
-    """An action that some draws rule out gets a penalty in them that no gain makes up for."""
-    regrets, weights = options.table - options.current[..., None], options.objective.sample.weights
-    if weights is not None:
-        regrets[weights.ravel() == 0] = 0
-    if np.isfinite(regrets).all():
-        return regrets
-    always = np.isinf(regrets).all(axis=0)
-    if np.isnan(regrets).any() or (np.isinf(regrets).any(axis=0) & ~always).any():
-        raise LossError(
-            "Some action has an infinite loss in only some draws, and a regression cannot learn "
-            "when it is safe. Use a finite penalty."
-        )
-    regrets[:, always] = 1 + np.abs(regrets[:, ~always]).max()
-    return regrets
 
 
 def _repeats(regrets: Array, signals: Sequence[Array]) -> float:
@@ -235,18 +298,9 @@ def _fitted(
     return [np.stack([fit(signal) for fit in fits], axis=1) for signal in shown]
 
 
-def _gains(options: Options, fitted: list[Array], regrets: Array) -> Array:
-    return -np.mean([options.choice(f).mixed(regrets).sum(axis=1) for f in fitted], axis=0)
-
-
-def _unfitted(options: Options, signal: Array, fitted: Array, regrets: Array) -> float:
-    """What the pattern that is left in the residuals, if there is one, might be worth."""
-    residuals = regrets - fitted
-    flat = residuals.reshape(len(signal), -1)
-    flat = flat[:, np.linspace(0, flat.shape[1] - 1, min(flat.shape[1], 64)).astype(int)]
-    spread = signal.std(axis=0).clip(min=1e-300)
-    if signal.shape[1] > 12 or not (share := misfit(signal / spread, flat)):
+def _misfit(signal: Array, residuals: Array) -> float:
+    """The share of the residuals' variance that is a pattern, if neighbours can show one."""
+    if signal.shape[1] > MOST_INPUTS_WITH_NEIGHBOURS:
         return 0.0
-    richer = fitted + np.sqrt(share) * residuals
-    gain = (options.choice(fitted).mixed(richer) - options.choice(richer).mixed(richer)).sum(axis=1)
-    return float(options.mean(gain))
+    some = residuals[:, spaced(np.arange(residuals.shape[1]), MISFIT_COLUMNS)]
+    return misfit(signal / signal.std(axis=0).clip(min=1e-300), some)

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.base import quantity
 from pmdecide.decisions.mistakes import check_arguments, explained
 from pmdecide.decisions.predict import Outcomes, Predict
@@ -21,7 +22,7 @@ from pmdecide.draws import SAMPLE_DIMS, Guarded
 from pmdecide.errors import InputError, LimitError
 from pmdecide.stats.coupling import CoupledGenerator
 from pmdecide.stats.shared_noise import CALLS, shares_noise
-from pmdecide.stats.summary_statistics import Part, likelihood_statistics, side_by_side
+from pmdecide.stats.summary_statistics import Part, likelihood_statistics
 from pmdecide.streams import fixed_stream, stream
 from pmdecide.target import Array
 
@@ -159,9 +160,30 @@ def _flat(part: Array) -> Array:
     return part.reshape(part.shape[0] * part.shape[1], *part.shape[2:])
 
 
-def known_values(draws: xr.Dataset, sources: list[Any], what: str) -> Array:
-    """The values of some variables, or of functions of the draws."""
-    return side_by_side(_gathered(draws, lambda d: [quantity(d, s) for s in sources], what))
+def known_values(
+    draws: xr.Dataset, sources: list[Any], what: str, units: Layout
+) -> tuple[Array, Array]:
+    """Some variables or functions of the draws: (sample, input), and (sample, unit, variable).
+
+    The second holds those that have a value for each unit.
+    """
+
+    def is_own(values: xr.DataArray) -> bool:
+        labels = {dim: values.get_index(dim) for dim in units.dims if dim in values.dims}
+        same = (dim in labels and labels[dim].equals(own) for dim, own in units.indexes.items())
+        return bool(units.dims) and all(same)
+
+    def read(some: xr.Dataset) -> list[xr.DataArray]:
+        found = (quantity(some, source) for source in sources)
+        return [x.transpose(*units.dims, ...) if is_own(x) else x for x in found]
+
+    kinds = [is_own(values) for values in read(draws.isel(draw=slice(2)).compute())]
+    parts = list(zip(_gathered(draws, read, what), kinds, strict=True))
+    count = len(parts[0][0])
+    shared = [part.reshape(count, -1) for part, is_own in parts if not is_own]
+    own = [part.reshape(count, units.size, -1) for part, is_own in parts if is_own]
+    none = np.empty((count, units.size, 0))
+    return np.hstack([none[:, 0], *shared]), np.concatenate([none, *own], axis=2)
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,19 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.arguments import check_positive
+from pmdecide.decisions.calling import spaced
+from pmdecide.decisions.cost_effectiveness import CostEffectiveness
 from pmdecide.decisions.decide import Decision
 from pmdecide.decisions.display import BARS, WIDTH
-from pmdecide.decisions.information.regression import EVERYTHING, value_each
+from pmdecide.decisions.information.regression import EVERYTHING, OWN_VALUES, value_each
 from pmdecide.decisions.information.studies import (
     MAX_SIZES,
     Experiment,
@@ -22,15 +26,20 @@ from pmdecide.decisions.information.studies import (
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.decisions.problem import Problem
+from pmdecide.decisions.solving import Solved
+from pmdecide.decisions.sweep import Sweep, worst_checks
+from pmdecide.decisions.sweep_display import MOST_COLUMNS, MOST_ROWS, curves_along, is_geometric
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
 from pmdecide.display.content import Cell, Content, Estimate, Table
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.stats.summary_statistics import LIKELIHOOD, RAW
-from pmdecide.wording import listed
+from pmdecide.target import Advance
+from pmdecide.wording import listed, plain
 
-MAX_CELLS = 5 * 10**7
+MAX_CELLS = 10**8
+COLUMNS = ("value", "mcse", "cost", "net_value")
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -54,6 +63,8 @@ class ValueOfInformation(Result):
     statistics
         What a study's raw observations were reduced to: "likelihood", "mean", "quantiles" and so
         on. It is empty if the result was used as it is.
+    population
+        How many times the decision is made. Every value is for all of them.
     """
 
     value: Any
@@ -64,6 +75,7 @@ class ValueOfInformation(Result):
     tied: tuple[Any, ...]
     perfect: Estimate
     statistics: tuple[str, ...]
+    population: float
     table: pd.DataFrame
     _tied_labels: tuple[Any, ...]
 
@@ -106,16 +118,23 @@ class ValueOfInformation(Result):
             title="Value of information",
             conclusion=self._conclusion(),
             tables=[Table(columns, rows if len(rows) > 1 or has_cost else [])],
-            assumptions=[
-                "The decision waits for the information, and is then made once.",
-                *self._reduction(),
-            ],
+            assumptions=self._assumptions(),
             checks=self.checks,
             would_change=self._would_change(),
             is_recommendation=has_cost,
         )
 
+    def _assumptions(self) -> list[str]:
+        times = "once" if self.population == 1 else f"{self.population:,.10g} times"
+        waits = f"The decision waits for the information, and is then made {times}."
+        return [waits, *self._reduction()]
+
     def _reduction(self) -> list[str]:
+        if OWN_VALUES in self.statistics:
+            return [
+                "Each unit is judged on its own values, and on the mean, spread and main "
+                "components of the others'. Anything more that those say of it is left out."
+            ]
         others = ", ".join(name for name in self.statistics if name != LIKELIHOOD)
         if LIKELIHOOD in self.statistics:
             also = f", helped by summaries ({others})" if others else ""
@@ -191,13 +210,78 @@ class ValueOfInformation(Result):
         )
 
 
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class InformationCurve(ValueOfInformation):
+    """The same at each value of a sweep, whose inputs are the first dimensions of every field.
+
+    `tied` says where the best size is too close to call.
+    """
+
+    names: tuple[str, ...]
+
+    def datasets(self) -> dict[str, xr.Dataset]:
+        groups = {
+            "value": {name: getattr(self, name) for name in self.table},
+            "perfect": {"value": self.perfect.value, "mcse": self.perfect.mcse},
+        }
+        # An input may be called "value" or "cost" too.
+        return {
+            group: xr.Dataset({name + "_" * (name in self.names): x for name, x in arrays.items()})
+            for group, arrays in groups.items()
+        }
+
+    @property
+    def _score(self) -> str:
+        return "value" if self.cost is None else "net_value"
+
+    def content(self) -> Content:
+        kind, labels = self.table.index.names[-1], self.table.index.get_level_values(-1).unique()
+        across, count = spaced(np.arange(len(labels)), MOST_COLUMNS), len(self.table) // len(labels)
+        rows: list[list[Cell]] = [
+            [
+                *map(plain, self.table.index[i][:-1]),
+                *(self._estimate(i + j, self._score) for j in across),
+            ]
+            for i in len(labels) * spaced(np.arange(count), MOST_ROWS)
+        ]
+        columns = [f"size {x}" if kind == "size" else str(x) for x in labels[across]]
+        title = "Value" if self.cost is None else "Net value"
+        top = int(self.table[self._score].argmax())
+        *inputs, label = self.table.index[top]
+        where = " and ".join(f"{n} = {x:,.10g}" for n, x in zip(self.names, inputs, strict=True))
+        subject = f"a study of size {label}" if kind == "size" else f"learning {label}"
+        return Content(
+            title="Value of information",
+            conclusion=[
+                f"Information is worth most at {where}, where {subject} is worth ",
+                self._estimate(top, self._score),
+                "." if self.cost is None else " after its cost.",
+            ],
+            tables=[Table([*self.names, *columns], rows, title, count - len(rows))],
+            assumptions=self._assumptions(),
+            checks=self.checks,
+        )
+
+    def chart(self) -> Chart:
+        name, named = self.names[0], [*self.names, "size"]
+        y, mcse = (self.value if self.cost is None else self.net_value), self.mcse
+        label = "Value" if self.cost is None else "Net value"
+        curves = curves_along(name, y, mcse, str(self.table.index[0][-1]), named)
+        x, perfect = y[name].values, self.perfect.value
+        if len(self.names) == 1 and self.table.index[0][-1] != EVERYTHING:
+            curves.append(Curve("Perfect information", x, perfect, style="dashed"))
+        title = "Value of information"
+        return Curves(curves, name, label + BARS, title, log_x=is_geometric(x), in_units=True)
+
+
 def value_of_information(
-    decision: Decision,
+    decision: Any,
     var_names: Any = None,
     *,
     experiment: Any = None,
     sizes: Iterable[Any] | float | None = None,
     cost: Callable[[Any], float] | Sequence[float] | Mapping[Any, float] | float | None = None,
+    population: float = 1,
     model: Any = None,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
@@ -212,7 +296,8 @@ def value_of_information(
     Parameters
     ----------
     decision
-        A result of `decide` under expected loss or utility.
+        A result of `decide` under expected loss or utility. With a `Sweep` of one, or a result of
+        `cost_effectiveness`, everything is valued at each of its values.
     var_names
         The variables to learn exactly and together: names, or functions of the draws. A dict of
         such sets values each one. With neither this nor `experiment`, everything is learnt.
@@ -224,6 +309,9 @@ def value_of_information(
         and the cost get each as it is.
     cost
         In the units of the loss: a function of the size, or one number for each size or set.
+    population
+        How many times the decision will be made, discounted if need be. It multiplies every value,
+        and no cost.
     model, backend
         For an `experiment` that is a `Predict`. By default, those of the decision or the context.
     random_seed
@@ -244,7 +332,9 @@ def value_of_information(
     >>> value_of_information(launch, experiment=trial, sizes=[10, 100], cost=lambda n: n / 1e3)
     ... # doctest: +SKIP
     """
+    decision = decision.sweep if isinstance(decision, CostEffectiveness) else decision
     problem = _problem(decision)
+    check_positive(population=population)
     if (sizes if experiment is None else var_names) is not None:
         raise InputError("Give var_names, or an experiment with its sizes, but not a mixture.")
     sets = {} if var_names is None else read_sets(var_names)
@@ -260,41 +350,100 @@ def value_of_information(
     if experiment is not None:
         model = problem.outcomes.model if model is None and problem.outcomes else model
         experiment = Experiment(experiment, model, backend)
-    with progress("Valuing information", progressbar) as advance:
-        values = value_each(
-            decision.solved, index, sets, experiment, studies, seed, max_cells, advance
-        )
-    table = values.table(index)
-    if costs is not None:
-        table["cost"], table["net_value"] = costs, table["value"] - costs
-    best, tied = (None, ()) if costs is None else values.best(table["net_value"])
     design_of = {} if sizes is None else dict(zip(index, studies, strict=True))
     is_labelled = isinstance(var_names, Mapping) or is_many(sizes)
     layout = Layout({str(index.name): index} if is_labelled else {})
-    columns = ("value", "mcse", "cost", "net_value")
-    fields: dict[str, Any] = {k: layout.wrap(table[k]) if k in table else None for k in columns}
-    return ValueOfInformation(
-        **fields,
-        best_size=design_of.get(best, best) if index.name == "size" else None,
-        tied=tuple(design_of.get(label, label) for label in tied),
-        _tied_labels=tied,
-        perfect=values.perfect,
-        statistics=() if values.statistics == (RAW,) else values.statistics,
+
+    def valued(solved: Solved, advance: Advance) -> ValueOfInformation:
+        values = value_each(solved, index, sets, experiment, studies, seed, max_cells, advance)
+        values = values.times(population)
+        table = values.table(index)
+        if costs is not None:
+            table["cost"], table["net_value"] = costs, table["value"] - costs
+        best, tied = (None, ()) if costs is None else values.best(table["net_value"])
+        fields: dict[str, Any] = {k: layout.wrap(table[k]) if k in table else None for k in COLUMNS}
+        return ValueOfInformation(
+            **fields,
+            best_size=design_of.get(best, best) if index.name == "size" else None,
+            tied=tuple(design_of.get(label, label) for label in tied),
+            _tied_labels=tied,
+            perfect=values.perfect,
+            statistics=() if values.statistics == (RAW,) else values.statistics,
+            population=population,
+            table=table,
+            checks=(*solved.solution.checks, *values.checks),
+            random_seed=None if experiment is None else seed,
+        )
+
+    with progress("Valuing information", progressbar) as advance:
+        if isinstance(decision, Decision):
+            return valued(decision.solved, advance)
+        if index.name in decision.names:
+            raise InputError(f"{index.name!r} is swept, and also labels what is valued. Rename it.")
+
+        def at_step(step: int, stage: str, done: float) -> None:
+            advance(stage, (step + done) / len(decision.solved))
+
+        each = [s and valued(s, partial(at_step, i)) for i, s in enumerate(decision.solved)]
+    return _joined(each, decision, is_labelled)
+
+
+def _joined(each: list[Any], sweep: Sweep, is_labelled: bool) -> InformationCurve:
+    """`each` has None where no action is feasible."""
+    grid = {name: sweep.frontier[name].values.tolist() for name in sweep.names}
+    found = [one for one in each if one is not None]
+    first, shape = found[0].table, sweep.frontier["feasible"].shape
+    rows = np.vstack([first * np.nan if one is None else one.table for one in each])
+    table = pd.DataFrame(
+        rows, pd.MultiIndex.from_product([*grid.values(), first.index]), first.columns
+    )
+    table.index.names = [*sweep.names, first.index.name]
+    layout = Layout(
+        {name: pd.Index(values) for name, values in grid.items()}
+        | ({str(first.index.name): first.index} if is_labelled else {})
+    )
+
+    def gathered(read: Callable[[ValueOfInformation], Any], missing: Any = np.nan) -> Any:
+        values = pd.Series([missing if one is None else read(one) for one in each]).to_numpy()
+        return xr.DataArray(values.reshape(shape), grid, sweep.names)
+
+    return InformationCurve(
+        **{k: layout.wrap(table[k]) if k in table else None for k in COLUMNS},
+        best_size=None if found[0].best_size is None else gathered(lambda one: one.best_size),
+        tied=gathered(lambda one: bool(one.tied), False),
+        _tied_labels=(),
+        perfect=Estimate(
+            gathered(lambda one: one.perfect.value), gathered(lambda one: one.perfect.mcse), True
+        ),
+        statistics=tuple(dict.fromkeys(name for one in found for name in one.statistics)),
+        population=found[0].population,
         table=table,
-        checks=decision.checks + values.checks,
-        random_seed=None if experiment is None else seed,
+        names=sweep.names,
+        checks=worst_checks(one.checks for one in found),
+        random_seed=found[0].random_seed,
     )
 
 
 def _problem(decision: Any) -> Problem:
-    if not isinstance(decision, Decision):
-        raise InputError(f"Pass the result of dec.decide, not a {type(decision).__name__}.")
-    problem = decision.solved.problem
+    if not isinstance(decision, Decision | Sweep):
+        raise InputError(
+            f"Pass the result of dec.decide or a sweep of it, not a {type(decision).__name__}."
+        )
+    each = decision.solved if isinstance(decision, Sweep) else [decision.solved]
+    if (solved := next(filter(None, each), None)) is None:
+        raise InputError("This sweep was saved without its draws. Decide and sweep again.")
+    problem = solved.problem
     if problem.criterion is not None or len(problem.candidates) > 1:
         raise InputError(
-            "The value of information is defined for an expected loss, not for CVaR or a "
-            "worst-case regret. Decide with one loss and no criterion; a concave utility can "
+            "The value of information is defined for an expected loss, not for CVaR, a quantile "
+            "or a worst-case regret. Decide with one loss and no criterion; a concave utility can "
             "express risk aversion."
+        )
+    if getattr(problem, "subject_to", None):
+        raise InputError(
+            "The value of information is not defined under subject_to, since what is learnt "
+            "changes which actions meet a constraint. Charge for the constraint in the loss, at "
+            "its shadow price, and decide without it."
         )
     return problem
 

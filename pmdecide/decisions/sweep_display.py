@@ -1,0 +1,226 @@
+"""The words, tables and figures of a sweep."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmdecide.decisions.actions import ACTION
+from pmdecide.decisions.calling import spaced
+from pmdecide.decisions.display import WIDTH, name_of
+from pmdecide.decisions.printout import INTERVAL
+from pmdecide.display.charts import Curve, Curves, Mark
+from pmdecide.display.content import Cell, Content, Estimate, Interval, Rounded, Table
+from pmdecide.target import Array
+
+if TYPE_CHECKING:
+    from pmdecide.decisions.sweep import Sweep
+
+MOST_CURVES, MOST_ROWS, MOST_COLUMNS, FLIPS_IN_WORDS = 300, 12, 5, 3
+# An axis is logarithmic if its last step is this many times its first.
+GEOMETRIC = 20
+
+
+def content(sweep: "Sweep") -> Content:
+    others = list(sweep.names[1:])
+    flips: list[list[Cell]] = [
+        [Estimate(value, mcse), name_of(before), name_of(after), *second]
+        for value, mcse, before, after, *second in sweep.flips.itertuples(index=False)
+    ]
+    decisions = _pairs(sweep) if others else _rows(sweep)
+    return Content(
+        title=f"Sweep over {' and '.join(sweep.names)}",
+        conclusion=[*_conclusion(sweep, flips), *_caveats(sweep)],
+        tables=[Table([sweep.name, "From", "To", *others], flips, "Flips"), decisions],
+        assumptions=[f"Where no action is feasible: {sweep.infeasible}"] * bool(sweep.infeasible),
+        checks=sweep.checks,
+    )
+
+
+def _feasible(sweep: "Sweep", values: xr.DataArray) -> np.ndarray:
+    """With the feasible cases along the first axis."""
+    flat = values.transpose(*sweep.names, ...).values
+    return flat[sweep.frontier["feasible"].values]
+
+
+def _conclusion(sweep: "Sweep", flips: list[list[Any]]) -> list[Cell]:
+    if flips and len(sweep.names) == 1:
+        words: list[Cell] = [f"{flips[0][1]} is best up to {sweep.name} = ", flips[0][0]]
+        for last, flip in pairwise(flips[:FLIPS_IN_WORDS]):
+            words += [f", then {last[2]} up to ", flip[0]]
+        is_all = len(flips) <= FLIPS_IN_WORDS
+        return [*words, f", then {flips[-1][2]}." if is_all else ", and more flips follow."]
+    grid = sweep.frontier["feasible"].where(sweep.frontier["feasible"], drop=True)
+    span = " and ".join(f"{n} from {grid[n][0]:g} to {grid[n][-1]:g}" for n in sweep.names)
+    actions, (key, heading) = _feasible(sweep, sweep.action), sweep.score
+    moves = (actions != actions[0]).any(axis=0)
+    if not moves.any():
+        same = "The actions are the same" if moves.ndim else f"The action is {name_of(actions[0])}"
+        return [f"{same} for {span}."]
+    if moves.ndim:
+        change = f"{int(moves.sum()):,} of {moves.size:,} actions change"
+    elif len(sweep.names) == 1:
+        ends = (f"{x:.4g}" if isinstance(x, float) else x for x in actions[[0, -1]].tolist())
+        change = "the action moves from {} to {}".format(*ends)
+    elif sweep.acceptability is None:
+        change = f"the action lies between {actions.min():.4g} and {actions.max():.4g}"
+    else:
+        counts = pd.Series(actions).value_counts()[:FLIPS_IN_WORDS]
+        change = ", ".join(f"{name_of(name)} is best in {n:,}" for name, n in counts.items())
+        change += f" of the {len(actions):,} cases"
+    if not sweep.bounds:
+        return [f"For {span}, {change}."]
+    values, errors = (_feasible(sweep, sweep.frontier[name]) for name in (key, "mcse"))
+    shown = [0, -1] if len(sweep.names) == 1 else [values.argmin(), values.argmax()]
+    start, end = (Rounded(values[i], errors[i], True) for i in shown)
+    return [f"For {span}, the {heading} goes from ", start, " to ", end, f", and {change}."]
+
+
+def _caveats(sweep: "Sweep") -> list[str]:
+    feasible = sweep.frontier["feasible"]
+    tied = _feasible(sweep, sweep.decisions["tied"])
+    counts = {
+        "it is too close to call": int(tied.reshape(len(tied), -1).any(axis=1).sum()),
+        "no action is feasible": int((~feasible).sum()),
+    }
+    cases = f"{feasible.size:,} {'values' if feasible.ndim == 1 else 'cases'}"
+    return [f" At {count:,} of the {cases} {what}." for what, count in counts.items() if count]
+
+
+def _action(sweep: "Sweep", at: dict[str, int]) -> Cell:
+    found = sweep.decisions.isel(at)
+    action = found["action"].values[()]
+    if "action_mcse" in found and isinstance(action, float):
+        return Estimate(action, float(found["action_mcse"]))
+    is_whole = isinstance(action, float) and action.is_integer() and sweep.infeasible
+    return name_of(int(action) if is_whole else action)
+
+
+def _rows(sweep: "Sweep") -> Table:
+    name, (key, heading), size = sweep.name, sweep.score, sweep.frontier.sizes[sweep.name]
+    is_single = sweep.action.ndim == 1
+    has_price = name in sweep.frontier.indexes.get("constraint", ()) and sweep.acceptability is None
+    columns = [name, *["Action"] * is_single, heading.capitalize(), INTERVAL]
+    columns += [*["Shadow price"] * has_price, *["Tied"] * is_single]
+    rows: list[list[Cell]] = []
+    for i in spaced(np.arange(size), MOST_ROWS).tolist():
+        own = sweep.frontier.isel({name: i})
+        row: list[Cell] = [own[name].item()]
+        if not own["feasible"]:
+            rows.append([*row, "infeasible", *[None] * (len(columns) - 2)])
+            continue
+        row += [_action(sweep, {name: i})] if is_single else []
+        row += [Estimate(float(own[key]), float(own["mcse"]), True)]
+        row += [Interval(*sweep.outcome_interval(i), True)]
+        if has_price:
+            price = own.sel(constraint=name)
+            row.append(Estimate(float(price["shadow_price"]), float(price["shadow_price_mcse"])))
+        rows.append(row + ([bool(sweep.decisions["tied"][i])] if is_single else []))
+    return Table(columns, rows, "Decisions", size - len(rows))
+
+
+def _pairs(sweep: "Sweep") -> Table:
+    """The first input down the side and the second across the top."""
+    (first, second), (key, heading), frontier = sweep.names, sweep.score, sweep.frontier
+    across = spaced(np.arange(frontier.sizes[second]), MOST_COLUMNS).tolist()
+    shows_action = sweep.action.ndim == len(sweep.names)
+
+    def cell(at: dict[str, int]) -> Cell:
+        if not (own := frontier.isel(at))["feasible"]:
+            return "infeasible"
+        if shows_action:
+            return _action(sweep, at)
+        return Rounded(float(own[key]), float(own["mcse"]), True)
+
+    rows = [
+        [frontier[first][i].item(), *(cell({first: i, second: j}) for j in across)]
+        for i in spaced(np.arange(frontier.sizes[first]), MOST_ROWS).tolist()
+    ]
+    columns = [first, *(f"{second} = {frontier[second][j]:g}" for j in across)]
+    title = "Best action" if shows_action else heading.capitalize()
+    return Table(columns, rows, title, frontier.sizes[first] - len(rows))
+
+
+def is_geometric(x: Array) -> bool:
+    return bool(x[0] > 0 and len(x) > 2 and np.diff(x)[-1] > GEOMETRIC * np.diff(x)[0])
+
+
+def curves_along(
+    name: str, y: xr.DataArray, mcse: Any, label: str, named: Sequence[str]
+) -> list[Curve]:
+    """One for each label of the other dimensions, the highest first. Those `named` say so."""
+    x, others = y[name].values, [dim for dim in y.dims if dim != name]
+    lines, reach = (
+        a.transpose(*others, name).values.reshape(-1, len(x)).astype(float)
+        for a in (y, WIDTH * mcse)
+    )
+    labels = [[f"{d} = " * (d in named) + name_of(v) for v in y.get_index(d)] for d in others]
+    names = list(map(", ".join, pd.MultiIndex.from_product(labels))) if others else [label]
+    order = np.argsort(-np.nan_to_num(lines, nan=-np.inf).max(axis=1), kind="stable")
+    return [
+        Curve(names[i], x, lines[i], lines[i] - reach[i], lines[i] + reach[i])
+        for i in order[:MOST_CURVES]
+    ]
+
+
+def flip_marks(sweep: "Sweep") -> list[Mark]:
+    flips = sweep.flips.itertuples() if len(sweep.names) == 1 else ()
+    return [Mark(f"{name_of(f.before)} to {name_of(f.after)}", f.value) for f in flips]
+
+
+def frontier_chart(sweep: "Sweep") -> Curves:
+    name, (key, heading) = (sweep.bounds or sweep.names)[0], sweep.score
+    x, y, label = sweep.frontier[name].values, sweep.frontier[key], heading.capitalize()
+    if len(sweep.names) > 1:
+        curves = curves_along(name, y, 0 * y, label, sweep.names)
+    else:
+        lower, upper = np.transpose([sweep.outcome_interval(i) for i in range(len(x))])
+        style: Any = "line" if sweep.acceptability is None else "points"
+        curves = [Curve(label, x, y, lower, upper, style)]
+        label += f" (with the outcome's {INTERVAL})"
+    title = f"The best that each {name} allows" if sweep.bounds else f"The best at each {name}"
+    return Curves(
+        curves, name, label, title, flip_marks(sweep), log_x=is_geometric(x), in_units=True
+    )
+
+
+def action_chart(sweep: "Sweep") -> Curves:
+    name, action = sweep.name, sweep.action
+    if sweep.acceptability is not None and len(sweep.names) > 1:
+        return _map(sweep)
+    if sweep.acceptability is not None:
+        y, mcse = sweep.acceptability, sweep.table["prob_best_mcse"]
+        label, title = "Probability of being best", "Acceptability"
+    elif action.dtype.kind in "iuf" and ACTION not in sweep.table.dims:
+        y, mcse = action, sweep.decisions.get("action_mcse", 0 * action)
+        label, title = "Action", "Chosen action"
+    else:
+        units = [dim for dim in action.dims if dim not in sweep.names]
+        kinds = pd.Index(pd.unique(_feasible(sweep, action).ravel()), name=ACTION)
+        y = xr.concat([(action == kind).sum(units) for kind in kinds], kinds)
+        y = y.where(sweep.frontier["feasible"])
+        mcse, label, title = 0 * y, "Units that take the action", "Chosen actions"
+    curves = curves_along(name, y, mcse, label, sweep.names)
+    return Curves(curves, name, label, title, flip_marks(sweep), log_x=is_geometric(y[name].values))
+
+
+def _map(sweep: "Sweep") -> Curves:
+    """The best action at each pair of values."""
+    first, second = (sweep.action[name] for name in sweep.names)
+    x, y = (_feasible(sweep, values) for values in xr.broadcast(first, second))
+    actions = _feasible(sweep, sweep.action)
+    curves = [
+        Curve(name_of(kind), x[actions == kind], y[actions == kind], style="points")
+        for kind in pd.Series(actions).value_counts().index
+    ]
+    return Curves(
+        curves,
+        x_label=sweep.names[0],
+        y_label=sweep.names[1],
+        title="The best action",
+        log_x=is_geometric(first.values),
+        log_y=is_geometric(second.values),
+    )

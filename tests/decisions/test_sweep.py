@@ -1,0 +1,140 @@
+"""Sweeps of bounds and of two inputs, and the value of information along a sweep."""
+
+import pickle
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import xarray as xr
+from scipy.optimize import LinearConstraint
+
+import pmdecide as dec
+from tests.decisions.common import dataset, normal
+from tests.decisions.test_information import normal_gain, trial, variables
+from tests.harness import assert_near
+
+CHANNELS = {"channel": ["tv", "web"]}
+RETURNS = dataset(CHANNELS, b=np.random.default_rng(0).normal([3, 4], 0.5, (4, 100, 2)))
+MEANS = RETURNS["b"].mean(["chain", "draw"]).values
+
+
+def spending(actions, **options):
+    def sales(d, spend, power=0.5):
+        return (d["b"] * spend**power).sum("channel")
+
+    return dec.decide(RETURNS, utility=sales, actions=actions, **options)
+
+
+def shows(result):
+    assert str(result)
+    assert result._repr_html_()
+    assert len(result.summary())
+    assert result.to_datatree()
+    for kind in [{"kind": "action"}, {"kind": "frontier"}] if hasattr(result, "flips") else [{}]:
+        assert result.plot(**kind).has_data()
+    plt.close("all")
+    assert str(pickle.loads(pickle.dumps(result))) == str(result)
+
+
+BUDGETS = {
+    "total": lambda: spending(dec.Continuous(0, None, coords=CHANNELS, total=9), baseline=4.5),
+    "cap": lambda: spending(
+        dec.Continuous(0, 50, coords=CHANNELS, constraints={"cap": LinearConstraint([1, 1], ub=9)})
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BUDGETS)
+def test_a_budget_curve_and_its_shadow_prices_match_their_closed_form(name):
+    found = BUDGETS[name]().sweep(**{name: [16, -1, 4]})
+    frontier, size = found.frontier.sel({name: [4, 16]}), np.hypot(*MEANS)
+    np.testing.assert_allclose(frontier["expected_utility"], [2 * size, 4 * size], rtol=1e-3)
+    np.testing.assert_allclose(frontier["shadow_price"][:, 0], [size / 4, size / 8], rtol=0.02)
+    np.testing.assert_allclose(found.action.sel({name: 4}), 4 * MEANS**2 / size**2, rtol=0.01)
+    assert found.frontier["feasible"].values.tolist() == [False, True, True]
+    assert found.action.sel({name: -1}).isnull().all()
+    assert "At 1 of the 3 values no action is feasible" in " ".join(str(found).split())
+    outcomes = (RETURNS["b"] * found.action.sel({name: 4}) ** 0.5).sum("channel")
+    assert found.outcome_interval(1) == pytest.approx(
+        np.quantile(outcomes, [0.025, 0.975]), rel=0.01
+    )
+    shows(found)
+
+
+def test_a_bound_and_a_parameter_vary_together():
+    found = BUDGETS["total"]().sweep(power=[0.25, 0.5], total=[-1, 4, 16])
+    assert found.action.dims == ("power", "total", "channel")
+    for power in (0.25, 0.5):
+        size = (MEANS ** (1 / (1 - power))).sum() ** (1 - power)
+        values = found.frontier["expected_utility"].sel(power=power)
+        np.testing.assert_allclose(values, [np.nan, size * 4**power, size * 16**power], rtol=1e-3)
+    shows(found)
+
+
+def test_two_parameters_give_the_line_where_the_decision_flips():
+    draws = normal(mean=2.0)
+    (name,) = draws
+
+    def profit(d, go, price=1.0, cost=1.0):
+        return go * (price * d[name] - cost)
+
+    found = dec.decide(draws, utility=profit, actions=[0, 1]).sweep(price=[0.1, 1, 4], cost=[1, 3])
+    assert found.action.values.tolist() == [[0, 0], [1, 0], [1, 1]]
+    assert found.flips["cost"].tolist() == [1, 3]
+    np.testing.assert_allclose(found.flips["value"], np.r_[1, 3] / draws[name].mean().item(), 1e-3)
+    assert found.acceptability.dims == ("price", "cost", "action")
+    shows(found)
+
+
+def test_what_cannot_be_swept_is_refused():
+    decision = BUDGETS["total"]()
+    with pytest.raises(dec.InputError, match="The decision has 'power' and 'total'"):
+        decision.sweep(budget=[1, 2])
+    with pytest.raises(dec.InputError, match="one or two inputs"):
+        decision.sweep(a=[1], b=[1], c=[1])
+    with pytest.raises(dec.ActionError, match="No action is feasible"):
+        decision.sweep(total=[-2, -1])
+    with pytest.raises(dec.LimitError, match="40,000 decisions"):
+        decision.sweep(total=range(200), power=range(200))
+    stated = dec.Continuous(0, 50, coords=CHANNELS, constraints={"cap": lambda a: 9 - a.sum()})
+    with pytest.raises(dec.InputError, match="no single bound"):
+        spending(stated).sweep(cap=[4, 9])
+
+
+def adoption():
+    def benefit(d, a, price=1.0, cost=0.0):
+        return a * (price * d["p1"] - d["p2"] - cost)
+
+    return dec.decide(variables(), utility=benefit, actions=[0, 1])
+
+
+def test_information_is_valued_at_each_value_of_a_sweep():
+    prices = np.array([0.5, 1, 3])
+    swept = adoption().sweep(price=prices)
+    everything = dec.value_of_information(swept)
+    assert everything.value.dims == ("price",)
+    exact = normal_gain(prices, np.hypot(prices, 2))
+    assert_near(everything.value.values, everything.mcse.values, exact, cap=0.03)
+    parts = dec.value_of_information(swept, {"first": "p1", "second": "p2"})
+    exact = np.c_[normal_gain(prices, prices), normal_gain(prices, 2)]
+    assert_near(parts.value.values, parts.mcse.values, exact, cap=0.03)
+    xr.testing.assert_allclose(parts.perfect.value, everything.value)
+    shows(everything)
+    shows(parts)
+
+
+def test_a_population_multiplies_the_value_and_not_the_cost():
+    study = {"experiment": trial, "sizes": [1, 10], "cost": [5, 20], "random_seed": 1}
+    one = dec.value_of_information(adoption(), **study)
+    many = dec.value_of_information(adoption(), population=1000, **study)
+    xr.testing.assert_allclose(many.net_value, 1000 * one.value - one.cost)
+    xr.testing.assert_allclose(many.mcse, 1000 * one.mcse)
+    assert (one.best_size, many.best_size) == (0, 10)
+    assert "1,000 times" in str(many)
+    swept = adoption().sweep(price=[1], cost=[0, 50])
+    curve = dec.value_of_information(swept, population=1000, **study)
+    np.testing.assert_allclose(curve.net_value.sel(price=1, cost=0), many.net_value)
+    assert curve.best_size.values.tolist() == [[10, 0]]
+    shows(curve)
+    with pytest.raises(dec.InputError, match="population is 0"):
+        dec.value_of_information(adoption(), population=0)
