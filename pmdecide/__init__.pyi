@@ -1,8 +1,9 @@
 from . import rules
 from .decisions import losses
 from .decisions.actions import Continuous, Integer
+from .decisions.constraints import chance, expected
 from .decisions.cost_effectiveness import CostEffectiveness, cost_effectiveness
-from .decisions.criteria import cvar
+from .decisions.criteria import cvar, quantile
 from .decisions.decide import Decision, decide
 from .decisions.information import ValueOfInformation, value_of_information
 from .decisions.predict import Predict
@@ -58,16 +59,19 @@ __all__ = [
     "bayes_factor",
     "bayes_factor_bound",
     "bayes_risk",
+    "chance",
     "cost_effectiveness",
     "cvar",
     "decide",
     "empirical_bayes",
     "empirical_prior",
+    "expected",
     "losses",
     "marginal_likelihood",
     "minimax",
     "model_probabilities",
     "prior_sensitivity",
+    "quantile",
     "report",
     "risk",
     "rules",

@@ -126,6 +126,23 @@ class Choices:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Plans(Choices):
+    """An item for each unit, given together. A point holds their positions, or one for all."""
+
+    layout: Layout
+
+    def one(self, point: np.ndarray) -> Any:
+        return self.layout.array(self.values[np.broadcast_to(point, self.layout.size).astype(int)])
+
+    def many(self, points: np.ndarray) -> None:
+        return None
+
+    def label(self, point: np.ndarray) -> str:
+        names = [Choices(self.items).label(position) for position in np.unique(point)[:, None]]
+        return listed(names, show=str)
+
+
 def _equal(item: Any, action: Any) -> bool:
     if isinstance(item, float) and isinstance(action, Real):
         return bool(np.isclose(item, float(action), rtol=1e-12, atol=0))
@@ -219,7 +236,7 @@ def _layout(actions: Bounded, units: Layout) -> Layout:
     indexes = dict(units.indexes)
     for bound in (actions.lower, actions.upper):
         if isinstance(bound, xr.DataArray):
-            indexes = {**Layout.of(bound, bound.dims).indexes, **indexes}
+            indexes = {**indexes, **Layout.of(bound, bound.dims).indexes, **indexes}
     for dim, labels in (actions.coords or {}).items():
         indexes[dim] = pd.Index(labels.values if isinstance(labels, xr.DataArray) else labels)
         if not len(indexes[dim]) or not indexes[dim].is_unique:

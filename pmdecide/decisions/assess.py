@@ -13,13 +13,14 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
-from pmdecide.decisions import checks
+from pmdecide.decisions import checks, feasibility
 from pmdecide.decisions.actions import ACTION, Box, Choices
 from pmdecide.decisions.calling import unit_of
 from pmdecide.decisions.labels import Layout
+from pmdecide.decisions.limits import Limit
 from pmdecide.decisions.objective import Goal, WorstRegret
 from pmdecide.decisions.problem import Problem
-from pmdecide.decisions.proposal import Price, Proposal, Replicas, Rivals, Table
+from pmdecide.decisions.proposal import FEW_UNITS, Price, Proposal, Replicas, Rivals, Table
 from pmdecide.decisions.sample import Sample
 from pmdecide.decisions.weights import effective_draws
 from pmdecide.display.content import Check, Estimate
@@ -50,6 +51,9 @@ MATERIAL_BIAS = 0.5
 
 LARGEST_BIAS = 3
 """In standard errors: about what the best of a thousand equal actions gains by chance."""
+
+ROUNDED_BREACH = 1e-3
+"""In standard errors. A search that follows a bound may pass it by this much."""
 
 BANDWIDTH = 0.3
 """In standard errors. Smoothing by this overstates a normal density at 2 by about a tenth."""
@@ -89,6 +93,7 @@ class Solution:
     action_mcse: Any
     as_good: xr.DataArray | None
     prices: Sequence[Price]
+    bound: float | None
     gain: Estimate | None
     kept_baseline: bool
     facts: Mapping[str, Estimate]
@@ -110,6 +115,9 @@ class _Standing:
         For each component, its error, and the least and the greatest value that is as good.
     comparison
         For a list, how each action compares with it.
+    jump, doubtful
+        What each unit's score may be off by, since other actions may be the best feasible one for
+        all that the draws show, and those actions as points.
     """
 
     series: Array
@@ -121,6 +129,8 @@ class _Standing:
     ends: Array | None = None
     price_errors: Array = field(default_factory=lambda: np.zeros(0))
     comparison: Comparison | None = None
+    jump: Array | float = 0.0
+    doubtful: Sequence[np.ndarray] = ()
     table: xr.Dataset = field(default_factory=xr.Dataset)
 
 
@@ -130,6 +140,7 @@ class Judge:
 
     problem: Problem
     goal: Goal | None
+    limits: Sequence[Limit] = ()
 
     @property
     def sample(self) -> Sample:
@@ -143,11 +154,12 @@ class Judge:
     def batches(self) -> Batches:
         return self.sample.batches(self.units.size)
 
-    def series(self, action: Any, what: str = "The action") -> Array:
-        """Any action's score, shaped (chain, batch, unit)."""
+    def series(self, action: Any, what: str = "The action", count: int = 0) -> Array:
+        """Any action's score, shaped (chain, batch, unit), with `count` batches if given."""
         goal, units = self.goal, self.problem.units
+        batches = replace(self.batches, count=count) if count else self.batches
         if goal is not None and isinstance(goal.space, Box):
-            return goal.series(goal.space.point(action, what)[None], self.batches)[..., 0]
+            return goal.series(goal.space.point(action, what)[None], batches)[..., 0]
         if goal is None:
             items, positions = [as_ready_made_takes_it(action, units)], np.zeros(units.size, int)
         else:
@@ -156,7 +168,9 @@ class Judge:
         parts = self.problem.objectives(choices)
         (listed, *_) = parts.values()
         goal = replace(goal, candidates=parts) if isinstance(goal, WorstRegret) else listed
-        return picked(goal.series(choices.points, self.batches), positions)
+        if self.problem.judges_total:
+            return goal.series(positions[None], batches)[..., 0]
+        return picked(goal.series(choices.points, batches), positions)
 
     def evaluate(self, action: Any, solution: Solution) -> tuple[Array, Array, Array, Array]:
         """For each unit: an action's score and error, and its regret and the error of that."""
@@ -181,13 +195,17 @@ class Judge:
         series, widening = standing.series, standing.widening
         errors = _error(series)
         overall = float(np.linalg.norm(errors * widening) / (np.linalg.norm(errors) or 1) or 1)
-        mcse, total, gain = errors * widening, _summed(series, overall), None
+        levels = self._levels(proposal, standing, action if kept.any() else None)
+        mcse, gain = _unit_errors(series, widening, levels.drift, standing.jump), None
+        drift, jump = levels.drift.sum(axis=2), float(np.linalg.norm(standing.jump))
+        total = _summed(series, overall, drift, jump)
         optimism = float((standing.optimism * ~kept).sum() + luck.sum())
         # Only its sum is known well. A unit that keeps the baseline or has a clear winner has none.
         shares = mcse * ~kept * (standing.tied | (luck > 0) if standing.comparison else 1)
         bias, overstated = _shared_out(_material(optimism, total.mcse), shares), 0.0
         if self.problem.baseline is not None:
-            gain = _summed(differences(theirs[..., None], series)[..., 0], overall)
+            gaps = differences(theirs[..., None], series)[..., 0]
+            gain = _summed(gaps, overall, -drift, jump) if gaps.any() else Estimate(0.0, 0.0, True)
             most = min(LARGEST_BIAS * np.sqrt(point.size) * gain.mcse, gain.value)
             overstated = _material(min(optimism, most), gain.mcse) * bool(shares.any())
             gain = replace(gain, value=gain.value - overstated)
@@ -203,6 +221,7 @@ class Judge:
             method=proposal.method,
             checks=[
                 standing.tails,
+                *levels.checks,
                 checks.check_mixing(series),
                 *self._check_weights(),
                 *(
@@ -216,10 +235,8 @@ class Judge:
             table=standing.table.assign(proposal.columns),
             action_mcse=None if standing.spread is None else self._wrap(space, standing.spread),
             as_good=_as_good(space, standing.ends),
-            prices=[
-                replace(price, mcse=float(spread) * price.binding)
-                for price, spread in zip(proposal.prices, standing.price_errors, strict=False)
-            ],
+            prices=levels.prices,
+            bound=proposal.bound,
             gain=gain,
             kept_baseline=bool((kept & tied).any()),
             facts={
@@ -227,10 +244,25 @@ class Judge:
             },
         )
 
+    def _levels(self, proposal: Proposal, standing: _Standing, baseline: Any) -> feasibility.Levels:
+        """The constraints at the proposal, or at the action with the `baseline` that is kept."""
+        space, point, table = proposal.space, proposal.point, proposal.table
+        prices = [
+            replace(price, mcse=float(spread) * price.binding)
+            for price, spread in zip(proposal.prices, standing.price_errors, strict=False)
+        ]
+        if self.limits and baseline is not None:
+            point = self._point(space, baseline)
+        is_smooth = isinstance(space, Box) or (table is not None and table.is_joint)
+        batches = replace(self.batches, count=standing.series.shape[1])
+        return feasibility.levels_at(
+            self.limits, prices, point, standing.doubtful, self.units.dims, batches, is_smooth
+        )
+
     def _standing(self, proposal: Proposal) -> _Standing:
         space, table = proposal.space, proposal.table
         if isinstance(space, Choices) and table is not None:
-            return self._among_items(space, table)
+            return self._with_doubts(proposal, self._among_items(space, table))
         if not isinstance(space, Box) or self.goal is None:
             return self._by_equation(proposal)
         # Whatever a search believes of its point, the point is scored afresh.
@@ -240,38 +272,110 @@ class Judge:
             series=series, widening=widening, tails=tails, tied=np.zeros(len(widening), bool)
         )
         if table is not None:
-            return self._along_lines(space, proposal.point, table, alone)
+            found = self._along_lines(space, proposal.point, table, proposal.replicas, alone)
+            return self._by_unit(space, self._with_doubts(proposal, found))
         assert proposal.rivals is not None
         assert proposal.replicas is not None
-        return self._among_vectors(space, proposal.point, proposal.rivals, proposal.replicas, alone)
+        return self._among_vectors(space, proposal, proposal.rivals, proposal.replicas, alone)
+
+    def _with_doubts(self, proposal: Proposal, standing: _Standing) -> _Standing:
+        """Take in the options that may be the best feasible one, for all that the draws show."""
+        table, replicas = proposal.table, proposal.replicas
+        assert table is not None
+        if table.losses is None or table.breach is None or replicas is None:
+            return standing
+        points, losses, best = table.points, table.losses.means(), table.best
+        standing = replace(standing, price_errors=_price_errors(replicas))
+        is_whole = not isinstance(proposal.space, Box) or proposal.space.region.integer
+        if table.is_joint:
+            if not is_whole or len(points) > FEW_UNITS:
+                return standing
+            plans = np.unique(replicas.points, axis=0).astype(proposal.point.dtype)
+            places = np.abs(points - plans[..., None]).argmin(axis=2)
+            totals = np.r_[picked(losses, best).sum(), at(losses, places).sum(axis=1)]
+            plans = np.vstack([proposal.point, plans])
+            among = feasibility.contenders(
+                totals[None], feasibility.breaches(self.limits, plans, self.batches)[None]
+            )[0]
+            jump = feasibility.reach(totals, totals[0], among) / np.sqrt(len(points))
+            is_moved = (plans[among] != proposal.point).any(axis=0)
+            return replace(
+                standing,
+                jump=np.full(len(points), jump),
+                tied=standing.tied | is_moved,
+                doubtful=plans[among],
+            )
+        among = feasibility.contenders(losses, table.breach)
+        among &= np.isfinite(np.where(among, table.breach, -np.inf).max(axis=1, keepdims=True))
+        own = at(points, best)
+        ends = [
+            np.where(among, points, own[:, None]).min(axis=1),
+            np.where(among, points, own[:, None]).max(axis=1),
+        ]
+        if is_whole:
+            # The best of them and the worst show which constraints are in doubt.
+            extremes = (np.where(among, way * losses, np.inf).argmin(axis=1) for way in (1, -1))
+            standing = replace(
+                standing,
+                jump=feasibility.reach(losses, picked(losses, best), among),
+                tied=standing.tied | (ends[1] > ends[0]),
+                doubtful=[np.where(among.any(axis=1), at(points, x), own) for x in extremes],
+            )
+        if standing.ends is None or standing.spread is None:
+            is_tied = (among & (ends[1] > ends[0])[:, None]).reshape(standing.table["tied"].shape)
+            return replace(
+                standing, table=standing.table.assign(tied=standing.table["tied"] | is_tied)
+            )
+        spread = np.maximum(standing.spread, feasibility.reach(points, own, among) * is_whole)
+        return replace(
+            standing,
+            spread=spread,
+            ends=np.stack(
+                [np.minimum(standing.ends[0], ends[0]), np.maximum(standing.ends[1], ends[1])]
+            ),
+        )
+
+    def _by_unit(self, box: Box, standing: _Standing) -> _Standing:
+        """The standing of the units, from that of the components that their loss was a sum of."""
+        if box.region.size == self.units.size:
+            return standing
+        unit, size = unit_of(box, self.units), box.region.size
+        return replace(
+            standing,
+            tied=np.bincount(unit, standing.tied) > 0,
+            optimism=np.bincount(unit, np.broadcast_to(standing.optimism, size)),
+            jump=np.sqrt(np.bincount(unit, np.broadcast_to(standing.jump, size) ** 2)),
+            table=xr.Dataset(),
+        )
 
     def _among_items(self, choices: Choices, table: Table) -> _Standing:
         scores, best, units = table.scores, table.best, self.units
-        if self.goal is None:
+        if self.goal is None or table.losses is not None:
             widening, tails = self._check_tails(best, scores.picked(best))
             widening = np.broadcast_to(widening[:, None], table.points.shape)
         else:
             widening, tails = checks.check_tails(self.goal, choices.points, scores.series, best)
-        means = scores.means()
-        limit = margin(scores.series, np.isfinite(means).sum(axis=1).max() - 1)
+        losses = table.losses or scores
+        means = losses.means()
+        limit = margin(scores.series, np.isfinite(scores.means()).sum(axis=1).max() - 1)
         comparison = scores.compared(best, limit, widening)
 
         def prefers(unit: int, option: int) -> str:
             names = (choices.label(np.array([item])) for item in (option, best[unit]))
             return "{!r} to {!r}".format(*names) + units.where(unit)
 
-        checks.refuse_other_preferences(scores, best, prefers)
+        checks.refuse_other_preferences(_unless_forced(table), best, prefers)
         is_tie = comparison.is_close.sum(axis=1) > 1
         columns = {
             "loss": means,
-            "mcse": without_rounding(scores.errors(), means) * widening,
+            "mcse": without_rounding(losses.errors(), means) * widening,
             "regret": comparison.regret.clip(min=0),
             "regret_mcse": comparison.error,
             "tied": comparison.is_close & is_tie[:, None],
         }
         if self.problem.baseline is not None:
-            losses, errors = scores.against(self.baseline_positions(choices))
-            columns["gain"] = np.nan_to_num(-losses, posinf=np.inf, neginf=-np.inf)
+            rises, errors = losses.against(self.baseline_positions(choices))
+            columns["gain"] = np.nan_to_num(-rises, posinf=np.inf, neginf=-np.inf)
             columns["gain_mcse"] = errors * widening
         return _Standing(
             series=scores.picked(best),
@@ -283,19 +387,23 @@ class Judge:
             table=_dataset(units, ACTION, columns).assign_coords({ACTION: choices.index}),
         )
 
-    def _along_lines(self, box: Box, point: Array, table: Table, alone: _Standing) -> _Standing:
+    def _along_lines(
+        self, box: Box, point: Array, table: Table, given: Replicas | None, alone: _Standing
+    ) -> _Standing:
         region, points, best = box.region, table.points, table.best
         series, own = table.scores.series, table.scores.picked(best)
         gaps = differences(series, own)
         limit, floor = margin(series, 1), self._switching_error(point)
-        scores, widening = Scores(gaps), alone.widening[:, None]
+        scores, widening = Scores(gaps), alone.widening[unit_of(box, self.units), None]
         comparison = scores.compared(best, limit, widening, own, floor)
-        replicas = table.choose(self._resampled(table, gaps, comparison))
+        replicas = given or table.choose(self._resampled(table, gaps, comparison))
         resolution = _resolution(points, point, gaps, own)
         spread = _action_error(replicas, point, resolution)
-        curve = {"tried": points, "loss": average(series)}
+        curve = {"tried": points, "loss": (table.losses or table.scores).means()}
         curve |= {"regret": comparison.regret, "regret_mcse": comparison.error}
-        if region.total is not None:
+        if table.is_joint:
+            scores = _unless_forced(table)
+        elif region.total is not None:
             scores = Scores(exchanges(points, series, best, region, spread))
             comparison = scores.compared(best, limit, widening, own, floor)
 
@@ -306,11 +414,21 @@ class Judge:
         ratio = comparison.sureness / limit
         ends = range_within(points, ratio)
         low, high = (np.where(np.abs(end - point) > resolution, end, point) for end in ends)
+        if table.is_joint:
+            # At its price a unit may not care where it is, but what the units share holds it there.
+            near, far = (
+                np.outer([-k, k], spread) + point
+                for k in (feasibility.DOUBT, 2 * feasibility.DOUBT)
+            )
+            low, high = np.clip(low, far[0], near[0]), np.clip(high, near[1], far[1])
+            low, high = low.clip(min=region.lower), high.clip(max=region.upper)
         if region.integer:
             low, high = np.ceil(low - 1e-9) + 0.0, np.floor(high + 1e-9)
         return replace(
             alone,
-            tied=high > low if region.integer else _has_other_optima(points, ratio, best, spread),
+            tied=high > low
+            if region.integer
+            else _has_other_optima(points, ratio, best, spread) & (not table.is_joint),
             optimism=_cross_fitted_optimism(table, share=1.0 if region.integer else 2 / 3),
             spread=spread,
             ends=np.stack([low, high]),
@@ -338,32 +456,56 @@ class Judge:
         return noisy + np.where(is_proposed, 0, 1e-300)  # Among equals, the proposal wins.
 
     def _among_vectors(
-        self, box: Box, point: Array, rivals: Rivals, replicas: Replicas, alone: _Standing
+        self, box: Box, proposal: Proposal, rivals: Rivals, replicas: Replicas, alone: _Standing
     ) -> _Standing:
         assert self.goal is not None
+        point, count, is_whole = proposal.point, len(replicas.points), box.region.integer
         points = np.vstack([point, replicas.points, rivals.optima, rivals.nearby])
         batches = self.sample.batches(self.units.size * len(points))
-        scores = Scores(self.goal.series(points, batches, strict=False).sum(axis=2, keepdims=True))
+        series = self.goal.series(points, batches, strict=False).sum(axis=2, keepdims=True)
+        losses, breach = average(series)[0], feasibility.breaches(self.limits, points, batches)
+        breach = np.where(box.region.allows(points) if is_whole else True, breach, np.inf)
+        # A section has constraints of its own, so its optimum is compared at their prices.
+        priced = average(
+            feasibility.charges(self.limits, proposal.prices, points[: 1 + count], batches)
+        )
+        regrets = losses[1 : 1 + count] + priced[1:] - losses[0] - priced[0]
+        is_rival = (breach <= (0 if is_whole else ROUNDED_BREACH)) | (points == point).all(axis=1)
+        scores = Scores(np.where(is_rival, series, np.inf))
         best, limit = np.zeros(1, int), margin(scores.series, 1)
         floor = self._switching_error(point)
         comparison = scores.compared(best, limit, alone.widening.max(keepdims=True), floor=floor)
         checks.refuse_other_preferences(scores, best, lambda *_: "another action", box.region.size)
-        is_close, moves, count = comparison.is_close[0], points - point, len(replicas.points)
+        is_close, moves = comparison.is_close[0], points - point
+        among = feasibility.contenders(losses[None], breach[None])[0]
+        among &= is_whole & np.isfinite(breach[among].max(initial=-np.inf))
         # Sections understate a jump to another optimum, which fresh draws make with this chance.
         chance = special.ndtr(-comparison.sureness[0]) * (comparison.error[0] > 0)
         jumps = np.sqrt(chance[is_close, None]) * np.abs(moves[is_close])
         optima = (
             slice(None) if box.region.integer else slice(1 + count, 1 + count + len(rivals.optima))
         )
-        is_tied = (moves[optima][is_close[optima]] != 0).any(axis=0)
+        is_tied = (moves[optima][(is_close | among)[optima]] != 0).any(axis=0)
         # A section's optimum loses on all the draws as many times more as there are sections.
-        optimism = 2 * np.median(comparison.regret[0, 1 : 1 + count]) / max(count - 1, 1)
+        optimism = 2 * np.median(regrets) / max(count - 1, 1)
+        spread = np.maximum(_action_error(replicas, point, 0.0), jumps.max(axis=0))
+        spread = np.maximum(spread, feasibility.reach(points.T, point, among))
+        as_good = points[is_close | among]
+        if not is_whole and not all(limit.is_known for limit in self.limits):
+            as_good = np.vstack(
+                [as_good, box.region.clip(point + np.outer([-1, 1], feasibility.DOUBT * spread))]
+            )
         return replace(
             alone,
             tied=np.bincount(unit_of(box, self.units), is_tied) > 0,
             optimism=np.full(self.units.size, np.nan_to_num(optimism, posinf=0) / self.units.size),
-            spread=np.maximum(_action_error(replicas, point, 0.0), jumps.max(axis=0)),
-            ends=np.stack([points[is_close].min(axis=0), points[is_close].max(axis=0)]),
+            spread=spread,
+            ends=np.stack([as_good.min(axis=0), as_good.max(axis=0)]),
+            jump=np.full(
+                self.units.size,
+                feasibility.reach(losses, losses[0], among) / np.sqrt(self.units.size),
+            ),
+            doubtful=points[among],
             price_errors=_price_errors(replicas),
         )
 
@@ -415,43 +557,75 @@ class Judge:
         baseline, space, ours = self.problem.baseline, proposal.space, standing.series
         if baseline is None:
             return ours, np.zeros(self.units.size, bool), np.zeros(1)
-        if isinstance(space, Choices) and proposal.table and standing.comparison:
+        is_joint = self._is_joint(proposal)
+        if isinstance(space, Choices) and proposal.table and standing.comparison and not is_joint:
             positions = self.baseline_positions(space)
             is_close, sureness, errors = (
                 picked(getattr(standing.comparison, name), positions)
                 for name in ("is_close", "sureness", "error")
             )
             luck = _luck_of_leaving(sureness, errors, is_close)
-            return proposal.table.scores.picked(positions), is_close, luck
-        theirs = self.series(baseline, "The baseline")
+            return (
+                (proposal.table.losses or proposal.table.scores).picked(positions),
+                is_close,
+                luck,
+            )
+        if isinstance(space, Choices) and proposal.table and not self.problem.judges_total:
+            theirs = (proposal.table.losses or proposal.table.scores).picked(
+                self.baseline_positions(space)
+            )
+        else:
+            theirs = self.series(baseline, "The baseline", ours.shape[1])
         pair, widening = np.stack([ours, theirs], axis=-1), standing.widening[:, None]
         limit = margin(pair, 1)
-        if self._is_joint(space):
+        if is_joint:
             pair, widening = pair.sum(axis=2, keepdims=True), widening.max(keepdims=True)
         best, floor = np.zeros(pair.shape[2], int), self._switching_error(proposal.point)
         comparison = Scores(pair).compared(best, limit, widening, floor=floor)
         sureness, by_chance = comparison.sureness[:, 1], 0.0
-        if self._is_joint(space) and (paired := comparison.error[0, 1]):
+        if is_joint and (paired := comparison.error[0, 1]):
             # Chance alone puts the true optimum this many errors behind the draws' own.
             by_chance = (
                 np.clip(standing.optimism.sum() / paired, 0, np.sqrt(proposal.point.size)) / 2
             )
-        is_close = sureness <= by_chance + max(limit, by_chance)
+        is_close = (sureness <= by_chance + max(limit, by_chance)) & self._is_feasible(
+            proposal, baseline
+        )
         luck = _luck_of_leaving(sureness, comparison.error[:, 1], is_close)
         return theirs, np.broadcast_to(is_close, self.units.size), luck
 
-    def _is_joint(self, space: Any) -> bool:
+    def _is_feasible(self, proposal: Proposal, action: Any) -> np.ndarray:
+        """Whether an action keeps to the constraints: for each unit, if each has its own."""
+        if not self.limits:
+            return np.ones(1, bool)
+        point = self._point(proposal.space, action)
+        size = 1 if self._is_joint(proposal) else self.units.size
+        rooms = [
+            limit.room(average(limit.series(point[None], self.batches))) for limit in self.limits
+        ]
+        return np.all([(room.reshape(size, -1) >= 0).all(axis=1) for room in rooms], axis=0)
+
+    def _is_joint(self, proposal: Proposal) -> bool:
         """Whether a unit can't keep its baseline unless all do."""
+        space, table = proposal.space, proposal.table
+        if table.is_joint if table is not None else self.limits or self.problem.judges_total:
+            return True
         if isinstance(space, Box):
             region = space.region
             return region.size > 1 and (region.is_coupled or region.size > self.units.size)
         return self.problem.ready_made is not None and self.problem.ready_made.is_joint
 
     def baseline_positions(self, choices: Choices) -> np.ndarray:
-        items, positions = distinct(self.problem.baseline, self.units)
+        return self._point(choices, self.problem.baseline)
+
+    def _point(self, space: Any, action: Any) -> np.ndarray:
+        """Of the baseline, or of an action that keeps it for some units."""
+        if isinstance(space, Box):
+            return space.point(action, "The baseline")
+        items, positions = distinct(action, self.units)
         if self.goal is None:  # A test also takes whether to reject.
-            items = [choices.items[int(item)] if item in (0, 1) else item for item in items]
-        return np.array([choices.position(item, "The baseline") for item in items])[positions]
+            items = [space.items[int(item)] if item in (0, 1) else item for item in items]
+        return np.array([space.position(item, "The baseline") for item in items])[positions]
 
     def _returned(self, proposal: Proposal, kept: np.ndarray) -> tuple[np.ndarray, Any]:
         """The point of a `Solution`, and the action, which is the baseline where that is kept."""
@@ -530,9 +704,26 @@ def _error(series: Array) -> Array:
     return without_rounding(error(series), average(series))
 
 
-def _summed(series: Array, widening: float) -> Estimate:
+def _summed(series: Array, widening: float, drift: Array, jump: float) -> Estimate:
+    """The error holds for the action's own value, and for that of the true optimum."""
     total = series.sum(axis=2)
-    return Estimate(float(average(total)), float(_error(total) * widening), in_units=True)
+    mcse = max(np.hypot(_error(total) * widening, jump), _error(total + drift) * widening)
+    return Estimate(float(average(total)), float(mcse), in_units=True)
+
+
+def _unit_errors(series: Array, widening: Array, drift: Array, jump: Array | float) -> Array:
+    """The same for each unit. What many units share shows only in their total."""
+    errors = np.hypot(_error(series) * widening, jump)
+    drift = drift.sum(axis=2, keepdims=True) if series.shape[2] == 1 else drift[..., :-1]
+    return np.maximum(errors, _error(series + drift) * widening) if drift.any() else errors
+
+
+def _unless_forced(table: Table) -> Scores:
+    """The scores, but for options that would be better if only the units did not share a bound."""
+    if not table.is_joint:
+        return table.scores
+    means = table.scores.means()
+    return Scores(np.where(means < picked(means, table.best)[:, None], np.inf, table.scores.series))
 
 
 def _cross_fitted_optimism(table: Table, share: float) -> Array:

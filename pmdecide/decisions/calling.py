@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pmdecide.decisions.actions import ACTION, Box, Space
+from pmdecide.decisions.actions import ACTION, Box, Choices, Space
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.mistakes import explained
 from pmdecide.decisions.noise import CommonNoise
@@ -55,6 +55,8 @@ class Caller:
         return replace(self, batched=same_numbers(alone, together))
 
     def __call__(self, draws: xr.Dataset, points: np.ndarray) -> np.ndarray:
+        if type(self.space) is Choices and points.shape[1] > 1:
+            return self._by_unit(draws, points)
         if self.batched and len(points) > 1:
             try:
                 return self._many(draws, points)
@@ -62,6 +64,14 @@ class Caller:
                 pass
         columns = [self._one(draws, point) for point in points]
         return columns[0] if len(columns) == 1 else np.concatenate(columns, axis=2)
+
+    def _by_unit(self, draws: xr.Dataset, plans: np.ndarray) -> np.ndarray:
+        """Points that hold a position in the list for each unit."""
+        plans = np.repeat(plans, self.units.size // plans.shape[1], axis=1).T
+        found = np.empty((Layout.of(draws, self.sample_dims).size, *plans.shape))
+        for position in np.unique(plans):
+            np.copyto(found, self._one(draws, np.array([position])), where=plans == position)
+        return found
 
     def _many(self, draws: xr.Dataset, points: np.ndarray) -> np.ndarray:
         actions = self.space.many(points)
@@ -71,14 +81,18 @@ class Caller:
             result = self.loss(draws, actions)
         return self._conform(result, draws, {ACTION: len(points)})
 
-    def _one(self, draws: xr.Dataset, point: np.ndarray) -> np.ndarray:
+    def result(self, draws: xr.Dataset, point: np.ndarray) -> xr.DataArray:
+        """For one action, with whatever dimensions it has."""
         action = self.space.one(point)
         with explained(self.noun, draws, lambda: f", at action {self.space.label(point)!r}"):
             try:
                 result = self._call(draws, action)
             except (OverflowError, ZeroDivisionError):
                 result = self._call(draws, np.float64(action))
-        result = self._labelled(result, draws, point)
+        return self._labelled(result, draws, point)
+
+    def _one(self, draws: xr.Dataset, point: np.ndarray) -> np.ndarray:
+        result = self.result(draws, point)
         if not set(result.dims) >= set(self.sample_dims):
             self._refuse_average(result, draws, point)
         return self._conform(result, draws, {})[..., None]
@@ -160,9 +174,17 @@ def spaced(points: np.ndarray, count: int) -> np.ndarray:
 
 
 def check_loss(
-    caller: Caller, draws: xr.Dataset, probes: np.ndarray, batched: bool, noise: CommonNoise | None
+    caller: Caller,
+    draws: xr.Dataset,
+    probes: np.ndarray,
+    batched: bool,
+    noise: CommonNoise | None,
+    apart: bool,
 ) -> Caller:
-    """The caller, told whether it may pass many actions at once, and with any `noise` replayed."""
+    """The caller, told whether it may pass many actions at once, and with any `noise` replayed.
+
+    Units that are to be decided `apart` must not depend on one another's actions.
+    """
     caller, space = caller.probed(draws, probes), caller.space
     if is_noisy := _varies(caller, draws, probes):
         _refuse_shared_noise(caller, draws, probes)
@@ -175,7 +197,7 @@ def check_loss(
                 "follow luck. Draw them from a NumPy generator with a seed, as in "
                 "np.random.default_rng(1), or pass their distribution in parameters=."
             )
-    if isinstance(space, Box) and caller.units.size > 1 and len(probes) > 1:
+    if apart and isinstance(space, Box) and caller.units.size > 1 and len(probes) > 1:
         same = _same_means if is_noisy else same_numbers
         _refuse_coupled_units(caller, space, draws, probes, same)
     return caller if batched else replace(caller, batched=False)

@@ -10,21 +10,25 @@ import xarray as xr
 
 from pmdecide.decisions.actions import Choices
 from pmdecide.decisions.calling import BEYOND_CHANCE, spaced
-from pmdecide.decisions.criteria import CVaR
+from pmdecide.decisions.criteria import CVaR, Quantile
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.selection import Hypothesis
-from pmdecide.decisions.objective import Goal, Objective
+from pmdecide.decisions.objective import Goal, Objective, Sectioned
 from pmdecide.decisions.sample import Sample, on_elements
 from pmdecide.display.content import Check
 from pmdecide.errors import DrawsError, LossError
 from pmdecide.stats import tails
 from pmdecide.stats.comparison import Scores, differences, dissent
-from pmdecide.stats.mcse import error, weighted
+from pmdecide.stats.mcse import average, error, weighted
 from pmdecide.target import Array
 
 MOST_COLUMNS = 32
 HEAVY_INDEX = 0.7
+COMBINED = "Combined draws"
+
+SECTION_BIAS = 4
+"""In errors. A smooth statistic is biased by about one on the sections, and a threshold by many."""
 
 
 def suspects(series: Array, first: np.ndarray | None = None) -> np.ndarray:
@@ -66,6 +70,8 @@ def check_tails(
     goal: Goal, points: np.ndarray, series: Array, chosen: np.ndarray
 ) -> tuple[Array, Check]:
     """The widening of each (unit, point) of a series. Each unit's chosen point comes first."""
+    if isinstance(goal.parts[0].criterion, Quantile):
+        return np.ones(series.shape[2:]), Check("Tails", True, "a quantile does not depend on them")
     count, units = series.shape[3], np.arange(series.shape[2])
     unit, column = np.divmod(suspects(series, units * count + chosen), count)
     factors, checks = np.ones(series.shape[2:]), []
@@ -91,7 +97,7 @@ def _columns(
 ) -> Array:
     if part.criterion is not None:
         # The same tail, and enough of it to judge.
-        part = replace(part, criterion=CVaR(min(part.criterion.level, 0.7)))
+        part = replace(part, criterion=CVaR(min(part.criterion.level, 0.7), part.criterion.total))
     wanted, place = np.unique(column, return_inverse=True)
     values = np.empty((*part.sample.shape, len(unit)))
     for start, shown, tile in part.scores(points[wanted]):
@@ -168,6 +174,11 @@ def refuse_dissent(
 
 def check_combining(goal: Goal, point: np.ndarray, mcse: Array) -> list[Check]:
     """The errors take a statistic of all the draws, within a loss, as known. Does that matter?"""
+    if isinstance(goal.sample, Sectioned):
+        detail = (
+            "the loss uses a statistic of all the draws, so the errors come from sections of them"
+        )
+        return [Check(COMBINED, all(_is_smooth(part, point) for part in goal.parts), detail)]
     for part in goal.parts:
         if part.sample.streamed or part.is_drawwise():
             continue
@@ -187,11 +198,22 @@ def check_combining(goal: Goal, point: np.ndarray, mcse: Array) -> list[Check]:
             if (np.abs(shifts.mean(axis=0)) > least).any():
                 detail = (
                     f"the {part.caller.noun} uses a statistic of all the draws, whose own error "
-                    "the errors leave out; where you can, return each draw's term and not their "
-                    "mean, or else compare .repeat() on fresh draws"
+                    "the errors leave out; state a limit on a chance or a mean in subject_to=, "
+                    "with dec.chance or dec.expected"
                 )
-                return [Check("Combined draws", False, detail)]
+                return [Check(COMBINED, False, detail)]
     return []
+
+
+def _is_smooth(part: Objective, point: np.ndarray) -> bool:
+    """Whether sections of the draws agree on average with the whole, as their errors assume."""
+    apart = part.sections(point[None], part.sample.batches(0))
+    with np.errstate(invalid="ignore"):
+        bias = average(apart) - part.means(point[None])
+    return bool(
+        (np.abs(bias) <= SECTION_BIAS * error(apart) + 1e-12 * np.abs(average(apart))).all()
+        and np.isfinite(bias).all()
+    )
 
 
 def _halves(part: Objective) -> Iterator[tuple[np.ndarray, Objective]]:

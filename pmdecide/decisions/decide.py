@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.decisions import display
+from pmdecide.decisions import charts, display, printout
 from pmdecide.decisions.consequences import Consequences, read_metrics
-from pmdecide.decisions.criteria import CVaR
+from pmdecide.decisions.constraints import Requirement, read_requirements
+from pmdecide.decisions.criteria import Criterion
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.parameters import is_uncertain
@@ -79,7 +80,10 @@ class Decision(Result):
         it and nothing nearby is better.
     constraints
         For each constraint: whether it is ``binding``, its ``shadow_price`` (the gain from one
-        more unit of slack) and the ``mcse`` of that.
+        more unit of slack) and the ``mcse`` of that. With ``subject_to`` also the action's
+        ``level``, its ``level_mcse``, the ``bound``, and whether it is ``too_close`` to call.
+    bound
+        Where a programme was solved: no action has a better total on these draws. Otherwise None.
     table
         For a list, each action's expected loss or utility, ``mcse``, ``regret``, ``regret_mcse``,
         ``prob_best`` and ``tied``; the 95% intervals of its outcome and its ``gain``; its
@@ -97,6 +101,7 @@ class Decision(Result):
     gain: Estimate | None
     optimum: Literal["exact", "local"]
     constraints: pd.DataFrame
+    bound: float | None
     table: xr.Dataset
     solved: Solved = field(metadata={"doc": "The problem and its solution, for follow-up work."})
     consequences: Consequences = field(metadata={"doc": "The outcomes, for follow-up work."})
@@ -191,23 +196,24 @@ class Decision(Result):
         return _decision(replace(problem, outcomes=outcomes), self.consequences.metrics, False)
 
     def sweep(self, *, progressbar: bool = True, **values: Iterable[float]) -> Sweep:
-        """Decide again at each value of one parameter of the loss.
+        """Decide again at each value of one input, or of two.
 
         Parameters
         ----------
         progressbar
             Show a bar during long work.
         **values
-            One name and its values, as in ``sweep(willingness=np.linspace(0, 5e4, 51))``. The name
-            is a keyword of the loss, one of ``parameters``, or an argument of a ready-made loss.
+            One or two names and their values, as in ``sweep(willingness=np.linspace(0, 5e4, 51))``.
+            A name is a keyword of the loss, one of ``parameters``, an argument of a ready-made
+            loss, ``total``, ``max_total`` or a named constraint, whose bound it then is.
         """
         return sweep(self.solved, values, self.random_seed, progressbar)
 
     def content(self) -> Content:
-        return display.content(self.consequences)
+        return printout.content(self.consequences)
 
     def chart(self) -> Chart:
-        return display.chart(self.consequences)
+        return charts.chart(self.consequences)
 
     def summary(self) -> pd.DataFrame:
         """A row for each action of a list, best first, or else for each unit or component."""
@@ -230,7 +236,8 @@ def decide(
     utility: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
     per: str | Sequence[str] | None = None,
     predict: Predict | None = None,
-    criterion: CVaR | None = None,
+    criterion: Criterion | None = None,
+    subject_to: Mapping[str, Requirement] | Sequence[Requirement] | Requirement | None = None,
     baseline: Any = None,
     metrics: Mapping[str, Callable[..., Any]] | None = None,
     parameters: Mapping[str, Any] | None = None,
@@ -259,7 +266,9 @@ def decide(
     predict
         The posterior predictive variables to put in the draws: a `Predict`.
     criterion
-        What to minimise in place of the mean, such as ``cvar(0.95)``.
+        What to minimise in place of the mean, such as ``cvar(0.95)`` or ``quantile(0.5)``.
+    subject_to
+        Constraints on what happens, by name: each a `chance` or an `expected`.
     baseline
         The action that is kept unless another is clearly better.
     metrics
@@ -300,8 +309,10 @@ def decide(
     1
     """
     stored, parameters = read_draws(idata), dict(parameters or {})
-    if criterion is not None and not isinstance(criterion, CVaR):
-        raise InputError(f"criterion must be dec.cvar(level) or None, not {criterion!r}.")
+    if criterion is not None and not isinstance(criterion, Criterion):
+        raise InputError(
+            f"criterion must be dec.cvar(...) or dec.quantile(...), not {criterion!r}."
+        )
     if isinstance(actions, Iterable) and iter(actions) is actions:
         actions = list(actions)
     problem = Problem(
@@ -314,6 +325,7 @@ def decide(
         per=None if per is None else (per,) if isinstance(per, str) else tuple(per),
         outcomes=None if predict is None else Outcomes(predict, model, backend),
         criterion=criterion,
+        subject_to=read_requirements(subject_to),
         baseline=baseline,
         parameters=parameters,
         seed=resolve_seed(random_seed),
@@ -347,8 +359,10 @@ def _decision(problem: Problem, metrics: Mapping[str, Any], progressbar: bool) -
     solution = solved.solution
     units: Layout = solution.units
     is_random = problem.outcomes is not None or any(map(is_uncertain, problem.parameters.values()))
-    prices = [(p.name, p.binding, p.value, p.mcse) for p in solution.prices]
-    columns = ["constraint", "binding", "shadow_price", "mcse"]
+    fields = {"constraint": "name", "binding": "binding", "shadow_price": "value", "mcse": "mcse"}
+    if problem.subject_to:
+        fields |= {name: name for name in ("level", "level_mcse", "bound", "too_close")}
+    prices = [[getattr(price, name) for name in fields.values()] for price in solution.prices]
     return Decision(
         action=solution.action,
         expected_loss=units.wrap(solution.value),
@@ -360,7 +374,8 @@ def _decision(problem: Problem, metrics: Mapping[str, Any], progressbar: bool) -
         as_good=solution.as_good,
         gain=solution.gain,
         optimum=solution.optimum,
-        constraints=pd.DataFrame(prices, columns=columns).set_index("constraint"),
+        constraints=pd.DataFrame(prices, columns=list(fields)).set_index("constraint"),
+        bound=None if solution.bound is None else problem.sign * solution.bound,
         table=display.actions(consequences),
         solved=solved,
         consequences=consequences,

@@ -12,8 +12,7 @@ from pmdecide.decisions.actions import ACTION, Box, Choices
 from pmdecide.decisions.consequences import BASELINE, CHOSEN, Consequences, Spread
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.solving import Solved
-from pmdecide.display.charts import Chart
-from pmdecide.display.content import Content, Estimate
+from pmdecide.display.content import Estimate
 from pmdecide.stats.comparison import picked
 from pmdecide.wording import plain
 
@@ -31,8 +30,7 @@ def score_name(solved: Solved) -> str:
     problem = solved.problem
     if len(problem.candidates) > 1:
         return "worst-case regret"
-    within = f" {problem.criterion.description}" if problem.criterion else ""
-    return f"expected {problem.noun}{within}"
+    return problem.criterion.name(problem.noun) if problem.criterion else f"expected {problem.noun}"
 
 
 def score_key(solved: Solved) -> str:
@@ -180,15 +178,3 @@ def _layout(solved: Solved) -> Layout:
 
 def row_labels(frame: pd.DataFrame) -> list[str]:
     return [", ".join(map(str, x)) if isinstance(x, tuple) else str(x) for x in frame.index]
-
-
-def content(consequences: Consequences) -> Content:
-    from pmdecide.decisions.printout import content
-
-    return content(consequences)
-
-
-def chart(consequences: Consequences) -> Chart:
-    from pmdecide.decisions.charts import chart
-
-    return chart(consequences)

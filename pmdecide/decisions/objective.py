@@ -9,7 +9,7 @@ import xarray as xr
 
 from pmdecide.decisions.actions import Space
 from pmdecide.decisions.calling import Caller
-from pmdecide.decisions.criteria import CVaR
+from pmdecide.decisions.criteria import Criterion
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.sample import Sample
 from pmdecide.decisions.tracing import skips_nan
@@ -20,8 +20,19 @@ from pmdecide.target import Array
 
 TILE_CELLS = 2**21
 
+SECTIONS = 48
+"""They tell an error to about a tenth, and each still has some tens of draws."""
+
 Watcher = Callable[[int, slice, Array], None]
 """Is shown each tile of losses, with its first draw and its points."""
+
+
+class Sectioned(Sample):
+    """For a loss that combines draws, whose errors come from giving it each batch by itself."""
+
+    def batches(self, width: int) -> Batches:
+        chains, draws = self.shape
+        return Batches(chains, draws, min(max(-(-SECTIONS // chains), 2), draws), self.weights)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +52,7 @@ class Objective:
     sample: Sample
     caller: Caller
     sign: float = 1.0
-    criterion: CVaR | None = None
+    criterion: Criterion | None = None
     width: int = 1
     is_drawwise: Callable[[], bool] = lambda: True
     is_simulated: bool = False
@@ -62,7 +73,7 @@ class Objective:
 
     def section(self, chain: slice, draw: slice) -> "Objective":
         """The same on some of the draws. Only its `means` are of use."""
-        if self.is_drawwise():
+        if self.is_drawwise() or isinstance(self.sample, Sectioned):
             return replace(self, sample=self.sample.part(chain, draw))
         return replace(self, rows=(chain, draw))
 
@@ -156,7 +167,24 @@ class Objective:
         sums = batches.zeros(self.units.size, len(points))
         for start, columns, tile in self.scores(points, watch):
             batches.add(sums[..., columns], tile, start)
-        return self._defined(batches.finish(sums), points, strict)
+        series = self._defined(batches.finish(sums), points, strict)
+        if not isinstance(self.sample, Sectioned):
+            return series
+        with np.errstate(invalid="ignore"):
+            apart = self.sections(points, batches)
+            apart += average(series) - average(apart)
+        return np.where(np.isfinite(apart).all(axis=(0, 1)), apart, series)
+
+    def sections(self, points: np.ndarray, batches: Batches) -> Array:
+        """A series for which the loss is given each batch by itself."""
+        sums, weights = batches.zeros(self.units.size, len(points)), self.sample.weights
+        for chain, batch in np.ndindex(batches.chains, batches.count):
+            cut = np.s_[chain : chain + 1, batches.edges[batch] : batches.edges[batch + 1]]
+            size = (np.ones(self.sample.shape) if weights is None else weights)[cut].sum()
+            if size:
+                part = replace(self, sample=self.sample.part(*cut))
+                sums[chain, batch] = size * part.means(points, strict=False)
+        return batches.finish(sums)
 
     def _defined(self, values: Array, points: np.ndarray, strict: bool) -> Array:
         """A sum is NaN or minus infinity if any term is, so only the sums need be looked at."""

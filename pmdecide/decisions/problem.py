@@ -11,19 +11,20 @@ import xarray as xr
 from pmdecide.caching import cached_property
 from pmdecide.decisions.actions import Box, Choices, Continuous, Space, action_space
 from pmdecide.decisions.calling import Caller, LossFunction, check_loss, spaced
-from pmdecide.decisions.criteria import CVaR
+from pmdecide.decisions.constraints import Requirement
+from pmdecide.decisions.criteria import Criterion
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.selection import Hypothesis, Rank
 from pmdecide.decisions.noise import CommonNoise
-from pmdecide.decisions.objective import Objective
+from pmdecide.decisions.objective import Objective, Sectioned
 from pmdecide.decisions.parameters import bound, with_parameters
 from pmdecide.decisions.predict import Outcomes
 from pmdecide.decisions.sample import Sample, elements, is_drawwise, works_on_few
 from pmdecide.decisions.tracing import refuse_dropped_labels
 from pmdecide.decisions.weights import DrawOrder
 from pmdecide.draws import SAMPLE_DIMS, Guarded
-from pmdecide.errors import InputError, LimitError
+from pmdecide.errors import ActionError, InputError, LimitError
 from pmdecide.streams import fixed_stream
 from pmdecide.target import Array
 from pmdecide.wording import listed
@@ -45,11 +46,13 @@ class Problem:
     actions: Any
     per: tuple[str, ...] | None
     outcomes: Outcomes | None
-    criterion: CVaR | None
+    criterion: Criterion | None
+    subject_to: Mapping[str, Requirement] = field(default_factory=dict)
     baseline: Any
     parameters: Mapping[str, Any] = field(default_factory=dict)
     seed: int
     max_cells: float
+    is_sectioned: bool = False
 
     @property
     def sign(self) -> float:
@@ -64,7 +67,7 @@ class Problem:
         """The loss, if its own exact solution answers the problem."""
         (loss, *others) = self.candidates.values()
         is_plain = not others and self.actions is None and self.criterion is None
-        return loss if is_plain and isinstance(loss, Loss) else None
+        return loss if is_plain and not self.subject_to and isinstance(loss, Loss) else None
 
     @cached_property
     def predicted(self) -> xr.Dataset:
@@ -152,10 +155,21 @@ class Problem:
         """Each candidate, tried on a few points of `space` and ready for many."""
         if isinstance(space, Choices):
             self.check_size(len(space.items))
-        elif space.region.size > self.units.size or space.region.constraints:
-            self._check_components(space.region.size)
-        probes = _probes(space)
-        return {name: self._objective(f, space, probes) for name, f in self.candidates.items()}
+        elif space.region.size > self.units.size:
+            self.check_components(space.region.size)
+        return {
+            name: replace(
+                self.objective(function, space, self.units, self.noun, apart=True),
+                sign=self.sign,
+                criterion=self.criterion,
+            )
+            for name, function in self.candidates.items()
+        }
+
+    @property
+    def judges_total(self) -> bool:
+        """Whether the criterion ties the units together."""
+        return self.criterion is not None and self.criterion.total and self.units.size > 1
 
     def check_size(self, actions: float) -> None:
         size = self.stored.sizes["chain"] * self.stored.sizes["draw"]
@@ -167,7 +181,7 @@ class Problem:
                 "that are numbers, thin the draws, or raise max_cells."
             )
 
-    def _check_components(self, size: int) -> None:
+    def check_components(self, size: int) -> None:
         """A search's matrices, and the cells of each of its steps, grow as the size squared."""
         most = int(np.sqrt(min(self.max_cells, 1e30) / CELLS_OF_A_PAIR[self.per is not None]))
         if size > most:
@@ -177,30 +191,77 @@ class Problem:
                 "total. Otherwise use fewer components, or raise max_cells."
             )
 
-    def _objective(self, function: Any, space: Space, probes: np.ndarray) -> Objective:
+    def caller(
+        self, function: Any, space: Space, units: Layout, noun: str, is_known: bool = False
+    ) -> tuple[Caller, Sample]:
+        """Any function of the draws and an action, not yet tried, and what it is to be given.
+
+        One that `is_known` is given only what is the same in every draw.
+        """
         loss: LossFunction = Guarded(
-            bound(function, self.parameters, self.noun), float_scalars=isinstance(space, Box)
+            bound(function, self.parameters, noun), float_scalars=isinstance(space, Box)
         )
-        is_random = False
+        if is_known:
+            fixed = self.draws.drop_dims(SAMPLE_DIMS).assign_coords(chain=[0], draw=[0])
+            return Caller(loss, space, units, (), noun), Sample(fixed)
         if self.outcomes is not None and self.outcomes.depend_on_action:
-            loss, is_random = self.outcomes.behind(loss, self.seed), True
-        caller = Caller(loss, space, self.units, noun=self.noun)
+            loss = self.outcomes.behind(loss, self.seed)
+        return Caller(loss, space, units, noun=noun), (Sectioned if self.is_sectioned else Sample)(
+            self.draws, self.weights
+        )
+
+    def objective(
+        self,
+        function: Any,
+        space: Space,
+        units: Layout,
+        noun: str,
+        is_known: bool = False,
+        apart: bool = False,
+    ) -> Objective:
+        """Its mean, tried on a few points. `apart` refuses units that read one another's action."""
+        (caller, sample), points = (
+            self.caller(function, space, units, noun, is_known),
+            probes(space),
+        )
+        is_random = not is_known and self.outcomes is not None and self.outcomes.depend_on_action
 
         def tried(draws: xr.Dataset) -> np.ndarray:
-            return caller(draws, probes[:2])
+            return caller(draws, points[:2])
 
-        sample = Sample(self.draws, self.weights).read_by(tried, drawwise=is_random)
+        sample = sample.read_by(tried, drawwise=is_random)
         few = sample.first()
-        width = max(
-            self.units.size, probes.shape[1], _widest(sample.draws) if len(probes) > 1 else 1
-        )
+        width = max(units.size, points.shape[1], _widest(sample.draws) if len(points) > 1 else 1)
         some = few.isel(draw=slice(8))
         few = some if is_random or works_on_few(tried, some) else few
         # Blocks of draws would all get the same noise.
         noise = None if sample.streamed else self.noise
-        caller = check_loss(caller, few, probes, not is_random, noise)
-        drawwise = cache(lambda: is_random or is_drawwise(tried, some))
-        return Objective(sample, caller, self.sign, self.criterion, width, drawwise, is_random)
+        checked = check_loss(caller, few, points, not is_random, noise, apart)
+        drawwise = cache(lambda: is_random or is_known or is_drawwise(tried, some))
+        return Objective(sample, checked, width=width, is_drawwise=drawwise, is_simulated=is_random)
+
+    @property
+    def bounds(self) -> list[str]:
+        """The names that `with_bound` takes."""
+        totals = [k for k in ("total", "max_total") if getattr(self.actions, k, None) is not None]
+        return [*self.subject_to, *totals]
+
+    def with_bound(self, name: str, value: float) -> "Problem":
+        """The problem with another total, or another bound on a named constraint."""
+        if (old := self.subject_to.get(name)) is not None:
+            if old.at_most is not None and old.at_least is not None:
+                raise InputError(f"{name!r} has two bounds. State each as a constraint of its own.")
+            new = (
+                replace(old, at_least=value) if old.at_most is None else replace(old, at_most=value)
+            )
+            return self.changed(subject_to={**self.subject_to, name: new})
+        other = self.changed(actions=replace(self.actions, **{name: value}))
+        if self.baseline is not None and isinstance(box := other.space, Box):
+            try:
+                box.point(self.baseline, "The baseline")
+            except ActionError:
+                return other.changed(baseline=None)
+        return other
 
     def changed(self, **changes: Any) -> "Problem":
         """The problem with another loss, on the same draws and predictions."""
@@ -215,7 +276,7 @@ def _widest(draws: xr.Dataset) -> int:
     return min(max((v.size // size for v in draws.values()), default=1), 8)
 
 
-def _probes(space: Space) -> np.ndarray:
+def probes(space: Space) -> np.ndarray:
     """A few different actions from within the set."""
     if not isinstance(space, Box):
         count = len(space.items)

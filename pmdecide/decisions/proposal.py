@@ -11,15 +11,31 @@ from pmdecide.decisions.actions import Space
 from pmdecide.stats.comparison import Scores
 from pmdecide.target import Array
 
+FEW_UNITS = 30
+"""Up to this many that share a constraint, each replica is solved in full, and is a rival."""
+
 
 @dataclass(frozen=True)
 class Price:
-    """A constraint at the optimum, and what one more unit of slack in it would gain."""
+    """A constraint at the optimum, and what one more unit of slack in it would gain.
+
+    Attributes
+    ----------
+    level, level_mcse, bound, is_upper, is_chance, too_close
+        For one of ``subject_to``: the action's level, what it may be at most (or else at least),
+        and whether the draws leave it open on which side of that the action, or a better one, lies.
+    """
 
     name: str
     binding: bool
     value: float = 0.0
     mcse: float = 0.0
+    level: float = np.nan
+    level_mcse: float = 0.0
+    bound: float = np.nan
+    is_upper: bool = True
+    is_chance: bool = False
+    too_close: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,12 +67,22 @@ class Table:
         Each unit's proposed option.
     choose
         What the solver would propose for other mean losses, shaped (replica, unit, option).
+    losses
+        Under constraints that have been priced into the `scores`, the plain losses. The scores are
+        then infinite where a unit breaks a constraint of its own.
+    breach
+        By how many errors each option breaks the worst of those, shaped (unit, option).
+    is_joint
+        Whether the units share a constraint or a criterion.
     """
 
     points: np.ndarray
     scores: Scores
     best: np.ndarray
     choose: Callable[[Array], Replicas]
+    losses: Scores | None = None
+    breach: Array | None = None
+    is_joint: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +126,9 @@ class Proposal:
     series
         Its score, where a closed form has that from the same reading of the draws.
     prices
-        Without their errors.
+        Without their errors: those of the action set, and then one for each row of each limit.
+    bound
+        No feasible action has a lower total on these draws.
     columns, facts
         Other statistics for the result's table, and series of others for its text.
     """
@@ -115,5 +143,6 @@ class Proposal:
     equation: Equation | None = None
     replicas: Replicas | None = None
     prices: Sequence[Price] = ()
+    bound: float | None = None
     columns: Mapping[str, xr.DataArray] = field(default_factory=dict)
     facts: Mapping[str, Any] = field(default_factory=dict)

@@ -1,5 +1,7 @@
 """Solve a problem: a solver proposes an action, and `assess` judges it."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -7,11 +9,13 @@ import numpy as np
 
 from pmdecide.decisions.actions import Box, Choices
 from pmdecide.decisions.assess import Judge, Solution
+from pmdecide.decisions.checks import COMBINED
+from pmdecide.decisions.limits import Limit, limits_of
 from pmdecide.decisions.losses.selection import FalseDiscovery
 from pmdecide.decisions.objective import Goal, Objective, WorstRegret
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.solvers import propose, propose_closed_form
-from pmdecide.errors import InputError
+from pmdecide.errors import InputError, PmdecideError
 from pmdecide.stats.comparison import picked
 from pmdecide.stats.mcse import Batches, average
 from pmdecide.target import Advance, Array
@@ -24,16 +28,23 @@ class Solved:
     problem: Problem
     solution: Solution
     goal: Goal | None
+    limits: Sequence[Limit] = ()
 
     @property
     def judge(self) -> Judge:
-        return Judge(self.problem, self.goal)
+        return Judge(self.problem, self.goal, self.limits)
 
 
 def solve(problem: Problem, advance: Advance) -> Solved:
     if (loss := problem.ready_made) is None:
-        goal = _goal(problem, advance)
-        return Solved(problem, Judge(problem, goal).assess(propose(problem, goal)), goal)
+        solved = _searched(
+            problem.changed(is_sectioned=False) if problem.is_sectioned else problem, advance
+        )
+        if _leaves_error_out(solved):
+            with suppress(PmdecideError):  # The loss need not work on a few draws.
+                sectioned = _searched(problem.changed(is_sectioned=True), advance)
+                return solved if _leaves_error_out(sectioned) else sectioned
+        return solved
     if problem.outcomes is not None and problem.outcomes.depend_on_action:
         raise InputError(
             "The predictions depend on the action, so give the actions to choose from."
@@ -47,19 +58,32 @@ def solve(problem: Problem, advance: Advance) -> Solved:
     return Solved(problem, Judge(problem, None).assess(proposal), None)
 
 
-def _goal(problem: Problem, advance: Advance) -> Goal:
+def _searched(problem: Problem, advance: Advance) -> Solved:
+    limits = limits_of(problem, problem.subject_to)
+    goal = _goal(problem, limits, advance)
+    solution = Judge(problem, goal, limits).assess(propose(problem, goal, limits))
+    return Solved(problem, solution, goal, limits)
+
+
+def _leaves_error_out(solved: Solved) -> bool:
+    return any(check.name == COMBINED and not check.passed for check in solved.solution.checks)
+
+
+def _goal(problem: Problem, limits: Sequence[Limit], advance: Advance) -> Goal:
     stage = "scoring actions" if isinstance(problem.space, Choices) else "searching"
     parts = {
         name: replace(part, advance=lambda done: advance(stage, done))
         for name, part in problem.objectives(problem.space).items()
     }
-    return _worst_regret(problem, parts) if len(parts) > 1 else next(iter(parts.values()))
+    return _worst_regret(problem, parts, limits) if len(parts) > 1 else next(iter(parts.values()))
 
 
-def _worst_regret(problem: Problem, parts: dict[str, Objective]) -> WorstRegret:
+def _worst_regret(
+    problem: Problem, parts: dict[str, Objective], limits: Sequence[Limit]
+) -> WorstRegret:
     space, best = problem.space, {}
     for name, part in parts.items():
-        point = propose(problem, part).point
+        point = propose(problem, part, limits).point
 
         def series(batches: Batches, part: Objective = part, point: np.ndarray = point) -> Array:
             if isinstance(space, Box):
@@ -71,6 +95,9 @@ def _worst_regret(problem: Problem, parts: dict[str, Objective]) -> WorstRegret:
     batches = next(iter(parts.values())).sample.batches(problem.units.size)
     least = np.stack([average(series(batches)) for series in best.values()])
     is_pooled = isinstance(space, Box) and (
-        space.region.is_coupled or space.region.size > problem.units.size
+        space.region.is_coupled
+        or space.region.size > problem.units.size
+        or problem.judges_total
+        or any(limit.rows.dims != problem.units.dims for limit in limits)
     )
     return WorstRegret(parts, best, least, is_pooled)

@@ -18,7 +18,6 @@ import xarray as xr
 from pmdecide.decisions import sweep_display
 from pmdecide.decisions.actions import ACTION
 from pmdecide.decisions.consequences import CHOSEN, Consequences
-from pmdecide.decisions.criteria import cvar
 from pmdecide.decisions.display import is_list, numbers, score_key, score_name, table, total
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.parameters import keywords
@@ -304,8 +303,8 @@ def _change(problem: Problem, name: str) -> Change:
                 for key, f in old.candidates.items()
             }
         )
-    if problem.criterion is not None and name == "level":
-        return lambda old, value: old.changed(criterion=cvar(value))
+    if (criterion := problem.criterion) is not None and name == "level":
+        return lambda old, value: old.changed(criterion=criterion.at(value))
     known += [argument for names in ready.values() for argument in names]
     known += _bounds(problem) + ["level"] * (problem.criterion is not None)
     raise InputError(

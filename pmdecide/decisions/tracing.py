@@ -5,9 +5,12 @@ in another order. So its calls are traced, and the tracing is tested at its firs
 would otherwise stop guarding without a word if xarray renamed something.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
+from dataclasses import dataclass
 from functools import cache
 from types import FrameType
 from typing import Any
@@ -31,18 +34,42 @@ def same_numbers(first: np.ndarray, second: np.ndarray) -> bool:
     return bool(np.all(close | (first == second) | (np.isnan(first) & np.isnan(second))))
 
 
-def _traced(call: Callable[[], Any], watch: Callable[[FrameType], None]) -> None:
-    """Run `call` and show `watch` each Python call in it, in a thread of its own.
+def _profiled(call: Callable[[], Any], profile: Callable[[FrameType, str, Any], None]) -> Future:
+    """Run `call` in a thread of its own, where no other profiler is disturbed."""
+    with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(profile,)) as thread:
+        return thread.submit(copy_context().run, call)
 
-    No other profiler is disturbed there. The caller meets any exception again in its own thread.
-    """
+
+def _traced(call: Callable[[], Any], watch: Callable[[FrameType], None]) -> None:
+    """Show `watch` each Python call. The caller meets any exception again in its own thread."""
 
     def profile(frame: FrameType, event: str, _: Any) -> None:
         if event == "call":
             watch(frame)
 
-    with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(profile,)) as thread:
-        thread.submit(call).exception()
+    _profiled(call, profile)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One call of an xarray function or method, with the arrays that it was given."""
+
+    name: str
+    operands: tuple[Any, ...]
+    result: Any
+
+
+def recorded(call: Callable[[], Any], watched: Iterable[Any]) -> tuple[Any, list[Call]]:
+    """What `call` returns, and its calls of the `watched` functions, in the order that they end."""
+    codes, calls = {id(inspect.unwrap(function).__code__) for function in watched}, []
+
+    def profile(frame: FrameType, event: str, result: Any) -> None:
+        if event == "return" and id(frame.f_code) in codes and result is not None:
+            given = frame.f_locals
+            operands = given.get("arrays") or [given[k] for k in ("self", "other") if k in given]
+            calls.append(Call(frame.f_code.co_name, tuple(operands), result))
+
+    return _profiled(call, profile).result(), calls
 
 
 @cache

@@ -10,20 +10,39 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import minimize
 
+from pmdecide.optimize.polynomial import Function, Polynomial, is_linear
 from pmdecide.target import Array
 
 TOLERANCE = 1e-9
+RESTORING_STEPS = 24
 DUST = (1e-6, 1e-9, 1e-12)
 """Shares of its range by which a search may fall short of a bound, in the order to try them."""
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """Slacks that must be at least zero, or exactly zero. Booleans say allowed or not."""
+    """Slacks that must be at least zero, or exactly zero. Booleans say allowed or not.
+
+    Attributes
+    ----------
+    many
+        What a search uses in place of `slack`: a function of many points, perhaps a polynomial.
+    is_smoothed
+        Whether that only comes near it.
+    """
 
     name: str
     slack: Callable[[Array], np.ndarray]
     equality: bool = False
+    many: Function | None = None
+    is_smoothed: bool = False
+
+    def at(self, points: Array) -> Array:
+        """Shaped (count, row). True and False are a half above and below zero."""
+        if self.many is not None:
+            return self.many(points)
+        found = np.array([self.slack(point) for point in points])
+        return found - 0.5 if found.dtype == bool else found
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +70,8 @@ class Region:
         if (total := self.total) is None:
             return list(self.constraints)
         name = "total" if self.total_is_exact else "max_total"
-        on_sum = Constraint(name, lambda x: np.array([total - x.sum()]), self.total_is_exact)
+        room = Polynomial(np.zeros(self.size), np.array([total]), -np.ones((self.size, 1)))
+        on_sum = Constraint(name, lambda x: np.array([total - x.sum()]), self.total_is_exact, room)
         return [on_sum, *self.constraints]
 
     def clip(self, points: Array) -> Array:
@@ -114,6 +134,13 @@ class Region:
             moved[room.argmax()] += (self.total - moved.sum()) * (room.max() > 0)
         return point if self.integer else self.clip(moved)
 
+    def finite_around(self, seen: Array) -> tuple[Array, Array]:
+        """The bounds, with each open side closed well beyond some points."""
+        reach = np.maximum(np.ptp(seen, axis=0), np.abs(seen).max(axis=0))
+        reach = np.where(reach > 0, reach, 1.0)
+        low = np.where(np.isfinite(self.lower), self.lower, seen.min(axis=0) - reach)
+        return low, np.where(np.isfinite(self.upper), self.upper, seen.max(axis=0) + reach)
+
     def centre(self) -> Array:
         """A point well inside the bounds that keeps to the total."""
         with np.errstate(invalid="ignore"):
@@ -154,94 +181,109 @@ def one_by_one(at: Callable[[Array], Array]) -> Callable[[Array, Array], Array]:
 
 
 class Slacks:
-    """All the constraints as one vector. The linear ones are found out, and not called again."""
+    """All the constraints as one vector. `shift` is added to those that are smoothed."""
 
-    def __init__(self, region: Region, width: Array, rng: np.random.Generator) -> None:
-        self._region, self._origin = region, region.centre()
-        self._matrix: Array | None = None
-        origin, constraints = self._origin, region.all_constraints
+    def __init__(self, region: Region, width: Array) -> None:
+        self._region, self._constraints = region, region.all_constraints
+        origin, constraints = region.centre(), self._constraints
         first = [c.slack(origin) for c in constraints]
         self.owner = np.repeat(np.arange(len(first)), [len(s) for s in first])
         self.is_equality = np.array([constraints[i].equality for i in self.owner], bool)
         self.is_switch = np.array([first[i].dtype == bool for i in self.owner], bool)
-        self._level = self._called(origin)
-        steps = np.maximum(np.round(width / 8), 1) if region.integer else width / 8
-        matrix = self.slopes(origin, steps)
-        trials = region.clip(origin + width * rng.uniform(-0.5, 0.5, (4, region.size)))
-        trials = np.vstack(
-            [trials, *(b for b in (region.lower, region.upper) if np.isfinite(b).all())]
-        )
-        with np.errstate(invalid="ignore"):
-            misses = [self._called(x) - self._level - matrix @ (x - origin) for x in trials]
-            rounding = 1e-12 * (np.abs(self._level) + np.abs(matrix) @ width)
-            if (np.abs(misses) <= rounding).all() and not self.is_switch.any():
-                self._matrix = matrix
+        self.is_smoothed = np.array([constraints[i].is_smoothed for i in self.owner], bool)
+        self.shift = np.zeros(len(self.owner))
+        self.is_linear = all(is_linear(c.many) for c in constraints)
+        self._recent_at = origin
+        if self.is_linear:
+            slopes = [c.many.slope for c in constraints]  # type: ignore[union-attr]
+            self._recent = np.hstack([np.empty((region.size, 0)), *slopes]).T
+        self.slopes(origin, np.maximum(np.round(width / 8), 1) if region.integer else width / 8)
 
-    @property
-    def is_linear(self) -> bool:
-        return self._matrix is not None
-
-    def _called(self, point: Array) -> Array:
-        found = [c.slack(point) for c in self._region.all_constraints]
-        return np.concatenate([[], *(s - 0.5 if s.dtype == bool else s for s in found)])
+    def at(self, points: Array) -> Array:
+        """Shaped (count, constraint)."""
+        each = [c.at(points) for c in self._constraints]
+        return np.concatenate([np.empty((len(points), 0)), *each], axis=1) + self.shift
 
     def __call__(self, point: Array) -> Array:
-        if self._matrix is None:
-            return self._called(point)
-        return self._level + self._matrix @ (point - self._origin)
+        return self.at(point[None])[0]
+
+    def unsmoothed(self, point: Array) -> Array:
+        return np.concatenate([[], *(c.slack(point) for c in self._constraints)])
 
     def changes(self, point: Array, targets: Array) -> Array:
         """Shaped (count, size, constraint)."""
-        if self._matrix is not None:
-            return (targets - point)[..., None] * self._matrix.T
-        return one_by_one(lambda points: np.stack([self(x) for x in points]))(point, targets)
+        if self.is_linear:
+            return (targets - point)[..., None] * self._recent.T
+        return one_by_one(self.at)(point, targets)
 
     def slopes(self, point: Array, steps: Array) -> Array:
         """Shaped (constraint, size)."""
-        if self._matrix is not None:
-            return self._matrix
-        targets = inward(self._region, point, steps)
-        moved = np.where(targets != point, targets - point, 1.0)
-        self._recent = (self.changes(point, targets[None])[0] / moved[:, None]).T
-        self._recent_at = point
+        if not self.is_linear:
+            targets = inward(self._region, point, steps)
+            moved = np.where(targets != point, targets - point, 1.0)
+            self._recent = (self.changes(point, targets[None])[0] / moved[:, None]).T
+            self._recent_at = point
         return self._recent
 
-    def allows(self, point: Array) -> bool:
-        return self._holds(self(point), point)
+    def allow(self, points: Array) -> np.ndarray:
+        return self._hold(self.at(points), points) if len(points) else np.zeros(0, bool)
 
-    def _holds(self, slack: Array, point: Array) -> bool:
-        rounding = 1e-12 * np.nan_to_num(np.abs(self._recent) @ np.abs(point), posinf=0)
+    def _hold(self, slack: Array, points: Array) -> np.ndarray:
+        rounding = 1e-12 * np.abs(points) @ np.nan_to_num(np.abs(self._recent), posinf=0).T
         rounding = np.where(self.is_switch, 0, rounding)
-        return bool((np.where(self.is_equality, np.abs(slack), -slack) <= rounding).all())
+        return (np.where(self.is_equality, np.abs(slack), -slack) <= rounding).all(axis=-1)
 
-    def restored(self, point: Array, scale: Array) -> Array | None:
-        """A feasible point near `point`, by Newton's method on the broken constraints."""
-        region, held, before = self._region, self.is_equality.copy(), np.inf
-        point, current = region.clip(point), self._recent
-        for turn in range(16 + region.size // 4):
-            if self._holds(slack := self(point), point):
+    def restored(self, point: Array, scale: Array, held: np.ndarray | None = None) -> Array | None:
+        """A feasible point near `point`, by Broyden's method on the broken constraints.
+
+        Those that are `held` are brought to zero from either side.
+        """
+        region, is_equality = (
+            self._region,
+            self.is_equality if held is None else self.is_equality | held,
+        )
+        point, held, before, stalls = region.clip(point), is_equality.copy(), np.inf, 0
+        slack, slopes = self(point), self._recent
+        for turn in range(RESTORING_STEPS):
+            if self._hold(np.where(is_equality, -np.abs(slack), slack), point):
                 return point
             held |= slack < 0
             if region.integer or not np.isfinite(slack).all() or (held & self.is_switch).any():
                 break
-            # Old slopes serve for as long as each step shrinks what is broken a hundredfold.
-            if (size := np.abs(slack[held]).max()) > before / 100 or (
-                not turn and self._is_far(point)
-            ):
-                current = self.slopes(point, 1e-7 * scale)
-            slopes, before = current[held] * scale, size
-            lengths = np.linalg.norm(slopes, axis=1)
-            if not np.isfinite(slopes).all() or not lengths.all():
+            size = np.abs(slack[held]).max()
+            if (stalls := stalls + (size > 0.9 * before)) > 2:
                 break
-            slopes, wanted = slopes / lengths[:, None], -slack[held] / lengths
-            move = np.linalg.lstsq(slopes, wanted, rcond=1e-10)[0]
-            if (stuck := np.where(move > 0, point >= region.upper, point <= region.lower)).any():
-                move = np.linalg.lstsq(slopes * ~stuck, wanted, rcond=1e-10)[0]
-            point = region.clip(point + scale * move)
+            if size > before / 3 or (not turn and self._is_far(point)):
+                slopes = self.slopes(point, 1e-7 * np.where(scale > 0, scale, scale.max()))
+            if (moved := _projected(region, point, slopes[held], -slack[held], scale)) is None:
+                break
+            step, last, slack, point, before = moved - point, slack, self(moved), moved, size
+            along = step / np.where(scale > 0, scale, 1.0) ** 2
+            if not self.is_linear and step @ along > 0 and np.isfinite(slack).all():
+                slopes = slopes + np.outer(slack - last - slopes @ step, along / (step @ along))
         return None
 
     def _is_far(self, point: Array) -> bool:
         return bool(np.abs(point - self._recent_at).max() > 0.01 * np.abs(point).max())
+
+
+def _projected(
+    region: Region, point: Array, slopes: Array, wanted: Array, scale: Array
+) -> Array | None:
+    """The least move that changes linear functions as `wanted`. A coordinate stops at its bound."""
+    lengths = np.linalg.norm(slopes * scale, axis=1)
+    if not np.isfinite(lengths).all() or not lengths.all():
+        return None
+    moved = point
+    while scale.any():
+        left = (wanted - slopes @ (moved - point)) / lengths
+        aim = (
+            moved + scale * np.linalg.lstsq(slopes * scale / lengths[:, None], left, rcond=1e-10)[0]
+        )
+        if ((clipped := region.clip(aim)) == aim).all():
+            return aim
+        moved, scale = np.where(clipped == aim, moved, clipped), scale * (clipped == aim)
+    return moved
 
 
 def inward(region: Region, point: Array, steps: Array) -> Array:

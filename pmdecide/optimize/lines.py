@@ -6,6 +6,7 @@ its lowest points are split until nothing is left to gain.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import cycle
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from pmdecide.stats.mcse import average
 from pmdecide.target import Array
 
 Score = Callable[[Array, bool], Array]
-"""From points (count, unit), and whether NaN is an error, to (chain, batch, unit, count)."""
+"""From points (count, unit), and whether NaN is an error, to (chain, batch, ..., unit, count)."""
 
 PRECISION = 1e-9
 FARTHEST = 1e30
@@ -48,7 +49,7 @@ class Lines:
     Attributes
     ----------
     points, costs
-        Shaped (unit, point).
+        Shaped (unit, point). The costs have any further axes of the scores before those.
     is_complete
         Whether every whole number within the bounds is among the points.
     """
@@ -65,16 +66,15 @@ class Lines:
         points = points[np.sort(np.unique(points, axis=0, return_index=True)[1])]
         self._series.append(self._score(points, strict))
         costs, known = average(self._series[-1]), self._order.shape[1]
-        numbers = np.broadcast_to(known + np.arange(len(points)), costs.shape)
-        joined = [(self.points, points.T), (self.costs, costs), (self._order, numbers)]
+        numbers = np.broadcast_to(known + np.arange(len(points)), points.T.shape)
+        joined = [(self.points, points.T), (self._order, numbers)]
         order = np.argsort(np.hstack(joined[0]), kind="stable")
-        self.points, self.costs, self._order = (
-            np.take_along_axis(np.hstack(pair), order, axis=1) for pair in joined
-        )
+        self.points, self._order = (_ordered(np.hstack(pair), order) for pair in joined)
+        self.costs = _ordered(np.concatenate([self.costs, costs], -1) if known else costs, order)
         return costs
 
     def series(self) -> Array:
-        return np.take_along_axis(np.concatenate(self._series, 3), self._order[None, None], 3)
+        return _ordered(np.concatenate(self._series, axis=-1), self._order)
 
     def allocation(self, costs: Array | None = None) -> Allocation:
         costs = self.costs if costs is None else costs
@@ -89,7 +89,8 @@ class Lines:
 
     def is_convex(self) -> bool:
         """Whether no point lies above the chord of its neighbours, beyond rounding."""
-        for x, f in zip(self.points, self.costs, strict=True):
+        rows = self.costs.reshape(-1, self.points.shape[1])
+        for x, f in zip(cycle(self.points), rows):
             x, first = np.unique(x, return_index=True)
             finite = np.flatnonzero(np.isfinite(f[first]))
             x, f = x[finite], f[first][finite]
@@ -107,6 +108,10 @@ class Lines:
         else:
             found = (self.points <= here).sum(axis=1)
         return np.where((found < 0) | (found == self.points.shape[1]), position, found)
+
+
+def _ordered(values: np.ndarray, order: np.ndarray) -> np.ndarray:
+    return values[..., np.arange(len(order))[:, None], order]
 
 
 @dataclass(frozen=True)
@@ -161,10 +166,7 @@ def _cover(lines: Lines, hints: Array, effort: int) -> None:
     """A grid where the line is bounded, and growing steps along an open side."""
     region = lines.region
     seen = region.clip(np.vstack([hints, region.centre()]))
-    reach = np.maximum(np.ptp(seen, axis=0), np.abs(seen).max(axis=0))
-    reach = np.where(reach > 0, reach, 1.0)
-    low = np.where(np.isfinite(region.lower), region.lower, seen.min(axis=0) - reach)
-    high = np.where(np.isfinite(region.upper), region.upper, seen.max(axis=0) + reach)
+    low, high = region.finite_around(seen)
     shares = np.linspace(0, 1, effort)
     if effort > 64:
         shares = np.r_[shares, np.geomspace(1e-12, 1 / effort, 24)]
@@ -180,7 +182,7 @@ def _cover(lines: Lines, hints: Array, effort: int) -> None:
             pending &= (last.min(axis=1) <= costs.min(axis=1)) & np.isfinite(costs.min(axis=1))
             if region.total is not None:
                 pending &= ~_is_out_of_reach(lines, 0 if direction < 0 else -1)
-            beyond = step > (2.0**53 if region.integer else FARTHEST * reach)
+            beyond = step > (2.0**53 if region.integer else FARTHEST * (high - low))
             if len(endless := np.flatnonzero(pending & beyond | np.isneginf(costs).any(axis=1))):
                 raise UnboundedError(int(endless[0]), direction)
 

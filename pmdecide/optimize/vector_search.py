@@ -17,6 +17,19 @@ from pmdecide.target import Array
 FEW = 12
 """Up to this many coordinates, the search can afford to be thorough."""
 
+MOST_PAIRS, MOST_SINGLES = 3000, 200
+"""Of the moves of whole numbers that are tried at each step: the likeliest, if there are more."""
+
+FIRST_TRIED = 16
+TENURE = (2, 8)
+"""The range of the steps for which a whole number that has moved is left alone."""
+
+SAFETY = 10.0 ** np.arange(-8, 0)
+"""The room that a smoothed constraint is given at each attempt to meet the real one."""
+
+SMOOTHING = 1e-3
+"""A smoothed constraint is rough on a smaller scale, so no descent seeks a finer tolerance."""
+
 FARTHEST = 1e15
 LARGEST_WHOLE = 2.0**53
 
@@ -26,7 +39,8 @@ class Search:
     """The best feasible point so far.
 
     `width` is the range over which each coordinate may matter, and `noise` a gain that does not.
-    A search that still gains beyond the `horizon` has found the problem unbounded.
+    A search that still gains beyond the `horizon` has found the problem unbounded. `patience` is
+    for how many steps a search of whole numbers goes on without a gain.
     """
 
     cost: Cost
@@ -39,6 +53,7 @@ class Search:
     units: Units | None = None
     noise: float = 0.0
     horizon: Array | None = None
+    patience: int = 0
 
     def __post_init__(self) -> None:
         if self.horizon is None:
@@ -58,10 +73,9 @@ class Search:
         return float(gain)
 
     def feasible(self, point: Array) -> Array | None:
-        scale = self.width if self.units is None else self.units.scale
         if self.region.integer:
             point = self.region.spread(point)
-        return self.slacks.restored(point, np.where(scale > 0, scale, 1.0))
+        return self.slacks.restored(point, np.where(self.scale > 0, self.scale, 1.0))
 
     def scattered(self, count: int) -> list[Array]:
         """Random feasible points over the whole region."""
@@ -87,6 +101,7 @@ class Search:
         def is_enough(step: float, gain: float) -> bool:
             return self.region.size > FEW and step < max(self.noise, share * gain)
 
+        tolerance = max(tolerance, SMOOTHING * self.slacks.is_smoothed.any())
         origin = self.point
         end = descend(
             self.cost, self.slacks, self.region, self.point, self.units, tolerance, is_enough
@@ -160,15 +175,98 @@ class Search:
         )
         return found.x.round() if found.x is not None and self.region.integer else found.x
 
-    def neighbours(self) -> list[Array]:
-        """Every feasible move of one or two whole numbers by one, if there are few of them."""
-        if self.region.size > 2 * FEW:
-            return []
-        single = np.vstack([np.eye(self.region.size), -np.eye(self.region.size)])
-        first, second = np.triu_indices(len(single), 1)
-        moves = np.vstack([single, single[first] + single[second]])
-        points = np.unique(self.region.clip(self.point + moves), axis=0)
-        return [point for point in points if self.slacks.allows(point)]
+    def neighbours(self, point: Array) -> Array:
+        """Moves of one or two whole numbers by one, which keep to the bounds and the total."""
+        region = self.region
+        targets = region.clip(point + np.array([[1], [-1]]))
+        way, column = np.nonzero(targets != point)
+        is_many = len(way) ** 2 / 2 > MOST_PAIRS
+        rises = self.cost.changes(point, targets)[way, column] if is_many else 0.0 * way
+        order = np.argsort(rises, kind="stable")
+        kept = np.concatenate([order[way[order] == k][:MOST_SINGLES] for k in (0, 1)])
+        # The last one moves nothing, which makes single moves of its pairs.
+        way, column, rises = way[kept], column[kept], np.r_[rises[kept], 0]
+        moves = np.zeros((len(kept) + 1, region.size))
+        moves[np.arange(len(kept)), column] = 1 - 2 * way
+        first, second = np.triu_indices(len(moves), 1)
+        is_fit = np.r_[column, -1][first] != np.r_[column, -1][second]
+        if region.total is not None:
+            room = region.total - point.sum() - moves.sum(axis=1)[first] - moves.sum(axis=1)[second]
+            is_fit &= room == 0 if region.total_is_exact else room >= 0
+        first, second = first[is_fit], second[is_fit]
+        if len(first) > MOST_PAIRS:
+            shifts = np.vstack(
+                [self.slacks.changes(point, targets)[way, column], 0 * self.slacks.shift]
+            )
+            is_broken = (self.slacks(point) + shifts[first] + shifts[second] < 0).any(axis=1)
+            likeliest = np.lexsort([rises[first] + rises[second], is_broken])[:MOST_PAIRS]
+            first, second = first[likeliest], second[likeliest]
+        return point + moves[first] + moves[second]
+
+    def tabu(self) -> float:
+        """Glover's tabu search: go to the best neighbour, better or not, but not straight back."""
+        point, start, free_at, turn, last_gain = (
+            self.point,
+            self.value,
+            np.zeros(self.region.size),
+            0,
+            0,
+        )
+        while (turn := turn + 1) <= last_gain + self.patience + 1 and len(
+            around := self.neighbours(point)
+        ):
+            values = self.cost.at(around)
+            is_barred = ((around != point) @ (free_at > turn)) & (values >= self.value)
+            order = np.lexsort([values, is_barred])
+            chunks = (
+                some[self.slacks.allow(around[some])]
+                for some in np.split(order, FIRST_TRIED * 4 ** np.arange(4))
+            )
+            if (best := next((some[0] for some in chunks if len(some)), None)) is None:
+                break
+            free_at[around[best] != point] = turn + 1 + self.rng.integers(*TENURE)
+            point = around[best]
+            if values[best] < self.value - self._rounding:
+                self.point, self.value, last_gain = point, float(values[best]), turn
+                if last_gain > MOST_PAIRS // FIRST_TRIED:  # Longer moves will get there sooner.
+                    break
+        return start - self.value
+
+    def meet_exactly(self, attempts: int = len(SAFETY)) -> None:
+        """Shift the smoothed constraints until the real ones hold, and bind where those do."""
+        region, slacks, best = self.region, self.slacks, (np.inf, self.point)
+        if not slacks.is_smoothed.any() or not np.isfinite(self.value):
+            return
+        held = self.binding()
+        scale = self.width * ((self.point > region.lower) & (self.point < region.upper))
+        for turn, safety in enumerate(SAFETY[:attempts]):
+            real, smooth = slacks.unsmoothed(self.point), slacks(self.point)
+            if (real >= 0)[slacks.is_smoothed].all():
+                best = min(best, (self.value, self.point), key=lambda pair: pair[0])
+                if (real <= 100 * safety)[slacks.is_smoothed & held].all() or turn > attempts / 2:
+                    break
+            slacks.shift += np.where(slacks.is_smoothed, real - smooth - safety, 0)
+            point = slacks.restored(self.point, scale, held)
+            if point is None and (point := self.feasible(self.point)) is None:
+                break
+            self.point, self.value = point, self.cost(point)
+        if attempts > 1:
+            self.value, self.point = best
+
+    @property
+    def scale(self) -> Array:
+        """A move in each coordinate that matters about as much as that in any other."""
+        if self.region.integer:
+            return np.ones(self.region.size)
+        return self.width if self.units is None else self.units.scale
+
+    def binding(self) -> np.ndarray:
+        """The constraints that have no room left, or for whole numbers, none for some step."""
+        slacks, scale, is_whole = self.slacks, self.scale, self.region.integer
+        slopes = np.abs(slacks.slopes(self.point, scale if is_whole else 1e-7 * scale))
+        reach = slopes.max(axis=1) * (1 - 1e-9) if is_whole else 1e-6 * slopes @ scale
+        reach = np.where(slacks.is_smoothed, np.maximum(reach, SMOOTHING), reach)
+        return slacks.is_equality | (slacks(self.point) <= reach) & ~slacks.is_switch
 
     def onto_bounds(self) -> None:
         """Put a coordinate that the search left just short of its bound exactly on it."""
@@ -233,7 +331,7 @@ class Search:
             if steps.any():
                 rises = self.cost.changes(self.point, (self.point + steps)[None])[0]
                 for i in np.flatnonzero((rises <= 0) & (steps != 0)):
-                    if self.slacks.allows(self.point + steps * (np.arange(len(steps)) == i)):
+                    if self.slacks.allow(self.point + steps * (np.arange(len(steps)) == i)[None]):
                         raise UnboundedError(int(i), way)
 
     def scan(self) -> float:
@@ -269,7 +367,11 @@ class Search:
         """A quick local search, from a point that is already near the optimum."""
         if self.region.integer:
             self._polish_whole_numbers(thorough=False)
-        elif not self.descend(tolerance, rescale, share=0.003) and self.region.size <= FEW:
+        elif (
+            not self.descend(tolerance, rescale, share=0.003)
+            and self.region.size <= FEW
+            and not self.slacks.is_smoothed.any()
+        ):
             self.near_moves(0.02)  # There may be no slope to follow.
 
     def polish(self, tolerance: float) -> bool:
@@ -281,6 +383,8 @@ class Search:
             self.descend(tolerance, rescale=turn > 0 or self.region.size <= FEW)
             assert self.units is not None
             enough = max(100 * tolerance, 1e-9) * self.units.level + self._rounding
+            if self.slacks.is_smoothed.any():
+                return True
             if self.region.size > FEW:
                 gain, enough = self.near_moves(0.02, 5 * enough), 5 * enough
                 if self._is_rough(enough):
@@ -328,6 +432,9 @@ class Search:
         return start - self.value
 
     def _polish_whole_numbers(self, thorough: bool) -> bool:
+        if self.width.max() <= 1:  # All moves are then those of a tabu search.
+            self.tabu()
+            return True
         for _ in range(50):
             radius = (0.25 if thorough else 0.02) * 2
             while (radius := radius / 2) * self.width.max() > 1:
@@ -336,7 +443,7 @@ class Search:
             if not thorough:
                 return True
             origin = self.point
-            gain = self.far_moves() + self.offer(self.neighbours())
+            gain = self.far_moves() + self.tabu()
             if gain + self.follow_ray(origin) <= self._rounding:
                 return True
         return False

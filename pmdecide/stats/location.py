@@ -34,10 +34,10 @@ def _at(values: Array, position: np.ndarray) -> Array:
 
 def quantile(values: Array, weights: Array | None, level: float) -> Array:
     """A minimiser of the pinball loss: where a whole interval is as good, its middle."""
-    return _quantiles(values, weights)(level)
+    return quantiles(values, weights)(level)
 
 
-def _quantiles(values: Array, weights: Array | None) -> Callable[[Array | float], Array]:
+def quantiles(values: Array, weights: Array | None) -> Callable[[Array | float], Array]:
     """Sort once, for any number of levels. Each row may have a level of its own."""
     ordered, shares = _sorted_with_shares(values, weights)
     count = ordered.shape[-1]
@@ -59,7 +59,7 @@ def quantile_with_error(
     values: Array, weights: Array | None, level: float, error: Callable[[np.ndarray], Array]
 ) -> tuple[Array, Array]:
     """The error of the share of draws below the quantile, carried over to the quantile."""
-    at_level = _quantiles(values, weights)
+    at_level = quantiles(values, weights)
     found = at_level(level)
     share = error(values <= found[..., None])
     return found, (at_level(level + 2 * share) - at_level(level - 2 * share)) / 4

@@ -195,7 +195,8 @@ def test_a_loss_that_combines_draws_gets_all_of_them(monkeypatch, is_large, whol
 @pytest.mark.parametrize(
     ("extra", "is_left_out"),
     [
-        (lambda x, a: 20 * (x > a).mean(SAMPLES), True),
+        (lambda x, a: 20 * (x > a).mean(SAMPLES), False),
+        (lambda x, a: 1000.0 * ((x > a).mean(SAMPLES) > 0.05), True),
         (lambda x, a: xr.where((x > a).mean(SAMPLES) > 0.05, np.inf, 0), True),
         (lambda x, a: 20 * (x > a), False),
         (lambda x, a: (a - 1) ** 2 * (x - x.mean(SAMPLES)) ** 2, False),
@@ -205,6 +206,14 @@ def test_a_loss_that_combines_draws_gets_all_of_them(monkeypatch, is_large, whol
 def test_an_error_that_is_left_out_fails_a_check(actions, extra, is_left_out):
     found = dec.decide(normal(), lambda d, a: a + 0 * d["x"] + extra(d["x"], a), actions)
     assert ("!!  Combined draws" in str(found)) == is_left_out
+    assert ("subject_to" in str(found)) == is_left_out
+
+
+def test_the_error_of_a_statistic_of_all_the_draws_is_counted():
+    def loss(d, a):
+        return a * d["x"].std(SAMPLES) + 0 * d["x"]
+
+    assert dec.decide(normal(), loss, [1, 2]).mcse == pytest.approx(8000**-0.5, rel=0.25)
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, lambda x: xr.DataArray(x, dims=SAMPLES)])

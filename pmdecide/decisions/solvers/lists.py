@@ -20,12 +20,7 @@ def propose_item(goal: Goal, choices: Choices) -> Proposal:
     batches = goal.sample.batches(goal.units.size * len(points))
     winners = Winners(batches, goal.units.size, len(points))
     table = table_of(Scores(goal.series(points, batches, watch=winners.see)), goal.units)
-    columns = {}
-    if isinstance(goal, Objective):
-        chances = winners.series(goal, points)
-        mean, errors = average(chances), np.zeros(chances.shape[2:])
-        errors[mean > 0] = error(chances[:, :, mean > 0])
-        columns = chance_columns(goal.units, mean, errors)
+    columns = winners.columns(goal, points) if isinstance(goal, Objective) else {}
     return Proposal(
         point=table.best,
         space=choices,
@@ -34,6 +29,18 @@ def propose_item(goal: Goal, choices: Choices) -> Proposal:
         table=table,
         columns=columns,
     )
+
+
+def chances_of_being_best(
+    goal: Objective, choices: Choices, allowed: np.ndarray
+) -> dict[str, xr.DataArray]:
+    """Among the actions that are `allowed`, which is shaped (unit, action)."""
+    winners = Winners(
+        goal.sample.batches(allowed.size), goal.units.size, len(choices.items), allowed
+    )
+    for tile in goal.losses(choices.points):
+        winners.see(*tile)
+    return winners.columns(goal, choices.points)
 
 
 def table_of(scores: Scores, units: Layout) -> Table:
@@ -59,12 +66,18 @@ def chance_columns(units: Layout, chances: Array, errors: Array) -> dict[str, xr
 class Winners:
     """Counts the draws in which each action has the least loss. Actions that tie share a draw."""
 
-    def __init__(self, batches: Batches, units: int, actions: int) -> None:
-        self._batches, self._actions = batches, actions
+    def __init__(
+        self, batches: Batches, units: int, actions: int, allowed: np.ndarray | None = None
+    ) -> None:
+        self._batches, self._actions, self._allowed = batches, actions, allowed
         self._counts = batches.zeros(units, actions)
         self._has_ties = False
 
+    def _among_allowed(self, columns: slice, tile: Array) -> Array:
+        return tile if self._allowed is None else np.where(self._allowed[:, columns], tile, np.inf)
+
     def see(self, start: int, columns: slice, tile: Array) -> None:
+        tile = self._among_allowed(columns, tile)
         if not columns.start:
             self._least = np.full(tile.shape[:3], np.inf)
             self._winner = np.zeros(tile.shape[:3], int)
@@ -96,19 +109,24 @@ class Winners:
         shares = 1.0 if weights is None else weights[chain, start + draw]
         np.add.at(self._counts, (chain, batch, unit, self._winner), shares)
 
-    def series(self, objective: Objective, points: np.ndarray) -> Array:
+    def columns(self, objective: Objective, points: np.ndarray) -> dict[str, xr.DataArray]:
         if self._has_ties:
             self._count_again(objective, points)
-        return self._batches.finish(self._counts)
+        chances = self._batches.finish(self._counts)
+        mean, errors = average(chances), np.zeros(chances.shape[2:])
+        errors[mean > 0] = error(chances[:, :, mean > 0])
+        return chance_columns(objective.units, mean, errors)
 
     def _count_again(self, objective: Objective, points: np.ndarray) -> None:
         """Ties across tiles need the least loss of each draw first, and the matches after."""
         self._counts[:] = 0
         held: list[tuple[slice, Array, np.ndarray]] = []
         least: dict[int, Array] = {}
-        for start, _, tile in objective.losses(points):
+        for start, columns, tile in objective.losses(points):
+            tile = self._among_allowed(columns, tile)
             least[start] = np.minimum(least.get(start, np.inf), tile.min(axis=3))
         for start, columns, tile in objective.losses(points):
+            tile = self._among_allowed(columns, tile)
             held.append((columns, tile.shape[3], np.packbits(tile == least[start][..., None])))
             if columns.stop == self._actions:
                 shape = least[start].shape

@@ -1,24 +1,31 @@
-"""Choose a vector whose components interact, by local search from several starts.
+"""Choose a vector whose components interact: by HiGHS if it can, and else by local search.
 
 The problem is solved again on separate sections of the draws. Those answers give the search on
 all the draws its start, and are the replicas from which `assess` takes the errors.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise, product
 
 import numpy as np
 
 from pmdecide.decisions.actions import Box
 from pmdecide.decisions.calling import unit_of
-from pmdecide.decisions.objective import Goal
+from pmdecide.decisions.criteria import CVaR, Quantile, SmoothQuantile
+from pmdecide.decisions.emulator import Emulator, emulated
+from pmdecide.decisions.limits import ROUNDING, Limit, first_conflict, infeasible, shortfall
+from pmdecide.decisions.objective import Goal, Objective
 from pmdecide.decisions.proposal import Price, Proposal, Replicas, Rivals
-from pmdecide.errors import ActionError, ConvergenceError
-from pmdecide.optimize.constrained import Cost, Region, Slacks, independent, one_by_one
+from pmdecide.decisions.solvers.surrogates import ALL, Cut, Scenarios, Surrogate, agrees
+from pmdecide.errors import ActionError, ConvergenceError, LossError
+from pmdecide.optimize.constrained import Constraint, Cost, Region, Slacks, independent, one_by_one
 from pmdecide.optimize.lines import UnboundedError
-from pmdecide.optimize.vector_search import FEW, Search
-from pmdecide.stats.mcse import section_error
+from pmdecide.optimize.polynomial import Function, Polynomial, Probe, is_linear
+from pmdecide.optimize.programmes import Optimum, Programme, least_cvar, with_products
+from pmdecide.optimize.vector_search import FEW, MOST_PAIRS, Search
+from pmdecide.stats.mcse import average, section_error
 from pmdecide.target import Array
 
 MOST_LISTED = 20_000
@@ -26,6 +33,119 @@ FINE, COARSE = 1e-12, 1e-6
 TRIALS, FEWEST_ALLOWED = 400, 0.01
 MOST_DIRECTIONS = 100
 MOST_NEIGHBOURS = 48
+
+PATIENCE = 100
+"""Steps of a tabu search without a gain, for a loss that costs nothing. Sections get a tenth."""
+
+TABU_CELLS = 3e8
+"""What those steps may cost otherwise, in values that the loss works on."""
+
+SEARCHED = "Searches from several starts found nothing better, nor did moves from it."
+
+
+@dataclass(frozen=True, eq=False)
+class Views:
+    """The problem on all the draws and on each section, with polynomials for what `probe` finds.
+
+    Attributes
+    ----------
+    losses
+        None where the loss is called, in a way that makes use of its units.
+    surrogates
+        Of the loss, unless it is a regret, and then of each limit.
+    """
+
+    goal: Goal
+    box: Box
+    cuts: Sequence[Cut]
+    losses: Sequence[Function] | None
+    regions: Sequence[Region]
+    surrogates: Sequence[Surrogate]
+
+    @classmethod
+    def of(cls, goal: Goal, box: Box, limits: Sequence[Limit], probe: Probe | None) -> "Views":
+        region, losses, surrogates = box.region, None, []
+        cuts = [ALL, *_sections(goal, limits, region.size)]
+        if isinstance(goal, Objective):
+            if isinstance(goal.criterion, Quantile) and not region.integer:
+                goal = replace(
+                    goal, criterion=SmoothQuantile(goal.criterion.level, goal.criterion.total)
+                )
+            loss = Surrogate(goal, cuts, lambda x: x.sum(axis=-2, keepdims=True)).probed(probe)
+            losses, surrogates = None if loss.polynomial is None else loss.views(), [loss]
+        each = [
+            [_probed(constraint, region, probe)] * len(cuts) for constraint in region.constraints
+        ]
+        for limit in limits:
+            surrogates.append(_surrogate(limit, cuts, region).probed(probe))
+            each.append(
+                _constraints(limit, surrogates[-1], region) * (len(cuts) if limit.is_known else 1)
+            )
+        regions = [replace(region, constraints=[own[k] for own in each]) for k in range(len(cuts))]
+        return cls(goal, box, cuts, losses, regions, surrogates)
+
+    def cost(self, k: int) -> Cost:
+        if self.losses is None:
+            return _cost(self.goal.section(*self.cuts[k]) if k else self.goal, self.box)
+        loss = self.losses[k]
+
+        def at(points: Array) -> Array:
+            return loss(points)[:, 0]
+
+        return Cost(at, one_by_one(at))
+
+    def hold_at(self, point: Array) -> bool:
+        """Whether the user's own functions agree there with their polynomials."""
+        pairs = zip(self.box.region.constraints, self.regions[0].constraints, strict=False)
+        return all(own.holds_at(point) for own in self.surrogates) and all(
+            agrees(ours.many, theirs.at, point)
+            for theirs, ours in pairs
+            if isinstance(ours.many, Polynomial)
+        )
+
+
+def _probed(constraint: Constraint, region: Region, probe: Probe | None) -> Constraint:
+    if probe is None or constraint.slack(region.centre()).dtype == bool:
+        return constraint
+    return replace(constraint, many=probe.fit(constraint.at, most_pairs=FEW**2))
+
+
+def _surrogate(limit: Limit, cuts: Sequence[Cut], region: Region) -> Surrogate:
+    """A chance is followed by its margin's quantile. Whole numbers can do without."""
+    cuts = [ALL] if limit.is_known else cuts
+    if limit.is_chance and limit.margin is not None:
+        return Surrogate(limit.margin, cuts, lambda x: x)
+    if limit.is_chance and not region.integer:
+        raise LossError(
+            f"The event {limit.name!r} does not show how near it is to happening, so a search "
+            "can't follow its edge. Compare DataArrays that pass through the threshold, as in "
+            "demand > stock and not np.maximum(demand - stock, 0) > 0, and combine such "
+            "comparisons with &, |, ~, .any() and .all()."
+        )
+    return Surrogate(limit.objective, cuts, limit.summed)
+
+
+def _constraints(limit: Limit, surrogate: Surrogate, region: Region) -> list[Constraint]:
+    """One for each cut."""
+    criterion = surrogate.objective.criterion
+    factor, plus = (-limit.sign, limit.sign * limit.bound) if criterion is None else (-1.0, 0.0)
+    if region.integer or limit.tolerance > ROUNDING:
+        plus = plus + limit.tolerance * np.abs(plus)
+
+    def room(level: Function) -> Function:
+        if isinstance(level, Polynomial):
+            return level.times(factor, plus)
+        return lambda points: np.nan_to_num(
+            factor * level(points) + plus, nan=-np.inf, posinf=-np.inf, neginf=-np.inf
+        )
+
+    exact = smooth = [room(level) for level in surrogate.views()]
+    if criterion is not None and not region.integer:
+        smooth = [room(level) for level in surrogate.views(SmoothQuantile(criterion.level))]
+    return [
+        Constraint(limit.name, lambda x, real=real: real(x[None])[0], False, many, many is not real)  # type: ignore[misc]
+        for real, many in zip(exact, smooth, strict=True)
+    ]
 
 
 def _cost(goal: Goal, box: Box) -> Cost:
@@ -36,7 +156,8 @@ def _cost(goal: Goal, box: Box) -> Cost:
         )
         return goal.means(points, strict=is_near).sum(axis=0)
 
-    if goal.units.size == 1:
+    criterion = goal.parts[0].criterion
+    if goal.units.size == 1 or (criterion is not None and criterion.total):
         return Cost(at, one_by_one(at))
     unit = unit_of(box, goal.units)
     turn = np.empty(len(unit), int)
@@ -54,38 +175,244 @@ def _cost(goal: Goal, box: Box) -> Cost:
     return Cost(at, changes)
 
 
-def propose_vector(goal: Goal, box: Box, hints: Array, rng: np.random.Generator) -> Proposal:
-    region, sections = box.region, _sections(goal, box.region.size)
-    centre = region.centre()
-    seen = np.abs(np.vstack([hints, centre])).max(axis=0)
-    width = region.upper - region.lower
-    width = np.where(np.isfinite(width), width, np.where(seen > 0, 2 * seen, 1.0))
-    whole = Search(_cost(goal, box), region, Slacks(region, width, rng), width, rng, centre)
-    parts = [replace(whole, cost=_cost(section, box)) for section in sections]
-    listed = _every_point(whole, goal)
-    others = _search(whole, parts, hints) if listed is None else _enumerate(whole, parts, listed)
-    if not np.isfinite(whole.value) or region.broken(whole.point):
-        raise ActionError(
-            "No feasible action with a finite loss was found. Check that the constraints "
-            f"({', '.join(c.name for c in region.all_constraints) or 'none'}) can all hold within "
-            "the bounds, or give a feasible baseline to start from."
-        )
-    if listed is None:
+def propose_vector(
+    goal: Goal, box: Box, limits: Sequence[Limit], hints: Array, probe: Probe
+) -> Proposal:
+    """What stands in for the user's functions is dropped unless it matches them at the answer."""
+    quick = _emulated(goal) if isinstance(goal, Objective) else goal
+    means = [
+        own if own.is_chance else replace(own, objective=_emulated(own.objective)) for own in limits
+    ]
+    views = Views.of(quick, box, means, probe)
+    found = _proposal(views, means, hints, probe)
+    emulators = [x for x in (quick, *(own.objective for own in means)) if isinstance(x, Emulator)]
+    if views.hold_at(found.point) and all(own.holds_at(found.point) for own in emulators):
+        return found
+    return _proposal(Views.of(goal, box, limits, None), limits, hints, probe)
+
+
+def _emulated(objective: Objective) -> Objective:
+    return (objective.is_simulated and emulated(objective)) or objective
+
+
+def _proposal(views: Views, limits: Sequence[Limit], hints: Array, probe: Probe) -> Proposal:
+    box, region, width = views.box, views.box.region, probe.high - probe.low
+    whole, *parts = searches = [
+        Search(views.cost(k), own, Slacks(own, width), width, probe.rng, region.centre())
+        for k, own in enumerate(views.regions)
+    ]
+    whole.patience = _patience(views)
+    for part in parts:
+        part.patience = whole.patience // 10
+    optimum, others, prices, bound = _by_programme(views, 0, whole), [], None, None
+    if optimum is not None:
+        whole.offer([whole.feasible(optimum.point[: region.size])])
+        bound = optimum.bound
+    if is_exact := optimum is not None and optimum.is_proved and np.isfinite(whole.value):
+        method = "Probing found it to be a linear or mixed-integer programme, which HiGHS solved."
+        prices = _sections_by_programme(views, searches)
+    elif is_exact := (listed := _every_point(whole, views)) is not None:
+        method, others = "Every feasible action was scored.", _enumerate(whole, parts, listed)
+    else:
+        starts = np.vstack([hints, whole.point])
+        method, others = SEARCHED, _search(whole, parts, starts, bool(limits))
+    if not np.isfinite(whole.value) or whole.region.broken(whole.point):
+        raise _refusal(whole, limits)
+    if not is_exact:
         _refuse_blind_edges(whole)
         whole.onto_bounds()
+        whole.meet_exactly()
+        for part in parts:
+            part.meet_exactly(attempts=1)
+        if not np.isfinite(whole.value):
+            raise _refusal(whole, limits)
+        if is_exact := _is_convex(views, whole):
+            method = "Probing found it to be a convex quadratic programme, which has one optimum."
     ends = np.array([part.point for part in parts])
-    prices, replicated = _shadow_prices(whole, parts, box.stated_upper)
+    binding, prices = _shadow_prices(searches, box.stated_upper, bool(limits), prices)
+    prices = prices * _rates(views, limits, searches)
+    names = zip(_names(whole, limits), binding.tolist(), prices[0].tolist(), strict=True)
     return Proposal(
         point=whole.point,
         space=box,
-        optimum="local" if listed is None else "exact",
-        method="Searches from several starts found nothing better, nor did moves from it."
-        if listed is None
-        else "Every feasible action was scored.",
+        optimum="exact" if is_exact else "local",
+        method=method,
         rivals=_rivals(whole, ends - whole.point, np.reshape(others, (-1, region.size))),
-        replicas=Replicas(ends, replicated, are_sections=True),
-        prices=prices,
+        replicas=Replicas(ends, prices[1:], are_sections=True),
+        prices=[Price(*own) for own in names],
+        bound=None if bound is None else min(bound, whole.value),
     )
+
+
+def _patience(views: Views) -> int:
+    part, size = views.goal.parts[0], views.box.region.size
+    if views.losses is not None and isinstance(views.losses[0], Polynomial):
+        return min(PATIENCE, 4 * size)
+    cells = max(part.sample.size * part.width, 0 if part.caller.batched else MOST_LISTED * 10)
+    return int(min(PATIENCE, size, TABU_CELLS / (cells * min(size**2 / 2, MOST_PAIRS))))
+
+
+def _is_convex(views: Views, search: Search) -> bool:
+    loss = None if views.losses is None else views.losses[0]
+    is_quadratic = isinstance(loss, Polynomial) and loss.is_convex
+    return is_quadratic and search.slacks.is_linear and not search.region.integer
+
+
+def _programme(views: Views, k: int, search: Search) -> tuple[Programme, Array, Array] | None:
+    """The constraints, with no cost yet. Its variables are moves from an origin, in some units."""
+    region, slacks = search.region, search.slacks
+    loss = None if views.losses is None else views.losses[k]
+    if isinstance(loss, Scenarios) and isinstance(loss.criterion, CVaR) and loss.units == 1:
+        loss = loss.losses
+    if not isinstance(loss, Polynomial) or not slacks.is_linear:
+        return None
+    if loss.bend is not None and not (region.integer and (region.upper - region.lower).max() <= 1):
+        return None
+    origin, scale = loss.origin, np.where(search.scale > 0, search.scale, 1.0)
+    slopes, room = slacks.slopes(origin, scale) * scale, slacks(origin)
+    base = Programme(
+        np.zeros(region.size),
+        np.vstack([-slopes, slopes[slacks.is_equality]]),
+        np.r_[room, -room[slacks.is_equality]],
+        (region.lower - origin) / scale,
+        (views.box.stated_upper - origin) / scale,
+        np.full(region.size, region.integer),
+    )
+    return base, origin, scale
+
+
+def _by_programme(views: Views, k: int, search: Search, relaxed: bool = False) -> Optimum | None:
+    """None if the problem is no programme that HiGHS takes, or if that finds no optimum."""
+    if (stated := _programme(views, k, search)) is None:
+        return None
+    assert views.losses is not None
+    (base, origin, scale), loss = stated, views.losses[k]
+    base = base.relaxed() if relaxed else base
+    if isinstance(loss, Scenarios):
+        count = len(loss.losses.level)
+        shares = (np.ones(count) if loss.weights is None else loss.weights) / count
+        slopes, start = loss.losses.slope.T * scale, (search.point - origin) / scale
+        found = least_cvar(base, loss.losses.level, slopes, shares, loss.criterion.level, start)
+    else:
+        assert isinstance(loss, Polynomial)
+        programme: Programme | None = replace(base, cost=loss.slope[:, 0] * scale)
+        if loss.bend is not None and programme is not None:
+            programme = with_products(programme, loss)
+        found = None if programme is None else programme.solved()
+        found = found and replace(found, bound=found.bound + loss.level[0])
+    if found is None:
+        return None
+    is_equality = search.slacks.is_equality
+    prices = found.prices[: len(is_equality)].copy()
+    prices[is_equality] -= found.prices[len(is_equality) :][: is_equality.sum()]
+    point = search.region.clip(origin + scale * found.point[: len(origin)])
+    return Optimum(point, prices, found.bound, found.is_proved)
+
+
+def _sections_by_programme(views: Views, searches: list[Search]) -> Array | None:
+    """Solves each section, and returns the prices of all if they are those of a programme."""
+    assert views.losses is not None
+    whole, loss = searches[0], views.losses[0]
+    # A tabu search from the whole's optimum is far quicker than a proof, and does for a replica.
+    is_searched = whole.region.integer and not is_linear(loss)
+    prices: list[Array | None] = []
+    for k, search in enumerate(searches):
+        search.point = whole.point
+        found = None if is_searched else _by_programme(views, k, search)
+        if k and found is not None:
+            search.point, search.value = found.point, search.cost(found.point)
+        elif k:
+            _settle_section(search, whole, [])
+        if whole.region.integer and not is_searched:
+            found = _by_programme(views, k, search, relaxed=True)
+        prices.append(found.prices if found else prices[0] if k else None)
+    return None if prices[0] is None else np.array(prices)
+
+
+def _settle_section(part: Search, whole: Search, others: list[Array]) -> None:
+    """A section's own constraints may allow nothing, and then it comes as close as it can."""
+    part.width, part.units = whole.width, whole.units
+    part.offer([part.feasible(point) for point in (whole.point, *others)])
+    if not np.isfinite(part.value):
+        part.point = _least_broken(replace(part, point=whole.point), scattered=0)
+        part.offer([part.feasible(part.point)])
+    if np.isfinite(part.value):
+        with suppress(UnboundedError):  # A section may be so by chance, and widens the error.
+            part.settle(COARSE)
+
+
+def _names(search: Search, limits: Sequence[Limit]) -> list[str]:
+    """Of each row."""
+    constraints, counts = search.region.all_constraints, np.bincount(search.slacks.owner).tolist()
+    stated = zip(constraints[: len(constraints) - len(limits)], counts, strict=False)
+    names = [c.name + f" [{row}]" * (count > 1) for c, count in stated for row in range(count)]
+    return names + [name for limit in limits for name in limit.names]
+
+
+def _rates(views: Views, limits: Sequence[Limit], searches: list[Search]) -> Array:
+    """How far each slack moves for one more unit of its bound. For a chance that is a sparsity."""
+    rates = np.ones((len(searches), len(searches[0].slacks.owner)))
+    end = rates.shape[1]
+    for limit, surrogate in zip(limits[::-1], views.surrogates[::-1], strict=False):
+        rows, criterion = slice(end - limit.rows.size, end), surrogate.objective.criterion
+        if isinstance(criterion, Quantile) and not limit.is_known:
+            ends = criterion.window(surrogate.objective.sample.size)
+            low, high = (surrogate.views(Quantile(level)) for level in ends)
+            for k, search in enumerate(searches):
+                rise = high[k](search.point[None]) - low[k](search.point[None])
+                rates[k, rows] = rise[0] / (ends[1] - ends[0])[:, 0]
+        end = rows.start
+    return rates
+
+
+def _refusal(search: Search, limits: Sequence[Limit]) -> ActionError:
+    """Which constraints conflict, and by how much. The total is part of the action set."""
+    constraints, found = search.region.constraints, {}
+
+    def closest(last: int, others: list[int]) -> Array:
+        if (last, *others) not in found:
+            region = replace(search.region, constraints=[constraints[i] for i in others])
+            found[last, *others] = _least_broken(search, 50, region, [constraints[last]])
+        return found[last, *others]
+
+    def fails(last: int, others: list[int]) -> bool:
+        region = replace(search.region, constraints=[constraints[i] for i in (*others, last)])
+        point = Slacks(region, search.width).restored(closest(last, others), search.width)
+        return point is None or (
+            region.broken(closest(last, others)) is not None and region.broken(point) is not None
+        )
+
+    last, others = first_conflict(len(constraints), fails) if constraints else (0, [])
+    if not constraints or not fails(last, others):
+        return ActionError(
+            "No feasible action with a finite loss was found. Widen the bounds, use a finite "
+            "penalty, or give a feasible baseline to start from."
+        )
+    constraint, point = constraints[last], closest(last, others)
+    if (which := last - len(constraints) + len(limits)) >= 0:
+        limit = limits[which]
+        words = limit.shortfall(
+            average(limit.series(point[None], limit.objective.sample.batches(limit.rows.size)))[
+                :, 0
+            ]
+        )
+    elif (slack := constraint.slack(point)).dtype == bool:
+        words = f"{constraint.name!r} was never found to be True"
+    else:
+        worst = slack[(np.abs(slack) if constraint.equality else -slack).argmax()]
+        words = shortfall(constraint.name, "level", worst, 0.0, np.sign(worst))
+    names = [constraints[i].name for i in others]
+    if search.region.total is not None:
+        free = replace(
+            search,
+            region=replace(search.region, total=None, constraints=[constraints[i] for i in others]),
+        )
+        if (
+            not constraint.at(_least_broken(free, 50, free.region, [constraint])[None]).min()
+            <= constraint.at(point[None]).min()
+        ):
+            names.insert(0, search.region.all_constraints[0].name)
+    return infeasible(constraint.name, names, words)
 
 
 def _rivals(search: Search, moves: Array, others: Array) -> Rivals:
@@ -102,10 +429,14 @@ def _rivals(search: Search, moves: Array, others: Array) -> Rivals:
     found = [p for p in map(search.feasible, point + steps.reshape(-1, size)) if p is not None]
     nearby = np.reshape(found, (-1, size))
     if search.region.integer:
-        beside = np.reshape(search.neighbours(), (-1, size))
-        beside = (
-            beside[search.cost.at(beside).argsort()[:MOST_NEIGHBOURS]] if len(beside) else beside
-        )
+        beside = search.neighbours(point)
+        if len(beside):
+            # The best that are feasible, and the worst of the better ones that are not.
+            beside = beside[(values := search.cost.at(beside)).argsort()]
+            beside, values = beside[: 8 * MOST_NEIGHBOURS], np.sort(values)[: 8 * MOST_NEIGHBOURS]
+            is_allowed = search.slacks.allow(beside)
+            beyond = beside[~is_allowed & (values < search.value)][-MOST_NEIGHBOURS:]
+            beside = np.vstack([beside[is_allowed][:MOST_NEIGHBOURS], beyond])
         return Rivals(np.unique(np.vstack([nearby, beside]), axis=0), others)
     if not len(others):
         return Rivals(nearby, others)
@@ -116,9 +447,9 @@ def _rivals(search: Search, moves: Array, others: Array) -> Rivals:
     return Rivals(nearby, others[is_far | has_ridge & is_apart])
 
 
-def _every_point(search: Search, goal: Goal) -> Array | None:
+def _every_point(search: Search, views: Views) -> Array | None:
     """The feasible whole numbers, if there are few enough to score them all."""
-    region, part = search.region, goal.parts[0]
+    region, part = search.region, views.goal.parts[0]
     counts = region.upper - region.lower + 1
     if not region.integer or np.log(counts).sum() > np.log(50 * MOST_LISTED):
         return None
@@ -126,32 +457,39 @@ def _every_point(search: Search, goal: Goal) -> Array | None:
     if region.total is not None:
         gap = region.total - points.sum(axis=1)
         points = points[gap == 0 if region.total_is_exact else gap >= 0]
-    most = MOST_LISTED if part.caller.batched and search.slacks.is_linear else 2000
-    if len(points) > most or len(points) * goal.sample.size * part.width > 3e8:
+    is_quick = part.caller.batched or views.losses is not None
+    most = MOST_LISTED if is_quick and all(c.many for c in region.constraints) else 2000
+    if len(points) > most or len(points) * part.sample.size * part.width > 3e8:
         return None
-    return points[[search.slacks.allows(point) for point in points]]
+    return points
 
 
 def _enumerate(whole: Search, parts: list[Search], points: Array) -> list[Array]:
-    if not len(points):
+    is_allowed = whole.slacks.allow(points)
+    if not is_allowed.any():
         return []
-    values = whole.cost.at(points)
-    best = points[np.argsort(values, kind="stable")[:200]]
+    values = np.full(len(points), np.inf)
+    values[is_allowed] = whole.cost.at(points[is_allowed])
+    best = points[np.argsort(values, kind="stable")[: min(200, is_allowed.sum())]]
     whole.point, whole.value = best[0], float(values.min())
     for part in parts:
-        part.offer(list(best))
+        # Its own constraints may allow what the whole's just do not.
+        near = np.vstack([best, whole.neighbours(whole.point)])
+        part.point = whole.point
+        part.offer(list(near[part.slacks.allow(near)]))
     return list(best[1:MOST_NEIGHBOURS])
 
 
-def _search(whole: Search, parts: list[Search], hints: Array) -> list[Array]:
+def _search(whole: Search, parts: list[Search], hints: Array, has_limits: bool) -> list[Array]:
     """Leaves each search at its optimum, and returns the other local minima that were met."""
     is_small = whole.region.size <= FEW
     # Many components are explored on one section, which costs a fraction of the whole.
-    scout = whole if is_small else parts[0]
+    scout = whole if is_small else replace(parts[0], region=whole.region, slacks=whole.slacks)
     starts = [p for p in map(scout.feasible, [*hints, scout.point]) if p is not None]
     tries = 40 * whole.region.size if is_small and whole.slacks.is_linear else 16
     scattered = scout.scattered(tries)
-    starts = starts + scattered or _find_feasible(scout) or _feasible_corners(scout)
+    starts = starts + scattered or _feasible_corners(scout)
+    starts = starts or [p for p in [scout.feasible(_least_broken(scout, 200))] if p is not None]
     if not starts:
         return []
     if len(scattered) < 0.9 * tries:
@@ -169,14 +507,13 @@ def _search(whole: Search, parts: list[Search], hints: Array) -> list[Array]:
     whole.offer([best.point, *starts[:1]])
     for _ in range(3):
         for part in parts:
-            part.width, part.units = whole.width, whole.units
-            part.offer([whole.point, *(search.point for search in found)])
-            with suppress(UnboundedError):  # A section may be so by chance, and widens the error.
-                part.settle(COARSE)
+            _settle_section(part, whole, [search.point for search in found])
         ends = [part.point for part in parts]
-        whole.offer([whole.feasible(np.mean(ends, axis=0)), *ends])
+        whole.offer([whole.feasible(point) for point in (np.mean(ends, axis=0), *ends)])
         # A gain that is a sliver of what chance gives is not worth the search.
         chance, before = _optimism(whole, parts), whole.value
+        if has_limits and not whole.region.integer:
+            chance += np.nan_to_num(whole.cost.at(np.array(ends)).std() / np.sqrt(len(ends)))
         whole.noise = chance * (1e-4 if is_small else 1e-3)
         _verify(whole)
         if not before - whole.value > len(parts) * chance + 1e-12 * abs(before):
@@ -225,60 +562,90 @@ def _feasible_corners(search: Search) -> list[Array]:
     return [point for point in map(search.feasible, corners) if point is not None]
 
 
-def _find_feasible(search: Search) -> list[Array]:
-    """Minimise by how much the constraints are broken."""
-    region, slacks = search.region, search.slacks
-    sizes = np.abs(slacks.slopes(search.point, np.ceil(search.width / 8))) @ search.width
+def _least_broken(
+    search: Search, scattered: int, within: Region | None = None, which: Sequence[Constraint] = ()
+) -> Array:
+    """The point that breaks some constraints least, by default all, `within` a region of others."""
+    region = replace(search.region, total=None, constraints=which or search.region.constraints)
+    slacks, within = Slacks(region, search.width), within or replace(search.region, constraints=())
+    sizes = (
+        np.abs(
+            slacks.slopes(
+                search.point, np.ceil(search.width / 8) if region.integer else search.width / 8
+            )
+        )
+        @ search.width
+    )
 
     def excess(points: Array) -> Array:
-        slack = np.stack([slacks(point) for point in points]) / np.where(sizes > 0, sizes, 1)
-        return np.where(slacks.is_equality, np.abs(slack), -slack).clip(0).sum(axis=1)
+        slack = slacks.at(points) / np.where(sizes > 0, sizes, 1)
+        return np.linalg.norm(np.where(slacks.is_equality, slack, -slack.clip(max=0)), axis=1)
 
-    free: Region = replace(region, constraints=())
-    cost = Cost(excess, one_by_one(excess))
-    finder = replace(search, cost=cost, region=free, slacks=Slacks(free, search.width, search.rng))
-    finder.offer([search.point, *finder.scattered(200)])
-    finder.polish(FINE)
-    return [point for point in [search.feasible(finder.point)] if point is not None]
+    own = Slacks(within, search.width)
+    finder = Search(
+        Cost(excess, one_by_one(excess)),
+        within,
+        own,
+        search.width,
+        search.rng,
+        search.point,
+        patience=search.patience // 10,
+    )
+    finder.offer(
+        [finder.feasible(search.point), *finder.scattered(scattered), *_feasible_corners(finder)]
+    )
+    if not np.isfinite(finder.value) and within.constraints:
+        finder.offer([finder.feasible(_least_broken(finder, scattered))])
+    if 0 < finder.value < np.inf:
+        with suppress(UnboundedError):
+            finder.far_moves()
+            finder.settle(FINE, rescale=True)
+    return finder.point
 
 
-def _sections(goal: Goal, size: int) -> list[Goal]:
+def _sections(goal: Goal, limits: Sequence[Limit], size: int) -> list[Cut]:
     """Consecutive parts of the chains, each long enough to have an optimum like the whole's."""
     (chains, draws), criterion = goal.sample.shape, goal.parts[0].criterion
-    telling = chains * draws * (1 - criterion.level if criterion else 1)
+    tails = [np.minimum(limit.bound, 1 - limit.bound).min() for limit in limits if limit.is_chance]
+    telling = chains * draws * min([1 - criterion.level if criterion else 1, *tails])
     count = int(np.clip(telling // 20, min(4, chains * draws), 12 if size <= FEW else 8))
     groups = min(chains, count)
     pieces = min(draws, max(1, round(count / groups)))
     cuts = [np.arange(k + 1) * n // k for n, k in [(chains, groups), (draws, pieces)]]
     rows = product(*([slice(*pair) for pair in pairwise(c)] for c in cuts))
     weights = goal.sample.weights
-    return [goal.section(*row) for row in rows if weights is None or weights[row].any()]
+    return [(chain, draw) for chain, draw in rows if weights is None or weights[chain, draw].any()]
 
 
-def _shadow_prices(whole: Search, parts: list[Search], upper: Array) -> tuple[list[Price], Array]:
-    """Each constraint's price, and its prices on the sections. `upper` is as stated."""
+def _shadow_prices(
+    searches: list[Search], upper: Array, has_limits: bool, known: Array | None
+) -> tuple[np.ndarray, Array]:
+    """Whether each row binds, and its price on each cut, unless those are `known`."""
+    whole = searches[0]
     region, slacks, point = whole.region, whole.slacks, whole.point
     if not len(slacks.owner):
-        return [], np.zeros((len(parts), 0))
-    scale = np.ones(region.size) if whole.units is None else whole.units.scale
-    slopes = slacks.slopes(point, scale if region.integer else 1e-7 * scale)
-    reach = (
-        np.abs(slopes).max(axis=1) * (1 - 1e-9) if region.integer else 1e-6 * np.abs(slopes) @ scale
-    )
-    binding = slacks.is_equality | (slacks(point) <= reach) & ~slacks.is_switch
-    can_fall, can_rise = point > region.lower + 1e-7 * scale, point < upper - 1e-7 * scale
-    if (free := can_fall & can_rise).any():
-        moves = _easing_moves(slopes, scale * free, binding)
+        return np.zeros(0, bool), np.zeros((len(searches), 0))
+    scale, binding = whole.scale, whole.binding()
+
+    def moves(search: Search) -> Array:
+        """`upper` is as stated."""
+        point = search.point
+        own = search.slacks.slopes(point, scale if region.integer else 1e-7 * scale)
+        can_fall, can_rise = point > region.lower + 1e-7 * scale, point < upper - 1e-7 * scale
+        if (free := can_fall & can_rise).any():
+            return _easing_moves(own, scale * free, binding)
+        return _moves_from_corner(search, own, scale, binding, can_rise * 1.0 - can_fall)
+
+    if known is not None:
+        each = known
+    elif has_limits:  # Each section has constraints of its own.
+        each = np.array([_multipliers(s, s.point, scale, moves(s)) for s in searches])
     else:
-        moves = _moves_from_corner(whole, slopes, scale, binding, can_rise * 1.0 - can_fall)
-    each = np.array([_multipliers(search, point, scale, moves) for search in [whole, *parts]])
-    values = np.where(slacks.is_equality, each[0], each[0].clip(min=0))
-    prices = []
-    for row, owner in enumerate(slacks.owner):
-        rows = np.flatnonzero(slacks.owner == owner)
-        name = region.all_constraints[owner].name + f" [{row - rows[0]}]" * (len(rows) > 1)
-        prices.append(Price(name, bool(binding[row]), float(values[row])))
-    return prices, each[1:]
+        each = np.array(
+            [_multipliers(s, point, scale, same) for same in [moves(whole)] for s in searches]
+        )
+    each[0] = np.where(slacks.is_equality, each[0], each[0].clip(min=0) * binding)
+    return binding, each
 
 
 def _easing_moves(slopes: Array, scale: Array, binding: np.ndarray) -> Array:

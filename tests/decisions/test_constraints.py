@@ -1,0 +1,290 @@
+from itertools import combinations
+
+import numpy as np
+import pytest
+import xarray as xr
+from scipy import optimize, stats
+
+import pmdecide as dec
+from tests.decisions import constrained
+from tests.decisions.common import SAMPLES, SHAPE, assert_within_error, dataset, normal, stores
+from tests.decisions.constrained import COST, KNOWN, UNITS, assets, least_cvar, offers, projects
+
+DEMAND = dataset(x=np.random.default_rng(0).lognormal(4, 0.3, SHAPE))
+SERVICE = {"service": dec.chance(lambda d, a: d["x"] <= a, at_least=0.95)}
+THREE = dataset(UNITS, x=np.random.default_rng(0).normal([40, 50, 60], [5, 10, 15], (2, 250, 3)))
+
+
+def holding(d, a):
+    return a + 0 * d["x"]
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(s, marks=pytest.mark.slow) for s in range(12, 240))]
+)
+def test_random_problems_agree_with_brute_force(seed):
+    assert not constrained.faults(constrained.random_case(seed))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KNOWN)
+def test_the_errors_cover(name):
+    assert (KNOWN[name].coverage(60) >= 0.85).all()
+
+
+@pytest.mark.parametrize("name", list(KNOWN)[1:])
+def test_known_optima_lie_within_their_errors(name):
+    assert max(np.max(miss) for miss in KNOWN[name].misses(0)) < 4
+
+
+@pytest.mark.parametrize("upper", [300, None])
+def test_a_service_level_gives_the_quantile_with_its_error_and_price(upper):
+    found = dec.decide(DEMAND, holding, dec.Continuous(0, upper), subject_to=SERVICE)
+    assert found.action == pytest.approx(np.sort(DEMAND["x"], None)[3799], rel=1e-7)
+    truth = stats.lognorm(0.3, scale=np.exp(4))
+    sparsity = 1 / truth.pdf(truth.ppf(0.95))
+    for mcse in (found.action_mcse, found.mcse):
+        assert mcse == pytest.approx(sparsity * (0.95 * 0.05 / 4000) ** 0.5, rel=0.25)
+    row = found.constraints.loc["service"]
+    assert_within_error(row["shadow_price"], row["mcse"], sparsity, cap=40)
+    assert (row["level"], row["binding"], row["too_close"]) == (0.95, True, True)
+    assert all(check.passed for check in found.checks)
+
+
+@pytest.mark.parametrize(
+    ("actions", "best", "tied"), [([80, 100, 120], 100, ()), ([80, 89, 100], 100, (89, 100))]
+)
+def test_a_list_says_when_a_constraint_is_too_close_to_call(actions, best, tied):
+    found = dec.decide(DEMAND, holding, actions, subject_to=SERVICE)
+    assert (found.action, found.tied) == (best, tied)
+    assert found.constraints.loc["service", "too_close"] == bool(tied)
+    assert ("!!  Constraints" in str(found)) == bool(tied)
+    assert found.mcse == (11 / 2 if tied else 0)
+    levels = [float((DEMAND["x"] <= a).mean()) for a in actions]
+    np.testing.assert_allclose(found.table["level"].sel(constraint="service"), levels)
+    assert found.table["feasible"].values.tolist() == [level >= 0.95 for level in levels]
+    assert found.table["expected_loss"].values.tolist() == actions
+    assert found.table["prob_best"].sel(action=best) == 1
+
+
+@pytest.mark.parametrize("actions", [[80, 100], dec.Continuous(0, 300), dec.Integer(0, 300)])
+def test_a_baseline_that_breaks_a_constraint_is_left_at_a_loss(actions):
+    found = dec.decide(DEMAND, holding, actions, subject_to=SERVICE, baseline=80)
+    assert found.action > 89
+    assert found.gain.value == pytest.approx(80 - found.action)
+
+
+def test_each_label_may_have_a_bound_of_its_own():
+    bounds = {"c": 0.5, "a": 0.1, "b": 0.2}
+    limit = {"short": dec.chance(lambda d, a: d["x"] > a, at_most=bounds)}
+    found = dec.decide(THREE, holding, dec.Integer(0, 99), per="unit", subject_to=limit)
+    for label, bound in bounds.items():
+        least = np.quantile(THREE["x"].sel(unit=label), 1 - bound, method="inverted_cdf")
+        assert found.action.sel(unit=label) == np.ceil(least)
+        assert found.constraints.loc[f"short [{label}]", "bound"] == bound
+
+
+@pytest.mark.parametrize(("low", "high", "level"), [(10, 20, 20), (90, 99, 90), (70, 70, 70)])
+def test_two_bounds(low, high, level):
+    limit = {"band": dec.expected(lambda d, a: a * d["x"] / 50, at_least=low, at_most=high)}
+    found = dec.decide(
+        DEMAND, lambda d, a: (a - d["x"]) ** 2, dec.Continuous(0, 300), subject_to=limit
+    )
+    assert found.constraints["level"].to_dict() == {"band": pytest.approx(level)}
+
+
+def test_a_known_cost_has_no_error_and_a_ready_made_loss_takes_a_budget():
+    limit = {"budget": dec.expected(lambda d, a: COST * a, at_most=200)}
+    found = dec.decide(THREE, dec.losses.squared("x"), per="unit", subject_to=limit)
+    means = THREE["x"].mean(SAMPLES)
+    price = float(2 * (COST @ means - 200) / (COST @ COST))
+    np.testing.assert_allclose(found.action, means - price * COST / 2, rtol=1e-4)
+    row = found.constraints.loc["budget"]
+    assert row["shadow_price"] == pytest.approx(price, rel=1e-3)
+    assert (row["level_mcse"], row["too_close"]) == (0, False)
+
+
+@pytest.mark.parametrize("form", ["each", "summed", "by name"])
+def test_offers_under_a_budget_match_the_integer_programme(form):
+    draws, options, cost = offers(40, 50)
+    forms = {
+        "each": cost,
+        "summed": lambda d, a: cost(d, a).sum("customer"),
+        "by name": lambda d, a: 0 if a == "none" else cost(d, a),
+    }
+    limit = dec.expected(forms[form], at_most=20)
+    found = dec.decide(draws, **options, subject_to=limit, baseline="none")
+    gains, costs = (f(draws, draws["offer"]).mean(SAMPLES) for f in (options["utility"], cost))
+    rows = [(np.kron(np.eye(40), np.ones(3)), 1, 1), (costs.values.ravel(), 0, 20)]
+    rows = [optimize.LinearConstraint(*row) for row in rows]
+    exact = optimize.milp(
+        -gains.values.ravel(), constraints=rows, integrality=1, options={"mip_rel_gap": 0}
+    )
+    assert float(gains.sel(offer=found.action).sum()) == pytest.approx(-exact.fun)
+    assert (found.optimum, found.bound) == ("exact", pytest.approx(-exact.fun))
+
+
+def test_many_offers_come_near_their_bound():
+    draws, options, cost = offers(3000, 10)
+    found = dec.decide(draws, **options, subject_to=dec.expected(cost, at_most=1500))
+    gain, spent = (
+        float(f(draws, found.action).mean(SAMPLES).sum()) for f in (options["utility"], cost)
+    )
+    assert spent <= 1500
+    assert found.bound * (1 - 1e-4) <= gain <= found.bound * (1 + 1e-12)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_projects_with_synergies_match_every_selection(seed):
+    (draws, options), values, pairs = projects(18, 6, seed)
+    found = dec.decide(draws, **options)
+    every = np.eye(18)[list(combinations(range(18), 6))].sum(axis=1)
+    assert (
+        found.action.values.tolist()
+        == every[(every @ values + (every @ pairs * every).sum(1)).argmax()].tolist()
+    )
+    assert found.optimum == "exact"
+
+
+def test_a_portfolio_under_cvar_and_a_floor_matches_the_linear_programme():
+    draws, options = assets(8, 150)
+    floor = {"floor": dec.expected(options["utility"], at_least=0.07)}
+    found = dec.decide(draws, **options, criterion=dec.cvar(0.9), subject_to=floor)
+    least, price = least_cvar(draws["r"].values, 0.9, 0.07)
+    worst = np.sort(options["utility"](draws, found.action), None)[:60].mean()
+    assert (worst, found.bound) == (pytest.approx(-least), pytest.approx(-least))
+    assert price > 0
+    assert found.constraints.loc["floor", "shadow_price"] == pytest.approx(price)
+
+
+def test_cvar_of_the_total_is_that_of_the_summed_loss():
+    draws, options = assets(5, 100)
+    apart = dec.decide(
+        draws,
+        utility=lambda d, a: d["r"] * a,
+        actions=options["actions"],
+        per="asset",
+        criterion=dec.cvar(0.9, total=True),
+    )
+    assert apart.bound == pytest.approx(-least_cvar(draws["r"].values, 0.9)[0])
+    each = (draws["r"] * apart.action).values.reshape(-1, 5)
+    shares = each[each.sum(axis=1).argsort()[:40]].mean(axis=0)
+    assert_within_error(apart.expected_utility, apart.mcse + 1e-12, shares, cap=0.02)
+
+
+@pytest.mark.parametrize("is_utility", [False, True])
+def test_a_quantile_and_its_error(is_utility):
+    given = {"utility" if is_utility else "loss": lambda d, a: a * d["x"]}
+    found = dec.decide(normal(), actions=[1, 2], criterion=dec.quantile(0.9), **given)
+    error = (0.9 * 0.1 / 4000) ** 0.5 / stats.norm.pdf(stats.norm.ppf(0.9))
+    assert (found.action, found.mcse) == (1, pytest.approx(error, rel=0.25))
+    assert_within_error(found.expected_loss, found.mcse, stats.norm.ppf(0.9), cap=0.04)
+    assert ("10% quantile of the utility" if is_utility else "90% quantile") in str(found)
+
+
+def test_a_quantile_needs_no_mean():
+    draws = dataset(x=np.random.default_rng(0).standard_cauchy(SHAPE))
+    found = dec.decide(draws, lambda d, a: abs(d["x"] - a), [0, 3], criterion=dec.quantile(0.5))
+    assert_within_error(found.expected_loss, found.mcse, 1, cap=0.04)
+
+
+def test_a_sum_is_found_but_a_penalty_on_it_is_not_lost():
+    def loss(d, a):
+        return (abs(d["x"] - a) * COST).sum("unit")
+
+    def capped(d, a):
+        return loss(d, a) + 9 * np.maximum(a.sum("unit") - 120, 0)
+
+    box = dec.Integer(0, 99, coords=UNITS)
+    free = dec.decide(THREE, loss, box)
+    assert free.optimum == "exact"
+    np.testing.assert_allclose(free.action, THREE["x"].median(SAMPLES), atol=0.6)
+    assert dec.decide(THREE, capped, box).action.sum() == 120
+
+
+def test_a_polynomial_that_fails_at_the_answer_is_dropped():
+    def utility(d, a):
+        is_there = (a == xr.DataArray([99, 0, 99], UNITS)).all("unit")
+        return (d["x"].values * (a * [1, -1, 1]).values).sum(axis=2) - 1e4 * float(is_there)
+
+    found = dec.decide(THREE, utility=utility, actions=dec.Integer(0, 99, coords=UNITS))
+    assert (found.action.values.tolist(), found.optimum) == ([98, 0, 99], "local")
+
+
+def test_predictions_reach_a_constraint():
+    import pymc as pm
+
+    with pm.Model() as model:
+        pm.Normal("sales", pm.Normal("level") - pm.Data("price", 1.0), 1, observed=0)
+    found = dec.decide(
+        dataset(level=np.random.default_rng(0).normal(10, 1, (2, 500))),
+        utility=lambda d, price: price * d["sales"],
+        actions=dec.Continuous(0, 9),
+        predict=dec.Predict("sales", data=lambda price: {"price": price}),
+        subject_to=dec.chance(lambda d, a: d["sales"] < 5, at_most=0.1),
+        model=model,
+        random_seed=1,
+    )
+    assert_within_error(found.action, found.action_mcse, 5 - 2**0.5 * stats.norm.isf(0.1), cap=0.15)
+
+
+@pytest.mark.parametrize("coupling", [0, 1])
+def test_a_conflict_is_named_and_measured(coupling):
+    limits = {
+        "cap": dec.expected(lambda d, a: a.sum("unit"), at_most=100),
+        "idle": dec.expected(lambda d, a: a.sel(unit="a"), at_most=1000),
+        "floor": dec.expected(lambda d, a: (COST * a).sum("unit"), at_least=350),
+    }
+    limits = limits if coupling else {k: v for k, v in limits.items() if k != "idle"}
+    said = "'floor' conflicts with 'cap'. .* is 300, and it must be at least 350: it misses by 50"
+    with pytest.raises(dec.ActionError, match=said):
+        dec.decide(
+            THREE,
+            lambda d, a: (d["x"] * a).sum("unit"),
+            dec.Continuous(0, 200, coords=UNITS),
+            subject_to=limits,
+        )
+
+
+def test_a_list_with_no_feasible_action_says_how_near_it_comes():
+    nearest = float((DEMAND["x"] <= 70).mean())
+    with pytest.raises(dec.ActionError, match=f"greatest chance of 'service' is {nearest}"):
+        dec.decide(DEMAND, holding, [60, 70], subject_to=SERVICE)
+
+
+@pytest.mark.parametrize(
+    ("limit", "error", "said"),
+    [
+        (lambda: dec.chance(holding), dec.InputError, "no bound"),
+        (lambda: dec.chance(holding, at_most=5), dec.InputError, "between 0 and 1"),
+        (lambda: dec.expected(3, at_most=5), dec.InputError, "must be a function"),
+        (lambda: holding, dec.InputError, "Wrap a function"),
+        (lambda: dec.expected(lambda a: a, at_most=5), dec.InputError, "is called with"),
+        (lambda: dec.expected(holding, at_most=1, at_least=2), dec.InputError, "is above"),
+        (lambda: dec.chance(holding, at_most=0.5), dec.LossError, "True or False"),
+        (lambda: dec.expected(lambda d, a: d["x"].mean(), at_most=5), dec.LossError, "averaged"),
+        (lambda: dec.expected(lambda d, a: d["y"], at_most=5), dec.LossError, "does not exist"),
+        (lambda: dec.expected(lambda d, a: np.log(d["x"] - 50), at_most=9), dec.LossError, "NaN"),
+        (
+            lambda: dec.expected(lambda d, a: 1 / (d["x"] - 50), at_most=99),
+            dec.LossError,
+            "no mean",
+        ),
+    ],
+)
+def test_mistakes_are_explained(limit, error, said):
+    with pytest.raises(error, match=said):
+        dec.decide(DEMAND, holding, [60, 70], subject_to=limit())
+
+
+def test_whole_demand_that_equals_the_stock_is_on_the_right_side_of_a_joint_chance():
+    draws = stores((4, 8), shape=(2, 200))
+    box = dec.Integer(0, 30, coords={"store": draws["store"]})
+
+    def best(event):
+        limit = dec.chance(event, at_least=0.9)
+        return dec.decide(draws, lambda d, a: a.sum("store"), box, subject_to=limit).action
+
+    enough = best(lambda d, a: (d["demand"] <= a).all("store"))
+    assert (enough + 1).equals(best(lambda d, a: ~(d["demand"] >= a).any("store")))
+    assert (draws["demand"] <= enough).all("store").mean() >= 0.9
