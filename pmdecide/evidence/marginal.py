@@ -35,7 +35,7 @@ from pmdecide.model.snapshot import Fingerprint
 from pmdecide.model.symmetry.folding import Fitted, fitted
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
-from pmdecide.target import Advance, Array
+from pmdecide.target import SPARE_WORK, Advance, Array
 
 _BINS = 40
 # Draws that put more than this share of the mass in the wrong modes are reported to their owner.
@@ -286,6 +286,7 @@ def log_evidence(
     doubt: str = "",
     known: Integral | ConvergenceError | None = None,
     is_users: bool = True,
+    spare_work: float = SPARE_WORK,
 ) -> Evidence:
     """Integrate from points shaped (chain, draw, size). `doubt` is a reason to sample afresh.
 
@@ -299,7 +300,9 @@ def log_evidence(
     if abs(mass.log_value) > 1e-9:
         notes.append(_mass_note(audited, mass))
     check_computable(audited, points)
-    budget = Budget(remaining_share(target_mcse, mass.mcse), max_evaluations, advance)
+    budget = Budget(
+        remaining_share(target_mcse, mass.mcse), max_evaluations, advance, spare_work=spare_work
+    )
     fit, modes = posterior_modes(audited, points, budget, rng, doubt=doubt, known=known)
     integral = replace(modes.whole, points=fit.restored(fit.points, rng, every=False))
     if integral.resampled or len(modes.strata) > 1:
@@ -337,6 +340,7 @@ def posterior_modes(
             max_evaluations=int(budget.max_evaluations),
             advance=budget.advance,
             doubt=doubt or fit.doubt,
+            spare_work=budget.spare_work,
         )
 
     terrain = terrain_of(audited, fit)

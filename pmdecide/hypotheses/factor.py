@@ -5,9 +5,10 @@ user fits only the continuous model: `family` derives an atom's model from it, a
 down to a region.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from hashlib import blake2b
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ from pmdecide.hypotheses.family import (
     reader,
 )
 from pmdecide.hypotheses.regions import Region, RegionFunction, fit_regions
-from pmdecide.inference.budget import MAX_EVALUATIONS
+from pmdecide.inference.budget import MAX_EVALUATIONS, equal_share, remaining_share
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.model.audit.audited import Audited
@@ -315,7 +316,10 @@ def bayes_factor(
         family = ModelFamily(full, posterior_points(full, idata), settings, doubt_about(idata))
         regions = _regions(family, null, alternative, rng)
         hypotheses = [Hypothesis(family, *each) for each in zip(members, regions, strict=True)]
-        fits = fit_hypotheses(hypotheses, rng, advance=advance)
+        if isinstance(null, Mapping) and alternative is None:
+            fits = _fit_against_written(family, members[0], rng, advance)
+        else:
+            fits = fit_hypotheses(hypotheses, rng, advance=advance)
         log_bf10, mcse = log_bayes_factor(fits)
         advance("mixing the draws", 0.95)
         null_share = display.probability_of_null(prior_null, log_bf10, mcse).value
@@ -364,6 +368,40 @@ def fit_hypotheses(
             regions = [region.on(member.audited) for region in regions]
         fits += fit_regions(family, member, regions, rng, near[i], report)
     return fits
+
+
+def _fit_against_written(
+    family: ModelFamily, null: Member, rng: np.random.Generator, advance: Advance
+) -> list[Fit]:
+    """The model as written goes first, and the atom may have all the error that it leaves."""
+    written = Member(family.full)
+    whole = _kept_fit(family, written, _during(advance, written.name, 0.05, 0.5))
+    share = remaining_share(family.settings.target_mcse, whole.mcse)
+    # Settings give each integral an equal share of two.
+    settings = replace(family.settings, target_mcse=share / equal_share(1.0, 2))
+    report = _during(advance, null.name, 0.5, 0.95)
+    return [replace(family, settings=settings).fit(null, rng, None, report), whole]
+
+
+def _kept_fit(family: ModelFamily, written: Member, advance: Advance) -> Fit:
+    """The last fit of the model as written serves again, if the same draws and options gave it.
+
+    Its random numbers come from the draws, so that no result depends on the calls before it. An
+    audit is dropped when its model or data change, and the fit with it.
+    """
+    full, settings = family.full, family.settings
+    digest = blake2b(family.points.tobytes(), digest_size=16).hexdigest()
+    key = digest, family.points.shape, family.doubt, settings.target_mcse, settings.max_evaluations
+    store = full.built(_store_of_fits)
+    if (fit := store.get(key)) is None:
+        fit = family.fit(written, stream(int(digest, 16), "the model as written"), None, advance)
+        store.clear()
+        store[key] = replace(fit, audited=full.attached_to(None))
+    return replace(fit, audited=full)
+
+
+def _store_of_fits(full: Audited) -> dict[Hashable, Fit]:
+    return {}
 
 
 def log_bayes_factor(fits: Sequence[Fit]) -> tuple[float, float]:

@@ -25,7 +25,7 @@ from pmdecide.display import rounding
 from pmdecide.display.content import Check
 from pmdecide.errors import ConvergenceError, InputError, ModelError
 from pmdecide.evidence.marginal import Evidence, check_computable, log_evidence, posterior_modes
-from pmdecide.inference.budget import MAX_EVALUATIONS, Budget, equal_share
+from pmdecide.inference.budget import MAX_EVALUATIONS, SPARING_WORK, Budget, equal_share
 from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.integral import Integral, log_integral
 from pmdecide.inference.modes import Terrain
@@ -360,7 +360,9 @@ class ModelFamily:
         **options: Any,
     ) -> Fit:
         options |= self.settings.limits
-        evidence = log_evidence(audited, points, rng, advance=advance, **options)
+        evidence = log_evidence(
+            audited, points, rng, advance=advance, spare_work=SPARING_WORK, **options
+        )
         return Fit(
             audited,
             evidence.integral.points,

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from pmdecide.batches import MEMORY_ELEMENTS
+from pmdecide.batches import batches_of
 from pmdecide.inference.bridge import Estimate, Pair, bridge_until_precise
 from pmdecide.inference.budget import COSTLY_AIM, Budget
 from pmdecide.inference.flow.proposal import Proposal
@@ -27,7 +27,7 @@ PILOT_CHAINS, PILOT_PATHS = 48, 600
 
 def anneal(estimate: Estimate, budget: Budget, rng: np.random.Generator) -> Estimate | None:
     """A `Remedy` for two cross-fitted pairs, with as many temperatures as the target needs."""
-    if estimate.temperatures or estimate.mcse <= budget.target_mcse:
+    if estimate.temperatures or estimate.overlap >= THIN_OVERLAP:
         return None
     pairs = estimate.pairs
     tuned = [
@@ -35,8 +35,7 @@ def anneal(estimate: Estimate, budget: Budget, rng: np.random.Generator) -> Esti
     ]
     if not (annealed := _first_run(tuned, estimate, budget, rng)):
         return None
-    annealed = bridge_until_precise(annealed, budget, rng, [partial(_more_temperatures, tuned)])
-    return annealed if annealed.mcse < estimate.mcse or estimate.overlap < THIN_OVERLAP else None
+    return bridge_until_precise(annealed, budget, rng, [partial(_more_temperatures, tuned)])
 
 
 def _tuned(pair: Pair, points: Array, rng: np.random.Generator) -> Ensemble:
@@ -116,9 +115,9 @@ def _work(
 ) -> Array:
     """The work along a path from each of these points of the normal space."""
     gaps, found = np.abs(np.diff(schedule)), []
-    for part in np.array_split(normals, 1 + 4 * normals.size // MEMORY_ELEMENTS):
+    for part in batches_of(len(normals), 4 * normals.shape[1]):
         chains = Ensemble.from_normals(
-            tuned.target, tuned.proposal, part, max_steps=tuned.max_steps
+            tuned.target, tuned.proposal, normals[part], max_steps=tuned.max_steps
         )
         budget.spend(chains.evaluations, "annealing")
         work = gaps[0] * chains.state.log_ratio

@@ -5,7 +5,7 @@ weighted by their ESS. It is solved as a root in one unknown, not by the usual i
 must be held out: a proposal that was fitted to them would bias the estimate. ::
 
     estimate = first_estimate([Pair.of(target, proposal, draws)], budget, rng)
-    estimate = bridge_until_precise(estimate, budget, rng, [more_proposal_draws])
+    estimate = bridge_until_precise(estimate, budget, rng, [more_draws(chains)])
 """
 
 from collections.abc import Callable, Sequence
@@ -14,20 +14,22 @@ from typing import Protocol
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import expit, log_expit, logsumexp
+from scipy.special import expit
 
-from pmdecide.batches import MEMORY_ELEMENTS, batch_size, map_batches
+from pmdecide.batches import batch_size, fitting, map_batches
 from pmdecide.caching import cached_property
-from pmdecide.inference.budget import AIM, CLOSE_ENOUGH, Budget
+from pmdecide.inference.budget import Budget
 from pmdecide.stats.mcse import effective_size, mean_error
-from pmdecide.target import Array, Indices, Target, affordable
+from pmdecide.target import Array, Indices, Target, work_of
 
 # With fewer draws than this where both samples have some, the formula for the error fails.
 LEAST_OVERLAP = 30
 # Proposal draws for each pair: at first, by what the target costs, and then where they are cheap.
 FEWEST_PROPOSALS, FIRST_PROPOSALS, SPARE_PROPOSALS = 500, 2000, 20_000
-# Beyond this, the error is nearly all that of the target's draws.
-MAX_PROPOSALS_PER_DRAW = 40
+# A sample grows by at least and at most these factors at a time, since the forecast is rough.
+LEAST_GROWTH, MOST_GROWTH = 1.25, 3.0
+# It grows towards this share of the target error, so that one more round seldom follows.
+AIM_OF_GROWTH = 0.95
 # Each half's draws also fitted the other's proposal, which correlates part of their errors.
 CROSS_FIT_INFLATION = 1.5
 
@@ -75,14 +77,15 @@ def bridge(at_posterior: Array, at_proposal: Array) -> Bridge:
     ess = min(ess, at_posterior.size)
 
     def excess(balance: float) -> float:
-        from_proposal = logsumexp(log_expit(at_proposal - balance))
-        from_posterior = logsumexp(log_expit(balance - at_posterior))
-        return float(from_proposal - from_posterior - np.log(ess / at_posterior.size))
+        from_proposal = expit(at_proposal - balance).sum() + 1e-300
+        from_posterior = ess * expit(balance - at_posterior).mean() + 1e-300
+        # The last term keeps a slope where neither sample is within reach of the other.
+        return float(np.log(from_proposal) - np.log(from_posterior) - 1e-12 * (balance - middle))
 
     middle, reach = float(np.median(at_posterior)), 4.0
     while excess(middle - reach) < 0 or excess(middle + reach) > 0:
         reach *= 8
-    balance = brentq(excess, middle - reach, middle + reach, xtol=1e-9, maxiter=500)
+    balance = brentq(excess, middle - reach, middle + reach, xtol=1e-8, maxiter=500)
     log_value = balance + np.log(ess / at_proposal.size)
     posterior, proposal = expit(balance - at_posterior), expit(at_proposal - balance)
     if min(posterior.mean(), proposal.mean()) < 1e-100:
@@ -153,6 +156,19 @@ class Pair:
         log_ratio = np.nan_to_num(log_density - proposal.log_density(points), nan=np.inf)
         at_posterior = log_ratio.reshape(draws.shape[:2])
         watched = np.arange(0) if watched is None else watched
+        return cls.known(target, proposal, points, log_density, at_posterior, watched)
+
+    @classmethod
+    def known(
+        cls,
+        target: Target,
+        proposal: Distribution,
+        points: Array,
+        log_density: Array,
+        at_posterior: Array,
+        watched: Indices,
+    ) -> "Pair":
+        """From draws whose ratios are known already."""
         marks = np.empty((0, len(watched) + 1))
         return cls(target, proposal, points, log_density, at_posterior, np.empty(0), watched, marks)
 
@@ -160,14 +176,23 @@ class Pair:
     def solved(self) -> Bridge:
         return bridge(self.at_posterior, self.at_proposal)
 
-    def with_draws(self, draws: Array) -> "Pair":
-        """With the same chains continued by these draws, of which only the ratios are kept."""
-        further = Pair.of(self.target, self.proposal, draws).at_posterior
-        return replace(self, at_posterior=np.hstack([self.at_posterior, further]))
+    @property
+    def work(self) -> int:
+        """Of log p - log q at one point."""
+        return work_of(self.target) + getattr(self.proposal, "work", 0)
+
+    def continued(self, log_ratio: Array) -> "Pair":
+        """With the ratios along further chains, shaped (chain, draw).
+
+        Those carry on from the pair's chains, or from each of its first draws. Every draw is then
+        followed by its descendants, so that the error allows for their likeness.
+        """
+        joined = np.hstack([self.at_posterior.reshape(len(log_ratio), -1), log_ratio])
+        return replace(self, at_posterior=joined.reshape(len(self.at_posterior), -1))
 
     def with_proposal_draws(self, count: int, rng: np.random.Generator) -> "Pair":
         size = 4 * batch_size(self.proposal.size)
-        size = min(size, max(1, MEMORY_ELEMENTS // self.proposal.size), -(-count // 2))
+        size = min(size, fitting(self.proposal.size), -(-count // 2))
         streams = rng.spawn(-(-count // size))
 
         def run(part: slice) -> Array:
@@ -181,13 +206,6 @@ class Pair:
         has_failed = np.isnan(log_ratio) | (log_ratio == np.inf)
         at_proposal = np.append(self.at_proposal, np.where(has_failed, -np.inf, log_ratio))
         return replace(self, at_proposal=at_proposal, marks=np.vstack([self.marks, found[:, :-1]]))
-
-    def variance_with(self, factor: float) -> float:
-        """Meng and Wong's formula for the variance, at `factor` times the proposal draws."""
-        solved, now = self.solved, len(self.at_proposal)
-        ess = now * np.exp(solved.log_value - solved.balance)
-        share = expit(solved.balance + np.log(factor) - self.at_posterior).mean() + 1e-300
-        return float(max(1 / (ess * share) - 1 / ess - 1 / (factor * now), 1e-12 / factor))
 
 
 @dataclass(frozen=True)
@@ -265,14 +283,15 @@ def first_estimate(
 
     Cheap draws buy precision beyond the target: ten times finer, or four with many coordinates.
     """
-    target, size, count = pairs[0].target, pairs[0].proposal.size, len(pairs)
+    size, count = pairs[0].proposal.size, len(pairs)
     draws = pairs[0].points.reshape(*pairs[0].at_posterior.shape, size)
-    first = affordable(target, count * FEWEST_PROPOSALS, count * FIRST_PROPOSALS) // count
+    # The flow is as much of the work as the density is, and twice the spare work covers both.
+    affordable = int(2 * budget.spare_work / pairs[0].work / count)
+    first = int(np.clip(affordable, FEWEST_PROPOSALS, FIRST_PROPOSALS))
     estimate = Estimate(tuple(pairs), draws).with_proposal_draws(first, budget, rng)
     fine = budget.target_mcse * float(np.clip(size / 300, 0.1, 0.25))
-    cheap = int(min(spare, MEMORY_ELEMENTS // size, budget.left // count))
     wanted = first * (estimate.mcse / fine) ** 2
-    total = min(affordable(target, 0, count * cheap) // count, wanted)
+    total = min(wanted, affordable, spare, fitting(size), budget.left // count)
     return estimate.with_proposal_draws(int(total), budget, rng)
 
 
@@ -284,55 +303,73 @@ def bridge_until_precise(
     The error that comes back is honest, but may still be above the target.
     """
     for remedy in remedies:
-        while not estimate.is_within(CLOSE_ENOUGH * budget.target_mcse):
+        while not estimate.is_within(budget.target_mcse):
             if (better := remedy(estimate, budget, rng)) is None:
                 break
             estimate = better
     return estimate
 
 
-def more_proposal_draws(
-    estimate: Estimate,
-    budget: Budget,
-    rng: np.random.Generator,
-    per_draw: int = MAX_PROPOSALS_PER_DRAW,
-) -> Estimate | None:
-    """A `Remedy`: further draws of the proposal, if those alone can be expected to suffice."""
-    pairs, now = estimate.pairs, len(estimate.pairs[0].at_proposal)
-    draws = max(FIRST_PROPOSALS, pairs[0].at_posterior.size)
-    most = min(budget.left / len(pairs) + now, per_draw * draws)
-    variance = sum(pair.variance_with(1.0) for pair in pairs)
+class Chains(Protocol):
+    """What continues the posterior draws of one pair."""
 
-    def mcse_with(factor: float) -> float:
-        shrinkage = np.sqrt(sum(pair.variance_with(factor) for pair in pairs) / variance)
-        return float(np.hypot(estimate.bridge_mcse * shrinkage, estimate.unseen))
+    def cost(self, pair: Pair) -> float:
+        """Of a further draw, in draws of the proposal."""
 
-    factors = 1.5 ** np.arange(1, 12)
-    for aim in (AIM * budget.target_mcse, 0.95 * budget.target_mcse):
-        for factor in factors[factors * now <= most]:
-            if estimate.mcse > aim >= mcse_with(factor):
-                # The forecast is rough, so a long way is gone in stages.
-                return estimate.with_proposal_draws(int(min(factor, 6) * now), budget, rng)
-    return None
+    def __call__(self, pair: Pair, draws: int, budget: Budget, rng: np.random.Generator) -> Pair:
+        """The pair with about this many more draws, or as many as the budget allows."""
 
 
-def longer_chains(further_draws: Callable[[], Array]) -> Remedy:
-    """A `Remedy` for one pair, which grows by half whichever sample adds more to the error.
+def more_draws(chains: Sequence[Chains]) -> Remedy:
+    """A `Remedy` that grows whichever sample lowers the error most for its work.
 
-    `further_draws` continues the pair's chains, returns draws shaped (chain, draw, size), and
-    charges its work to the budget.
+    `chains` has an item for each pair. Mass that neither sample has seen is no reason to go on.
     """
 
     def remedy(estimate: Estimate, budget: Budget, rng: np.random.Generator) -> Estimate | None:
-        (pair,), is_spent = estimate.pairs, budget.left < FEWEST_PROPOSALS
-        if is_spent or estimate.is_within(budget.target_mcse):
+        pairs = estimate.pairs
+        allowed = (AIM_OF_GROWTH * budget.target_mcse) ** 2 - estimate.unseen**2
+        allowed = max(allowed, estimate.unseen**2 / 4)
+        excess = estimate.bridge_mcse**2 / allowed
+        if budget.left < FEWEST_PROPOSALS * len(pairs) or estimate.temperatures:
             return None
-        if pair.solved.proposal_variance > pair.solved.posterior_variance:
-            now = len(pair.at_proposal)
-            return estimate.with_proposal_draws(int(now + min(now / 2, budget.left)), budget, rng)
-        wanted = 1.5 * pair.at_posterior.size
-        while pair.at_posterior.size < wanted and budget.left > 0:
-            pair = pair.with_draws(further_draws())
-        return replace(estimate, pairs=(pair,))
+        if excess <= 1 and estimate.effective_overlap >= LEAST_OVERLAP:
+            return None
+        # Each sample's part of the variance is also the rate at which more of it lowers the whole.
+        by_proposal = sum(pair.solved.proposal_variance for pair in pairs) / len(pairs) ** 2
+        share = np.nan_to_num(by_proposal / estimate.bridge_mcse**2, nan=1.0)
+        now, draws = len(pairs[0].at_proposal), pairs[0].at_posterior.size
+        cost = chains[0].cost(pairs[0])
+        is_proposal = share / now > (1 - share) / (draws * cost)
+        rate = max(share if is_proposal else 1 - share, 0.2)
+        growth = np.clip(min(excess, 1e3) ** (1 / rate), LEAST_GROWTH, MOST_GROWTH)
+        if is_proposal:
+            total = min(growth * now, now + budget.left / len(pairs))
+            return estimate.with_proposal_draws(int(total), budget, rng)
+        wanted = int((growth - 1) * draws)
+        grown = [each(pair, wanted, budget, rng) for each, pair in zip(chains, pairs, strict=True)]
+        has_grown = any(pair.at_posterior.size > draws for pair in grown)
+        return replace(estimate, pairs=tuple(grown)) if has_grown else None
 
     return remedy
+
+
+@dataclass(frozen=True)
+class _FurtherDraws:
+    """`Chains` from a function that returns draws, and charges its work to the budget itself."""
+
+    draw: Callable[[], Array]
+
+    def cost(self, pair: Pair) -> float:
+        return 2.0
+
+    def __call__(self, pair: Pair, draws: int, budget: Budget, rng: np.random.Generator) -> Pair:
+        wanted = pair.at_posterior.size + draws
+        while pair.at_posterior.size < wanted and budget.left > 0:
+            pair = pair.continued(Pair.of(pair.target, pair.proposal, self.draw()).at_posterior)
+        return pair
+
+
+def longer_chains(further_draws: Callable[[], Array]) -> Remedy:
+    """`more_draws` for one pair. The function continues its chains, as (chain, draw, size)."""
+    return more_draws([_FurtherDraws(further_draws)])

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmdecide.target import Advance
+from pmdecide.target import SPARE_WORK, Advance
 
 MAX_EVALUATIONS = 2_000_000
 # A reported error is itself noisy, so work is planned to land this far inside the target.
 AIM = 0.6
-# Cheap work goes on until the error is this far inside the target, so that most real errors are
-# within it too. Costly work stops at the target itself.
-CLOSE_ENOUGH = 0.7
+# The spare work of an integral that is one of several.
+SPARING_WORK = SPARE_WORK / 10
+# A gradient costs about this many evaluations.
+GRADIENT_COST = 3
 # Costly work is planned with less to spare.
 COSTLY_AIM = 0.8
 
@@ -41,12 +42,16 @@ def remaining_share(target_mcse: float, *errors: float) -> float:
 
 @dataclass
 class Budget:
-    """The precision asked of one integral, and the evaluations of its target, allowed and spent."""
+    """The precision asked of one integral, and the evaluations of its target, allowed and spent.
+
+    `spare_work` may go on precision beyond the target.
+    """
 
     target_mcse: float
     max_evaluations: float = MAX_EVALUATIONS
     advance: Advance | None = None
     evaluations: int = 0
+    spare_work: float = SPARE_WORK
 
     @property
     def left(self) -> float:

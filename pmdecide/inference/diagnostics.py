@@ -14,7 +14,7 @@ from pmdecide.errors import ConvergenceError
 from pmdecide.inference.bridge import LEAST_OVERLAP, Estimate, Pair
 from pmdecide.inference.flow.proposal import Proposal, log_normal
 from pmdecide.stats.mcse import mean_error, split_rhat
-from pmdecide.target import Array, Indices, Target
+from pmdecide.target import Array, Indices, Mask, Target
 
 # Looser than the 1.01 of Vehtari et al. (2021), since the bridge's error allows for slow mixing.
 MAX_RHAT = 1.05
@@ -39,14 +39,17 @@ def _name(target: Target, coordinates: Indices, column: int) -> str:
 
 
 def check_chains(target: Target, draws: Array, log_density: Array, watched: Indices) -> float:
-    """R-hat of the hyperparameters, the log density and whatever else differs most by chain."""
+    """R-hat of the hyperparameters, the log density and whatever else differs most by chain.
+
+    The log density may be that of evenly thinned draws.
+    """
     spread = draws[:, :: max(1, draws.shape[1] // 100)].std(axis=(0, 1))
     if not spread.all():
         name = _name(target, np.arange(len(spread)), int(spread.argmin()))
         raise ConvergenceError(f"{name} never moves")
     apart = np.argsort(-draws.mean(axis=1).std(axis=0) / spread)[:4]
     columns = np.union1d(watched, apart)
-    rhat = split_rhat(np.dstack([draws[..., columns], log_density.reshape(draws.shape[:2])]))
+    rhat = np.r_[split_rhat(draws[..., columns]), split_rhat(log_density.reshape(len(draws), -1))]
     if not rhat.max() <= MAX_RHAT:
         name = _name(target, columns, int(rhat.argmax()))
         raise ConvergenceError(
@@ -106,13 +109,17 @@ def _discrepancies(pair: Pair) -> tuple[Array, Array]:
     return shares[1] - shares[0], variance
 
 
-def unseen_mass(estimate: Estimate, most: float, distrust: float = DISTRUST) -> float:
+def unseen_mass(estimate: Estimate, necks: Mask, most: float, distrust: float = DISTRUST) -> float:
     """About how much of a funnel neither sample has reached. Losing more than `most` fails.
 
+    `necks` says which ends of each coordinate to look at, and is shaped (2, size).
     `distrust` is the share that counts as unseen of the mass that the proposal alone has reached.
     """
     first, draws = estimate.pairs[0], estimate.draws[..., estimate.pairs[0].watched]
-    reached, lost = np.min([_beyond(pair, draws) for pair in estimate.pairs], axis=0)
+    if not (necks := necks[:, first.watched]).any():
+        return 0.0
+    ends = np.where(necks, [draws.min(axis=(0, 1)), draws.max(axis=(0, 1))], [[-np.inf], [np.inf]])
+    reached, lost = np.min([_beyond(pair, ends) for pair in estimate.pairs], axis=0)
     if lost.max() > most:
         name = _name(first.target, first.watched, int(lost.argmax()))
         raise ConvergenceError(f"they stop short in the funnel of {name}")
@@ -121,18 +128,20 @@ def unseen_mass(estimate: Estimate, most: float, distrust: float = DISTRUST) -> 
     return float(max(lost.max(), distrust * reached.max(), past_the_last))
 
 
-def _beyond(pair: Pair, draws: Array) -> tuple[Array, Array]:
-    """By watched coordinate, the mass past all `draws` that the proposal reaches, and loses.
+def _beyond(pair: Pair, ends: Array) -> tuple[Array, Array]:
+    """By watched coordinate, the mass past its `ends` that the proposal reaches, and loses.
 
     Mass is lost where the proposal's marginal, which follows the target's gradients, goes on, but
     the rest of the proposal has ceased to fit.
     """
     drawn = pair.marks[:, :-1]
-    is_beyond = (drawn < draws.min(axis=(0, 1))) | (drawn > draws.max(axis=(0, 1)))
+    is_beyond = (drawn < ends[0]) | (drawn > ends[1])
     weight = np.exp(np.minimum(pair.at_proposal - pair.solved.log_value, 1.5))
     weight /= weight.mean() + 1e-300
     shortfall = np.where(np.isfinite(pair.at_proposal), 1 - weight, 0)
-    return weight @ is_beyond / len(drawn), shortfall @ is_beyond / len(drawn)
+    # The largest of many noisy shares is taken, so each counts only beyond its standard error.
+    lost = shortfall @ is_beyond - np.sqrt(shortfall**2 @ is_beyond)
+    return weight @ is_beyond / len(drawn), lost / len(drawn)
 
 
 @dataclass(frozen=True)

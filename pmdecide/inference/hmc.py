@@ -19,8 +19,10 @@ from typing import Any
 
 import numpy as np
 
-from pmdecide.batches import MEMORY_ELEMENTS
+from pmdecide.batches import fitting
 from pmdecide.errors import ConvergenceError
+from pmdecide.inference.bridge import Pair
+from pmdecide.inference.budget import GRADIENT_COST, Budget
 from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.target import Array, Indices, Mask, Target
 
@@ -34,6 +36,8 @@ STEP_SLACK = 0.2
 CHAINS_RETURNED = 4
 # Continued chains are as many as a default sample has draws, and a few of them tune the step.
 MAX_CONTINUED, TUNING_CHAINS = 4000, 128
+# Of a trajectory, where a proposal fits so loosely that further draws are needed.
+TYPICAL_STEPS = 4
 
 Move = Callable[["Ensemble", np.random.Generator], "Ensemble"]
 """A further transition that leaves the chains' distribution invariant.
@@ -52,8 +56,14 @@ class State:
     gradient: Array
 
     @classmethod
-    def at(cls, target: Target, proposal: Proposal, normals: Array) -> "State":
-        points, log_ratio, gradient = proposal.mismatch(target, normals)
+    def at(cls, target: Target, proposal: Proposal, normals: Array, coasts: bool) -> "State":
+        if coasts:
+            drawn, log_q = proposal.from_normal(normals.T)
+            points, gradient = drawn.T, np.zeros(normals.shape)
+            with np.errstate(invalid="ignore"):
+                log_ratio = target.log_density(drawn) - log_q
+        else:
+            points, log_ratio, gradient = proposal.mismatch(target, normals)
         # Any force keeps the move valid, so a chain with no usable gradient coasts.
         gradient[~np.isfinite(gradient)] = 0
         return cls(normals, points, np.where(np.isfinite(log_ratio), log_ratio, -np.inf), gradient)
@@ -98,8 +108,9 @@ class Ensemble:
         An angle. An array gives each chain a step of its own, tuned by its own acceptance.
     max_steps
         Trajectories that would take more steps than this are cut short.
-    lengths
-        Of successive trajectories, in quarter turns. They are used in a cycle.
+    coasts
+        Whether to do without gradients, which suits a proposal that is close and costly. A
+        trajectory is then one turn by the step (preconditioned Crank-Nicolson).
     temperature
         With t for this, p for the target and q for the proposal, the chains sample p^t q^(1 - t).
     log_factor
@@ -119,7 +130,7 @@ class Ensemble:
     step_size: Array | float = 0.5
     target_accept: float = 0.8
     max_steps: int = 16
-    lengths: tuple[float, ...] = (1.0,)
+    coasts: bool = False
     temperature: float = 1.0
     log_factor: Callable[[Array], Array] | None = None
     moves: tuple[Move, ...] = ()
@@ -139,7 +150,7 @@ class Ensemble:
         cls, target: Target, proposal: Proposal, normals: Array, **settings: Any
     ) -> "Ensemble":
         """The same from points of the proposal's normal space, such as another's `normals`."""
-        state = State.at(target, proposal, normals.T)
+        state = State.at(target, proposal, normals.T, settings.get("coasts", False))
         return cls(target, proposal, state, evaluations=len(normals), **settings)
 
     @property
@@ -155,6 +166,17 @@ class Ensemble:
     def normals(self) -> Array:
         return self.state.normals.T
 
+    @property
+    def steps(self) -> int:
+        """Of the next trajectory."""
+        wanted = np.ceil(QUARTER_TURN / np.median(self.step_size) - STEP_SLACK)
+        return 1 if self.coasts else int(np.clip(wanted, 1, self.max_steps))
+
+    @property
+    def cost(self) -> float:
+        """Of the next trajectory of one chain, in evaluations of log p - log q."""
+        return 1.0 if self.coasts else GRADIENT_COST * self.steps
+
     def restarted(
         self,
         points: Array | None = None,
@@ -165,7 +187,7 @@ class Ensemble:
         """With the same tuning, but at other points, or with another target or proposal."""
         target, proposal = target or self.target, proposal or self.proposal
         normals = proposal.to_normal(self.points if points is None else points)[0]
-        state = State.at(target, proposal, normals.T)
+        state = State.at(target, proposal, normals.T, self.coasts)
         evaluations = self.evaluations + len(normals)
         return replace(self, target=target, proposal=proposal, state=state, evaluations=evaluations)
 
@@ -207,22 +229,19 @@ class Ensemble:
         return chains._hamiltonian_move(rng, tune)
 
     def _hamiltonian_move(self, rng: np.random.Generator, tune: bool) -> tuple["Ensemble", Array]:
-        length = QUARTER_TURN * self.lengths[self.iteration % len(self.lengths)]
-        typical = float(np.median(self.step_size))
-        steps = int(np.clip(np.ceil(length / typical - STEP_SLACK), 1, self.max_steps))
+        steps = self.steps
         evaluations = self.evaluations + steps * self.count
         if evaluations > self.max_evaluations:
             raise ConvergenceError(
                 "Further sampling reached the limit on work. Raise max_evaluations, or "
                 "reparameterise the model and sample it again."
             )
-        angles = _jittered(np.minimum(self.step_size, length / steps), self.count, rng)
+        angles = _jittered(np.minimum(self.step_size, QUARTER_TURN / steps), self.count, rng)
         end, log_accept = self._trajectory(angles, steps, rng)
         acceptance = np.nan_to_num(np.exp(np.minimum(log_accept, 0)))
         state = self._accepted(end, log_accept, rng)
         step_size = self.step_size
-        # A trajectory that is shorter than the step is no evidence for a longer step.
-        if tune and (length >= typical or acceptance.mean() < self.target_accept):
+        if tune:
             step_size = _adapted(step_size, acceptance, self.target_accept)
         moved = replace(self, state=state, step_size=step_size, evaluations=evaluations)
         return replace(moved, iteration=self.iteration + 1), acceptance
@@ -244,7 +263,7 @@ class Ensemble:
                 momentum += kick * state.gradient
                 normals = cos * state.normals + sin * momentum
                 momentum = cos * momentum - sin * state.normals
-                state = State.at(self.target, self.proposal, normals)
+                state = State.at(self.target, self.proposal, normals, self.coasts)
                 momentum += kick * state.gradient
             return state, before - energy(state)
 
@@ -259,11 +278,43 @@ class Ensemble:
 
 def independence_move(chains: Ensemble, rng: np.random.Generator) -> Ensemble:
     """A `Move` to a draw of the proposal: it crosses at once to wherever that fits the target."""
-    fresh = State.at(chains.target, chains.proposal, rng.standard_normal(chains.normals.T.shape))
+    normals = rng.standard_normal(chains.normals.T.shape)
+    fresh = State.at(chains.target, chains.proposal, normals, chains.coasts)
     with np.errstate(invalid="ignore"):
         log_accept = chains.temperature * (fresh.log_ratio - chains.state.log_ratio)
     state = chains._accepted(fresh, log_accept, rng)
     return replace(chains, state=state, evaluations=chains.evaluations + chains.count)
+
+
+@dataclass
+class ContinuedChains:
+    """The `Chains` of a bridge's pair: those of `chains`, or else one from each of its draws."""
+
+    chains: Ensemble | None = None
+
+    def cost(self, pair: Pair) -> float:
+        return self.chains.cost if self.chains else GRADIENT_COST * TYPICAL_STEPS
+
+    def __call__(self, pair: Pair, draws: int, budget: Budget, rng: np.random.Generator) -> Pair:
+        if not self.chains and budget.left > 4 * TYPICAL_STEPS * len(pair.points):
+            assert isinstance(pair.proposal, Proposal)
+            self.chains = _tuned(Ensemble.start(pair.target, pair.proposal, pair.points), rng)
+            budget.spend(self.chains.evaluations, "sampling")
+        found: list[Array] = []
+        while self.chains and len(found) * self.chains.count < draws:
+            if (evaluations := self.chains.steps * self.chains.count) > budget.left:
+                break
+            self.chains, _ = self.chains.step(rng)
+            budget.spend(evaluations, "sampling")
+            found.append(self.chains.state.log_ratio)
+        return pair.continued(np.column_stack(found)) if found else pair
+
+
+def _tuned(chains: Ensemble, rng: np.random.Generator) -> Ensemble:
+    """Where they are, with a step that was tuned on copies of a few."""
+    few = chains.take(np.arange(0, chains.count, -(-chains.count // TUNING_CHAINS)))
+    tuned, _ = replace(few, step_size=1.0).warmup(rng, 6)
+    return replace(chains, step_size=tuned.step_size, evaluations=tuned.evaluations)
 
 
 def continued_chains(
@@ -274,11 +325,9 @@ def continued_chains(
     Many chains carry on from `draws`, which are shaped (chain, draw, size), and keep their order.
     """
     flat = draws.reshape(-1, draws.shape[2])
-    count = min(len(flat), MAX_CONTINUED, max(TUNING_CHAINS, MEMORY_ELEMENTS // flat.shape[1]))
+    count = min(len(flat), MAX_CONTINUED, max(TUNING_CHAINS, fitting(flat.shape[1])))
     chains = Ensemble.start(target, proposal, flat[np.arange(count) * len(flat) // count])
-    few = chains.take(np.arange(0, count, -(-count // TUNING_CHAINS)))
-    tuned, _ = replace(few, step_size=1.0).warmup(rng, 8)
-    chains = replace(chains, step_size=tuned.step_size)
+    chains = _tuned(chains, rng)
     while True:
         before, (chains, _) = chains.evaluations, chains.step(rng)
         yield chains.points, chains.evaluations - before

@@ -4,32 +4,30 @@ A normalising flow is fitted to each half of the draws, and bridged with the oth
 `log_integral` lists what is done where the draws fail a check, or the error is too wide.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from pmdecide.errors import ConvergenceError, DrawsError, InputError
-from pmdecide.inference.annealing import THIN_OVERLAP, anneal
+from pmdecide.inference.annealing import anneal
 from pmdecide.inference.bridge import (
+    FIRST_PROPOSALS,
     LEAST_OVERLAP,
     Estimate,
     Pair,
     bridge_until_precise,
     first_estimate,
-    more_proposal_draws,
+    more_draws,
 )
-from pmdecide.inference.budget import CLOSE_ENOUGH, COSTLY_AIM, MAX_EVALUATIONS, Budget
+from pmdecide.inference.budget import COSTLY_AIM, MAX_EVALUATIONS, SPARING_WORK, Budget
 from pmdecide.inference.diagnostics import MAX_UNSEEN, check_chains, check_coverage, unseen_mass
-from pmdecide.inference.flow.fitting import FUNNEL, Draws, fit_to_draws, stride_for_fitting
+from pmdecide.inference.flow.fitting import Draws, fit_to_draws, possible_necks, stride_for_fitting
 from pmdecide.inference.flow.proposal import Proposal
-from pmdecide.inference.flow.structure import structure_at
-from pmdecide.inference.hmc import CHAINS_RETURNED
+from pmdecide.inference.flow.structure import Structure, structure_at
+from pmdecide.inference.hmc import CHAINS_RETURNED, ContinuedChains
 from pmdecide.inference.sampler import DRAWS, sample
 from pmdecide.inference.warm_start import WarmStart, warm_estimate
-from pmdecide.target import Advance, Array, Target, affordable
+from pmdecide.target import SPARE_WORK, Advance, Array, Indices, Target, affordable, work_of
 
 # Each half must still have a few draws to fit to, and a few to judge the fit.
 FEWEST_DRAWS = 40
@@ -37,8 +35,8 @@ FEWEST_DRAWS = 40
 SPARING_DRAWS = 1000
 # Our own draws are the last resort, so more of a funnel may be left to count as error.
 MAX_UNSEEN_AT_LAST = 0.03
-# 320 MB of draws.
-MAX_SAMPLED_VALUES = 40_000_000
+# A larger sample has this many times the draws, at about this cost each, and up to 320 MB of them.
+SAMPLE_GROWTH, EVALUATIONS_PER_DRAW, MAX_SAMPLED_VALUES = 4, 20, 40_000_000
 
 
 @dataclass(frozen=True)
@@ -110,32 +108,27 @@ def log_integral(
     advance: Advance | None = None,
     doubt: str = "",
     resample: bool = True,
+    spare_work: float | None = None,
 ) -> Integral:
     """From `draws` of the target, shaped (chain, draw, size), or from those of a similar one.
 
     `doubt` is a reason to distrust the draws, such as divergences: they then only serve as the
     start of further sampling. A caller with a better fallback than that passes `resample=False`.
-    Where no fallback is left, this raises `ConvergenceError`.
+    `spare_work` may go on precision beyond the target. Where no fallback is left, this raises
+    `ConvergenceError`.
     """
     if not target_mcse > 0 or not max_evaluations > 0:
         raise InputError("target_mcse and max_evaluations must both be above 0.")
-    start = _starting_points(draws, warm_start)
-    if not start.shape[1]:
+    if not _starting_points(draws, warm_start).shape[1]:
         return _without_coordinates(target, draws, warm_start)
-    budget = Budget(target_mcse, max_evaluations, advance)
+    if spare_work is None:
+        spare_work = SPARING_WORK if draws is None else SPARE_WORK
+    budget = Budget(target_mcse, max_evaluations, advance, spare_work=spare_work)
 
-    # The first source of draws that passes its checks gives the estimate.
-    sources: list[Callable[[], Estimate]] = []
-    if draws is not None and not doubt:
-        sources.append(partial(_cross_fitted, target, draws, budget, rng))
-    if warm_start:
-        sources.append(partial(warm_estimate, target, warm_start, budget, rng))
-    if resample:
-        sources.append(partial(_resampled, target, start, budget, rng, settled=draws is not None))
-    estimate = _first_sound(sources, doubt, has_draws=draws is not None)
-
-    # The remedies for too wide an error run from cheap to dear.
-    remedies = [more_proposal_draws, _more_posterior_draws, anneal]
+    estimate = _first_sound(target, draws, warm_start, budget, rng, doubt=doubt, resample=resample)
+    # A warm start has one pair, and has continued its own chains as far as it could.
+    chains = [ContinuedChains() for _ in estimate.pairs]
+    remedies = [_larger_sample, anneal, more_draws(chains)] if len(chains) > 1 else []
     return Integral.of(bridge_until_precise(estimate, budget, rng, remedies), budget)
 
 
@@ -149,21 +142,50 @@ def _starting_points(draws: Array | None, warm_start: WarmStart | None) -> Array
     return _flat(draws)
 
 
+class _UnfitDrawsError(ConvergenceError):
+    """The draws failed a check, but the proposal that was fitted to them can start others."""
+
+    warm_start: WarmStart | None = None
+
+
 def _first_sound(
-    sources: Sequence[Callable[[], Estimate]], doubt: str, *, has_draws: bool
+    target: Target,
+    draws: Array | None,
+    warm_start: WarmStart | None,
+    budget: Budget,
+    rng: np.random.Generator,
+    *,
+    doubt: str,
+    resample: bool,
 ) -> Estimate:
-    """Where draws were given and set aside, the estimate or the refusal says why."""
-    causes = [doubt] if doubt else []
-    for source in sources:
+    """From the given draws, a warm start or our sampler: the first that passes its checks.
+
+    Where draws were given and set aside, the estimate or the refusal says why.
+    """
+    start, cause = _starting_points(draws, warm_start), doubt
+    if draws is not None and not doubt:
         try:
-            estimate = source()
+            return _cross_fitted(target, draws, budget, rng)
         except ConvergenceError as error:
-            causes.append(str(error))
-        else:
-            return replace(estimate, resampled=causes[0]) if has_draws and causes else estimate
-    if has_draws and len(causes) > 1:
-        raise ConvergenceError(f"The draws can't be used as they are: {causes[0]}. {causes[-1]}")
-    raise ConvergenceError(causes[-1])
+            if not (resample or warm_start):
+                raise
+            cause, warm_start = str(error), warm_start or getattr(error, "warm_start", None)
+    try:
+        try:
+            estimate = warm_estimate(target, warm_start or WarmStart(_few(start)), budget, rng)
+        except ConvergenceError:
+            if not resample:
+                raise
+            estimate = _resampled(target, start, budget, rng, settled=draws is not None)
+    except ConvergenceError as error:
+        if draws is None:
+            raise
+        raise ConvergenceError(f"The draws can't be used as they are: {cause}. {error}") from None
+    return estimate if draws is None else replace(estimate, resampled=cause)
+
+
+def _few(points: Array) -> Array:
+    return points[:: -(-len(points) // SPARING_DRAWS)]
 
 
 def _flat(draws: Array) -> Array:
@@ -196,54 +218,83 @@ def _cross_fitted(
     rng: np.random.Generator,
     max_unseen: float = MAX_UNSEEN,
 ) -> Estimate:
-    """From a thinned part of the draws if that is precise enough, and otherwise from them all."""
-    count = draws[..., 0].size
-    stride = min(count // affordable(target, SPARING_DRAWS, count), draws.shape[1] // 16)
-    if stride > 1:
-        with suppress(ConvergenceError):
-            estimate = _checked_estimate(target, draws[:, ::stride], budget, rng, max_unseen)
-            few_more = partial(more_proposal_draws, per_draw=2)
-            estimate = bridge_until_precise(estimate, budget, rng, [few_more])
-            if estimate.is_within(CLOSE_ENOUGH * budget.target_mcse):
-                return replace(estimate, draws=draws)
-    return _checked_estimate(target, draws, budget, rng, max_unseen)
+    """Each half of every chain meets a proposal that was fitted to the other halves.
 
-
-def _checked_estimate(
-    target: Target, draws: Array, budget: Budget, rng: np.random.Generator, max_unseen: float
-) -> Estimate:
-    """Each half of every chain meets a proposal that was fitted to the other halves."""
+    Where a ratio is costly, a thinned part of the draws is bridged first, and may be enough.
+    """
     budget.report("fitting the proposal")
     chains, length, size = draws.shape
     points, rows = draws.reshape(-1, size), np.arange(chains * length).reshape(chains, length)
+    known = _KnownDensity(target, points, budget)
+    log_density = known.at(rows[:, :: _strides(work_of(target), draws, budget)[0]])
     with np.errstate(all="ignore"):
         structure = structure_at(target, points, rng)
-    halves = rows[:, : length // 2], rows[:, length // 2 :]
-    log_density, fitted_to = np.empty(len(points)), []
-    for half in halves:
-        chosen = half.ravel()[:: stride_for_fitting(half.size, structure)]
-        fitted_to.append(Draws.at(target, points[chosen]))
-        log_density[chosen] = fitted_to[-1].log_density
-        if len(others := np.setdiff1d(half, chosen)):
-            log_density[others] = target.log_density(points[others])
-    budget.spend(len(points), "fitting the proposal")
-    if impossible := np.count_nonzero(~np.isfinite(log_density)):
-        raise DrawsError(
-            f"The model's density is zero or undefined at {impossible} of the {len(points)} draws, "
-            "so they are not from this model. Sample it again."
-        )
     rhat = check_chains(target, draws, log_density, structure.watched)
-    # Popping frees the gradients of each half, which are as large as its draws.
-    proposals = [fit_to_draws(fitted_to.pop(0), structure) for _ in halves]
-    pairs = [
-        Pair.of(target, proposal, points[held_out], log_density[held_out], structure.watched)
-        for proposal, held_out in zip(proposals, halves[::-1], strict=True)
-    ]
-    estimate = replace(first_estimate(pairs, budget, rng), draws=draws, rhat=rhat)
-    check_coverage(estimate)
-    if any(FUNNEL in proposal.family for proposal in proposals):
-        estimate = replace(estimate, unseen=unseen_mass(estimate, max_unseen))
-    return estimate
+    structure = structure.with_latent(target, points, rng)
+    halves = rows[:, : length // 2], rows[:, length // 2 : length // 2 * 2]
+    proposals = [known.fitted(half, structure) for half in halves]
+
+    estimate = None
+    for stride in _strides(work_of(target) + proposals[0].work, draws, budget):
+        held_out = (half[:, ::stride] for half in halves[::-1])
+        pairs = [
+            Pair.of(target, proposal, points[own], known.at(own), structure.watched)
+            for proposal, own in zip(proposals, held_out, strict=True)
+        ]
+        if estimate:
+            earlier = zip(pairs, estimate.pairs, strict=True)
+            pairs = [
+                replace(new, at_proposal=old.at_proposal, marks=old.marks) for new, old in earlier
+            ]
+        estimate = replace(first_estimate(pairs, budget, rng), draws=draws, rhat=rhat)
+        if stride > 1 and budget.target_mcse < estimate.mcse < 2 * budget.target_mcse:
+            # The proposal's draws are independent, so they are worth more than further given ones.
+            total = min(FIRST_PROPOSALS, budget.left // 2)
+            estimate = estimate.with_proposal_draws(int(total), budget, rng)
+        if estimate.is_within(budget.target_mcse):
+            break
+    assert estimate
+    try:
+        check_coverage(estimate)
+        unseen = unseen_mass(estimate, possible_necks(proposals, structure, points), max_unseen)
+    except ConvergenceError as error:
+        unfit = _UnfitDrawsError(str(error))
+        unfit.warm_start = WarmStart(_few(points), proposals[0], structure=structure)
+        raise unfit from None
+    return replace(estimate, unseen=unseen)
+
+
+def _strides(work: int, draws: Array, budget: Budget) -> list[int]:
+    """Through the draws: one that this work for each can afford, and then 1."""
+    wanted = max(SPARING_DRAWS, 2 * budget.spare_work / work)
+    stride = min(int(draws[..., 0].size / wanted), draws.shape[1] // 16)
+    return [stride, 1] if stride > 1 else [1]
+
+
+class _KnownDensity:
+    """The target's log density at the draws, each evaluated at most once."""
+
+    def __init__(self, target: Target, points: Array, budget: Budget) -> None:
+        self._target, self._points, self._budget = target, points, budget
+        self._values = np.full(len(points), np.nan)
+
+    def at(self, rows: Indices) -> Array:
+        if len(new := rows[np.isnan(self._values[rows])]):
+            self._values[new] = self._target.log_density(self._points[new])
+            self._budget.spend(len(new), "fitting the proposal")
+        if not np.isfinite(self._values[rows]).all():
+            impossible = np.count_nonzero(~np.isfinite(self._target.log_density(self._points)))
+            raise DrawsError(
+                f"The model's density is zero or undefined at {impossible} of the "
+                f"{len(self._points)} draws, so they are not from this model. Sample it again."
+            )
+        return self._values[rows]
+
+    def fitted(self, rows: Indices, structure: Structure) -> Proposal:
+        """A proposal, from as many of these draws as it needs and their gradients can afford."""
+        most = affordable(self._target, SPARING_DRAWS // 2, rows.size)
+        chosen = rows.ravel()[:: max(stride_for_fitting(rows.size, structure), rows.size // most)]
+        return fit_to_draws(Draws.at(self._target, self._points[chosen]), structure)
 
 
 def _resampled(
@@ -277,20 +328,13 @@ def _resampled(
     )
 
 
-def _more_posterior_draws(
-    estimate: Estimate, budget: Budget, rng: np.random.Generator
-) -> Estimate | None:
-    """A `Remedy`: a new estimate from a larger sample, where that costs less than annealing."""
+def _larger_sample(estimate: Estimate, budget: Budget, rng: np.random.Generator) -> Estimate | None:
+    """A `Remedy` that starts afresh, where draws are too few to fit to or to reach the tails."""
     count, size = estimate.draws[..., 0].size, estimate.draws.shape[2]
-    is_annealing_cheaper = count >= DRAWS // 2 and estimate.overlap < THIN_OVERLAP
-    if estimate.mcse <= budget.target_mcse or is_annealing_cheaper:
+    if count >= DRAWS // 2 and estimate.unseen <= COSTLY_AIM * budget.target_mcse:
         return None
-    # Draws that are not ours often have an ESS far below their number.
-    growth = (estimate.mcse / (COSTLY_AIM * budget.target_mcse)) ** 2
-    growth *= 1 if estimate.resampled else 0.5
-    most = min(budget.left / 20, MAX_SAMPLED_VALUES / size, 16 * max(count, SPARING_DRAWS))
-    wanted = int(min(max(DRAWS, count * growth), most))
-    if wanted < (1.5 * count if estimate.resampled else DRAWS // 2):
+    wanted = max(DRAWS, SAMPLE_GROWTH * count)
+    if budget.left < EVALUATIONS_PER_DRAW * wanted or wanted * size > MAX_SAMPLED_VALUES:
         return None
     reason = estimate.resampled or f"{count:,} draws were too few for the precision asked"
     target, start = estimate.pairs[0].target, _flat(estimate.draws)
@@ -298,5 +342,4 @@ def _more_posterior_draws(
         larger = replace(_resampled(target, start, budget, rng, count=wanted), resampled=reason)
     except ConvergenceError:
         return None
-    larger = bridge_until_precise(larger, budget, rng, [more_proposal_draws])
     return larger if larger.mcse < estimate.mcse else None

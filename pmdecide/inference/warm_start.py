@@ -2,27 +2,27 @@
 
 A neighbour's proposal needs only a linear correction, which the gradients give (Fisher-divergence
 variational inference), and chains that start from a close proposal need no warm-up. Such short
-chains can't find what the proposal misses, so the checks here are stricter than for given draws.
+chains can't find what the proposal misses, so its tails are probed, and the chains are long unless
+it fits well there too.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import softmax
 
 from pmdecide.errors import ConvergenceError
+from pmdecide.inference.annealing import THIN_OVERLAP
 from pmdecide.inference.bridge import (
     Estimate,
     Pair,
     bridge_until_precise,
     first_estimate,
-    more_proposal_draws,
+    more_draws,
 )
-from pmdecide.inference.budget import Budget
+from pmdecide.inference.budget import COSTLY_AIM, Budget
 from pmdecide.inference.diagnostics import (
     DISTRUST,
-    MAX_UNSEEN,
     TAIL_PROBES,
     TailMass,
     check_chains,
@@ -30,14 +30,21 @@ from pmdecide.inference.diagnostics import (
     unseen_mass,
 )
 from pmdecide.inference.flow import linear
-from pmdecide.inference.flow.fitting import CONDITIONAL, FUNNEL, Draws, fit_to_draws
+from pmdecide.inference.flow.fitting import (
+    CONDITIONAL,
+    LAPLACE,
+    Draws,
+    fit_to_draws,
+    possible_necks,
+)
+from pmdecide.inference.flow.latent import LatentNormal
 from pmdecide.inference.flow.proposal import Layer, Proposal
 from pmdecide.inference.flow.structure import Structure, structure_at
-from pmdecide.inference.hmc import QUARTER_TURN, Ensemble, State, Trace
+from pmdecide.inference.hmc import QUARTER_TURN, ContinuedChains, Ensemble, State, Trace
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.inference.weights import log_mean, systematic_rows
 from pmdecide.stats.mcse import drift
-from pmdecide.target import Array, Indices, Target
+from pmdecide.target import Array, Target, work_of
 
 # So many short chains show a drift, and their own error, by how they differ.
 CHAINS = 256
@@ -45,10 +52,11 @@ FEWEST_STARTS = 128
 # A warm start that fails must leave enough work for the fallback.
 FEWEST_EVALUATIONS = 120_000
 MAX_CORRECTIONS = 6
-# Variances of log p - log q: past correcting, usable, and beyond mending.
-EXACT, USABLE, HOPELESS = 0.01, 1.0, 30.0
-# With less overlap, chains this short have not forgotten that they began at the proposal.
-LEAST_SHARED = 0.6
+# Variances of log p - log q: past correcting, not worth a costly correction, good enough for short
+# chains, and beyond mending.
+EXACT, CLOSE, USABLE, HOPELESS = 0.01, 0.3, 1.0, 30.0
+# The moves before the first draw, of short and of long chains, and the fewest draws of each.
+SHORT_WARMUP, LONG_WARMUP, SHORT_CHAIN, LONG_CHAIN = 2, 10, 4, 16
 # Short chains do not reach the tails that the proposal misses, so their mass counts as error.
 MAX_TAIL_MASS = 0.001
 # A witness marks a peak that the proposal misses if the ratio there is this far above the integral.
@@ -66,11 +74,13 @@ class WarmStart:
     proposal
         The similar target's, if its coordinates are the same.
     draws
-        How many draws of the target itself are wanted.
+        How many draws of the target itself are wanted. Where they are costly, 1,024 may be all.
     witnesses
         The answer must account for any peak that these lie in. By default they are `points`.
     refits
         How often the proposal may be fitted afresh, beyond its linear corrections.
+    structure
+        Of the target itself, if `proposal` was fitted to that.
     """
 
     points: Array
@@ -78,32 +88,43 @@ class WarmStart:
     draws: int = DRAWS
     witnesses: Array | None = None
     refits: int = 4
+    structure: Structure | None = None
 
 
 def warm_estimate(
     target: Target, start: WarmStart, budget: Budget, rng: np.random.Generator
 ) -> Estimate:
-    """An estimate that meets the target. Otherwise this raises `ConvergenceError`."""
-    points, proposal = start.points, start.proposal
+    """An estimate that meets the target if the budget allows, or else a `ConvergenceError`."""
+    points = start.points
     if len(points) < FEWEST_STARTS or not np.ptp(points, axis=0).all():
         raise ConvergenceError("there are too few distinct points for a warm start")
     if budget.left < FEWEST_EVALUATIONS:
         raise ConvergenceError("too few evaluations are allowed for a warm start")
-    failure = ConvergenceError("no proposal comes close to the target")
     try:
         with np.errstate(all="ignore"):
-            structure = structure_at(target, points, rng)
-            if proposal is None or proposal.size != points.shape[1]:
-                proposal = fit_to_draws(Draws.at(target, points), structure)
-            first = _corrected(target, proposal, structure.watched, budget, rng)
-            for candidate in _close_candidates(first, structure, start.refits, budget, rng):
-                try:
-                    return _checked_estimate(candidate, start, structure, budget, rng)
-                except ConvergenceError as error:
-                    failure = error
+            structure, proposal = start.structure, start.proposal
+            if not structure:
+                structure = structure_at(target, points, rng).with_latent(target, points, rng)
+                proposal = _inherited(proposal, structure)
+            proposal = proposal or fit_to_draws(Draws.at(target, points), structure)
+            candidate = _corrected(target, proposal, structure, budget, rng)
+            candidate = _refitted(candidate, start.refits, budget, rng)
+            return _checked_estimate(candidate, start, budget, rng)
     except np.linalg.LinAlgError:
         raise ConvergenceError("the fit of a proposal broke down") from None
-    raise failure
+
+
+def _inherited(proposal: Proposal | None, structure: Structure) -> Proposal | None:
+    """A neighbour's proposal if it suits, with any layer that is tied to its target replaced."""
+    if proposal is None or proposal.size != len(structure.rank):
+        return None
+    old, new = proposal.layers[0] if proposal.layers else None, structure.latent
+    if not new:
+        return None if LAPLACE in proposal.family else proposal
+    if isinstance(old, LatentNormal) and not new.rotation and {*old.hyper} == {*new.hyper}:
+        is_alike = new.is_exact or new.pattern.same_as(old.pattern)
+        return replace(proposal, layers=(new, *proposal.layers[1:])) if is_alike else None
+    return None
 
 
 @dataclass(frozen=True)
@@ -113,6 +134,7 @@ class _Candidate:
     pilots: Ensemble
     misfit: float
     tails: TailMass
+    structure: Structure
 
     @property
     def is_usable(self) -> bool:
@@ -122,19 +144,29 @@ class _Candidate:
     def shortfall(self) -> float:
         return self.misfit + 5 * EXACT * min(self.tails.mass, 1.0) / MAX_TAIL_MASS
 
-    def sample(self, draws: int, budget: Budget, rng: np.random.Generator) -> Trace:
+    def sample(
+        self, draws: int, budget: Budget, rng: np.random.Generator, *, is_long: bool = False
+    ) -> tuple[Ensemble, Trace]:
         """From chains that start at the pilots, resampled by their importance weights."""
         rows = systematic_rows(np.cumsum(softmax(self.pilots.state.log_ratio)), CHAINS, rng)
-        step_size = QUARTER_TURN if self.misfit < 10 * EXACT else 0.8
+        step_size = QUARTER_TURN if self.misfit < CLOSE else 0.8
         chains = self.pilots.take(rng.permutation(rows))
-        chains, _ = replace(chains, step_size=step_size, max_steps=6, evaluations=0).warmup(rng, 3)
-        chains, trace = chains.sample(rng, -(-draws // CHAINS))
+        chains = replace(chains, step_size=step_size, max_steps=6, target_accept=0.7, evaluations=0)
+        if chains.coasts and not self.is_usable:
+            chains = replace(chains, coasts=False).restarted()
+        if chains.coasts:
+            chains, _ = replace(chains, step_size=QUARTER_TURN).sample(rng, SHORT_WARMUP)
+        else:
+            chains, _ = chains.warmup(rng, LONG_WARMUP if is_long else SHORT_WARMUP)
+        spare = 2 * budget.spare_work / _move_work(chains)
+        fewest = LONG_CHAIN if is_long else min(SHORT_CHAIN, draws / CHAINS)
+        chains, trace = chains.sample(rng, int(np.ceil(max(fewest, min(draws / CHAINS, spare)))))
         budget.spend(chains.evaluations, "sampling")
-        return trace
+        return chains, trace
 
     def points_to_fit(self, budget: Budget, rng: np.random.Generator) -> Array:
         """Draws, of which a few are from the tails that it misses, to show their gradients."""
-        points, tails = self.sample(DRAWS // 2, budget, rng).flat, self.tails
+        points, tails = self.sample(DRAWS // 2, budget, rng)[1].flat, self.tails
         if MAX_TAIL_MASS / 4 < tails.mass < np.inf:
             edges = np.cumsum(tails.shares) / tails.mass
             rows = np.unique(systematic_rows(edges, len(points) // 50, rng))
@@ -142,71 +174,64 @@ class _Candidate:
         return points
 
 
-def _close_candidates(
-    candidate: _Candidate,
-    structure: Structure,
-    refits: int,
-    budget: Budget,
-    rng: np.random.Generator,
-) -> Iterator[_Candidate]:
-    """Proposals worth a bridge, each fitted to the chains of the last for as long as that helps."""
-    target = candidate.pilots.target
-    # With many coordinates a fit is dearer, and leaves more of a misfit anyway.
-    close = np.clip(candidate.pilots.proposal.size / 250, EXACT, 10 * EXACT)
-    for round_ in range(refits):
-        if candidate.misfit < (10 * EXACT if round_ else close) and candidate.is_usable:
-            yield candidate
-        if not candidate.misfit < HOPELESS:
-            return
-        proposal = fit_to_draws(Draws.at(target, candidate.points_to_fit(budget, rng)), structure)
-        before, candidate = candidate, _corrected(target, proposal, structure.watched, budget, rng)
-        if before.is_usable and candidate.shortfall > 0.7 * before.shortfall:
+def _move_work(chains: Ensemble) -> float:
+    """Of one trajectory of `CHAINS` chains."""
+    return CHAINS * chains.cost * (work_of(chains.target) + chains.proposal.work)
+
+
+def _refitted(
+    candidate: _Candidate, refits: int, budget: Budget, rng: np.random.Generator
+) -> _Candidate:
+    """Fitted to the chains of the last for as long as it falls short and that helps."""
+    target, structure = candidate.pilots.target, candidate.structure
+    for _ in range(refits):
+        if (candidate.is_usable and candidate.misfit < CLOSE) or not candidate.misfit < HOPELESS:
+            break
+        points = candidate.points_to_fit(budget, rng)
+        if structure.latent and not structure.latent.is_exact:
+            structure = structure.with_latent(target, points, rng)
+        proposal = fit_to_draws(Draws.at(target, points), structure)
+        before, candidate = candidate, _corrected(target, proposal, structure, budget, rng)
+        if candidate.shortfall > 0.7 * before.shortfall:
             candidate = min(before, candidate, key=lambda each: each.shortfall)
             break
-    if candidate.is_usable:
-        yield candidate
+    if not candidate.misfit < HOPELESS:
+        raise ConvergenceError("no proposal comes close to the target")
+    return candidate
 
 
 def _checked_estimate(
-    candidate: _Candidate,
-    start: WarmStart,
-    structure: Structure,
-    budget: Budget,
-    rng: np.random.Generator,
+    candidate: _Candidate, start: WarmStart, budget: Budget, rng: np.random.Generator
 ) -> Estimate:
     """The proposal has never seen these draws, so one bridge serves with no cross-fitting."""
-    target, proposal, watched = (
-        candidate.pilots.target,
-        candidate.pilots.proposal,
-        structure.watched,
-    )
-    trace = candidate.sample(start.draws, budget, rng)
-    log_density = trace.log_ratio.ravel() + proposal.log_density(trace.flat)
+    structure, watched = candidate.structure, candidate.structure.watched
+    chains, trace = candidate.sample(start.draws, budget, rng, is_long=not candidate.is_usable)
+    target, proposal = chains.target, chains.proposal
+    log_density = target.log_density(trace.flat)
     rhat = check_chains(target, trace.joined, log_density, watched)
     ends = np.dstack([trace.points[..., watched], trace.log_ratio])[:, [0, -1]]
     z, chance = drift(np.sign(ends[:, 1] - ends[:, 0]))
     if z > 1.5 + chance:
         raise ConvergenceError("the chains drift away from the proposal")
-    pair = Pair.of(target, proposal, trace.points, log_density, watched)
-    # A warm start is often one of many, so it spends less on precision that was not asked for.
-    estimate = first_estimate([pair], budget, rng, spare=3 * DRAWS)
+    pair = Pair.known(target, proposal, trace.flat, log_density, trace.log_ratio, watched)
+    estimate = first_estimate([pair], budget, rng)
     estimate = replace(estimate, draws=trace.joined, rhat=rhat)
-    if estimate.overlap < LEAST_SHARED:
+    if estimate.overlap < THIN_OVERLAP:
         raise ConvergenceError(f"the overlap is only {estimate.overlap:.0%}")
     check_coverage(estimate)
-    unseen = 0.0
-    if FUNNEL in proposal.family:
-        unseen = unseen_mass(estimate, MAX_UNSEEN)
-    elif CONDITIONAL in proposal.family:
+    necks, distrust = possible_necks([proposal], structure, trace.flat), DISTRUST
+    is_curved = CONDITIONAL in proposal.family and not structure.latent
+    if candidate.is_usable and is_curved and not necks.any():
         # Short chains may stop before the neck of a funnel that the proposal does not know of.
-        may_have_neck = any(family.parents for family in structure.families)
-        unseen = unseen_mass(estimate, np.inf, distrust=1.0 if may_have_neck else DISTRUST)
-    estimate = replace(estimate, unseen=float(np.hypot(unseen, candidate.tails.mass)))
-    estimate = bridge_until_precise(estimate, budget, rng, [more_proposal_draws])
-    if not estimate.is_within(budget.target_mcse):
-        raise ConvergenceError(f"the error is still {estimate.mcse:.2g}")
-    _check_peaks(estimate, start.points if start.witnesses is None else start.witnesses)
-    return estimate
+        has_parents = any(family.parents for family in structure.families)
+        necks, distrust = ~necks, 1.0 if has_parents else DISTRUST
+    unseen = unseen_mass(estimate, necks, np.inf, distrust)
+    unseen = float(np.hypot(unseen, candidate.tails.mass * candidate.is_usable))
+    if unseen > COSTLY_AIM * budget.target_mcse:
+        raise ConvergenceError(f"they may miss {unseen:.2%} of the mass")
+    estimate = replace(estimate, unseen=unseen)
+    _check_peaks(estimate, start.points[::4] if start.witnesses is None else start.witnesses)
+    return bridge_until_precise(estimate, budget, rng, [more_draws([ContinuedChains(chains)])])
 
 
 def _check_peaks(estimate: Estimate, witnesses: Array) -> None:
@@ -218,12 +243,19 @@ def _check_peaks(estimate: Estimate, witnesses: Array) -> None:
 
 
 def _corrected(
-    target: Target, proposal: Proposal, watched: Indices, budget: Budget, rng: np.random.Generator
+    target: Target,
+    proposal: Proposal,
+    structure: Structure,
+    budget: Budget,
+    rng: np.random.Generator,
 ) -> _Candidate:
     """The proposal, with linear corrections for as long as they help."""
-    best, least = pilots, misfit = _pilots(target, proposal, budget, rng)
-    for _ in range(MAX_CORRECTIONS):
-        if not EXACT < misfit < np.inf:
+    # An exact layer leaves a marginal of few coordinates, whose tails the probes can vouch for.
+    coasts = bool(structure.latent and structure.latent.is_exact)
+    best, least = pilots, misfit = _pilots(target, proposal, budget, rng, coasts=coasts)
+    is_costly = 4 * _move_work(pilots) > budget.spare_work
+    for _ in range(0 if coasts else MAX_CORRECTIONS):
+        if not (CLOSE if is_costly else EXACT) < misfit < np.inf:
             break
         proposal = replace(proposal, layers=(*proposal.layers, *_correction(pilots.state)))
         before, (pilots, misfit) = misfit, _pilots(target, proposal, budget, rng)
@@ -231,17 +263,25 @@ def _corrected(
             best, least = pilots, misfit
         if misfit > 0.6 * before and least < HOPELESS:
             break
-    tails = TailMass.probed(target, best.proposal, log_mean(best.state.log_ratio), watched, rng)
+    log_value = log_mean(best.state.log_ratio)
+    tails = TailMass.probed(target, best.proposal, log_value, structure.watched, rng)
     budget.spend(TAIL_PROBES, "fitting the proposal")
-    return _Candidate(best, least, tails)
+    return _Candidate(best, least, tails, structure)
 
 
 def _pilots(
-    target: Target, proposal: Proposal, budget: Budget, rng: np.random.Generator
+    target: Target,
+    proposal: Proposal,
+    budget: Budget,
+    rng: np.random.Generator,
+    *,
+    coasts: bool = False,
 ) -> tuple[Ensemble, float]:
     """Chains at antithetic draws of the proposal, and the variance of their log ratios."""
     normals = rng.standard_normal((proposal.size, CHAINS))
-    pilots = Ensemble.from_normals(target, proposal, np.hstack([normals, -normals]).T)
+    pilots = Ensemble.from_normals(
+        target, proposal, np.hstack([normals, -normals]).T, coasts=coasts
+    )
     budget.spend(pilots.evaluations, "fitting the proposal")
     log_ratio = pilots.state.log_ratio
     low = np.quantile(np.maximum(log_ratio, -1e30), 0.1)

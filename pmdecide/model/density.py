@@ -13,15 +13,21 @@ import numpy as np
 import pytensor.tensor as pt
 from scipy.special import log_ndtr
 
+from pmdecide.batches import batches_of
 from pmdecide.caching import cached_property
 from pmdecide.errors import ModelError
 from pmdecide.inference.targets import Wrapper
+from pmdecide.model.graph.compiled import MODES
 from pmdecide.model.graph.function import check_backend
-from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, gradients, rewritten
+from pmdecide.model.graph.rewriting import BEFORE_EVALUATION, BEFORE_GRADIENT, gradients, rewritten
 from pmdecide.model.space import Space, SpaceFunction
 from pmdecide.streams import fixed_stream
-from pmdecide.target import Array, Indices, Target
+from pmdecide.target import Array, Indices, Mask, Target
 
+# Rewriting a gradient's graph takes 0.1 to 0.4 s, and saves about a third of the time of the 30,000
+# or so gradients of an integral. This is the work of a value at which the two are even.
+WORTH_REWRITING = 15_000
+_TRIED_SPREADS = np.repeat([0.0, 0.3, 1.0], [1, 3, 3])[:, None]
 _STEP = 1e-6
 Method = Callable[[Any, Array], tuple[Array, Array]]
 _SOFTNESS = 0.5
@@ -55,7 +61,7 @@ class Density:
         if terms is None:
             terms = [term for name, term in space.log_terms.items() if name not in without]
         total = pt.add(pt.zeros((), "float64"), *(term.sum() for term in terms))
-        (self._total,) = rewritten([total], BEFORE_GRADIENT)
+        self._written, (self._total,) = total, rewritten([total], BEFORE_EVALUATION)
 
     @property
     def blocks(self) -> Indices:
@@ -74,22 +80,49 @@ class Density:
 
     def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
         """The gradient in a discrete variable is zero."""
-        value, gradient = self._value_and_gradient(points)
+        value, gradient = (self._plain_gradient or self._stable_gradient)(points)
+        if self._plain_gradient and (is_lost := _is_lost(value, gradient)).any():
+            gradient = gradient.copy()
+            gradient[is_lost] = _by_differences(self, points[is_lost])[1]
         return value, gradient
 
     @cached_property
     def _value(self) -> SpaceFunction:
-        return self.space.function([self._total], self._backend)
+        return self.space.function([self._total], self._backend, rewrite=False)
 
     @cached_property
-    def _value_and_gradient(self) -> SpaceFunction:
+    def _plain_gradient(self) -> SpaceFunction | None:
+        """As PyTensor derives it, for a graph so small that rewriting would not repay itself.
+
+        Without the stabilising rewrites it may be NaN, and is of use only if that is rare.
+        """
+        if self._backend in MODES or self.work > WORTH_REWRITING or self.space.discrete_names:
+            return None
+        try:
+            function = self.space.function(self._with_gradient(self._total), rewrite=False)
+        except NotImplementedError:
+            return None
+        noise = fixed_stream().standard_normal((len(_TRIED_SPREADS), self.space.layout.size))
+        is_stable = not _is_lost(*function(self.space.start + _TRIED_SPREADS * noise)).any()
+        return function if is_stable else None
+
+    @cached_property
+    def _stable_gradient(self) -> SpaceFunction:
+        (total,) = rewritten([self._written], BEFORE_GRADIENT)
+        return self.space.function(self._with_gradient(total), self._backend)
+
+    def _with_gradient(self, total: Any) -> list[Any]:
         inputs = self.space.inputs
         discrete = self.space.discrete_names
         smooth = [name for name in inputs if name not in discrete]
-        slopes = gradients(self._total, [inputs[name] for name in smooth])
+        slopes = gradients(total, [inputs[name] for name in smooth])
         by_name = dict(zip(smooth, slopes, strict=True))
         parts = [by_name.get(name, pt.zeros(x.type.shape)).ravel() for name, x in inputs.items()]
-        return self.space.function([self._total, pt.concatenate(parts)], self._backend)
+        return [total, pt.concatenate(parts)]
+
+
+def _is_lost(value: Array, gradient: Array) -> Mask:
+    return np.isfinite(value) & ~np.isfinite(gradient).all(axis=1)
 
 
 def or_by_differences(exact: Method) -> Method:
@@ -114,12 +147,13 @@ def or_by_differences(exact: Method) -> Method:
 
 
 def _by_differences(target: Target, points: Array) -> tuple[Array, Array]:
-    value, gradient, moved = target.log_density(points), np.empty(points.shape), points.copy()
-    for i, column in enumerate(points.T):
-        moved[:, i] += _STEP * (0.1 + np.abs(column))
+    (count, size), value = points.shape, target.log_density(points)
+    steps, gradient = (points + _STEP * (0.1 + np.abs(points))) - points, np.empty(points.shape)
+    for part in batches_of(size, count * size):
+        axes = np.arange(size)[part, None] == np.arange(size)
+        moved = target.log_density((points + steps * axes[:, None]).reshape(-1, size))
         with np.errstate(invalid="ignore"):
-            gradient[:, i] = (target.log_density(moved) - value) / (moved[:, i] - column)
-        moved[:, i] = column
+            gradient[:, part] = (moved.reshape(-1, count) - value).T / steps[:, part]
     return value, np.nan_to_num(gradient, posinf=0.0, neginf=0.0)
 
 

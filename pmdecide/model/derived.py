@@ -111,11 +111,13 @@ def fix_at_data(
 
 def typical_values(model: Any) -> dict[str, Any]:
     """A value of each free variable inside its support, away from the symmetric initial point."""
-    space = Space(model)
-    is_smooth = ~np.isin(list(space.layout.shapes), space.discrete_names)
-    jitter = fixed_stream().uniform(0.1, 0.4, space.layout.size)
-    values = space.constrain(space.start + jitter * is_smooth[space.layout.blocks])
-    return {name: value[0] for name, value in values.items()}
+    with GRAPH_LOCK, kept(model, "typical values") as values:
+        if not values:
+            space = Space(model)
+            is_smooth = ~np.isin(list(space.layout.shapes), space.discrete_names)
+            jitter = fixed_stream().uniform(0.1, 0.4, space.layout.size)
+            values.update(space.constrain(space.start + jitter * is_smooth[space.layout.blocks]))
+    return {name: value[0].copy() for name, value in values.items()}
 
 
 def unused_name(model: Any, name: str) -> str:

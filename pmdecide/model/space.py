@@ -48,12 +48,14 @@ class Space:
         with GRAPH_LOCK:
             return substituted([as_tensor(graph) for graph in value_graphs], self._replacements)
 
-    def function(self, outputs: Sequence[Any], backend: str | None = None) -> "SpaceFunction":
+    def function(
+        self, outputs: Sequence[Any], backend: str | None = None, *, rewrite: bool = True
+    ) -> "SpaceFunction":
         """Tensors of `inputs`, as a function of points shaped (points, size).
 
         They are NaN where an operation raises, since a density is probed far from its mass.
         """
-        return self._function(outputs, backend=backend, tolerant=True)
+        return self._function(outputs, backend=backend, tolerant=True, rewrite=rewrite)
 
     def values_of(self, names: Iterable[str]) -> "SpaceFunction":
         """The named variables as a function of points. An operation that raises is refused."""

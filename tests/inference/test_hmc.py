@@ -50,7 +50,7 @@ def test_a_factor_without_a_gradient_counts(moves):
     def tilted_wall(points):
         return np.where(points[:, 0] > 0, points[:, 0], -np.inf)
 
-    drawn = last_points(Normal(-1, 1), log_factor=tilted_wall, lengths=(1, 0.3), moves=moves)
+    drawn = last_points(Normal(-1, 1), log_factor=tilted_wall, moves=moves)
     assert stats.kstest(drawn, stats.halfnorm.cdf).pvalue > 0.001
 
 

@@ -4,27 +4,31 @@ There is no stochastic optimisation: each layer is a closed form or a few regres
 what the earlier ones left. Candidates are chosen by their divergence on a held-out fifth.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
-from pmdecide.batches import batch_size, map_batches
+from pmdecide.batches import map_batches
 from pmdecide.inference.flow import linear
-from pmdecide.inference.flow.conditional import Family
+from pmdecide.inference.flow.conditional import Conditional, Family, Predictor
+from pmdecide.inference.flow.coordinates import cholesky_factors, fit_tails
 from pmdecide.inference.flow.funnel import fit_funnel
+from pmdecide.inference.flow.latent import LatentNormal, fragile_ends
 from pmdecide.inference.flow.proposal import Layer, Proposal, log_normal
 from pmdecide.inference.flow.regression import MAX_VALUES, fit_conditional
+from pmdecide.inference.flow.shape import Shape
 from pmdecide.inference.flow.structure import MAX_CHAIN, Structure
-from pmdecide.target import Array, Indices, Target
+from pmdecide.target import SPARE_WORK, Array, Indices, Mask, Target
 
 # Once log p - log q has less variance than this, a richer family would not repay its fitting.
 GOOD_ENOUGH = 0.01
-CONDITIONAL, FUNNEL = "conditional", "funnel"
+CONDITIONAL, FUNNEL, LAPLACE = "conditional", "funnel", "Laplace"
 # A dense layer takes an eigendecomposition, whose cost is cubic.
 MAX_DENSE = 1500
 # Of coordinates that all interact, at most this many are modelled as parents of the rest.
 MAX_HYPERPARAMETERS = 8
-MAX_ROTATIONS = 3
 # With fewer training draws, a conditional layer fits their noise.
 FEWEST_FOR_CONDITIONAL = 80
 
@@ -47,6 +51,11 @@ class Draws:
 
 def stride_for_fitting(count: int, structure: Structure) -> int:
     """Each child is a small regression, which a few hundred draws with gradients settle."""
+    if structure.latent:
+        # A draw costs four expansions here, and a marginal needs more for each hyperparameter.
+        size = len(structure.latent.hyper)
+        wanted = np.clip(SPARE_WORK / 16 / structure.latent.work, 350 + 25 * size, 500 * size)
+        return max(1, round(count / max(wanted, 500)))
     size = len(structure.rank)
     wanted = max(500, 8 * len(structure.core), min(4000, MAX_VALUES // size))
     return max(1, count // wanted)
@@ -57,16 +66,30 @@ def fit_to_draws(draws: Draws, structure: Structure | None) -> Proposal:
     everything = np.arange(draws.points.shape[1])
     if structure:
         draws = draws[:: stride_for_fitting(len(draws.points), structure)]
-    start = _Progress.begin(draws)
-    if structure is None or start.training < FEWEST_FOR_CONDITIONAL:
-        return start.whitened(everything).proposal()
+    raw = _Progress.begin(draws)
+    if structure is None or raw.training < FEWEST_FOR_CONDITIONAL:
+        return raw.standardised(everything).whitened(everything).proposal()
+    if structure.latent:
+        return _given_latent(raw, structure.latent, structure.blocks).proposal()
+    factors = cholesky_factors(raw.seen[0], structure.core, structure.blocks)
+    start = raw.then_all([layer for _, layer in factors]).standardised(everything)
     # A dense fit of many coordinates is slow, so it is tried first only when there are few.
     tried = [start.whitened(everything)] if len(everything) <= 100 or not structure.families else []
     if not tried or tried[0].misfit > GOOD_ENOUGH:
         tried.append(_conditional(start, structure))
+        if tried[-1].misfit > GOOD_ENOUGH and (tails := fit_tails(start.seen[0], everything)):
+            tried.append(_conditional(start.then_all(tails).standardised(everything), structure))
     if len(everything) > 100 and structure.families and tried[0].misfit > 1:
         tried.append(start.whitened(everything))
     return _best(*tried).proposal()
+
+
+def possible_necks(proposals: Sequence[Proposal], structure: Structure, points: Array) -> Mask:
+    """Shaped (2, size): the low and high ends of the draws, past which a proposal may not fit."""
+    if structure.latent and not structure.latent.is_exact:
+        return fragile_ends(structure.latent, points)
+    has_funnel = not structure.latent and any(FUNNEL in each.family for each in proposals)
+    return np.full((2, points.shape[1]), has_funnel)
 
 
 @dataclass(frozen=True)
@@ -95,8 +118,13 @@ class _Progress:
         order = np.argsort(judging, kind="stable")
         state = np.ascontiguousarray(draws.points[order].T)
         gradient = np.ascontiguousarray(draws.gradients[~judging].T)
-        raw = cls((), frozenset(), state, gradient, draws.log_density[order])
-        return raw.then(linear.fit_diagonal(raw.seen[0] if raw.training else state))
+        return cls((), frozenset(), state, gradient, draws.log_density[order])
+
+    def standardised(self, rows: Indices) -> "_Progress":
+        found = linear.fit_diagonal((self.seen[0] if self.training else self.state)[rows])
+        shift, scale = np.zeros((len(self.state), 1)), np.ones((len(self.state), 1))
+        shift[rows], scale[rows] = found.shift, found.scale
+        return self.then(linear.Diagonal(shift, scale))
 
     @property
     def training(self) -> int:
@@ -129,10 +157,13 @@ class _Progress:
                     layer.forward(moved[:, : slopes.shape[1]].copy())[1](slopes)
             state[:, part], gradient[:, part] = moved, slopes
 
-        map_batches(run, state.shape[1], max(128, batch_size(len(state))))
+        map_batches(run, state.shape[1], max(64, Proposal(len(state), (layer,), "").batch))
         return _Progress(
             (*self.layers, layer), self.kinds.union(kind), state, gradient, log_density
         )
+
+    def then_all(self, layers: Sequence[Layer]) -> "_Progress":
+        return reduce(_Progress.then, layers, self)
 
     def conditional(self, family: Family) -> "_Progress":
         """With one more conditional layer, unless its fit broke down."""
@@ -198,6 +229,34 @@ def _family(children: Indices, shared: Indices, local: list[Indices] | None = No
     return Family(children, shared, np.array(local or [], np.intp).reshape(-1, len(children)))
 
 
+def _given_latent(raw: _Progress, layer: LatentNormal, blocks: Indices) -> _Progress:
+    """The hyperparameters' marginal, and whatever the latent values have beyond their normal."""
+    progress = (raw.then(layer.rotation) if layer.rotation else raw).then(layer, LAPLACE)
+    progress = replace(progress, gradient=np.nan_to_num(progress.gradient, posinf=0, neginf=0))
+    factors = [each for _, each in cholesky_factors(progress.seen[0], layer.hyper, blocks)]
+    # Scales go before their correlations, which the data pin down only where those are large.
+    is_correlation = np.isin(layer.hyper, [entry for each in factors for entry, _ in each.pairs])
+    hyper = layer.hyper[np.argsort(is_correlation, kind="stable")]
+    progress = progress.then_all(factors)
+    progress = progress.then_all(fit_tails(progress.seen[0], hyper)).standardised(hyper)
+    if not layer.is_exact:
+        parents = hyper if len(hyper) <= MAX_CHAIN else hyper[:0]
+        progress = _best(progress, progress.conditional(_family(layer.latent, parents)))
+    if len(hyper) <= MAX_CHAIN:
+        progress = progress.then_chain(hyper)
+    else:
+        progress = progress.conditional(_family(hyper, hyper[:0])).whitened(hyper)
+        if progress.misfit > 10 * GOOD_ENOUGH:
+            progress = _best(progress, progress.then_chain(hyper))
+    if layer.is_exact and len(hyper) > 1:
+        # All of the misfit is now in a few coordinates, which can afford tails that are too wide.
+        nothing, wide = Predictor({}), Shape.defensive(len(hyper))
+        progress = progress.then(
+            Conditional(_family(hyper, hyper[:0]), None, nothing, nothing, wide)
+        )
+    return progress
+
+
 def _conditional(progress: _Progress, structure: Structure) -> _Progress:
     for family in structure.families:
         progress = progress.modelled(family)
@@ -231,19 +290,5 @@ def _entangled(start: _Progress, latent: Indices, hyper: Indices, blocks: Indice
     for i in reversed(range(len(variables))):
         partners = [rows for rows in variables[:i] if len(rows) == len(variables[i])][-2:]
         family = _family(variables[i], hyper, partners)
-        by_element = by_element.modelled(family)
-    best = _best(best, whitened_given_hyper(by_element))
-    if len(latent) > min(MAX_DENSE, best.training // 2):
-        return best
-    for _ in range(MAX_ROTATIONS if len(hyper) else 0):
-        state, gradient = best.seen
-        misfit = state[latent] + gradient[latent]
-        drivers = np.tanh(state[hyper] / 2)
-        drivers -= drivers.mean(axis=1, keepdims=True)
-        effects = [np.sum(((misfit * driver) @ state[latent].T) ** 2) for driver in drivers]
-        rotation = linear.fit_rotation(latent, drivers[np.argmax(effects)], state, gradient)
-        turned = best.then(rotation).conditional(all_given_hyper)
-        if turned.log_ratio.mean() > best.log_ratio.mean() - 0.02:
-            break
-        best = turned
-    return best
+        by_element = by_element.modelled(family) if partners else by_element.conditional(family)
+    return _best(best, whitened_given_hyper(by_element))

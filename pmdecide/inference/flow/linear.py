@@ -115,15 +115,6 @@ def fit_low_rank(rows: Indices, state: Array, gradient: Array) -> Stretch:
     return Stretch(rows, basis @ inner.shift, basis @ inner.directions, inner.factors)
 
 
-def fit_rotation(rows: Indices, driver: Array, state: Array, gradient: Array) -> Rotation:
-    """The axes along which `driver` stretches nearly standard normal coordinates."""
-    moved = state[rows] * driver
-    gram = moved @ moved.T
-    gram[np.diag_indices_from(gram)] *= 1.01
-    change = np.linalg.solve(gram, moved @ (state[rows] + gradient[rows]).T)
-    return Rotation(rows, np.linalg.eigh(change + change.T)[1])
-
-
 def _geometric_mean(values: Array, slopes: Array) -> tuple[Array, Array]:
     """Eigenvalues and vectors of the S that solves S cov(slopes) S = cov(values)."""
     jitter = 1e-10 * np.eye(len(values))

@@ -10,10 +10,15 @@ from pmdecide.batches import batch_size, map_batches
 from pmdecide.target import Array, Target
 
 PullBack = Callable[[Array], None]
+# What a typical layer costs for each coordinate, in the terms of `work_of`.
+LAYER_WORK = 15
 
 
 class Layer(Protocol):
-    """Both directions work in place, and give log |d output / d input| of `forward`."""
+    """Both directions work in place, and give log |d output / d input| of `forward`.
+
+    One that costs much more than most states its `work`, and the `width` of its largest array.
+    """
 
     def forward(self, state: Array) -> tuple[Array | float, PullBack]:
         """Move towards the target's space.
@@ -39,6 +44,15 @@ class Proposal:
     size: int
     layers: tuple[Layer, ...]
     family: str
+
+    @property
+    def work(self) -> int:
+        """Of one point, in the terms of `work_of`."""
+        return sum(getattr(layer, "work", LAYER_WORK * self.size) for layer in self.layers)
+
+    @property
+    def batch(self) -> int:
+        return batch_size(max([self.size, *(getattr(layer, "width", 0) for layer in self.layers)]))
 
     def draw(self, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
         """Independent points, and the log density of each."""
@@ -80,7 +94,7 @@ class Proposal:
                     pull_back(gradient)
                 return state, log_ratio + value, gradient + normals[:, part]
 
-        parts = map_batches(run, normals.shape[1], batch_size(self.size))
+        parts = map_batches(run, normals.shape[1], self.batch)
         points, log_ratio, gradient = (np.concatenate(p, axis=-1) for p in zip(*parts, strict=True))
         return points, log_ratio, gradient
 
@@ -93,5 +107,5 @@ class Proposal:
                 log_density[part] = step(state)
             moved[:, part] = state
 
-        map_batches(run, len(given), batch_size(self.size))
+        map_batches(run, len(given), self.batch)
         return moved.T, log_density

@@ -34,6 +34,8 @@ TYPICAL_BEND = 0.15
 FLATTENING, STEEPENING = 5.0, 2.0
 # About the variance that one draw adds to score matching.
 MATCHING_NOISE = 8.0
+# Where a defensive shape has twice a normal's slope. Far less would spoil the bulk's fit.
+DEFENDED = 2.9
 
 
 def _locate(values: Array) -> tuple[Indices, Array]:
@@ -142,7 +144,16 @@ class Shape:
         slopes = np.exp(
             [np.interp(NORMAL_KNOTS, *row) for row in zip(normal, log_slope, strict=True)]
         )
-        median = np.array([[np.interp(0, row, _GRID)] for row in normal])
+        return cls._from_slopes(slopes, np.array([[np.interp(0, row, _GRID)] for row in normal]))
+
+    @classmethod
+    def defensive(cls, rows: int) -> "Shape":
+        """Nearly the identity within 2 standard deviations, and much wider beyond 3."""
+        slopes = np.tile(1 + (NORMAL_KNOTS / DEFENDED) ** 6, (rows, 1))
+        return cls._from_slopes(slopes, np.zeros((rows, 1)))
+
+    @classmethod
+    def _from_slopes(cls, slopes: Array, median: Array) -> "Shape":
         rises = (slopes[:, 1:] + slopes[:, :-1]) / 2 * NORMAL_STEP
         values = np.pad(np.cumsum(rises, axis=1), ((0, 0), (1, 0)))
         return cls(values - values[:, [len(NORMAL_KNOTS) // 2]] + median, slopes)

@@ -11,6 +11,7 @@ import numpy as np
 
 from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.inference.flow.conditional import Family
+from pmdecide.inference.flow.latent import LatentNormal, fit_latent
 from pmdecide.inference.flow.linear import fit_diagonal
 from pmdecide.inference.sparsity import find_sparsity
 from pmdecide.target import Array, Indices, Mask, Target
@@ -38,17 +39,30 @@ class Structure:
         What is left: coordinates too entangled for that, the hyperparameters first.
     rank
         For each coordinate, its place in the order from hyperparameters to latent values.
+    latent
+        A layer that takes the place of the families, for callers whose target does not change.
     """
 
     families: tuple[Family, ...]
     core: Indices
     rank: Indices
     blocks: Indices
+    latent: LatentNormal | None = None
 
     @property
     def watched(self) -> Indices:
         """The coordinates that are most like hyperparameters, on which draws are checked."""
-        return np.argsort(self.rank)[:MAX_WATCHED]
+        order = np.argsort(self.rank)
+        if self.latent:
+            order = order[np.argsort(np.isin(order, self.latent.latent), kind="stable")]
+        return order[:MAX_WATCHED]
+
+    def with_latent(self, target: Target, points: Array, rng: np.random.Generator) -> "Structure":
+        """With a layer that is tied to this target, if it has latent values that suit one."""
+        try:
+            return replace(self, latent=fit_latent(target, points, self.rank, rng))
+        except np.linalg.LinAlgError:
+            return replace(self, latent=None)
 
 
 def structure_at(target: Target, points: Array, rng: np.random.Generator) -> Structure:

@@ -44,6 +44,8 @@ class BatchedFunction:
         None or "numpy" interprets the graph. "numba", "c" and "jax" compile it.
     tolerant
         Whether an operation that raises gives NaN at that point, and not a `ModelError`.
+    rewrite
+        False for a graph that has been through `rewritten` already, or is to be run as it is.
 
     Attributes
     ----------
@@ -59,9 +61,11 @@ class BatchedFunction:
         backend: str | None = None,
         *,
         tolerant: bool = False,
+        rewrite: bool = True,
     ) -> None:
         check_backend(backend)
-        self._inputs, self._outputs = inputs, rewritten(outputs, BEFORE_EVALUATION)
+        self._inputs = inputs
+        self._outputs = rewritten(outputs, BEFORE_EVALUATION) if rewrite else list(outputs)
         self._dtypes = [working_dtype(variable) for variable in inputs]
         examples = [np.asarray(x, dtype) for x, dtype in zip(examples, self._dtypes, strict=True)]
         self._shapes = [example.shape for example in examples]

@@ -6,17 +6,19 @@ Without PyTensor's stabilising rewrites, densities and gradients turn to NaN in 
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import pytensor
 import pytensor.tensor as pt
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pymc.model.fgraph import deepcopy_shared_variable
-from pytensor.compile import SharedVariable
+from pytensor.compile import SharedVariable, optdb
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Constant
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.scan.op import Scan
@@ -24,8 +26,27 @@ from pytensor.tensor.rewriting.shape import ShapeFeature
 
 from pmdecide.model.graph.elementwise import is_library
 
-# Building graphs goes through global state in PyTensor and PyMC.
-GRAPH_LOCK = threading.RLock()
+
+class _GraphLock:
+    """Building graphs goes through global state in PyTensor and PyMC.
+
+    While it is held, PyTensor records no stack for each new variable, which is a tenth of its work.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._limits = threading.RLock(), list[int]()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._limits.append(pytensor.config.traceback__limit)
+        pytensor.config.traceback__limit = 0
+
+    def __exit__(self, *_: object) -> None:
+        pytensor.config.traceback__limit = self._limits.pop()
+        self._lock.release()
+
+
+GRAPH_LOCK = _GraphLock()
 
 BEFORE_GRADIENT = ("canonicalize", "stabilize")
 BEFORE_EVALUATION = (*BEFORE_GRADIENT, "specialize")
@@ -35,7 +56,7 @@ def rewritten(outputs: Sequence[Any], include: Sequence[str]) -> list[Any]:
     """An equivalent graph on the same inputs, in which a failed parameter check gives -inf."""
     graph = FunctionGraph(outputs=list(outputs), clone=True, copy_inputs=False, copy_orphans=False)
     # A rewrite that fails is skipped. If the graph is at fault, its evaluation names the cause.
-    flags = {"cxx": "", "traceback__limit": 0, "on_opt_error": "ignore"}
+    flags = {"cxx": "", "on_opt_error": "ignore"}
     with GRAPH_LOCK, pytensor.config.change_flags(**flags):
         # This comes first, since tracking shapes would bring named dimensions back in.
         if any(hasattr(variable.type, "dims") for variable in graph.variables):
@@ -45,9 +66,15 @@ def rewritten(outputs: Sequence[Any], include: Sequence[str]) -> list[Any]:
         if "pytensor.xtensor" in sys.modules:
             include = ("lower_xtensor", *include)
         dfs_rewriter(local_check_parameter_to_ninf_switch).rewrite(graph)
-        rewrite_graph(graph, include=include, exclude=("inplace", "fusion", "BlasOpt"))
+        _rewriter(tuple(include), len(sys.modules)).rewrite(graph)
         dfs_rewriter(_log_one_minus_sigmoid).rewrite(graph)
     return list(graph.outputs)
+
+
+@lru_cache(maxsize=8)
+def _rewriter(include: tuple[str, ...], modules: int) -> Any:
+    """The query is most of the work for a small graph. A new module may register more rewrites."""
+    return optdb.query(RewriteDatabaseQuery(include, exclude=("inplace", "fusion", "BlasOpt")))
 
 
 def body_of(op: Any) -> tuple[list[Any], list[Any]]:

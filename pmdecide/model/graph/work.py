@@ -12,6 +12,8 @@ from pmdecide.model.graph.elementwise import is_library, scalar_name
 CALL_WORK = 20_000
 BLACK_BOX_WORK = 500_000
 _BLAS_GAIN = 8
+# A factorisation or a solve goes over a small matrix about this many times.
+_FACTORISATIONS, _FACTORISATION_PASSES = ("Cholesky", "SolveTriangular", "CholeskySolve"), 12
 _PASSES = {
     "Switch": 3,
     **dict.fromkeys(["Exp", "Log", "Sigmoid"], 7),
@@ -31,6 +33,8 @@ def work_of_kernel(op: Any, arrays: Sequence[Any]) -> int:
     elements = max(getattr(array, "size", 1) for array in arrays)
     if scalar_name(op) == "Dot":
         return max(elements // _BLAS_GAIN, arrays[-1].size)
+    if type(getattr(op, "core_op", op)).__name__ in _FACTORISATIONS:
+        return elements * _FACTORISATION_PASSES
     return elements * _PASSES.get(scalar_name(op), 1)
 
 

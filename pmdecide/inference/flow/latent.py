@@ -1,0 +1,541 @@
+"""A layer that gives latent values their Laplace approximation, given the hyperparameters.
+
+At each point it takes the target's own curvature in the latent values, by differences of gradients,
+and a Newton step from a regression's guess at their mode. It is therefore exact where they are
+normal, as in any linear mixed model, centred or not, and it stays so where no draw has been. Unlike
+`Laplace`, it serves thousands of values of the hyperparameters at once, and does not iterate to
+convergence: any map is a valid proposal.
+
+The precision matrices of one model mostly span a space of few dimensions. A few products with
+random vectors then reveal each of them, however many colours it has (empirical interpolation on a
+reduced basis).
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pmdecide.batches import MEMORY_ELEMENTS
+from pmdecide.caching import cached_property
+from pmdecide.inference.block_arrow import BlockArrow
+from pmdecide.inference.budget import GRADIENT_COST
+from pmdecide.inference.colouring import find_pattern
+from pmdecide.inference.flow.cholesky import ArrowFactors
+from pmdecide.inference.flow.coordinates import cholesky_factors
+from pmdecide.inference.flow.linear import (
+    Diagonal,
+    Rotation,
+    fit_diagonal,
+    robust_location_and_scale,
+)
+from pmdecide.inference.flow.proposal import PullBack
+from pmdecide.inference.targets import Pinned, Wrapper
+from pmdecide.streams import fixed_stream
+from pmdecide.target import SPARE_WORK, Array, Indices, Mask, Target, work_of
+
+# The differences that give second and third derivatives, in conditional standard deviations.
+STEP = 3e-3
+# Later layers model each hyperparameter given those before it, which gets dear and noisy.
+MAX_HYPERPARAMETERS = 26
+# The draws that the guess at the mode is fitted to, and those on which choices are tried.
+FITTED_DRAWS, PILOT_DRAWS = 500, 24
+# The latent values that are drawn for each pilot, to see how their log ratios vary.
+INNER_DRAWS = 12
+# Variances of log p - log q given the hyperparameters: of a normal, and beyond later layers' help.
+EXACT, HOPELESS = 1e-3, 8.0
+# The most work for one point: about 40 microseconds, and so many evaluations of the density for
+# each coordinate beyond a few. The more there are, the less a flow alone can do.
+CHEAP, COST_PER_COORDINATE, EASY_SIZE = 40_000, 3, 4
+# A density is quadratic in some variables if it departs from that by less than this, in nats.
+QUADRATIC = 1e-3
+# With less than this in all variables, a linear map leaves about 0.01 of variance, at no cost.
+NEARLY_NORMAL = 0.008
+# A variable this long is latent in any case. Where the density is not quadratic, a shorter vector
+# is latent if it makes the departure no more than so many times larger.
+LONG, LATENT_GROWTH = 9, 1.5
+# From this many values that all interact, their eigenvectors are tried as axes.
+FEWEST_ROTATED = 40
+# The guess at the mode levels off beyond about this many standard deviations.
+GUESS_RANGE = 3.0
+# What a reduced basis may add to the variance of log p - log q, as a share of what is there anyway.
+BASIS_SHARE = 0.3
+FEWEST_SNAPSHOTS = 16
+
+
+@dataclass(frozen=True)
+class Guess:
+    """The mode of the latent values, as a regression on the hyperparameters and some products."""
+
+    spread: Diagonal
+    pairs: tuple[Indices, Indices]
+    coefficients: Array
+
+    @classmethod
+    def fitted(cls, hyper: Array, modes: Array, ridge: float) -> "Guess":
+        """From arrays shaped (hyperparameters, points) and (points, length)."""
+        size, count = hyper.shape
+        pairs = np.triu_indices(size)
+        if 3 * len(pairs[0]) > count:
+            pairs = np.arange(size), np.arange(size)
+        guess = cls(fit_diagonal(hyper), (pairs[0], pairs[1]), np.empty(0))
+        features = guess._features(hyper)
+        penalty = np.r_[0, np.full(size, 1e-3), np.full(len(pairs[0]), ridge)] * count
+        gram = features @ features.T + np.diag(penalty)
+        return replace(guess, coefficients=np.linalg.solve(gram, features @ modes))
+
+    def __call__(self, hyper: Array) -> Array:
+        return self._features(hyper).T @ self.coefficients
+
+    def pulled(self, hyper: Array, gradient: Array) -> Array:
+        """A gradient in the modes, as one in the hyperparameters."""
+        levels, by_feature = self._levels(hyper), self.coefficients[1:] @ gradient.T
+        by_level, by_product = np.split(by_feature, [len(levels)])
+        for one, other in (self.pairs, self.pairs[::-1]):
+            by_level = by_level + np.eye(len(levels))[:, one] @ (by_product * levels[other])
+        return by_level * (1 - (levels / GUESS_RANGE) ** 2) / self.spread.scale
+
+    def _levels(self, hyper: Array) -> Array:
+        return GUESS_RANGE * np.tanh((hyper - self.spread.shift) / self.spread.scale / GUESS_RANGE)
+
+    def _features(self, hyper: Array) -> Array:
+        levels = self._levels(hyper)
+        products = levels[self.pairs[0]] * levels[self.pairs[1]]
+        return np.vstack([np.ones(hyper.shape[1]), levels, products])
+
+
+@dataclass(frozen=True)
+class ReducedBasis:
+    """A precision's products with `probes`, times `reading` and `matrices`, give its entries."""
+
+    probes: Array
+    reading: Array
+    matrices: Array
+
+
+@dataclass(frozen=True)
+class _Expansion:
+    """The target to second order about `centre`, and the Newton step from there.
+
+    `gradients` are in all coordinates, at the centre and then a step along each probe.
+    """
+
+    centre: Array
+    gradients: Array
+    factors: ArrowFactors
+    step: Array
+
+    @property
+    def mode(self) -> Array:
+        return self.centre + self.step
+
+
+@dataclass(frozen=True)
+class LatentNormal:
+    """latent = mode(hyper) + root of covariance(hyper) @ normals.
+
+    Inside, latent values are in the order of `ArrowFactors` and in units of `scale`. `places` says
+    where each is in that order, in which the rest is padding. If there is a `rotation`, it
+    comes after this layer, and `target` is as it is seen through that.
+    """
+
+    target: Target
+    hyper: Indices
+    latent: Indices
+    pattern: BlockArrow
+    scale: Array
+    guess: Guess
+    newton_steps: int = 1
+    basis: ReducedBasis | None = None
+    rotation: Rotation | None = None
+    misfit: float = np.inf
+
+    @property
+    def is_exact(self) -> bool:
+        return self.misfit < EXACT
+
+    @cached_property
+    def _order(self) -> Indices:
+        return np.r_[self.pattern.members.T.ravel(), self.pattern.border]
+
+    @cached_property
+    def places(self) -> Indices:
+        return np.argsort(self._order)[: len(self.latent)]
+
+    @cached_property
+    def _colours(self) -> Array:
+        return self.packed(self.pattern.probes.T)
+
+    @cached_property
+    def _padding(self) -> Array:
+        """The columns of a precision of 1 for the padding."""
+        groups, width = self.pattern.members.shape
+        places = np.flatnonzero(self._order == len(self.latent))
+        columns = np.zeros(self._colours.shape)
+        columns[places // max(groups, 1) % max(width, 1), places] = 1
+        return columns
+
+    @property
+    def probes(self) -> Array:
+        return self.basis.probes if self.basis else self._colours
+
+    @property
+    def width(self) -> int:
+        """The largest array for one point, in the terms of a batch's size."""
+        return self.pattern.colours * len(self._order) // 8
+
+    @property
+    def work(self) -> int:
+        rank = len(self.basis.matrices) if self.basis else 0
+        return self.newton_steps * _work(self.target, self.pattern, len(self.probes), rank)
+
+    def packed(self, values: Array) -> Array:
+        """From (..., latent values) to (..., length)."""
+        packed = np.zeros((*values.shape[:-1], len(self._order)))
+        packed[..., self.places] = values
+        return packed
+
+    def forward(self, state: Array) -> tuple[Array, PullBack]:
+        hyper, normals = state[self.hyper], self.packed(state[self.latent].T)
+        expansions = self.expansions(hyper)
+        last = expansions[-1]
+        state[self.latent] = self._values(last.mode + last.factors.spread(normals))
+
+        def pull_back(gradient: Array) -> None:
+            by_mode = self.packed(gradient[self.latent].T * self.scale)
+            gradient[self.latent] = last.factors.pulled(by_mode)[:, self.places].T
+            for each in expansions[::-1]:
+                change = self._adjoint(hyper, each, by_mode, normals if each is last else None)
+                gradient[self.hyper] += change[:, self.hyper].T
+                by_mode = by_mode + self.packed(change[:, self.latent] * self.scale)
+            gradient[self.hyper] += self.guess.pulled(hyper, by_mode)
+
+        return self._log_volume(last), pull_back
+
+    def inverse(self, state: Array) -> Array:
+        last = self.expansions(state[self.hyper])[-1]
+        offsets = self.packed(state[self.latent].T / self.scale) - last.mode
+        state[self.latent] = last.factors.whitened(offsets)[:, self.places].T
+        return self._log_volume(last)
+
+    def expansions(self, hyper: Array) -> list[_Expansion]:
+        found, centre = [], self.guess(hyper)
+        for _ in range(self.newton_steps):
+            gradients, slope, columns = self.products(hyper, centre, self.probes)
+            if self.basis:
+                weights = columns.reshape(len(columns), -1) @ self.basis.reading
+                columns = (weights @ self.basis.matrices).reshape(-1, *self._colours.shape)
+            factors = self.factored(columns)
+            step = factors.spread(factors.pulled(slope))
+            found.append(_Expansion(centre, gradients, factors, step))
+            centre = centre + step
+        return found
+
+    def factored(self, columns: Array) -> ArrowFactors:
+        if len(self._order) > len(self.latent):
+            columns = columns + self._padding
+        return ArrowFactors.of(columns, *self.pattern.members.shape[::-1])
+
+    def products(self, hyper: Array, centre: Array, probes: Array) -> tuple[Array, Array, Array]:
+        """The gradients of an `_Expansion`, the one at its centre, and precision @ each probe."""
+        moves = STEP * np.vstack([np.zeros(probes.shape[1]), probes])
+        gradients = self._gradients(hyper, centre[:, None] + moves)
+        slopes = self.packed(gradients[..., self.latent] * self.scale)
+        # Where the target is undefined, the layer leaves the guess with a unit scale.
+        slopes[~np.isfinite(slopes.sum(axis=(1, 2)))] = 0
+        return gradients, slopes[:, 0], (slopes[:, :1] - slopes[:, 1:]) / STEP
+
+    def points(self, hyper: Array, latent: Array) -> Array:
+        """The target's points, from latent values shaped (points, several for each, length)."""
+        points = np.empty((len(self.hyper) + len(self.latent), *latent.shape[:2]))
+        points[self.hyper] = hyper[..., None]
+        points[self.latent] = (latent[..., self.places] * self.scale).transpose(2, 0, 1)
+        return points.reshape(len(points), -1).T
+
+    def _gradients(self, hyper: Array, latent: Array) -> Array:
+        gradients = self.target.value_and_gradient(self.points(hyper, latent))[1]
+        return gradients.reshape(*latent.shape[:2], -1)
+
+    def _values(self, packed: Array) -> Array:
+        return (packed[:, self.places] * self.scale).T
+
+    def _log_volume(self, expansion: _Expansion) -> Array:
+        return np.log(self.scale).sum() - expansion.factors.log_determinant
+
+    def _adjoint(
+        self, hyper: Array, expansion: _Expansion, by_mode: Array, normals: Array | None
+    ) -> Array:
+        """The gradient, in all coordinates of the centre, that comes through one Newton step.
+
+        The step is linear in some of the target's gradients, so this is a sum of differences.
+        """
+        factors, count = expansion.factors, len(by_mode)
+        pulled = factors.pulled(by_mode)
+        by_product = factors.derivative(pulled, expansion.step, normals)
+        if self.basis:
+            by_weight = by_product.reshape(count, -1) @ self.basis.matrices.T
+            by_product = (by_weight @ self.basis.reading.T).reshape(count, *self.probes.shape)
+        ways = np.concatenate([factors.spread(pulled)[:, None], by_product], axis=1)
+        lengths = np.abs(ways).max(axis=2, keepdims=True) / STEP + 1e-300
+        ways /= lengths
+        moves = np.concatenate([ways, -ways[:, :1], ways[:, 1:] + STEP * self.probes], axis=1)
+        along, beside = np.split(self._gradients(hyper, expansion.centre[:, None] + moves), 2, 1)
+        known = expansion.gradients
+        mixed = along[:, 1:] - known[:, :1] - beside[:, 1:] + known[:, 1:]
+        by_slope = (along[:, 0] - beside[:, 0]) * lengths[:, 0] / 2
+        return by_slope + np.einsum("npk,np->nk", mixed, lengths[:, 1:, 0]) / STEP
+
+
+@dataclass(frozen=True)
+class _Rotated(Wrapper):
+    """`whole`, with some of its coordinates along other axes."""
+
+    rotation: Rotation
+
+    @property
+    def work(self) -> int:
+        return work_of(self.whole) + self.rotation.axes.size // 16
+
+    def log_density(self, points: Array) -> Array:
+        self.rotation.forward(state := points.T.copy())
+        return self.whole.log_density(state.T)
+
+    def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
+        self.rotation.forward(state := points.T.copy())
+        value, gradient = self.whole.value_and_gradient(state.T)
+        self.rotation.inverse(gradient := gradient.T.copy())
+        return value, gradient.T
+
+
+def _value_work(target: Target) -> int:
+    return work_of(target) + 20 * len(target.blocks)
+
+
+def _work(target: Target, pattern: BlockArrow, probes: int, rank: int) -> int:
+    """Of one expansion: its gradients, the passes over the entries, and the matrix products."""
+    size, border = pattern.members.size + len(pattern.border), len(pattern.border)
+    entries = pattern.colours * size
+    gradient = int(GRADIENT_COST * _value_work(target))
+    return (probes + 1) * gradient + entries * (6 + rank // 8) + border**2 * size // 12 + 4000
+
+
+@np.errstate(all="ignore")
+def fit_latent(
+    target: Target, points: Array, rank: Indices, rng: np.random.Generator
+) -> LatentNormal | None:
+    """None if the target has no latent values that are near enough to normal, at a fair price.
+
+    `rank` orders the coordinates from those most like hyperparameters to those least so.
+    """
+    most = CHEAP + COST_PER_COORDINATE * max(len(rank) - EASY_SIZE, 0) * _value_work(target)
+    if len(np.unique(target.blocks)) < 2 or most < 3 * GRADIENT_COST * _value_work(target):
+        return None
+    points = points[rng.permutation(len(points))[:FITTED_DRAWS]]
+    hyper, is_quadratic = _hyperparameters(target, points, rank)
+    latent = np.setdiff1d(np.arange(len(rank)), hyper)
+    if not len(hyper) or len(latent) < 2:
+        return None
+    scale = _conditional_scale(target, points, latent)
+    pattern = find_pattern(Pinned(target, points[0], latent), points[0, latent], scale)
+    if pattern is None:
+        return None
+    # One value for each group, of whatever shape, is what a conditional layer is made for.
+    if not is_quadratic and pattern.members.shape[1] == 1 and len(pattern.border) < LONG:
+        return None
+    layer = _begun(target, points, hyper, pattern)
+    turned = _along_eigenvectors(layer, points, rng)
+    if turned and turned.misfit < 1:
+        return turned
+    if _work(target, pattern, 2, 0) > most:
+        return None
+    layer = _refined(layer, points[:, hyper].T, rng)
+    if not layer.misfit < HOPELESS:
+        return None
+    layer = _reduced(layer, points[:, hyper].T, rng)
+    return layer if layer.work <= most else None
+
+
+def _conditional_scale(target: Target, points: Array, latent: Indices) -> Array:
+    gradients = target.value_and_gradient(points[: 4 * PILOT_DRAWS])[1][:, latent]
+    return 1 / robust_location_and_scale(np.nan_to_num(gradients).T)[1][:, 0]
+
+
+def _begun(target: Target, points: Array, hyper: Indices, pattern: BlockArrow) -> LatentNormal:
+    """With a guess that is a regression of the draws."""
+    latent, values = np.setdiff1d(np.arange(points.shape[1]), hyper), points[:, hyper].T
+    scale = _conditional_scale(target, points, latent)
+    layer = LatentNormal(target, hyper, latent, pattern, scale, Guess.fitted(values, values.T, 1))
+    return replace(layer, guess=Guess.fitted(values, layer.packed(points[:, latent] / scale), 0.1))
+
+
+def _along_eigenvectors(
+    layer: LatentNormal, points: Array, rng: np.random.Generator
+) -> LatentNormal | None:
+    """A layer that takes the longest variable as independent along the axes of its precision.
+
+    That is so where one scale multiplies it, as in a summed random walk or a ridge regression.
+    """
+    blocks, border = np.asarray(layer.target.blocks)[layer.latent], layer.pattern.border
+    is_own = blocks == np.bincount(blocks).argmax()
+    if layer.pattern.members.size or not FEWEST_ROTATED <= is_own.sum() > 0.8 * len(border):
+        return None
+    hyper = points[:, layer.hyper].T
+    few = hyper[:, : PILOT_DRAWS // 6]
+    precision = layer.products(few, layer.guess(few), layer.probes)[2].mean(axis=0)
+    precision = (precision / np.outer(layer.scale, layer.scale))[np.ix_(is_own, is_own)]
+    rotation = Rotation(layer.latent[is_own], np.linalg.eigh(precision + precision.T)[1])
+    rotation.inverse(state := points.T.copy())
+    pattern = BlockArrow(len(blocks), np.flatnonzero(is_own)[:, None], np.flatnonzero(~is_own))
+    turned = _begun(_Rotated(layer.target, rotation), state.T, layer.hyper, pattern)
+    return _refined(replace(turned, rotation=rotation), hyper, rng)
+
+
+def _hyperparameters(target: Target, points: Array, rank: Indices) -> tuple[Indices, bool]:
+    """Their coordinates, and whether the log density is quadratic in the others.
+
+    Variables become latent in turn, the most like that first, unless the density then bends more.
+    The measure is the error of the trapezoid rule, which is none for a quadratic, along moves
+    between the draws' residuals from their regression on the hyperparameters.
+    """
+    blocks, order = np.asarray(target.blocks), np.argsort(rank)
+    pilots = points[: 2 * PILOT_DRAWS]
+    values, gradients = target.value_and_gradient(pilots)
+    centred = points - points.mean(axis=0)
+
+    def bend(is_latent: Mask) -> float:
+        moves = centred[: len(pilots)] * is_latent
+        if 0 < (~is_latent).sum() < len(points) // 4:
+            others = centred[:, ~is_latent] / (centred[:, ~is_latent].std(axis=0) + 1e-300)
+            moves -= others[: len(pilots)] @ np.linalg.pinv(others) @ centred * is_latent
+        moves = (np.roll(moves, 1, axis=0) - moves) / 2
+        end_values, end_gradients = target.value_and_gradient(pilots + moves)
+        error = end_values - values - ((gradients + end_gradients) * moves).sum(axis=1) / 2
+        return float(np.median(np.nan_to_num(np.abs(error), nan=np.inf)))
+
+    if bend(np.ones(len(blocks), bool)) < NEARLY_NORMAL:
+        return order[:0], True
+    first, *others = (blocks == block for block in dict.fromkeys(blocks[order[::-1]].tolist()))
+    factors = [own[0] for own, _ in cholesky_factors(points.T, order, blocks)]
+    is_latent, so_far = first, bend(first)
+    for own in others:
+        is_rough, size = so_far > QUADRATIC, own.sum()
+        if own[factors].any() or (is_rough and size == 1):
+            continue
+        with_it = bend(is_latent | own)
+        limit = LATENT_GROWTH * so_far if is_rough else QUADRATIC
+        if with_it <= limit or size >= LONG:
+            is_latent, so_far = is_latent | own, with_it
+    for own in others:
+        if (~is_latent).sum() > MAX_HYPERPARAMETERS and not own[factors].any():
+            is_latent, so_far = is_latent | own, np.inf
+    return order[~is_latent[order]], so_far <= QUADRATIC
+
+
+def _tried(layer: LatentNormal, hyper: Array, rng: np.random.Generator) -> LatentNormal:
+    """With its `misfit`: the variance of log p - log q given a typical value of `hyper`."""
+    misfits = _misfits(layer, hyper[:, : min(PILOT_DRAWS, _affordable(layer))], rng)
+    return replace(layer, misfit=float(np.median(misfits)))
+
+
+@np.errstate(all="ignore")
+def fragile_ends(layer: LatentNormal, points: Array) -> Mask:
+    """Shaped (2, size): whether the layer fails below and above these draws of each coordinate."""
+    hyper, ends = points[:, layer.hyper].T, np.zeros((2, points.shape[1]), bool)
+    for end, sign in zip(ends, (-1, 1), strict=True):
+        beyond = hyper[:, (sign * hyper).argmax(axis=1)] + sign * np.diag(hyper.std(axis=1))
+        end[layer.hyper] = _misfits(layer, beyond, fixed_stream()) > HOPELESS + 3 * layer.misfit
+    return ends
+
+
+def _misfits(layer: LatentNormal, pilots: Array, rng: np.random.Generator) -> Array:
+    last, draws = layer.expansions(pilots)[-1], INNER_DRAWS
+    normals = layer.packed(rng.standard_normal((draws, pilots.shape[1], len(layer.latent))))
+    latent = np.stack([last.mode + last.factors.spread(each) for each in normals], axis=1)
+    log_ratio = layer.target.log_density(layer.points(pilots, latent)).reshape(-1, draws)
+    variances = np.var(log_ratio + (normals**2).sum(axis=2).T / 2, axis=1, ddof=1)
+    return np.where(variances >= 0, variances, np.inf)
+
+
+def _affordable(layer: LatentNormal) -> int:
+    """How many expansions one stage of the fit may make."""
+    most = min(SPARE_WORK / 4 / layer.work, MEMORY_ELEMENTS / max(layer.width, 1))
+    return int(max(most, PILOT_DRAWS / 3))
+
+
+def _refined(layer: LatentNormal, hyper: Array, rng: np.random.Generator) -> LatentNormal:
+    """With its `misfit`, a guess fitted to modes, and a second Newton step if that repays it."""
+    layer = _tried(layer, hyper, rng)
+    if not EXACT < layer.misfit < np.inf:
+        return layer
+    twice, few = replace(layer, newton_steps=2), hyper[:, : _affordable(layer)]
+    if few.shape[1] >= 8 * (len(hyper) + 1) and layer.misfit < 10 * HOPELESS:
+        last = twice.expansions(few)[-1]
+        # Where Newton's method has not settled, the first guess stands.
+        is_settled = (last.factors.whitened(last.step) ** 2).mean(axis=1) < 1
+        modes = np.where(is_settled[:, None], last.mode, layer.guess(few))
+        refitted = _tried(replace(layer, guess=Guess.fitted(few, modes, 0.003)), hyper, rng)
+        layer = min(layer, refitted, key=lambda each: each.misfit)
+    twice = _tried(replace(layer, newton_steps=2), hyper, rng)
+    return twice if twice.misfit < layer.misfit / 2 else layer
+
+
+def _reduced(layer: LatentNormal, hyper: Array, rng: np.random.Generator) -> LatentNormal:
+    """With a reduced basis, from snapshots that double until it is accurate, if that saves work."""
+    pilots, hyper = np.split(hyper, [PILOT_DRAWS // 3], axis=1)
+    size, count, before = len(layer.latent), FEWEST_SNAPSHOTS, np.inf
+    # One that is not exact may fail in the tails, so it must save more.
+    saving, snapshots, centres = 1.5 if layer.is_exact else 5, np.empty(0), np.empty(0)
+    while count <= min(hyper.shape[1], 4 * _affordable(layer)):
+        width = 1 + 2 * count // size
+        if saving * _work(layer.target, layer.pattern, width, count // 2) > layer.work:
+            break
+        new = hyper[:, len(centres) : count]
+        new_centres = (
+            layer.expansions(new)[-1].centre if layer.newton_steps > 1 else layer.guess(new)
+        )
+        columns = layer.products(new, new_centres, layer.probes)[2]
+        snapshots = np.vstack([snapshots, columns]) if len(centres) else columns
+        centres = np.vstack([centres, new_centres]) if len(centres) else new_centres
+        basis = _basis(layer, hyper[:, :count], centres, snapshots, width, rng)
+        reduced = replace(layer, basis=basis)
+        error = _disagreement(layer, reduced, pilots, rng)
+        if error < BASIS_SHARE * layer.misfit + 1e-3 * EXACT:
+            return reduced if reduced.work < layer.work else layer
+        # A basis that will become exact improves little until it does.
+        if not layer.is_exact and error > before / 2:
+            break
+        count, before = 2 * count, error
+    return layer
+
+
+def _basis(
+    layer: LatentNormal,
+    hyper: Array,
+    centres: Array,
+    snapshots: Array,
+    width: int,
+    rng: np.random.Generator,
+) -> ReducedBasis:
+    """A regression of the snapshots on their products, whitened so that all errors count alike."""
+    typical = layer.factored(snapshots.mean(axis=0, keepdims=True).repeat(width, axis=0))
+    probes = typical.spread(layer.packed(rng.standard_normal((width, len(layer.latent)))))
+    probes /= np.abs(probes).max(axis=1, keepdims=True)
+    products = layer.products(hyper, centres, probes)[2]
+    whitened = np.array([typical.pulled(each).ravel() for each in products])
+    lengths = np.linalg.norm(whitened, axis=1, keepdims=True) + 1e-300
+    left, values, right = np.linalg.svd(whitened / lengths, full_matrices=False)
+    kept = values > values[0] * (1e-8 if layer.is_exact else 1e-3)
+    reading = np.array([typical.spread(each.reshape(width, -1)).ravel() for each in right[kept]])
+    matrices = (left[:, kept] / lengths / values[kept]).T @ snapshots.reshape(len(snapshots), -1)
+    return ReducedBasis(probes, reading.T, matrices)
+
+
+def _disagreement(
+    exact: LatentNormal, reduced: LatentNormal, hyper: Array, rng: np.random.Generator
+) -> float:
+    """The mean square of the log ratio of two layers' densities."""
+    one, other = (layer.expansions(hyper)[-1] for layer in (exact, reduced))
+    normals = exact.packed(rng.standard_normal((hyper.shape[1], len(exact.latent))))
+    moved = other.factors.whitened(one.mode + one.factors.spread(normals) - other.mode)
+    log_ratio = (moved**2 - normals**2).sum(axis=1) / 2
+    log_ratio += one.factors.log_determinant - other.factors.log_determinant
+    return float(np.nan_to_num(np.mean(log_ratio**2), nan=np.inf))

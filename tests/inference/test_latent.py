@@ -1,0 +1,224 @@
+"""The layer of latent values: against dense linear algebra, and in models with exact evidence."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from pmdecide.inference.flow.cholesky import ArrowFactors
+from pmdecide.inference.flow.coordinates import PartialCorrelations, Sinh, cholesky_factors
+from pmdecide.inference.flow.latent import STEP
+from pmdecide.inference.flow.proposal import Proposal
+from pmdecide.inference.flow.structure import structure_at
+from pmdecide.inference.integral import log_integral
+from tests.harness import assert_calibrated, assert_near
+from tests.models.densities import Known
+from tests.models.quadrature import linear_gaussian
+from tests.models.quadrature import log_integral as by_quadrature
+
+
+class Mixed(Known):
+    """Two log scales with exponential priors, then an intercept and the effects that they scale."""
+
+    def __init__(self, first, second, *, centred=True, counts=False):
+        rng, self.centred, self.counts = np.random.default_rng(0), centred, counts
+        self.design = np.hstack([np.ones((len(first), 1)), first, second])
+        self.blocks = np.repeat(range(5), [1, 1, 1, first.shape[1], second.shape[1]])
+        mean = self.design @ rng.normal(0, 0.15, self.design.shape[1])
+        self.y = rng.poisson(np.exp(mean + 1)) if counts else rng.normal(mean)
+
+    def scales(self, logs):
+        return np.exp(np.hstack([0 * logs[:, :1], logs]))[:, self.blocks[2:] - 2]
+
+    @property
+    def log_integral(self):
+        def collapsed(*logs):
+            logs = np.column_stack(logs)
+            fit = linear_gaussian(self.y, self.design, self.scales(logs) ** 2, np.ones(len(logs)))
+            return fit + (logs - np.exp(logs)).sum(axis=1)
+
+        constant = sum(self.design.shape) * np.log(2 * np.pi) / 2
+        return by_quadrature(collapsed, [-1.5, -1.5], 61) + constant
+
+    def value_and_gradient(self, points):
+        logs, values, scales = points[:, :2], points[:, 2:], self.scales(points[:, :2])
+        effects, units = (values, values / scales) if self.centred else (values * scales, values)
+        mean = effects @ self.design.T
+        fit = self.y * mean - np.exp(mean) if self.counts else -((self.y - mean) ** 2) / 2
+        by_effect = (self.y - (np.exp(mean) if self.counts else mean)) @ self.design
+        value = fit.sum(axis=1) + (logs - np.exp(logs)).sum(axis=1) - (units**2).sum(axis=1) / 2
+        if self.centred:
+            value -= np.log(scales).sum(axis=1)
+            by_value, by_log = by_effect - units / scales, units**2 - 1
+        else:
+            by_value, by_log = by_effect * scales - units, by_effect * effects
+        by_logs = by_log @ (self.blocks[2:, None] == [3, 4]) + 1 - np.exp(logs)
+        return value, np.hstack([by_logs, by_value])
+
+    def rough(self, rng, count=1000):
+        """Points near the posterior, of which none is in the neck of either funnel."""
+        logs, points = rng.normal(-1.2, 0.3, (count, 2)), []
+        y, weight = (np.log(self.y + 0.5), 3.0) if self.counts else (self.y, 1.0)
+        for scales in self.scales(logs):
+            covariance = np.linalg.inv(weight * self.design.T @ self.design + np.diag(scales**-2))
+            noise = np.linalg.cholesky(covariance) @ rng.normal(size=len(scales))
+            effects = weight * covariance @ self.design.T @ y + noise
+            points.append(effects if self.centred else effects / scales)
+        return np.hstack([logs, points])
+
+
+def crossed(rows, columns, **options):
+    first, second = np.divmod(np.arange(rows * columns), columns)
+    return Mixed(np.eye(rows)[first], np.eye(columns)[second], **options)
+
+
+TARGETS = {
+    "centred": crossed(8, 5),
+    "many colours": crossed(14, 12, centred=False),
+    "summed walk": Mixed(np.tri(45), np.eye(3)[np.arange(45) % 3], centred=False),
+    "counts": crossed(12, 10, centred=False, counts=True),
+}
+
+
+@cache
+def layer_of(name):
+    target, rng = TARGETS[name], np.random.default_rng(0)
+    points = target.rough(rng, 500)
+    return structure_at(target, points, rng).with_latent(target, points, rng).latent
+
+
+def alone(layer):
+    layers = (layer.rotation, layer) if layer.rotation else (layer,)
+    return Proposal(len(layer.hyper) + len(layer.latent), layers, "")
+
+
+@pytest.mark.parametrize(
+    ("width", "groups", "border"), [(2, 3, 4), (3, 2, 0), (0, 0, 5), (1, 6, 1)]
+)
+def test_the_factors_and_their_derivative_equal_the_dense_ones(width, groups, border):
+    rng, inside = np.random.default_rng(0), width * groups
+    group = np.r_[np.tile(np.arange(groups), width), np.full(border, -1)]
+    colour = np.r_[np.repeat(np.arange(width), groups), width + np.arange(border)]
+    is_entry = (group[:, None] == group) | (group < 0) | (group[:, None] < 0)
+    noise, change = rng.normal(size=(2, inside + border, inside + border)) * is_entry
+    precision, change = noise + noise.T + 9 * np.eye(len(group)), change + change.T
+    gradient, normals, slope = rng.normal(size=(3, 1, len(group)))
+
+    def columns(matrix):
+        return ((np.arange(width + border)[:, None] == colour) @ matrix)[None]
+
+    def dense(matrix):
+        root = np.linalg.cholesky(matrix)
+        point = np.linalg.solve(matrix, slope[0]) + np.linalg.solve(root.T, normals[0])
+        return gradient[0] @ point - np.log(root.diagonal()).sum()
+
+    factors = ArrowFactors.of(columns(precision), width, groups)
+    step = factors.spread(factors.pulled(slope))
+    found = gradient @ (step + factors.spread(normals)).T - factors.log_determinant
+    assert found.item() == pytest.approx(dense(precision))
+    np.testing.assert_allclose(factors.whitened(factors.spread(normals)), normals)
+    derivative = factors.derivative(factors.pulled(gradient), step, normals)
+    expected = (dense(precision + 1e-6 * change) - dense(precision - 1e-6 * change)) / 2e-6
+    assert (derivative * columns(change)).sum() == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_precision_that_is_not_positive_definite_still_gives_an_invertible_map():
+    rng = np.random.default_rng(0)
+    factors = ArrowFactors.of(rng.normal(size=(20, 5, 11)), 2, 4)
+    normals = rng.normal(size=(20, 11))
+    np.testing.assert_allclose(factors.whitened(factors.spread(normals)), normals, atol=1e-6)
+
+
+def test_each_model_gets_the_cheapest_form_that_serves():
+    # Where the data are not normal, a scalar such as the intercept counts as a hyperparameter.
+    assert [sorted(layer_of(name).hyper) for name in TARGETS] == [[0, 1]] * 3 + [[0, 1, 2]]
+    assert [layer_of(name).is_exact for name in TARGETS] == [True, True, True, False]
+    assert layer_of("many colours").basis
+    assert layer_of("summed walk").rotation
+
+
+@pytest.mark.parametrize("name", ["centred", "many colours", "summed walk"])
+def test_normal_latent_values_are_exact_far_beyond_the_draws(name):
+    target, layer, rng = TARGETS[name], layer_of(name), np.random.default_rng(1)
+    for logs in ([-7, -1], [-1, -7], [1.5, 0.5]):
+        normals = rng.normal(size=(20, len(target.blocks)))
+        normals[:, :2] = logs
+        points, log_q = alone(layer).from_normal(normals)
+        assert np.std(target.log_density(points) - log_q) < 1e-3
+
+
+@pytest.mark.parametrize(("name", "steps"), [*((name, 1) for name in TARGETS), ("counts", 2)])
+def test_the_layer_inverts_and_its_gradient_matches_differences(name, steps):
+    target, proposal = TARGETS[name], alone(replace(layer_of(name), newton_steps=steps))
+    normals, way = np.random.default_rng(1).normal(size=(2, proposal.size, 10))
+    normals[:2] = normals[:2] / 2 - 1.2
+    points, _, gradient = proposal.mismatch(target, normals)
+    np.testing.assert_allclose(proposal.to_normal(points.T)[0], normals.T, atol=1e-7)
+    up, down = (proposal.mismatch(target, normals + h * way)[1] for h in (1e-4, -1e-4))
+    # The layer's own differences are one-sided.
+    np.testing.assert_allclose((gradient * way).sum(0), (up - down) / 2e-4, rtol=STEP, atol=0.03)
+
+
+def from_rough_draws(target, seed):
+    rng = np.random.default_rng(seed)
+    draws = target.rough(rng).reshape(4, 250, -1)
+    return log_integral(target, draws, rng=rng, doubt="they diverged", spare_work=1e7)
+
+
+@pytest.mark.parametrize("name", ["centred", "summed walk"])
+def test_draws_that_never_entered_the_necks_give_the_right_integral(name):
+    found = from_rough_draws(TARGETS[name], 0)
+    assert_near(found.log_value, found.mcse, TARGETS[name].log_integral, cap=0.01)
+    assert found.evaluations < 20_000
+
+
+@pytest.mark.slow
+def test_errors_in_a_centred_crossed_funnel_are_calibrated():
+    target = TARGETS["centred"]
+    found = [from_rough_draws(target, seed) for seed in range(40)]
+    assert_calibrated([f.log_value for f in found], [f.mcse for f in found], target.log_integral)
+
+
+class Separated(Known):
+    """A logistic regression with complete separation, under Cauchy priors."""
+
+    blocks, x = np.arange(2), np.array([-2, -1.5, -1, -0.5, -0.2, 0.3, 0.6, 1, 1.4, 2.0])
+
+    def value_and_gradient(self, points):
+        design = np.sign(self.x) * np.stack([np.ones(10), self.x])
+        value = special.log_expit(points @ design).sum(axis=1) - np.log(6.25 + points**2).sum(1)
+        return value, special.expit(-points @ design) @ design.T - 2 * points / (6.25 + points**2)
+
+
+def test_separation_under_cauchy_priors_is_answered_from_draws_that_stop_short():
+    target, rng, angles = Separated(), np.random.default_rng(0), np.linspace(-16, 16, 641)
+    grid = np.stack(np.meshgrid(angles, angles), axis=-1).reshape(-1, 2)
+    log_mass = target.log_density(np.sinh(grid)) + np.log(0.05 * np.cosh(grid)).sum(axis=1)
+    chances = special.softmax(np.where(grid[:, 1] < 7, log_mass, -np.inf))
+    draws = np.sinh(rng.choice(grid, 4000, p=chances) + rng.uniform(-0.025, 0.025, (4000, 2)))
+    found = log_integral(target, draws.reshape(4, 1000, 2), rng=rng, doubt="they diverged")
+    assert_near(found.log_value, found.mcse, special.logsumexp(log_mass), cap=0.01)
+
+
+@pytest.mark.parametrize("layer", [PartialCorrelations.of(np.arange(6), 3), Sinh(2, 0.5, 2.0)])
+def test_a_change_of_coordinates_has_the_right_volume_inverse_and_gradient(layer):
+    proposal, target, rng = Proposal(6, (layer,), ""), Separated(), np.random.default_rng(0)
+    target.value_and_gradient = lambda points: (np.sin(points).sum(axis=1), np.cos(points))
+    normal, step = rng.normal(size=6), 1e-6 * np.eye(6)
+    up, down = (proposal.mismatch(target, (normal + h).T) for h in (step, -step))
+    point, log_q = proposal.from_normal(normal[None])
+    log_volume = np.linalg.slogdet((up[0] - down[0]) / 2e-6)[1]
+    assert log_q[0] == pytest.approx(stats.norm.logpdf(normal).sum() - log_volume)
+    np.testing.assert_allclose(proposal.to_normal(point)[0][0], normal)
+    assert proposal.log_density(point) == pytest.approx(log_q)
+    gradient = proposal.mismatch(target, normal[:, None])[2][:, 0]
+    np.testing.assert_allclose(gradient, (up[1] - down[1]) / 2e-6, atol=1e-6)
+
+
+def test_a_cholesky_factor_is_told_from_another_vector_of_its_length():
+    state = np.random.default_rng(0).normal(size=(6, 500))
+    PartialCorrelations.of(np.arange(3), 2).forward(state)
+    found = cholesky_factors(state, np.arange(6), np.repeat([0, 1], 3))
+    assert [own.tolist() for own, _ in found] == [[0, 1, 2]]
