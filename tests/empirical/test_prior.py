@@ -39,7 +39,7 @@ def estimates(x, errors=1.0):
 
 
 def fit(model, family="point_normal", name="effect", **options):
-    return fitting.empirical_prior(name, family=family, model=model, random_seed=1, **options)
+    return dec.empirical_prior(name, family=family, model=model, random_seed=1, **options)
 
 
 # Each model, and its log likelihood by SciPy at a column of values.
@@ -319,7 +319,7 @@ def test_the_result_prints_plots_and_exports(family):
     import matplotlib.pyplot as plt
 
     result = fit(CASES["log odds"][0](), family)
-    assert f"{result.log_marginal_likelihood:.2f}" in str(result)
+    assert f"{result.log_marginal_likelihood:,.2f}" in str(result)
     assert "gene " in result._repr_html_()
     assert list(result.summary().index) == GENES
     assert result.to_datatree()["posterior"]["lfsr"].shape == (SIZE,)

@@ -77,9 +77,7 @@ def caution_note(null_weight: float, given: float | None, shortfall: float) -> s
 
 def _conclusion(fit: "EmpiricalPrior", has_spike: bool) -> Sentence:
     elements = f"the {fit.raw.size:,} elements of {fit.var_name}"
-    maximum = f"The log marginal likelihood is at most {fit.log_marginal_likelihood:,.2f}."
-    if not fit.shortfall:
-        maximum = maximum.replace(" at most", "")
+    maximum = f"The greatest log marginal likelihood is {fit.log_marginal_likelihood:,.2f}."
     if not has_spike:
         count = len(fit.prior)
         return f"The best prior for {elements} has {count} point{'s' * (count > 1)}. {maximum}"

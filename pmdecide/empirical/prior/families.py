@@ -30,6 +30,10 @@ GRID_RATIO, NARROWEST, MAX_SCALES = np.sqrt(2), 0.1, 64
 FLAT = 64
 # A grid is halved until two rounds in a row gain less than this, or than this for each element.
 SETTLED, SETTLED_EACH, MAX_ROUNDS = 0.002, 1e-5, 16
+# Components count as one within this share of their scale, or of the noise if they are points.
+NEIGHBOURS = 0.15
+# A component that accounts for this many elements is what the solver left of a weight of 0.
+NO_ELEMENTS = 1e-3
 # The nonparametric grid starts with up to this many points, and this many likelihoods in all.
 MAX_ATOMS, MAX_TABLE, FEWEST_ATOMS = 1500, 6e7, 40
 # The log of a likelihood beside its row's highest is cut here, so that its square is a float.
@@ -166,9 +170,24 @@ class GridSearch(Search):
             if roughly or value - values[-3] < settled(counts.sum()):
                 break
             self._refine()
-        kept = np.where(self._weights > 1e-3 / counts.sum(), self._weights, 0.0)
-        gain = values[-1] - values[-2]
-        return self._found(self._positions, kept / kept.sum(), value + counts @ self._top, gain)
+        gain, positions, weights = values[-1] - values[-2], self._positions, self._weights
+        if not roughly and (merged := self._merged(null_weight))[2] > value - SETTLED / 10:
+            positions, weights, value = merged
+        kept = np.where(weights > NO_ELEMENTS / counts.sum(), weights, 0.0)
+        return self._found(positions, kept / kept.sum(), float(value + counts @ self._top), gain)
+
+    def _merged(self, null_weight: float) -> tuple[Array, Array, float]:
+        """A component that lies between two of the grid is split between them. This joins them."""
+        used = 1 + np.flatnonzero(self._weights[1:])
+        used = used[np.argsort(self._positions[used])]
+        positions, weights = self._positions[used], self._weights[used]
+        unit = np.nanmedian(self.likelihoods.width) if self.kind == "point" else np.abs(positions)
+        groups = np.cumsum(np.diff(positions, prepend=-np.inf) > NEIGHBOURS * unit)
+        joined = np.bincount(groups, weights, 1).astype(float)
+        positions = np.r_[0.0, np.bincount(groups, weights * positions, 1)[1:] / joined[1:]]
+        joined[0] = self._weights[0]
+        rows = [self._rows[0], *(_scaled(self.log_likelihood(p), self._top) for p in positions[1:])]
+        return positions, *mixture_weights(rows, self.likelihoods.counts, joined, null_weight - 1)
 
     def _refine(self) -> None:
         """Halve the gaps beside the components in use, and drop the earlier halves that are not."""
