@@ -165,7 +165,7 @@ def sweep(
                 changed = change(changed, value)
             return solve(changed, lambda *_: None)
         except ActionError as refusal:
-            if not bounds or "unbounded" in str(refusal):
+            if not (bounds or problem.subject_to) or "unbounded" in str(refusal):
                 raise
             refusals.append(refusal)
             return None
@@ -231,9 +231,13 @@ def _on_grid(
 
 
 def _totals(solved: Solved) -> xr.Dataset:
-    whole, prices = total(solved), solved.solution.prices
+    # The two sides of a constraint share its name, and the one that binds speaks for both.
+    ordered = [*solved.solution.prices, *(p for p in solved.solution.prices if p.binding)]
+    whole, prices = total(solved), list({price.name: price for price in ordered}.values())
     found = xr.Dataset({"feasible": True, score_key(solved): whole.value, "mcse": whole.mcse})
     columns = {"shadow_price": "value", "shadow_price_mcse": "mcse", "binding": "binding"}
+    if solved.problem.subject_to:
+        columns |= {"level": "level", "level_mcse": "level_mcse"}
     for column, name in columns.items() if prices else ():
         found[column] = "constraint", [getattr(price, name) for price in prices]
     return found.assign_coords(constraint=[price.name for price in prices]) if prices else found
@@ -273,8 +277,7 @@ def _stated(problem: Problem) -> Mapping[str, Any]:
 
 
 def _bounds(problem: Problem) -> list[str]:
-    totals = [k for k in ("total", "max_total") if getattr(problem.actions, k, None) is not None]
-    return [*totals, *_stated(problem)]
+    return [*problem.bounds, *_stated(problem)]
 
 
 def _change(problem: Problem, name: str) -> Change:
@@ -284,15 +287,13 @@ def _change(problem: Problem, name: str) -> Change:
         for key, loss in losses.items()
         if isinstance(loss, Loss)
     }
-    functions = losses.values()
+    functions = [*losses.values(), *(each.function for each in problem.subject_to.values())]
     known = [*problem.parameters, *(key for function in functions for key in keywords(function))]
     if name in _bounds(problem):
         if name in known:
             raise InputError(f"{name!r} names both a parameter and a bound. Rename one of them.")
-        if name not in _stated(problem):
-            return lambda old, value: old.changed(
-                actions=replace(old.actions, **{name: value}), baseline=None
-            )
+        if name in problem.bounds:
+            return lambda old, value: old.with_bound(name, value)
         return lambda old, value: _with_stated_bound(old, name, value)
     if name in known:
         return lambda old, value: old.changed(parameters={**old.parameters, name: value})
@@ -385,11 +386,34 @@ def _flips(
             close = max(OF_ITS_ERROR * error(gap), OF_ITS_VALUE * (ends[0] - ends[1]) / 100)
             if is_narrow or (abs(average(gap)) <= close and _leader(middle) in (before, after)):
                 flip = value, float(error(gap) / slope)
-        elif is_narrow:
-            flip = value, 0.0
+        else:
+            flip = _admission(name, start, end, is_narrow)
         if flip:
             found.append((*flip, _items(left)[before], _items(left)[after]))
             continue
         halves = [(start, (value, middle)), ((value, middle), end)]
         spans[:0] = [(a, b) for a, b in halves if _leader(a[1]) != _leader(b[1])]
     return found
+
+
+def _admission(name: str, start: Point, end: Point, is_narrow: bool) -> tuple[float, float] | None:
+    """Where the better of two leaders becomes feasible, and the error of that, once it is known."""
+    (low, left), (high, right) = start, end
+    first, last = left.solution.table, right.solution.table
+    leaders = [_leader(left), _leader(right)]
+    better = {ACTION: leaders[int(first["loss"].values[leaders].argmin())]}
+    bounds = [{p.name: p.bound for p in solved.solution.prices} for solved in (left, right)]
+    crossings = []
+    for row in bounds[0].keys() & bounds[1].keys():
+        own = [each.isel(better).sel(constraint=row) for each in (first, last)]
+        before, after = (
+            float(x["level"]) - bound[row] for x, bound in zip(own, bounds, strict=True)
+        )
+        if before * after <= 0 and (slope := (after - before) / (high - low)):
+            crossings.append((low - before / slope, float(own[0]["level_mcse"]) / abs(slope)))
+    # A level does not move with its own bound, so the crossing of a single action is exact.
+    changed = np.isinf(first["regret"].values) != np.isinf(last["regret"].values)
+    is_exact = name in left.problem.subject_to and changed.sum() == len(crossings) == 1
+    if is_exact or is_narrow:
+        return crossings[0] if crossings else ((low + high) / 2, 0.0)
+    return None

@@ -35,7 +35,8 @@ def content(sweep: "Sweep") -> Content:
         title=f"Sweep over {' and '.join(sweep.names)}",
         conclusion=[*_conclusion(sweep, flips), *_caveats(sweep)],
         tables=[Table([sweep.name, "From", "To", *others], flips, "Flips"), decisions],
-        assumptions=[f"At the first value that is left out: {sweep.infeasible}"] * bool(sweep.infeasible),
+        assumptions=[f"At the first value that is left out: {sweep.infeasible}"]
+        * bool(sweep.infeasible),
         checks=sweep.checks,
     )
 

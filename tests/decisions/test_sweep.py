@@ -41,6 +41,10 @@ BUDGETS = {
     "cap": lambda: spending(
         dec.Continuous(0, 50, coords=CHANNELS, constraints={"cap": LinearConstraint([1, 1], ub=9)})
     ),
+    "budget": lambda: spending(
+        dec.Continuous(0, 50, coords=CHANNELS),
+        subject_to={"budget": dec.expected(lambda d, a: a.sum("channel"), at_most=9)},
+    ),
 }
 
 
@@ -83,6 +87,48 @@ def test_two_parameters_give_the_line_where_the_decision_flips():
     assert found.flips["cost"].tolist() == [1, 3]
     np.testing.assert_allclose(found.flips["value"], np.r_[1, 3] / draws[name].mean().item(), 1e-3)
     assert found.acceptability.dims == ("price", "cost", "action")
+    shows(found)
+
+
+@pytest.mark.parametrize("side", ["at_most", "at_least"])
+def test_a_guardrail_flips_a_list_where_it_meets_each_level(side):
+    draws, sign = normal(), 1 if side == "at_most" else -1
+    (name,) = draws
+    guardrail = dec.expected(lambda d, a: sign * (a + d[name]), **{side: sign * 2.5})
+    decision = dec.decide(
+        draws, utility=lambda d, a: a + d[name], actions=[1, 2, 3], subject_to={"risk": guardrail}
+    )
+    found = decision.sweep(risk=sign * np.array([0, 1.5, 9]))
+    flips = found.flips[::sign]
+    np.testing.assert_allclose(sign * flips["value"], np.r_[2, 3] + draws[name].mean().item())
+    np.testing.assert_allclose(flips["mcse"], draws[name].size ** -0.5, rtol=0.2)
+    assert flips["after" if sign > 0 else "before"].tolist() == [2, 3]
+    shows(found)
+    with pytest.raises(dec.InputError, match="not defined under subject_to"):
+        dec.value_of_information(found)
+
+
+def test_an_efficient_frontier_and_a_budget_over_units_match_their_closed_forms():
+    def risk(d, share):
+        return (share * (d["b"] - d["b"].mean(["chain", "draw"])).sel(channel="web")) ** 2
+
+    floor = dec.expected(lambda d, share: share * d["b"].sel(channel="web"), at_least=1)
+    least = dec.decide(RETURNS, risk, dec.Continuous(0, 1), subject_to={"return": floor})
+    found = least.sweep(**{"return": [1, 2, 5]})
+    shares = np.array([1, 2, np.nan]) / MEANS[1]
+    variance = RETURNS["b"].sel(channel="web").var().item()
+    np.testing.assert_allclose(found.frontier["expected_loss"], shares**2 * variance, rtol=1e-3)
+    shows(found)
+
+    budget = {"budget": dec.expected(lambda d, a: a + 0 * d["b"], at_most=1)}
+    offers = dec.decide(
+        RETURNS, utility=lambda d, a: a * d["b"], actions=[0, 1], per="channel", subject_to=budget
+    )
+    found = offers.sweep(budget=[0, 1, 2])
+    assert found.action.values.tolist() == [[0, 0], [0, 1], [1, 1]]
+    np.testing.assert_allclose(
+        found.frontier["expected_utility"], [0, offers.total.value, MEANS.sum()]
+    )
     shows(found)
 
 
