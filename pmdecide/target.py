@@ -1,6 +1,8 @@
 """What the algorithms know of a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Protocol
 
 import numpy as np
@@ -31,6 +33,23 @@ class Target(Protocol):
         """-inf outside the support. NaN means that the point could not be evaluated."""
 
     def value_and_gradient(self, points: Array) -> tuple[Array, Array]: ...
+
+
+is_scouting = ContextVar("is_scouting", default=False)
+
+
+@contextmanager
+def scouting() -> Iterator[None]:
+    """For evaluations that only steer a search, at points so wild that rounding may swamp them.
+
+    Two right evaluators disagree there, so a target makes no checks of its own arithmetic.
+    """
+    token = is_scouting.set(True)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        is_scouting.reset(token)
 
 
 def work_of(target: Target) -> int:

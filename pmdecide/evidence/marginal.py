@@ -26,7 +26,7 @@ from pmdecide.inference.bridge import LEAST_OVERLAP
 from pmdecide.inference.budget import MAX_EVALUATIONS, Budget, minor_share, remaining_share
 from pmdecide.inference.diagnostics import MAX_RHAT
 from pmdecide.inference.integral import Integral, log_integral
-from pmdecide.inference.modes import Terrain
+from pmdecide.inference.modes import Terrain, most_different
 from pmdecide.inference.strata import Stratified, integral_over_modes
 from pmdecide.model.audit.audited import Audited, audit
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
@@ -38,8 +38,6 @@ from pmdecide.streams import stream
 from pmdecide.target import SPARE_WORK, Advance, Array
 
 _BINS = 40
-# Draws that put more than this share of the mass in the wrong modes are reported to their owner.
-MAX_MISSED_SHARE = 0.01
 # Logs and log odds begin to round to the edge of their support at about 37.
 _FAR = 25.0
 _BEYOND = 1.5
@@ -271,7 +269,7 @@ class Evidence:
     @property
     def has_unequal_modes(self) -> bool:
         """Whether draws that keep to some modes would give a wrong picture of the posterior."""
-        is_missed = len(self.modes.strata) > 1 or self.modes.missed_share > MAX_MISSED_SHARE
+        is_missed = len(self.modes.strata) > 1 or self.modes.is_missed
         return is_missed or not all(fold.symmetry.exact for fold in self.fit.folds)
 
 
@@ -358,14 +356,13 @@ def _modes_check(modes: Stratified, *, is_users: bool) -> Check:
     strata, target = modes.strata, modes.strata[0].target
     detail = "a search from the prior found no other"
     if len(strata) > 1:
-        centres = np.array([each.integral.points.mean(axis=(0, 1)) for each in strata])
-        spreads = np.mean([each.integral.points.std(axis=(0, 1)) for each in strata], axis=0)
-        name = target.names[target.blocks[np.argmax(centres.std(axis=0) / spreads)]]
+        draws = [np.vstack(list(each.integral.points)) for each in strata]
+        name = most_different(target, draws)
         shares = ", ".join(f"{each.share:.1%}" for each in strata[:4]) + ", ..." * (len(strata) > 4)
         detail = f"{len(strata)} were added up ({shares}), which differ most in {name!r}"
-    if not is_users or modes.missed_share <= MAX_MISSED_SHARE:
+    if not is_users or not modes.is_missed:
         return Check("Modes", True, detail)
-    detail = detail if len(strata) > 1 else "your chains are in one that holds next to nothing"
+    detail = detail if len(strata) > 1 else "the mass is not where the chains are"
     return Check(
         "Modes",
         False,

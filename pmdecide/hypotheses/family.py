@@ -40,7 +40,7 @@ from pmdecide.model.derived import Fixed, fix, typical_values
 from pmdecide.model.elements import element_names
 from pmdecide.model.resolve import pymc_model
 from pmdecide.model.rough_prior import rough_prior_draws
-from pmdecide.model.symmetry.folding import Fitted, fitted
+from pmdecide.model.symmetry.folding import fitted
 from pmdecide.model.variables import Labels
 from pmdecide.stats.regression import adjusted_to_zero
 from pmdecide.target import Advance, Array, Indices
@@ -103,6 +103,8 @@ class Fit:
         Fitted to the posterior, unless that had to be folded first or has several modes.
     largest_mode
         Draws of that alone, if there are several.
+    has_moved
+        Whether the search found mass in other modes than those that the fit began in.
     evidence
         How the number was reached, if the member was integrated in a model of its own.
     """
@@ -117,6 +119,7 @@ class Fit:
     checks: tuple[Check, ...] = ()
     evidence: Evidence | None = None
     largest_mode: Array | None = None
+    has_moved: bool = False
 
     def resampled(self, rng: np.random.Generator) -> "Fit":
         """With unweighted draws, in their old order."""
@@ -278,21 +281,18 @@ class ModelFamily:
         warm = WarmStart(start[:, free], near.proposal, shared.draws)
         limits = self.settings.limits
         integrate = partial(log_integral, target, warm_start=warm, rng=rng, **limits)
-
-        def from_prior(points: Array, rng: np.random.Generator) -> Array:
-            return rough_prior_draws(audited, target.filled(points), rng)[:, free]
-
+        terrain = Terrain(audited.target, partial(rough_prior_draws, audited))
+        terrain, budget = terrain.pinned(start[0], free), Budget(**limits)
         try:
-            terrain, budget = Terrain(target, from_prior), Budget(**limits)
             modes = integral_over_modes(target, integrate, warm.points[None], terrain, budget, rng)
         except ConvergenceError:
             return None
-        found, largest = modes.whole, target.filled(modes.strata[0].integral.points)
-        if _needs_folding(audited, largest):
+        found = modes.whole
+        if _needs_folding(audited, target.filled(modes.strata[0].integral.points)):
             return None
         check_computable(audited, points := target.filled(found.points))
         fit = Fit(audited, points, found.log_value, found.mcse, proposal=found.proposal)
-        return fit if len(modes.strata) == 1 else replace(fit, proposal=None, largest_mode=largest)
+        return _with_modes(fit, modes, target.filled)
 
     def _fit_own(
         self, member: Member, near: Neighbour, rng: np.random.Generator, advance: Advance | None
@@ -348,8 +348,11 @@ class ModelFamily:
             return self._integrated(audited, points, rng, advance, known=found, is_users=False)
         budget = Budget(ROUGH_MCSE, self.settings.max_evaluations, advance)
         folded, modes = posterior_modes(audited, points, budget, rng, known=found)
-        points = folded.restored(folded.points, rng, every=False)
-        return Fit(audited, points, **_for_neighbours(audited, folded, modes, rng))
+        restored = partial(folded.restored, rng=rng, every=False)
+        proposal = modes.whole.proposal if folded.target is audited.target else None
+        return _with_modes(
+            Fit(audited, restored(folded.points), proposal=proposal), modes, restored
+        )
 
     def _integrated(
         self,
@@ -363,25 +366,25 @@ class ModelFamily:
         evidence = log_evidence(
             audited, points, rng, advance=advance, spare_work=SPARING_WORK, **options
         )
-        return Fit(
+        fit = Fit(
             audited,
             evidence.integral.points,
             evidence.log_value,
             evidence.mcse,
+            proposal=evidence.integral.proposal if evidence.fit.target is audited.target else None,
             notes=evidence.notes,
             checks=tuple(check for check in evidence.checks if check.name != "Precision"),
             evidence=evidence,
-            **_for_neighbours(audited, evidence.fit, evidence.modes, rng),
         )
+        restored = partial(evidence.fit.restored, rng=rng, every=False)
+        return _with_modes(fit, evidence.modes, restored)
 
 
-def _for_neighbours(
-    audited: Audited, folded: Fitted, modes: Stratified, rng: np.random.Generator
-) -> dict[str, Any]:
-    """The fields of a `Fit` that a similar fit starts from."""
+def _with_modes(fit: Fit, modes: Stratified, restored: Callable[[Array], Array]) -> Fit:
+    """`restored` takes draws of the target that was integrated to points of the fit."""
     if len(modes.strata) > 1:
-        return {"largest_mode": folded.restored(modes.strata[0].integral.points, rng, every=False)}
-    return {"proposal": modes.whole.proposal} if folded.target is audited.target else {}
+        fit = replace(fit, proposal=None, largest_mode=restored(modes.strata[0].integral.points))
+    return replace(fit, has_moved=modes.is_missed)
 
 
 def pooled(points: Array) -> Array:

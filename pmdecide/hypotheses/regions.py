@@ -18,7 +18,7 @@ from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.display.content import Check
 from pmdecide.draws import SAMPLE_DIMS, Guarded
 from pmdecide.errors import ConvergenceError, InputError, ModelError, PmdecideError
-from pmdecide.evidence.marginal import Evidence
+from pmdecide.evidence.marginal import Evidence, terrain_of
 from pmdecide.evidence.prior import log_prior_mass, prior_points
 from pmdecide.hypotheses.display import MAX_LOG
 from pmdecide.hypotheses.family import (
@@ -33,9 +33,13 @@ from pmdecide.hypotheses.family import (
 from pmdecide.hypotheses.flat_walls import flat_walled_integral
 from pmdecide.hypotheses.truncated import find_points, truncated_integral
 from pmdecide.inference.budget import AIM, Budget, equal_share, minor_share
-from pmdecide.inference.hmc import CHAINS_RETURNED, continued_chains
+from pmdecide.inference.flow.linear import fit_diagonal
+from pmdecide.inference.flow.proposal import Proposal
+from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.integral import Integral
+from pmdecide.inference.modes import Terrain
 from pmdecide.inference.sampler import DRAWS
+from pmdecide.inference.strata import Restricted, integral_over_modes
 from pmdecide.inference.targets import Pinned
 from pmdecide.model.audit.audited import Audited
 from pmdecide.stats.mcse import mean_error
@@ -234,7 +238,7 @@ def _posterior_probabilities(
     def batches() -> Iterator[tuple[Array, int]]:
         while not audited.layout.size:
             yield np.empty((DRAWS, 0)), DRAWS
-        for points, evaluations in continued_chains(fit.target, whole.proposal, fit.points, rng):
+        for points, evaluations in evidence.modes.continued(rng):
             yield fit.restored(points, rng), evaluations
 
     relabelled = {name for fold in fit.folds for name in fold.symmetry.names}
@@ -243,9 +247,22 @@ def _posterior_probabilities(
     tally.count(batches(), cheap=CHEAP_WORK / (audited.observed.count + audited.layout.size + 1))
     target = Pinned(fit.target, audited.start[0], np.arange(audited.layout.size))
     typical = pooled(fit.points)
-    found = tally.finish(target, typical, lambda: (whole.log_value, whole.mcse))
+    terrain = terrain_of(audited, fit)
+    found = tally.finish(target, typical, lambda: (whole.log_value, whole.mcse), terrain)
     pairs = zip(found.points, found.integrated, strict=True)
-    return replace(found, points=[fit.restored(x, rng) if folded else x for x, folded in pairs])
+    points = [fit.restored(x, rng) if folded else x for x, folded in pairs]
+    mcse = float(np.hypot(found.mcse, _error_from_modes(evidence, points)))
+    return replace(found, points=points, mcse=mcse)
+
+
+def _error_from_modes(evidence: Evidence, inside: Sequence[Array]) -> float:
+    """A mode's mass matters as far as it makes up more of one region than of the other."""
+    if len(strata := evidence.modes.strata) == 1:
+        return 0.0
+    folded = [evidence.fit.folded(pooled(points)) for points in inside]
+    shares = [[np.isfinite(s.target.log_density(x)).mean() for s in strata] for x in folded]
+    first, second = np.vstack([shares, [each.share for each in strata]])[:2]
+    return float(np.linalg.norm((first - second) * [each.integral.mcse for each in strata]))
 
 
 def _prior_probabilities(
@@ -369,7 +386,9 @@ class _Tally:
         target: Pinned,
         typical: Array,
         log_total: Callable[[], tuple[float, float]],
+        terrain: Terrain | None = None,
     ) -> _Probabilities:
+        """With a `terrain`, a region that is integrated is searched for modes of its own."""
         with np.errstate(divide="ignore"):
             values = np.log(self._shares)
         points, errors = [_as_chains(np.vstack(kept)) for kept in self._kept], []
@@ -378,7 +397,7 @@ class _Tally:
             if self.counted[i] and np.isfinite(alone):
                 continue
             self.counted[i] = False
-            found = self._integrate(i, region, target, typical)
+            found = self._integrate(i, region, target, typical, terrain)
             total, total_error = log_total()
             value, error = found.log_value - total, np.hypot(found.mcse, total_error)
             if abs(value - values[i]) > MAX_DISAGREEMENT * np.hypot(error, alone):
@@ -402,6 +421,7 @@ class _Tally:
         region: Region,
         target: Pinned,
         typical: Array,
+        terrain: Terrain | None,
     ) -> Integral:
         if self._only_counts[i]:
             raise ConvergenceError(
@@ -410,7 +430,7 @@ class _Tally:
                 "max_evaluations, or test a single value as an atom: {'name': value}."
             )
 
-        def inside(points: Array) -> Array:
+        def inside(points: Array) -> Any:
             return region.holds(target.filled(points))
 
         columns = np.flatnonzero(np.isin(target.free, region.audited.columns(region.sources)))
@@ -430,9 +450,16 @@ class _Tally:
             "max_evaluations": int(self._budget.max_evaluations),
         }
         try:
-            return flat_walled_integral(
+            found = flat_walled_integral(
                 target, inside, start, walls, draws, rng, **limits
             ) or truncated_integral(target, inside, start, walls, rng, **limits)
+            if terrain is None:
+                return found
+            # The integral's own proposal may be in other coordinates.
+            rough = Proposal(len(target.free), (fit_diagonal(pooled(found.points).T),), "diagonal")
+            first, cut = replace(found, proposal=rough), Restricted(target, inside)
+            budget = Budget(**limits)
+            return integral_over_modes(cut, lambda: first, found.points, terrain, budget, rng).whole
         except ConvergenceError as error:
             raise ConvergenceError(
                 f"The {self._kind} probability of {region.name} could not be estimated. {error}"

@@ -17,7 +17,7 @@ from typing import Any, cast
 import numpy as np
 from scipy.special import betaln, expit, logit, softmax
 
-from pmdecide.batches import MEMORY_ELEMENTS, map_jobs, serial_blas
+from pmdecide.batches import batches_of, map_jobs, serial_blas
 from pmdecide.errors import ConvergenceError
 from pmdecide.hypotheses.whitening import Included, Spikes, SubModels, Whitening
 from pmdecide.inference.bridge import (
@@ -227,8 +227,7 @@ class _Walk:
         states = self.states[rows, None]
         if not len(states):
             return rows, np.empty((0, len(listed)))
-        size = max(1, MEMORY_ELEMENTS // 8 // states.size)
-        parts = [listed[start : start + size] for start in range(0, len(listed), size)]
+        parts = [listed[part] for part in batches_of(len(listed), 8 * states.size)]
         log_densities = np.hstack([self.log_density(part, states) for part in parts])
         self.included[rows] = listed[
             np.argmax(log_densities + rng.gumbel(size=log_densities.shape), axis=1)
@@ -392,7 +391,8 @@ def _estimates(runs: list[_Run], listed: Included | None) -> tuple[SubmodelPoste
             np.where(better, summed, probability),
             np.where(better, 1 - summed, rest),
         )
-        mcse = np.where(better, error, mcse)
+        # The sub-models that were dropped from the list are too rare for the visits to show.
+        mcse = np.where(better, np.hypot(error, UNLISTED_MASS), mcse)
         by_chain = np.sum([run.listed for run in runs], axis=0) / rounds
     shares, errors = _mean_and_error(by_chain)
     top = np.argsort(-shares, kind="stable")[:TOP_MODELS]
@@ -509,7 +509,7 @@ class _Joint:
     def log_density(self, points: Array) -> Array:
         count = self.walk.included.shape[1]
         # Each point has a sub-model of its own, and so a matrix to factorise.
-        parts = np.array_split(points, 1 + len(points) * count**2 // MEMORY_ELEMENTS)
+        parts = [points[rows] for rows in batches_of(len(points), count**2)]
         return np.concatenate(
             [self.walk.log_density(x[:, :count] > 0, x[:, count:]) for x in parts]
         )

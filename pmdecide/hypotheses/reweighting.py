@@ -58,6 +58,7 @@ class Reweighter:
             varied.intersection(parents(term, named)) for term in model.potentials
         )
         moved = [rv.name for rv in model.free_RVs if varied.intersection(parents(rv, named))]
+        self._moved = moved
         is_plain = all(
             audited.ancestral.can_draw(name)
             and name not in (*findings.weighted, *findings.cut, *audited.discrete)
@@ -88,10 +89,17 @@ class Reweighter:
         log_weights = density(points) - density(before)
         if not np.isfinite(log_weights.max()) or (region and _moves(region, before, points)):
             return Reweighted(fit, np.inf)
+        # The draws are of one of several equal modes, which the new prior must leave equal.
+        images = self._images(fit, rng)
+        if images is not None:
+            change = density(self._beside(images, new)) - density(self._beside(images, old))
+            if not np.allclose(change, log_weights, atol=1e-6):
+                return Reweighted(fit, np.inf)
         is_single = len(self.audited.columns(self._probed)) == 1
         is_near = is_single or _error(log_weights, shape, np.inf) < HOPELESS
         ceiling = log_weights.max()
-        if is_near and (probes := self._probes(fit, before, points, ceiling, region, rng)):
+        may_probe = is_near and images is None
+        if may_probe and (probes := self._probes(fit, before, points, ceiling, region, rng)):
             points, log_weights = _joined(points, log_weights, probes, rng)
         error = _error(log_weights, shape)
         moved = replace(
@@ -104,6 +112,14 @@ class Reweighter:
             evidence=None,
         )
         return Reweighted(moved, error)
+
+    def _images(self, fit: Fit, rng: np.random.Generator) -> Array | None:
+        """Each draw in a random one of its equal modes, if the varied priors are of what moves."""
+        folds, points = fit.evidence.fit.folds if fit.evidence else (), pooled(fit.points)
+        equal = [f for f in folds if f.symmetry.exact and {*f.symmetry.names} & {*self._moved}]
+        for fold in equal:
+            points = fold.symmetry.scattered(points, rng)
+        return points.reshape(fit.points.shape) if equal else None
 
     def _probes(
         self,

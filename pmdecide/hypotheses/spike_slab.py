@@ -6,7 +6,7 @@ indicators: `submodels` derives the sub-models from it and averages over them.
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,8 @@ class SpikeAndSlab(Result):
     idata
         Model-averaged draws, in which an excluded element is exactly at its spike.
     method
-        ``"enumeration"``, ``"search"``, or ``"one by one"`` if each sub-model had its own fit.
+        ``"enumeration"``, ``"search"``, ``"one by one"`` if each sub-model had its own fit, or
+        ``"sampled"`` if a sample of them had.
     """
 
     idata: Any
@@ -224,6 +225,7 @@ def _checks(found: Averaged, names: list[str], target_mcse: float) -> tuple[Chec
     size = f"{2**count:,}" if count < 20 else f"2^{count}"
     covered = {
         "one by one": f"each of the {size} was sampled and integrated",
+        "sampled": f"they have separate modes, so a sample of the {size} was fitted one by one",
         "enumeration": f"all {size} were weighed, and chains agree about every element",
         "search": f"{size} were searched, and chains agree about every element",
     }
@@ -232,6 +234,7 @@ def _checks(found: Averaged, names: list[str], target_mcse: float) -> tuple[Chec
             "Precision", worst <= target_mcse, f"largest error {worst:.2g}, target {target_mcse:g}"
         ),
         Check("Sub-models", True, covered[found.method]),
+        *(replace(c, name="Modes, full model") for c in found.checks if c.name == "Modes"),
     ]
     if lost := [
         name for name, x in zip(names, found.submodels.log_odds, strict=True) if np.isnan(x)

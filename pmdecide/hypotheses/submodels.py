@@ -2,6 +2,8 @@
 
 A few are fitted one by one. More are visited by reversible jump, in one density that has a switch
 for each element. Where no such density exists, or the chains don't mix, each is fitted after all.
+So it is where sub-models have separate modes, of which a chain would count one. If they are then
+too many, a sample of them is fitted.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,6 +18,7 @@ import xarray as xr
 from scipy.special import logsumexp, softmax
 
 from pmdecide.batches import map_jobs, serial_blas
+from pmdecide.display.content import Check
 from pmdecide.errors import ConvergenceError, InputError, ModelError
 from pmdecide.evidence.prior import prior_points
 from pmdecide.hypotheses.averaging import allot, mixture_values, probability_errors
@@ -23,6 +26,7 @@ from pmdecide.hypotheses.family import (
     At,
     Atom,
     Fit,
+    ImpossibleError,
     ModelFamily,
     Neighbour,
     SharedDensity,
@@ -40,6 +44,7 @@ from pmdecide.hypotheses.reversible_jump import (
     every_submodel,
     reversible_jump,
 )
+from pmdecide.hypotheses.submodel_sampling import sample_submodels
 from pmdecide.hypotheses.whitening import Included, Spikes
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.model.audit.audited import Audited
@@ -54,6 +59,8 @@ BETA_BINOMIAL = "beta-binomial"
 FEW_SUBMODELS, MAX_ONE_BY_ONE = 8, 256
 # Listing all sub-models is affordable while their number times the model's size is below this.
 AFFORDABLE = 4_000_000
+# After reversible jump, modes are sought in at most this many sub-models beside the best.
+MAX_SEARCHED = 8
 
 
 @dataclass(frozen=True)
@@ -182,12 +189,16 @@ def _beta_shapes(given: Any) -> tuple[float, float] | None:
 
 @dataclass(frozen=True)
 class Averaged:
-    """The posterior over sub-models, and model-averaged values shaped (chains * draws, ...)."""
+    """The posterior over sub-models, and model-averaged values shaped (chains * draws, ...).
+
+    `checks` are those of the full model.
+    """
 
     submodels: SubmodelPosterior
     values: dict[str, Any]
     included: Included
     method: str
+    checks: tuple[Check, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -211,9 +222,6 @@ def average_submodels(
     """By the cheapest route that is sound."""
     full, count = selection.family.full, 2**selection.elements.count
     masked = Masked(full, selection.elements.spikes, selection.family.settings.backend)
-    usable = None if masked.obstacle else masked
-    if count <= min(FEW_SUBMODELS, max_submodels) and method != "search":
-        return _one_by_one(selection, usable, rng, advance, executor)
     most = min(MAX_ONE_BY_ONE, max_submodels)
     remedy = (
         f"Each sub-model then needs a fit of its own, and there are more than {most}. Name fewer "
@@ -221,51 +229,119 @@ def average_submodels(
     )
     if masked.obstacle and count > most:
         raise ModelError(f"The sub-models can't share one density, as {masked.obstacle}. {remedy}")
-    if not masked.obstacle:
+    fits = _Fits(selection, masked, rng, advance, executor)
+    is_few = count <= min(FEW_SUBMODELS, max_submodels) and method != "search"
+    if not (is_few or masked.obstacle or fits.has_modes_that_count(fits.whole)):
         is_cheap = count <= min(
             max_submodels, AFFORDABLE // (full.observed.count + full.layout.size)
         )
         enumerate_all = method == "enumerate" or (method == "auto" and is_cheap)
+        settled = replace(selection, family=replace(selection.family, points=fits.whole.points))
         try:
-            return _by_jumps(selection, masked, enumerate_all, rng, advance, executor)
+            found = _by_jumps(settled, masked, enumerate_all, rng, advance, executor)
         except ConvergenceError as error:
             if count > most:
                 raise ConvergenceError(f"{error} {remedy}") from None
-    return _one_by_one(selection, usable, rng, advance, executor)
+        else:
+            if not any(map(fits.finds_modes_in, _telling(found.submodels))):
+                return replace(found, checks=fits.whole.checks)
+    if count <= most or method == "enumerate":
+        return _one_by_one(selection, fits, rng)
+    return _by_sampling(selection, fits, rng)
 
 
-def _one_by_one(
-    selection: Selection,
-    masked: Masked | None,
-    rng: np.random.Generator,
-    advance: Advance,
-    executor: Executor | None,
-) -> Averaged:
-    """Each sub-model is sampled and integrated on its own, in `masked` if that can serve."""
-    # A probability moves by at most a quarter of the change in its log odds.
-    settings = selection.family.settings
-    family = replace(
-        selection.family, settings=replace(settings, target_mcse=3 * settings.target_mcse)
-    )
-    whole, elements = family.fit({}, rng), selection.elements
-    shared = (
-        _Switched(masked.audited, family.full, masked, elements)
-        if masked and whole.evidence and whole.evidence.fit.target is family.full.target
-        else None
-    )
-    near = replace(whole.neighbour(rng), proposal=None)
-    job = partial(_fit_submodel, replace(family, shared=shared), elements, near)
-    models, fits = every_submodel(elements.count), []
-    for fit in map_jobs(job, zip(models[:-1], rng.spawn(len(models) - 1), strict=True), executor):
-        # A worker returns a copy of the shared density, which would be compiled again to read it.
-        fits.append(replace(fit, audited=shared.audited) if shared and fit.audited.pinned else fit)
-        advance("fitting each sub-model", len(fits) / len(models))
-    fits.append(whole)
-    log_evidence, errors = np.array([(fit.log_evidence, fit.mcse) for fit in fits]).T
+class _Fits:
+    """Each sub-model sampled and integrated on its own, once, in `masked` if that can serve."""
+
+    def __init__(
+        self,
+        selection: Selection,
+        masked: Masked,
+        rng: np.random.Generator,
+        advance: Advance,
+        executor: Executor | None,
+    ) -> None:
+        self._elements, self._rng = selection.elements, rng
+        self._advance, self._executor = advance, executor
+        # A probability moves by at most a quarter of the change in its log odds.
+        settings = selection.family.settings
+        family = replace(
+            selection.family, settings=replace(settings, target_mcse=3 * settings.target_mcse)
+        )
+        self.whole = family.fit({}, rng)
+        self._shared = None
+        if not masked.obstacle and not _folds(self.whole):
+            self._shared = _Switched(masked.audited, family.full, masked, self._elements)
+        near = replace(self.whole.neighbour(rng), proposal=None)
+        family = replace(family, shared=self._shared)
+        self._job = partial(_fit_submodel, family, self._elements, near)
+        self._known = {np.ones(self._elements.count, bool).tobytes(): self.whole}
+
+    def of(self, models: Included) -> list[Fit]:
+        new = {key: model for model in models if (key := model.tobytes()) not in self._known}
+        jobs = zip(new.values(), self._rng.spawn(len(new)), strict=True)
+        for key, fit in zip(new, map_jobs(self._job, jobs, self._executor), strict=True):
+            # A worker returns a copy of the shared density, which would be compiled again.
+            if self._shared and fit.audited.pinned:
+                fit = replace(fit, audited=self._shared.audited)
+            self._known[key] = fit
+            expected = min(2**self._elements.count, len(self._known) + MAX_ONE_BY_ONE)
+            self._advance("fitting sub-models", len(self._known) / expected)
+        return [self._known[model.tobytes()] for model in models]
+
+    def evidences(self, models: Included) -> tuple[Array, Array]:
+        values, errors = np.array([(fit.log_evidence, fit.mcse) for fit in self.of(models)]).T
+        return values, errors
+
+    def finds_modes_in(self, model: Included) -> bool:
+        try:
+            return self.has_modes_that_count(*self.of(model[None]))
+        except ImpossibleError:
+            return False
+
+    def has_modes_that_count(self, fit: Fit) -> bool:
+        """Equal modes cancel, if every sub-model has the same and no tested element moves."""
+        if fit.largest_mode is not None or (fit.has_moved and fit is not self.whole):
+            return True
+        own, shared = ([each.note for each in _folds(x)] for x in (fit, self.whole))
+        is_tested = any(name in self._elements.spikes for s in _folds(fit) for name in s.names)
+        return own != shared or is_tested or not all(each.exact for each in _folds(fit))
+
+
+def _folds(fit: Fit) -> list[Any]:
+    return [fold.symmetry for fold in fit.evidence.fit.folds] if fit.evidence else []
+
+
+def _telling(found: SubmodelPosterior) -> Included:
+    """The best sub-model, and that without each of its surest elements, to look for modes in."""
+    best = found.models[0]
+    surest = np.argsort(-found.probability * best, kind="stable")[: min(best.sum(), MAX_SEARCHED)]
+    return np.vstack([best, best & ~np.eye(len(best), dtype=bool)[surest]])
+
+
+def _one_by_one(selection: Selection, fits: _Fits, rng: np.random.Generator) -> Averaged:
+    models = every_submodel(selection.elements.count)
+    log_evidence, errors = fits.evidences(models)
     log_posterior = log_evidence + selection.prior.log_probability(models)
     chosen = allot(softmax(log_posterior), DRAWS, rng)
-    values = mixture_values(fits, chosen, selection.names, rng)
-    return Averaged(_summed(models, log_posterior, errors), values, models[chosen], "one by one")
+    values = mixture_values(fits.of(models), chosen, selection.names, rng)
+    found = _summed(models, log_posterior, errors)
+    return Averaged(found, values, models[chosen], "one by one", fits.whole.checks)
+
+
+def _by_sampling(selection: Selection, fits: _Fits, rng: np.random.Generator) -> Averaged:
+    elements, draws = selection.elements, fits.whole.neighbour(rng).values
+    offsets = np.hstack(
+        [draws[n][:, ~np.ma.getmaskarray(x)] - x.compressed() for n, x in elements.spikes.items()]
+    )
+    target_mcse = selection.family.settings.target_mcse
+    found, models, weights = sample_submodels(
+        fits.evidences, selection.prior, offsets, rng, target_mcse
+    )
+    models, which = np.unique(models, axis=0, return_inverse=True)
+    chosen = allot(np.bincount(which.ravel(), weights), DRAWS, rng)
+    values = mixture_values(fits.of(models), chosen, selection.names, rng)
+    return Averaged(found, values, models[chosen], "sampled", fits.whole.checks)
 
 
 @serial_blas()

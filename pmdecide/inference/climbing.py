@@ -19,8 +19,9 @@ RPROP_STEPS, BFGS_STEPS = 20, 60
 # Faster than the usual 1.2, so that those few steps cover ten thousand times the first.
 GROWTH, SHRINKAGE = 1.6, 0.4
 MEMORY = 8
-# A climb has converged when a step promises less than this, on the log scale.
-LEAST_GAIN = 1e-3
+# A climb has converged when so many steps in a row promise less than this, on the log scale. The
+# first steps along a ridge promise little too, until they have shown its curvature.
+LEAST_GAIN, PATIENCE = 1e-5, 2
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def _bfgs(
     slopes = climbers.gradients[rows]
     # The first step is one standard deviation long.
     scale = 1 / np.sqrt(1 + _dot(slopes, covariance(slopes)))
-    length = np.ones_like(scale)
+    length, idle = np.ones_like(scale), np.zeros(len(rows), int)
     history: deque[tuple[Array, Array, Array]] = deque(maxlen=MEMORY)
     for _ in range(BFGS_STEPS):
         if not len(rows):
@@ -108,13 +109,12 @@ def _bfgs(
         is_concave = is_higher[:, None] & (curvature > 1e-3 * promise)
         history.append((step, change, np.where(is_concave, 1 / curvature, 0.0)))
         scale = np.where(is_concave, curvature / _dot(change, covariance(change)), scale)
-        is_done = (promise < LEAST_GAIN * length**2) & (is_concave | ~(promise > 0))
-        is_done |= length < 1e-8
+        idle = np.where(promise[:, 0] > LEAST_GAIN, 0, idle + 1)
         regained = np.where(is_concave, np.minimum(4 * length, 1), 3 * length)
         length = np.where(is_higher[:, None], regained, length / 5)
 
-        if not (going := ~is_done[:, 0] & (climbers.heights[rows] < height)).all():
-            rows, scale, length = rows[going], scale[going], length[going]
+        if not (going := (idle < PATIENCE) & (climbers.heights[rows] < height)).all():
+            rows, scale, length, idle = rows[going], scale[going], length[going], idle[going]
             history = deque(((s[going], y[going], w[going]) for s, y, w in history), MEMORY)
 
 

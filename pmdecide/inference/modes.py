@@ -4,8 +4,9 @@ A bridge misses only mass where the target is far above the proposal, further th
 search looks for such mass in four steps, each dearer than the last and left with fewer points:
 
 1. Climb from draws of the prior, and from variations on the known draws.
-2. Drop the points that a known mode's proposal accounts for, at once or after a few moves.
-3. Drop those whose height and curvature leave them no mass to speak of.
+2. Drop the points that a known mode's proposal accounts for, and those whose height and curvature
+   leave them no mass to speak of.
+3. Give the rest a few Hamiltonian moves, and drop those again.
 4. Run chains from the best that is left, and weigh what they reach by a bridge.
 
 Mass decides, and not height: the neck of a funnel is very high and holds next to nothing. The
@@ -27,8 +28,8 @@ from pmdecide.inference.flow.linear import Diagonal
 from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.hmc import Ensemble
 from pmdecide.inference.sampler import sample
-from pmdecide.inference.targets import Wrapper
-from pmdecide.target import SPARE_WORK, Array, Mask, Target, work_of
+from pmdecide.inference.targets import Pinned, Wrapper
+from pmdecide.target import SPARE_WORK, Array, Indices, Mask, Target, scouting, work_of
 
 # The climbers of one round: as many as a tenth of the spare work pays for, within these limits.
 FEWEST_CLIMBERS, MOST_CLIMBERS = 32, 256
@@ -55,8 +56,14 @@ NEARLY_NORMAL = 0.7
 SHAKES = 4
 # The chains that weigh a mode, their moves between fits of a proposal, and the most such fits.
 CHAINS, MOVES, MAX_FITS = 48, 5, 12
+# They have settled when a fit adds less than this to the log mass.
+SETTLED = 0.2
 # Points are weighed in order of promise, until this many in a row come to nothing.
 MAX_FAILURES = 3
+# Rounding is looked for at this many places on the way to a point.
+WAYPOINTS = 128
+# The most evaluations for sampling a mode that is far from normal: about four usual runs.
+MAX_SAMPLING = 200_000
 # Each mode costs an integral of its own.
 MAX_MODES = 64
 
@@ -78,6 +85,15 @@ class Terrain:
     target: Target
     from_prior: Callable[[Array, np.random.Generator], Array]
     fold: Callable[[Array], Array] = np.asarray
+
+    def pinned(self, point: Array, free: Indices) -> "Terrain":
+        """In the `free` coordinates, with the others as they are in `point`."""
+        target = Pinned(self.target, point, free)
+        return Terrain(
+            target,
+            lambda points, rng: self.from_prior(target.filled(points), rng)[:, free],
+            lambda points: self.fold(target.filled(points))[:, free],
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,6 +177,7 @@ class Search:
         self._target = _Counted(target, budget)
         self._terrain = replace(terrain, target=_Counted(terrain.target, budget))
         self._rng, self._log_negligible = rng, np.log(NEGLIGIBLE * budget.target_mcse)
+        self._max_evaluations = budget.max_evaluations
         self.modes: list[Mode] = []
 
     @property
@@ -181,7 +198,7 @@ class Search:
         is_left = [mode not in weighty for mode in self.modes]
         return float(softmax(masses) @ is_left) if self.modes else 0.0
 
-    @np.errstate(all="ignore")
+    @scouting()
     def add_modes_of(self, points: Array) -> None:
         """From rough draws that may lie in several modes, shaped (points, size)."""
         chosen = points[:: -(-len(points) // FEWEST_CLIMBERS)]
@@ -190,7 +207,7 @@ class Search:
             scales = self._local_masses(chosen, points)[0]
             self._weigh(chosen, scales, np.full(len(chosen), np.inf))
 
-    @np.errstate(all="ignore")
+    @scouting()
     def run(self, witnesses: Array) -> None:
         """Search until a round finds nothing. `witnesses` are further starts for the first."""
         known: list[Mode] = []
@@ -231,6 +248,7 @@ class Search:
         target, rng, modes = self._terrain.target, self._rng, self.weighty
         # A climb takes about 50 gradients, and each of those the work of three densities.
         affordable = SPARE_WORK / 10 / (150 * (work_of(target) + 10 * len(target.blocks)))
+        affordable = min(affordable, self._max_evaluations / 10 / 50)
         count = int(np.clip(affordable, FEWEST_CLIMBERS, MOST_CLIMBERS)) // 4
         count *= 1 if len(self.modes) == 1 else MORE_CLIMBERS
         pool = np.vstack([rng.choice(mode.points, TRIES * count) for mode in modes])
@@ -252,16 +270,16 @@ class Search:
 
     def _varied(self, bases: Array, drawn: Array) -> Array:
         """From each run of `TRIES` bases, the best when a part is replaced by that of `drawn`."""
-        target, rng, quarter = self._terrain.target, self._rng, len(bases) // TRIES
+        target, rng, count = self._terrain.target, self._rng, len(bases) // TRIES
         # The tries for one start vary the same coordinate, or the whole of its variable.
         blocks = target.blocks
         chances = 1 / np.bincount(blocks)[blocks]
-        chosen = rng.choice(len(blocks), (quarter, 1), p=chances / chances.sum())
-        is_whole = rng.random((quarter, 1)) < 0.5
+        chosen = rng.choice(len(blocks), (count, 1), p=chances / chances.sum())
+        is_whole = rng.random((count, 1)) < 0.5
         is_varied = np.where(is_whole, blocks == blocks[chosen], np.arange(len(blocks)) == chosen)
         tries = np.where(np.repeat(is_varied, TRIES, axis=0), drawn, bases)
-        heights = np.nan_to_num(target.log_density(tries), nan=-np.inf).reshape(quarter, TRIES)
-        return tries[TRIES * np.arange(quarter) + heights.argmax(axis=1)]
+        heights = np.nan_to_num(target.log_density(tries), nan=-np.inf).reshape(count, TRIES)
+        return tries[TRIES * np.arange(count) + heights.argmax(axis=1)]
 
     def _local_masses(self, points: Array, draws: Array) -> tuple[Array, Array, Array]:
         """For each point: its scales, Laplace's log mass up to a constant, and the rise left.
@@ -306,19 +324,36 @@ class Search:
         waiting, failures = np.argsort(-log_masses, kind="stable"), 0
         while len(waiting) and failures < MAX_FAILURES:
             best, waiting = waiting[0], waiting[1:]
+            if np.isfinite(log_masses[best]) and self._is_past_rounding(points[best]):
+                continue
             if mode := self._mode_at(points[best], scales[best]):
                 self._add(mode)
                 waiting = waiting[~accounted_for(self._target, [mode], points[waiting])]
-            failures = 0 if mode in self.weighty else failures + 1
+            # Many modes that are each just negligible may add up to something.
+            least = self._least_log_mass - MARGIN / 2
+            failures = 0 if mode and not mode.is_rough and mode.log_mass > least else failures + 1
             # Once a guess has proved too high, lower ones lose the benefit of the doubt.
             waiting = waiting[log_masses[waiting] + MARGIN * (not failures) > self._least_log_mass]
+
+    def _is_past_rounding(self, point: Array) -> bool:
+        """Whether rounding swamps the density on the way to this point, which is then an artefact.
+
+        A beta-binomial, say, is a difference of huge terms at a concentration of 1e15. Further out
+        the difference is smooth again, but wrong, and may be far higher than any real mode.
+        """
+        home = np.median(self.modes[0].points, axis=0)
+        steps = np.linspace(0, 1, WAYPOINTS)[:, None] + [-1e-9, 0, 1e-9]
+        heights = self._target.log_density(home + steps.reshape(-1, 1) * (point - home))
+        heights = heights.reshape(steps.shape)
+        noise = np.abs(heights @ [1, -2, 1])
+        is_rough = np.isfinite(noise) & (noise > 0.1 + 1e-4 * np.abs(heights[:, 1]))
+        # A jump in the density may fall on one of the points by chance.
+        return bool(is_rough.sum() > 1)
 
     def _add(self, mode: Mode) -> None:
         self.modes.append(mode)
         if len(modes := self.weighty) > MAX_MODES:
-            centres = np.array([each.points.mean(axis=0) for each in modes])
-            column = np.argmax(centres.std(axis=0) / _spread(mode.points))
-            name = self._target.names[self._target.blocks[column]]
+            name = most_different(self._target, [each.points for each in modes])
             raise ConvergenceError(
                 f"The posterior has more than {MAX_MODES} separate modes, which differ most in "
                 f"{name!r}. That is too many to add up. Make the model identifiable, for example "
@@ -341,9 +376,9 @@ class Search:
             if len(own) < CHAINS / 2:
                 return None
             draws, before = trace.points[own], log_mass
-            pair = Pair.of(target, chains.proposal, draws).with_proposal_draws(256, rng)
+            pair = Pair.of(target, chains.proposal, draws).with_proposal_draws(CHAINS * MOVES, rng)
             log_mass = pair.solved.log_value
-            if fit > 1 and log_mass < before + 0.2:
+            if fit > 1 and log_mass < before + SETTLED:
                 break
             proposal = fit_to_draws(Draws.at(target, np.vstack(list(draws))), None)
             chains = chains.take(np.resize(own, CHAINS)).restarted(proposal=proposal)
@@ -361,7 +396,10 @@ class Search:
         Our full sampler reaches the rest, which may take in modes that were thought separate.
         """
         try:
-            found = sample(self._target, mode.points, self._rng, draws=4 * KEPT_DRAWS)
+            most = min(MAX_SAMPLING, self._max_evaluations)
+            found = sample(
+                self._target, mode.points, self._rng, draws=4 * KEPT_DRAWS, max_evaluations=most
+            )
         except ConvergenceError:
             return mode
         pair = Pair.of(self._target, found.proposal, found.points)
@@ -375,6 +413,13 @@ class Search:
             return mode
         self.modes = [other for other in self.modes if not takes_in(other)]
         return wide
+
+
+def most_different(target: Target, draws: Sequence[Array]) -> str:
+    """The variable in which some modes lie furthest apart, given draws of each."""
+    centres = np.array([points.mean(axis=0) for points in draws])
+    spreads = np.mean([_spread(points) for points in draws], axis=0)
+    return target.names[target.blocks[np.argmax(centres.std(axis=0) / spreads)]]
 
 
 def _spread(points: Array) -> Array:

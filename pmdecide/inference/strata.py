@@ -7,6 +7,7 @@ of them turn out to share one mode.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -14,13 +15,14 @@ from scipy.special import logsumexp, softmax
 
 from pmdecide.errors import ConvergenceError
 from pmdecide.inference.budget import Budget
+from pmdecide.inference.diagnostics import MAX_DISCREPANCY
 from pmdecide.inference.hmc import continued_chains
-from pmdecide.inference.integral import Integral, log_integral
+from pmdecide.inference.integral import FEWEST_DRAWS, Integral, log_integral
 from pmdecide.inference.modes import NEGLIGIBLE, Mode, Search, Terrain, accounted_for
 from pmdecide.inference.targets import Wrapper
 from pmdecide.inference.warm_start import WarmStart
 from pmdecide.inference.weights import systematic_rows
-from pmdecide.target import Array, Indices, Target
+from pmdecide.target import Array, Indices, Mask, Target
 
 # Two modes are told apart by this many coordinates at most, since the others only add noise.
 TELLING_COORDINATES = 24
@@ -31,6 +33,10 @@ FREEDOMS, OWN_SHARE = (4.0, 16.0, 64.0, 1000.0), 0.99
 LOOSEST_MCSE = 0.1
 # Chains whose means lie this many of their own standard deviations apart are in separate modes.
 APART = 6.0
+# So are draws with a gap of this share of their range, its outer 2% at each end aside.
+GAP = 0.25
+# Draws that put more than this share of the mass in the wrong modes mislead their owner.
+MAX_MISSED_SHARE = 0.01
 # A small mode continues from fewer draws, but from no fewer than one in this many.
 MAX_STRIDE = 16
 
@@ -68,6 +74,9 @@ class Cells:
                 break
         return cells
 
+    def holds(self, cell: int, points: Array) -> Mask:
+        return self.of(points) == cell
+
     def of(self, points: Array) -> Indices:
         """The cell of each of the points, which are shaped (points, size)."""
         with np.errstate(all="ignore"):
@@ -77,16 +86,17 @@ class Cells:
 
 
 @dataclass(frozen=True)
-class _InCell(Wrapper):
-    cells: Cells
-    cell: int
+class Restricted(Wrapper):
+    """Zero outside a set of points. The gradient goes on as it was."""
+
+    holds: Callable[[Array], Mask]
 
     def log_density(self, points: Array) -> Array:
-        return np.where(self.cells.of(points) == self.cell, self.whole.log_density(points), -np.inf)
+        return np.where(self.holds(points), self.whole.log_density(points), -np.inf)
 
     def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
         value, gradient = self.whole.value_and_gradient(points)
-        return np.where(self.cells.of(points) == self.cell, value, -np.inf), gradient
+        return np.where(self.holds(points), value, -np.inf), gradient
 
 
 @dataclass(frozen=True)
@@ -113,6 +123,10 @@ class Stratified:
     whole: Integral
     strata: tuple[Stratum, ...]
     missed_share: float = 0.0
+
+    @property
+    def is_missed(self) -> bool:
+        return self.missed_share > MAX_MISSED_SHARE
 
     def continued(self, rng: np.random.Generator) -> Iterator[tuple[Array, int]]:
         """As `continued_chains`, with the chains of each mode under that mode's proposal."""
@@ -166,10 +180,17 @@ def integral_over_modes(
     visited = Cells.about(search.modes, np.zeros(len(search.modes))).of(given)
     strata = []
     for cell, mode in enumerate(modes):
-        part = _InCell(target, cells, cell) if len(modes) > 1 else target
+        part = Restricted(target, partial(cells.holds, cell)) if len(modes) > 1 else target
         allowed = min(budget.target_mcse / np.sqrt(shares[cell]), LOOSEST_MCSE)
         own = first if mode in seen else None
-        integral = _integral_of(part, mode, own, max(allowed, budget.target_mcse), budget, rng)
+        try:
+            integral = _integral_of(part, mode, own, max(allowed, budget.target_mcse), budget, rng)
+        except ConvergenceError as error:
+            # A posterior that is improper also comes apart, and then the first failure says more.
+            raise failure or ConvergenceError(
+                "The posterior has separate modes, and one of them could not be integrated. "
+                f"{error}"
+            ) from None
         given_share = float(np.mean(visited == search.modes.index(mode)))
         strata.append(Stratum(part, integral, given_share=given_share))
     found = _summed(strata, search.unweighed_share, budget, rng)
@@ -177,8 +198,14 @@ def integral_over_modes(
     some = _flat(found.whole.points)[::4]
     is_wider = first and seen[0] not in search.modes
     beyond = 1 - accounted_for(target, seen, some).mean() if is_wider else 0.0
-    moved = sum(max(each.share - each.given_share, 0.0) for each in found.strata)
-    return replace(found, missed_share=max(beyond, moved))
+    return replace(found, missed_share=max(beyond, _misplaced(found.strata, len(given))))
+
+
+def _misplaced(strata: Sequence[Stratum], count: int) -> float:
+    """The mass that so many draws lack in some modes, beyond what chance explains."""
+    shares, given = np.array([(each.share, each.given_share) for each in strata]).T
+    chance = np.sqrt(shares * (1 - shares) / count)
+    return float((shares - given) @ (shares - given > MAX_DISCREPANCY * chance))
 
 
 def _flat(draws: Array) -> Array:
@@ -186,8 +213,14 @@ def _flat(draws: Array) -> Array:
 
 
 def _are_apart(draws: Array) -> bool:
+    """Whether the chains are far from each other, or the draws have a wide gap in any order."""
     within = np.median(draws.std(axis=1), axis=0)
-    return bool(within.all() and (np.ptp(draws.mean(axis=1), axis=0) > APART * within).any())
+    if draws[..., 0].size < FEWEST_DRAWS or not within.all():
+        return False
+    ranked = np.sort(_flat(draws)[:: -(-draws[..., 0].size // 1000)], axis=0)
+    middle = ranked[len(ranked) // 50 : len(ranked) - len(ranked) // 50]
+    has_gap = np.diff(middle, axis=0).max(axis=0) > GAP * np.ptp(middle, axis=0)
+    return bool((has_gap | (np.ptp(draws.mean(axis=1), axis=0) > APART * within)).any())
 
 
 def _integral_of(
@@ -203,33 +236,28 @@ def _integral_of(
     is_inside = np.isfinite(part.log_density(points))
     if known and 1 - is_inside.mean() < NEGLIGIBLE * target_mcse:
         return known
-    try:
-        found = log_integral(
-            part,
-            warm_start=WarmStart(points[is_inside] if is_inside.any() else points),
-            rng=rng,
-            target_mcse=target_mcse,
-            max_evaluations=int(budget.max_evaluations),
-        )
-    except ConvergenceError as error:
-        raise ConvergenceError(
-            f"The posterior has separate modes, and one of them could not be integrated. {error}"
-        ) from None
+    found = log_integral(
+        part,
+        warm_start=WarmStart(points[is_inside] if is_inside.any() else points),
+        rng=rng,
+        target_mcse=target_mcse,
+        max_evaluations=int(budget.max_evaluations),
+    )
     budget.spend(found.evaluations, "integrating each mode")
-    return found
+    return replace(found, resampled="the posterior has separate modes")
 
 
 def _summed(
     strata: list[Stratum], unweighed: float, budget: Budget, rng: np.random.Generator
 ) -> Stratified:
-    """The `unweighed` share of the mass is known only roughly, and counts as error."""
+    """The `unweighed` share of the mass is known only roughly. It is added, and counts as error."""
     strata = sorted(strata, key=lambda each: -each.integral.log_value)
     integrals = [each.integral for each in strata]
     log_values = np.array([each.log_value for each in integrals])
     shares, main = softmax(log_values), integrals[0]
     mcse = float(np.linalg.norm([unweighed, *(shares * [each.mcse for each in integrals])]))
     points = _mixed([_flat(each.points) for each in integrals], shares, rng)
-    log_value = float(logsumexp(log_values))
+    log_value = float(logsumexp(log_values) - np.log1p(-unweighed))
     whole = replace(
         main,
         log_value=log_value,

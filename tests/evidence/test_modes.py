@@ -88,6 +88,15 @@ def test_chains_that_happen_to_weight_the_modes_rightly_pass(two_modes):
     assert check_on_modes(result).passed
 
 
+def test_draws_in_any_order_are_not_trusted_to_weight_the_modes(two_modes):
+    draws, order = draws_in(0, 0, 0, 1), np.random.default_rng(0).permutation(4000)
+    result = evidence(
+        two_modes, draws.map(lambda x: x.copy(data=x.data.flat[order.reshape(4, -1)]))
+    )
+    assert_right(result, LOG_FIT)
+    assert "Your draws miss 45%" in check_on_modes(result).detail
+
+
 def test_a_chain_in_a_mode_with_no_mass_is_set_aside():
     with pm.Model() as model:
         pm.NormalMixture("x", [1 - 1e-9, 1e-9], CENTRES, SCALES)
@@ -140,3 +149,17 @@ def test_too_many_modes_are_refused():
     x = np.random.default_rng(0).normal(2, 0.1 / 8, (4, 500, 10))
     with pytest.raises(dec.ConvergenceError, match=r"more than \d+ separate modes.*'x'"):
         evidence(model, as_draws(x=x))
+
+
+def test_rounding_far_out_in_a_vague_prior_is_no_mode():
+    """Beyond a concentration of 1e17, PyMC's density is smooth, wrong, and far above the mode."""
+    rng = np.random.default_rng(0)
+    y = rng.binomial(30, rng.beta(8, 8, 60))
+    with pm.Model() as model:
+        half = pm.math.exp(N("log_half", 0, 100))
+        pm.BetaBinomial("y", n=30, alpha=half, beta=half, observed=y)
+    u, width = np.linspace(-2, 8, 10_001, retstep=True)
+    fit = stats.betabinom.logpmf(y, 30, *[np.exp(u)[:, None]] * 2).sum(axis=1)
+    fit += stats.norm.logpdf(u, 0, 100)
+    draws = as_draws(log_half=rng.choice(u, (4, 1000), p=special.softmax(fit)))
+    assert_right(evidence(model, draws), special.logsumexp(fit) + np.log(width))

@@ -9,6 +9,7 @@ from pmdecide.errors import ModelError
 from pmdecide.model.graph.reference import Reference
 from pmdecide.model.graph.work import CALL_WORK
 from pmdecide.streams import fixed_stream
+from pmdecide.target import is_scouting
 
 Evaluator = Callable[[Sequence[Any], int], list[Any]]
 """From values shaped (count, ...) or (1, ...), and the count, to results shaped (count, ...)."""
@@ -52,6 +53,9 @@ class Checked:
             results = self._evaluator(values, count)
         except Exception:  # PyTensor either gives the answer, or the error that users should see.
             return None
+        # The first call is the probe, whose points are tame.
+        if is_scouting.get() and self._turn:
+            return results
         self._earn(count)
         rows = self._rows(results, count)
         while self._credit > 0 and (row := next(rows, None)) is not None:

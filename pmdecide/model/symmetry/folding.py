@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from pmdecide.batches import MEMORY_ELEMENTS
+from pmdecide.batches import batches_of
 from pmdecide.errors import ModelError
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.density import OnePeriod
@@ -86,9 +86,7 @@ class Folded:
             log_odds = self._levels(points, self._moves)
             chosen = self._moves[(log_odds + rng.gumbel(size=log_odds.shape)).argmax(axis=0)]
             return self.symmetry.moved(points, chosen)
-        return (
-            self.symmetry.moved(points, self.symmetry.random(len(points), rng)) if every else points
-        )
+        return self.symmetry.scattered(points, rng) if every else points
 
     def doubt(self, draws: Array) -> str:
         """Why these draws, once folded, are not draws of this target, or "" if they are."""
@@ -134,9 +132,8 @@ class Folded:
     @staticmethod
     def _copies(points: Array, moves: Indices) -> Iterator[tuple[slice, Array, Indices]]:
         """Batches of points, repeated for each of the moves, with the move of each copy."""
-        step = max(1, MEMORY_ELEMENTS // (len(moves) * points.shape[1]))
-        for start in range(0, len(points), step):
-            part = points[(rows := slice(start, start + step))]
+        for rows in batches_of(len(points), len(moves) * points.shape[1]):
+            part = points[rows]
             yield rows, np.tile(part, (len(moves), 1)), np.repeat(moves, len(part), axis=0)
 
     def _levels(self, points: Array, moves: Indices) -> Array:

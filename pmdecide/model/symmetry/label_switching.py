@@ -11,7 +11,7 @@ from math import lgamma
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from pmdecide.batches import MEMORY_ELEMENTS
+from pmdecide.batches import fitting
 from pmdecide.errors import ModelError
 from pmdecide.model.symmetry.components import PLAIN, SIGN, Slots
 from pmdecide.model.symmetry.probe import Cell, Probe, Symmetry
@@ -267,7 +267,7 @@ def _screened(probe: Probe, slots: Sequence[Slots]) -> list[Permutations]:
     The prior's own symmetries come first, since they carry hyperparameters along.
     """
     first, passed, groups = probe.points[:1], [], _groups(slots)
-    while batch := list(islice(groups, max(1, MEMORY_ELEMENTS // first.size))):
+    while batch := list(islice(groups, fitting(first.size))):
         images = np.stack([each.moved(first, each.swaps([(0, 1)])) for each in batch])
         whole, rest = np.abs(probe.changes(images, [each.names for each in batch]))[..., 0]
         passed += [

@@ -79,6 +79,10 @@ class Symmetry(ABC):
     @abstractmethod
     def random(self, count: int, rng: np.random.Generator) -> Indices: ...
 
+    def scattered(self, points: Array, rng: np.random.Generator) -> Array:
+        """Each point after a random move."""
+        return self.moved(points, self.random(len(points), rng))
+
     @abstractmethod
     def cell(self, points: Array, later: Sequence["Symmetry"]) -> Cell:
         """A region about one mode of the draws, which the `later` symmetries map onto itself."""

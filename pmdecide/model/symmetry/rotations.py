@@ -40,6 +40,11 @@ class Rotations:
         points[:, self.columns] = points[:, self.columns] @ matrices
         return points
 
+    def scattered(self, points: Array, rng: np.random.Generator) -> Array:
+        """Each point in a random orientation."""
+        count = self.columns.shape[1]
+        return self.moved(points, _orthonormal(rng.normal(size=(len(points), count, count))))
+
 
 def as_rotations(probe: Probe, symmetry: Permutations) -> Rotations | None:
     """The larger symmetry, if these components can be mixed as well as swapped."""
@@ -86,11 +91,8 @@ class Aligned:
         return points
 
     def unfold(self, points: Array, rng: np.random.Generator, every: bool) -> Array:
-        points, count = self._parts(points)[0], self._columns.shape[1]
-        turns = (
-            _orthonormal(rng.normal(size=(len(points), count, count))) if every else np.eye(count)
-        )
-        return self.symmetry.moved(points, turns)
+        points = self._parts(points)[0]
+        return self.symmetry.scattered(points, rng) if every else points
 
     def log_density(self, points: Array) -> Array:
         aligned, square, skew = self._parts(points)
