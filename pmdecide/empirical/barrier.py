@@ -47,6 +47,10 @@ KEEPS_MOVING = 0.5
 KEEPS_GROWING = 1.5
 # An extrapolation is wrong by about this share of what it adds, at most.
 EXTRAPOLATION_ERROR = 0.1
+# A log that is further than this from the centre may be on a plateau.
+ON_THE_PLATEAU = 2.5
+# In nats. After a longer climb round a bend, BFGS may stop short, so its basis is measured anew.
+LONG_CORRECTION = 1.0
 # A spring is this much narrower than its step, to hold where a profile is not concave.
 STIFFNESS = 3.0
 
@@ -117,6 +121,11 @@ class Spring:
         position, slopes = value_and_slopes(self.function, hyper, self.units)
         return (position - self.target) / self.width**2 * slopes
 
+    def hessian(self, hyper: Array) -> Array:
+        """Gauss-Newton's."""
+        slopes = value_and_slopes(self.function, hyper, self.units)[1] / self.width
+        return np.outer(slopes, slopes)
+
 
 def value_and_slopes(function: Function, hyper: Array, units: Array) -> tuple[float, Array]:
     moves = 1e-4 * np.diag(units)
@@ -153,10 +162,11 @@ class Penalised(Likelihood):
         return own - sum(term.gradient(here.hyper) @ basis for term in self._terms)
 
     def information(self, here: Evaluation, basis: Array) -> Array:
-        """Without the spring. A standard error on a plateau is too long for a difference."""
+        """A standard error on a plateau is too long for a difference."""
         lengths = self.barrier.reach(basis, 1.0)
         own = self.original.information(unpenalised(here), basis / lengths)
-        return own * np.outer(lengths, lengths) + basis.T @ self.barrier.hessian(here.hyper) @ basis
+        added = sum(term.hessian(here.hyper) for term in self._terms)
+        return own * np.outer(lengths, lengths) + basis.T @ added @ basis
 
     @property
     def _terms(self) -> list[Barrier | Spring]:
@@ -190,8 +200,30 @@ def pulled(
     if not 0 < (error := np.linalg.norm(along)) < np.inf:
         return Point(replace(here, value=np.nan), start.basis), slope
     basis = start.basis + (width / error - 1) * np.outer(start.basis @ along, along) / error**2
-    end = bfgs(sprung, Point(here, basis), precision)
+    end = Point(here, basis)
+    for _ in range(4):
+        last, end = end, bfgs(sprung, end, precision)
+        is_stale = end.value > last.value + LONG_CORRECTION
+        if (freed := _off_the_plateau(sprung, end, precision)) is end and not is_stale:
+            break
+        end = with_covariance(sprung, freed)[0] if is_stale else freed
     return end, (function(end.hyper[None])[0] - target) / width**2
+
+
+def _off_the_plateau(penalised: Penalised, point: Point, precision: float) -> Point:
+    """BFGS can leave a log far out with a short memory of its scale, and then never moves it."""
+    barrier, axes = penalised.barrier, np.linalg.inv(penalised.barrier.chart).T
+    distances = barrier.chart @ (point.hyper - barrier.centre) * penalised.logarithmic
+    for j in np.flatnonzero((np.abs(distances) > ON_THE_PLATEAU) & np.isfinite(point.value)):
+        here, inward = point.here, -np.sign(distances[j]) * axes[j]
+        for _ in range(int(abs(distances[j]))):
+            if not (nearer := penalised.at(here.hyper + inward, here)).value > here.value + precision:
+                break
+            here = nearer
+        if here is not point.here:
+            longer = np.column_stack([point.basis, inward / np.sqrt(barrier.weight)])
+            point = Point(here, np.linalg.qr(longer.T, mode="r").T)
+    return point
 
 
 @dataclass(frozen=True)

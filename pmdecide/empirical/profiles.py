@@ -195,7 +195,8 @@ class _Tracer:
                 last, step = replace(last, slope=new.slope), step / 2
                 continue
             # On the way in from a boundary the changes are small too, but they grow.
-            slight = min(5 * self.tolerance, change + self.precision) * (step / unit or 1.0)
+            slight = min(5 * self.tolerance, change + self.precision)
+            slight = max(slight, barrier.weight * min(new.fall, 1)) * (step / unit or 1.0)
             change, short_steps = abs(new.fall - last.fall), 0
             level_steps = level_steps + 1 if change < slight else 0
             knots += [*self._about_the_cut(last, new), new]
