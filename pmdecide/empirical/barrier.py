@@ -217,7 +217,8 @@ def _off_the_plateau(penalised: Penalised, point: Point, precision: float) -> Po
     for j in np.flatnonzero((np.abs(distances) > ON_THE_PLATEAU) & np.isfinite(point.value)):
         here, inward = point.here, -np.sign(distances[j]) * axes[j]
         for _ in range(int(abs(distances[j]))):
-            if not (nearer := penalised.at(here.hyper + inward, here)).value > here.value + precision:
+            nearer = penalised.at(here.hyper + inward, here)
+            if not nearer.value > here.value + precision:
                 break
             here = nearer
         if here is not point.here:

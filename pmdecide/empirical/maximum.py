@@ -254,7 +254,7 @@ def _is_stationary(likelihood: Likelihood, point: Point) -> bool:
 
 def settle(likelihood: Likelihood, start: Evaluation, basis: Array) -> Optimum:
     """Converge from near a maximum, which may be on a boundary."""
-    if likelihood.reach(start.hyper) > FURTHEST_LOG:
+    if likelihood.reach(start.hyper) > FURTHEST_LOG or not np.isfinite(start.value):
         raise _no_maximum(likelihood, start)
     top, is_regular = _converged(likelihood, Point(start, basis))
     if (found := centred_barrier(likelihood, top)) is None:

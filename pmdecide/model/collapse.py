@@ -13,10 +13,11 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
+from pymc.pytensorf import find_rng_nodes, replace_rng_nodes, reseed_rngs
 
 from pmdecide.errors import ModelError
-from pmdecide.model.graph.function import BatchedFunction
-from pmdecide.model.graph.rewriting import rewritten
+from pmdecide.model.graph.function import BatchedFunction, evaluate
+from pmdecide.model.graph.rewriting import rewritten, substituted
 from pmdecide.model.variables import on_stand_ins, parents
 
 # How far from the fixed values each probe is, as a share of the way to a typical value.
@@ -97,14 +98,19 @@ def _probe(rv: Any, inputs: list[Any], probes: list[Any], name: str) -> tuple[An
         if not is_point.any():
             return centres, np.zeros(shape, bool)
         if is_point.shape != shape:
-            return centres, _joint_mask(name, is_point, function, given, centres, typical[0])
+            is_held = is_point.all() and _holds_all(function, given, centres, typical[0])
+            if not (is_held and _draws_close_in(rv, inputs, given)):
+                raise ModelError(
+                    f"The fixed values leave the prior of '{name}' with no spread in some "
+                    "directions but not in others, so it has no density. Write it in non-centred "
+                    "form, as a Deterministic that scales standard normal variables."
+                )
+            return centres, np.ones(shape, bool)
         beside = function(*given, centres + 10 * np.exp(-peak[1]))[1]
         return centres, is_point & ~(beside[2] > beside[1] - 1)
 
 
-def _joint_mask(
-    name: str, is_point: Any, function: BatchedFunction, given: Any, centres: Any, typical: Any
-) -> Any:
+def _holds_all(function: BatchedFunction, given: Any, centres: Any, typical: Any) -> bool:
     """A multivariate prior must hold every element alone, and all of them together.
 
     A random walk holds only its steps: all of its elements together can still move.
@@ -113,10 +119,24 @@ def _joint_mask(
     moves = np.vstack([np.zeros(size), np.eye(size), np.ones(size)]).reshape(-1, *typical.shape)
     step = np.abs(typical - centres[-1]).mean()
     heights = function(*near, centres[-1] + step * moves)[1].reshape(len(moves), -1).sum(axis=1)
-    if is_point.all() and not (heights[1:] > heights[0] - 10).any():
-        return np.ones(typical.shape, bool)
-    raise ModelError(
-        f"The fixed values leave the prior of '{name}' with no spread in some directions but "
-        "not in others, so it has no density. Write it in non-centred form, as a Deterministic "
-        "that scales standard normal variables."
-    )
+    return not (heights[1:] > heights[0] - 10).any()
+
+
+def _draws_close_in(rv: Any, inputs: list[Any], given: list[Any]) -> bool:
+    """A singular covariance holds every element too, but leaves slanted directions free.
+
+    So a draw must be far nearer its centre, a million times nearer the boundary than the last nudge.
+    """
+    spreads = []
+    for share in (1.0, 1e-6):
+        values = [np.where(np.isinf(x[0]), x[-1] / share, x[0] + share * (x[-1] - x[0])) for x in given]
+        known = {x: pt.constant(value, dtype=x.type.dtype) for x, value in zip(inputs, values, strict=True)}
+        offsets = replace_rng_nodes(substituted([rv - support_point(rv)], known))
+        reseed_rngs(find_rng_nodes(offsets), 0)
+        try:
+            spreads.append(np.abs(evaluate(offsets)[0]).max())
+        except NotImplementedError:
+            return True
+        except (np.linalg.LinAlgError, ValueError):
+            return False
+    return bool(spreads[1] < spreads[0] / 100)
