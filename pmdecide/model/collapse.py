@@ -125,12 +125,17 @@ def _holds_all(function: BatchedFunction, given: Any, centres: Any, typical: Any
 def _draws_close_in(rv: Any, inputs: list[Any], given: list[Any]) -> bool:
     """A singular covariance holds every element too, but leaves slanted directions free.
 
-    So a draw must be far nearer its centre, a million times nearer the boundary than the last nudge.
+    So a draw must close in on its centre, from the last nudge to one a millionth as long.
     """
     spreads = []
     for share in (1.0, 1e-6):
-        values = [np.where(np.isinf(x[0]), x[-1] / share, x[0] + share * (x[-1] - x[0])) for x in given]
-        known = {x: pt.constant(value, dtype=x.type.dtype) for x, value in zip(inputs, values, strict=True)}
+        values = [
+            np.where(np.isinf(x[0]), x[-1] / share, x[0] + share * (x[-1] - x[0])) for x in given
+        ]
+        known = {
+            x: pt.constant(value, dtype=x.type.dtype)
+            for x, value in zip(inputs, values, strict=True)
+        }
         offsets = replace_rng_nodes(substituted([rv - support_point(rv)], known))
         reseed_rngs(find_rng_nodes(offsets), 0)
         try:
