@@ -76,14 +76,24 @@ class Dependencies:
     def __init__(self, model: Any, names: Sequence[str]) -> None:
         self.model, self.names = model, names
         named = {*model.basic_RVs, *model.deterministics, *model.data_vars}
-        self.parents = {
+        above = {
             v.name: [p.name for p in parents(v, named)]
             for v in model.named_vars.values()
             if v in named
         }
+        self.parents: dict[str, list[str]] = {}
+        # A model that was copied or transformed may list a variable before its parents.
+        for name in above:
+            self._add_after_parents(name, above)
         scored = [*model.observed_RVs, *model.potentials]
         self.informed = {v.name for v in ancestors(scored) if v in named}
         self._axes: dict[str, list[set[str]]] = {}
+
+    def _add_after_parents(self, name: str, above: dict[str, list[str]]) -> None:
+        if name not in self.parents:
+            for parent in above[name]:
+                self._add_after_parents(parent, above)
+            self.parents[name] = above[name]
 
     def upstream(self, names: Any, parents: Any = None) -> set[str]:
         """The names and all that they follow from."""

@@ -83,6 +83,12 @@ def test_incomplete_spend_is_refused(table, said):
         predicted(Mix(), "mu", table)
 
 
+def test_a_copied_model_predicts_the_same():
+    model = Mix().model
+    ours, theirs = (predicted(m, "y", {"channel_data": 2.0}) for m in (model, model.copy()))
+    xr.testing.assert_allclose(ours, theirs)
+
+
 def test_a_model_that_is_not_built_is_refused():
     with pytest.raises(dec.InputError, match="Mix has not been built"):
         predicted(Mix.__new__(Mix), "mu", None)
