@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from pmdecide.decisions.actions import ACTION
-from pmdecide.decisions.consequences import BASELINE, PROB, Consequences
+from pmdecide.decisions.consequences import BASELINE, PROB, Consequences, ranked
 from pmdecide.decisions.display import (
     is_list,
     name_of,
@@ -82,7 +82,7 @@ def _spreads(consequences: Consequences) -> dict[str, pd.DataFrame]:
 def _items(consequences: Consequences) -> Intervals:
     solved, solution = consequences.solved, consequences.solved.solution
     frame = summary(consequences).head(MOST_BARS)
-    order = np.lexsort([solution.table["loss"].values, solution.table["regret"].values])
+    order = ranked(solved)
     series = [
         Series(name, *own.loc[order[:MOST_BARS], ["mean", "lower", "upper"]].to_numpy().T)
         for name, own in _spreads(consequences).items()
@@ -135,6 +135,10 @@ def _curve(consequences: Consequences) -> Curves:
     if solution.tied:
         close = solution.tied if solution.as_good is None else solution.as_good.values
         marks.append(Mark("Too close to call", min(close), max(close)))
+    if solved.problem.subject_to:
+        is_out = np.isinf(found["regret"].values[first][shown])
+        runs = np.flatnonzero(np.diff(np.r_[0, is_out, 0])).reshape(-1, 2)
+        marks += [Mark("Infeasible", *x[shown][[start, stop - 1]]) for start, stop in runs]
     if solved.problem.baseline is not None and not solution.kept_baseline:
         marks.append(Mark("Baseline", float(solved.problem.baseline)))
     return Curves(

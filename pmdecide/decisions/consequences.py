@@ -6,7 +6,7 @@ the outcome itself may turn out, which they do not. Gains are paired: both actio
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError, LossError
 from pmdecide.stats import location
 from pmdecide.stats.comparison import ROUNDING
-from pmdecide.stats.mcse import Batches, average, error
+from pmdecide.stats.mcse import Batches, average, error, weighted
 from pmdecide.target import Array
 
 PROB = 0.95
@@ -51,6 +51,7 @@ CHOSEN, BASELINE = 0, 1
 TAKEN_NAMES = {
     *(*SAMPLE_DIMS, ACTION, "candidate", "weights", "utility", "loss", "gain", "prob_gain"),
     *("expected_utility", "expected_loss", "mcse", "regret", "tied", "prob_best"),
+    *("feasible", "constraint", "level"),
 }
 
 
@@ -64,6 +65,11 @@ def read_metrics(metrics: Any) -> dict[str, Callable[..., Any]]:
     if taken := sorted(TAKEN_NAMES & set(metrics)):
         raise InputError(f"The result already has a column {taken[0]!r}. Rename that metric.")
     return {str(name): function for name, function in metrics.items()}
+
+
+def ranked(solved: Solved) -> np.ndarray:
+    """The positions of a list's actions from the best, with those that are infeasible last."""
+    return np.lexsort([solved.solution.table[key].values for key in ("loss", "regret")])
 
 
 def summarise(values: Array, weights: Array | None) -> pd.DataFrame:
@@ -119,11 +125,17 @@ class Cases:
             if columns.stop == len(self.points):
                 yield slice(start, start + tile.shape[1]), block
 
-    def losses(self, objective: Objective, units: np.ndarray) -> tuple[Array, Array]:
+    def losses(
+        self,
+        objective: Objective,
+        units: np.ndarray,
+        watch: Callable[[slice, Array], None] = lambda *_: None,
+    ) -> tuple[Array, Array]:
         """The totals, shaped (case, chain, draw), and those of some `units` along a last axis."""
         totals = np.empty((len(self.positions), *objective.sample.shape))
         each = np.empty((*totals.shape, len(units)))
         for draws, block in self.blocks(objective):
+            watch(draws, block)
             with np.errstate(invalid="ignore"):
                 totals[:, :, draws], each[:, :, draws] = block.sum(axis=3), block[..., units]
         return totals, each
@@ -151,6 +163,8 @@ class Summaries:
         For the chosen action. The rows are indexed by the units' positions, as they are shown.
     estimated
         Likewise, of the quantity that a ready-made loss estimates.
+    unit_chances
+        Of beating the baseline, for all the units.
     """
 
     candidates: Mapping[str, Spread]
@@ -158,6 +172,7 @@ class Summaries:
     compared: np.ndarray
     units: Spread | None
     estimated: pd.DataFrame | None
+    unit_chances: Array | None
 
     @property
     def outcome(self) -> Spread:
@@ -201,9 +216,11 @@ class Consequences:
     def summaries(self) -> Summaries:
         compared = self._compared()
         cases, shown = self._cases(compared), self._shown_units()
-        candidates, units = {}, []
+        candidates, units, chances = {}, [], []
         for name, objective in self._objectives(cases).items():
-            totals, each = cases.losses(objective, shown)
+            if len(shown) and self._has_baseline:
+                chances.append(np.zeros(objective.units.size))
+            totals, each = cases.losses(objective, shown, partial(self._count_gains, chances))
             candidates[name] = self._without_chance(self._spread(totals))
             if len(shown):
                 units.append(self._unit_spread(np.moveaxis(each, -1, 1), shown))
@@ -218,7 +235,16 @@ class Consequences:
                     "it defined there, as with .fillna(0)."
                 )
         each_unit = _envelope(units) if units else None
-        return Summaries(candidates, metrics, compared, each_unit, self._estimated(shown))
+        least = np.min(chances, axis=0) if chances else None
+        return Summaries(candidates, metrics, compared, each_unit, self._estimated(shown), least)
+
+    def _count_gains(self, chances: list[Array], draws: slice, losses: Array) -> None:
+        """Add a block's share to the last of the `chances`, if there are any."""
+        if chances:
+            problem, gains = self.solved.problem, losses[CHOSEN] < losses[BASELINE]
+            weights = None if problem.weights is None else problem.weights[:, draws]
+            count = problem.stored.sizes["chain"] * problem.stored.sizes["draw"]
+            chances[-1] += weighted(gains, weights).sum(axis=(0, 1)) / count
 
     def _estimated(self, shown: np.ndarray) -> pd.DataFrame | None:
         problem, loss = self.solved.problem, self.solved.problem.ready_made
@@ -262,8 +288,7 @@ class Consequences:
         if solution.units.dims:
             return np.zeros(0, int)
         if ACTION in table.dims:
-            best = np.lexsort([table["loss"].values, table["regret"].values])[: self._room]
-            best = np.r_[best, solution.point]
+            best = np.r_[ranked(self.solved)[: self._room], solution.point]
             if table[ACTION].dtype.kind not in "iuf":
                 return np.unique(best)
             return np.union1d(best, spaced(np.argsort(table[ACTION].values), CURVE_POINTS))
@@ -335,27 +360,25 @@ class Consequences:
         return problem.changed(max_cells=np.inf).objectives(cases.space)
 
     def _measured(self, cases: Cases) -> dict[str, Array]:
-        """Each metric, shaped (case, chain, draw). It is given actions as the loss is."""
-        problem, found = self.solved.problem, {}
-        is_listed = self.solved.goal is not None and isinstance(cases.space, Choices)
-        if isinstance(box := cases.space, Box) and self.metrics:
-            cases = replace(cases, space=Choices([box.one(point) for point in cases.points]))
-            cases = replace(cases, points=np.arange(len(cases.points))[:, None])
-        for name, metric in self.metrics.items():
-            own = problem.changed(
-                candidates={name: metric if is_listed else _summed(metric, problem.units.dims)},
-                per=problem.units.dims if is_listed else (),
-                is_utility=False,
-                max_cells=np.inf,
-            )
+        """Each metric's total, shaped (case, chain, draw)."""
+        return {name: self._metric(name, metric, cases) for name, metric in self.metrics.items()}
+
+    def _metric(self, name: str, metric: Callable[..., Any], cases: Cases) -> Array:
+        """It is given actions as the loss is, or whole ones if it sums over the units itself."""
+        problem, space, units = self.solved.problem, cases.space, self.solved.problem.units
+        noun, none = f"metric {name!r}", np.zeros(0, int)
+        bound(metric, problem.parameters, noun)  # The sum below would hide its arguments.
+        actions = [space.one(point) for point in cases.points]
+        if self.solved.goal is not None and isinstance(space, Choices):
             try:
-                bound(metric, problem.parameters, "loss")
-                objective = own.objectives(cases.space)[name]
-                found[name] = cases.losses(objective, np.zeros(0, int))[0]
-            except (LossError, InputError) as refusal:
-                said = str(refusal).replace("The loss", f"The metric {name!r}")
-                raise type(refusal)(said) from refusal
-        return found
+                return cases.losses(problem.objective(metric, space, units, noun), none)[0]
+            except LossError as refusal:
+                if "which per= needs" not in str(refusal):
+                    raise
+            actions = [units.array(space.values[cases.points[row, 0]]) for row in cases.positions]
+        whole = Choices(actions)
+        objective = problem.objective(_summed(metric, units.dims), whole, Layout({}), noun)
+        return Cases.in_turn(whole, whole.points).losses(objective, none)[0]
 
     def _summarised(self, level: Array, change: Array | None) -> Spread:
         weights = self.solved.problem.weights

@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.decisions.actions import ACTION, Box, Choices
-from pmdecide.decisions.consequences import BASELINE, CHOSEN, Consequences, Spread
-from pmdecide.decisions.labels import Layout
+from pmdecide.decisions.actions import ACTION, Choices
+from pmdecide.decisions.consequences import BASELINE, CHOSEN, Consequences, Spread, ranked
 from pmdecide.decisions.solving import Solved
 from pmdecide.display.content import Estimate
 from pmdecide.stats.comparison import picked
@@ -141,7 +140,7 @@ def summary(consequences: Consequences) -> pd.DataFrame:
     solved, summaries = consequences.solved, consequences.summaries
     if is_list(solved):
         frame = actions(consequences).drop_dims("constraint", errors="ignore").to_dataframe()
-        return frame.iloc[np.lexsort([solved.solution.table["loss"].values, frame["regret"]])]
+        return frame.iloc[ranked(solved)]
     found, units = numbers(solved), solved.solution.units
     if "bound" in found.dims:
         ends = {side: found.sel(bound=side, drop=True) for side in ("lower", "upper")}
@@ -149,8 +148,7 @@ def summary(consequences: Consequences) -> pd.DataFrame:
         parts |= {f"{side}_mcse": end["action_mcse"] for side, end in ends.items()}
         found = xr.Dataset(parts).merge(found.drop_dims("bound"))
     if solved.problem.baseline is not None:
-        layout = _layout(solved)
-        found["baseline"] = layout.array(layout.flat(solved.problem.baseline, "the baseline"))
+        found["baseline"] = _baseline(solved)
     tables = []
     if summaries.estimated is not None:
         tables.append(summaries.estimated[["lower", "upper"]].add_prefix("posterior_"))
@@ -161,6 +159,8 @@ def summary(consequences: Consequences) -> pd.DataFrame:
             tables.append(spread.change[["mean", "mcse"]].set_axis(["gain", "gain_mcse"], axis=1))
     for own in tables:
         found.update({k: units.array(v) for k, v in own.reindex(range(units.size)).items()})
+    if summaries.unit_chances is not None:
+        found["prob_gain"] = found["prob_gain"].fillna(units.array(summaries.unit_chances))
     if "gain" in found and "gain" in solved.solution.table:
         for key in ("gain", "gain_mcse"):
             listed = solved.solution.table[key].values.reshape(units.size, -1)
@@ -170,10 +170,15 @@ def summary(consequences: Consequences) -> pd.DataFrame:
     return found.reset_coords(drop=True).to_dataframe()
 
 
-def _layout(solved: Solved) -> Layout:
-    """The labels of the action."""
-    space = None if solved.goal is None else solved.goal.space
-    return space.layout if isinstance(space, Box) else solved.solution.units
+def _baseline(solved: Solved) -> xr.DataArray:
+    """With the labels and in the form of the action."""
+    space, layout = None if solved.goal is None else solved.goal.space, solved.solution.units
+    if space is None and ACTION in solved.solution.table.dims:
+        space = Choices(solved.solution.table[ACTION].values.tolist())
+    if isinstance(space, Choices):
+        return layout.array(space.values[solved.judge.baseline_positions(space)])
+    layout = layout if space is None else space.layout
+    return layout.array(layout.flat(solved.problem.baseline, "the baseline"))
 
 
 def row_labels(frame: pd.DataFrame) -> list[str]:

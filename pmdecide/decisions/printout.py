@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from pmdecide.decisions.actions import ACTION
-from pmdecide.decisions.consequences import BASELINE, CHOSEN, PROB, Consequences, Spread
+from pmdecide.decisions.consequences import BASELINE, CHOSEN, PROB, Consequences, Spread, ranked
 from pmdecide.decisions.display import (
     is_list,
     name_of,
@@ -24,9 +24,11 @@ from pmdecide.decisions.display import (
 )
 from pmdecide.decisions.losses.selection import Test
 from pmdecide.decisions.parameters import is_uncertain
+from pmdecide.decisions.proposal import Price
 from pmdecide.decisions.solving import Solved
 from pmdecide.display.content import Cell, Content, Estimate, Interval, Rounded, Sentence, Table
 from pmdecide.display.layout import MAX_ROWS
+from pmdecide.display.rounding import exact
 from pmdecide.wording import listed
 
 MOST_ROWS = 40
@@ -36,6 +38,7 @@ MOST_NAMED = 12
 """Labels that one sentence can hold."""
 
 MOST_PRICES = 3
+CHANCE_STEP = 0.01
 INTERVAL = f"{PROB:.0%} interval"
 
 Columns = list[tuple[str, list[Cell]]]
@@ -51,11 +54,17 @@ def content(consequences: Consequences) -> Content:
         choice, rows = _chosen_number(solved, frame.iloc[0]), Table([], [])
     return Content(
         title="Decision",
-        conclusion=[*choice, *_risk(consequences), *_ties(solved, frame)],
-        tables=[rows, _candidates(consequences), _metrics(consequences), _constraints(solved)],
+        conclusion=[*choice, *_risk(consequences), *_limits(solved, frame), *_ties(solved, frame)],
+        tables=[
+            rows,
+            _candidates(consequences),
+            _metrics(consequences),
+            _constraints(solved),
+            _levels(solved, frame),
+        ],
         assumptions=[*_assumptions(solved), _monte_carlo_error(consequences, frame)],
         checks=solved.solution.checks,
-        would_change=[*(_rivals(solved, frame) if is_list(solved) else []), *_slack(solved)],
+        would_change=_rivals(solved, frame) if is_list(solved) else _slack(solved),
         is_recommendation=True,
     )
 
@@ -92,8 +101,9 @@ def _interval(row: Any, prefix: str = "", in_units: bool = True) -> Interval | N
 
 
 def _within(row: pd.Series) -> list[Cell]:
-    is_fixed = row["lower"] == row["upper"] and not row["mcse"]
-    return [] if is_fixed else [f" ({INTERVAL} ", _interval(row), ")"]
+    if row["lower"] != row["upper"]:
+        return [f" ({INTERVAL} ", _interval(row), ")"]
+    return [" (it is ", _interval(row), f" in {PROB:.0%} of draws or more)"] if row["mcse"] else []
 
 
 def gain_in_words(consequences: Consequences) -> list[Cell]:
@@ -107,7 +117,7 @@ def gain_in_words(consequences: Consequences) -> list[Cell]:
     if len(solved.problem.candidates) > 1:
         return [
             f"Under each {solved.problem.noun} it beats the baseline{named} with probability "
-            f"{odds} or more, and the gain's {INTERVAL} lies within ",
+            f"{'at least ' * odds[0].isdigit()}{odds}, and the gain's {INTERVAL} lies within ",
             _interval(row),
             ".",
         ]
@@ -116,7 +126,9 @@ def gain_in_words(consequences: Consequences) -> list[Cell]:
         words.append(f", and does worse with {chance_in_words(row['below'])}")
     gain = solved.solution.gain
     mean = Rounded(gain.value, gain.mcse, True) if is_mean(solved) else _mean(row)
-    return [*words, ". The expected gain is ", mean, *_within(row), "."]
+    words += [". The expected gain is ", mean, *_within(row), "."]
+    is_forced = gain.value < 0 and bool(solved.problem.subject_to)
+    return [*["The baseline breaks a constraint. "] * is_forced, *words]
 
 
 def outcome_in_words(consequences: Consequences) -> list[Cell]:
@@ -142,7 +154,9 @@ def _risk(consequences: Consequences) -> list[Cell]:
         return words
     score, gain = total(solved), solved.solution.gain
     words += [f" The {score_name(solved)} is ", Rounded(score.value, score.mcse, True)]
-    words.append(" in total" * bool(solved.solution.units.dims))
+    words.append(
+        " in total" * (bool(solved.solution.units.dims) and not solved.problem.judges_total)
+    )
     if gain is not None and gain.value:
         side = "better" if gain.value > 0 else "worse"
         words += [", which is ", Rounded(abs(gain.value), gain.mcse, True)]
@@ -282,8 +296,6 @@ def _plan(solved: Solved, frame: pd.DataFrame, labels: np.ndarray) -> str:
 
 def _difference(solved: Solved, frame: pd.DataFrame, labels: np.ndarray) -> str:
     actions, baseline = frame["action"].to_numpy(), frame["baseline"].to_numpy()
-    if isinstance(solved.problem.ready_made, Test) and baseline.dtype.kind in "biuf":
-        baseline = np.where(baseline, "reject", "accept")
     changed = np.flatnonzero(actions != baseline)
     if not len(changed):
         return "That is the baseline."
@@ -363,7 +375,9 @@ def _list_table(consequences: Consequences, frame: pd.DataFrame) -> Table:
             cells[i] = None
         columns[1][1][i] = "ruled out"
     if "prob_best" in shown:
-        columns.append(("P(best)", [chance(row["prob_best"]) for row in rows]))
+        columns.append(
+            ("P(best)", [chance(row["prob_best"]) * row.get("feasible", True) for row in rows])
+        )
     if "feasible" in shown:
         columns.append(("Feasible", [bool(row["feasible"]) for row in rows]))
     if solved.solution.tied:
@@ -456,10 +470,58 @@ def _metrics(consequences: Consequences) -> Table:
 
 
 def _constraints(solved: Solved) -> Table:
-    rows: list[list[Cell]] = [
-        [p.name, p.binding, Estimate(p.value, p.mcse, True)] for p in solved.solution.prices
-    ]
-    return Table(["Constraint", "Binding", "Shadow price"], rows, "Constraints")
+    """Among many, those that are in doubt or bind come first."""
+    prices = list(solved.solution.prices)
+    if len(prices) > MAX_ROWS + 1:
+        prices.sort(key=lambda p: (not p.too_close, not p.binding, -abs(p.value)))
+    shown = prices[:MOST_ROWS]
+    columns: Columns = [("Constraint", [p.name for p in shown])]
+    if solved.problem.subject_to:
+        stated = [None if np.isnan(p.bound) else p for p in shown]
+        columns.append(("Level", [p and Estimate(p.level, p.level_mcse) for p in stated]))
+        columns.append(("Bound", [p and f"{_side(p)} {exact(p.bound)}" for p in stated]))
+    columns.append(("Binding", [p.binding for p in shown]))
+    columns.append(("Shadow price", [Estimate(p.value, p.mcse, True) for p in shown]))
+    if any(p.too_close for p in prices):
+        columns.append(("Too close to call", [p.too_close for p in shown]))
+    return _table("Constraints", columns, len(prices) - len(shown))
+
+
+def _levels(solved: Solved, frame: pd.DataFrame) -> Table:
+    """Of each constraint, for each action of a list."""
+    found = solved.solution.table
+    if not is_list(solved) or "level" not in found:
+        return Table([], [])
+    order = ranked(solved)[:MOST_ROWS]
+    columns: Columns = [("Action", [name_of(label) for label in frame.index[:MOST_ROWS]])]
+    for i, name in enumerate(found["constraint"].values):
+        own = found.isel({"constraint": i, ACTION: order})
+        pairs = zip(own["level"].values, own["level_mcse"].values, strict=True)
+        columns.append((str(name), [Estimate(*pair) for pair in pairs]))
+    return _table("Levels", columns, len(frame) - len(order))
+
+
+def _side(price: Price) -> str:
+    return "at most" if price.is_upper else "at least"
+
+
+def _limits(solved: Solved, frame: pd.DataFrame) -> list[Cell]:
+    """What the constraints rule out or leave in doubt."""
+    words: list[Cell] = []
+    if is_list(solved) and "feasible" in frame:
+        scores = score_sign(solved) * frame[score_key(solved)]
+        is_better = scores < score_sign(solved) * total(solved).value
+        if len(barred := frame.index[is_better & ~frame["feasible"]]):
+            breaks = "break" if len(barred) > 1 else "breaks"
+            words.append(
+                f" {listed(barred, 3, name_of)} would do better, but {breaks} a constraint."
+            )
+    # A number sits on a bound that binds, and its error says so. Only a choice can be in doubt.
+    is_doubted = any(c.name == "Constraints" and not c.passed for c in solved.solution.checks)
+    if close := [price.name for price in solved.solution.prices if price.too_close and is_doubted]:
+        are = "are" if len(close) > 1 else "is"
+        words.append(f" Against its bound, {listed(close, 3, str)} {are} too close to call.")
+    return words
 
 
 def _assumptions(solved: Solved) -> list[Sentence]:
@@ -499,7 +561,7 @@ def _monte_carlo_error(consequences: Consequences, frame: pd.DataFrame) -> Sente
 def _rivals(solved: Solved, frame: pd.DataFrame) -> list[Sentence]:
     if solved.solution.tied:
         close = frame[frame["tied"] & (frame["regret_mcse"] > 0)]
-        if close.empty:
+        if close.empty and not any(price.too_close for price in solved.solution.prices):
             return ["The tied actions score the same in every draw, so more draws cannot help."]
         return ["More draws would separate the tied actions, unless they are equally good."]
     rivals = frame[np.isfinite(frame["regret"])].iloc[1:2]
@@ -516,11 +578,16 @@ def _rivals(solved: Solved, frame: pd.DataFrame) -> list[Sentence]:
 
 def _slack(solved: Solved) -> list[Sentence]:
     binding = [price for price in solved.solution.prices if price.binding and price.value]
-    return [
-        [
-            f"One more unit of {p.name} would {'gain' if p.value > 0 else 'lose'} ",
-            Rounded(abs(p.value), p.mcse, True),
-            ".",
-        ]
-        for p in binding[:MOST_PRICES]
-    ]
+    return [_worth(price) for price in binding[:MOST_PRICES]]
+
+
+def _worth(price: Price) -> Sentence:
+    """A whole unit of a chance is more than there is."""
+    step, eased = 1.0, f"One more unit of {price.name}"
+    if not np.isnan(price.bound):
+        step = CHANCE_STEP if price.is_chance else 1.0
+        eased = (
+            f"{'Raising' if price.is_upper else 'Lowering'} the bound of {price.name} by {step:g}"
+        )
+    worth = Rounded(abs(price.value) * step, price.mcse * step, True)
+    return [f"{eased} would {'gain' if price.value > 0 else 'lose'} ", worth, "."]

@@ -432,13 +432,13 @@ def draw_on(chart: Chart, ax: Axes, units: str, legend_below: bool = True) -> Ax
     ax.set_xlabel(_fit(x_label, width, "axes.labelsize"), **LITERAL)
     room = None
     if remark:
-        remark = _fit(remark, width, "legend.fontsize", lines=3)
+        remark = textwrap.fill(remark, _characters(1.1 * width, "legend.fontsize"))
         size = font_points("legend.fontsize")
         place: dict[str, Any] = {"xycoords": "axes fraction", "textcoords": "offset points"}
         ax.annotate(
             remark, (0.5, 1), (0, 5), ha="center", va="bottom", size=size, **place, **LITERAL
         )
-        room = 10 + 1.2 * size * (1 + remark.count("\n"))
+        room = 12 + 1.25 * size * (1 + remark.count("\n"))
     if chart.title:
         ax.set_title(_fit(chart.title, width, "axes.titlesize"), pad=room, **LITERAL)
     if entries := [entry for entry in entries if entry[1]]:
@@ -450,10 +450,10 @@ def _characters(points: float, size_setting: str) -> int:
     return max(12, int(points / (_CHARACTER_WIDTH * font_points(size_setting))))
 
 
-def _fit(text: str, points: float, size_setting: str, lines: int = 2) -> str:
-    """About this many lines of the given length."""
+def _fit(text: str, points: float, size_setting: str) -> str:
+    """About two lines of the given length."""
     width = _characters(points, size_setting)
-    return textwrap.fill(shorten([text], lines * width)[0], width)
+    return textwrap.fill(shorten([text], 2 * width)[0], width)
 
 
 def _legend(ax: Axes, entries: list[Entry], width: float, below: bool) -> None:

@@ -61,7 +61,7 @@ class Section:
     """One result on the page."""
 
     content: Content
-    chart: Chart
+    chart: Chart | None
     units: str
     random_seed: int | None
 
@@ -80,8 +80,9 @@ def fragment(
             "layout": layout,
             "is_recommendation": section.content.is_recommendation,
             "needs_attention": not all(check.passed for check in layout.checks),
-            "figure": Markup(as_svg(section.chart, section.units, f"{digest}{number}")),
-            "figure_title": printable(section.chart.title or layout.title),
+            "figure": section.chart
+            and Markup(as_svg(section.chart, section.units, f"{digest}{number}")),
+            "figure_title": section.chart and printable(section.chart.title or layout.title),
             "random_seed": section.random_seed,
         }
         for number, (section, layout) in enumerate(zip(sections, layouts, strict=True), 1)

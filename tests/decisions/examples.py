@@ -10,6 +10,10 @@ def profit(d, a, value=2e6):
     return value * d["rate"].sel(variant=a) - 5000 * (a != "v0") * (1 + (a == "v2"))
 
 
+def refunds(d, a):
+    return d["rate"].sel(variant=a) * (0.3 if a == "v1" else 0.25)
+
+
 def launch(count=3, baseline="v0"):
     rates = np.random.default_rng(0).normal(
         0.1 + 0.008 * np.arange(count) ** 0.3, 0.006, (*SHAPE, count)
@@ -58,6 +62,22 @@ EXAMPLES = {
     "intervals": lambda count=3: genes(dec.losses.interval("x"), count),
     "discoveries": lambda count=3: genes(dec.losses.false_discovery(null), count),
     "ranks": lambda count=3: genes(dec.losses.rank("x"), count),
+    "guardrail": lambda count=3: dec.decide(
+        launch(count).draws,
+        utility=profit,
+        actions=[f"v{i}" for i in range(count)],
+        baseline="v0",
+        metrics={"rate": lambda d, a: d["rate"].sel(variant=a)},
+        subject_to={"refunds": dec.chance(lambda d, a: refunds(d, a) > 0.033, at_most=0.2)},
+    ),
+    "budget": lambda count=3: dec.decide(
+        stores(np.linspace(20, 60, count), shape=(2, 250)),
+        stock_cost,
+        [20, 40, 60],
+        per="store",
+        baseline=20,
+        subject_to={"budget": dec.expected(lambda d, a: 2 * a, at_most=70 * count)},
+    ),
     "sweep": lambda count=3: launch(count).sweep(value=np.linspace(1e5, 6e6, 12)),
     "partial": lambda count=3: dec.value_of_information(
         launch(), {f"v{i}": lambda d, i=i: d["rate"][..., i % 3] for i in range(min(count, 45))}

@@ -91,6 +91,13 @@ def test_a_metric_of_the_whole_vector_is_not_counted_once_for_each_unit():
     assert found.metrics.loc["stock"].tolist() == [100, 0, 100, 100]
 
 
+def test_a_metric_may_sum_over_units_that_choose_from_a_list():
+    draws = stores(shape=(2, 100))
+    metrics = {"short": lambda d, a: (d["demand"] - a).clip(0).sum("store") > 10}
+    found = dec.decide(draws, stock_cost, [25, 40, 65], per="store", metrics=metrics)
+    np.testing.assert_array_equal(found.outcomes()["short"], metrics["short"](draws, found.action))
+
+
 def test_noise_and_uncertain_parameters_are_those_that_decided():
     rng = np.random.default_rng(3)
 
@@ -134,6 +141,9 @@ def test_many_gains_by_chance_do_not_add_up_to_a_sure_one():
     found = dec.decide(draws, lambda d, a: a * d["x"], [0, 1], per="customer", baseline=0)
     assert (found.outcomes()["gain"] > 0).mean() > 0.95
     assert 0.3 < found.prob_gain < 0.7
+    assert found.gain.value < 4 * found.gain.mcse
+    by_hand = (found.action.values * x < 0).mean(axis=(0, 1))
+    np.testing.assert_allclose(found.summary()["prob_gain"], by_hand)
 
 
 def test_the_result_does_not_follow_what_a_loss_reads_later():

@@ -6,7 +6,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import pmdecide as dec
-from tests.decisions.common import dataset, normal, squared
+from tests.decisions.common import dataset, normal, squared, stock_cost, stores
 from tests.decisions.examples import EXAMPLES
 
 PRINTOUTS = Path(__file__).with_name("printouts.txt")
@@ -81,6 +81,15 @@ def test_a_selection_and_a_portfolio_say_what_changes():
         "Choose 1.5 for p14, 0.5 for p13 and 0 for the other 13. Against the baseline, that is "
         "-1 for p0, "
     ) in said(dec.Continuous(0, 1.5, total=2), held)
+
+
+def test_units_that_choose_among_objects_show_their_baseline():
+    plans = [(20, "van"), (50, "lorry")]
+    found = dec.decide(
+        stores(), lambda d, a: stock_cost(d, a[0]), plans, per="store", baseline=plans[0]
+    )
+    assert found.summary()["baseline"].tolist() == [plans[0]] * 3
+    assert "differs from the baseline for 2 of 3: s1 and s2" in " ".join(repr(found).split())
 
 
 if __name__ == "__main__":
