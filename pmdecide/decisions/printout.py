@@ -477,9 +477,8 @@ def _constraints(solved: Solved) -> Table:
     shown = prices[:MOST_ROWS]
     columns: Columns = [("Constraint", [p.name for p in shown])]
     if solved.problem.subject_to:
-        stated = [None if np.isnan(p.bound) else p for p in shown]
-        columns.append(("Level", [p and Estimate(p.level, p.level_mcse) for p in stated]))
-        columns.append(("Bound", [p and f"{_side(p)} {exact(p.bound)}" for p in stated]))
+        levels = [None if np.isnan(p.level) else Estimate(p.level, p.level_mcse) for p in shown]
+        columns += [("Level", [*levels]), ("Bound", [_bound(p) for p in shown])]
     columns.append(("Binding", [p.binding for p in shown]))
     columns.append(("Shadow price", [Estimate(p.value, p.mcse, True) for p in shown]))
     if any(p.too_close for p in prices):
@@ -501,8 +500,9 @@ def _levels(solved: Solved, frame: pd.DataFrame) -> Table:
     return _table("Levels", columns, len(frame) - len(order))
 
 
-def _side(price: Price) -> str:
-    return "at most" if price.is_upper else "at least"
+def _bound(price: Price) -> str:
+    side = "at most" if price.is_upper else "at least"
+    return "" if np.isnan(price.bound) else f"{side} {exact(price.bound)}"
 
 
 def _limits(solved: Solved, frame: pd.DataFrame) -> list[Cell]:
