@@ -24,6 +24,7 @@ from scipy import optimize, special
 import pmdecide as dec
 from benchmarks import common
 from benchmarks.information import beside_voi, raw_observations
+from tests.decisions import constrained
 from tests.decisions.calibration import KINDS
 from tests.decisions.common import SAMPLES, SHAPE, autoregressive, dataset, normal, squared
 from tests.decisions.random_problems import faults, random_case
@@ -93,8 +94,11 @@ def allocation():
     def saturating(d, a):
         return -d["x"] * (1 - np.exp(-a / d["x"])) * (1 + d["store"] / 100)
 
+    def spillover(d, a):
+        return newsvendor(d, 0.8 * a + 0.2 * a.roll(store=1))
+
     def rows():
-        for loss in (newsvendor, saturating)[: 1 + full]:
+        for loss in (newsvendor, spillover, saturating)[: 2 + full]:
 
             def mean(x, loss=loss):
                 return float(loss(draws, xr.DataArray(x, coords)).mean(SAMPLES, skipna=False).sum())
@@ -114,11 +118,98 @@ def allocation():
                 ),
                 "decide, per=": lambda f=loss: dec.decide(draws, f, space, per="store"),
             }.items():
+                if loss is spillover and "per" in name:
+                    continue
                 seconds, found = timed(call, 1)
                 yield "", name, seconds, base / seconds, f"{mean(found.action.values):.5f}"
 
     columns = ["Loss", "Method", "Seconds", "Speed-up", "Mean loss at its optimum"]
     show("100 stores share a total, 4000 draws", columns, rows())
+
+
+def annealed(values, pairs, chosen, chains=64, steps=6000):
+    """The best selection that simulated annealing finds. It shares no code with `decide`."""
+    rng, both, rows = np.random.default_rng(0), pairs + pairs.T, np.arange(chains)
+    order = rng.permuted(np.tile(np.arange(len(values)), (chains, 1)), axis=1)
+    gains = values + both[order[:, :chosen]].sum(axis=1)
+    for heat in np.geomspace(6, 0.3, steps):
+        out, into = (
+            rng.integers(chosen, size=chains),
+            rng.integers(chosen, len(values), size=chains),
+        )
+        i, j = order[rows, out], order[rows, into]
+        moves = gains[rows, j] - gains[rows, i] - both[i, j] > -heat * rng.exponential(size=chains)
+        order[rows[moves], out[moves]], order[rows[moves], into[moves]] = j[moves], i[moves]
+        gains[moves] += both[j[moves]] - both[i[moves]]
+    return max(values[own].sum() + pairs[np.ix_(own, own)].sum() for own in order[:, :chosen])
+
+
+def structure():
+    def offers():
+        draws, options, cost = constrained.offers(20_000)
+        budget = dec.expected(cost, at_most=4000)
+        seconds, found = timed(lambda: dec.decide(draws, **options, subject_to=budget), 1)
+        gain = float(options["utility"](draws, found.action).mean(SAMPLES).sum())
+        return "Offers for 20,000 customers", 1, seconds, 1 - gain / found.bound, "Its own bound"
+
+    def projects(count, chosen, runs):
+        times, gaps = [], []
+        for seed in range(runs):
+            (draws, options), values, pairs = constrained.projects(count, chosen, seed)
+            seconds, found = timed(partial(dec.decide, draws, **options), 1)
+            a, best = found.action.values, annealed(values, pairs, chosen, steps=120 * count)
+            times.append(seconds)
+            gaps.append(round(1 - (values @ a + a @ pairs @ a) / best, 12))
+        return f"{chosen} of {count} projects", runs, np.mean(times), max(gaps), "Annealing"
+
+    def portfolio():
+        draws, options = constrained.assets(30)
+        seconds, found = timed(lambda: dec.decide(draws, **options, criterion=dec.cvar(0.95)), 1)
+        worst = np.sort(options["utility"](draws, found.action), None)[:200].mean()
+        least = constrained.least_cvar(draws["r"].values, 0.95)[0]
+        return "30 assets under CVaR", 1, seconds, abs(1 + worst / least), "The full programme"
+
+    def curved():
+        coords = {"part": list("abc")}
+        draws = dataset(coords, x=np.random.default_rng(0).normal([4, 5, 6], 1, (*SHAPE, 3)))
+
+        def loss(d, a):
+            return ((d["x"] - a) ** 2).sum("part") + np.log1p(a.prod("part"))
+
+        def room(a):
+            return 5 - np.sqrt(a).sum() - a.prod() / 100
+
+        def mean(x):
+            return float(loss(draws, xr.DataArray(x, coords)).mean())
+
+        box = dec.Continuous(0, 10, coords=coords, constraints=room)
+        seconds, found = timed(lambda: dec.decide(draws, loss, box), 1)
+        limits = {"bounds": [(0, 10)] * 3, "constraints": {"type": "ineq", "fun": room}}
+        least = optimize.minimize(mean, np.ones(3), tol=1e-12, **limits).fun
+        gap = mean(found.action.values) / least - 1
+        return "3 components, a curved constraint", 1, seconds, gap, "SLSQP"
+
+    rows = [
+        offers(),
+        projects(25, 8, 12),
+        projects(100, 20, 12 if full else 4),
+        portfolio(),
+        curved(),
+    ]
+    show("Structure", ["Problem", "Runs", "Seconds", "Worst relative gap", "Against"], rows)
+
+
+def constraints():
+    runs = 200 if full else 50
+    rows = (
+        (name, runs, *(f"{share:.1%}" for share in known.coverage(runs)))
+        for name, known in constrained.KNOWN.items()
+    )
+    columns = ["Problem", "Runs", "Value", "Action", "Shadow price"]
+    show("Under constraints: within two errors of the truth", columns, rows)
+    cases = [constrained.random_case(seed) for seed in range(600 if full else 120)]
+    wrong = sum(bool(constrained.faults(case)) for case in cases)
+    show("Under constraints: against brute force", ["Problems", "Wrong"], [[len(cases), wrong]])
 
 
 def newton(flat, exponent):
@@ -411,6 +502,8 @@ def capped(path):
 SECTIONS = [
     actions,
     allocation,
+    structure,
+    constraints,
     ready_made,
     prediction,
     coverage,

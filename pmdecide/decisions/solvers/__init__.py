@@ -2,14 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 
-from pmdecide.decisions.actions import Box, Choices, Plans
-from pmdecide.decisions.constraints import expected
-from pmdecide.decisions.labels import Layout
-from pmdecide.decisions.limits import Limit, limits_of
+from pmdecide.decisions.actions import Box, Choices
+from pmdecide.decisions.limits import Limit
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.selection import Hypothesis
 from pmdecide.decisions.objective import Goal, Objective
@@ -17,23 +14,16 @@ from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.proposal import Proposal
 from pmdecide.decisions.sample import Sample
 from pmdecide.decisions.solvers.estimates import propose_estimate
-from pmdecide.decisions.solvers.lines import grid_size, propose_numbers
 from pmdecide.decisions.solvers.lists import propose_item
 from pmdecide.decisions.solvers.selections import propose_selection, propose_verdicts
-from pmdecide.decisions.solvers.separable import Rows, propose_separable
+from pmdecide.decisions.solvers.sums import propose_by_component, propose_items
 from pmdecide.decisions.solvers.vectors import propose_vector
-from pmdecide.decisions.structure import Opaque, is_separable, terms_of, traced
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import ActionError, InputError
-from pmdecide.optimize.constrained import Constraint
 from pmdecide.optimize.lines import UnboundedError
 from pmdecide.optimize.polynomial import Probe
-from pmdecide.optimize.vector_search import FEW
 from pmdecide.streams import fixed_stream
 from pmdecide.target import Array
-
-MOST_LEVELS = 32
-"""Whole numbers for each unit, up to which every draw's loss is held for the risk of a total."""
 
 
 def propose_closed_form(loss: Loss, sample: Sample) -> Proposal:
@@ -46,7 +36,7 @@ def propose(problem: Problem, goal: Goal, limits: Sequence[Limit] = ()) -> Propo
     space = goal.space
     if isinstance(space, Choices):
         if limits or problem.judges_total:
-            return _from_list(problem, goal, space, limits)
+            return propose_items(problem, goal, space, limits)
         return propose_item(goal, space)
     region, hints = space.region, _hints(goal.parts[0], space)
     if problem.baseline is not None:
@@ -55,7 +45,7 @@ def propose(problem: Problem, goal: Goal, limits: Sequence[Limit] = ()) -> Propo
         *region.finite_around(np.vstack([hints, region.centre()])), region.integer, fixed_stream()
     )
     try:
-        if (found := _one_by_one(problem, goal, space, limits, hints, probe)) is not None:
+        if (found := propose_by_component(problem, goal, space, limits, hints, probe)) is not None:
             return found
         problem.check_components(region.size)
         problem.check_size(2 * region.size // problem.units.size)
@@ -67,124 +57,6 @@ def propose(problem: Problem, goal: Goal, limits: Sequence[Limit] = ()) -> Propo
             f"action{space.layout.where(endless.position)} {way}. Give it {side} bound, or check "
             f"the sign of the {problem.noun}."
         ) from None
-
-
-def _from_list(problem: Problem, goal: Goal, choices: Choices, limits: Sequence[Limit]) -> Proposal:
-    units, last = problem.units, np.full(problem.units.size, len(choices.items) - 1.0)
-    trials = Probe(0 * last, last, True, fixed_stream()).trials().astype(int)
-    rows = []
-    for limit in limits:
-        if (found := _rows(limit, units, trials, has_risks=True)) is None:
-            raise InputError(
-                f"{limit.name!r} is not about each unit, nor about a sum over them, so a list of "
-                "actions can't be chosen for each. Keep the dimension of per=, or compare its "
-                ".sum() with a number. If the actions are numbers, use dec.Integer."
-            )
-        rows.append(found)
-    if len(goal.parts) > 1 and (problem.judges_total or not all(own.is_own for own in rows)):
-        raise InputError(
-            "Candidate losses have a regret for each unit, which units that share a constraint or "
-            "a criterion do not. Decide with each loss in turn, and compare with .evaluate()."
-        )
-    return propose_separable(goal, choices, units, rows, np.empty((0, units.size)))
-
-
-def _one_by_one(
-    problem: Problem, goal: Goal, box: Box, limits: Sequence[Limit], hints: Array, probe: Probe
-) -> Proposal | None:
-    """A proposal that takes each component by itself, if the loss and constraints allow that."""
-    region, trials, each = box.region, probe.trials(), goal
-    span = (region.upper - region.lower).max() if region.integer else np.inf
-    has_risks = bool(span < MOST_LEVELS)
-    if goal.units.size != region.size:
-        if not isinstance(goal, Objective) or goal.criterion is not None or goal.is_simulated:
-            return None
-        if (terms := terms_of(goal, traced(goal), box.layout, trials)) is None:
-            return None
-        each = terms
-    elif problem.judges_total and not has_risks:
-        return None
-    rows = []
-    if limits or region.constraints or problem.judges_total:
-        # A few real numbers under a stated constraint are found sooner, and finer, by their slopes.
-        is_few = 1 < region.size <= FEW and region.constraints and not region.integer
-        if (is_few and not limits) or (stated := _as_limits(problem, box)) is None:
-            return None
-        for limit in (*stated, *limits):
-            if (own := _rows(limit, box.layout, trials, has_risks)) is None:
-                return None
-            rows.append(own)
-    problem.check_size(int(min(grid_size(each), span + 1)) * region.size // problem.units.size)
-    try:
-        if rows or problem.judges_total:
-            found = propose_separable(each, box, box.layout, rows, hints)
-            found = _with_one_total(found, region.total_is_exact)
-        else:
-            found = propose_numbers(each, box, hints)
-        # What was found to be a sum at a few points must also be one at the answer.
-        step = np.maximum(np.abs(found.point) / 4, region.integer)
-        near = region.clip(found.point + np.outer([0, 1, -1], step))
-        sums = [own.terms for own in rows] + [*each.parts] * (each is not goal)
-        holds = region.size == 1 or all(is_separable(own, region.size, near) for own in sums)
-        return found if holds else None
-    except Opaque:
-        return None
-
-
-def _rows(limit: Limit, units: Layout, trials: Array, has_risks: bool) -> Rows | None:
-    """The limit by a term for each unit, if it has such. `has_risks` allows a chance on a total."""
-    objective = limit.objective
-    is_listed = isinstance(objective.space, Choices) and not isinstance(objective.space, Plans)
-    if is_listed or units.size == 1:
-        return Rows(limit, objective, units)
-    if objective.units.dims[: len(units.dims)] == units.dims:
-        is_apart = objective.units.shape[: len(units.dims)] == units.shape
-        return (
-            Rows(limit, objective, units)
-            if is_apart and is_separable(objective, units.size, trials)
-            else None
-        )
-    if not limit.is_chance:
-        terms = terms_of(objective, traced(objective), units, trials)
-    elif has_risks and limit.margin is not None and not limit.is_known:
-        terms = terms_of(limit.margin, limit.traced_margin, units, trials)
-    else:
-        return None
-    return None if terms is None else Rows(limit, terms, units)
-
-
-def _as_limits(problem: Problem, box: Box) -> list[Limit] | None:
-    """The action set's own total and constraints, if each is one number that is at least zero."""
-    region, found = box.region, []
-    if region.total is not None:
-        spent = problem.objective(lambda _, action: action, box, box.layout, "total", is_known=True)
-        name, total = region.all_constraints[0].name, np.array([region.total])
-        found = [Limit(name, spent, Layout({}), total, sign, False, 0.0) for sign in (1, -1)]
-        found = found[: 1 + region.total_is_exact]
-    for constraint in region.constraints:
-        first = constraint.slack(region.centre())
-        if constraint.equality or first.dtype == bool or len(first) != 1:
-            return None
-
-        def slack(_: object, action: object, own: Constraint = constraint) -> float:
-            return own.slack(box.layout.flat(action, "the action"))[0]
-
-        found += limits_of(problem, {constraint.name: expected(slack, at_least=0)})
-    return found
-
-
-def _with_one_total(found: Proposal, is_exact: bool) -> Proposal:
-    """An exact total was solved as two bounds. More of it eases one and tightens the other."""
-    if not is_exact:
-        return found
-    assert found.replicas is not None
-    assert found.replicas.prices is not None
-    (upper, lower, *others), each = found.prices, found.replicas.prices
-    return replace(
-        found,
-        prices=[replace(upper, binding=True, value=upper.value - lower.value), *others],
-        replicas=replace(found.replicas, prices=np.c_[each[:, 0] - each[:, 1], each[:, 2:]]),
-    )
 
 
 def _hints(objective: Objective, box: Box) -> Array:

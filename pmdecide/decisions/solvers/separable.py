@@ -1,145 +1,47 @@
 """Choose each unit's action under constraints that are its own, or that add up over the units.
 
-Every unit's options are scored together, which makes a multiple-choice knapsack. Numbers start on a
-grid, whose gaps are split beside the solution (column generation). One action is the case of one
-unit. The judge is handed each loss with its share of the constraints priced in.
+One action is the case of one unit. Column generation finds the optimum. It is found again on
+resampled tables, which gives the replicas and the errors of the prices. The judge is handed each
+loss with the unit's share of the constraints priced in: the terms of the Lagrangian.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import xarray as xr
 
 from pmdecide.decisions.actions import ACTION, Box, Choices, Space
-from pmdecide.decisions.criteria import CVaR, Quantile
+from pmdecide.decisions.criteria import Quantile
 from pmdecide.decisions.labels import Layout
-from pmdecide.decisions.limits import Limit, first_conflict, infeasible, series_of
+from pmdecide.decisions.limits import Limit
 from pmdecide.decisions.objective import Goal, Objective
 from pmdecide.decisions.proposal import FEW_UNITS, Price, Proposal, Replicas, Table
+from pmdecide.decisions.solvers.columns import (
+    Rows,
+    Tables,
+    best_real,
+    best_whole,
+    cover,
+    functions_of,
+    is_convex_within,
+    is_of_total,
+    refine,
+)
 from pmdecide.decisions.solvers.lines import grid_size
-from pmdecide.decisions.solvers.lists import chances_of_being_best, table_of
-from pmdecide.errors import ActionError, ConvergenceError
+from pmdecide.decisions.solvers.lists import chances_of_being_best
 from pmdecide.optimize.allocation import at
 from pmdecide.optimize.constrained import Region
-from pmdecide.optimize.knapsack import Assigned, Knapsack, Risk, assign, values_at
-from pmdecide.optimize.lines import FARTHEST, MARGIN, PRECISION, Lines, UnboundedError
+from pmdecide.optimize.knapsack import Assigned, Risk
+from pmdecide.optimize.lines import MARGIN, PRECISION
 from pmdecide.stats.comparison import Scores, picked
 from pmdecide.stats.mcse import Batches, average, error, replicates
 from pmdecide.target import Array
 
 REPLICAS = 48
 REPLICA_NODES = 50
-MOST_TURNS = 60
-HOPELESS_TURNS = 8
-"""By then the gaps are under a thousandth of the grid's, and units that share a bound give up."""
-
 LADDER = np.array([0.25, 0.5, 0.75, 1, 1.3, 1.6, 2, 2.5, 3, 4, 5, 7])
 """Distances from the solution, in its errors, at which replicas find points to choose from."""
-
-
-@dataclass(frozen=True, eq=False)
-class Rows:
-    """A limit by `terms` for each unit, which has its own rows or adds to rows that all share.
-
-    If the terms have a criterion, they are of an event's margin, and it is that of their total.
-    """
-
-    limit: Limit
-    terms: Objective
-    units: Layout
-
-    @property
-    def is_own(self) -> bool:
-        return self.terms.criterion is None and self.limit.rows.size == self.terms.units.size
-
-    @property
-    def bounds(self) -> Array:
-        """Shaped (row, unit) if they are the units' own, and (row,) otherwise."""
-        limit = self.limit
-        bounds = limit.room(np.zeros((limit.rows.size, 1)))[:, 0]
-        if self.terms.criterion is not None:
-            return np.zeros(len(bounds))
-        return bounds.reshape(self.units.size, -1).T if self.is_own else bounds
-
-    def arranged(self, values: Array) -> Array:
-        """From (..., term, point) to (..., row, unit, point), in which less is better."""
-        values = values.reshape(*values.shape[:-2], self.units.size, -1, values.shape[-1])
-        values = values * self.limit.sign if self.terms.criterion is None else values
-        if self.is_own or values.shape[-2] == self.limit.rows.size:
-            return values.swapaxes(-2, -3)
-        rows = self.limit.rows
-        row = self.terms.units.flat(rows.array(np.arange(rows.size)), "rows").reshape(
-            values.shape[-3:-1]
-        )
-        found = np.zeros((*values.shape[:-3], rows.size, self.units.size, values.shape[-1]))
-        found[..., row, np.arange(self.units.size)[:, None], :] = values
-        return found
-
-
-class Tables:
-    """The losses and the levels at every point that has been scored, as `Lines` in step."""
-
-    def __init__(self, goal: Goal, rows: Sequence[Rows], region: Region, batches: Batches) -> None:
-        self.goal, self.rows, self.region, self.batches = goal, rows, region, batches
-        self.is_listed = isinstance(goal.space, Choices)
-        self.losses = Lines(lambda x, strict: goal.series(self.given(x), batches, strict), region)
-        self.levels = [self._lines(own) for own in rows]
-        self.window = np.stack([region.lower, region.upper])
-
-    def _lines(self, rows: Rows) -> Lines:
-        terms = replace(rows.terms, criterion=None)
-        return Lines(
-            lambda x, strict: rows.arranged(series_of(terms, self.given(x), self.batches, strict)),
-            self.region,
-        )
-
-    def given(self, points: Array) -> np.ndarray:
-        """A list is scored with the same item for all units."""
-        return points[:, :1].astype(int) if self.is_listed else points
-
-    @property
-    def points(self) -> Array:
-        return self.losses.points
-
-    def add(self, points: Array, strict: bool = True) -> None:
-        for lines in (self.losses, *self.levels):
-            lines.add(points, strict)
-
-    def allowed(self, levels: Sequence[Array], among: Sequence[int] | None = None) -> np.ndarray:
-        """The options that keep to each unit's own rows. A point that is repeated counts once."""
-        points = self.points
-        allowed = np.isfinite(self.losses.costs) & (np.diff(points, prepend=-np.inf) > 0)
-        allowed &= (points >= self.window[0, :, None]) & (points <= self.window[1, :, None])
-        for i, (rows, level) in enumerate(zip(self.rows, levels, strict=True)):
-            allowed = allowed & np.isfinite(level).all(axis=0)
-            if rows.is_own and (among is None or i in among):
-                allowed = allowed & (level <= rows.bounds[..., None]).all(axis=0)
-        return allowed
-
-    @property
-    def means(self) -> list[Array]:
-        return [lines.costs for lines in self.levels]
-
-    def shared(self, values: Sequence[Array], shape: tuple[int, ...]) -> Array:
-        """Those rows of each limit's values that the units share, along one axis."""
-        own = [v for rows, v in zip(self.rows, values, strict=True) if not rows.is_own]
-        return np.concatenate([np.empty((0, *shape)), *own])
-
-    @property
-    def bounds(self) -> Array:
-        return self.shared([rows.bounds for rows in self.rows], ())
-
-    def knapsack(self, costs: Array, levels: Sequence[Array]) -> Knapsack:
-        allowed = self.allowed(levels)
-        uses = np.where(allowed, self.shared(levels, costs.shape), 0.0)
-        return Knapsack(np.where(allowed, costs, np.inf), uses, self.bounds)
-
-    def mixed(self, shares: Array) -> Array:
-        return self.region.clip((shares * self.points).sum(axis=1))
-
-    def position(self, point: Array) -> np.ndarray:
-        return self.losses.position(point)
 
 
 def propose_separable(
@@ -158,10 +60,10 @@ def propose_separable(
     if is_complete:
         tables.add(region.lower + np.arange(span + 1)[:, None])
     else:
-        _cover(tables, hints, effort)
-        _refine(tables)
-    functions = _functions(goal, tables)
-    found = _whole(tables, functions) if region.integer else _real(tables)
+        cover(tables, hints, effort)
+        refine(tables)
+    functions = functions_of(goal, tables)
+    found = best_whole(tables, functions) if region.integer else best_real(tables)
     point = tables.mixed(found.shares)
     series, levels = _series(goal, tables, functions, point)
     if not is_complete:
@@ -171,234 +73,14 @@ def propose_separable(
         )
         series, levels = _series(goal, tables, functions, point)
     replicas = _replicas(tables, series, levels, point, found.prices, REPLICAS)
-    is_exact = bool(found.is_proved and (is_complete or _is_convex(tables)))
+    is_exact = bool(found.is_proved and (is_complete or is_convex_within(tables)))
     return _proposal(
         goal, space, tables, replace(found, is_proved=is_exact), point, series, levels, replicas
     )
 
 
 def _each(goal: Goal) -> Goal:
-    return replace(goal.parts[0], criterion=None) if _is_of_total(goal) else goal
-
-
-def _is_of_total(goal: Goal) -> bool:
-    criterion = goal.parts[0].criterion
-    return criterion is not None and criterion.total and goal.units.size > 1
-
-
-def _cover(tables: Tables, hints: Array, effort: int) -> None:
-    """A grid where a line is bounded, and growing steps along an open side."""
-    region = tables.region
-    seen = region.clip(np.vstack([hints, region.centre()]))
-    low, high = region.finite_around(seen)
-    tables.add(np.vstack([np.linspace(low, high, effort), seen]))
-    for way, bound, end in [(-1, region.lower, low), (1, region.upper, high)]:
-        if np.isinf(bound).any():
-            steps = way * np.isinf(bound) * (high - low) * 4.0 ** np.arange(-1, 9)[:, None]
-            tables.add(end + steps, strict=False)
-
-
-def _refine(tables: Tables) -> Assigned | None:
-    """Split the gaps beside the solution, or if there is none, beside what comes closest."""
-    lines, region, prices, values = tables.losses, tables.region, None, [np.inf] * 3
-    splits = 9 if region.size == 1 else 3
-    farthest = 2.0**53 if region.integer else FARTHEST * np.ptp(lines.points, axis=1)
-    smallest = PRECISION**2 * np.ptp(lines.points, axis=1) + region.integer
-    for turn in range(MOST_TURNS):
-        found = tables.knapsack(lines.costs, tables.means).relaxed(prices)
-        if found is not None:
-            prices, values = found.prices, [*values, found.bound]
-        shares = (found or _closest(tables, _functions(tables.goal, tables), False)[2]).shares
-        first, last = (shares > 0).argmax(axis=1), -1 - (shares[:, ::-1] > 0).argmax(axis=1)
-        centres = [first, last % shares.shape[1]]
-        fresh, is_open, is_endless = [], False, False
-        for k, way in np.ndindex(splits - 1, 2):
-            centre, way = centres[k % 2], 2 * way - 1
-            here, there = (at(lines.points, x) for x in (centre, lines.beside(centre, way)))
-            is_end = (there == here) & np.isinf(region.lower if way < 0 else region.upper)
-            if len(endless := np.flatnonzero(is_end & (np.abs(here) > farthest))) and found:
-                raise UnboundedError(int(endless[0]), way)
-            # A bound that holds is approached quickly, since only a narrow dip could beat it.
-            share = ((k + 1) / splits) ** np.where(lines.beside(centre, -way) == centre, 8, 1)
-            outward = way * np.maximum(np.abs(here), 1) * 16.0 ** (k + 1)
-            fresh.append(here + np.where(is_end, outward, share * (there - here)))
-            is_endless |= bool((is_end & (np.abs(here) <= farthest)).any())
-            is_open |= (np.abs(there - here) > np.maximum(PRECISION * np.abs(here), smallest)).any()
-        # Prices settle no closer than HiGHS finds them, so then it is the gain that tells.
-        has_settled = found is not None and found.prices.any() and len(values) > 7
-        has_settled = has_settled and values[-4] - values[-1] <= PRECISION / 10 * abs(values[-1])
-        is_hopeless = found is None and region.size > 1 and turn >= HOPELESS_TURNS
-        if not is_endless and (has_settled or is_hopeless or not is_open):
-            return found
-        tables.add(np.array(fresh), strict=not is_endless)
-    return tables.knapsack(lines.costs, tables.means).relaxed(prices)
-
-
-def _functions(goal: Goal, tables: Tables) -> list[Array | Risk]:
-    """The cost and each shared row, as `assign` takes them."""
-    allowed = tables.allowed(tables.means)
-    finite = tables.allowed(tables.means, among=())
-
-    def risks(terms: Objective, rows: Rows | None) -> list[Risk]:
-        criterion, weights = terms.criterion, terms.sample.weights
-        assert criterion is not None
-        weights = None if weights is None else weights.ravel()
-        table = terms.whole(tables.given(tables.points.T))
-        table = table.reshape(terms.sample.size, *table.shape[2:])
-        table = table[:, None] if rows is None else rows.arranged(table)
-        each = [replace(criterion, level=level) for level in np.ravel(criterion.level)]
-        return [
-            Risk(
-                np.where(finite, table[:, row], 0.0),
-                lambda x, c=c: np.average(c.scores(x[:, None], weights)[:, 0], 0, weights),  # type: ignore[misc]
-                lambda x, c=c: c.pull(x, weights),  # type: ignore[misc]
-                isinstance(c, CVaR),
-            )
-            for row, c in enumerate(each)
-        ]
-
-    found: list[Array | Risk] = [np.where(allowed, tables.losses.costs, 0.0)]
-    if _is_of_total(goal):
-        found = [*risks(goal.parts[0], None)]
-    for rows, level in zip(tables.rows, tables.means, strict=True):
-        if not rows.is_own:
-            is_risk = rows.terms.criterion is not None
-            found += risks(rows.terms, rows) if is_risk else list(np.where(finite, level, 0.0))
-    return found
-
-
-def _whole(tables: Tables, functions: list[Array | Risk]) -> Assigned:
-    found = assign(functions, tables.bounds, tables.allowed(tables.means))
-    if found is None:
-        raise _refusal(tables, functions)
-    return found
-
-
-def _real(tables: Tables) -> Assigned:
-    """Where units mix their options, the point between those is scored, and must hold up."""
-    knapsack = tables.knapsack(tables.losses.costs, tables.means)
-    if (relaxed := knapsack.relaxed()) is None:
-        raise _refusal(tables, _functions(tables.goal, tables))
-    points = [_kept(tables, relaxed)]
-    rounding = (
-        PRECISION * np.abs(tables.losses.costs[:, : relaxed.shares.shape[1]]).min(axis=1).sum()
-    )
-    rounding = max(rounding, 10 * PRECISION * abs(relaxed.bound))
-    is_proved = _cost(tables, points[0]) <= relaxed.bound + rounding
-    if not is_proved:
-        # Some line is not convex where it matters: choose among the points, then search near that.
-        step = np.diff(tables.points).max(axis=1)
-        knapsack = tables.knapsack(tables.losses.costs, tables.means)
-        signs = [rows.limit.name for rows in tables.rows if not rows.is_own for _ in rows.bounds]
-        is_equality = np.array([signs.count(name) > 1 for name in signs], bool)
-        room = np.abs(np.diff(knapsack.uses)).mean(axis=(1, 2)) * is_equality
-        knapsack = replace(knapsack, bounds=knapsack.bounds + room)
-        if (start := knapsack.relaxed()) and (whole := knapsack.solved(start)):
-            centre = tables.mixed(whole.shares)
-            points.append(centre)
-            for reach in (1, 1 / 8):
-                tables.window = centre + np.outer([-reach, reach], step)
-                tables.add(tables.window)
-                if near := _refine(tables):
-                    relaxed = replace(relaxed, prices=near.prices)
-                    points.append(centre := _kept(tables, near))
-            tables.window = np.stack([tables.region.lower, tables.region.upper])
-    point = min(points, key=lambda point: _cost(tables, point))
-    if _cost(tables, point) == np.inf:
-        raise ConvergenceError(
-            "The constraints can be met by mixing actions, but no single action was found that "
-            "meets them. Loosen a bound, or give a list of actions."
-        )
-    shares = (np.arange(tables.points.shape[1]) == tables.position(point)[:, None]) * 1.0
-    return Assigned(shares, relaxed.prices, relaxed.bound, is_proved)
-
-
-def _kept(tables: Tables, found: Assigned) -> Array:
-    """The mixed point. If a step or a bend in a level makes it break a bound, that is drawn in."""
-    inside = np.zeros(len(found.prices))
-    for _ in range(8):
-        tables.add((point := tables.mixed(found.shares))[None])
-        knapsack = tables.knapsack(tables.losses.costs, tables.means)
-        excess = _excess(tables, point)
-        if (excess <= 0).all():
-            break
-        inside = 2 * (inside + excess.clip(min=0))
-        again = replace(knapsack, bounds=knapsack.bounds - inside).relaxed(found.prices)
-        if again is None:
-            break
-        found = again
-    return point
-
-
-def _excess(tables: Tables, point: Array) -> Array:
-    uses = picked(tables.shared(tables.means, tables.points.shape), tables.position(point))
-    return uses.sum(axis=1) - tables.bounds - PRECISION / 100 * np.abs(uses).sum(axis=1)
-
-
-def _cost(tables: Tables, point: Array) -> float:
-    """Of a point that was scored. It is infinite unless the point is feasible."""
-    position = tables.position(point)
-    holds = at(tables.allowed(tables.means), position).all() and (_excess(tables, point) <= 0).all()
-    return float(at(tables.losses.costs, position).sum()) if holds else np.inf
-
-
-def _is_convex(tables: Tables) -> bool:
-    """Whether the losses are, on one stretch of allowed points, and the shared levels too."""
-    allowed = tables.allowed(tables.means)
-    is_known = tables.allowed(tables.means, among=())
-    stretches = [
-        np.diff(own[known] * 1, prepend=0).clip(0).sum()
-        for own, known in zip(allowed, is_known, strict=True)
-    ]
-    shared = [
-        lines for rows, lines in zip(tables.rows, tables.levels, strict=True) if not rows.is_own
-    ]
-    return max(stretches) == 1 and all(lines.is_convex() for lines in (tables.losses, *shared))
-
-
-def _closest(
-    tables: Tables, functions: list[Array | Risk], is_whole: bool
-) -> tuple[tuple[int, int | None], list[int], Assigned]:
-    """The limit and row that can't hold, the limits that prevent it, and what comes closest."""
-    means, bounds = tables.means, tables.bounds
-    if not (finite := tables.allowed(means, among=())).any(axis=1).all():
-        table_of(Scores(np.where(finite, 0.0, np.inf)[None, None]), tables.goal.units)
-    own: list[tuple[int, int | None]] = [(i, None) for i, r in enumerate(tables.rows) if r.is_own]
-    items = own + [
-        (i, row) for i, r in enumerate(tables.rows) if not r.is_own for row in range(len(r.bounds))
-    ]
-
-    def closest(item: int, others: list[int]) -> tuple[Assigned | None, bool]:
-        allowed = tables.allowed(means, [items[i][0] for i in others if i < len(own)])
-        if item < len(own):
-            limit = items[item][0]
-            excess = (means[limit] - tables.rows[limit].bounds[..., None]).max(axis=0)
-            found = assign([np.nan_to_num(excess)], bounds[:0], allowed)
-            return found, found is None or at(excess, found.choice).max() > 0
-        rows = np.array([item, *(i for i in others if i >= len(own))]) - len(own)
-        chosen = [functions[1 + row] for row in rows]
-        if is_whole:
-            found = assign(chosen, bounds[rows[1:]], allowed)
-        else:
-            uses = np.array(chosen)
-            found = Knapsack(
-                np.where(allowed, uses[0], np.inf), uses[1:], bounds[rows[1:]]
-            ).relaxed()
-        return found, found is None or values_at(chosen[:1], found.shares)[0] > bounds[rows[0]]
-
-    last, others = first_conflict(len(items), lambda *given: closest(*given)[1])
-    found = closest(last, others)[0]
-    assert found is not None
-    return items[last], [items[i][0] for i in others], found
-
-
-def _refusal(tables: Tables, functions: list[Array | Risk]) -> ActionError:
-    (last, row), others, found = _closest(tables, functions, tables.region.integer)
-    limit, point = tables.rows[last].limit, tables.mixed(found.shares)
-    point = point.astype(int) if tables.is_listed else point
-    levels = average(limit.series(point[None], tables.batches))[:, 0]
-    names = [tables.rows[i].limit.name for i in others]
-    return infeasible(limit.name, names, limit.shortfall(levels, row))
+    return replace(goal.parts[0], criterion=None) if is_of_total(goal) else goal
 
 
 def _series(
@@ -524,7 +206,7 @@ def _proposal(
             Price(*own) for own in zip(limit.names, binding.tolist(), each[0].tolist(), strict=True)
         ]
         replicated.append(each[1:])
-    is_joint = bool(len(found.prices)) or _is_of_total(goal)
+    is_joint = bool(len(found.prices)) or is_of_total(goal)
     grid = np.broadcast_to(np.arange(shape[1]), shape) if tables.is_listed else tables.points
     table = Table(
         grid,

@@ -1,7 +1,7 @@
-"""An objective as plain functions of points, on all the draws and on each section of them.
+"""Polynomials that stand in for an objective, on all the draws and on each section of them.
 
-Where probing shows that its mean is linear or quadratic, or that each draw's loss is linear, those
-are polynomials, and the user's function is not called again until the answer is checked.
+Where probing shows that its mean is linear or quadratic, or that each draw's loss is linear, the
+user's function is not called again until the answer is checked.
 """
 
 from collections.abc import Callable, Sequence

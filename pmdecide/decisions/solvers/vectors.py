@@ -6,24 +6,22 @@ all the draws its start, and are the replicas from which `assess` takes the erro
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import pairwise, product
+from dataclasses import replace
 
 import numpy as np
 
 from pmdecide.decisions.actions import Box
-from pmdecide.decisions.calling import unit_of
-from pmdecide.decisions.criteria import CVaR, Quantile, SmoothQuantile
+from pmdecide.decisions.criteria import Quantile
 from pmdecide.decisions.emulator import Emulator, emulated
-from pmdecide.decisions.limits import ROUNDING, Limit, first_conflict, infeasible, shortfall
+from pmdecide.decisions.limits import Limit, first_conflict, infeasible, shortfall
 from pmdecide.decisions.objective import Goal, Objective
 from pmdecide.decisions.proposal import Price, Proposal, Replicas, Rivals
-from pmdecide.decisions.solvers.surrogates import ALL, Cut, Scenarios, Surrogate, agrees
-from pmdecide.errors import ActionError, ConvergenceError, LossError
+from pmdecide.decisions.solvers.programmes import by_programme
+from pmdecide.decisions.solvers.views import Views
+from pmdecide.errors import ActionError, ConvergenceError
 from pmdecide.optimize.constrained import Constraint, Cost, Region, Slacks, independent, one_by_one
 from pmdecide.optimize.lines import UnboundedError
-from pmdecide.optimize.polynomial import Function, Polynomial, Probe, is_linear
-from pmdecide.optimize.programmes import Optimum, Programme, least_cvar, with_products
+from pmdecide.optimize.polynomial import Polynomial, Probe, is_linear
 from pmdecide.optimize.vector_search import FEW, MOST_PAIRS, Search
 from pmdecide.stats.mcse import average, section_error
 from pmdecide.target import Array
@@ -41,138 +39,6 @@ TABU_CELLS = 3e8
 """What those steps may cost otherwise, in values that the loss works on."""
 
 SEARCHED = "Searches from several starts found nothing better, nor did moves from it."
-
-
-@dataclass(frozen=True, eq=False)
-class Views:
-    """The problem on all the draws and on each section, with polynomials for what `probe` finds.
-
-    Attributes
-    ----------
-    losses
-        None where the loss is called, in a way that makes use of its units.
-    surrogates
-        Of the loss, unless it is a regret, and then of each limit.
-    """
-
-    goal: Goal
-    box: Box
-    cuts: Sequence[Cut]
-    losses: Sequence[Function] | None
-    regions: Sequence[Region]
-    surrogates: Sequence[Surrogate]
-
-    @classmethod
-    def of(cls, goal: Goal, box: Box, limits: Sequence[Limit], probe: Probe | None) -> "Views":
-        region, losses, surrogates = box.region, None, []
-        cuts = [ALL, *_sections(goal, limits, region.size)]
-        if isinstance(goal, Objective):
-            if isinstance(goal.criterion, Quantile) and not region.integer:
-                goal = replace(
-                    goal, criterion=SmoothQuantile(goal.criterion.level, goal.criterion.total)
-                )
-            loss = Surrogate(goal, cuts, lambda x: x.sum(axis=-2, keepdims=True)).probed(probe)
-            losses, surrogates = None if loss.polynomial is None else loss.views(), [loss]
-        each = [
-            [_probed(constraint, region, probe)] * len(cuts) for constraint in region.constraints
-        ]
-        for limit in limits:
-            surrogates.append(_surrogate(limit, cuts, region).probed(probe))
-            each.append(
-                _constraints(limit, surrogates[-1], region) * (len(cuts) if limit.is_known else 1)
-            )
-        regions = [replace(region, constraints=[own[k] for own in each]) for k in range(len(cuts))]
-        return cls(goal, box, cuts, losses, regions, surrogates)
-
-    def cost(self, k: int) -> Cost:
-        if self.losses is None:
-            return _cost(self.goal.section(*self.cuts[k]) if k else self.goal, self.box)
-        loss = self.losses[k]
-
-        def at(points: Array) -> Array:
-            return loss(points)[:, 0]
-
-        return Cost(at, one_by_one(at))
-
-    def hold_at(self, point: Array) -> bool:
-        """Whether the user's own functions agree there with their polynomials."""
-        pairs = zip(self.box.region.constraints, self.regions[0].constraints, strict=False)
-        return all(own.holds_at(point) for own in self.surrogates) and all(
-            agrees(ours.many, theirs.at, point)
-            for theirs, ours in pairs
-            if isinstance(ours.many, Polynomial)
-        )
-
-
-def _probed(constraint: Constraint, region: Region, probe: Probe | None) -> Constraint:
-    if probe is None or constraint.slack(region.centre()).dtype == bool:
-        return constraint
-    return replace(constraint, many=probe.fit(constraint.at, most_pairs=FEW**2))
-
-
-def _surrogate(limit: Limit, cuts: Sequence[Cut], region: Region) -> Surrogate:
-    """A chance is followed by its margin's quantile. Whole numbers can do without."""
-    cuts = [ALL] if limit.is_known else cuts
-    if limit.is_chance and limit.margin is not None:
-        return Surrogate(limit.margin, cuts, lambda x: x)
-    if limit.is_chance and not region.integer:
-        raise LossError(
-            f"The event {limit.name!r} does not show how near it is to happening, so a search "
-            "can't follow its edge. Compare DataArrays that pass through the threshold, as in "
-            "demand > stock and not np.maximum(demand - stock, 0) > 0, and combine such "
-            "comparisons with &, |, ~, .any() and .all()."
-        )
-    return Surrogate(limit.objective, cuts, limit.summed)
-
-
-def _constraints(limit: Limit, surrogate: Surrogate, region: Region) -> list[Constraint]:
-    """One for each cut."""
-    criterion = surrogate.objective.criterion
-    factor, plus = (-limit.sign, limit.sign * limit.bound) if criterion is None else (-1.0, 0.0)
-    if region.integer or limit.tolerance > ROUNDING:
-        plus = plus + limit.tolerance * np.abs(plus)
-
-    def room(level: Function) -> Function:
-        if isinstance(level, Polynomial):
-            return level.times(factor, plus)
-        return lambda points: np.nan_to_num(
-            factor * level(points) + plus, nan=-np.inf, posinf=-np.inf, neginf=-np.inf
-        )
-
-    exact = smooth = [room(level) for level in surrogate.views()]
-    if criterion is not None and not region.integer:
-        smooth = [room(level) for level in surrogate.views(SmoothQuantile(criterion.level))]
-    return [
-        Constraint(limit.name, lambda x, real=real: real(x[None])[0], False, many, many is not real)  # type: ignore[misc]
-        for real, many in zip(exact, smooth, strict=True)
-    ]
-
-
-def _cost(goal: Goal, box: Box) -> Cost:
-    def at(points: Array) -> Array:
-        # Far along an open side, overflow is no fault of the loss.
-        is_near = bool(
-            (np.isfinite(box.region.upper - box.region.lower) | (np.abs(points) < 100)).all()
-        )
-        return goal.means(points, strict=is_near).sum(axis=0)
-
-    criterion = goal.parts[0].criterion
-    if goal.units.size == 1 or (criterion is not None and criterion.total):
-        return Cost(at, one_by_one(at))
-    unit = unit_of(box, goal.units)
-    turn = np.empty(len(unit), int)
-    turn[np.argsort(unit, kind="stable")] = np.arange(len(unit)) % (len(unit) // goal.units.size)
-
-    def changes(point: Array, targets: Array) -> Array:
-        """One component of every unit moves at once."""
-        turns = np.arange(turn.max() + 1)[:, None]
-        moved = np.where(turn == turns, targets[:, None], point).reshape(-1, len(point))
-        means = goal.means(np.vstack([moved, point]), strict=False)
-        with np.errstate(invalid="ignore"):
-            rises = (means[:, :-1] - means[:, -1:]).reshape(len(means), len(targets), -1)
-        return rises[unit, :, turn].T
-
-    return Cost(at, changes)
 
 
 def propose_vector(
@@ -204,7 +70,7 @@ def _proposal(views: Views, limits: Sequence[Limit], hints: Array, probe: Probe)
     whole.patience = _patience(views)
     for part in parts:
         part.patience = whole.patience // 10
-    optimum, others, prices, bound = _by_programme(views, 0, whole), [], None, None
+    optimum, others, prices, bound = by_programme(views, 0, whole), [], None, None
     if optimum is not None:
         whole.offer([whole.feasible(optimum.point[: region.size])])
         bound = optimum.bound
@@ -258,57 +124,6 @@ def _is_convex(views: Views, search: Search) -> bool:
     return is_quadratic and search.slacks.is_linear and not search.region.integer
 
 
-def _programme(views: Views, k: int, search: Search) -> tuple[Programme, Array, Array] | None:
-    """The constraints, with no cost yet. Its variables are moves from an origin, in some units."""
-    region, slacks = search.region, search.slacks
-    loss = None if views.losses is None else views.losses[k]
-    if isinstance(loss, Scenarios) and isinstance(loss.criterion, CVaR) and loss.units == 1:
-        loss = loss.losses
-    if not isinstance(loss, Polynomial) or not slacks.is_linear:
-        return None
-    if loss.bend is not None and not (region.integer and (region.upper - region.lower).max() <= 1):
-        return None
-    origin, scale = loss.origin, np.where(search.scale > 0, search.scale, 1.0)
-    slopes, room = slacks.slopes(origin, scale) * scale, slacks(origin)
-    base = Programme(
-        np.zeros(region.size),
-        np.vstack([-slopes, slopes[slacks.is_equality]]),
-        np.r_[room, -room[slacks.is_equality]],
-        (region.lower - origin) / scale,
-        (views.box.stated_upper - origin) / scale,
-        np.full(region.size, region.integer),
-    )
-    return base, origin, scale
-
-
-def _by_programme(views: Views, k: int, search: Search, relaxed: bool = False) -> Optimum | None:
-    """None if the problem is no programme that HiGHS takes, or if that finds no optimum."""
-    if (stated := _programme(views, k, search)) is None:
-        return None
-    assert views.losses is not None
-    (base, origin, scale), loss = stated, views.losses[k]
-    base = base.relaxed() if relaxed else base
-    if isinstance(loss, Scenarios):
-        count = len(loss.losses.level)
-        shares = (np.ones(count) if loss.weights is None else loss.weights) / count
-        slopes, start = loss.losses.slope.T * scale, (search.point - origin) / scale
-        found = least_cvar(base, loss.losses.level, slopes, shares, loss.criterion.level, start)
-    else:
-        assert isinstance(loss, Polynomial)
-        programme: Programme | None = replace(base, cost=loss.slope[:, 0] * scale)
-        if loss.bend is not None and programme is not None:
-            programme = with_products(programme, loss)
-        found = None if programme is None else programme.solved()
-        found = found and replace(found, bound=found.bound + loss.level[0])
-    if found is None:
-        return None
-    is_equality = search.slacks.is_equality
-    prices = found.prices[: len(is_equality)].copy()
-    prices[is_equality] -= found.prices[len(is_equality) :][: is_equality.sum()]
-    point = search.region.clip(origin + scale * found.point[: len(origin)])
-    return Optimum(point, prices, found.bound, found.is_proved)
-
-
 def _sections_by_programme(views: Views, searches: list[Search]) -> Array | None:
     """Solves each section, and returns the prices of all if they are those of a programme."""
     assert views.losses is not None
@@ -318,13 +133,13 @@ def _sections_by_programme(views: Views, searches: list[Search]) -> Array | None
     prices: list[Array | None] = []
     for k, search in enumerate(searches):
         search.point = whole.point
-        found = None if is_searched else _by_programme(views, k, search)
+        found = None if is_searched else by_programme(views, k, search)
         if k and found is not None:
             search.point, search.value = found.point, search.cost(found.point)
         elif k:
             _settle_section(search, whole, [])
         if whole.region.integer and not is_searched:
-            found = _by_programme(views, k, search, relaxed=True)
+            found = by_programme(views, k, search, relaxed=True)
         prices.append(found.prices if found else prices[0] if k else None)
     return None if prices[0] is None else np.array(prices)
 
@@ -424,14 +239,14 @@ def _rivals(search: Search, moves: Array, others: Array) -> Rivals:
         directions, lengths = moves.T @ moves * (spread / squares)[:, None], [1, 2, 3, 3.6, 4.5]
     else:
         groups = np.arange(size) % MOST_DIRECTIONS == np.arange(min(size, MOST_DIRECTIONS))[:, None]
-        directions, lengths = groups * spread / np.sqrt(groups.sum(axis=1))[:, None], [2, 3.4]
+        directions, lengths = groups * spread / np.sqrt(groups.sum(axis=1))[:, None], [3]
     steps = np.multiply.outer(np.r_[lengths, np.negative(lengths)], directions[directions.any(1)])
     found = [p for p in map(search.feasible, point + steps.reshape(-1, size)) if p is not None]
     nearby = np.reshape(found, (-1, size))
     if search.region.integer:
         beside = search.neighbours(point)
         if len(beside):
-            # The best that are feasible, and the worst of the better ones that are not.
+            # The best that are feasible, and those better ones that are likeliest to be so.
             beside = beside[(values := search.cost.at(beside)).argsort()]
             beside, values = beside[: 8 * MOST_NEIGHBOURS], np.sort(values)[: 8 * MOST_NEIGHBOURS]
             is_allowed = search.slacks.allow(beside)
@@ -601,20 +416,6 @@ def _least_broken(
             finder.far_moves()
             finder.settle(FINE, rescale=True)
     return finder.point
-
-
-def _sections(goal: Goal, limits: Sequence[Limit], size: int) -> list[Cut]:
-    """Consecutive parts of the chains, each long enough to have an optimum like the whole's."""
-    (chains, draws), criterion = goal.sample.shape, goal.parts[0].criterion
-    tails = [np.minimum(limit.bound, 1 - limit.bound).min() for limit in limits if limit.is_chance]
-    telling = chains * draws * min([1 - criterion.level if criterion else 1, *tails])
-    count = int(np.clip(telling // 20, min(4, chains * draws), 12 if size <= FEW else 8))
-    groups = min(chains, count)
-    pieces = min(draws, max(1, round(count / groups)))
-    cuts = [np.arange(k + 1) * n // k for n, k in [(chains, groups), (draws, pieces)]]
-    rows = product(*([slice(*pair) for pair in pairwise(c)] for c in cuts))
-    weights = goal.sample.weights
-    return [(chain, draw) for chain, draw in rows if weights is None or weights[chain, draw].any()]
 
 
 def _shadow_prices(
