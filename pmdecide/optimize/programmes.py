@@ -4,7 +4,7 @@ The cost is linear, or the conditional value at risk of linear scenarios (Rockaf
 or quadratic in yes-or-no components, whose products are linearised (Glover and Woolsey).
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,10 @@ class Optimum:
 
 @dataclass(frozen=True, eq=False)
 class Programme:
-    """Minimise ``cost @ x`` between bounds, where ``matrix @ x <= limits``."""
+    """Minimise ``cost @ x`` between bounds, where ``matrix @ x <= limits``.
+
+    Those of the first rows that `is_equality` marks hold exactly, and have prices of either sign.
+    """
 
     cost: Array
     matrix: Any
@@ -48,10 +51,18 @@ class Programme:
     lower: Array
     upper: Array
     is_whole: np.ndarray
+    is_equality: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
 
     def solved(self, nodes: int = NODES) -> Optimum | None:
         """None if it is infeasible or unbounded, or if no point was found within the nodes."""
         matrix = sparse.csr_array(self.matrix)
+        if len(equal := np.flatnonzero(self.is_equality)):
+            matrix, limits = sparse.vstack([matrix, -matrix[equal]]), np.r_[self.limits, -self.limits[equal]]
+            twice = replace(self, matrix=matrix, limits=limits, is_equality=self.is_equality[:0])
+            if (both := twice.solved(nodes)) is None:
+                return None
+            both.prices[equal] -= both.prices[len(self.limits) :]
+            return replace(both, prices=both.prices[: len(self.limits)])
         sizes = np.ravel(abs(matrix).max(axis=1).toarray()) if matrix.nnz else 0 * self.limits
         sizes = np.where(sizes > 0, sizes, 1.0)
         matrix, limits = sparse.diags_array(1 / sizes) @ matrix, self.limits / sizes
@@ -97,6 +108,7 @@ class Programme:
             np.r_[self.lower, np.broadcast_to(lower, len(cost))],
             np.r_[self.upper, np.broadcast_to(upper, len(cost))],
             np.r_[self.is_whole, np.zeros(len(cost), bool)],
+            self.is_equality,
         )
 
 

@@ -146,6 +146,17 @@ def test_projects_with_synergies_match_every_selection(seed):
     assert found.optimum == "exact"
 
 
+def test_a_chance_of_an_overrun_on_projects_matches_every_selection_and_has_a_price():
+    (draws, options), values, pairs = projects(22, 5, 0)
+    limit = dec.chance(lambda d, a: (d["value"] * a).sum("project") > 40, at_most=0.1)
+    found = dec.decide(draws, **options, subject_to={"overrun": limit})
+    every = np.eye(22)[list(combinations(range(22), 5))].sum(axis=1)
+    every = every[(draws["value"].values.reshape(-1, 22) @ every.T > 40).mean(axis=0) <= 0.1]
+    worth = every @ values + (every @ pairs * every).sum(axis=1)
+    assert found.action.values.tolist() == every[worth.argmax()].tolist()
+    assert found.constraints.loc["overrun", "shadow_price"] > 0
+
+
 def test_a_portfolio_under_cvar_and_a_floor_matches_the_linear_programme():
     draws, options = assets(8, 150)
     floor = {"floor": dec.expected(options["utility"], at_least=0.07)}

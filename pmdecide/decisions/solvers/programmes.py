@@ -27,11 +27,12 @@ def _programme(views: Views, k: int, search: Search) -> tuple[Programme, Array, 
     slopes, room = slacks.slopes(origin, scale) * scale, slacks(origin)
     base = Programme(
         np.zeros(region.size),
-        np.vstack([-slopes, slopes[slacks.is_equality]]),
-        np.r_[room, -room[slacks.is_equality]],
+        -slopes,
+        room,
         (region.lower - origin) / scale,
         (views.box.stated_upper - origin) / scale,
         np.full(region.size, region.integer),
+        slacks.is_equality,
     )
     return base, origin, scale
 
@@ -57,8 +58,6 @@ def by_programme(views: Views, k: int, search: Search, relaxed: bool = False) ->
         found = found and replace(found, bound=found.bound + loss.level[0])
     if found is None:
         return None
-    is_equality = search.slacks.is_equality
-    prices = found.prices[: len(is_equality)].copy()
-    prices[is_equality] -= found.prices[len(is_equality) :][: is_equality.sum()]
+    prices = found.prices[: len(search.slacks.owner)]
     point = search.region.clip(origin + scale * found.point[: len(origin)])
     return Optimum(point, prices, found.bound, found.is_proved)

@@ -22,6 +22,7 @@ from pmdecide.errors import ActionError, ConvergenceError
 from pmdecide.optimize.constrained import Constraint, Cost, Region, Slacks, independent, one_by_one
 from pmdecide.optimize.lines import UnboundedError
 from pmdecide.optimize.polynomial import Polynomial, Probe, is_linear
+from pmdecide.optimize.programmes import Programme
 from pmdecide.optimize.vector_search import FEW, MOST_PAIRS, Search
 from pmdecide.stats.mcse import average, section_error
 from pmdecide.target import Array
@@ -427,24 +428,18 @@ def _shadow_prices(
     if not len(slacks.owner):
         return np.zeros(0, bool), np.zeros((len(searches), 0))
     scale, binding = whole.scale, whole.binding()
+    whole_slopes = slacks.slopes(point, scale if region.integer else 1e-7 * scale)
 
-    def moves(search: Search) -> Array:
-        """`upper` is as stated."""
-        point = search.point
-        own = search.slacks.slopes(point, scale if region.integer else 1e-7 * scale)
-        can_fall, can_rise = point > region.lower + 1e-7 * scale, point < upper - 1e-7 * scale
-        if (free := can_fall & can_rise).any():
-            return _easing_moves(own, scale * free, binding)
-        return _moves_from_corner(search, own, scale, binding, can_rise * 1.0 - can_fall)
+    def prices(search: Search) -> Array:
+        """A section stays at the whole's optimum, unless it has constraints of its own."""
+        own = search if has_limits else replace(search, point=point)
+        is_free = (own.point > region.lower + 1e-7 * scale) & (own.point < upper - 1e-7 * scale)
+        if region.integer or not is_free.any():
+            return _prices_of_steps(own, scale if region.integer else scale / 500)
+        slopes = own.slacks.slopes(own.point, 1e-7 * scale) if has_limits else whole_slopes
+        return _multipliers(own, scale, _easing_moves(slopes, scale * is_free, binding))
 
-    if known is not None:
-        each = known
-    elif has_limits:  # Each section has constraints of its own.
-        each = np.array([_multipliers(s, s.point, scale, moves(s)) for s in searches])
-    else:
-        each = np.array(
-            [_multipliers(s, point, scale, same) for same in [moves(whole)] for s in searches]
-        )
+    each = np.array([prices(search) for search in searches]) if known is None else known
     each[0] = np.where(slacks.is_equality, each[0], each[0].clip(min=0) * binding)
     return binding, each
 
@@ -462,34 +457,29 @@ def _easing_moves(slopes: Array, scale: Array, binding: np.ndarray) -> Array:
     return moves
 
 
-def _moves_from_corner(
-    search: Search, slopes: Array, scale: Array, binding: np.ndarray, ways: Array
-) -> Array:
-    """The same where each component is on a bound: the one that makes most of more slack moves."""
-    point, moves = search.point, np.zeros(slopes.shape)
-    targets = search.region.clip(point + ways * (1 if search.region.integer else scale / 500))
-    rises, shifts = search.cost.changes(point, targets[None])[0], slopes * (targets - point)
-    is_blocked = np.where(search.slacks.is_equality[:, None], shifts != 0, shifts < 0)
-    for row in np.flatnonzero(binding):
-        others = binding & (np.arange(len(binding)) != row)
-        able = np.flatnonzero((shifts[row] < 0) & ~is_blocked[others].any(axis=0))
-        if len(able):
-            best = able[(rises[able] / shifts[row, able]).argmax()]
-            moves[row, best] = 1 / slopes[row, best]
-    return moves
+def _prices_of_steps(search: Search, steps: Array) -> Array:
+    """For whole numbers, or a corner: the duals of a linear programme over single steps."""
+    point, slacks = search.point, search.slacks
+    targets = search.region.clip(point + np.outer([1, -1], steps))
+    rises, shifts = search.cost.changes(point, targets), slacks.changes(point, targets)
+    usable = (targets != point) & np.isfinite(rises) & np.isfinite(shifts).all(axis=2)
+    if not usable.any():
+        return np.zeros(len(slacks.owner))
+    rises, shifts = rises[usable], shifts[usable].T
+    # With a little more room, the prices are those of one more unit and not of one less.
+    room = np.where(slacks.is_equality, 0, slacks(point).clip(0, 1e300))
+    room += 1e-4 * np.abs(shifts).max(axis=1)
+    ones = np.ones(len(rises))
+    programme = Programme(rises, -shifts, room, 0 * ones, ones, ones < 0, slacks.is_equality)
+    found = programme.solved()
+    return np.zeros(len(room)) if found is None else found.prices * ~slacks.is_switch
 
 
-def _multipliers(search: Search, point: Array, scale: Array, moves: Array) -> Array:
+def _multipliers(search: Search, scale: Array, moves: Array) -> Array:
     """The slope of the cost along each move, from both sides where the bounds allow."""
-    region = search.region
+    region, point = search.region, search.point
     if not moves.any():
         return np.zeros(len(moves))
-    if region.integer:
-        targets = region.clip(point + np.array([[1], [-1]]))
-        rises = search.cost.changes(point, targets)
-        return moves @ np.nan_to_num(
-            (rises[0] - rises[1]) / np.ptp(targets, axis=0).clip(min=1), posinf=0, neginf=0
-        )
     near = np.minimum(point - region.lower, region.upper - point)
     reach = np.where(near > 1e-7 * scale, np.minimum(scale, near), scale) / 500
     with np.errstate(all="ignore"):
