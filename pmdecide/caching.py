@@ -1,4 +1,4 @@
-"""A cached property that can't deadlock."""
+"""A cached property that can't deadlock, and a cached function that can be pickled."""
 
 import functools
 from collections.abc import Callable
@@ -17,3 +17,16 @@ class cached_property(functools.cached_property[T]):  # noqa: TID251
     def __init__(self, function: Callable[[Any], T]) -> None:
         super().__init__(function)
         self.lock = nullcontext()
+
+
+class Memo:
+    """As `functools.cache`, but it can be pickled along with a local function."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._found: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        if arguments not in self._found:
+            self._found[arguments] = self._function(*arguments)
+        return self._found[arguments]

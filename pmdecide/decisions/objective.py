@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pmdecide.batches import SHORTEST_BATCH
 from pmdecide.decisions.actions import Space
 from pmdecide.decisions.calling import Caller
 from pmdecide.decisions.criteria import Criterion
@@ -83,8 +82,7 @@ class Objective:
         chains, draws = self.sample.shape
         for start, block in self.sample.blocks():
             length = block.sizes["draw"]
-            step = self._room // length
-            step = step if step >= min(SHORTEST_BATCH, len(points)) else 1
+            step = max(1, self._room // length)
             for first in range(0, len(points), step):
                 columns = slice(first, min(first + step, len(points)))
                 tile = self._called(block, points[columns])

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from pmdecide.caching import cached_property
+from pmdecide.caching import Memo, cached_property
 from pmdecide.decisions.actions import Box, Choices, Continuous, Space, action_space
 from pmdecide.decisions.calling import Caller, LossFunction, check_loss, spaced
 from pmdecide.decisions.constraints import Requirement
@@ -237,7 +236,7 @@ class Problem:
         # Blocks of draws would all get the same noise.
         noise = None if sample.streamed else self.noise
         checked = check_loss(caller, few, points, not is_random, noise, apart)
-        drawwise = cache(lambda: is_random or is_known or is_drawwise(tried, some))
+        drawwise = Memo(lambda: is_random or is_known or is_drawwise(tried, some))
         return Objective(sample, checked, width=width, is_drawwise=drawwise, is_simulated=is_random)
 
     @property

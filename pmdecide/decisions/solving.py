@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 
+from pmdecide.caching import Memo
 from pmdecide.decisions.actions import Box, Choices
 from pmdecide.decisions.assess import Judge, Solution
 from pmdecide.decisions.checks import COMBINED
@@ -91,7 +91,7 @@ def _worst_regret(
             wanted, place = np.unique(point, return_inverse=True)
             return picked(part.series(wanted[:, None], batches), place)
 
-        best[name] = cache(series)
+        best[name] = Memo(series)
     batches = next(iter(parts.values())).sample.batches(problem.units.size)
     least = np.stack([average(series(batches)) for series in best.values()])
     is_pooled = isinstance(space, Box) and (

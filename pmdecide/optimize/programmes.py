@@ -57,7 +57,10 @@ class Programme:
         """None if it is infeasible or unbounded, or if no point was found within the nodes."""
         matrix = sparse.csr_array(self.matrix)
         if len(equal := np.flatnonzero(self.is_equality)):
-            matrix, limits = sparse.vstack([matrix, -matrix[equal]]), np.r_[self.limits, -self.limits[equal]]
+            matrix, limits = (
+                sparse.vstack([matrix, -matrix[equal]]),
+                np.r_[self.limits, -self.limits[equal]],
+            )
             twice = replace(self, matrix=matrix, limits=limits, is_equality=self.is_equality[:0])
             if (both := twice.solved(nodes)) is None:
                 return None

@@ -231,12 +231,12 @@ def _portfolio():
         return {
             "utility": lambda d, a: (d["x"] * a).sum("unit", skipna=False),
             "actions": dec.Continuous(0, 1, coords=UNITS, total=1),
-            "subject_to": dec.chance(lambda d, a: xr.dot(d["x"], a) < 40, at_most=bound),
+            "subject_to": dec.chance(lambda d, a: xr.dot(d["x"], a) < 36, at_most=bound),
         }
 
     def truth(bound):
         def room(a):
-            return MEANS @ a + stats.norm.ppf(bound) * np.linalg.norm(SDS * a) - 40
+            return MEANS @ a + stats.norm.ppf(bound) * np.linalg.norm(SDS * a) - 36
 
         limits = [{"type": "ineq", "fun": room}, {"type": "eq", "fun": lambda a: a.sum() - 1}]
         found = optimize.minimize(

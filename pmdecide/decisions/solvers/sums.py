@@ -12,8 +12,8 @@ from pmdecide.decisions.limits import Limit, limits_of
 from pmdecide.decisions.objective import Goal, Objective
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.proposal import Proposal
-from pmdecide.decisions.solvers.lines import grid_size, propose_numbers
 from pmdecide.decisions.solvers.columns import Rows
+from pmdecide.decisions.solvers.lines import grid_size, propose_numbers
 from pmdecide.decisions.solvers.separable import propose_separable
 from pmdecide.decisions.structure import Opaque, is_separable, terms_of, traced
 from pmdecide.errors import InputError

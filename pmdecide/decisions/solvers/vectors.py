@@ -83,18 +83,18 @@ def _proposal(views: Views, limits: Sequence[Limit], hints: Array, probe: Probe)
     else:
         starts = np.vstack([hints, whole.point])
         method, others = SEARCHED, _search(whole, parts, starts, bool(limits))
-    if not np.isfinite(whole.value) or whole.region.broken(whole.point):
-        raise _refusal(whole, limits)
-    if not is_exact:
+    if not is_exact and np.isfinite(whole.value):
         _refuse_blind_edges(whole)
         whole.onto_bounds()
         whole.meet_exactly()
+        if not np.isfinite(whole.value):  # It lost its way, where there is hardly any room.
+            whole.offer([point for point in others if not whole.region.broken(point)])
         for part in parts:
             part.meet_exactly(attempts=1)
-        if not np.isfinite(whole.value):
-            raise _refusal(whole, limits)
         if is_exact := _is_convex(views, whole):
             method = "Probing found it to be a convex quadratic programme, which has one optimum."
+    if not np.isfinite(whole.value) or whole.region.broken(whole.point):
+        raise _refusal(whole, limits)
     ends = np.array([part.point for part in parts])
     binding, prices = _shadow_prices(searches, box.stated_upper, bool(limits), prices)
     prices = prices * _rates(views, limits, searches)
@@ -193,10 +193,9 @@ def _refusal(search: Search, limits: Sequence[Limit]) -> ActionError:
 
     def fails(last: int, others: list[int]) -> bool:
         region = replace(search.region, constraints=[constraints[i] for i in (*others, last)])
-        point = Slacks(region, search.width).restored(closest(last, others), search.width)
-        return point is None or (
-            region.broken(closest(last, others)) is not None and region.broken(point) is not None
-        )
+        near = closest(last, others)
+        points = near, Slacks(region, search.width).restored(near, search.width)
+        return all(point is None or region.broken(point) for point in points)
 
     last, others = first_conflict(len(constraints), fails) if constraints else (0, [])
     if not constraints or not fails(last, others):
@@ -305,9 +304,13 @@ def _search(whole: Search, parts: list[Search], hints: Array, has_limits: bool) 
     tries = 40 * whole.region.size if is_small and whole.slacks.is_linear else 16
     scattered = scout.scattered(tries)
     starts = starts + scattered or _feasible_corners(scout)
-    starts = starts or [p for p in [scout.feasible(_least_broken(scout, 200))] if p is not None]
     if not starts:
-        return []
+        # What a smoothed constraint just rules out, the real one may just allow.
+        nearest, slacks = _least_broken(scout, 200), scout.slacks
+        slacks.shift += (slacks.unsmoothed(nearest) - slacks(nearest)).clip(0) * slacks.is_smoothed
+        if (start := scout.feasible(nearest)) is None:
+            return []
+        starts = [start]
     if len(scattered) < 0.9 * tries:
         _refuse_creases(scout, starts[-1])
     values = scout.cost.at(np.array(starts))
@@ -335,7 +338,7 @@ def _search(whole: Search, parts: list[Search], hints: Array, has_limits: bool) 
         if not before - whole.value > len(parts) * chance + 1e-12 * abs(before):
             break
     whole.refuse_endless()
-    return [search.point for search in found]
+    return [search.point for search in found] + starts[:1] * bool(whole.slacks.is_smoothed.any())
 
 
 def _optimism(whole: Search, parts: list[Search]) -> float:
