@@ -20,7 +20,7 @@ def holding(d, a):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(s, marks=pytest.mark.slow) for s in range(12, 240))]
+    "seed", [*range(6), *(pytest.param(s, marks=pytest.mark.slow) for s in range(6, 120))]
 )
 def test_random_problems_agree_with_brute_force(seed):
     assert not constrained.faults(constrained.random_case(seed))

@@ -443,6 +443,11 @@ def _shadow_prices(
         return _multipliers(own, scale, _easing_moves(slopes, scale * is_free, binding))
 
     each = np.array([prices(search) for search in searches]) if known is None else known
+    if region.integer and known is None:
+        is_unpriced = binding & ~slacks.is_equality & (each[0] <= 0)
+        is_unpriced[: int(region.total is not None)] = False  # No search leaves the total.
+        for row in np.flatnonzero(is_unpriced)[:FEW]:
+            each[0, row] = _price_by_easing(whole, row, np.abs(whole_slopes[row]).max())
     each[0] = np.where(slacks.is_equality, each[0], each[0].clip(min=0) * binding)
     return binding, each
 
@@ -476,6 +481,13 @@ def _prices_of_steps(search: Search, steps: Array) -> Array:
     programme = Programme(rises, -shifts, room, 0 * ones, ones, ones < 0, slacks.is_equality)
     found = programme.solved()
     return np.zeros(len(room)) if found is None else found.prices * ~slacks.is_switch
+
+
+def _price_by_easing(search: Search, row: int, room: float) -> float:
+    """Where no single step gains from more room, several steps together still may."""
+    eased = replace(search, slacks=Slacks(search.region, search.width))
+    eased.slacks.shift[row] = room
+    return eased.tabu() / room if room else 0.0
 
 
 def _multipliers(search: Search, scale: Array, moves: Array) -> Array:
