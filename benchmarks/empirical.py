@@ -1,8 +1,8 @@
 """`empirical_bayes` beside lme4, glmmTMB, metafor and `pm.sample`.
 
-Run `python -m benchmarks.empirical [section ...]`. The sections are `compare`, `scale`,
-`coverage` and `workers`, and all run by default. Pass `--models all` to compare every model, and
-`--cpu` to count CPU time on a busy machine.
+Run `python -m benchmarks.empirical [section ...]`. The sections are `large`, `compare`, `scale`,
+`coverage` and `workers`, and all run by default. Pass `--models all` to compare every model, or the
+names of some, and `--cpu` to count CPU time on a busy machine.
 """
 
 import argparse
@@ -25,11 +25,13 @@ import pandas as pd
 import pymc as pm
 from scipy.special import expit
 
-from benchmarks.common import ON_CPU, in_a_new_process, show, timed
+from benchmarks.common import ON_CPU, header, in_a_new_process, row, show, timed
 from pmdecide import empirical_bayes
 from pmdecide.empirical.profiles import profiles_of
 from tests.conftest import SHARED_DATA
+from tests.models import large_mixed
 from tests.models import published_hierarchies as published
+from tests.models.large_mixed import crossed, nested, simulated
 from tests.models.latent_processes import LATENT_PROCESSES
 from tests.models.marginal_likelihoods import WithMaximum
 from tests.models.mixed_models import MIXED_MODELS
@@ -55,6 +57,57 @@ ORDER_IN_R = {
 }
 
 
+CENTRED, PLAIN, BAMBI = "centred", "non-centred", "Bambi"
+TWO_SLOPES = {"a": ["x0"], "b": ["x0"]}
+# The code was tuned on these, and on none of those that follow.
+TUNED = {
+    "insteval": (large_mixed.insteval, [CENTRED, BAMBI]),
+    "nested": (lambda: simulated(nested(200_000, a=20_000, b=2000), 3), [CENTRED]),
+    "slopes": (lambda: simulated(crossed(100_000, a=5000), 3, {"a": ["x0"]}), [PLAIN]),
+    "many_fixed": (lambda: simulated(crossed(30_000, a=2000, b=400), 25), [PLAIN]),
+    "verbagg": (large_mixed.verbagg, [PLAIN, BAMBI]),
+    "crossed_counts": (
+        lambda: simulated(crossed(5000, a=500, b=100), 2, family="poisson"),
+        [CENTRED],
+    ),
+    "nested_counts": (
+        lambda: simulated(nested(5000, a=1000, b=60), 2, family="poisson"),
+        [CENTRED],
+    ),
+    "binary_groups": (
+        lambda: simulated(crossed(20_000, a=2000), 3, family="binomial", sd=1.2),
+        [PLAIN],
+    ),
+}
+UNTUNED = {
+    "three_crossed": (
+        lambda: simulated(crossed(50_000, a=3000, b=600, c=40), 2, reml=True, seed=1),
+        [BAMBI],
+    ),
+    "crossed_slopes": (
+        lambda: simulated(crossed(20_000, a=600, b=200), 2, TWO_SLOPES, seed=2),
+        [CENTRED],
+    ),
+    "three_nested": (
+        lambda: simulated(nested(150_000, a=30_000, b=5000, c=400), 4, reml=True, seed=3),
+        [PLAIN],
+    ),
+    "three_slopes": (
+        lambda: simulated(crossed(40_000, a=1500), 3, {"a": ["x0", "x1", "x2"]}, seed=4),
+        [CENTRED],
+    ),
+    "crossed_binary": (
+        lambda: simulated(crossed(12_000, a=800, b=40), 4, family="binomial", sd=0.9, seed=5),
+        [CENTRED],
+    ),
+    "binary_two_slopes": (
+        lambda: simulated(crossed(6000, a=150, b=40), 2, TWO_SLOPES, "binomial", seed=6),
+        [PLAIN],
+    ),
+}
+LARGE = TUNED | UNTUNED
+
+
 def cold(function, *arguments):
     """In a process that has imported everything and computed nothing."""
     return in_a_new_process(function, *arguments, start="fork")
@@ -71,9 +124,16 @@ def build(name):
     return BUILDERS[name](lambda file: pd.read_csv(SHARED_DATA / file))
 
 
+def printed(names, model):
+    """With the profiles and draws behind its printout."""
+    fit = empirical_bayes(names, model=model, **QUIET)
+    repr(fit)
+    return fit
+
+
 def fit_one(name):
     case = build(name)
-    fit, seconds = timed(empirical_bayes, case.names, model=case.model, **QUIET)
+    fit, seconds = timed(printed, case.names, case.model)
     return fit.summary(), fit.log_marginal_likelihood, seconds
 
 
@@ -113,8 +173,8 @@ def in_r(tables):
 
 
 def small_tables():
-    simulated = ("crossed", "binary_slopes", "four_slopes_counts")
-    tables = {name: BUILDERS[name]().data for name in simulated}
+    made_up = ("crossed", "binary_slopes", "four_slopes_counts")
+    tables = {name: BUILDERS[name]().data for name in made_up}
     tables["schools"] = {"yi": published.SCHOOLS, "vi": published.SCHOOL_ERRORS**2}
     tables["baseball"] = {"yi": published.batting(), "vi": 1}
     return tables | {path.stem: pd.read_csv(path) for path in SHARED_DATA.glob("*.csv")}
@@ -129,7 +189,41 @@ def large_in_r(cases):
     return {name: numbers for (name, _), numbers in found.items()}
 
 
+def fit_large(name, form, theirs):
+    """The seconds, and the worst gaps in standard errors: to R, and to the exact maximum."""
+    case = LARGE[name][0]()
+    fit, seconds = timed(empirical_bayes, **case.written(form), **QUIET)
+    table = fit._deferred.estimates.table(fit._deferred.solution.errors, {}, fit.level)
+    ours = table[["estimate", "standard_error"]].copy()
+    for variable, values in fit._deferred.fixed_effects.get("estimate", {}).items():
+        labels = [f"{variable}[{i}]" for i in range(values.size)] if values.ndim else [variable]
+        errors = fit._deferred.fixed_effects["standard_error"][variable]
+        for label, *cells in zip(labels, np.ravel(values), np.ravel(errors), strict=True):
+            ours.loc[label] = cells
+    ours = ours.loc[case.elements(form)]
+    gap = (np.abs(ours["estimate"] - theirs[2:]) / ours["standard_error"]).max()
+    if case.family == "gaussian":
+        return seconds, gap, f"{fit.log_marginal_likelihood - theirs[1]:+.4f} in the log"
+    has_reference = list(case.random.values()) == [[], []] and form != BAMBI
+    return seconds, gap, f"{large_mixed.exact_error(case, fit):.3f}" if has_reference else ""
+
+
+def large(names):
+    """The time to the estimates and their standard errors, beside lmer's or glmmTMB's."""
+    import_module("pmdecide.empirical.fit")
+    columns = ["Model", "Written", "R, s", "Ours, s", "Ratio", "Gap to R", "Check"]
+    for title, models in [("Tuned on", TUNED), ("Not tuned on", UNTUNED)]:
+        chosen = {name: models[name][0]() for name in models if name in names or not names}
+        header(title, *columns)
+        for name, theirs in (large_in_r(chosen) if chosen else {}).items():
+            for form in models[name][1]:
+                seconds, gap, check = cold(fit_large, name, form, theirs)
+                times = [f"{x:.2f}" for x in (theirs[0], seconds, seconds / theirs[0])]
+                row(name, form, *times, f"{gap:.3f}", check)
+
+
 def compare(names):
+    names = [name for name in names if name in BUILDERS]
     names, sampled = (names, names) if names else (FITTED, TIMED)
     needs_data = {"rats", "pumps", "bcg", "bcg_reml", "toenail"}
     names = [name for name in names if SHARED_DATA.exists() or name not in needs_data]
@@ -141,8 +235,8 @@ def compare(names):
         names, fits, truths, strict=True
     ):
         spread = (table["standard_error"] / errors - 1).abs().max()
-        row = [name, f"{distance(table['estimate'], truth, table):.4f}"]
-        row += ["" if np.isnan(spread) else f"{spread:.1%}", f"{abs(found - top):.4f}"]
+        cells = [name, f"{distance(table['estimate'], truth, table):.4f}"]
+        cells += ["" if np.isnan(spread) else f"{spread:.1%}", f"{abs(found - top):.4f}"]
         costs = [name, f"{seconds:.1f}", "", ""]
         if name in sampled:
             sampling = cold(sample_one, name)
@@ -150,9 +244,9 @@ def compare(names):
         for tool in tools:
             found = peers.get((name, tool))
             theirs = found and pd.Series(found[1:], ORDER_IN_R.get(name, truth.index))
-            row.append(f"{distance(theirs, truth, table):.3f}" if found else "")
+            cells.append(f"{distance(theirs, truth, table):.3f}" if found else "")
             costs.append(f"{found[0]:.2f}" if found else "")
-        accuracy.append(row)
+        accuracy.append(cells)
         times.append(costs)
     ours = ["Estimate", "Standard error", "Log maximum"]
     show("Worst error, of estimates in standard errors", ["Model", *ours, *tools], accuracy)
@@ -170,7 +264,7 @@ def grow_one(kind, groups):
         y = rng.binomial(1, expit(design @ [-0.5, 1.0] + effect[group]))
         model, names = published.random_intercepts(design, group, y, centred=True), ["beta", "sd"]
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    seconds = timed(empirical_bayes, names, model=model, **QUIET)[1]
+    seconds = timed(printed, names, model)[1]
     return f"{seconds:.1f}", (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024
 
 
@@ -217,10 +311,12 @@ def workers(_):
             return found
 
         options = {"profile": True, "draws": 100, "executor": executor}
-        with mock.patch("pmdecide.empirical.fit.profiles_of", timed_profiles):
-            return empirical_bayes(case.names, model=case.model, **options, **QUIET), spent[0]
+        with mock.patch("pmdecide.empirical.deferred.profiles_of", timed_profiles):
+            fit = empirical_bayes(case.names, model=case.model, **options, **QUIET)
+            fit.summary()
+        return fit, spent[0]
 
-    def row(label, executor):
+    def add(label, executor):
         fit, seconds = profiled(executor)
         same = "yes" if fit.summary().equals(alone.summary()) else "no"
         rows.append([label, f"{seconds:.1f}", f"{baseline / seconds:.2f}x", same])
@@ -228,9 +324,9 @@ def workers(_):
     alone, baseline = profiled(None)
     rows.append(["None", f"{baseline:.1f}", "1x", ""])
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        row("2 processes", pool)
+        add("2 processes", pool)
     with local_cluster(n_workers=2) as cluster, cluster.get_client() as client:
-        row("2 Dask workers", client.get_executor())
+        add("2 Dask workers", client.get_executor())
     columns = ["Executor", "Seconds", "Speed-up", "Same result"]
     show("The 20 profiles of item_response", columns, rows)
 
@@ -242,10 +338,10 @@ def prepare(_):
 
 
 def main():
-    sections = {f.__name__: f for f in (compare, scale, coverage, workers)}
+    sections = {f.__name__: f for f in (large, compare, scale, coverage, workers)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", default=list(sections), metavar="section")
-    parser.add_argument("--models", nargs="+", default=[], choices=[*BUILDERS, "all"])
+    parser.add_argument("--models", nargs="+", default=[], choices=[*BUILDERS, *LARGE, "all"])
     parser.add_argument("--cpu", action="store_true")
     arguments = parser.parse_args()
     if arguments.cpu:
@@ -253,7 +349,7 @@ def main():
     logging.getLogger("pymc").setLevel(logging.CRITICAL)
     warnings.simplefilter("ignore")
     for name in arguments.sections:
-        sections[name](list(BUILDERS) if "all" in arguments.models else arguments.models)
+        sections[name]([*BUILDERS, *LARGE] if "all" in arguments.models else arguments.models)
 
 
 if __name__ == "__main__":

@@ -26,10 +26,13 @@ from pmdecide.target import Array
 PAIRS = 16
 # A regression transport has two coefficients for each latent value, and needs three draws for each.
 DRAWS_PER_VALUE = 6
-# A mixed model seldom has two maxima, and gets about a fifth of a second to look for another.
-SPARE_WORK = 2e8
-# About how many a fit takes from a warm start, if the latent values are not normal.
-NEWTON_STEPS = 3
+# A mixed model seldom has two maxima, and gets about a tenth of a second to look for another.
+SPARE_WORK = 1e8
+# About how many a fit takes far from the last one, if the latent values are not normal.
+NEWTON_STEPS = 10
+# Where every log is known this well, the likelihood is so nearly a parabola that a difference on
+# one side will do, over this many standard errors.
+WELL_DETERMINED, ONE_SIDED_STEP = 0.1, 0.005
 # Of a first difference in a hyperparameter, relative to its size. It only shapes a step.
 ROUGH_STEP = 1e-4
 
@@ -114,14 +117,16 @@ class LaplaceLikelihood(Approximation):
         return (vectors * np.abs(values)) @ vectors.T * np.outer(units, units)
 
     def information(self, here: Evaluation, basis: Array) -> Array:
-        """In a basis turned so that most of its moves leave a normal's precision as it is."""
-        if not (self._design and self._design.predictors.is_normal):
+        """With a design, in a basis turned so that most moves leave a normal's precision alone."""
+        if not self._design:
             return super().information(here, basis)
         scaling = self._design.predictors.scaling
         turn = np.linalg.qr(basis[scaling].T, mode="complete")[0]
         turned = basis @ turn
         turned[scaling, scaling.sum() :] = 0
-        return turn @ super().information(here, turned) @ turn.T
+        if self.reach(basis).max() > WELL_DETERMINED:
+            return turn @ super().information(here, turned) @ turn.T
+        return turn @ self.one_sided_information(here, turned, ONE_SIDED_STEP) @ turn.T
 
     @property
     def _design(self) -> JointDesign | None:

@@ -189,10 +189,9 @@ class JointDesign:
 
     def gauss_newton(self, hyper: Array, gaussian: Gaussian, steps: Array) -> Array:
         """In the hyperparameters, with the latent values following as in variable projection."""
-        moved = self._values(np.vstack([hyper, hyper + np.diag(steps)]), gaussian.mean)
-        own, mixed = self.predictors.gauss_newton(
-            self._values(hyper, gaussian.mean), moved, gaussian.conditional_scale
-        )
+        values, moved = (self._values(h, gaussian.mean) for h in (hyper, hyper + np.diag(steps)))
+        scale = gaussian.conditional_scale
+        own, mixed = self.predictors.gauss_newton(values, moved, gaussian.mean, scale)
         pulled = gaussian.factor.pulled(mixed)
         return (own - pulled.T @ pulled) / np.outer(steps, steps)
 

@@ -122,6 +122,12 @@ class Likelihood(ABC):
             matrix[i, j] = matrix[j, i] = (curvature(moves[i] + moves[j]) - own[i] - own[j]) / 2
         return matrix / np.outer(steps, steps)
 
+    def one_sided_information(self, here: Evaluation, basis: Array, step: float) -> Array:
+        """At half the cost, and with an error in proportion to the step."""
+        ahead = [self.slope(self.at(here.hyper + move, here), basis) for move in step * basis.T]
+        matrix = (self.slope(here, basis) - ahead) / step
+        return (matrix + matrix.T) / 2
+
     def steps(self, basis: Array) -> Array:
         return self.difference / self.reach(basis, 1.0)
 

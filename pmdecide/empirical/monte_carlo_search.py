@@ -307,12 +307,10 @@ def _to_standard_errors(
 ) -> Array | None:
     """What turns a guide's basis into a root of the covariance, unless they differ too much."""
     few = likelihood.thinned(max(FEWEST_FOR_INFORMATION, int(2 * (noise / INFORMATION_ERROR) ** 2)))
-    here, steps = few.anchor, few.steps(basis)
-    ahead = [few.slope(few.at(here.hyper + move, here), basis) for move in (basis * steps).T]
-    information = (few.slope(here, basis) - ahead) / steps[:, None]
+    information = few.one_sided_information(few.anchor, basis, few.steps(basis).min())
     if not np.isfinite(information).all():
         return None
-    values, vectors = np.linalg.eigh((information + information.T) / 2)
+    values, vectors = np.linalg.eigh(information)
     return vectors / np.sqrt(values) if (np.abs(values - 1) < 0.5).all() else None
 
 

@@ -7,6 +7,9 @@ The first of these that applies is used:
 3. With small independent groups, adaptive quadrature, if a rule agrees with a finer one.
 4. Monte Carlo maximum likelihood, from the maximum of Laplace's approximation, or else from that of
    a variational bound, or else from the start.
+
+Laplace's approximation takes its Hessian from the model's design matrices if it is large and has
+them, and otherwise by colouring.
 """
 
 from collections.abc import Sequence
@@ -35,8 +38,9 @@ from pmdecide.streams import fixed_stream
 from pmdecide.target import Advance, Array
 
 # Tolerances of Laplace's fit. Newton's method is exact for a normal, from any point near enough
-# that rounding does no harm. A transport's error need only be small beside the Monte Carlo noise.
-ONE_STEP, FOR_TRANSPORT = 1e3, 1e-7
+# that rounding does no harm. A transport's error need only be small beside the Monte Carlo noise,
+# and a quadrature rule hardly feels where it is centred.
+ONE_STEP, FOR_TRANSPORT, FOR_NODES = 1e3, 1e-7, 1e-6
 # A rule's error in nats and in standard errors: for search and profiles, and for the estimate.
 ROUGH, FINE = 0.02, 0.002
 # Nodes are cheap in one dimension. There, rules start at the first of these levels, and must agree
@@ -44,8 +48,6 @@ ROUGH, FINE = 0.02, 0.002
 FIRST_LEVEL, THOROUGH_LEVEL = 2, 6
 # No error is claimed to be below this many standard errors.
 MIN_ERROR = 1e-4
-# With less work than this, a batch of gradients costs little more than one, so colours are cheaper.
-WORTH_A_DESIGN = 10_000
 
 MethodName = Literal["direct", "normal", "quadrature", "Monte Carlo"]
 
@@ -196,7 +198,8 @@ def choose_method(
     if groups and width <= MAX_WIDTH:
         first, thorough = (FIRST_LEVEL, THOROUGH_LEVEL) if width == 1 else (0, 0)
         rules = filter(None, (Rule.at_level(k, width) for k in range(first, len(SPACINGS))))
-        ladder = [QuadratureLikelihood(joint, laplace, groups, rule) for rule in rules]
+        centres = laplace.loosened(FOR_NODES)
+        ladder = [QuadratureLikelihood(joint, centres, groups, rule) for rule in rules]
         if basis is None:
             return Method("quadrature", here, ladder[0], ladder[0], laplace=laplace)
         if method := _coarsest_rules(ladder, Point(here, basis), thorough - first):
@@ -211,7 +214,7 @@ def _laplace_of(joint: Joint, hyper: Array, near: Evaluation | None) -> LaplaceL
     offset, step = jitter * gaussian.conditional_scale if gaussian else jitter
     point = offset + (gaussian.mean if gaussian else joint.start)
     if (solver := _with_design(joint, hyper, point, step)) is not None:
-        is_normal = joint.design and joint.design.predictors.is_normal
+        is_normal = joint.design and joint.design.predictors.is_whole
         found = (
             None
             if is_normal
@@ -228,12 +231,13 @@ def _laplace_of(joint: Joint, hyper: Array, near: Evaluation | None) -> LaplaceL
 
 
 def _with_design(joint: Joint, hyper: Array, point: Array, step: Array) -> Laplace | None:
-    if joint.work < WORTH_A_DESIGN or len(point) <= MAX_WIDTH:
-        return None
-    if joint.design is None or joint.design.elimination is None:
+    if len(point) <= MAX_WIDTH or joint.design is None or joint.design.elimination is None:
         return None
     solver = Laplace.with_design(joint, joint.design, joint.design.elimination)
-    return solver if solver.design_holds(hyper, point, step) else None
+    # PyTensor lacks the derivative of some distributions in their shape.
+    with suppress(NotImplementedError):
+        return solver if solver.design_holds(hyper, point, step) else None
+    return None
 
 
 def _coarsest_rules(

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, graph_inputs
 
 from pmdecide.caching import cached_property
 from pmdecide.errors import InputError, ModelError
@@ -18,15 +18,21 @@ from pmdecide.model.audit.audited import Audited
 from pmdecide.model.audit.distribution import kinds
 from pmdecide.model.derived import fix
 from pmdecide.model.graph.function import BatchedFunction
-from pmdecide.model.graph.kernels import CannotInterpretError
-from pmdecide.model.graph.linear import LinearArrays, NotLinearError
+from pmdecide.model.graph.linear import LinearArrays
+from pmdecide.model.graph.reference import stored_value
 from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, GRAPH_LOCK, gradients, rewritten
 from pmdecide.model.predictors import Predictors
 from pmdecide.model.resolve import is_bambi, pymc_model
 from pmdecide.model.variables import Layout, parents
+from pmdecide.streams import fixed_stream
 from pmdecide.target import Array, work_of
 
 _LINKS = ("Exp", "Exp2", "Sigmoid", "Softplus", "Tanh")
+# With no longer array than this, a batch of gradients costs little more than one. Colouring is then
+# cheaper than a design matrix.
+WORTH_A_DESIGN = 400
+# Relative to its size, how far a sum of squares and products may be from the density as written.
+MAX_DISAGREEMENT = 1e-7
 
 
 def estimable(model: Any, var_names: Any, potentials: Mapping[str, str]) -> list[str]:
@@ -302,6 +308,46 @@ class Elementwise(Conditioned):
         return twin
 
 
+class LinearGaussian(Elementwise):
+    """One whose terms are all normal and linear, so that sums of squares and products give it."""
+
+    def __init__(self, predictors: Predictors, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._predictors = predictors
+
+    @property
+    def slope_cost(self) -> float:
+        return 1.0
+
+    @property
+    def work(self) -> int:
+        return self._predictors.density_work
+
+    def log_density(self, hyper: Array, latent: Array) -> Array:
+        return self.value_and_gradient(hyper, latent)[0]
+
+    def value_and_gradient(self, hyper: Array, latent: Array) -> tuple[Array, Array]:
+        return self._predictors.density(self.values(hyper, self.start[None]), latent, self.power[0])
+
+    def slopes(self, hyper: Array, latent: Array, weights: Array | None = None) -> Array:
+        if weights is not None:
+            return super().slopes(hyper, latent, weights)
+        values = self.values(hyper, self.start[None])
+        return self._predictors.density(values, latent, self.power[0], in_hyper=True)[1]
+
+    @np.errstate(all="ignore")
+    def is_as_written(self) -> bool:
+        """At two points, of which the first has every value near its start."""
+        rng, hyper = fixed_stream(), self._point[self.held]
+        for spread in (0.1, 1.0):
+            there = hyper + rng.uniform(0.1, 0.4, len(hyper))
+            latent = self.start + spread * rng.standard_normal((1, len(self.start)))
+            written = self._graphs.as_written(self.values(there, latent))
+            if not abs(self.log_density(there, latent)[0] / written - 1) < MAX_DISAGREEMENT:
+                return False
+        return True
+
+
 class _Graphs:
     """The functions behind `Elementwise`, each built when it is first needed."""
 
@@ -317,16 +363,18 @@ class _Graphs:
         self._pinned, self._integrated = pinned, integrated
         self._examples = [value[0] for value in space.layout.split(space.start).values()]
         named = [(name, term) for name, terms in findings.terms.items() for term in terms]
-        self._terms = rewritten([term.astype("float64") for _, term in named], BEFORE_GRADIENT)
         self._written = [(term, name not in findings.prior_terms) for name, term in named]
         self._power = pt.dscalar("power")
-        self._total = pt.add(
-            pt.zeros((), "float64"),
-            *(
-                term.sum() if name in findings.prior_terms else term.sum() * self._power
-                for (name, _), term in zip(named, self._terms, strict=True)
-            ),
-        )
+
+    @cached_property
+    def _terms(self) -> list[Any]:
+        return rewritten([term.astype("float64") for term, _ in self._written], BEFORE_GRADIENT)
+
+    @cached_property
+    def _total(self) -> Any:
+        pairs = zip(self._terms, self._written, strict=True)
+        sums = [term.sum() * self._power if is_data else term.sum() for term, (_, is_data) in pairs]
+        return pt.add(pt.zeros((), "float64"), *sums)
 
     def _function(self, outputs: list[Any], more: Mapping[Any, Any]) -> BatchedFunction:
         inputs, examples = [*self._inputs.values(), *more], [*self._examples, *more.values()]
@@ -353,14 +401,23 @@ class _Graphs:
     def predictors(self) -> Predictors | None:
         """From the terms as they are written, since rewrites could take a predictor apart."""
         terms, are_data = zip(*self._written, strict=True)
+        arrays = [stored_value(v) for v in graph_inputs(terms) if v not in self._inputs.values()]
+        if max(map(np.size, [*arrays, *self._examples])) < WORTH_A_DESIGN or not self._integrated:
+            return None
         layout = Layout({name: self._inputs[name].type.shape for name in self._integrated})
         latent = {self._inputs[name]: part.start for name, part in layout.slices.items()}
         hyper = [self._inputs[name] for name in self._pinned]
-        with suppress(NotLinearError, CannotInterpretError, NotImplementedError), GRAPH_LOCK:
+        # Whatever stops this, the general way either answers or names the fault.
+        with suppress(Exception), GRAPH_LOCK, np.errstate(all="ignore"):
             lowered = rewritten(terms, ())
             graph = LinearArrays(list(self._inputs.values()), lowered, self._examples, latent)
-            return Predictors(graph, [*zip(lowered, are_data, strict=True)], hyper, self._function)
+            self._program, pairs = graph.program, [*zip(lowered, are_data, strict=True)]
+            return Predictors(graph, pairs, hyper, layout.size, self._function)
         return None
+
+    def as_written(self, values: Sequence[Array]) -> float:
+        """The density at one point, once there are `predictors`, but without them."""
+        return float(sum(map(np.sum, self._program(*(x[0][..., None] for x in values)))))
 
     @cached_property
     def ends(self) -> Any:
@@ -393,6 +450,10 @@ def conditioned(audited: Audited, pinned: Sequence[str], backend: str | None) ->
         graphs = _Graphs(audited, pinned, integrated, backend)
         # The whole target takes differences where a black box has no gradient.
         with suppress(NotImplementedError, ModelError):
+            if (predictors := graphs.predictors) and predictors.is_whole:
+                normal = LinearGaussian(predictors, graphs, None, *arguments)
+                if normal.is_as_written():
+                    return normal
             joint = Elementwise(graphs, None, *arguments)
             if integrated:
                 joint.value_and_gradient(audited.start[0, joint.held], joint.start[None])

@@ -3,14 +3,15 @@
 Generalised linear mixed models are of that kind, and so are latent Gaussian models. Each term of
 the density is a sum over rows of a function of one linear predictor, so minus the Hessian is
 Lambda' Z' W Z Lambda, in the notation of lme4. Z is sparse and constant, Lambda holds scales, and W
-is diagonal. For a normal term W is constant too, so its rows are summed only once.
+is diagonal. For a normal term W is constant too, so its rows are summed only once. If all terms are
+normal, those sums of squares and products give the density itself, and no row is visited again.
 
 No formula is needed: Z and Lambda are read off the graph, and W is a difference of gradients in the
 predictors. That W is diagonal is not proved here, so `Laplace.design_holds` checks the result.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
@@ -22,7 +23,15 @@ from scipy import sparse
 from pmdecide.caching import cached_property
 from pmdecide.inference.elimination import runs
 from pmdecide.model.graph.elementwise import scalar_name
-from pmdecide.model.graph.linear import MAX_ENTRIES, Linear, LinearArrays, NotLinearError, joined
+from pmdecide.model.graph.linear import (
+    MAX_ENTRIES,
+    ONE,
+    Linear,
+    LinearArrays,
+    NotLinearError,
+    block_diagonal,
+    joined,
+)
 from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, gradients, rewritten, substituted
 from pmdecide.target import Array, Indices
 
@@ -30,10 +39,12 @@ from pmdecide.target import Array, Indices
 WEIGHT_STEP, ADJOINT_STEP = 1e-3, 0.01
 # A normal term's rows are multiplied out once, which may take a few seconds.
 MAX_NORMAL_PRODUCTS = 2e9
-_KEEPING_THE_SUM = {
-    *("Add", "Sum", "Alloc", "Second", "Identity", "Cast"),
-    *("DimShuffle", "Reshape", "SpecifyShape", "Join", "ViewOp"),
-}
+# With more full columns than this, it pays to set them apart for BLAS.
+MANY_FULL_COLUMNS = 10
+# Where parts with a larger sum of squares cancel, their products lose 1e-6, so the rows are used.
+MAX_CANCELLING = 3e7
+_KEEPING_THE_SUM = ("Sum", "DimShuffle", "Reshape", "SpecifyShape", "Join", "ViewOp", "Cast")
+_BROADCASTING = ("Alloc", "Add", "Sub", "Neg", "Second", "Identity", "Mul")
 
 Builder = Callable[[list[Any], Mapping[Any, Any]], Any]
 """From outputs, and more inputs with their examples, to a function of the model's inputs too."""
@@ -41,20 +52,22 @@ Builder = Callable[[list[Any], Mapping[Any, Any]], Any]
 
 @dataclass(frozen=True)
 class _Site:
-    """A linear predictor in a term. If the term is normal, it has a constant `weight`."""
+    """A linear predictor in a term. A normal term is minus half the sum of its `form`'s squares."""
 
     array: Any
     form: Linear
-    weight: float | None
+    is_normal: bool
     term: Any
-    is_likelihood: bool
+    is_data: bool
 
 
 class Predictors:
-    """`values` are the model's inputs at one point, each with a first axis of length 1.
+    """`values` are the model's inputs, each with a first axis of length 1 or one for each point.
 
     Attributes
     ----------
+    is_normal, is_whole
+        Whether every term is normal, and whether none has a wall either, as `density` needs.
     rows, columns
         Where the entries of the precision's lower triangle are.
     scaling
@@ -66,79 +79,114 @@ class Predictors:
         graph: LinearArrays,
         terms: Sequence[tuple[Any, bool]],
         hyper: Sequence[Any],
+        size: int,
         build: Builder,
     ) -> None:
         """Each term says whether it is the likelihood's. Raises NotLinearError if one won't do."""
-        sites = [site for term in terms for site in _sites(graph, *term)]
+        sites, rests, self.is_whole = list[_Site](), (list[Any](), list[Any]()), True
+        for term, is_data in terms:
+            try:
+                found = _SumOfSquares(graph).add(term, 1.0)
+            except NotLinearError:
+                array, self.is_whole = _predictor(graph, term), False
+                sites.append(_Site(array, graph.forms[array], False, term, is_data))
+                continue
+            sites += [_Site(None, form, True, term, is_data) for form in found.forms]
+            rests[is_data].extend(found.rest)
+            self.is_whole &= not found.has_wall
         if not sites:
             raise NotLinearError
-        sites.sort(key=lambda site: site.weight is not None)
-        forms = [site.form for site in sites]
-        whole = joined(forms, None, ())
-        self._latent, self._factors = whole.latent, np.ascontiguousarray(whole.factors.T)
-        general = [site for site in sites if site.weight is None]
-        self._pair_up(sites, general)
+        sites.sort(key=lambda site: site.is_normal)
+        self._general = [site for site in sites if not site.is_normal]
+        self.is_normal, self._hyper, self._build = not self._general, hyper, build
+        self._lay_out(sites, size, scale_count := sum(graph.scale_sizes))
+        self._pair_up(size)
 
-        scales = pt.concatenate(graph.scales)
-        read = set(ancestors([scales]))
+        ends = np.cumsum(graph.scale_sizes)
+        used = np.unique(np.searchsorted(ends, self._factors[:, self._latent != ONE], "right"))
+        read = set(ancestors([graph.scales[k] for k in used]))
         self.scaling = np.repeat([v in read for v in hyper], [prod(v.type.shape) for v in hyper])
-        weights = pt.tensor(shape=(graph.scale_count,), dtype="float64")
-        (scales,) = rewritten([scales], BEFORE_GRADIENT)
-        self._unweighted = np.zeros((1, graph.scale_count))
-        self._scales = build(
-            [scales, _flat_gradient((weights * scales).sum(), hyper)],
-            {weights: self._unweighted[0]},
+        # The rest of the prior and of the likelihood follow the scales.
+        totals = [pt.add(np.float64(0), 0.0, *rest * self.is_whole)[None] for rest in rests]
+        (scales,) = rewritten([pt.concatenate([*graph.scales, *totals])], BEFORE_GRADIENT)
+        self._unweighted = np.zeros((1, scale_count + len(totals)))
+        weights = pt.tensor(shape=self._unweighted.shape[1:], dtype="float64")
+        slopes = _flat(gradients((weights * scales).sum(), hyper))
+        self._scales = build([scales, slopes], {weights: self._unweighted[0]})
+
+    def _lay_out(self, sites: list[_Site], size: int, scale_count: int) -> None:
+        """The columns of all sites side by side, those that are not normal first."""
+        matrices = [site.form.matrix for site in sites]
+        whole = joined([site.form for site in sites], block_diagonal(matrices), ())
+        self._design, self._latent = whole.matrix, whole.latent
+        self._factors = np.ascontiguousarray(whole.factors.T)
+        self._is_data = np.repeat([s.is_data for s in sites], [m.shape[1] for m in matrices])
+        self._to_latent = _adder(self._latent % (size + 1), size + 1)[:size]
+        self._to_scales = [_adder(places, scale_count + 2) for places in self._factors]
+        self._gram = block_diagonal(
+            [
+                _gram(m) if site.is_normal else sparse.csr_array((m.shape[1],) * 2)
+                for site, m in zip(sites, matrices, strict=True)
+            ]
         )
-        self._shifted = _shifted(general, hyper, build) if general else None
-        self._sites, self._build = sites, build
+        self._lengths = self._gram.diagonal()
+        self._rows = self._design[: sum(site.form.matrix.shape[0] for site in self._general)]
 
-    @property
-    def is_normal(self) -> bool:
-        return self._shifted is None
-
-    @property
-    def work(self) -> int:
-        """Of `precision`."""
-        shifted = 2 * self._shifted.work + 2 * self._by_row.nnz if self._shifted else 0
-        return 6 * len(self._first) + shifted
-
-    def _pair_up(self, sites: list[_Site], general: list[_Site]) -> None:
-        """Z' W Z has a number for each pair of columns of Z that share a row."""
-        pairs, by_row, count = [], [], 0
-        for site in sites:
-            matrix = site.form.matrix
-            if site.weight is None:
-                first, second, products = _row_products(matrix)
-                by_row.append(products)
-                constant = np.zeros(len(first))
-            else:
-                if (np.diff(matrix.indptr).astype(float) ** 2).sum() > MAX_NORMAL_PRODUCTS:
-                    raise NotLinearError
-                gram = sparse.tril(matrix.T.tocsr() @ matrix, format="coo")
-                first, second, constant = gram.row, gram.col, site.weight * gram.data
-            is_data = np.full(len(first), site.is_likelihood)
-            pairs.append((first + np.intp(count), second + np.intp(count), constant, is_data))
-            count += matrix.shape[1]
-        self._first, self._second, self._constant, self._is_data = map(
-            np.concatenate, zip(*pairs, strict=True)
-        )
-        if general:
-            self._by_row = sparse.csr_array(sparse.block_diag(by_row, "csr"))
-            self._design = sparse.csr_array(
-                sparse.block_diag([site.form.matrix for site in general], "csr")
-            )
-            self._squared = self._design.power(2)
+    def _pair_up(self, size: int) -> None:
+        """Z' W Z has a number for each pair of latent columns that share a row."""
+        random = Linear((), self._rows, self._latent, self._factors).without_offset()
+        first, second, self._by_row = _row_products(random)
+        self._squared, gram = random.power(2), self._gram.tocoo()
+        is_latent = self._latent != ONE
+        kept = (gram.row >= gram.col) & is_latent[gram.row] & is_latent[gram.col]
+        self._first, self._second = np.r_[first, gram.row[kept]], np.r_[second, gram.col[kept]]
+        self._constant = gram.data[kept]
         one, other = self._latent[self._first], self._latent[self._second]
         # Two columns of one latent value meet on the diagonal in both orders.
         self._counts = 1.0 + ((one == other) & (self._first != self._second))
-        size = self._latent.max() + 1
         keys = np.maximum(one, other) * size + np.minimum(one, other)
         keys, self._entry = np.unique(keys, return_inverse=True)
         self.rows, self.columns = np.divmod(keys, size)
 
+    @property
+    def work(self) -> int:
+        """Of `precision`."""
+        shifted = 0 if self.is_normal else 2 * self._shifted.work + 2 * self._by_row.nnz
+        return 6 * len(self._first) + self._scales.work + shifted
+
+    @property
+    def density_work(self) -> int:
+        return self._gram.nnz + 10 * len(self._latent) + self._scales.work
+
+    def density(
+        self, values: Sequence[Array], latent: Array, power: float, *, in_hyper: bool = False
+    ) -> tuple[Array, Array]:
+        """At each point the log density, and its gradient in the latent values or `in_hyper`.
+
+        It does not read the latent values in `values`.
+        """
+        scales = self._scales(*values, self._unweighted)[0].T
+        factors, padded = scales[self._factors], self._padded(latent)
+        gains = np.where(self._is_data, np.sqrt(power), 1.0)[:, None] if power != 1 else 1.0
+        columns = factors.prod(axis=0) * gains
+        coefficients = columns * padded
+        if (self._lengths @ coefficients**2 < MAX_CANCELLING).all():
+            pull = self._gram @ coefficients
+            squares = np.einsum("ij,ij->j", pull, coefficients)
+        else:
+            residuals = self._design @ coefficients
+            pull, squares = self._design.T @ residuals, np.einsum("ij,ij->j", residuals, residuals)
+        rest = scales[-2] + power * scales[-1]
+        value = np.where(rest == -np.inf, -np.inf, rest - squares / 2)
+        if not in_hyper:
+            return value, -(self._to_latent @ (pull * columns)).T
+        by_scale = self._by_scale(factors, -pull * padded * gains)
+        by_scale[-2:] += np.array([[1], [power]])
+        return value, self._scales(*values, by_scale.T)[1]
+
     def precision(self, values: Sequence[Array], scale: Array, power: float) -> Array:
         """Its entries, with the likelihood to a `power`. `scale` is each latent value's spread."""
-        columns = self._factors_at(values).prod(axis=0)
+        columns = self._factors_at(values).prod(axis=0)[:, 0]
         products = self._products(values, self._spreads(columns, scale)) * self._weights(power)
         return np.bincount(self._entry, products * columns[self._first] * columns[self._second])
 
@@ -147,133 +195,154 @@ class Predictors:
     ) -> tuple[Array, Array]:
         """From slopes in the entries to those in the hyperparameters and in the latent values."""
         factors = self._factors_at(values)
-        columns = factors.prod(axis=0)
+        columns = factors.prod(axis=0)[:, 0]
         first, second = columns[self._first], columns[self._second]
         spreads, slopes = self._spreads(columns, scale), slopes[self._entry] * self._weights(power)
 
         felt, count = slopes * self._products(values, spreads), len(columns)
         by_column = np.bincount(self._first, felt * second, count)
         by_column += np.bincount(self._second, felt * first, count)
-        by_scale = self._unweighted.copy()
-        for k, places in enumerate(self._factors):
-            others = np.delete(factors, k, axis=0).prod(axis=0)
-            by_scale += np.bincount(places, by_column * others, by_scale.size)
-        by_hyper, by_latent = self._scales(*values, by_scale)[1][0], np.zeros(len(scale))
-        if self._shifted is None:
-            return by_hyper, by_latent
+        by_hyper = self._scales(*values, self._by_scale(factors, by_column[:, None]).T)[1][0]
+        if self.is_normal:
+            return by_hyper, np.zeros(len(scale))
 
         # A weighted sum of second derivatives is one second difference, with steps to match.
         by_weight = (slopes * first * second)[: self._by_row.shape[0]] @ self._by_row
         norm = (np.abs(by_weight) / spreads**2).max() / ADJOINT_STEP**2 + 1e-100
         signs = [sign for sign in (1, -1) if (sign * by_weight > 0).any()]
         steps = [np.sqrt(np.maximum(sign * by_weight, 0) / norm) for sign in signs]
-        shifts = np.vstack([0 * spreads, *steps, *(-step for step in steps)])
+        shifts = [0 * spreads, *steps, *(-step for step in steps)]
         weights = -norm * np.array([-2 * sum(signs), *signs, *signs])
-        by_row, more = (weights @ x for x in self._shifted(*values, shifts))
-        used = slice(self._design.shape[1])
-        moved = (by_row @ self._design) * columns[used]
-        return by_hyper + more, np.bincount(self._latent[used], moved, len(scale))
+        by_row, more = (weights @ x for x in self._after(values, shifts))
+        return by_hyper + more, self._to_latent @ ((by_row @ self._rows) * columns)
 
     def gauss_newton(
-        self, values: Sequence[Array], moved: Sequence[Array], scale: Array
+        self, values: Sequence[Array], moved: Sequence[Array], latent: Array, scale: Array
     ) -> tuple[Array, Array]:
         """Minus the second derivatives that the predictors' first derivatives account for.
 
-        `moved` are the values at the same point, and then after small moves of the hyperparameters.
-        The results are shaped (moves, moves) and (latent values, moves).
+        `moved` are the values after small moves of the hyperparameters. The results are shaped
+        (moves, moves) and (latent values, moves).
         """
         columns = self._factors_at(values).prod(axis=0)
-        weights = self._row_weights(values, self._spreads(columns, scale))
-        own, by_column = np.zeros(1), []
-        for site, arrays in zip(self._sites, self._arrays(*moved), strict=True):
-            changes = (arrays[1:] - arrays[0]).reshape(len(arrays) - 1, -1).T
-            if site.weight is None:
-                weight, weights = np.split(weights, [len(changes)])
-                weighted = weight[:, None] * changes
-            else:
-                weighted = site.weight * changes
-            own = own + changes.T @ weighted
-            by_column.append(site.form.matrix.T @ weighted)
-        places = self._latent, np.arange(len(columns))
-        return own, sparse.csr_array((columns, places)) @ np.vstack(by_column)
+        changes = (self._factors_at(moved).prod(axis=0) - columns) * self._padded(latent[None])
+        pull = self._gram @ changes
+        if not self.is_normal:
+            weights = self._row_weights(values, self._spreads(columns[:, 0], scale))
+            pull += self._rows.T @ (weights[:, None] * (self._rows @ changes))
+        return changes.T @ pull, self._to_latent @ (columns * pull)
 
-    @cached_property
-    def _arrays(self) -> Any:
-        return self._build([site.array for site in self._sites], {})
+    def _padded(self, latent: Array) -> Array:
+        """The value that each column multiplies, shaped (columns, points)."""
+        return np.vstack([latent.T, np.ones(len(latent))])[self._latent]
 
     def _factors_at(self, values: Sequence[Array]) -> Array:
-        return self._scales(*values, self._unweighted)[0][0][self._factors]
+        """Shaped (factors, columns, points)."""
+        return self._scales(*values, self._unweighted)[0].T[self._factors]
+
+    def _by_scale(self, factors: Array, by_column: Array) -> Array:
+        by_scale = np.zeros((self._unweighted.size, by_column.shape[1]))
+        for k, adder in enumerate(self._to_scales):
+            by_scale += adder @ (by_column * np.delete(factors, k, axis=0).prod(axis=0))
+        return by_scale
 
     def _weights(self, power: float) -> Array:
-        return self._counts if power == 1 else np.where(self._is_data, power, 1) * self._counts
+        if power == 1:
+            return self._counts
+        return np.where(self._is_data[self._first], power, 1) * self._counts
 
     def _spreads(self, columns: Array, scale: Array) -> Array:
         """Of the predictors that are not normal."""
-        if self._shifted is None:
+        if self.is_normal:
             return np.empty(0)
-        used = slice(self._design.shape[1])
-        spreads = np.sqrt(self._squared @ (columns[used] * scale[self._latent[used]]) ** 2)
+        spreads = np.sqrt(self._squared @ (columns * scale[self._latent]) ** 2)
         return np.where(spreads > 0, spreads, 1.0)
 
     def _products(self, values: Sequence[Array], spreads: Array) -> Array:
         """The numbers of Z' W Z."""
-        if self._shifted is None:
+        if self.is_normal:
             return self._constant
-        products = self._by_row @ self._row_weights(values, spreads)
-        return np.concatenate([products, self._constant[len(products) :]])
+        return np.concatenate([self._by_row @ self._row_weights(values, spreads), self._constant])
 
     def _row_weights(self, values: Sequence[Array], spreads: Array) -> Array:
         """The diagonal of W, for the predictors that are not normal."""
-        if self._shifted is None:
-            return spreads
         steps = WEIGHT_STEP * spreads
-        behind, ahead = self._shifted(*values, np.array([-steps, steps]))[0]
+        behind, ahead = self._after(values, [-steps, steps])[0]
         return (behind - ahead) / (2 * steps)
 
+    def _after(self, values: Sequence[Array], shifts: list[Array]) -> list[Array]:
+        """One shift at a time, since NumPy is slow on a batch of only a few."""
+        results = [self._shifted(*values, shift[None]) for shift in shifts]
+        return [np.vstack(each) for each in zip(*results, strict=True)]
 
-def _sites(graph: LinearArrays, term: Any, is_likelihood: bool) -> list[_Site]:
-    try:
-        found: list[tuple[Any, Any]] = _squares(graph, term, 1.0)
-    except NotLinearError:
-        found = [(_predictor(graph, term), None)]
-    return [_Site(x, graph.forms[x], weight, term, is_likelihood) for x, weight in found]
-
-
-def _squares(graph: LinearArrays, array: Any, weight: float) -> list[tuple[Any, float]]:
-    """For a weighted sum of squares of linear arrays: each of those, and its curvature."""
-    if array not in graph.felt or array in graph.forms:
-        return []
-    node = array.owner
-    kind, read = type(node.op).__name__, graph.latent_inputs(node)
-    name = scalar_name(node.op) if kind == "Elemwise" else kind
-    if name == "Switch" and _number(graph, node.inputs[2]) == -np.inf:
-        # A check of the parameters or the support, which has no curvature.
-        read, name = node.inputs[1:2], "Identity"
-    others, weights = [v for v in node.inputs if v not in read], [weight] * len(read)
-    if name in ("Alloc", "Add", "Sub", "Second", "Identity", "Mul"):
-        weights = [weight * graph.seen[array].size / graph.seen[v].size for v in read]
-    if name in ("Sqr", "Pow") and read == node.inputs[:1] and read[0] in graph.forms:
-        if all(_number(graph, v) == 2 for v in others):
-            return [(read[0], -2 * weight)]
-        raise NotLinearError
-    if name == "Mul" and len(read) == 1:
-        weights[0] *= np.prod([_number(graph, v) for v in others])
-    elif name in ("Neg", "Sub"):
-        weights[-1] *= -1 if node.inputs[-1] in read else 1
-    elif name not in _KEEPING_THE_SUM:
-        raise NotLinearError
-    return [each for v, w in zip(read, weights, strict=True) for each in _squares(graph, v, w)]
+    @cached_property
+    def _shifted(self) -> Any:
+        """With shifts added to the predictors: the gradients in them and in the hyperparameters."""
+        ends = np.cumsum([0, *(site.form.matrix.shape[0] for site in self._general)]).tolist()
+        shifts, terms = pt.tensor(shape=(ends[-1],), dtype="float64"), []
+        for site, start, end in zip(self._general, ends, ends[1:], strict=False):
+            shift = shifts[start:end].reshape(site.form.shape).astype(site.array.type.dtype)
+            terms += substituted([site.term], {site.array: site.array + shift})
+        total = pt.add(0.0, *(term.sum() for term in rewritten(terms, BEFORE_GRADIENT)))
+        by_shift, *by_hyper = gradients(total, [shifts, *self._hyper])
+        return self._build([by_shift, _flat(by_hyper)], {shifts: np.zeros(ends[-1])})
 
 
-def _number(graph: LinearArrays, array: Any) -> float:
-    if np.size(value := graph.constant(array)) != 1:
-        raise NotLinearError
-    return float(np.ravel(value)[0])
+@dataclass
+class _SumOfSquares:
+    """Minus half the sum of the squares of `forms`, plus a `rest` that reads no latent value."""
+
+    graph: LinearArrays
+    forms: list[Linear] = field(default_factory=list)
+    rest: list[Any] = field(default_factory=list)
+    has_wall: bool = False
+
+    def add(self, array: Any, weight: float) -> "_SumOfSquares":
+        """The sum of an array's elements, times a weight."""
+        graph, node = self.graph, array.owner
+        if array not in graph.felt:
+            self.rest.append(np.float64(weight) * array.sum(dtype="float64"))
+            return self
+        if array in graph.forms:
+            raise NotLinearError
+        kind, read, parts = type(node.op).__name__, graph.latent_inputs(node), node.inputs
+        name = scalar_name(node.op) if kind == "Elemwise" else kind
+        if name == "Sqr" or (name == "Pow" and self._number(parts[1]) == 2):
+            if parts[0] not in graph.forms or not weight < 0:
+                raise NotLinearError
+            form = graph.forms[parts[0]]
+            self.forms.append(form if weight == -0.5 else form.times(np.sqrt(-2 * weight)))
+            return self
+        if name == "Switch" and self._number(parts[2]) == -np.inf:
+            # A check of the parameters, or of the support.
+            self.has_wall |= parts[0] in graph.felt
+            self.rest.append(pt.switch(parts[0], 0.0, -np.inf).sum())
+            name, parts = "Identity", parts[1:2]
+        elif name == "Mul" and len(read) == 1:
+            weight *= prod(self._number(v) for v in parts if v not in read)
+            parts = read
+        elif name == "Mul" or name not in (*_KEEPING_THE_SUM, *_BROADCASTING):
+            raise NotLinearError
+        parts = [
+            v
+            for v in parts[name == "Second" :]
+            if v.type.dtype.startswith("float") or kind == "Elemwise"
+        ]
+        for k, part in enumerate(parts, 1):
+            copies = graph.seen[array].size / graph.seen[part].size if name in _BROADCASTING else 1
+            sign = -1 if name in ("Neg", "Sub") and k == len(parts) else 1
+            self.add(part, sign * copies * weight)
+        return self
+
+    def _number(self, array: Any) -> float:
+        if np.size(value := self.graph.constant(array)) != 1:
+            raise NotLinearError
+        return float(np.ravel(value)[0])
 
 
 def _predictor(graph: LinearArrays, term: Any) -> Any:
     """The one linear array through which a term reads the latent values, before it is broadcast."""
-    reached, found = {term}, None
+    reached, found = {term}, term if term in graph.forms else None
     for node in list(toposort([term]))[::-1]:
         if reached.isdisjoint(node.outputs):
             continue
@@ -285,6 +354,21 @@ def _predictor(graph: LinearArrays, term: Any) -> Any:
     if found is None:
         raise NotLinearError
     return found
+
+
+def _gram(matrix: sparse.csr_array) -> sparse.csr_array:
+    """The matrix's transpose times itself."""
+    is_full = np.bincount(matrix.indices, minlength=matrix.shape[1]) > matrix.shape[0] / 4
+    if is_full.sum() <= MANY_FULL_COLUMNS:
+        if (np.diff(matrix.indptr).astype(float) ** 2).sum() > MAX_NORMAL_PRODUCTS:
+            raise NotLinearError
+        return matrix.T.tocsr() @ matrix
+    full, rest = np.flatnonzero(is_full), np.flatnonzero(~is_full)
+    dense, others = matrix[:, full].toarray(), matrix[:, rest]
+    across = sparse.csr_array(others.T @ dense)
+    blocks = [[sparse.csr_array(dense.T @ dense), across.T], [across, _gram(others)]]
+    order = np.argsort(np.r_[full, rest])
+    return sparse.block_array(blocks, format="csr")[order][:, order]
 
 
 def _row_products(matrix: sparse.csr_array) -> tuple[Indices, Indices, sparse.csr_array]:
@@ -302,18 +386,11 @@ def _row_products(matrix: sparse.csr_array) -> tuple[Indices, Indices, sparse.cs
     return first, second, sparse.csr_array(products, (len(keys), count))
 
 
-def _shifted(sites: list[_Site], hyper: Sequence[Any], build: Builder) -> Any:
-    """With shifts added to the predictors: the gradients in those and in the hyperparameters."""
-    ends = np.cumsum([0, *(site.form.matrix.shape[0] for site in sites)]).tolist()
-    shifts, terms = pt.tensor(shape=(ends[-1],), dtype="float64"), []
-    for site, start, end in zip(sites, ends, ends[1:], strict=False):
-        shift = shifts[start:end].reshape(site.form.shape).astype(site.array.type.dtype)
-        terms += substituted([site.term], {site.array: site.array + shift})
-    total = pt.add(0.0, *(term.sum() for term in rewritten(terms, BEFORE_GRADIENT)))
-    by_shift, *by_hyper = gradients(total, [shifts, *hyper])
-    outputs = [by_shift, pt.concatenate([slope.ravel() for slope in by_hyper])]
-    return build(outputs, {shifts: np.zeros(ends[-1])})
+def _adder(places: Indices, count: int) -> sparse.csr_array:
+    """The matrix that adds each row of an array into its place."""
+    cells = places, np.arange(len(places))
+    return sparse.csr_array((np.ones(len(places)), cells), (count, len(places)))
 
 
-def _flat_gradient(total: Any, variables: Sequence[Any]) -> Any:
-    return pt.concatenate([slope.ravel() for slope in gradients(total, variables)])
+def _flat(arrays: Sequence[Any]) -> Any:
+    return pt.concatenate([array.ravel() for array in arrays])

@@ -11,7 +11,9 @@ from pmdecide.empirical.approximations import LaplaceLikelihood
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.inference.block_arrow import BlockArrow
 from pmdecide.inference.laplace import Laplace
+from pmdecide.model import conditioned, predictors
 from pmdecide.model.audit.audited import audit
+from pmdecide.model.graph import linear
 
 RNG = np.random.default_rng(0)
 G, H, X = RNG.integers(6, size=40), RNG.integers(4, size=40), RNG.normal(size=40)
@@ -43,8 +45,8 @@ def nested_centred_slopes():
 
 def non_centred_slopes_and_counts():
     u = pt.dot(root(), pm.Normal("z", shape=(2, 6))).T
-    linear = (u[G] * np.c_[np.ones(40), X]).sum(axis=1) + pm.Flat("h_slope") * X
-    pm.NegativeBinomial("y", mu=pt.exp(linear), alpha=scale("alpha"), observed=COUNTS)
+    eta = (u[G] * np.c_[np.ones(40), X]).sum(axis=1) + pm.Flat("h_slope") * X
+    pm.NegativeBinomial("y", mu=pt.exp(eta), alpha=scale("alpha"), observed=COUNTS)
 
 
 def design_matrices():
@@ -71,6 +73,12 @@ def ordinal():
     pm.OrderedLogistic("y", eta, cuts, observed=COUNTS.clip(0, 2), compute_p=False)
 
 
+def many_fixed_effects():
+    design = np.random.default_rng(1).normal(size=(40, 12))
+    mean = 1e5 + design @ pm.Flat("h_beta", shape=12) + pm.Normal("u", 0, scale("u"), shape=6)[G]
+    pm.Normal("y", mean, tau=scale("precision"), observed=Y + 1e5)
+
+
 def a_product():
     a, b = pm.Normal("a", 1, scale("a"), shape=6), pm.Normal("b", shape=4)
     pm.Normal("y", a[G] * b[H], observed=Y)
@@ -79,6 +87,12 @@ def a_product():
 def categories():
     u = pm.Normal("u", 0, scale("u"), shape=(6, 3))
     pm.Categorical("y", logit_p=u[G], observed=COUNTS.clip(0, 2))
+
+
+@pytest.fixture(autouse=True)
+def however_small(monkeypatch):
+    monkeypatch.setattr(conditioned, "WORTH_A_DESIGN", 0)
+    monkeypatch.setattr(linear, "SMALL", 8)
 
 
 def solver_of(build):
@@ -141,3 +155,19 @@ def test_a_design_gives_what_dense_differences_give(build, is_normal):
 def test_other_models_have_no_design_or_fail_its_check(build):
     solver, hyper = solver_of(build)
     assert solver is None or not holds(solver, hyper)
+
+
+@pytest.mark.parametrize("build", [crossed_with_weights, nested_centred_slopes, many_fixed_effects])
+def test_sums_of_squares_and_products_give_the_density(build, monkeypatch):
+    solver, hyper = solver_of(build)
+    assert isinstance(solver.density.whole, conditioned.LinearGaussian)
+    rng, fast = np.random.default_rng(0), solver.density.whole.with_likelihood_power(2.0)
+    latent, hypers = rng.normal(size=(3, len(fast.start))), hyper + rng.normal(0, 0.2, (3, 1))
+    for limit, given in [(predictors.MAX_CANCELLING, hypers), (0.0, hyper)]:
+        monkeypatch.setattr(predictors, "MAX_CANCELLING", limit)
+        expected = conditioned.Elementwise.value_and_gradient(fast, given, latent)
+        for ours, theirs in zip(fast.value_and_gradient(given, latent), expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, rtol=1e-8, atol=1e-8)
+        whole = solver.density.whole
+        expected = conditioned.Elementwise.slopes(whole, given, latent)
+        np.testing.assert_allclose(whole.slopes(given, latent), expected, rtol=1e-8, atol=1e-8)

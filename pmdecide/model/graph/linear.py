@@ -2,10 +2,12 @@
 
 This is forward-mode differentiation with sparse matrices for tangents. A coefficient may depend on
 the other inputs, as a non-centred effect's does on its scale. It is kept apart from the matrix,
-which is then the same at every point, like lme4's Z beside its Lambda. Offsets are not kept.
+which is then the same at every point, like lme4's Z beside its Lambda. An offset, such as X beta,
+is linear in the same way in one more value, which is 1.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from math import prod
@@ -25,6 +27,10 @@ from pmdecide.target import Array, Indices
 MAX_MIXED = 16
 # 600 MB. A sum that every element reads, as in a long zero-sum vector, gives more.
 MAX_ENTRIES = 50_000_000
+# A smaller array that depends on no latent value is not taken apart.
+SMALL = 64
+# The place of the value 1, after the latent values.
+ONE = -1
 # Operations that only move elements about.
 _MOVES = {
     *("DimShuffle", "Reshape", "JoinDims", "SplitDims", "SpecifyShape", "Alloc", "Repeat"),
@@ -39,7 +45,7 @@ class NotLinearError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """Up to an offset, the flat array is `matrix @ (scales[factors].prod(1) * values[latent])`."""
+    """The flat array is `matrix @ (scales[factors].prod(1) * values[latent])`."""
 
     shape: tuple[int, ...]
     matrix: sparse.csr_array
@@ -95,6 +101,12 @@ class Linear:
             self.shape, matrix, self.latent[old], np.column_stack([self.factors[old], added])
         )
 
+    def without_offset(self) -> sparse.csr_array:
+        matrix = self.matrix.copy()
+        matrix.data *= self.latent[matrix.indices] != ONE
+        matrix.eliminate_zeros()
+        return matrix
+
     def _by_entry(self, values: Any) -> Any:
         if np.size(values) == 1:
             return np.ravel(values)
@@ -113,6 +125,8 @@ class LinearArrays:
 
     Attributes
     ----------
+    program
+        Evaluates the outputs as they are written.
     forms
         Of the arrays that are linear in the latent values.
     felt
@@ -130,9 +144,11 @@ class LinearArrays:
     ) -> None:
         self.seen: dict[Any, Example] = {}
         points = [example[..., None] for example in examples]
-        trace(inputs, outputs, points, [True] * len(inputs), Tolerance(True), self.seen)
+        self.program = trace(
+            inputs, outputs, points, [True] * len(inputs), Tolerance(True), self.seen
+        )
         self.scales: list[Any] = [pt.ones(1, "float64")]
-        self.scale_count, self._places = 1, dict[tuple[Any, int], Indices]()
+        self.scale_sizes, self._places = [1], dict[tuple[Any, int], Indices]()
         self.forms: dict[Any, Linear] = {}
         for variable, example in zip(inputs, examples, strict=True):
             if variable in latent:
@@ -152,9 +168,7 @@ class LinearArrays:
                         continue
 
     def latent_inputs(self, node: Any) -> list[Any]:
-        """Those whose values it reads, and not their shapes alone."""
-        first = int(scalar_name(node.op) in ("Shape", "Shape_i", "Second"))
-        return [v for v in node.inputs[first:] if v in self.felt]
+        return [v for v in _read_by(node) if v in self.felt]
 
     def constant(self, variable: Any) -> Any:
         if variable in self.seen:
@@ -166,6 +180,24 @@ class LinearArrays:
         node = variable.owner
         return Operation(node)(*map(self.constant, node.inputs))[variable.index]
 
+    def _form_of(self, array: Any) -> Linear:
+        """One that depends on no latent value is at worst its own scales."""
+        if array in self.forms:
+            return self.forms[array]
+        example, node = self.seen[array], array.owner
+        if not example.varies:
+            column = sparse.csr_array(np.reshape(self.constant(array), (-1, 1)).astype(float))
+            return Linear(example.shape, column, np.array([ONE]), np.empty((1, 0), np.intp))
+        if example.size > SMALL and node and len(node.outputs) == 1:
+            with suppress(NotLinearError):
+                return self._form(node, [v for v in _read_by(node) if self._varies(v)])
+        places = self._placed(array, example.shape).reshape(-1, 1)
+        identity = sparse.eye_array(example.size, format="csr")
+        return Linear(example.shape, identity, np.full(example.size, ONE), places)
+
+    def _varies(self, variable: Any) -> bool:
+        return variable in self.seen and self.seen[variable].varies
+
     def _form(self, node: Any, read: list[Any]) -> Linear:
         (output,), op = node.outputs, getattr(node.op, "core_op", node.op)
         if not (is_library(op) and is_array(output) and working_dtype(output).kind == "f"):
@@ -174,27 +206,27 @@ class LinearArrays:
         if kind == "Elemwise":
             return self._elementwise(node, read, shape)
         if kind == "Sum":
-            form = self.forms[read[0]]
+            form = self._form_of(read[0])
             return form.summed(tuple(range(len(form.shape))) if op.axis is None else op.axis)
         if kind in ("Dot", "StructuredDot") and len(read) == 1:
-            return self._dot(node.inputs[0], node.inputs[1], shape)
+            return self._dot(node, read[0], shape)
         if kind == "SolveTriangular" and read == node.inputs[1:] and not op.unit_diagonal:
             return self._solved(op, node.inputs[0], read[0], shape)
         if op is node.op and (kind in _MOVES or getattr(op, "set_instead_of_inc", False)):
-            return self._moved(node, read)
+            return self._moved(node)
         raise NotLinearError
 
     def _elementwise(self, node: Any, read: list[Any], shape: tuple[int, ...]) -> Linear:
         name, inputs = scalar_name(node.op), node.inputs
         if name in ("Add", "Sub", "Neg", "Identity", "Cast", "Second"):
-            forms = [self.forms[v].broadcast(shape) for v in read]
-            if name == "Neg" or (name == "Sub" and inputs[1] in self.felt):
+            forms = [self._form_of(v).broadcast(shape) for v in _read_by(node)]
+            if name in ("Neg", "Sub"):
                 forms[-1] = forms[-1].times(-1.0)
             if len(forms) == 1:
                 return forms[0]
             return joined(forms, sparse.hstack([f.matrix for f in forms], format="csr"), shape)
         if len(read) == 1 and (name == "Mul" or (name == "TrueDiv" and inputs[0] in read)):
-            form, power = self.forms[read[0]].broadcast(shape), 1 if name == "Mul" else -1
+            form, power = self._form_of(read[0]).broadcast(shape), 1 if name == "Mul" else -1
             for other in inputs:
                 form = form if other in read else self._times(form, other, power)
             return form
@@ -217,14 +249,13 @@ class LinearArrays:
         if (tensor, power) not in self._places:
             flat = tensor.astype("float64").ravel()
             self.scales.append(flat if power == 1 else 1 / flat)
-            self._places[tensor, power] = self.scale_count + _positions(shape)
-            self.scale_count += prod(shape)
+            self._places[tensor, power] = sum(self.scale_sizes) + _positions(shape)
+            self.scale_sizes.append(prod(shape))
         return self._places[tensor, power]
 
-    def _dot(self, left: Any, right: Any, shape: tuple[int, ...]) -> Linear:
-        on_left = left in self.felt
-        form, other = (self.forms[left], right) if on_left else (self.forms[right], left)
-        varies = other in self.seen and self.seen[other].varies
+    def _dot(self, node: Any, read: Any, shape: tuple[int, ...]) -> Linear:
+        on_left = read is node.inputs[0]
+        form, varies = self._form_of(read), self._varies(other := node.inputs[on_left])
         matrix = self._placed(other, self.seen[other].shape) if varies else self.constant(other)
         if on_left:
             # The transpose of the product of the transposes.
@@ -237,7 +268,7 @@ class LinearArrays:
         return replace(product, shape=shape)
 
     def _solved(self, op: Any, root: Any, right: Any, shape: tuple[int, ...]) -> Linear:
-        form, example = self.forms[right], self.seen[root]
+        form, example = self._form_of(right), self.seen[root]
         form = replace(form, shape=(*form.shape, 1)) if op.b_ndim == 1 else form
         triangle, order = np.tril if op.lower else np.triu, example.shape[-1]
         if example.varies:
@@ -247,27 +278,37 @@ class LinearArrays:
             matrix = np.linalg.inv(triangle(self.constant(root)))
         return replace(_product(triangle(matrix), example.varies, form), shape=shape)
 
-    def _moved(self, node: Any, read: list[Any]) -> Linear:
-        """The operation is run on the positions of the elements. Position 0 is an empty row."""
-        forms, values, count = [self.forms[v] for v in read], [], 1
+    def _moved(self, node: Any) -> Linear:
+        """The operation is run on the positions of the elements."""
+        forms, values, count = list[Linear](), [], 0
         for v in node.inputs:
-            if v in read:
-                values.append(np.asarray(count + self.forms[v].positions, float))
+            if v in self.seen and working_dtype(v).kind == "f":
+                forms.append(self._form_of(v))
+                values.append(np.asarray(count + forms[-1].positions, float))
                 count += values[-1].size
-            elif v in self.seen and working_dtype(v).kind == "f":
-                values.append(np.zeros(self.seen[v].shape))
             else:
                 values.append(self.constant(v))
-        matrix = sparse.block_diag([sparse.csr_array((1, 0)), *(f.matrix for f in forms)], "csr")
+        if not forms:
+            raise NotLinearError
         positions = np.asarray(Operation(node)(*values)[0]).astype(np.intp)
-        return joined(forms, sparse.csr_array(matrix), (count,)).taken(positions)
+        return joined(forms, block_diagonal([f.matrix for f in forms]), (count,)).taken(positions)
+
+
+def block_diagonal(matrices: Sequence[sparse.csr_array]) -> sparse.csr_array:
+    """SciPy's own goes through coordinates, which takes several times as long."""
+    ends = np.cumsum([0, *(matrix.shape[1] for matrix in matrices)]).tolist()
+    rows = [
+        sparse.csr_array((m.data, m.indices + start, m.indptr), (m.shape[0], ends[-1]))
+        for m, start in zip(matrices, ends, strict=False)
+    ]
+    return rows[0] if len(rows) == 1 else sparse.vstack(rows, format="csr")
 
 
 def _product(matrix: Any, varies: bool, form: Linear) -> Linear:
     """Matrices times a form's. If they vary they hold places of scales, and 0 for a zero."""
     *_, inner, width = form.shape
-    if sparse.issparse(matrix):
-        operator = sparse.kron(matrix, sparse.eye_array(width))
+    if not varies and matrix.ndim == len(form.shape) == 2:
+        operator = matrix if width == 1 else sparse.kron(matrix, sparse.eye_array(width), "csr")
         return form.mapped(operator, (matrix.shape[0], width))
     if varies and inner > MAX_MIXED:
         raise NotLinearError
@@ -279,6 +320,11 @@ def _product(matrix: Any, varies: bool, form: Linear) -> Linear:
     ones: Array = np.ones(len(rows))
     adder = sparse.csr_array((ones, (rows, np.arange(len(rows)))), (prod(shape), len(rows)))
     return terms.mapped(adder, shape)
+
+
+def _read_by(node: Any) -> list[Any]:
+    """The inputs whose values it reads, and not their shapes alone."""
+    return node.inputs[int(scalar_name(node.op) in ("Shape", "Shape_i", "Second")) :]
 
 
 def _positions(shape: tuple[int, ...]) -> Indices:
