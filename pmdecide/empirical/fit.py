@@ -6,6 +6,7 @@ in lme4 or TMB, Laplace's approximation is reported only where it is exact.
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, ClassVar, Literal
@@ -228,7 +229,7 @@ class EmpiricalBayes(Result):
             raise InputError(f"kind is {kind!r}. Pass 'shrinkage' or 'profile'.")
         if kind is None and not self.effects and not self.profiles:
             return estimates_chart(self)
-        is_named = var_name in self._deferred.hyperparameters.element_names
+        is_named = var_name is not None and var_name in self.summary().index
         if kind == "profile" or (kind is None and (is_named or not self.effects)):
             return profile_chart(self, _chosen(var_name, self.profiles, "profile"))
         return shrinkage_chart(self, _chosen(var_name, self.effects, "latent variable"))
@@ -237,7 +238,9 @@ class EmpiricalBayes(Result):
         scalars = ["log_marginal_likelihood", "log_marginal_likelihood_mcse", "level"]
         groups = {name: getattr(self, name) for name in COLUMNS}
         groups["maximum"] = xr.Dataset({name: getattr(self, name) for name in scalars})
-        groups |= {f"shrinkage_{name}": table for name, table in self.effects.items()}
+        # If the draws are refused, the rest can still be exported.
+        with suppress(PmdecideError):
+            groups |= {f"shrinkage_{name}": table for name, table in self.effects.items()}
         curves = {name: curve.rename_axis("point") for name, curve in self.profiles.items()}
         return groups | {f"profile_{name}": curve.to_xarray() for name, curve in curves.items()}
 

@@ -14,6 +14,7 @@ import numpy as np
 from pmdecide.caching import cached_property
 from pmdecide.empirical.approximations import (
     Approximation,
+    LaplaceLikelihood,
     RegressionTransport,
     VariationalBound,
     can_regress,
@@ -126,8 +127,11 @@ class MonteCarloSearch:
                 self.noise < GUIDED_NOISE and likelihood.reach(hyper - guide.hyper) < GUIDED_REACH
             ):
                 return None
-            if is_measured := np.abs(slope).max() < LAST_STEP + 2 * np.sqrt(
-                self.noise / len(scores)
+            is_short = np.abs(slope).max() < LAST_STEP + 2 * np.sqrt(self.noise / len(scores))
+            # The standard error of a log scale changes about as much as the log does.
+            if (
+                is_measured := is_short
+                and likelihood.reach(hyper - optimum.hyper) < INFORMATION_ERROR
             ):
                 break
             optimum = replace(optimum, here=Evaluation(hyper, np.nan))
@@ -144,9 +148,10 @@ class MonteCarloSearch:
         self, start: Evaluation, basis: Array | None, target_mcse: float, draws: int
     ) -> MonteCarloMaximum:
         """`target_mcse` is in standard errors."""
+        fewest = PILOT_DRAWS
         for round_ in range(MAX_ROUNDS):
             self.advance("climbing by Monte Carlo", 0.2 + 0.2 * round_ / (round_ + 2))
-            count = int(np.clip(PILOT_DRAWS * self.noise * 2, PILOT_DRAWS, 4 * BATCH_DRAWS))
+            count = int(np.clip(PILOT_DRAWS * self.noise * 2, fewest, 4 * BATCH_DRAWS))
             likelihood, top = self._round(start, basis, count, basis is None or round_ % 3 == 0)
             if top.value > LAST_GAIN or efficiency(top.here) < LAST_EFFICIENCY:
                 start, basis = top.here, top.basis
@@ -164,6 +169,12 @@ class MonteCarloSearch:
                     self.transport = next(iter(self.candidates), None)
                 continue
             start, basis = optimum.here, None
+            is_weak = self.joint.logarithmic & (optimum.errors > 1)
+            if is_weak.any() and not isinstance(self.transport, LaplaceLikelihood):
+                # On a plateau, noise makes tops of its own, the more so away from the anchor.
+                moved = np.abs(optimum.hyper - likelihood.anchor.hyper)[is_weak].max()
+                if count < (fewest := 4 * BATCH_DRAWS) or moved > GUIDED_REACH:
+                    continue
             if efficiency(likelihood.at(optimum.hyper, optimum.here)) > 0.5:
                 return self._finish(optimum, target_mcse, draws)
         raise self._too_noisy(f"the search was still moving after {MAX_ROUNDS} rounds")

@@ -54,7 +54,9 @@ class FixedModel:
             limits = hyperparameters.for_model(estimates.value)
             point = hyperparameters.points(estimates.optimum.hyper, latent[None])
             values = audited.constrain(point, fixed_stream())
-            for model in _fixable(audited.model, limits, near):
+            flags = hyperparameters.layout.split(estimates.at_boundary[None])
+            on_boundary = {name: limit for name, limit in limits.items() if flags[name].any()}
+            for model in _fixable(audited.model, on_boundary, near):
                 if fixed := _on_boundary(model, audited.potentials, limits, values):
                     return cls(fixed.model, limits, fixed)
         return cls(fix(audited.model, near, audited.potentials).model, limits)
@@ -90,7 +92,7 @@ def _fixable(model: Any, limits: dict[str, Any], near: dict[str, Any]) -> Iterat
     starts = {
         name: np.where(np.isfinite(limit), limit + np.sign(near[name] - limit) / 2, 1.0)
         for name, limit in limits.items()
-        if model[name] in model.data_vars and (limit != near[name]).any()
+        if model[name] in model.data_vars
     }
     if starts:
         yield with_data_freed(model, starts)

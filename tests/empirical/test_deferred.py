@@ -69,4 +69,5 @@ def test_a_printout_gives_the_cause_in_place_of_draws_that_are_refused():
     with pytest.raises(dec.LimitError, match="Raise max_values"):
         result.shrinkage()
     assert "tau" in repr(result)
+    assert "tau" in result.to_datatree()["estimate"]
     assert "max_values is 100" in " ".join(repr(result).split())
