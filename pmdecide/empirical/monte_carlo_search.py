@@ -129,10 +129,8 @@ class MonteCarloSearch:
                 return None
             is_short = np.abs(slope).max() < LAST_STEP + 2 * np.sqrt(self.noise / len(scores))
             # The standard error of a log scale changes about as much as the log does.
-            if (
-                is_measured := is_short
-                and likelihood.reach(hyper - optimum.hyper) < INFORMATION_ERROR
-            ):
+            moved = float(likelihood.reach(hyper - optimum.hyper))
+            if is_measured := bool(is_short) and moved < INFORMATION_ERROR:
                 break
             optimum = replace(optimum, here=Evaluation(hyper, np.nan))
         if not is_measured or _loses_draws(likelihood.thinned(FEWEST_FOR_INFORMATION), guide.basis):

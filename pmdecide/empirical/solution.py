@@ -177,7 +177,11 @@ def solve(
 
 
 def choose_method(
-    joint: Joint, hyper: Array, basis: Array | None = None, near: Evaluation | None = None
+    joint: Joint,
+    hyper: Array,
+    basis: Array | None = None,
+    near: Evaluation | None = None,
+    may_be_normal: bool = True,
 ) -> Method | None:
     """The best method at this point, or None if there is no mode to work from.
 
@@ -190,7 +194,7 @@ def choose_method(
     if (here := laplace.at(hyper, near)).gaussian is None:
         return None
     groups, width = laplace.groups, laplace.solver.pattern.members.shape[1]
-    if laplace.is_exact(hyper, here.gaussian):
+    if may_be_normal and laplace.is_exact(hyper, here.gaussian):
         exact: Integral = (laplace := laplace.loosened(ONE_STEP))
         if groups:
             exact = QuadratureLikelihood(joint, laplace, groups, Rule.for_normal(width))
@@ -275,14 +279,16 @@ def _search_by_structure(
         return None
     try:
         top = first_ascent(method.rough, starts, method.start)
-        method = choose_method(joint, top.hyper, with_axes(method.rough, top).basis, top.here)
+        # Near a boundary every model looks normal.
+        basis, is_normal = with_axes(method.rough, top).basis, method.name == "normal"
+        method = choose_method(joint, top.hyper, basis, top.here, is_normal)
         for _ in range(4):
             if method is None:
                 break
             rough = method.rough
             optimum, others = search(rough, top.on(rough), starts if len(starts) > 1 else ())
             inside = off_boundary(rough, optimum)
-            better = choose_method(joint, inside.hyper, optimum.basis, inside)
+            better = choose_method(joint, inside.hyper, optimum.basis, inside, is_normal)
             if better and method.is_as_good_as(better):
                 return (better if better.level == method.level else method), optimum, others
             method, top = better, Point(optimum.here, top.basis)

@@ -131,7 +131,9 @@ def _by_importance(
     def weighted() -> Iterator[tuple[Integral, Evaluation, float]]:
         for hyper, log_proposal in _proposals(measure, rng):
             cheap = likelihood.for_one_point(rng)
-            here = cheap.at(hyper, near)
+            if np.isnan((here := cheap.at(hyper, near)).value):
+                # A loose fit fails on very skewed groups, and that is no reason for a weight of 0.
+                cheap, here = likelihood, likelihood.at(hyper, near)
             yield cheap, here, float(np.fmax(here.value - log_proposal, -np.inf))
 
     proposals, values = weighted(), max(count / DRAWS_PER_HYPER, FEWEST_HYPERS)
