@@ -32,6 +32,8 @@ LEAST_GROWTH, MOST_GROWTH = 1.25, 3.0
 AIM_OF_GROWTH = 0.95
 # Each half's draws also fitted the other's proposal, which correlates part of their errors.
 CROSS_FIT_INFLATION = 1.5
+# However well all the draws agree, the next may depart from them by this share.
+LEAST_DEPARTURE = 0.1
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,8 @@ def bridge(at_posterior: Array, at_proposal: Array) -> Bridge:
     posterior, proposal = expit(balance - at_posterior), expit(at_proposal - balance)
     if min(posterior.mean(), proposal.mean()) < 1e-100:
         return Bridge(log_value, np.inf, np.inf, 0.0, 0.0, balance)
-    # Each sample may have missed a region that holds a draw or two, however well the rest agrees.
-    posterior_variance = (mean_error(posterior) / posterior.mean()) ** 2 + posterior.size**-2
-    proposal_variance = proposal.var() / proposal.size / proposal.mean() ** 2 + proposal.size**-2
+    posterior_variance = (mean_error(posterior) / posterior.mean()) ** 2 + _missed(posterior)
+    proposal_variance = proposal.var() / proposal.size / proposal.mean() ** 2 + _missed(proposal)
     return Bridge(
         log_value=float(log_value),
         posterior_variance=float(posterior_variance),
@@ -101,6 +102,15 @@ def bridge(at_posterior: Array, at_proposal: Array) -> Bridge:
         effective_overlap=float(proposal.sum()),
         balance=balance,
     )
+
+
+def _missed(terms: Array) -> float:
+    """The variance from a region that holds a draw or two, which a sample may have missed.
+
+    Its term is taken to depart from the mean by as much as the furthest that was seen.
+    """
+    departure = np.abs(terms / terms.mean() - 1).max()
+    return float(np.clip(departure, LEAST_DEPARTURE, 1) / terms.size) ** 2
 
 
 class Distribution(Protocol):

@@ -27,7 +27,7 @@ from pmdecide.inference.flow.structure import Structure, structure_at
 from pmdecide.inference.hmc import CHAINS_RETURNED, ContinuedChains
 from pmdecide.inference.sampler import DRAWS, sample
 from pmdecide.inference.warm_start import WarmStart, warm_estimate
-from pmdecide.target import SPARE_WORK, Advance, Array, Indices, Target, affordable, work_of
+from pmdecide.target import SPARE_WORK, Advance, Array, Indices, Target, work_of
 
 # Each half must still have a few draws to fit to, and a few to judge the fit.
 FEWEST_DRAWS = 40
@@ -292,7 +292,7 @@ class _KnownDensity:
 
     def fitted(self, rows: Indices, structure: Structure) -> Proposal:
         """A proposal, from as many of these draws as it needs and their gradients can afford."""
-        most = affordable(self._target, SPARING_DRAWS // 2, rows.size)
+        most = max(SPARING_DRAWS // 2, int(self._budget.spare_work / work_of(self._target)))
         chosen = rows.ravel()[:: max(stride_for_fitting(rows.size, structure), rows.size // most)]
         return fit_to_draws(Draws.at(self._target, self._points[chosen]), structure)
 

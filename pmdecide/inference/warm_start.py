@@ -39,7 +39,7 @@ from pmdecide.inference.flow.fitting import (
 )
 from pmdecide.inference.flow.latent import LatentNormal
 from pmdecide.inference.flow.proposal import Layer, Proposal
-from pmdecide.inference.flow.structure import Structure, structure_at
+from pmdecide.inference.flow.structure import MAX_CHAIN, Structure, structure_at
 from pmdecide.inference.hmc import QUARTER_TURN, ContinuedChains, Ensemble, State, Trace
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.inference.weights import log_mean, systematic_rows
@@ -195,6 +195,9 @@ def _refitted(
         if candidate.shortfall > 0.7 * before.shortfall:
             candidate = min(before, candidate, key=lambda each: each.shortfall)
             break
+        # With many coordinates, long chains cost less than a third fit.
+        if candidate.misfit < USABLE and proposal.size > MAX_CHAIN:
+            break
     if not candidate.misfit < HOPELESS:
         raise ConvergenceError("no proposal comes close to the target")
     return candidate
@@ -230,7 +233,7 @@ def _checked_estimate(
     if unseen > COSTLY_AIM * budget.target_mcse:
         raise ConvergenceError(f"they may miss {unseen:.2%} of the mass")
     estimate = replace(estimate, unseen=unseen)
-    _check_peaks(estimate, start.points[::4] if start.witnesses is None else start.witnesses)
+    _check_peaks(estimate, start.points if start.witnesses is None else start.witnesses)
     return bridge_until_precise(estimate, budget, rng, [more_draws([ContinuedChains(chains)])])
 
 
