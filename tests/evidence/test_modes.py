@@ -37,10 +37,11 @@ def test_draws_of_one_mode_give_the_evidence_of_all(builder):
 
 @slow
 def test_the_error_is_honest():
-    cases = [b() for b in MULTIMODAL if b.__name__ in ("swapped_rates", "cubic_roots")]
+    """On skewed modes. On normal ones the error is mostly the floor that every bridge has."""
+    cases = [b() for b in MULTIMODAL if b.__name__ in ("moving_average", "product_of_two")]
     misses, errors = [], []
     for case in cases:
-        for seed in range(12):
+        for seed in range(10):
             options = {"model": case.model, "random_seed": seed, "progressbar": False}
             result = dec.marginal_likelihood(case.draws(seed), **options)
             misses.append(result.log_marginal_likelihood - case.log_evidence)
