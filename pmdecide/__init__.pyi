@@ -5,7 +5,13 @@ from .decisions.constraints import chance, expected
 from .decisions.cost_effectiveness import CostEffectiveness, cost_effectiveness
 from .decisions.criteria import cvar, quantile
 from .decisions.decide import Decision, decide
-from .decisions.information import ValueOfInformation, value_of_information
+from .decisions.information import (
+    CONTINUE,
+    OptimalStopping,
+    ValueOfInformation,
+    optimal_stopping,
+    value_of_information,
+)
 from .decisions.predict import Predict
 from .empirical.fit import EmpiricalBayes, empirical_bayes
 from .empirical.prior.fit import EmpiricalPrior, empirical_prior
@@ -30,6 +36,7 @@ from .rules.minimax import Minimax, minimax
 from .rules.risk import BayesRisk, Risk, bayes_risk, risk
 
 __all__ = [
+    "CONTINUE",
     "ActionError",
     "BayesFactor",
     "BayesFactorBound",
@@ -49,6 +56,7 @@ __all__ = [
     "Minimax",
     "ModelError",
     "ModelProbabilities",
+    "OptimalStopping",
     "PmdecideError",
     "Predict",
     "PriorSensitivity",
@@ -70,6 +78,7 @@ __all__ = [
     "marginal_likelihood",
     "minimax",
     "model_probabilities",
+    "optimal_stopping",
     "prior_sensitivity",
     "quantile",
     "report",

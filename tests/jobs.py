@@ -167,6 +167,13 @@ JOBS = {
     "value_of_information": lambda case: dec.value_of_information(
         decide_list(case), "beta", **QUIET
     ),
+    "optimal_stopping": lambda case: dec.optimal_stopping(
+        decide_list(case),
+        experiment=lambda d, size, rng: rng.normal(d["beta"].isel(predictor=0), size**-0.5),
+        sizes=[200] * 2,
+        cost=1e-4,
+        **QUIET,
+    ),
     "cost_effectiveness": lambda case: dec.cost_effectiveness(
         case.posterior,
         cost=lambda d, a: a**2 / 2 + 0 * d["tau"],

@@ -76,6 +76,15 @@ def test_ab_test(run):
     assert_close(more_data.value.sel(size=10_000), more_data.mcse.sel(size=10_000), exact, cap=400)
 
 
+def test_ab_test_day_by_day(run):
+    plan, days, action = run("ab_test_day_by_day.py")
+    assert plan.value > plan.fixed_value.value > 0
+    orders = np.array([63, 66]) + np.sum([list(day.values()) for day in days], axis=0)
+    lead = 14e6 * np.diff(orders).item() / (2100 + 1000 * len(days)) - 25_000
+    assert plan.policy.lead(days) == pytest.approx(lead, abs=2000)
+    assert action == ("one-click" if lead > 0 else "current")
+
+
 def test_stock(run):
     plan, even = run("stock.py")
     assert plan.action.sum() == 300

@@ -119,11 +119,16 @@ class Options:
     def _today(self) -> Allocation:
         return self.choice(average(self.series)[None])
 
+    @property
+    def today(self) -> np.ndarray:
+        """The position of each unit's best option, where units share no total."""
+        return self._today.less[0]
+
     def current(self, losses: Array) -> Array:
         """From some rows of the table, their losses under the action that is best today."""
         best = self._today
         if not self.is_coupled:
-            return losses[:, np.arange(self.shape[0]), best.less[0]]
+            return losses[:, np.arange(self.shape[0]), self.today]
         less, more = (np.broadcast_to(side, losses.shape[:2]) for side in (best.less, best.more))
         return Allocation(best.price, less, more, best.share).mixed(losses)
 

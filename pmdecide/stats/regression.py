@@ -7,6 +7,7 @@ points, so a slope that the draws leave in doubt is set to zero.
 """
 
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import combinations
 
 import numpy as np
@@ -109,8 +110,20 @@ class Splines:
 
     def design(self, inputs: Array) -> Array:
         unit = self.unit(inputs)
-        products = [self.feature_values(unit, np.array(term)).prod(axis=0) for term in self.terms]
+        used = sorted({feature for term in self.terms for feature in term})
+        values = dict(zip(used, self.feature_values(unit, np.array(used, int)), strict=True))
+        products = [reduce(np.multiply, (values[i] for i in term)) for term in self.terms]
         return np.vstack([np.ones(len(unit)), unit.T, *products]).T
+
+    def fitted(self, inputs: Array, values: Array, weights: Array | None) -> "Splines":
+        """The same terms, with the coefficients of least squares on these rows."""
+        root = np.ones(len(inputs)) if weights is None else np.sqrt(weights / weights.mean())
+        design = self.design(inputs) * root[:, None]
+        lengths = np.linalg.norm(design, axis=0).clip(min=1e-300)
+        design /= lengths
+        gram = design.T @ design + 1e-11 * np.eye(len(lengths))
+        solved = np.linalg.solve(gram, design.T @ (values * root[:, None])) / lengths[:, None]
+        return replace(self, coefficients=solved)
 
     def __call__(self, inputs: Array) -> Array:
         return self.design(inputs) @ self.coefficients
@@ -121,14 +134,7 @@ def fit_splines(inputs: Array, values: Array, weights: Array | None, repeats: fl
 
     `repeats` is how many rows tell as much as one independent row does.
     """
-    root = np.ones(len(inputs)) if weights is None else np.sqrt(weights / weights.mean())
-    splines = choose_splines(inputs, values, weights, repeats)
-    design = splines.design(inputs) * root[:, None]
-    lengths = np.linalg.norm(design, axis=0).clip(min=1e-300)
-    design /= lengths
-    gram = design.T @ design + 1e-11 * np.eye(len(lengths))
-    solved = np.linalg.solve(gram, design.T @ (values * root[:, None])) / lengths[:, None]
-    return replace(splines, coefficients=solved)
+    return choose_splines(inputs, values, weights, repeats).fitted(inputs, values, weights)
 
 
 def choose_splines(

@@ -5,17 +5,22 @@ and Neyman's smooth scores stand for the empirical distribution, which is suffic
 observations of any family. Patterns and cross moments cover those that differ or come in pairs.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from scipy import special
 
+from pmdecide.caching import cached_property
 from pmdecide.stats.regression import Ranks, leading_components
 from pmdecide.streams import fixed_stream
-from pmdecide.target import Array
+from pmdecide.target import Array, Mask
 
 LIKELIHOOD, RAW = "likelihood", "values as they are"
+FIXED = "fixed"
+"""The arrays that do not grow with the study, which users are told of as `RAW`."""
 
 ON_TRIAL = ("variance components", "quantiles", "slopes", "autocorrelation", "histogram", RAW)
 """Few studies need these, so they are kept only where they explain more."""
@@ -39,8 +44,8 @@ BINS = 25
 MOST_WHITENED = 300
 PILOT_ROWS = 4000
 
-Statistics = Iterator[tuple[str, Array]]
-"""Groups of statistics by name, each shaped (rows, ...), with the most useful first."""
+Statistics = Iterator[tuple[str, Callable[[], Array]]]
+"""Groups of statistics by name, each shaped (rows, ...) and computed only if it is wanted."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,46 @@ class Part:
         if not (axes := self.observation_axes):
             return []
         arrays = (_by_series(values, axes) for values in (self.values, *self.twins))
-        return [_Series.of(*each) for each in zip(*arrays, strict=True)]
+        return [_Series(each[0], _Scale.of(*each)) for each in zip(*arrays, strict=True)]
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """The statistics that were chosen on some studies, as a function of any others.
+
+    Attributes
+    ----------
+    axes, grows
+        For each array: where its observations lie, and whether they grow with the study.
+    kept
+        The columns that are used of each group, in their order.
+    """
+
+    axes: tuple[tuple[int, ...], ...]
+    grows: tuple[bool, ...]
+    scales: tuple["_Scale", ...]
+    kept: Mapping[str, Mask]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(RAW if name == FIXED else name for name in self.kept))
+
+    def __call__(
+        self, parts: Sequence[Array], sufficient: Array | None, only: Collection[str] | None = None
+    ) -> dict[str, Array]:
+        """Each group, or `only` some of them, shaped (rows, column)."""
+        wanted = [name for name in self.kept if only is None or name in only]
+        pairs = zip(parts, self.axes, strict=True)
+        values = [one for part, axes in pairs if axes for one in _by_series(part, axes)]
+        found: dict[str, Any] = dict(
+            _candidates(list(map(_Series, values, self.scales)), parts, wanted)
+        )
+        found[LIKELIHOOD] = sufficient
+        if FIXED in wanted:
+            found[FIXED] = side_by_side(
+                [x for x, g in zip(parts, self.grows, strict=True) if not g]
+            )
+        return {name: found[name][:, self.kept[name]] for name in wanted}
 
 
 @dataclass(frozen=True)
@@ -82,14 +126,12 @@ class Summary:
 
     Attributes
     ----------
-    names
-        The kinds of statistic among them.
     missed
         What is lost for want of room, or to noise in the patterns, as a share of what is explained.
     """
 
     columns: Array
-    names: tuple[str, ...]
+    reduction: Reduction
     missed: float
 
 
@@ -103,43 +145,69 @@ def summarise(
     """
     fixed = [part.values for part in parts if not part.growing]
     series = [one for part in parts for one in part.series()]
-    kept, names = np.empty((len(parts[0].values), 0)), []
+    kept, masks = np.empty((len(parts[0].values), 0)), {}
     if sufficient is not None:
-        kept, names = sufficient, [LIKELIHOOD]
+        kept, masks = sufficient, {LIKELIHOOD: np.ones(sufficient.shape[1], bool)}
     elif fixed and (sum(part[0].size for part in fixed) <= room or not series):
-        kept, names = side_by_side(fixed), [RAW]
+        kept = side_by_side(fixed)
+        masks = {FIXED: np.ones(kept.shape[1], bool)}
     free = 0 if sufficient is not None else max(FEW_INPUTS, 3 * len(series))
     targets = leading_components(regrets - regrets.mean(axis=0))
     missed = 0.0
-    for name, columns in _candidates(series, [part.values for part in parts]):
-        columns = columns[:, np.ptp(columns, axis=0) > 0]
+    for name, columns in _candidates(series, [part.values for part in parts], _ORDER):
+        columns = columns[:, varies := np.ptp(columns, axis=0) > 0]
         count = kept.shape[1] + columns.shape[1]
         is_free = name not in ON_TRIAL and count <= min(free, room)
-        if not columns.size or not (is_free or (share := _gain(targets, kept, columns))):
+        if not columns.size or not (is_free or (share := added_share(targets, kept, columns))):
             continue
         if count > room:
             missed = max(missed, share)
         else:
-            kept, names = np.hstack([kept, columns]), [*names, name]
+            kept, masks[name] = np.hstack([kept, columns]), varies
     if sum(part.values[0].size for part in parts) > room:  # Or else they made up for any blur.
         missed = max(missed, _blurred(series, targets))
-    return Summary(kept, tuple(dict.fromkeys(names)), missed)
+    reduction = Reduction(
+        tuple(part.observation_axes for part in parts),
+        tuple(bool(part.growing) for part in parts),
+        tuple(one.scale for one in series),
+        masks or {RAW: np.zeros(sum(part.values[0].size for part in parts), bool)},
+    )
+    return Summary(kept, reduction, missed)
 
 
-def likelihood_statistics(log_likelihood: Array, anchors: Array) -> Array:
+@dataclass(frozen=True)
+class LikelihoodStatistics:
     """From each study's log likelihood at a few draws, whose parameters are `anchors`.
 
     Its principal components are the sufficient statistics of an exponential family, and
     approach them in any other. Posterior means add what bounds or several modes hide from those.
     """
+
+    anchors: Array
+    centre: Array
+    axes: Array
+
+    @classmethod
+    def of(cls, log_likelihood: Array, anchors: Array) -> "LikelihoodStatistics":
+        curves, _ = _curves(log_likelihood)
+        centre, spread = curves.mean(axis=0), curves.std(axis=0).clip(min=1e-300)
+        curves = (curves - centre) / spread
+        variances, axes = np.linalg.eigh(curves.T @ curves)
+        leading = np.flatnonzero(variances > 1e-7 * variances[-1])[::-1][: 2 * anchors.shape[1] + 3]
+        return cls(anchors, centre, axes[:, leading] / spread[:, None])
+
+    def __call__(self, log_likelihood: Array) -> Array:
+        curves, possible = _curves(log_likelihood)
+        means = special.softmax(np.where(possible, curves, curves - 50), axis=1) @ self.anchors
+        return np.hstack([means, (curves - self.centre) @ self.axes])
+
+
+def _curves(log_likelihood: Array) -> tuple[Array, Mask]:
+    """Centred, with the least finite value wherever a draw is ruled out, and where it is not."""
     possible = np.isfinite(log_likelihood)
     least = np.where(possible, log_likelihood, np.inf).min(axis=1, keepdims=True)
     curves = np.where(possible, log_likelihood, np.where(np.isfinite(least), least, 0.0))
-    means = special.softmax(np.where(possible, curves, curves - 50), axis=1) @ anchors
-    curves = _standardised(curves - curves.mean(axis=1, keepdims=True))
-    variances, axes = np.linalg.eigh(curves.T @ curves)
-    leading = np.flatnonzero(variances > 1e-7 * variances[-1])[::-1][: 2 * anchors.shape[1] + 3]
-    return np.hstack([means, curves @ axes[:, leading]])
+    return curves - curves.mean(axis=1, keepdims=True), possible
 
 
 def _by_series(values: Array, axes: tuple[int, ...]) -> Array:
@@ -157,17 +225,19 @@ def _standardised(columns: Array) -> Array:
     return (columns - columns.mean(axis=0)) / columns.std(axis=0).clip(min=1e-300)
 
 
-def _candidates(series: Sequence["_Series"], parts: Sequence[Array]) -> Statistics:
-    groups: dict[str, list[Array]] = {name: [] for name in _ORDER}
-    for name, columns in (pair for one in series for pair in one.statistics()):
-        groups[name].append(columns)
-    for count in {one.values.shape[1] for one in series} - {1}:
+def _candidates(
+    series: Sequence["_Series"], parts: Sequence[Array], wanted: Collection[str]
+) -> Iterator[tuple[str, Array]]:
+    """Each wanted group that there is, with the most useful first."""
+    offered = [pair for one in series for pair in one.statistics()]
+    for count in sorted({one.values.shape[1] for one in series} - {1}):
         alike = [one for one in series if one.values.shape[1] == count]
-        for name, columns in _cross_moments(alike) if 1 < len(alike) <= MOST_PAIRED else ():
-            groups[name].append(columns)
-    groups["variance components"] += [x for part in parts for x in _variance_components(part)]
-    groups[RAW] += parts
-    yield from ((name, side_by_side(found)) for name, found in groups.items() if found)
+        offered += _cross_moments(alike) if 1 < len(alike) <= MOST_PAIRED else ()
+    for part in parts:
+        offered += [("variance components", partial(_variance_components, part)), (RAW, part.view)]
+    for name in (name for name in _ORDER if name in wanted):
+        if found := [compute() for kind, compute in offered if kind == name]:
+            yield name, side_by_side(found)
 
 
 _ORDER = (
@@ -186,71 +256,101 @@ _ORDER = (
 
 
 @dataclass(frozen=True)
-class _Series:
-    """Observations of one kind, shaped (rows, observations), and their ranks from -1 to 1.
+class _Scale:
+    """What the simulated studies show of one kind of observation.
 
     Attributes
     ----------
+    alignment
+        Each observation's own centre and spread, if they differ.
+    least, variance
+        The least observation, and the variance within a typical study.
     patterns, blur
         Contrasts that the parameters move, as columns, and the share of noise in each.
     """
 
-    values: Array
-    ranks: Array
+    alignment: tuple[Array, ...]
+    rank: Ranks
     levels: int
+    least: float
+    variance: float
     patterns: np.ndarray
     blur: Array
 
     @classmethod
-    def of(cls, values: Array, *twins: Array) -> "_Series":
+    def of(cls, values: Array, *twins: Array) -> "_Scale":
         count = values.shape[1]
         pilot = values[: PILOT_ROWS if count < 200 else PILOT_ROWS // 4]
         levels = len(np.unique(pilot[:, :50]))
         deciles = np.quantile(pilot, np.linspace(0.1, 0.9, 9), axis=0)
         centre, spread = deciles.mean(axis=0), deciles.std(axis=0)
-        aligned = [values, *twins]
+        aligned, alignment = [values[:PILOT_ROWS], *twins], ()
         # Ranks compare observations, so those with offsets or scales of their own are aligned.
         if levels > 2 and spread.all() and max(centre.std(), spread.std()) > 0.2 * spread.mean():
-            aligned = [(x - centre) / spread for x in aligned]
-        (ranks,) = _ranks(aligned[0])
+            aligned, alignment = [(x - centre) / spread for x in aligned], (centre, spread)  # type: ignore[assignment]
         found = list(_twin_patterns(aligned[1:], levels)) if twins and count > 2 else []
         patterns = np.reshape([pattern for pattern, _ in found], (-1, count)).astype(np.float32)
-        return cls(values, ranks, levels, patterns.T, np.array([blur for _, blur in found]))
+        blur, variance = np.array([blur for _, blur in found]), np.median(pilot.var(axis=1))
+        return cls(alignment, _rank(aligned[0]), levels, values.min(), variance, patterns.T, blur)
+
+
+@dataclass(frozen=True)
+class _Series:
+    """Observations of one kind, shaped (rows, observations)."""
+
+    values: Array
+    scale: _Scale
+
+    @cached_property
+    def ranks(self) -> Array:
+        """From -1 to 1."""
+        values, alignment = self.values, self.scale.alignment
+        return _ranks(
+            self.scale.rank, (values - alignment[0]) / alignment[1] if alignment else values
+        )
+
+    @cached_property
+    def ordered(self) -> Array:
+        return np.sort(self.ranks, axis=1)
 
     def scores(self, degree: int) -> Iterator[Array]:
         """Legendre polynomials of the ranks. Between them they fit any family's score function."""
         before, now = np.ones_like(self.ranks), self.ranks
-        for k in range(1, min(degree, self.levels - 1) + 1):
+        for k in range(1, min(degree, self.scale.levels - 1) + 1):
             yield now
             before, now = now, ((2 * k + 1) * self.ranks * now - k * before) / (k + 1)
 
+    @cached_property
+    def score_sums(self) -> tuple[Array, Array]:
+        """Each score's mean, and its patterns."""
+        each = [(x.mean(axis=1), x @ self.scale.patterns) for x in self.scores(SCORE_DEGREE)]
+        return np.column_stack([mean for mean, _ in each]), np.hstack([own for _, own in each])
+
+    def autocorrelation(self, lag: int) -> Array:
+        return (self.ranks[:, lag:] * self.ranks[:, :-lag]).mean(axis=1)
+
     def statistics(self) -> Statistics:
-        values, count = self.values, self.values.shape[1]
-        yield "mean", values.mean(axis=1)
+        values, count, scale = self.values, self.values.shape[1], self.scale
+        yield "mean", lambda: values.mean(axis=1)
         if count == 1:
             return
-        if (patterns := self.patterns).size:
-            yield "patterns", values @ patterns
+        yield "patterns", lambda: values @ scale.patterns
         for lag in range(1, min(count, MOST_LAGS + 1)):
-            products = self.ranks[:, lag:] * self.ranks[:, :-lag]
-            yield "autocorrelation", products.mean(axis=1)
-        if self.levels <= 2:
+            yield "autocorrelation", partial(self.autocorrelation, lag)
+        if scale.levels <= 2:
             return
-        yield "spread", values.std(axis=1)
-        if (values > 0).all():
-            yield "mean log", np.log(values).mean(axis=1)
-        yield "extremes", np.column_stack([values.min(axis=1), values.max(axis=1)])
-        ordered = np.sort(self.ranks, axis=1)
+        yield "spread", lambda: values.std(axis=1)
+        if scale.least > 0:
+            yield "mean log", lambda: np.log(values.clip(min=scale.least)).mean(axis=1)
+        yield "extremes", lambda: np.column_stack([values.min(axis=1), values.max(axis=1)])
         middle, *others = dict.fromkeys(
             int(count * q) for q in (0.5, 0.1, 0.25, 0.4, 0.6, 0.75, 0.9)
         )
-        yield "median", ordered[:, middle] + ordered[:, count - 1 - middle]
-        yield "quantiles", ordered[:, others]
-        yield "histogram", _histogram(self.ranks)
-        for score in self.scores(SCORE_DEGREE):
-            yield "rank scores", score.mean(axis=1)
-            if patterns.size:
-                yield "patterns of ranks", score @ patterns
+        yield "median", lambda: self.ordered[:, middle] + self.ordered[:, count - 1 - middle]
+        yield "quantiles", lambda: self.ordered[:, others]
+        yield "histogram", lambda: _histogram(self.ranks)
+        yield "rank scores", lambda: self.score_sums[0]
+        yield "patterns of ranks", lambda: self.score_sums[1]
 
 
 def _histogram(ranks: Array) -> Array:
@@ -264,19 +364,22 @@ def _histogram(ranks: Array) -> Array:
     )
 
 
-def _variance_components(values: Array) -> Iterator[Array]:
+def _variance_components(values: Array) -> Array:
     """For a table such as sites by patients: the spread between its groups, and within them."""
     axes = [axis for axis in range(1, values.ndim) if values.shape[axis] > 1]
+    found = [np.empty((len(values), 0))]
     for axis in axes if len(axes) > 1 and values.size else ():
         groups = np.moveaxis(values, axis, 1).reshape(len(values), values.shape[axis], -1)
-        yield groups.mean(axis=2).std(axis=1)
-        yield np.sqrt(groups.var(axis=2).mean(axis=1))
+        found += [groups.mean(axis=2).std(axis=1), np.sqrt(groups.var(axis=2).mean(axis=1))]
+    return np.column_stack(found)
 
 
-def _ranks(*arrays: Array) -> list[Array]:
-    """From -1 to 1, among the values of the first."""
-    rank = Ranks.of(arrays[0][:PILOT_ROWS, :: -(-arrays[0].shape[1] // 50)])
-    return [(2 * rank(values) - 1).astype(np.float32) for values in arrays]
+def _rank(values: Array) -> Ranks:
+    return Ranks.of(values[:PILOT_ROWS, :: -(-values.shape[1] // 50)])
+
+
+def _ranks(rank: Ranks, values: Array) -> Array:
+    return (2 * rank(values) - 1).astype(np.float32)
 
 
 def _twin_patterns(twins: Sequence[Array], levels: int) -> Iterator[tuple[Array, float]]:
@@ -284,7 +387,7 @@ def _twin_patterns(twins: Sequence[Array], levels: int) -> Iterator[tuple[Array,
     # An uncertain baseline would leave all of a study's observations with nearly one rank.
     if levels > 2 and middle.std() > np.median(high - low) / 2:
         twins = [values - np.median(values, axis=1, keepdims=True) for values in twins]
-    first, second = _ranks(*twins)
+    first, second = map(partial(_ranks, _rank(twins[0])), twins)
     yield from _patterns(first - second)
     if levels > 2:  # The observations that spread together.
         yield from _patterns(first**2 - second**2)
@@ -337,34 +440,50 @@ def _blurred(series: Sequence[_Series], targets: Array) -> float:
     """The share that patterns without noise would add to the variance that is explained."""
     share = 0.0
     for one in series:
-        for j in np.flatnonzero(one.blur > SHARP):
+        patterns, blur = one.scale.patterns, one.scale.blur
+        for j in np.flatnonzero(blur > SHARP):
             values = one.ranks[: len(targets)]
-            known = np.column_stack([values.mean(axis=1), values @ one.patterns[:, :j]])
-            share = max(share, one.blur[j] * _gain(targets, known, values @ one.patterns[:, [j]]))
+            known = np.column_stack([values.mean(axis=1), values @ patterns[:, :j]])
+            share = max(share, blur[j] * added_share(targets, known, values @ patterns[:, [j]]))
     return share
 
 
 def _cross_moments(series: Sequence[_Series]) -> Statistics:
     """For observations that come together, such as an outcome with its dose or its arm."""
-    values = np.stack([x.values - x.values.mean(axis=1, keepdims=True) for x in series], axis=1)
-    products, others = values @ values.mT, ~np.eye(len(series), dtype=bool)
-    yield "covariances", products[:, np.triu(others)]
-    # Each series is regressed on the rest, with a ridge worth one observation.
-    typical = np.median(np.diagonal(products, axis1=1, axis2=2), axis=0) / values.shape[2]
-    scale = np.sqrt(np.where(typical > 0, typical, 1.0))
-    precision = np.linalg.pinv(products / np.outer(scale, scale) + ~others, hermitian=True)
-    diagonal = np.diagonal(precision, axis1=1, axis2=2).clip(min=1e-300)
-    slopes = precision / diagonal[..., None]
-    yield "slopes", slopes[:, others]
-    for i, one in enumerate(series):  # Contrasts that are adjusted for the other series.
-        yield "slopes", ((slopes[:, [i]] / scale) @ (values @ one.patterns))[:, 0]
-    ranks = np.stack([x.ranks - x.ranks.mean(axis=1, keepdims=True) for x in series], axis=1)
-    for one, rest in zip(series, others, strict=True):
-        for score in one.scores(SCORE_DEGREE - 1):
-            yield "joint ranks", (ranks @ score[..., None])[:, rest]
+    others = ~np.eye(len(series), dtype=bool)
+
+    @cache
+    def moments() -> tuple[Array, Array]:
+        values = np.stack([x.values - x.values.mean(axis=1, keepdims=True) for x in series], axis=1)
+        return values, values @ values.mT
+
+    def slopes() -> Array:
+        """Each series is regressed on the rest, with a ridge worth one observation."""
+        values, products = moments()
+        scale = np.sqrt([one.scale.variance or 1.0 for one in series])
+        precision = np.linalg.pinv(products / np.outer(scale, scale) + ~others, hermitian=True)
+        found = precision / np.diagonal(precision, axis1=1, axis2=2).clip(min=1e-300)[..., None]
+        adjusted = (  # Contrasts that are adjusted for the other series.
+            ((found[:, [i]] / scale) @ (values @ one.scale.patterns))[:, 0]
+            for i, one in enumerate(series)
+        )
+        return np.hstack([found[:, others], *adjusted])
+
+    def joint_ranks() -> Array:
+        ranks = np.stack([x.ranks - x.ranks.mean(axis=1, keepdims=True) for x in series], axis=1)
+        found = (
+            (ranks @ score[..., None])[:, rest, 0]
+            for one, rest in zip(series, others, strict=True)
+            for score in one.scores(SCORE_DEGREE - 1)
+        )
+        return np.hstack([np.empty((len(ranks), 0)), *found])
+
+    yield "covariances", lambda: moments()[1][:, np.triu(others)]
+    yield "slopes", slopes
+    yield "joint ranks", joint_ranks
 
 
-def _gain(targets: Array, kept: Array, columns: Array) -> float:
+def added_share(targets: Array, kept: Array, columns: Array) -> float:
     """The share that `columns` add to the variance that is explained, or 0 if it may be chance."""
     rows = len(targets)
     basis = _orthonormal(np.column_stack([np.ones(rows), _tamed(kept[:rows])]))

@@ -1,5 +1,12 @@
-"""The value of information: EVPI, EVPPI and EVSI, by regression on the draws."""
+"""The value of information and optimal stopping, by regression on the draws."""
 
+from pmdecide.decisions.information.stopping import CONTINUE, OptimalStopping, optimal_stopping
 from pmdecide.decisions.information.value import ValueOfInformation, value_of_information
 
-__all__ = ["ValueOfInformation", "value_of_information"]
+__all__ = [
+    "CONTINUE",
+    "OptimalStopping",
+    "ValueOfInformation",
+    "optimal_stopping",
+    "value_of_information",
+]

@@ -1,6 +1,6 @@
 """The value of information by regressing the losses on what would be learnt (Strong and Oakley)."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -10,27 +10,24 @@ import pandas as pd
 
 from pmdecide.decisions.calling import spaced
 from pmdecide.decisions.checks import judge_tails
-from pmdecide.decisions.information.studies import Experiment, Studies, known_values, result_of
+from pmdecide.decisions.information.policy import After, Expected, after_study
+from pmdecide.decisions.information.reading import ROWS_PER_INPUT, read_studies, too_many
+from pmdecide.decisions.information.studies import Experiment, known_values, result_of
 from pmdecide.decisions.information.units import PARTNERS, SharedBasis, across_units
 from pmdecide.decisions.options import Options
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.solving import Solved
 from pmdecide.decisions.tracing import same_numbers
 from pmdecide.display.content import Check, Estimate
-from pmdecide.errors import ConvergenceError
 from pmdecide.stats.comparison import margin
 from pmdecide.stats.mcse import average, effective_size, error
 from pmdecide.stats.regression import fit_splines, misfit
-from pmdecide.stats.summary_statistics import summarise
 from pmdecide.target import Advance, Array, Indices
 
 EVERYTHING, OWN_VALUES = "everything", "own values"
 
 FOLDS = 4
 MOST_ROWS = 32_000
-ROWS_PER_INPUT = 15
-MOST_MISSED = 0.1
-"""The share of a study's information that its summary may leave out, and the error then count."""
 
 # Up to this many units each have a search for terms of their own, which takes about a second.
 FEW_UNITS = 32
@@ -44,8 +41,8 @@ TESTED_CELLS = 2**23
 Block = tuple[Indices, Array, list[Array], list[Array]]
 """Some rows, their regrets, and each simulation's fit of those: with them, and without."""
 
-Fits = tuple[float, Iterator[Block]]
-"""The share of the residuals that is a pattern, and the blocks."""
+Fits = tuple[Expected, float, Iterator[Block]]
+"""The fit to all the draws, the share of its residuals that is a pattern, and the blocks."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +52,7 @@ class Learnt:
     gains: Array
     doubt: float
     statistics: tuple[str, ...] = ()
+    after: After | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +65,7 @@ class Values:
     widening: float = 1.0
     checks: tuple[Check, ...] = ()
     statistics: tuple[str, ...] = ()
+    after: tuple[After | None, ...] = ()
 
     def table(self, index: pd.Index) -> pd.DataFrame:
         value = average(self.series).clip(0, max(self.perfect.value, 0))
@@ -118,7 +117,7 @@ def value_each(
     for i, label in enumerate(index):
         advance(str(label), i / len(index))
         if experiment is not None:
-            found.append(_from_study(options, problem, experiment, designs[i], seed))
+            found.append(_from_study(options, solved, experiment, designs[i], seed))
         elif sets and not _determines_loss(options, sets[label]):
             found.append(
                 _from_variables(options, problem, sets[label], f"What is learnt ({label})")
@@ -130,27 +129,36 @@ def value_each(
     doubts = [f.doubt + (f is not everything) * perfect.value / sample.size for f in found]
     checks = (tails,) * (not tails.passed)
     statistics = tuple(dict.fromkeys(name for f in found for name in f.statistics))
-    return Values(series, np.array(doubts), perfect, widening, checks, statistics)
+    after = tuple(f.after for f in found)
+    return Values(series, np.array(doubts), perfect, widening, checks, statistics, after)
 
 
 def _from_study(
-    options: Options, problem: Problem, experiment: Experiment, design: Any, seed: int
+    options: Options, solved: Solved, experiment: Experiment, design: Any, seed: int
 ) -> Learnt:
+    draws, size = solved.problem.draws, options.objective.sample.size
+    nothing = Learnt(np.zeros(size), 0.0, after=After.unchanged(options, solved))
     if isinstance(design, Real) and design == 0:
-        return Learnt(np.zeros(options.objective.sample.size), 0.0)
+        return nothing
     most = int(options.max_cells // 4 // options.cells)
-    studies = experiment.studies(problem.draws, design, seed, options.max_cells, most)
-    return learn_from_studies(options, studies, result_of(design))
+    studies = experiment.studies(draws, design, seed, options.max_cells, most)
+    reading, summary = read_studies(studies, draws, options.probes[:MOST_ROWS], design)
+    if not np.ptp(summary.columns, axis=0).any():
+        return nothing
+    learnt, expected = learn(options, np.split(summary.columns, studies.runs), result_of(design))
+    doubt = np.hypot(learnt.doubt, summary.missed * options.mean(learnt.gains))
+    after = after_study(options, solved, studies, reading, summary.columns, expected)
+    return Learnt(learnt.gains, float(doubt), summary.reduction.names, after)
 
 
 def _from_variables(options: Options, problem: Problem, sources: list[Any], what: str) -> Learnt:
     sample, units = options.objective.sample, options.objective.units
     shared, own = known_values(problem.draws, sources, what, units)
     if (shared.shape[1] + own[0].size) * ROWS_PER_INPUT <= sample.size or units.size == 1:
-        return learn(options, [np.hstack([shared, own.reshape(sample.size, -1)])], what)
+        return learn(options, [np.hstack([shared, own.reshape(sample.size, -1)])], what)[0]
     if not own.size or own.shape[2] * (1 + PARTNERS) * ROWS_PER_INPUT > sample.size:
-        raise _too_many(what, shared.shape[1] + own[0].size, sample.size)
-    learnt = learn(options, [np.hstack([shared, across_units(own)])], what, own)
+        raise too_many(what, shared.shape[1] + own[0].size, sample.size)
+    learnt, _ = learn(options, [np.hstack([shared, across_units(own)])], what, own)
     return replace(learnt, statistics=(OWN_VALUES,))
 
 
@@ -172,29 +180,9 @@ def _determines_loss(options: Options, sources: list[Any]) -> bool:
     return same_numbers(losses, np.broadcast_to(losses[:1], losses.shape))
 
 
-def learn_from_studies(options: Options, studies: Studies, what: str) -> Learnt:
-    sample = options.objective.sample
-    room = sample.size // ROWS_PER_INPUT
-    summary = summarise(studies.parts, studies.sufficient, options.probes[:MOST_ROWS], room)
-    if summary.missed > MOST_MISSED:
-        raise _too_many(what, sum(part.values[0].size for part in studies.parts), sample.size)
-    if not np.ptp(summary.columns, axis=0).any():
-        return Learnt(np.zeros(sample.size), 0.0)
-    learnt = learn(options, np.split(summary.columns, studies.runs), what)
-    doubt = np.hypot(learnt.doubt, summary.missed * options.mean(learnt.gains))
-    return Learnt(learnt.gains, float(doubt), summary.names)
-
-
-def _too_many(what: str, inputs: int, draws: int) -> ConvergenceError:
-    return ConvergenceError(
-        f"{what} has {inputs:,} values, too many to regress on with {draws:,} draws. "
-        "Give a function that summarises them, or use more draws."
-    )
-
-
 def learn(
     options: Options, signals: Sequence[Array], what: str, own: Array | None = None
-) -> Learnt:
+) -> tuple[Learnt, Expected]:
     """`signals` holds one or more simulations of what would be seen, each (sample, input).
 
     The gain of acting on the fit is too high on the draws that made the fit, and too low on
@@ -202,18 +190,18 @@ def learn(
     """
     sample = options.objective.sample
     if (inputs := signals[0].shape[1]) * ROWS_PER_INPUT > sample.size:
-        raise _too_many(what, inputs, sample.size)
+        raise too_many(what, inputs, sample.size)
     probes, fold = options.probes, np.arange(sample.size) * FOLDS // sample.size
-    repeats = _repeats(probes.reshape(*sample.shape, -1), signals)
+    repeats = rows_per_independent(options)(signals)
     # Each unit's own search finds its own bends among many inputs, so it is kept where it is quick.
     if (
         own is None
         and options.shape[0] <= max(FEW_UNITS, inputs)
         and options.cells <= options.max_cells
     ):
-        share, blocks = _fit_each(options, signals, fold, repeats)
+        expected, share, blocks = _fit_each(options, signals, fold, repeats)
     else:
-        share, blocks = _fit_together(options, signals, own, probes, fold, repeats)
+        expected, share, blocks = _fit_together(options, signals, own, probes, fold, repeats)
     seen, unseen, unfitted = np.zeros((3, sample.size))
     for rows, regrets, with_them, without in blocks:
         seen[rows], unseen[rows] = (
@@ -226,20 +214,23 @@ def learn(
     gap = float(options.mean(seen - unseen))
     # The folds fit on fewer draws, so they fall short by more than the whole overshoots.
     gains = seen - (seen - unseen) * (FOLDS - 1) / (2 * FOLDS - 1)
-    return _against_true_best(options, gains, float(np.hypot(gap / 3, options.mean(unfitted))))
+    doubt = float(np.hypot(gap / 3, options.mean(unfitted)))
+    return _against_true_best(options, gains, doubt), expected
 
 
 def _fit_each(options: Options, signals: Sequence[Array], fold: Indices, repeats: float) -> Fits:
     regrets = np.concatenate([block for _, block in options.regrets()])
-    whole = _fitted(options, regrets, signals, fold >= 0, None, repeats)
+    expected = _fitted(options, regrets, signals, fold >= 0, repeats)
+    whole = [expected(signal) for signal in signals]
 
     def blocks() -> Iterator[Block]:
         for k in range(FOLDS):
             rows = np.flatnonzero(fold == k)
-            without = _fitted(options, regrets, signals, fold != k, rows, repeats)
+            others = _fitted(options, regrets, signals, fold != k, repeats)
+            without = [others(signal[rows]) for signal in signals]
             yield rows, regrets[rows], [fit[rows] for fit in whole], without
 
-    return _misfit(signals[0], (regrets - whole[0]).reshape(len(fold), -1)), blocks()
+    return expected, _misfit(signals[0], (regrets - whole[0]).reshape(len(fold), -1)), blocks()
 
 
 def _fit_together(
@@ -254,7 +245,8 @@ def _fit_together(
     basis = SharedBasis(options, signals, own, probes, fold, repeats)
     design = basis.designs[0]
     residuals = probes - design @ np.linalg.lstsq(design, probes)[0]
-    return 0.0 if own.size else _misfit(signals[0], residuals), basis.fitted()
+    expected = Expected((basis.splines,), options.shape)
+    return expected, 0.0 if own.size else _misfit(signals[0], residuals), basis.fitted()
 
 
 def _against_true_best(options: Options, gains: Array, doubt: float) -> Learnt:
@@ -265,26 +257,28 @@ def _against_true_best(options: Options, gains: Array, doubt: float) -> Learnt:
     return Learnt(gains + options.optimism, float(np.hypot(doubt, options.optimism / 2)))
 
 
-def _repeats(regrets: Array, signals: Sequence[Array]) -> float:
-    """How many rows tell as much as an independent one: draws are correlated, and used again."""
+def rows_per_independent(options: Options, step: int = 1) -> Callable[[Sequence[Array]], float]:
+    """From runs of a signal on every `step`th draw, how many rows tell as much as one independent.
+
+    Draws are correlated, and each run uses them again.
+    """
+    regrets = options.probes.reshape(*options.objective.sample.shape, -1)
     widest = regrets[..., np.argsort(regrets[:, :50].std(axis=(0, 1)))[-3:]]
-    time = max(widest[..., 0].size / effective_size(widest).min(), 1.0)
-    if len(signals) == 1:
-        return float(time)
-    first, second = (s - s.mean(axis=0) for s in signals[:2])
-    shared = ((first * second).sum(axis=0) / (first**2).sum(axis=0).clip(min=1e-300)).max()
-    return float(1 + np.clip(shared, 0, 1) * (len(signals) * time - 1))
+    time = max(widest[..., 0].size / effective_size(widest).min() / step, 1.0)
+
+    def repeats(signals: Sequence[Array]) -> float:
+        if len(signals) == 1:
+            return float(time)
+        first, second = (s - s.mean(axis=0) for s in signals[:2])
+        shared = ((first * second).sum(axis=0) / (first**2).sum(axis=0).clip(min=1e-300)).max()
+        return float(1 + np.clip(shared, 0, 1) * (len(signals) * time - 1))
+
+    return repeats
 
 
 def _fitted(
-    options: Options,
-    regrets: Array,
-    signals: Sequence[Array],
-    train: np.ndarray,
-    test: np.ndarray | None,
-    repeats: float,
-) -> list[Array]:
-    """For each simulation, the expected regrets given the signals of the test rows."""
+    options: Options, regrets: Array, signals: Sequence[Array], train: np.ndarray, repeats: float
+) -> Expected:
     rows = np.flatnonzero(train)
     step = -(-len(rows) * len(signals) // MOST_ROWS)
     rows, weights = rows[::step], options.objective.sample.weights
@@ -294,8 +288,7 @@ def _fitted(
         fit_splines(inputs, np.tile(own[rows], (len(signals), 1)), weights, max(repeats / step, 1))
         for own in np.moveaxis(regrets, 1, 0)
     ]
-    shown = [signal if test is None else signal[test] for signal in signals]
-    return [np.stack([fit(signal) for fit in fits], axis=1) for signal in shown]
+    return Expected(tuple(fits), options.shape)
 
 
 def _misfit(signal: Array, residuals: Array) -> float:

@@ -22,7 +22,7 @@ from pmdecide.draws import SAMPLE_DIMS, Guarded
 from pmdecide.errors import InputError, LimitError
 from pmdecide.stats.coupling import CoupledGenerator
 from pmdecide.stats.shared_noise import CALLS, shares_noise
-from pmdecide.stats.summary_statistics import Part, likelihood_statistics
+from pmdecide.stats.summary_statistics import LikelihoodStatistics, Part
 from pmdecide.streams import fixed_stream, stream
 from pmdecide.target import Array
 
@@ -148,12 +148,16 @@ def _arrays(found: Any, draws: xr.Dataset, what: str) -> list[Array]:
     return [values.astype(float)]
 
 
-def _gathered(draws: xr.Dataset, function: Callable[[xr.Dataset], Any], what: str) -> list[Array]:
+def for_each_draw(
+    draws: xr.Dataset, function: Callable[[xr.Dataset], Any], what: str
+) -> list[Array]:
     """Each part for all the draws, shaped (sample, ...)."""
-    sample = Sample(draws).read_by(function, drawwise=True, scan=False)
+    return _over_blocks(Sample(draws).read_by(function, drawwise=True, scan=False), function, what)
+
+
+def _over_blocks(sample: Sample, function: Callable[[xr.Dataset], Any], what: str) -> list[Array]:
     blocks = [_arrays(function(block), block, what) for _, block in sample.blocks()]
-    parts = (np.concatenate(part, axis=1) for part in zip(*blocks, strict=True))
-    return [_flat(part) for part in parts]
+    return [_flat(np.concatenate(part, axis=1)) for part in zip(*blocks, strict=True)]
 
 
 def _flat(part: Array) -> Array:
@@ -178,7 +182,7 @@ def known_values(
         return [x.transpose(*units.dims, ...) if is_own(x) else x for x in found]
 
     kinds = [is_own(values) for values in read(draws.isel(draw=slice(2)).compute())]
-    parts = list(zip(_gathered(draws, read, what), kinds, strict=True))
+    parts = list(zip(for_each_draw(draws, read, what), kinds, strict=True))
     count = len(parts[0][0])
     shared = [part.reshape(count, -1) for part, is_own in parts if not is_own]
     own = [part.reshape(count, units.size, -1) for part, is_own in parts if is_own]
@@ -187,18 +191,33 @@ def known_values(
 
 
 @dataclass(frozen=True)
+class Likelihood:
+    """The model's likelihood of a study at a few draws, and the statistics of that."""
+
+    at_anchors: Any
+    statistics: LikelihoodStatistics
+
+    def __call__(self, parts: list[Array]) -> Array:
+        return self.statistics(self.at_anchors.of(parts))
+
+
+@dataclass(frozen=True)
 class Studies:
     """Several runs of an experiment for every draw, one run after another along the first axis.
 
     Attributes
     ----------
-    sufficient
-        Statistics of each study's likelihood, if that is known.
+    example
+        What the experiment returns for a few draws.
+    sufficient, likelihood
+        Statistics of each study's likelihood if that is known, and what gives them for others.
     """
 
     runs: int
     parts: list[Part]
-    sufficient: Array | None
+    example: Any
+    sufficient: Array | None = None
+    likelihood: Likelihood | None = None
 
 
 class Experiment:
@@ -224,13 +243,35 @@ class Experiment:
         with explained("experiment", draws):
             return self._given(draws, design, rng)
 
+    def width(self, draws: xr.Dataset, design: Any) -> int:
+        """The number of values in one study."""
+        shapes = self._shapes(draws.isel(draw=slice(2)).compute(), design)
+        return sum(int(np.prod(shape)) for shape in shapes)
+
+    def simulator(
+        self, draws: xr.Dataset, rng: np.random.Generator
+    ) -> Callable[[Any], list[Array]]:
+        """From a design, each array of one more study for every draw, shaped (sample, ...)."""
+        samples: dict[int, Sample] = {}
+
+        def simulate(design: Any) -> list[Array]:
+            if id(design) not in samples:
+                samples[id(design)] = Sample(draws).read_by(
+                    lambda d: self(d, design, rng), drawwise=True, scan=False
+                )
+            sample = samples[id(design)]
+            return _over_blocks(sample, lambda d: self(d, design, rng), result_of(design))
+
+        return simulate
+
     def studies(
         self, draws: xr.Dataset, design: Any, seed: int, max_cells: float, most: int
     ) -> Studies:
         """Run it up to `most` times for every draw."""
         what, count = result_of(design), draws.sizes["chain"] * draws.sizes["draw"]
         few = draws.isel(draw=slice(2)).compute()
-        shapes = self._shapes(few, design)
+        example = self(few, design, fixed_stream())
+        shapes = [part.shape[2:] for part in _arrays(example, few, what)]
         width = sum(int(np.prod(shape)) for shape in shapes)
         if (cells := count * width) > max_cells:
             raise LimitError(
@@ -243,17 +284,21 @@ class Experiment:
         runs = min(SIMULATED_ROWS // count, max_cells / 4 // max(cells, 1), most)
         if likelihood is not None:
             runs = min(runs, LIKELIHOOD_TERMS // (cells * len(likelihood.anchors)))
-        runs, rng = int(np.clip(runs, 1, MOST_SIMULATIONS)), stream(seed, "experiment")
-        found = [_gathered(draws, lambda d: self(d, design, rng), what) for _ in range(runs)]
+        runs = int(np.clip(runs, 1, MOST_SIMULATIONS))
+        simulate = self.simulator(draws, stream(seed, "experiment"))
+        found = [simulate(design) for _ in range(runs)]
         values = [np.concatenate(part) for part in zip(*found, strict=True)]
         parts = list(map(Part, values, self._growing(few, design, shapes)))
         if likelihood is not None:
-            sufficient = likelihood_statistics(likelihood.of(values), likelihood.anchors)
-            return Studies(runs, parts, sufficient)
+            table = likelihood.of(values)
+            statistics = LikelihoodStatistics.of(table, likelihood.anchors)
+            return Studies(
+                runs, parts, example, statistics(table), Likelihood(likelihood, statistics)
+            )
         if any(part.observation_axes for part in parts):
             twins = zip(parts, self._twins(draws, design, seed), strict=True)
             parts = [replace(part, twins=pair) for part, pair in twins]
-        return Studies(runs, parts, None)
+        return Studies(runs, parts, example)
 
     def _twins(self, draws: xr.Dataset, design: Any, seed: int) -> list[tuple[Array, Array]]:
         """For each part, pairs of studies that have the same random numbers and different draws."""
@@ -264,7 +309,7 @@ class Experiment:
 
         def run(own: xr.Dataset, kind: type[np.random.Generator]) -> list[Array]:
             rng = kind(stream(seed, "twin studies").bit_generator)
-            return _gathered(own, lambda d: self(d, design, rng), result_of(design))
+            return for_each_draw(own, lambda d: self(d, design, rng), result_of(design))
 
         def pairs(kind: type[np.random.Generator]) -> list[tuple[Array, Array]]:
             return list(zip(run(some, kind), run(others, kind), strict=True))

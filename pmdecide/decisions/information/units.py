@@ -7,7 +7,7 @@ of the unit's own; the other units' values enter through their mean, spread and 
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -105,10 +105,13 @@ class SharedBasis:
             COMPONENTS,
         )
         designs = np.stack([splines.design(signal) for signal in signals])
-        self.designs = designs / np.sqrt((designs**2).mean(axis=(0, 1))).clip(min=1e-300)
+        lengths = np.sqrt((designs**2).mean(axis=(0, 1))).clip(min=1e-300)
+        self.designs = designs / lengths
         sums = self._sums()
         totals = [each.sum(axis=0) for each in sums]
         self._whole = _solve(*totals)
+        shared = self._whole[0].reshape(len(lengths), -1) / lengths[:, None]
+        self.splines = replace(splines, coefficients=shared)
         self._without = [
             _solve(*(total - each[k] for total, each in zip(totals, sums, strict=True)))
             for k in range(len(sums[0]))

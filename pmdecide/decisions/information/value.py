@@ -15,16 +15,19 @@ from pmdecide.decisions.calling import spaced
 from pmdecide.decisions.cost_effectiveness import CostEffectiveness
 from pmdecide.decisions.decide import Decision
 from pmdecide.decisions.display import BARS, WIDTH
+from pmdecide.decisions.information.policy import After
 from pmdecide.decisions.information.regression import EVERYTHING, OWN_VALUES, value_each
 from pmdecide.decisions.information.studies import (
     MAX_SIZES,
     Experiment,
     by_label,
     is_many,
+    label,
     read_sizes,
 )
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.mistakes import check_arguments
+from pmdecide.decisions.printout import chance, chance_in_words
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.solving import Solved
 from pmdecide.decisions.sweep import Sweep, worst_checks
@@ -39,7 +42,7 @@ from pmdecide.target import Advance
 from pmdecide.wording import listed, plain
 
 MAX_CELLS = 10**8
-COLUMNS = ("value", "mcse", "cost", "net_value")
+COLUMNS = ("value", "mcse", "cost", "net_value", "prob_change", "prob_change_mcse")
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -53,6 +56,12 @@ class ValueOfInformation(Result):
         for several sizes, and along ``learning`` for a dict of sets of variables.
     cost, net_value
         The cost, and the gain less that. Both are None if no cost was given.
+    prob_change, prob_change_mcse
+        The chance that a study leads to another action of a list than today's, and its error. With
+        ``per=`` it is the chance of any change. Both are None without a study, or for numbers.
+    rule
+        What to do after the study that `policy` speaks of, in words. It is None unless thresholds
+        on one number tell that.
     best_size
         The size or design of greatest net value, or 0 if no study pays. It is None without sizes
         and costs.
@@ -71,6 +80,8 @@ class ValueOfInformation(Result):
     mcse: Any
     cost: Any
     net_value: Any
+    prob_change: Any
+    prob_change_mcse: Any
     best_size: Any
     tied: tuple[Any, ...]
     perfect: Estimate
@@ -78,6 +89,49 @@ class ValueOfInformation(Result):
     population: float
     table: pd.DataFrame
     _tied_labels: tuple[Any, ...]
+    _after: tuple[After | None, ...]
+
+    @property
+    def rule(self) -> str | None:
+        after = self._after[self._top] if self._after else None
+        return None if after is None else after.rule
+
+    def policy(self, result: Any, size: Any = None) -> Any:
+        """The best action once the study has given this result.
+
+        Parameters
+        ----------
+        result
+            What the experiment returns for one draw. Labelled values are matched by label.
+        size
+            The size or design that was run. It may be left out if only one was valued, or if it is
+            `best_size`.
+        """
+        if not any(self._after):
+            raise InputError(
+                "A policy needs one decision and a study. Call value_of_information on a result of "
+                "dec.decide, with experiment= and sizes=."
+            )
+        labels = list(self.table.index)
+        if size is None and len(labels) > 1 and (self.cost is None or self._gains_nothing):
+            raise InputError(f"Say which study was run, with size= one of {listed(labels)}.")
+        if size is not None and label(size) not in labels:
+            raise InputError(
+                f"Size {label(size)} was not valued. Pass one of {listed(labels)}, or call "
+                "value_of_information again with the size that was run."
+            )
+        after = self._after[self._top if size is None else labels.index(label(size))]
+        assert after is not None
+        return after.act(result)
+
+    @property
+    def _gains_nothing(self) -> bool:
+        return bool(self.table["net_value"].max() <= 0)
+
+    @property
+    def _top(self) -> int:
+        """The row that the printout speaks of."""
+        return int(self.table["value" if self.cost is None else "net_value"].argmax())
 
     def summary(self) -> pd.DataFrame:
         """A row for each size, or for each set of variables."""
@@ -114,6 +168,10 @@ class ValueOfInformation(Result):
             row += [Estimate(table["cost"].iloc[i], 0, True), self._estimate(i, "net_value")]
         subject = "Size" if self._is_numbered else "Design" if self._is_sized else "Learning"
         columns = [subject, "Value", *["Cost", "Net value"] * has_cost]
+        if "prob_change" in table:
+            columns.append("Chance of a change")
+            for row, i in zip(rows, order, strict=True):
+                row.append(chance(table["prob_change"].iloc[i]))
         return Content(
             title="Value of information",
             conclusion=self._conclusion(),
@@ -143,7 +201,7 @@ class ValueOfInformation(Result):
 
     def _conclusion(self) -> list[Cell]:
         table = self.table
-        top = int(table["value" if self.cost is None else "net_value"].argmax())
+        top = self._top
         subject = "a study of " * self._is_sized + self._name(table.index[top])
         words: list[Cell] = [f"{subject[0].upper()}{subject[1:]} is worth ", self._estimate(top)]
         if self.cost is not None:
@@ -160,7 +218,14 @@ class ValueOfInformation(Result):
         bound = [" Learning everything is worth ", self.perfect, "."] * bool(
             table.index[top] != EVERYTHING
         )
-        return [*words, ".", *bound]  # type: ignore[list-item]
+        return [*words, ".", *self._afterwards(), *bound]  # type: ignore[list-item]
+
+    def _afterwards(self) -> list[Cell]:
+        if "prob_change" not in self.table:
+            return []
+        odds = chance_in_words(self.table["prob_change"].iloc[self._top])
+        rule = f" Afterwards, c{self.rule[1:]}" if self.rule else ""
+        return [f" It changes the decision with probability {odds}.{rule}"]
 
     def _would_change(self) -> list[Any]:
         if not self._is_numbered or self.best_size != self.table.index.max():
@@ -333,7 +398,7 @@ def value_of_information(
     ... # doctest: +SKIP
     """
     decision = decision.sweep if isinstance(decision, CostEffectiveness) else decision
-    problem = _problem(decision)
+    problem = expected_loss_problem(decision)
     check_positive(population=population)
     if (sizes if experiment is None else var_names) is not None:
         raise InputError("Give var_names, or an experiment with its sizes, but not a mixture.")
@@ -360,6 +425,10 @@ def value_of_information(
         table = values.table(index)
         if costs is not None:
             table["cost"], table["net_value"] = costs, table["value"] - costs
+        for name in ("prob_change", "prob_change_mcse"):
+            chances = [np.nan if one is None else getattr(one, name) for one in values.after]
+            if not np.isnan(chances).all():
+                table[name] = chances
         best, tied = (None, ()) if costs is None else values.best(table["net_value"])
         fields: dict[str, Any] = {k: layout.wrap(table[k]) if k in table else None for k in COLUMNS}
         return ValueOfInformation(
@@ -367,6 +436,7 @@ def value_of_information(
             best_size=design_of.get(best, best) if index.name == "size" else None,
             tied=tuple(design_of.get(label, label) for label in tied),
             _tied_labels=tied,
+            _after=values.after,
             perfect=values.perfect,
             statistics=() if values.statistics == (RAW,) else values.statistics,
             population=population,
@@ -412,6 +482,7 @@ def _joined(each: list[Any], sweep: Sweep, is_labelled: bool) -> InformationCurv
         best_size=None if found[0].best_size is None else gathered(lambda one: one.best_size),
         tied=gathered(lambda one: bool(one.tied), False),
         _tied_labels=(),
+        _after=(),
         perfect=Estimate(
             gathered(lambda one: one.perfect.value), gathered(lambda one: one.perfect.mcse), True
         ),
@@ -424,7 +495,7 @@ def _joined(each: list[Any], sweep: Sweep, is_labelled: bool) -> InformationCurv
     )
 
 
-def _problem(decision: Any) -> Problem:
+def expected_loss_problem(decision: Any) -> Problem:
     if not isinstance(decision, Decision | Sweep):
         raise InputError(
             f"Pass the result of dec.decide or a sweep of it, not a {type(decision).__name__}."
@@ -439,7 +510,7 @@ def _problem(decision: Any) -> Problem:
             "or a worst-case regret. Decide with one loss and no criterion; a concave utility can "
             "express risk aversion."
         )
-    if getattr(problem, "subject_to", None):
+    if problem.subject_to:
         raise InputError(
             "The value of information is not defined under subject_to, since what is learnt "
             "changes which actions meet a constraint. Charge for the constraint in the loss, at "

@@ -1,0 +1,181 @@
+"""One design's results as statistics: those that are simulated, and the one that really came."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmdecide.decisions.information.studies import Likelihood, Studies, result_of
+from pmdecide.decisions.labels import Layout
+from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.errors import ConvergenceError, InputError
+from pmdecide.stats.summary_statistics import Reduction, Summary, summarise
+from pmdecide.target import Array
+from pmdecide.wording import listed
+
+ROWS_PER_INPUT = 15
+MOST_MISSED = 0.1
+"""The share of a study's information that its summary may leave out, and the error then count."""
+
+FAR_RANGES = 10
+"""A result this many times the simulated range beyond that range is in other units."""
+
+
+def too_many(what: str, inputs: int, draws: int) -> ConvergenceError:
+    return ConvergenceError(
+        f"{what} has {inputs:,} values, too many to regress on with {draws:,} draws. "
+        "Give a function that summarises them, or use more draws."
+    )
+
+
+@dataclass(frozen=True)
+class Span:
+    """What one array of a result was in the simulations."""
+
+    shape: tuple[int, ...]
+    least: float
+    most: float
+    is_whole: bool
+
+    @classmethod
+    def of(cls, values: Array) -> "Span":
+        least, most = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
+        return cls(values.shape[1:], least, most, bool((values[:1000] % 1 == 0).all()))
+
+    def checked(self, given: Any, what: str) -> Array:
+        try:
+            values = np.asarray(given, float)
+        except (TypeError, ValueError):
+            raise InputError(f"{what} must be numbers, not {given!r}.") from None
+        if np.squeeze(values).shape != tuple(length for length in self.shape if length != 1):
+            raise InputError(
+                f"{what} has shape {values.shape}, but the experiment gives {self.shape} for each "
+                "draw. Pass what it would return for one draw, at the size that was planned."
+            )
+        reach = FAR_RANGES * max(self.most - self.least, self.is_whole, 1e-9 * abs(self.most))
+        is_odd = ~((values >= self.least - reach) & (values <= self.most + reach))
+        if self.is_whole and self.least >= 0 and self.most > 1:  # A rate, in place of a count.
+            is_odd |= (values > 0) & (values < 1)
+        if is_odd.any():
+            kind = "whole numbers" if self.is_whole else "numbers"
+            raise InputError(
+                f"{what} holds {values[is_odd].flat[0]:g}, but the experiment gave {kind} from "
+                f"{self.least:.4g} to {self.most:.4g}. Pass what it simulates, in the same units. "
+                "If that is so, the model does not describe the study: fit it again."
+            )
+        return values.reshape(1, *self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """The reduction that was chosen on simulated studies, for use on others of the same design.
+
+    Attributes
+    ----------
+    example, labels
+        What the experiment returned for a few draws, and the labels of the draws' dimensions.
+    """
+
+    reduction: Reduction
+    likelihood: Likelihood | None
+    spans: tuple[Span, ...]
+    example: Any
+    labels: Mapping[Any, pd.Index]
+
+    @property
+    def anchors(self) -> int:
+        """How many times each value's likelihood is evaluated."""
+        return 0 if self.likelihood is None else len(self.likelihood.statistics.anchors)
+
+    def groups(self, parts: list[Array], only: Collection[str] | None = None) -> dict[str, Array]:
+        """Statistics by their kind, with a row for each study."""
+        sufficient = None if self.likelihood is None else self.likelihood(parts)
+        return self.reduction(parts, sufficient, only)
+
+    def parts(self, result: Any, what: str) -> list[Array]:
+        """A real result, as if it were the only study that was simulated."""
+        pieces = self._matched(result, self.example, what)
+        return [span.checked(x, name) for span, (x, name) in zip(self.spans, pieces, strict=True)]
+
+    def _matched(self, given: Any, example: Any, what: str) -> list[tuple[Any, str]]:
+        if isinstance(example, Mapping):
+            given = dict(given.items()) if isinstance(given, pd.Series | pd.DataFrame) else given
+            if len(example) == 1 and not (isinstance(given, Mapping) and set(example) <= {*given}):
+                given = dict.fromkeys(example, given)
+            if not isinstance(given, Mapping) or not set(example) <= set(given):
+                raise InputError(f"{what} must be a dict with {listed(example)}, as simulated.")
+            pairs = [(given[key], own, f"{what} ({key})") for key, own in example.items()]
+        elif isinstance(example, list | tuple):
+            is_sequence = isinstance(given, list | tuple | np.ndarray) and np.iterable(given)
+            if len(example) == 1 and not (is_sequence and len(given) == 1):
+                given, is_sequence = [given], True
+            if not is_sequence or len(given) != len(example):
+                raise InputError(f"{what} must be a tuple of {len(example)} parts, as simulated.")
+            pairs = [(x, own, what) for x, own in zip(given, example, strict=True)]
+        else:
+            return [(self._ordered(given, example, what), what)]
+        return [piece for pair in pairs for piece in self._matched(*pair)]
+
+    def _ordered(self, given: Any, example: Any, what: str) -> Any:
+        """Labelled values in the order of the experiment's own."""
+        given = pd.Series(given) if isinstance(given, Mapping) else given
+        if isinstance(given, pd.Series | pd.DataFrame):
+            given = _labelled(given)
+        if not isinstance(given, xr.DataArray):
+            return given
+        given = given.squeeze([dim for dim in SAMPLE_DIMS if given.sizes.get(dim) == 1], drop=True)
+        if isinstance(example, xr.DataArray):
+            known = {d: example.get_index(d) for d in example.dims if d not in SAMPLE_DIMS}
+        else:  # NumPy's generators drop the labels, but keep the order of the draws'.
+            known = dict(self.labels)
+        for dim in set(given.indexes) - set(known):
+            own = set(given.get_index(dim))
+            same = [d for d, labels in known.items() if set(labels) == own and d not in given.dims]
+            if same:
+                given = given.rename({dim: same[0]})
+            elif given.get_index(dim).dtype.kind == "O" and given.sizes[dim] > 1:
+                raise InputError(
+                    f"{what} has the labels {listed(given.get_index(dim))}, which match no "
+                    "dimension of the experiment's result. Use its labels, or pass a list."
+                )
+        given = Layout({d: known[d] for d in given.dims if d in known}).ordered(given, what)
+        if isinstance(example, xr.DataArray) and set(given.dims) == set(known):
+            return given.transpose(*known)
+        if not isinstance(example, xr.DataArray) and given.shape != np.shape(example)[2:]:
+            return given.T if given.shape[::-1] == np.shape(example)[2:] else given
+        return given
+
+
+def _labelled(table: pd.Series | pd.DataFrame) -> xr.DataArray:
+    """pandas' default index only counts the rows."""
+    dims = [axis.name or f"axis {i}" for i, axis in enumerate(table.axes)]
+    pairs = zip(dims, table.axes, strict=True)
+    coords = {dim: list(axis) for dim, axis in pairs if not isinstance(axis, pd.RangeIndex)}
+    return xr.DataArray(table.to_numpy(), coords, dims)
+
+
+def read_studies(
+    studies: Studies, draws: xr.Dataset, regrets: Array, design: Any
+) -> tuple[Reading, Summary]:
+    """Choose the statistics. `regrets` belong to the first draws."""
+    count = draws.sizes["chain"] * draws.sizes["draw"]
+    summary = summarise(studies.parts, studies.sufficient, regrets, count // ROWS_PER_INPUT)
+    if summary.missed > MOST_MISSED:
+        raise too_many(result_of(design), sum(p.values[0].size for p in studies.parts), count)
+    spans = tuple(Span.of(part.values) for part in studies.parts)
+    labels = {dim: index for dim, index in draws.indexes.items() if dim not in SAMPLE_DIMS}
+    return Reading(summary.reduction, studies.likelihood, spans, studies.example, labels), summary
+
+
+def pulled_in(statistics: Array, least: Array, most: Array) -> Array:
+    """A row beyond all that were simulated moves straight towards their middle, to their edge.
+
+    Splines say nothing out there, and clipping each column alone could change which arm leads.
+    """
+    middle, half = (least + most) / 2, (most - least) / 2
+    offsets = (statistics - middle) * (half > 0)
+    excess = np.abs(offsets) / np.where(half > 0, half, 1.0)
+    return middle + offsets / excess.max(axis=1, keepdims=True, initial=1.0)

@@ -1,0 +1,238 @@
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from scipy import stats
+
+import pmdecide as dec
+from tests.decisions.common import SHAPE, dataset
+from tests.decisions.sequential import EXACT, Binomial, LostRevenue, Normal
+from tests.harness import assert_calibrated, assert_near
+
+SHORT = Normal(0.3, 2, (1,) * 6, 0.03)
+ARMS = Binomial(((3, 7), (3, 7)), (10,) * 5, 0.0008)
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return SHORT.plan()
+
+
+@pytest.fixture(scope="module")
+def arms():
+    return ARMS.plan()
+
+
+def assert_optimal(problem, plan, exact=None):
+    exact = problem.exact() if exact is None else exact
+    assert_near(plan.value, plan.mcse, exact, cap=0.25 * exact)
+
+
+def test_the_value_and_the_policy_match_dynamic_programming(plan, arms):
+    for problem, found in [(SHORT, plan), (ARMS, arms)]:
+        assert_optimal(problem, found)
+        assert problem.exact(found) >= 0.98 * problem.exact()
+        assert found.action is dec.CONTINUE
+        assert found.value > found.fixed_value.value > 0
+    np.testing.assert_allclose(
+        plan.table[["lower", "upper"]][1:-1], SHORT.solved()[1][1:], atol=0.06
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("problem", EXACT.values(), ids=EXACT)
+def test_longer_plans_earn_the_exact_gain(problem):
+    assert_optimal(problem, plan := problem.plan())
+    assert problem.exact(plan) >= 0.98 * problem.exact()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rho", [0, 0.8])
+def test_the_error_is_honest_over_fresh_draws(rho):
+    plans = [SHORT.plan(SHORT.decision(s, (4, 500), rho), random_seed=s) for s in range(30)]
+    assert_calibrated([p.value for p in plans], [p.mcse for p in plans], SHORT.exact())
+
+
+def test_following_the_policy_gives_the_stated_sizes_and_endings(plan):
+    rng, sizes, endings = np.random.default_rng(5), [], []
+    for theta in rng.normal(SHORT.mean, 1, 600):
+        results = []
+        while (action := plan.policy(results)) is dec.CONTINUE:
+            results.append(rng.normal(theta, SHORT.noise))
+        sizes.append(len(results))
+        endings.append(action)
+    assert_near(np.mean(sizes), stats.sem(sizes), plan.expected_size, cap=0.1)
+    assert_near(np.mean(endings), stats.sem(endings), plan.endings["probability"][1], cap=0.03)
+    assert plan.expected_cost.value == pytest.approx(0.03 * plan.expected_size)
+    assert plan.table["prob_stop"].sum() == pytest.approx(1)
+
+
+def test_each_fixed_size_has_its_closed_form(plan):
+    n = plan.table["size"]
+    sd = np.sqrt(n / (n + 4))
+    exact = sd * stats.norm.pdf(0.3 / sd) - 0.3 * stats.norm.cdf(-0.3 / sd) - 0.03 * n
+    assert_near(plan.table["fixed_value"], plan.table["fixed_mcse"], exact, cap=0.01)
+
+
+def test_a_cost_may_depend_on_the_draws():
+    problem = LostRevenue(0.3, 2, (1,) * 5, 0.04)
+    assert_optimal(problem, plan := problem.plan())
+    assert problem.exact(plan) >= 0.98 * problem.exact()
+
+
+@pytest.mark.parametrize("kind", ["mean", "sum", "raw"])
+def test_unequal_batches_are_weighted_by_what_they_tell(kind):
+    problem = Normal(0.3, 3, (1, 2, 16), 0.004)
+
+    def experiment(draws, size, rng):
+        raw = rng.normal(draws["theta"].values[..., None], 3, (*draws["theta"].shape, size))
+        return raw if kind == "raw" else getattr(raw, kind)(axis=-1)
+
+    assert_optimal(problem, plan := problem.plan(experiment=experiment))
+    raw = [np.array([4.0]), np.array([-2.0, 1]), np.linspace(-5, 4, 16)]
+    lead = plan.policy.lead(raw if kind == "raw" else [getattr(x, kind)() for x in raw])
+    assert lead == pytest.approx((0.3 + (4 - 1 - 8) / 9) / (1 + 19 / 9), abs=0.06)
+
+
+def test_single_observations_tell_of_a_spread():
+    draws = dataset(sd=np.random.default_rng(0).choice([1.0, 2.5], SHAPE))
+    decision = dec.decide(draws, lambda d, a: 1.0 * (d["sd"] != a), [1.0, 2.5])
+    options = {"sizes": [1] * 4, "cost": 0, "random_seed": 1}
+    plan = dec.optimal_stopping(
+        decision, experiment=lambda d, n, rng: rng.normal(0, d["sd"]), **options
+    )
+    cut = 8 * np.log(2.5) / (1 - 2.5**-2)
+    exact = (stats.chi2.cdf(cut, 4) - stats.chi2.cdf(cut / 2.5**2, 4)) / 2
+    assert_near(plan.value, plan.mcse, exact, cap=0.012)
+
+
+def test_weights_and_a_loss_give_the_same_plan():
+    theta = np.random.default_rng(2).normal(0, 1.3, SHAPE)
+    weights = stats.norm.pdf(theta, 0.3) / stats.norm.pdf(theta, 0, 1.3)
+    decision = dec.decide(
+        dataset(theta=theta), lambda d, a: -a * d["theta"], [0, 1], weights=weights
+    )
+    assert_optimal(SHORT, plan := SHORT.plan(decision))
+    assert SHORT.exact(plan) >= 0.98 * SHORT.exact()
+
+
+def test_the_model_can_simulate_the_batches():
+    import pymc as pm
+
+    with pm.Model() as model:
+        x = pm.Data("x", np.zeros(3))
+        pm.Normal("y", pm.Normal("theta") + x, 4, observed=np.zeros(3), shape=x.shape)
+    problem = Normal(0.3, 4, (4,) * 3, 0.005)
+    predict = dec.Predict("y", data=lambda size: {"x": np.zeros(size)})
+    assert_optimal(problem, plan := problem.plan(experiment=predict, model=model))
+    assert plan.statistics[0] == "likelihood"
+    assert plan.policy([np.full(4, -9.0)]) == 0
+    assert plan.policy([{"y": np.full(4, -1.0)}]) is dec.CONTINUE
+
+
+def test_units_each_get_an_action():
+    draws = dataset(
+        {"shop": ["a", "b"]}, theta=np.random.default_rng(0).normal(0.3, 1, (*SHAPE, 2))
+    )
+    decision = dec.decide(draws, utility=SHORT.utility, actions=[0, 1], per="shop")
+    problem = Normal(0.3, 2, (1, 1), 0)
+    plan = problem.plan(decision)
+    assert_optimal(problem, plan, 2 * problem.exact())
+    assert plan.policy([{"b": 3, "a": -3}] * 2).to_series().to_dict() == {"a": 0, "b": 1}
+    assert "some unit" in str(plan)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"cost": 1.0}, {"experiment": lambda d, size, rng: 0 * d["theta"]}]
+)
+def test_a_study_that_does_not_pay_is_not_started(changes):
+    plan = SHORT.plan(sizes=[1, 1], **changes)
+    assert (plan.value, plan.expected_size, plan.action, plan.policy([])) == (0, 0, 1, 1)
+    assert plan.going_on.value < 0
+    assert "Decide now. Choose 1." in str(plan)
+    assert plan.plot().get_title()
+
+
+def test_results_are_matched_by_label(arms):
+    lead = arms.policy.lead([[1, 7]])
+    assert lead == pytest.approx(0.3, abs=0.02)
+    labelled = xr.DataArray([7, 1], {"arm": ["B", "A"]})
+    for result in ({"B": 7, "A": 1}, pd.Series({"B": 7, "A": 1}), labelled):
+        assert arms.policy.lead([result]) == lead
+    assert arms.policy(pd.DataFrame({"B": [9, 9], "A": [0, 0]})) == 1
+
+
+@pytest.mark.parametrize(
+    ("results", "message"),
+    [
+        ([[1, 2, 3]], "shape"),
+        ([[1, 2]] * 6, "ends after 5"),
+        ([[0.1, 0.7]], "whole numbers"),
+        ([[1, np.nan]], "holds nan"),
+        ([[1, 7000]], "same units"),
+        ([{"A": 1, "C": 2}], "labels"),
+        ({"A": 1, "B": 2}, "must be a list"),
+    ],
+)
+def test_results_that_the_experiment_could_not_give_are_refused(arms, results, message):
+    with pytest.raises(dec.InputError, match=message):
+        arms.policy(results)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"sizes": range(1, 10**9)}, dec.LimitError, "max_looks"),
+        ({"max_work": 1000}, dec.LimitError, "max_work"),
+        ({"max_cells": 1000}, dec.LimitError, "max_cells"),
+        ({"sizes": [1, 0]}, dec.InputError, "size 0"),
+        ({"cost": [1, 2]}, dec.InputError, "each of the 6"),
+        ({"cost": None}, dec.InputError, "each of the 6"),
+        ({"cost": lambda size: np.ones(9)}, dec.InputError, r"cost\(draws, size\)"),
+    ],
+)
+def test_bad_requests_are_refused(changes, error, message):
+    with pytest.raises(error, match=message):
+        SHORT.plan(**changes)
+
+
+def test_actions_must_be_a_list():
+    draws = SHORT.decision().draws
+    with pytest.raises(dec.InputError, match="list of actions"):
+        SHORT.plan(dec.decide(draws, lambda d, a: (d["theta"] - a) ** 2, dec.Continuous(-5, 5)))
+
+
+def study(problem, decision=None, **options):
+    options = {"experiment": problem.experiment, "random_seed": 1, **options}
+    return dec.value_of_information(decision or problem.decision(), **options)
+
+
+def test_after_a_study_the_threshold_and_the_chance_of_a_change_have_closed_forms():
+    found, n = study(SHORT, sizes=[0, 2, 8], cost=lambda n: n / 1000), np.array([2, 8])
+    exact = np.r_[0, stats.norm.cdf(-0.3 / np.sqrt(n / (n + 4)))]
+    assert_near(found.prob_change, found.prob_change_mcse, exact, cap=0.02)
+    assert (found.policy(-0.25), found.policy(-0.05), found.policy(-0.25, size=2)) == (0, 1, 1)
+    assert found.policy(None, size=0) == 1
+    assert found.rule.startswith("Choose 1 if the result exceeds -0.1")
+    assert "Afterwards, choose 1" in str(found)
+    with pytest.raises(dec.InputError, match="was not valued"):
+        found.policy(0.0, size=3)
+
+
+def test_a_rule_on_counts_is_exact():
+    found = study(Binomial(((2, 3),), (), 0), sizes=10)
+    assert found.rule == "Choose 1 if the result exceeds 5, and otherwise 0."
+    assert (found.policy(5), found.policy(6)) == (0, 1)
+
+
+def test_a_policy_reads_raw_observations_and_gives_numbers():
+    def raw(draws, size, rng):
+        return rng.normal(draws["theta"].values[..., None], 2, (*draws["theta"].shape, size))
+
+    draws = SHORT.decision(shape=(2, 500)).draws
+    estimate = dec.decide(draws, dec.losses.squared("theta"))
+    found = study(SHORT, estimate, experiment=raw, sizes=4)
+    assert found.policy([0, 3, 1, 2]) == pytest.approx((0.3 + 1.5) / 2, abs=0.15)
+    assert (found.prob_change, found.rule) == (None, None)
+    with pytest.raises(dec.InputError, match="needs one decision and a study"):
+        dec.value_of_information(estimate).policy(1.0)
