@@ -12,6 +12,7 @@ from typing import Self
 
 import numpy as np
 
+from pmdecide.caching import cached_property
 from pmdecide.empirical.approximations import Approximation, LaplaceLikelihood
 from pmdecide.empirical.joint import IndependentGroups, Joint
 from pmdecide.empirical.likelihood import Evaluation, Integral, picked, summed
@@ -153,8 +154,7 @@ class MonteCarloLikelihood(Integral):
         scores, gaussian = self.scores(basis), self.anchor.gaussian
         if gaussian is None or not isinstance(self.transport, LaplaceLikelihood):
             return scores
-        points = gaussian.points(self.normals)
-        gradients = self.joint.value_and_gradient(self.anchor.hyper, points)[1]
+        gradients = self._at_anchor[1]
         # These are nearly uncorrelated. Each half of the draws sets the rates for the other.
         controls = np.array_split(gaussian.factor.pulled(gradients.T).T, 2)
         rates = [
@@ -171,12 +171,18 @@ class MonteCarloLikelihood(Integral):
         transport = self.transport
         return transport if is_cheaper and isinstance(transport, LaplaceLikelihood) else None
 
+    @cached_property
+    def _at_anchor(self) -> tuple[Array, Array]:
+        """The draws, and the gradient in the latent values at each."""
+        assert self.anchor.gaussian is not None
+        points = self.anchor.gaussian.points(self.normals)
+        return points, self.joint.value_and_gradient(self.anchor.hyper, points)[1]
+
     def _first_order_gains(self, laplace: LaplaceLikelihood, moves: Array) -> Array:
         """Any velocity of the draws leaves their mean gain as it is, so one side will do."""
         hyper, here = self.anchor.hyper, self.anchor.gaussian
         assert here is not None
-        points = here.points(self.normals)
-        gradients = self.joint.value_and_gradient(hyper, points)[1]
+        points, gradients = self._at_anchor
         gains = self.joint.slopes(hyper, points) @ moves.T
         for k, step in enumerate(moves):
             there = laplace.fit(hyper + step, here).gaussian or here

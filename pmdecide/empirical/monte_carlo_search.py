@@ -13,6 +13,7 @@ import numpy as np
 
 from pmdecide.caching import cached_property
 from pmdecide.empirical.approximations import (
+    WELL_DETERMINED,
     Approximation,
     LaplaceLikelihood,
     RegressionTransport,
@@ -127,10 +128,8 @@ class MonteCarloSearch:
                 self.noise < GUIDED_NOISE and likelihood.reach(hyper - guide.hyper) < GUIDED_REACH
             ):
                 return None
-            is_short = np.abs(slope).max() < LAST_STEP + 2 * np.sqrt(self.noise / len(scores))
-            # The standard error of a log scale changes about as much as the log does.
-            moved = float(likelihood.reach(hyper - optimum.hyper))
-            if is_measured := bool(is_short) and moved < INFORMATION_ERROR:
+            margin = 2 * np.sqrt(self.noise / len(scores))
+            if is_measured := bool(np.abs(slope).max() < LAST_STEP + margin):
                 break
             optimum = replace(optimum, here=Evaluation(hyper, np.nan))
         if not is_measured or _loses_draws(likelihood.thinned(FEWEST_FOR_INFORMATION), guide.basis):
@@ -138,9 +137,16 @@ class MonteCarloSearch:
         if (update := _to_standard_errors(likelihood, optimum.basis, self.noise)) is None:
             return None
         first = (scores @ update).reshape(*points.shape[:2], -1)
-        return self._finish(
-            replace(optimum, basis=optimum.basis @ update), target_mcse, draws, first
-        )
+        optimum = replace(optimum, basis=optimum.basis @ update)
+        found = self._finish(optimum, target_mcse, draws, first)
+        if likelihood.reach(optimum.basis).max() <= WELL_DETERMINED:
+            return found
+        # The information about a weak scale changes by several percent over the last step.
+        end = found.optimum
+        likelihood = self._likelihood(self.transport, end.here, self._draw(end.here, FEW_DRAWS))
+        if (update := _to_standard_errors(likelihood, end.basis, self.noise, both=True)) is None:
+            return None
+        return replace(found, optimum=replace(end, basis=end.basis @ update))
 
     def run(
         self, start: Evaluation, basis: Array | None, target_mcse: float, draws: int
@@ -312,11 +318,17 @@ class _Recorded(Likelihood):
 
 
 def _to_standard_errors(
-    likelihood: MonteCarloLikelihood, basis: Array, noise: float
+    likelihood: MonteCarloLikelihood, basis: Array, noise: float, *, both: bool = False
 ) -> Array | None:
-    """What turns a guide's basis into a root of the covariance, unless they differ too much."""
+    """What turns a guide's basis into a root of the covariance, unless they differ too much.
+
+    The differences are on one side, or on `both`.
+    """
     few = likelihood.thinned(max(FEWEST_FOR_INFORMATION, int(2 * (noise / INFORMATION_ERROR) ** 2)))
-    information = few.one_sided_information(few.anchor, basis, few.steps(basis).min())
+    if both:
+        information = few.information(few.anchor, basis)
+    else:
+        information = few.one_sided_information(few.anchor, basis, few.steps(basis).min())
     if not np.isfinite(information).all():
         return None
     values, vectors = np.linalg.eigh(information)

@@ -6,6 +6,7 @@ every point of the search if that mass changes with the hyperparameters.
 """
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -20,10 +21,12 @@ from pmdecide.empirical.monte_carlo_search import WORST_ERROR
 from pmdecide.empirical.quadrature import MAX_WIDTH
 from pmdecide.empirical.solution import Method, Solution, choose_method, solve
 from pmdecide.errors import ModelError
+from pmdecide.evidence.marginal import terrain_of
 from pmdecide.evidence.prior import log_prior_mass
-from pmdecide.inference.budget import minor_share, remaining_share
+from pmdecide.inference.budget import Budget, minor_share, remaining_share
 from pmdecide.inference.integral import log_integral
 from pmdecide.inference.laplace import Given
+from pmdecide.inference.strata import integral_over_modes
 from pmdecide.inference.targets import Pinned
 from pmdecide.inference.weights import log_mean
 from pmdecide.model.conditioned import Conditioned
@@ -81,9 +84,18 @@ class Maximum:
             return Height(found.log_value, found.value_error)
         whole = Pinned(fit.target, points[0], free) if fit.folds else Given(joint, hyper)
         draws = fit.points[..., free] if fit.folds else chains
-        integral = log_integral(
-            whole, draws, rng=rng, target_mcse=self.target_mcse, doubt=fit.doubt
+        integrate = partial(
+            log_integral, whole, draws, rng=rng, target_mcse=self.target_mcse, doubt=fit.doubt
         )
+        terrain = terrain_of(hyperparameters.audited, fit).pinned(points[0], free)
+        modes = integral_over_modes(whole, integrate, draws, terrain, Budget(self.target_mcse), rng)
+        if modes.is_missed:
+            raise ModelError(
+                "Given the hyperparameters, the other variables have separate modes, and the "
+                "estimates come from only one of them. Make the model identifiable, for example "
+                "with an ordered or a tighter prior."
+            )
+        integral = modes.whole
         log_value = integral.log_value
         if fit.folds:
             # The audited density lacks any mass that `joint` divides out.

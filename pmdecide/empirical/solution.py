@@ -101,7 +101,7 @@ class Solution:
     latent
         The source of draws, and of the likelihood for profiles.
     is_guided
-        Whether Monte Carlo only had to correct a close approximation.
+        Whether Monte Carlo only had to correct a close approximation of a mixed model.
     others
         Lower maxima, with values relative to the optimum's.
     effort
@@ -172,7 +172,7 @@ def solve(
         others=_relative(others, start.value),
         laplace=laplace,
         effort=found.used,
-        is_guided=guided is not None,
+        is_guided=bool(guided and laplace and laplace.solver.design),
     )
 
 

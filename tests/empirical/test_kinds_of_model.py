@@ -293,3 +293,14 @@ def test_a_correlation_matrix():
         ),
     )
     assert result.summary().eval("lower <= estimate <= upper").all()
+
+
+@slow
+def test_latent_modes_that_the_draws_miss_are_refused():
+    with pm.Model() as model:
+        root = pm.Normal("root", 0.3, 3, shape=1)
+        mean = pm.math.concatenate([root**2 + 0.001 * root, pm.Normal("u", root[0] / 50, shape=5)])
+        y = np.array([[9.1, 8.8, 9.2], *np.outer([0.5, -1, 0.2, 1.4, -0.3], [1, 1.3, 0.8])])
+        pm.Normal("y", mean[:, None], pm.HalfNormal("sigma"), observed=y)
+    with pytest.raises(dec.ModelError, match="separate modes"):
+        fit(model, "sigma")
