@@ -181,7 +181,7 @@ class Known:
         ours = found.constraints.loc[found.constraints["level"].notna()]
         return (
             abs(found.total.value - value) / found.total.mcse,
-            np.abs(np.ravel(found.action) - action) / np.ravel(found.action_mcse),
+            np.abs(np.ravel(found.action) - action) / np.ravel(found.action_mcse).clip(1e-9),
             abs(ours["shadow_price"].sum() - price) / np.linalg.norm(ours["mcse"]),
         )
 
@@ -231,12 +231,12 @@ def _portfolio():
         return {
             "utility": lambda d, a: (d["x"] * a).sum("unit", skipna=False),
             "actions": dec.Continuous(0, 1, coords=UNITS, total=1),
-            "subject_to": dec.chance(lambda d, a: xr.dot(d["x"], a) < 36, at_most=bound),
+            "subject_to": dec.chance(lambda d, a: xr.dot(d["x"], a) < 38, at_most=bound),
         }
 
     def truth(bound):
         def room(a):
-            return MEANS @ a + stats.norm.ppf(bound) * np.linalg.norm(SDS * a) - 36
+            return MEANS @ a + stats.norm.ppf(bound) * np.linalg.norm(SDS * a) - 38
 
         limits = [{"type": "ineq", "fun": room}, {"type": "eq", "fun": lambda a: a.sum() - 1}]
         found = optimize.minimize(
