@@ -245,6 +245,21 @@ def test_crossed_effects_with_two_scales_at_zero(centred):
     assert (result.idata_with_uncertainty["posterior"]["rows_sd"].std() > 0.05).item()
 
 
+@pytest.mark.parametrize("centred", [True, pytest.param(False, marks=slow)])
+def test_three_kinds_of_boundary_in_a_model_of_counts(centred):
+    y = np.random.default_rng(1).binomial(8, 0.4, (12, 3))
+    with pm.Model() as model:
+        mean, tau = pm.Flat("mean"), pm.HalfNormal("tau")
+        own = pm.Normal("u", *((mean, tau) if centred else ()), shape=(12, 1))
+        rates = pm.math.exp(own if centred else mean + tau * own)
+        share, alpha = pm.Beta("share", 1, 1), pm.HalfFlat("alpha")
+        pm.ZeroInflatedNegativeBinomial("y", share, mu=rates, alpha=alpha, observed=y)
+    result = fit(model, ["mean", "tau", "share", "alpha"])
+    estimate = {"mean": np.log(y.mean()), "tau": 0, "alpha": np.inf}
+    assert_matches(result, estimate, stats.poisson.logpmf(y, y.mean()).sum())
+    assert result.estimate["share"] == 1
+
+
 def test_an_ordered_vector_with_ties_is_an_isotonic_regression():
     y = np.array([1, 3, 2, 1.6, 6])
     with pm.Model() as model:
