@@ -210,6 +210,9 @@ class _Tracer:
     def _about_the_cut(self, below: _Knot, above: _Knot) -> list[_Knot]:
         """By false position. Where something reaches a boundary, interpolation is not enough."""
         knots, cut = list[_Knot](), self.job.cut
+        if isinstance(self.job.likelihood, MonteCarloLikelihood):
+            # Going back takes new draws, and its noise is more than interpolation gets wrong.
+            return knots
         while below.root + NEAR_THE_CUT < cut < above.root - NEAR_THE_CUT and len(knots) < 3:
             width, share = (
                 above.position - below.position,
