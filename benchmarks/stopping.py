@@ -18,7 +18,7 @@ def accuracy():
         row(name, f"{exact:.5f}", reported, f"{problem.exact(plan) / exact:.1%}", f"{seconds:.1f}")
 
 
-def honesty(count=30):
+def honesty(count=100):
     header("Errors", "Problem", "Autocorrelation", "Mean z", "Root mean square z", "Within 2")
     problems = {
         "normal": (Normal(0.3, 2, (1,) * 4, 0.03), 0.8),
