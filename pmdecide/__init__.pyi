@@ -31,6 +31,7 @@ from .hypotheses.bounds import BayesFactorBound, bayes_factor_bound
 from .hypotheses.factor import BayesFactor, bayes_factor
 from .hypotheses.sensitivity import PriorSensitivity, prior_sensitivity
 from .hypotheses.spike_slab import SpikeAndSlab, spike_and_slab
+from .loading import load
 from .reporting import Report, report
 from .rules.minimax import Minimax, minimax
 from .rules.risk import BayesRisk, Risk, bayes_risk, risk
@@ -74,6 +75,7 @@ __all__ = [
     "empirical_bayes",
     "empirical_prior",
     "expected",
+    "load",
     "losses",
     "marginal_likelihood",
     "minimax",

@@ -1,10 +1,7 @@
 """Several results on one page."""
 
-import errno
 import os
 import platform
-import secrets
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -12,6 +9,7 @@ from pathlib import Path
 
 from pmdecide.display import page, text
 from pmdecide.errors import InputError
+from pmdecide.files import replacing
 from pmdecide.results import Result
 
 PACKAGES = ("pmdecide", "pymc", "pytensor", "arviz-stats", "numpy", "scipy", "xarray", "numba")
@@ -58,7 +56,8 @@ class Report:
                 f"A report is an HTML page, so it can't be saved as {path.name!r}. Save it as "
                 f"{path.stem + '.html'!r}; for a PDF, print that from a browser."
             )
-        _replace_file(path.resolve(), self.to_html().encode())
+        with replacing(path) as partial:
+            partial.write_bytes(self.to_html().encode())
         return path
 
     def __repr__(self) -> str:
@@ -151,30 +150,3 @@ def _section(result: Result, units: str, heading: str | None) -> page.Section:
     content = result.content()
     content = replace(content, title=heading or content.title)
     return page.Section(content, result.chart(), units, result.random_seed)
-
-
-def _replace_file(path: Path, data: bytes) -> None:
-    """Write beside the file, then rename. The umask applies, which it would not with tempfile."""
-    _check_writable(path)
-    partial = path.with_name(f".pmdecide-{secrets.token_hex(8)}")
-    try:
-        with partial.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, partial)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _check_writable(path: Path) -> None:
-    """A rename would replace even a read-only file, and its errors would name the wrong one."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(errno.ENOENT, "No such folder; create it first", str(path.parent))
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path} is not a regular file. Pass a file name such as 'report.html'.")
-    for target in (path.parent, path):
-        if target.exists() and not os.access(target, os.W_OK):
-            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(target))

@@ -1,9 +1,13 @@
 """What every result can do."""
 
+import os
+import pickle
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -81,6 +85,30 @@ class Result(ABC):
         from pmdecide.display.export import to_datatree
 
         return to_datatree(self.datasets(), self.content(), self.random_seed)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Store the result in a NetCDF file, for `load`. A file is replaced whole or not at all.
+
+        Parameters
+        ----------
+        path
+            The file, such as ``"launch.nc"``. If it exists, it keeps its permissions.
+
+        Returns
+        -------
+        pathlib.Path
+            The file that was written.
+        """
+        from pmdecide.storage.saving import save
+
+        return save(self, path)
+
+    def __getstate__(self) -> bytes:
+        """Models and our own closures need cloudpickle, whichever pickler the user calls."""
+        return cloudpickle.dumps(vars(self))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(pickle.loads(state))
 
     def __repr__(self) -> str:
         from pmdecide.display.text import render

@@ -99,12 +99,6 @@ class Sweep(Result):
                 self._intervals[position] = level["lower"], level["upper"]
         return self._intervals[position]
 
-    def __getstate__(self) -> dict[str, Any]:
-        """The numbers alone, since the user's functions may not pickle."""
-        for position in range(len(self.solved)):
-            self.outcome_interval(position)
-        return vars(self) | {"solved": ()}
-
     def summary(self) -> pd.DataFrame:
         """A row for each value, and unit if there are several."""
         return self.decisions.to_dataframe()

@@ -1,0 +1,63 @@
+"""Write a result: the tree of `to_datatree()`, and beside it all else that is plain data."""
+
+import inspect
+import json
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pmdecide.caching import cached_property
+from pmdecide.errors import PmdecideError
+from pmdecide.files import replacing
+from pmdecide.storage.encoding import Encoder, NotDataError
+
+FORMAT = 2
+"""Format 1 is the tree of `to_datatree()` alone, which has no such attribute."""
+FORMAT_ATTRIBUTE, GROUP, DESCRIPTION = "pmdecide_format", "pmdecide_result", "description"
+# What the user passed in is theirs to keep, and may be far larger than the result.
+INPUTS = {"draws", "model"}
+
+
+def save(result: Any, path: str | os.PathLike[str]) -> Path:
+    tree, encoder = result.to_datatree(), Encoder()
+    description = json.dumps(_description(result, encoder)).encode()
+    arrays = encoder.arrays() | {DESCRIPTION: np.frombuffer(description, np.uint8)}
+    tree.attrs[FORMAT_ATTRIBUTE] = FORMAT
+    tree[GROUP] = xr.Dataset({name: (f"{name}_item", array) for name, array in arrays.items()})
+    checksums = {name: {"fletcher32": True} for name, array in arrays.items() if array.size}
+    return write(tree, path, encoding={f"/{GROUP}": checksums})
+
+
+def write(tree: xr.DataTree, path: str | os.PathLike[str], **options: Any) -> Path:
+    path = Path(path).expanduser()
+    with replacing(path) as partial:
+        tree.to_netcdf(partial, engine="h5netcdf", **options)
+    return path
+
+
+def _description(result: Any, encoder: Encoder) -> dict[str, Any]:
+    """An attribute that is refused today is refused in the same words once it is loaded."""
+    values, refusals = {}, {}
+    for name in _attributes(result):
+        try:
+            values[name] = encoder(getattr(result, name))
+        except NotDataError:
+            continue
+        except PmdecideError as error:
+            refusals[name] = [type(error).__name__, str(error)]
+    shown = {name: encoder(getattr(result, name)()) for name in ("content", "chart", "summary")}
+    return {"kind": type(result).__name__, "values": values, "refusals": refusals, **shown}
+
+
+def _attributes(result: Any) -> list[str]:
+    """Its fields, and its public properties."""
+    computed = inspect.getmembers(
+        type(result), lambda member: isinstance(member, property | cached_property)
+    )
+    public = [name for name, _ in computed if not name.startswith("_")]
+    names = [*(field.name for field in fields(result)), *public]
+    return [name for name in dict.fromkeys(names) if name not in INPUTS]
