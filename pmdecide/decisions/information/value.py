@@ -501,9 +501,7 @@ def expected_loss_problem(decision: Any) -> Problem:
             f"Pass the result of dec.decide or a sweep of it, not a {type(decision).__name__}."
         )
     each = decision.solved if isinstance(decision, Sweep) else [decision.solved]
-    if (solved := next(filter(None, each), None)) is None:
-        raise InputError("This sweep was saved without its draws. Decide and sweep again.")
-    problem = solved.problem
+    problem = next(filter(None, each)).problem
     if problem.criterion is not None or len(problem.candidates) > 1:
         raise InputError(
             "The value of information is defined for an expected loss, not for CVaR, a quantile "
