@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy.special import softmax
 
 from pmdecide.batches import batch_counts, fitting
 from pmdecide.errors import ConvergenceError, ModelError
@@ -17,10 +17,12 @@ from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.integral import log_integral
 from pmdecide.inference.sampler import DRAWS, sample
 from pmdecide.inference.targets import Pinned
+from pmdecide.inference.weights import log_mean
 from pmdecide.model.audit.audited import Audited
 from pmdecide.target import Array
 from pmdecide.wording import listed
 
+# At the least efficiency, this many weighted draws give the log mass to 0.005.
 MAX_DRAWS = 4_000_000
 # Weighted draws whose ESS is below this share of their number give way to MCMC.
 LEAST_EFFICIENCY = 0.01
@@ -54,7 +56,7 @@ def log_prior_mass(
         batches = [_forward(audited, names, point, n, rng)[1] for n in _batches(audited, count)]
         log_weights = np.concatenate(batches)
         error = np.std(count * softmax(log_weights)) / np.sqrt(count)
-        return Mass(float(logsumexp(log_weights) - np.log(count)), float(error))
+        return Mass(log_mean(log_weights), float(error))
     target, draws = _sampled(audited, names, point, DRAWS, rng)
     try:
         integral = log_integral(target, draws, rng=rng, target_mcse=target_mcse)

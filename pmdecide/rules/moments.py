@@ -1,7 +1,7 @@
 """Means of independent values that arrive in batches, with their Monte Carlo covariance.
 
-Batches are pooled exactly, and only their largest values are kept. Those give the tail index, for
-thousands of series at once.
+Batches are pooled exactly, by the parallel update of means and scatter matrices, and only their
+largest values are kept. Those give the tail index, for thousands of series at once.
 """
 
 from dataclasses import dataclass

@@ -13,7 +13,9 @@ from pmdecide.model.density import AnyDensity
 from pmdecide.model.space import Space
 from pmdecide.streams import fixed_stream
 
+# Each ray costs a batch of evaluations, so only this many run along single coordinates.
 _AXES = 32
+# In nats: how far density times distance must have fallen from its peak by the end of a ray.
 _LEAST_FALL = 3.0
 # Transformed coordinates overflow long before untransformed ones run out of digits.
 _DOUBLINGS = {False: 24, True: 8}

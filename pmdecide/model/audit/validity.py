@@ -19,6 +19,7 @@ from pmdecide.streams import fixed_stream
 _WRAPPERS = {"All", "MakeVector", "AND", "DimShuffle", "TensorFromScalar", "ScalarFromTensor"}
 # A parameter that underflows to its bound, or passes it by rounding, is not invalid.
 _SLACK = 1e-9
+# The points that are tried, in equal numbers at each of these spreads about the start.
 _PROBES = 160
 _SCALES = [0.3, 1.0, 2.0, 3.0, 10.0]
 

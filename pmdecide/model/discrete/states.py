@@ -12,6 +12,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors, toposort
 
+from pmdecide.batches import fitting
 from pmdecide.caching import cached_property
 from pmdecide.errors import LimitError, ModelError
 from pmdecide.model.audit.distribution import Distribution, kinds
@@ -25,8 +26,9 @@ from pmdecide.streams import fixed_stream
 from pmdecide.target import Array, Indices
 from pmdecide.wording import listed
 
-_TABLE_ELEMENTS = 2**20
+# The shortest window of a count. One that falls short is doubled, so this sets only the cost.
 _FIRST_WINDOW = 16
+# A window ends where its last term is this small beside the sum, far below any Monte Carlo error.
 _LOG_NEGLIGIBLE = np.log(1e-9)
 
 
@@ -204,7 +206,7 @@ class StateSum:
         while len(waiting):
             wider = np.where(self._open, 2 * counts, counts)
             can_widen = self._cost(wider) <= self._limit
-            step, unfinished = max(1, _TABLE_ELEMENTS // self._cost(counts)), []
+            step, unfinished = fitting(2 * self._cost(counts)), []
             for rows in np.split(waiting, range(step, len(waiting), step)):
                 parts, conditionals = self._tree.upward(self._table(points[rows], counts), counts)
                 short = self._falls_short(conditionals, counts) & np.isfinite(parts).all(axis=0)

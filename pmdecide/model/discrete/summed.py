@@ -14,6 +14,7 @@ from pmdecide.model.space import Space, SpaceFunction
 from pmdecide.model.variables import Layout, columns_of
 from pmdecide.target import Array, Indices
 
+# The default limit on one point's sum: a table of 16 MB.
 MAX_DISCRETE_TERMS = 2_000_000
 
 
