@@ -21,7 +21,8 @@ def with_indicators(model: Any) -> Any:
     """The model itself if it has no such prior.
 
     Otherwise each such variable is a Deterministic of ``<name>_component``, which counts the
-    mixture's components from 0, and of ``<name>_slab``.
+    mixture's components from 0, and of ``<name>_slab``. A Laplace slab is instead a function of its
+    normal score, ``<name>_slab_score``.
     """
     if is_bambi(model) or not any(map(_has_spike, model.free_RVs)):
         return model
@@ -53,14 +54,22 @@ class _Splitting(Builder):
         chosen = self._add(
             pm.Categorical.dist(p=weights, shape=shape), f"{rv.name}_component", dims
         )
-        values = [
-            c.owner.inputs[-1] if _is_spike(c) else self._add(c, f"{rv.name}_slab", dims)
-            for c in components
-        ]
+        values = [self._value_of(c, rv.name, dims) for c in components]
         whole = values[0]
         for position in np.arange(1, len(values)):
             whole = pt.where(pt.eq(chosen, position), values[position], whole)
         self._memo[rv] = pm.Deterministic(rv.name, whole.astype(rv.type.dtype), self.model, dims)
+
+    def _value_of(self, component: Any, name: str, dims: Any) -> Any:
+        if _is_spike(component):
+            return component.owner.inputs[-1]
+        if "LaplaceRV" not in kinds(component.owner.op):
+            return self._add(component, f"{name}_slab", dims)
+        # Quadrature needs a curvature at the mode, which for a null effect is this density's kink.
+        score = self._add(pm.Normal.dist(shape=component.shape), f"{name}_slab_score", dims)
+        (centre, scale), sign = component.owner.inputs[-2:], pt.switch(score < 0, -1.0, 1.0)
+        distance = sign * score / np.sqrt(2)
+        return centre + scale * sign * (distance**2 - pt.log(pt.erfcx(distance)))
 
     def _add(self, rv: Any, name: str, dims: Any) -> Any:
         name = unused_name(self.model, unused_name(self.original, name))
