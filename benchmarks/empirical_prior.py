@@ -92,11 +92,15 @@ def student(size):
     return estimates_model(*simulate("sparse", size, 4)[1:], 4)
 
 
-def counts(size):
-    observed = np.random.default_rng(1).poisson(10 * np.exp(simulate("sparse", size)[0] / 4))
+def counts(size, exposure=10):
+    observed = np.random.default_rng(1).poisson(exposure * np.exp(simulate("sparse", size)[0] / 4))
     with pm.Model() as model:
-        pm.Poisson("y", 10 * pm.math.exp(pm.Normal("effect", shape=size)), observed=observed)
+        pm.Poisson("y", exposure * pm.math.exp(pm.Normal("effect", shape=size)), observed=observed)
     return model
+
+
+def exposures(size):
+    return counts(size, np.random.default_rng(2).uniform(5, 20, size))
 
 
 def million():
@@ -107,7 +111,7 @@ def million():
 
 def likelihoods():
     header("Other likelihoods", "Likelihood", "Count", "Family", "Seconds", "Peak GB")
-    for build, size in [(student, 100_000), (counts, 100_000)]:
+    for build, size in [(student, 100_000), (exposures, 100_000), (counts, 1_000_000)]:
         cost = in_a_new_process(cost_of, build, size, "scale_mixture")
         row(build.__name__, f"{size:,}", "scale_mixture", *cost)
 
@@ -117,7 +121,7 @@ def discoveries(repeats=30, size=2000):
     for shape in ("sparse", "null"):
         cases = [simulate(shape, size, seed=seed) for seed in range(repeats)]
         models = [estimates_model(x, errors) for _, x, errors in cases]
-        for family in ("point_normal", "scale_mixture", "unimodal"):
+        for family in ("point_normal", "scale_mixture", "unimodal", "nonparametric"):
             cells = []
             for null_weight in (None, 1):
                 found = [fit(m, family, null_weight=null_weight).discoveries(0.1) for m in models]

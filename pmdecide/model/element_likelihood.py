@@ -4,17 +4,19 @@ Which element each observation reads is found by binary group testing: elements 
 bits of their positions, and an observation that takes a third value reads several.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pymc.logprob import conditional_logp
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from scipy import sparse
 
+from pmdecide.caching import cached_property
 from pmdecide.errors import InputError, ModelError
 from pmdecide.model.audit.distribution import kinds, random_nodes
 from pmdecide.model.audit.refusals import (
@@ -43,6 +45,10 @@ from pmdecide.wording import listed
 
 # The sizes of the probes. An observation shows its element at any size that changes it.
 PROBE_SIZES = (1.0, -1.0, 1e3, -1e3, 1e-3, 1e7, 1e-7)
+# Where those leave an observation impossible, this many values across the data's range are tried.
+LANDMARKS = 257
+# Observations are picked out of the graph if that leaves at most this share of them to compute.
+WORTH_PICKING = 0.5
 # A change below this share of a term is rounding. Two values agree within this share of a change.
 ROUNDING, AGREEMENT = 1e-8, 1e-6
 # A transform takes this to the end of its range.
@@ -62,6 +68,8 @@ class ElementLikelihood:
         Whether any observation reads each element.
     constant
         The log likelihood of the observations that read none.
+    landmarks
+        Values that are worth trying, since noise of a bounded range allows few others.
     derived
         The Deterministics that the variable settles.
     """
@@ -81,34 +89,52 @@ class ElementLikelihood:
             tensor, typed = stand_in(variable, self.shape)
             known = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs} | {variable: typed}
             _check_alone(model, variable, [*model.observed_RVs, *scoring])
-            self._parts = _terms(model, scoring, known)
+            terms = _terms(model, scoring, known)
+            self._parts = [(name, _with_own_checks(part, tensor)) for name, part in terms]
             self.derived = Derived(model, variable, tensor, known)
             flat = [part.astype("float64").ravel() for _, part in self._parts]
-            terms = _with_own_checks(pt.concatenate(flat), tensor)
             self.lower, self.upper = _stated_range(model, variable)
-        self._tensor, example = tensor, self._inside(0.4)
-        self._function = BatchedFunction(
-            [tensor], [terms], [np.full(self.shape, example)], backend, tolerant=True
-        )
+        self._tensor, self._backend, self._stated = tensor, backend, terms
+        self._observed = [as_tensor(known[rv]) for rv in model.observed_RVs]
+        self._function = self._batched(tensor, flat)
         self.labels = Labels.of(model, {self.name: np.empty(self.shape)})
-        owners, self.constant = self._find_owners()
-        rows = np.flatnonzero(owners >= 0)
-        self.has_data = np.bincount(owners[rows], minlength=self.size) > 0
-        self._sum = None
-        if not np.array_equal(owners, np.arange(self.size)):
-            entries = np.ones(len(rows)), (owners[rows], rows)
-            self._sum = sparse.csr_array(entries, shape=(self.size, len(owners)))
+        self.landmarks: list[float] = []
+        self._owners, self.constant = self._find_owners()
+        self.has_data = np.bincount(1 + self._owners, minlength=1 + self.size)[1:] > 0
+        self._add_up = _adding_up(self._owners, self.size)
         self._narrow_range()
 
     def __call__(self, values: Array) -> Array:
         """From (points, size) to the same. It is minus infinity where it is undefined."""
-        terms = self._terms_at(values)
-        return terms if self._sum is None else (self._sum @ terms.T).T
+        return self._add_up(self._terms_at(values))
+
+    def restricted(self, chosen: Indices, rows: Indices) -> Callable[[Array], Array]:
+        """The same function of the `chosen` elements alone, which `rows` numbers from 0."""
+        wanted = np.flatnonzero(np.isin(self._owners, chosen))
+        if np.array_equal(chosen, np.arange(self.size)):
+            return self
+        if len(wanted) > WORTH_PICKING * len(self._owners):
+            return lambda values: self(values[:, rows])[:, chosen]
+        few, parts = pt.TensorType(self._tensor.dtype, chosen.shape)(), []
+        with GRAPH_LOCK:
+            for (_, part), (first, shape) in zip(self._parts, self._layout, strict=True):
+                if len(own := wanted[(first <= wanted) & (wanted < first + np.prod(shape))]):
+                    cells = np.unravel_index(own - first, shape) if shape else ()
+                    picked = _picked(part, cells, self._tensor, few, rows.reshape(self.shape))
+                    parts.append(pt.broadcast_to(picked.astype("float64"), own.shape))
+        function = self._batched(few, parts)
+        add_up = _adding_up(rows[self._owners[wanted]], len(chosen))
+        return lambda values: add_up(np.fmax(function(values)[0], -np.inf))
 
     def element(self, position: int) -> str:
         """Such as ``effect[BRCA1]``."""
         cell = zip(self.labels.dims[self.name], np.unravel_index(position, self.shape), strict=True)
         return f"{self.name}[{', '.join(str(self.labels.coords[d][i]) for d, i in cell)}]"
+
+    def _batched(self, tensor: Any, parts: Sequence[Any]) -> BatchedFunction:
+        example = np.full(tensor.type.shape, self._inside(0.4))
+        terms = pt.concatenate(parts)
+        return BatchedFunction([tensor], [terms], [example], self._backend, tolerant=True)
 
     def _terms_at(self, values: Array) -> Array:
         (terms,) = self._function(values.reshape(len(values), *self.shape))
@@ -125,15 +151,16 @@ class ElementLikelihood:
     def _find_owners(self) -> tuple[Indices, float]:
         """The element that each term reads, or -1, and the sum of the terms that read none."""
         rng = fixed_stream()
-        owners: Any = None
-        best: Any = -np.inf
-        for size in PROBE_SIZES:
-            pair = self._inside(size * rng.uniform([[0.1], [0.6]], [[0.4], [0.9]], (2, self.size)))
+        first, shape = self._layout[-1]
+        best = np.full(first + int(np.prod(shape)), -np.inf)
+        owners = np.full(len(best), -1)
+        for turn, pair in enumerate(self._probes(rng, best)):
             ends = self._terms_at(pair)
-            best = np.maximum(best, ends.max(axis=0))
-            owners = np.full(len(best), -1) if owners is None else owners
+            np.maximum(best, ends.max(axis=0), out=best)
             change = np.abs(ends[1] - ends[0])
             moves = change > ROUNDING * np.abs(ends).min(axis=0)
+            # The later probes overflow, which a product with a matrix would spread to every term.
+            moves &= (owners < 0) | (turn < len(PROBE_SIZES))
             slack = AGREEMENT * np.minimum(change, 1 + np.abs(ends).min(axis=0))
             has_moved = partial(self._compare, pair, ends, slack)
             if (new := moves & (owners < 0)).any():
@@ -150,10 +177,32 @@ class ElementLikelihood:
             if (owners >= 0).all():
                 break
         if not np.isfinite(best).all():
-            raise self._undefined_error(int(np.argmin(np.isfinite(best))))
+            raise ModelError(
+                f"The likelihood of {self._place(int(np.argmin(np.isfinite(best))))} is zero or "
+                f"undefined at every value of {self.name!r} that was tried. Check that "
+                "observation. If its noise has a narrow range, use a distribution with tails."
+            )
         if (owners < 0).all():
             raise _unread_error(self.name)
         return owners, float(best[owners < 0].sum())
+
+    def _probes(self, rng: np.random.Generator, best: Array) -> Iterator[Array]:
+        """Pairs of values for every element. `best` holds each term's highest value so far."""
+        shares = rng.uniform([[0.1], [0.6]], [[0.4], [0.9]], (2, self.size))
+        yield from (self._inside(size * shares) for size in PROBE_SIZES)
+        # Uniform noise is level wherever it is possible, so it shows only beside a far value.
+        far = self._inside(max(PROBE_SIZES) * shares[1])
+        yield from (np.array([self._inside(size * shares[0]), far]) for size in PROBE_SIZES)
+        if np.isfinite(best).all():
+            return
+        self._refuse_invalid_constants()
+        data = np.concatenate([[0.0], *(x.ravel() for x in evaluate(self._observed))])
+        data = data[np.isfinite(data)].clip(self.lower, self.upper)
+        self.landmarks = np.linspace(data.min(), data.max(), LANDMARKS).tolist()
+        for value in self.landmarks:
+            near = np.full(self.size, value)
+            if (np.isfinite(self._terms_at(near[None])[0]) & ~np.isfinite(best)).any():
+                yield np.array([near, far])
 
     def _compare(self, pair: Array, ends: Array, slack: Array, moved: Mask) -> Mask:
         """Whether each term is as at the first probe, and as at the second, with some moved."""
@@ -172,14 +221,19 @@ class ElementLikelihood:
         if self.lower < 1 < self.upper and is_impossible(1 + 1e-9, 2.0, 1e3, 1e9):
             self.upper = 1.0
 
+    @cached_property
+    def _layout(self) -> list[tuple[int, tuple[int, ...]]]:
+        """Where the terms of each part start, and its shape."""
+        example = {self._tensor: pt.zeros(self.shape, self._tensor.dtype)}
+        shapes = evaluate(substituted([part.shape for _, part in self._stated], example))
+        starts = np.cumsum([0, *(int(np.prod(shape)) for shape in shapes[:-1])])
+        return [(int(at), tuple(shape)) for at, shape in zip(starts, shapes, strict=True)]
+
     def _place(self, term: int) -> str:
         """The observation that a term scores."""
-        example = {self._tensor: pt.zeros(self.shape, self._tensor.dtype)}
-        shapes = evaluate(substituted([part.shape for _, part in self._parts], example))
-        ends = np.cumsum([np.prod(shape) for shape in shapes])
-        index = int(np.searchsorted(ends, term, side="right"))
-        name, shape = self._parts[index][0], tuple(shapes[index])
-        cell = np.unravel_index(term - int(ends[index] - np.prod(shape)), shape)
+        index = int(np.searchsorted([first for first, _ in self._layout], term, side="right")) - 1
+        name, (first, shape) = self._parts[index][0], self._layout[index]
+        cell = np.unravel_index(term - first, shape)
         return repr(name) + (f" at position {', '.join(map(str, cell))}" if shape else "")
 
     def _refuse_coupled(self, is_coupled: Mask) -> None:
@@ -191,23 +245,18 @@ class ElementLikelihood:
                 "coefficients of one regression, use empirical_bayes or spike_and_slab."
             )
 
-    def _undefined_error(self, term: int) -> ModelError:
-        for name, part in self._parts:
+    def _refuse_invalid_constants(self) -> None:
+        for name, part in self._stated:
             for node in filter(_is_check, toposort([part])):
                 fixed = [c for c in _conditions(node) if self._tensor not in set(ancestors([c]))]
                 for holds in evaluate(fixed) if fixed else ():
                     if not holds.all():
                         cell = ", ".join(map(str, np.unravel_index(holds.argmin(), holds.shape)))
-                        return ModelError(
+                        raise ModelError(
                             f"{name!r} needs {node.op.msg}, which fails"
                             + f" at position {cell}" * (holds.size > 1)
                             + ". Correct that value, or leave the observation out."
                         )
-        return ModelError(
-            f"The likelihood of {self._place(term)} is zero or undefined at every value of "
-            f"{self.name!r} that was tried. Check that observation. If its noise has a bounded "
-            "range, use a distribution with tails."
-        )
 
 
 class Derived:
@@ -232,6 +281,39 @@ class Derived:
             return {}
         function = BatchedFunction([self._tensor], self._graphs, [values[0]])
         return dict(zip(self.labels.dims, function(values), strict=True))
+
+
+def _adding_up(owners: Indices, size: int) -> Callable[[Array], Array]:
+    """From terms shaped (points, terms) to each element's sum of those that it owns."""
+    if np.array_equal(owners, np.arange(size)):
+        return lambda terms: terms
+    read = np.flatnonzero(owners >= 0)
+    matrix = sparse.csr_array((np.ones(len(read)), (owners[read], read)), (size, len(owners)))
+    return lambda terms: (matrix @ terms.T).T
+
+
+def _picked(part: Any, cells: Sequence[Indices], tensor: Any, few: Any, rows: Indices) -> Any:
+    """``part[cells]`` where `tensor` is ``few[rows]``, with the indexing moved to the inputs."""
+
+    @cache
+    def pick(variable: Any, axes: tuple[int, ...]) -> Any:
+        """Each axis of `variable` runs along one of `axes` of the part, or is broadcast."""
+        node, stretched = variable.owner, variable.type.broadcastable
+        op: Any = node and node.op
+        index = [0 if one else cells[axis] for axis, one in zip(axes, stretched, strict=True)]
+        if variable is tensor:
+            return few[pt.constant(rows[tuple(index)])]
+        if node and tensor in ancestors([variable]):
+            if isinstance(op, Elemwise) and len(node.outputs) == 1:
+                return op(*(pick(x, axes) for x in node.inputs))
+            if isinstance(op, DimShuffle):
+                (source,), along = node.inputs, dict(zip(op.new_order, axes, strict=True))
+                return pick(source, tuple(along.get(axis, 0) for axis in range(source.ndim)))
+        return variable[tuple(map(pt.constant, index))] if index else variable
+
+    (part,) = rewritten([part], ["canonicalize"])
+    whole = pt.specify_shape(few[pt.constant(rows.ravel())].reshape(rows.shape), rows.shape)
+    return substituted([pick(part, tuple(range(part.ndim)))], {tensor: whole})[0]
 
 
 def _variable(model: Any, name: Any) -> Any:
@@ -335,7 +417,8 @@ def _with_own_checks(terms: Any, tensor: Any) -> Any:
                 for condition in _conditions(node):
                     if condition in rebuilt:
                         own = tuple(range(value.ndim, condition.ndim))
-                        value = pt.switch(rebuilt[condition].all(axis=own), value, -np.inf)
+                        holds = rebuilt[condition].all(axis=own) if own else rebuilt[condition]
+                        value = pt.switch(holds, value, -np.inf)
                     else:
                         shared.append(condition.all())
                 outputs = [node.op(value, *shared) if shared else value]

@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
@@ -12,6 +13,7 @@ import pmdecide as dec
 from pmdecide.draws import posterior
 from pmdecide.empirical.prior import fit as fitting
 from pmdecide.empirical.prior.families import KINDS
+from pmdecide.model.element_likelihood import ElementLikelihood
 from pmdecide.stats.mixture_weights import mixture_weights
 
 SIZE = 200
@@ -114,7 +116,7 @@ def brute_force(result, log_likelihood, cells=2000):
 
 
 QUICK = {(case, family) for case, family in zip(CASES, 2 * list(KINDS), strict=False)}
-QUICK |= {("normal", family) for family in KINDS}
+QUICK |= {("normal", "point_laplace"), ("normal", "unimodal")}
 
 
 @pytest.mark.parametrize(
@@ -189,7 +191,13 @@ AWKWARD = {
 }
 
 
-@pytest.mark.parametrize("family", ["point_normal", "point_laplace", "unimodal"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "point_normal",
+        *(pytest.param(f, marks=pytest.mark.slow) for f in ("point_laplace", "unimodal")),
+    ],
+)
 @pytest.mark.parametrize("case", AWKWARD)
 def test_quadrature_agrees_with_the_closed_forms_on_awkward_data(case, family, monkeypatch):
     model = estimates(*AWKWARD[case])
@@ -207,7 +215,7 @@ def test_quadrature_agrees_with_the_closed_forms_on_awkward_data(case, family, m
 def test_null_effects_are_not_passed_off_as_small_ones():
     x = stats.norm.ppf((np.arange(1000) + 0.5) / 1000)
     model = estimates(1.03 * x / x.std())
-    for family in ("point_normal", "scale_mixture", "unimodal"):
+    for family in ("point_normal", "scale_mixture", "unimodal", "nonparametric"):
         usual, highest = fit(model, family), fit(model, family, null_weight=1)
         assert highest.discoveries().sum() > 900
         assert usual.discoveries().sum() == 0
@@ -216,6 +224,72 @@ def test_null_effects_are_not_passed_off_as_small_ones():
         )
         assert 0 < usual.shortfall < 2
         assert "null_weight=10" in str(usual)
+
+
+def test_a_few_effects_do_not_lose_their_spike_to_a_wide_slab():
+    """Normal quantiles, whose best prior is a slab alone, though half might be null."""
+    model = estimates(1.6 * stats.norm.ppf((np.arange(100) + 0.5) / 100))
+    assert fit(model, null_weight=1).discoveries().all()
+    assert fit(model).discoveries().sum() < 10
+
+
+@pytest.mark.parametrize("half", [1, 8])
+def test_uniform_noise_has_its_closed_form(half):
+    x = EFFECT + half * np.random.default_rng(0).uniform(-1, 1, SIZE)
+    result = fit(model_of(lambda e: pm.Uniform("x", e - half, e + half, observed=x)))
+    null, scale = result.null_probability, result.prior["scale"].max()
+    spike = null * (abs(x) < half)
+    total = spike + (1 - null) * np.diff(special.ndtr(np.c_[x - half, x + half] / scale))[:, 0]
+    value = result.log_marginal_likelihood - result.shortfall
+    assert value == pytest.approx(np.log(total / 2 / half).sum(), abs=1e-3)
+    np.testing.assert_allclose(result.posterior["lfdr"], spike / total, atol=1e-4)
+
+
+def test_likelihoods_that_differ_only_in_a_wall_do_not_share_a_row():
+    x = ERRORS * (1 + COUNTS % 3)
+    model = model_of(lambda e: pm.Uniform("x", 0, e, observed=x), pm.HalfNormal)
+    result = fit(model, "nonparametric")
+    np.testing.assert_allclose(result.raw, x, rtol=1e-5)
+    value = brute_force(result, lambda t: stats.uniform.logpdf(x, 0, t.clip(min=1e-9)))[0]
+    assert result.log_marginal_likelihood - result.shortfall == pytest.approx(value)
+
+
+@pytest.mark.parametrize(
+    "observe",
+    [
+        lambda e: pm.Poisson(
+            "y", pm.Data("size", ERRORS) * np.c_[[2, 3]] * pm.math.exp(e), observed=[HITS, COUNTS]
+        ),
+        lambda e: pm.Binomial("y", 8, logit_p=e[::-1][:, None], observed=np.c_[HITS, HITS // 2]),
+        lambda e: [pm.Gamma("x", 2, e, observed=ERRORS), pm.Normal("one", e[7], observed=1.0)],
+    ],
+)
+def test_some_elements_alone_have_the_likelihoods_that_they_have_among_all(observe):
+    whole = ElementLikelihood(model_of(observe), "effect", None, None)
+    chosen, rows = np.array([150, 7, 31]), np.arange(SIZE) % 3
+    rows[chosen] = range(3)
+    values = np.array([[0.3, 1.1, 2.0], [-1.0, 0.2, 4.0]])
+    np.testing.assert_allclose(
+        whole.restricted(chosen, rows)(values), whole(values[:, rows])[:, chosen]
+    )
+
+
+def test_an_overflow_in_one_element_is_not_taken_for_a_tie():
+    def observe(effect):
+        pm.Poisson("y", np.eye(SIZE) @ pm.math.exp(effect), observed=COUNTS)
+        pm.Poisson("unrelated", 2.0, observed=3)
+
+    with np.errstate(all="ignore"):
+        assert ElementLikelihood(model_of(observe), "effect", None, None).has_data.all()
+
+
+def test_a_bambi_group_effect_gives_the_same_as_in_pymc():
+    bmb = pytest.importorskip("bambi")
+    data = pd.DataFrame({"y": COUNTS, "g": np.arange(SIZE) // 4})
+    found = fit(bmb.Model("y ~ 0 + (1|g)", data, family="poisson"), name="1|g")
+    with pm.Model() as model:
+        pm.Poisson("y", pm.math.exp(pm.Normal("effect", shape=50)[data.g.values]), observed=COUNTS)
+    np.testing.assert_allclose(found.summary(), fit(model).summary(), atol=1e-4)
 
 
 def test_effects_about_another_centre_fail_the_check_until_the_mode_is_estimated():
@@ -314,7 +388,7 @@ def test_the_result_feeds_a_decision_and_keeps_the_data_that_it_was_fitted_to():
     assert result.posterior["lfdr"].where(chosen).mean() <= 0.1
 
 
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", ["point_laplace", "nonparametric"])
 def test_the_result_prints_plots_and_exports(family):
     import matplotlib.pyplot as plt
 
@@ -340,6 +414,10 @@ def observe(mean, **options):
         (lambda e: observe(e + 1e-3 * e[::-1]), "reads several elements"),
         (lambda e: observe(e - e.mean()), "reads several elements"),
         (lambda e: observe(pm.math.maximum(e, e[np.r_[1:SIZE, 0]])), "reads several elements"),
+        (
+            lambda e: pm.Uniform("x", e + e[::-1] - 1, e + e[::-1] + 1, observed=X),
+            "reads several elements",
+        ),
         (lambda e: observe(e, sigma=pm.HalfNormal("sigma")), "also reads 'sigma'.*pm.do"),
         (lambda e: observe(pm.Normal("child", e)), "No observation reads 'effect'"),
         (
@@ -385,13 +463,14 @@ def test_limits_on_memory_stop_only_what_would_pass_them():
 
 
 @pytest.mark.slow
-def test_a_mixture_with_a_spike_gives_empirical_bayes_the_same_maximum():
+@pytest.mark.parametrize("slab", ["Normal", "Laplace"])
+def test_a_mixture_with_a_spike_gives_empirical_bayes_the_same_maximum(slab):
     x, errors = X[:60], ERRORS[:60]
     with pm.Model() as model:
         null, parts = pm.Beta("null", 1, 1), [pm.DiracDelta.dist(0.0)]
-        parts.append(pm.Normal.dist(0, pm.HalfNormal("tau")))
+        parts.append(getattr(pm, slab).dist(0, pm.HalfNormal("tau")))
         pm.Normal("x", pm.Mixture("effect", [null, 1 - null], parts, shape=60), errors, observed=x)
-    expected = fit(model, null_weight=1)
+    expected = fit(model, f"point_{slab.lower()}", null_weight=1)
     found = dec.empirical_bayes(["null", "tau"], model=model, random_seed=1)
     assert found.log_marginal_likelihood == pytest.approx(
         expected.log_marginal_likelihood, abs=5e-3

@@ -26,22 +26,22 @@ NAMES = {
     "unimodal": "a spike and any shape that falls away from it",
     "nonparametric": "any distribution",
 }
+NO_CAUTION = (
+    "With null_weight=1 the maximum may pass null effects off as very small ones, so that lfdr "
+    "and lfsr are too low. For discoveries, leave it out."
+)
 
 
-def describe(fit: "EmpiricalPrior", has_spike: bool) -> Content:
+def describe(fit: "EmpiricalPrior") -> Content:
     shared = (
         f"The elements are independent draws of one prior: {NAMES[fit.family]}. "
         "Their posteriors take its estimate as known."
     )
-    no_spike = (
-        "The maximum has its points near the mode and not on it, so lfdr and lfsr are too low "
-        "for effects that are exactly null. For those, pass null_weight=10."
-    )
     return Content(
         title="Empirical prior",
-        conclusion=_conclusion(fit, has_spike),
-        tables=[_prior_table(fit), _effects_table(fit, has_spike)],
-        assumptions=[shared, *fit.assumptions, *[no_spike] * (not has_spike)],
+        conclusion=_conclusion(fit),
+        tables=[_prior_table(fit), _effects_table(fit)],
+        assumptions=[shared, *fit.assumptions],
         checks=fit.checks,
     )
 
@@ -65,26 +65,23 @@ def method_notes(source: ElementLikelihood, is_normal: bool, raw: Array) -> list
     ]
 
 
-def caution_note(null_weight: float, given: float | None, shortfall: float) -> str:
-    why = (
-        "The data can hardly tell null effects from very small ones, so the" if not given else "The"
-    )
+def caution_note(null_weight: float, given: float | None) -> str:
+    why = "The" if given else "The data can hardly tell null effects from small ones, so the"
     return (
-        f"{why} spike is favoured by null_weight={null_weight:g}. This prior's log marginal "
-        f"likelihood is {shortfall:.2g} below the maximum, which null_weight=1 gives."
+        f"{why} spike is favoured by null_weight={null_weight:g}, and the share of null effects "
+        "errs on the high side. For the maximum itself, pass null_weight=1."
     )
 
 
-def _conclusion(fit: "EmpiricalPrior", has_spike: bool) -> Sentence:
+def _conclusion(fit: "EmpiricalPrior") -> Sentence:
     elements = f"the {fit.raw.size:,} elements of {fit.var_name}"
-    maximum = f"The greatest log marginal likelihood is {fit.log_marginal_likelihood:,.2f}."
-    if not has_spike:
-        count = len(fit.prior)
-        return f"The best prior for {elements} has {count} point{'s' * (count > 1)}. {maximum}"
+    maximum = f"The greatest log marginal likelihood is {fit.log_marginal_likelihood:,.2f}"
+    if fit.shortfall:
+        maximum += f"; this prior favours the spike, and is {fit.shortfall:.2g} below it"
     found = int(fit.discoveries(RATE).sum())
     return (
         f"An estimated {100 * fit.null_probability:.3g}% of {elements} are {_short(fit.mode)}. "
-        f"At a false discovery rate of {RATE:.0%}, {found:,} can be told from it. {maximum}"
+        f"At a false discovery rate of {RATE:.0%}, {found:,} can be told from it. {maximum}."
     )
 
 
@@ -99,11 +96,11 @@ def _prior_table(fit: "EmpiricalPrior") -> Table:
     return Table(["Component", "Weight"], rows, "Prior", len(fit.prior) - len(rows))
 
 
-def _effects_table(fit: "EmpiricalPrior", has_spike: bool) -> Table:
+def _effects_table(fit: "EmpiricalPrior") -> Table:
     table = fit.posterior.assign(raw=fit.raw)
     distance = np.abs(table["mean"].values - fit.mode).ravel()
     order = np.argsort(-distance, kind="stable")[:MAX_ROWS]
-    rates = ["lfdr", "lfsr"] * has_spike
+    rates = ["lfdr", "lfsr"]
     rows: list[list[Cell]] = []
     for cell in zip(*np.unravel_index(order, fit.raw.shape), strict=True):
         one = table.isel(dict(zip(fit.raw.dims, cell, strict=True)))
@@ -129,14 +126,12 @@ def _beside(value: float, sd: float) -> str:
     return rounding.estimate(value, sd / 10)[0]
 
 
-def shrinkage_chart(fit: "EmpiricalPrior", has_spike: bool) -> Curves:
+def shrinkage_chart(fit: "EmpiricalPrior") -> Curves:
     raw, mean = fit.raw.values.ravel(), fit.posterior["mean"].values.ravel()
     shown = _thinned(raw)
-    groups = {"Elements": shown}
-    if has_spike:
-        is_found = fit.discoveries(RATE).values.ravel()[shown]
-        name = f"Discoveries at a {RATE:.0%} false rate"
-        groups = {"Other elements": shown[~is_found], name: shown[is_found]}
+    is_found = fit.discoveries(RATE).values.ravel()[shown]
+    name = f"Discoveries at a {RATE:.0%} false rate"
+    groups = {"Other elements": shown[~is_found], name: shown[is_found]}
     curves = [Curve(n, raw[i], mean[i], style="points") for n, i in groups.items() if len(i)]
     ends = np.array([raw[shown].min(), raw[shown].max()])
     return Curves(

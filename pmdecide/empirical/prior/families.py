@@ -45,6 +45,8 @@ PRECISE = 1e-3
 CAUTIOUS_WEIGHT = 10.0
 # A share of the effects that is too small to matter to a false discovery rate.
 MINOR_SHARE = 0.05
+# If 9 effects move the spike by this much, the data are too few for the maximum to be trusted.
+MAJOR_SHARE = 0.2
 # A mode other than 0 is taken if it is higher by this: a likelihood ratio test at about 1%.
 MODE_EVIDENCE = 3.0
 
@@ -156,6 +158,8 @@ class GridSearch(Search):
         self._top = np.full(len(likelihoods.counts), -np.inf)
         for row in self._rows:
             np.maximum(self._top, row, out=self._top)
+        # Data that no component allows are refused once the prior is known.
+        self._top[np.isneginf(self._top)] = 0.0
         for row in self._rows:
             row[:] = _scaled(row, self._top)
         self._weights = np.full(len(self._rows), 1 / len(self._rows))
@@ -269,17 +273,21 @@ def best_mode(family: str, likelihoods: Likelihoods, *, prefer_zero: bool) -> fl
 
 
 def with_caution(search: Search, best: Found) -> Found:
-    """The best prior, unless it has passed null effects off as very small ones.
+    """The best prior, unless it may have passed null effects off as real ones.
 
-    The likelihood can hardly tell a spike from a component that is narrower than the noise, and
-    its maximum often takes the latter. No effect would then be null, and all would be discoveries.
+    The likelihood can hardly tell a spike from a component that lies within the noise of it, nor,
+    with few elements, from a wider one. The maximum often takes the latter. No effect would then
+    be null, and all would be discoveries.
     """
     prior, likelihoods = best.prior, search.likelihoods
     noise = np.nanmedian(likelihoods.width[likelihoods.rows])
-    spreads = [c.scale / (np.sqrt(3) if c.kind == "uniform" else 1) for c in prior.components]
-    if prior.weights @ [0 < spread < noise for spread in spreads] <= MINOR_SHARE:
+    distances = [
+        abs(c.location - prior.mode) + c.scale / (np.sqrt(3) if c.kind == "uniform" else 1)
+        for c in prior.components
+    ]
+    has_near_spike = prior.weights @ [0 < distance < noise for distance in distances] > MINOR_SHARE
+    needed = prior.spike + (MINOR_SHARE if has_near_spike else MAJOR_SHARE)
+    if needed >= 1:
         return best
     cautious = search.maximise(CAUTIOUS_WEIGHT, roughly=True)
-    if cautious.prior.spike <= prior.spike + MINOR_SHARE:
-        return best
-    return replace(cautious, last_gain=best.last_gain)
+    return replace(cautious, last_gain=best.last_gain) if cautious.prior.spike > needed else best

@@ -70,9 +70,10 @@ class EmpiricalPrior(Result):
     mode, null_probability
         The value of a null effect, and the prior's weight on it.
     log_marginal_likelihood
-        The maximum over the family, with all constants.
+        The maximum over the family, with all constants. It is the number that compares families.
     shortfall
-        By how much that of `prior` is lower. It is 0 unless the spike was favoured.
+        By how much that of `prior`, on which all else rests, is lower. It is 0 unless the spike
+        was favoured.
     raw
         Where each element's likelihood alone is highest: infinite if it levels off, NaN if flat.
     var_name, family, assumptions
@@ -90,7 +91,6 @@ class EmpiricalPrior(Result):
     family: str
     assumptions: tuple[str, ...]
     _mixture: Mixture
-    _has_spike: bool
     _draw: Callable[[], Any]
 
     @cached_property
@@ -110,11 +110,6 @@ class EmpiricalPrior(Result):
         signs
             Count a discovery as false if its sign is wrong, too.
         """
-        if not self._has_spike:
-            raise InputError(
-                "The nonparametric maximum puts its points near the mode and not on it, so no "
-                "effect is null. Fit it with null_weight=10, or use another family."
-            )
         chances = self.posterior["lfsr" if signs else "lfdr"]
         found = FalseDiscovery(self.var_name, rate=rate).minimise(
             chances.values.reshape(-1, 1), None
@@ -152,7 +147,7 @@ class EmpiricalPrior(Result):
             raise InputError(f"kind is {kind!r}. Pass 'shrinkage' or 'prior'.")
         if kind == "prior" or not np.isfinite(self.raw).any():
             return display.prior_chart(self._mixture, self.var_name, self.raw.values)
-        return display.shrinkage_chart(self, self._has_spike)
+        return display.shrinkage_chart(self)
 
     def datasets(self) -> dict[str, xr.Dataset]:
         scalars = ("log_marginal_likelihood", "shortfall", "mode", "null_probability")
@@ -163,7 +158,7 @@ class EmpiricalPrior(Result):
         }
 
     def content(self) -> Content:
-        return display.describe(self, self._has_spike)
+        return display.describe(self)
 
 
 def empirical_prior(
@@ -200,7 +195,7 @@ def empirical_prior(
         the variable's range, as for a rate, it is estimated unless the data allow 0.
     null_weight
         Favours the spike, as if ``null_weight - 1`` more effects were known to be null. By default
-        it is 1, or 10 if the maximum would pass null effects off as very small ones.
+        it is 1, or 10 if the maximum may pass null effects off as real ones.
     potentials
         For each `pm.Potential`, whether it is part of the ``"likelihood"`` or of the ``"prior"``.
     draws
@@ -248,7 +243,9 @@ def empirical_prior(
     value = float(likelihoods.counts @ found.log_marginal)
     shortfall = 0.0 if used is best else max(best.value - value, 0.0)
     if used is not best:
-        notes.append(display.caution_note(null_weight or CAUTIOUS_WEIGHT, null_weight, shortfall))
+        notes.append(display.caution_note(null_weight or CAUTIOUS_WEIGHT, null_weight))
+    elif null_weight == 1:
+        notes.append(display.NO_CAUTION)
     columns = {name: getattr(found, name) for name in ("mean", "sd", "lfdr", "lfsr")}
     table = _labelled(source, columns | {"raw": likelihoods.raw}, likelihoods.rows)
     prior = pd.DataFrame(used.prior.components).rename_axis("component")
@@ -271,7 +268,6 @@ def empirical_prior(
         checks=checks,
         random_seed=seed,
         _mixture=used.prior,
-        _has_spike=family != "nonparametric" or (null_weight or 1) > 1,
         _draw=partial(_idata, posteriors, source.labels, source.derived, draws, max_values, seed),
     )
 

@@ -44,6 +44,8 @@ CELLS = 32
 # Peaks are bracketed by powers of 8 from 1e-12 to 1e12.
 OFFSETS = 8.0 ** np.arange(-13, 14)
 GOLDEN_STEPS, BISECTIONS = 36, 14
+# The bisections leave a distance too long by up to this share.
+BISECTED = 2 * np.log(OFFSETS[-1]) / 2**BISECTIONS
 # A log likelihood is level if it changes by less than this.
 LEVEL = 1e-9
 # One that levels off is taken to peak where it comes this close. Priors reach little farther.
@@ -113,6 +115,10 @@ class Table(Integrals):
                 np.abs((KRONROD - LOBATTO) @ values) * length[panels] > TOLERANCE * total[rows]
             )
             is_rough |= hidden > below - NEGLIGIBLE
+            # Bounded noise may allow only values that lie between two nodes.
+            empty = np.flatnonzero(np.isneginf(top))
+            past = of.peak[rows[empty]] - left[panels[empty]]
+            is_rough[empty] = (past > 0) & (past < length[panels[empty]])
             is_rough &= halvings < MAX_HALVINGS
             kept = ~is_rough & (top > below - VANISHING)
             settled += np.bincount(rows[kept], mass[kept], size)
@@ -278,10 +284,11 @@ def _highest(logs: Array) -> tuple[Array, Array]:
 
 
 def as_any(likelihood: ElementLikelihood, max_values: int) -> AnyLikelihoods:
-    """Finds each peak by a scan and golden sections, and its width by bisection."""
+    """Elements with the same likelihood share a row, as those with the same count do."""
     lower, upper = likelihood.lower, likelihood.upper
     starts = [end for end in (0.0, lower, upper) if np.isfinite(end)]
-    grid = np.unique(np.add.outer(starts, np.r_[-OFFSETS, 0, OFFSETS]).clip(lower, upper))
+    grid = np.add.outer(starts, np.r_[-OFFSETS, 0, OFFSETS]).ravel()
+    grid = np.unique(np.r_[grid, likelihood.landmarks].clip(lower, upper))
     best, top, signature = _scan(likelihood, grid)
     if len(bad := np.flatnonzero(~np.isfinite(top))):
         how = "infinite at some" if top[bad[0]] > 0 else "zero at every"
@@ -289,19 +296,44 @@ def as_any(likelihood: ElementLikelihood, max_values: int) -> AnyLikelihoods:
             f"The likelihood of {likelihood.element(bad[0])} is {how} value that was tried, so it "
             "has no posterior. Check its observations, and the range of the variable."
         )
-    # Counts often repeat, and elements with the same data need only one row.
-    _, chosen, rows, counts = np.unique(signature, True, True, True)
+    brackets = grid[(best + np.c_[[-1, 1, 0]]).clip(0, len(grid) - 1)]
 
-    def evaluate(values: Array) -> Array:
-        return likelihood(values[:, rows])[:, chosen]
+    def described(chosen: Indices, rows: Indices) -> tuple[AnyLikelihoods, Array]:
+        return _described(likelihood, chosen, rows, brackets[:, chosen], top[chosen], max_values)
 
-    if len(chosen) == len(rows):
-        rows, evaluate = np.arange(len(rows)), likelihood
-        chosen = rows
-    best, top = best[chosen], top[chosen]
-    brackets = grid[(best - 1).clip(min=0)], grid[(best + 1).clip(max=len(grid) - 1)]
-    peak, top = _golden_section(evaluate, *brackets, grid[best], top)
+    _, chosen, rows = np.unique(signature, return_index=True, return_inverse=True)
+    if len(chosen) < len(rows):
+        shared, sides = described(chosen, rows)
+        # Two likelihoods that end in walls may agree at every point of the scan, and still differ.
+        if all(
+            np.allclose(likelihood(side[None, rows]), shared.evaluate(side[None])[:, rows], 1e-9)
+            for side in sides
+        ):
+            return shared
+    return described(np.arange(len(rows)), np.arange(len(rows)))[0]
+
+
+def _described(
+    likelihood: ElementLikelihood,
+    chosen: Indices,
+    rows: Indices,
+    brackets: Array,
+    top: Array,
+    max_values: int,
+) -> tuple[AnyLikelihoods, Array]:
+    """Each chosen element's peak by golden sections, and its width by bisection.
+
+    With them come values just short of, and just past, where each likelihood falls on each side.
+    """
+    lower, upper = likelihood.lower, likelihood.upper
+    evaluate = likelihood.restricted(chosen, rows)
+    peak, top = _golden_section(evaluate, brackets[0], brackets[1], brackets[2], top)
     reach = np.array([_reach(evaluate, peak, top - 0.5, end) for end in (lower, upper)])
+    steps = np.nan_to_num(reach, posinf=0) * np.c_[[-1, 1]]
+    sides = (peak + np.vstack([steps, steps * (1 - BISECTED)])).clip(lower, upper)
+    # A peak may lean on a wall, which then says nothing of its width.
+    is_wall = np.isneginf(evaluate(sides[:2])) & np.isfinite(reach).all(axis=0)
+    reach = np.where(is_wall, reach.max(axis=0), reach)
     width, way = reach.min(axis=0), np.where(reach[0] > reach[1], -1.0, 1.0)
     is_flat = np.isinf(width)
     beyond = peak + way * np.where(is_flat, 0, 8 * width)
@@ -315,9 +347,9 @@ def as_any(likelihood: ElementLikelihood, max_values: int) -> AnyLikelihoods:
         width = np.where(levels_off, (width - shoulder) / np.log(0.5 / SHOULDER), width)
     if is_flat.all():  # The data are too weak to tell the ends of the range apart.
         centre, width = peak, np.full(len(peak), min(upper - lower, 1 + np.abs(peak).max()))
-    return AnyLikelihoods(
+    found = AnyLikelihoods(
         rows=rows,
-        counts=counts.astype(float),
+        counts=np.bincount(rows).astype(float),
         lower=lower,
         upper=upper,
         raw=np.where(levels_off, way * np.inf, np.where(likelihood.has_data[chosen], peak, np.nan)),
@@ -327,6 +359,7 @@ def as_any(likelihood: ElementLikelihood, max_values: int) -> AnyLikelihoods:
         evaluate=evaluate,
         max_values=max_values,
     )
+    return found, sides
 
 
 def _scan(likelihood: ElementLikelihood, grid: Array) -> tuple[Indices, Array, np.ndarray]:
