@@ -21,11 +21,23 @@ from pmdecide.target import Array
 DEGREES = (8, 16, 32, 64)
 """Each keeps the nodes of the one before. A loss that needs more has a kink."""
 
-TOLERANCE = 1e-4
-"""Of how far the loss moves over the bounds: a hundredth of the error of 10,000 draws."""
+FIRST_BEND = 5
+"""A linear or quadratic cost has only lower orders. Over wide bounds it would hide the response."""
+
+TOLERANCE = 1e-3
+"""The last terms of a component, as a share of its bend: its largest term from that order on."""
+
+AGREEMENT = 1e-2
+"""The error of the whole, as a share of the bends. It holds all the terms that were cut off."""
+
+ROUNDING = 1e-11
+"""Of the loss. A sum is one to this precision, or a large component could hide an interaction."""
 
 SWAPS = 3
+"""Of random halves of the components. A pair that interacts is split in 7 trials of 8."""
+
 MOST_CELLS = 2**25
+"""Of coefficients, which then take 256 MB."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -93,14 +105,14 @@ def _interpolated(objective: Objective, box: Box) -> Emulator | None:
         [first, second, np.where(masks, first, second), np.where(masks, second, first)]
     )
     tried = objective.whole(trials)
-    slack = TOLERANCE * _size(tried - tried.mean(axis=-1, keepdims=True))
+    rounding = ROUNDING * _size(tried)
     # In a sum, two actions may swap any of their components and leave the same total.
     totals = tried[..., 2 : 2 + SWAPS] + tried[..., 2 + SWAPS :]
-    if not _size(totals - tried[..., :2].sum(axis=-1, keepdims=True)) <= slack:
+    if not _size(totals - tried[..., :2].sum(axis=-1, keepdims=True)) <= rounding:
         return None
     series = []
     for component in range(len(low)):
-        if (found := _series(objective, box, first, component, slack)) is None:
+        if (found := _series(objective, box, first, component, rounding)) is None:
             return None
         series.append(found)
     series[0][0] -= (len(low) - 1) * tried[..., 0]
@@ -115,13 +127,17 @@ def _interpolated(objective: Objective, box: Box) -> Emulator | None:
         terms=np.concatenate(series),
         components=np.arange(len(low)).repeat([len(terms) for terms in series]),
         orders=np.concatenate([np.arange(len(terms)) for terms in series]),
-        slack=slack * len(low),
+        slack=sum(AGREEMENT * _bend(terms) + rounding for terms in series),
     )
     return emulator if _size(emulator.whole(trials) - tried) <= emulator.slack else None
 
 
+def _bend(terms: Array) -> float:
+    return max(map(_size, terms[FIRST_BEND:]))
+
+
 def _series(
-    objective: Objective, box: Box, through: Array, component: int, slack: float
+    objective: Objective, box: Box, through: Array, component: int, rounding: float
 ) -> Array | None:
     """The coefficients along one component, of the first degree whose last ones are negligible."""
     low, high = box.region.lower[component], box.region.upper[component]
@@ -139,6 +155,8 @@ def _series(
             np.concatenate([values, objective.whole(points)], axis=-1),
         )
         terms = np.tensordot(np.linalg.inv(chebyshev.chebvander(nodes, degree)), values, (1, -1))
-        if not _size(terms[-2:]) > slack:
-            return terms if np.isfinite(terms).all() else None
+        if not np.isfinite(terms).all():
+            return None
+        if _size(terms[-2:]) <= TOLERANCE * _bend(terms) + rounding:
+            return terms
     return None

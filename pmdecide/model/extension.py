@@ -268,7 +268,7 @@ def _on_grid(dim: str, old: pd.Index, asked: pd.Index) -> Extension | None:
     if both.inferred_type == "date":
         both = pd.DatetimeIndex(both)
     if isinstance(both, pd.DatetimeIndex):
-        frequency = both[: len(old)].inferred_freq
+        frequency = pd.DatetimeIndex(both[: len(old)], freq="infer").freq
         if frequency is None:
             return None
         grid = pd.date_range(both.min(), both.max(), freq=frequency)

@@ -6,6 +6,7 @@ Its marketing mix models take a table of spend by date, and derive some of their
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -14,8 +15,11 @@ from pmdecide.model.new_data import dims_of, model_labels
 from pmdecide.model.predict import Predictor, Streams
 from pmdecide.wording import listed
 
-DATE = "date"
+DATE, DAY = "date", np.timedelta64(1, "D")
 SCALED = ("channel_contribution", "control_contribution", "intercept_contribution", "mu")
+
+UNEVEN = 1.2
+"""Months differ in length by less than this factor, and any two kinds of period by more."""
 
 
 class MarketingPredictor(Predictor):
@@ -76,10 +80,23 @@ class MarketingPredictor(Predictor):
         }
 
     def _from_dates(self, dates: pd.DatetimeIndex) -> dict[str, xr.DataArray]:
-        found = {}
+        fitted, found = pd.DatetimeIndex(model_labels(self.model, DATE)), {}
+        period, asked = _period(fitted), _period(dates[~dates.isin(fitted)])
+        if max(asked / period, period / asked) > UNEVEN:
+            raise InputError(
+                f"The model was fitted to a row every {period:.3g} days, but the new dates come "
+                f"every {asked:.3g}, so its carry-over and saturation do not apply. Give the "
+                "spend for each of the model's own periods."
+            )
         if "dayofyear" in self._needed:
             found["dayofyear"] = dates.day_of_year
         if "time_index" in self._needed:
-            first, second = pd.DatetimeIndex(model_labels(self.model, DATE)[:2])
-            found["time_index"] = (dates - first).days // (second - first).days
-        return {name: xr.DataArray(v.to_numpy(), {DATE: dates}) for name, v in found.items()}
+            ahead = len(fitted) - 1 + np.rint((dates - fitted[-1]) / DAY / period).astype(int)
+            found["time_index"] = np.where(dates.isin(fitted), fitted.get_indexer(dates), ahead)
+        return {name: xr.DataArray(np.asarray(v), {DATE: dates}) for name, v in found.items()}
+
+
+def _period(dates: pd.DatetimeIndex) -> float:
+    """The mean days from one date to the next, but for gaps. It is NaN for a single date."""
+    steps = np.diff(dates.unique().sort_values()) / DAY
+    return float(steps[steps <= UNEVEN * np.median(steps)].mean()) if len(steps) else np.nan

@@ -76,11 +76,23 @@ def test_a_table_of_new_spend_goes_on_from_the_fitted_spend(adstock_first, inter
         (SPEND.iloc[[30, 30, 31]], "one complete row for each week"),
         (SPEND[30:].assign(tv=np.nan), "one complete row"),
         (SPEND[32:], "for any that a series skips"),
+        (SPEND[30:].assign(week=pd.date_range(DATES[30], periods=6)), "every 7 days.*every 1,"),
+        (SPEND[30:].assign(week=pd.date_range(DATES[30], periods=6, freq="MS")), "every 30"),
     ],
 )
 def test_incomplete_spend_is_refused(table, said):
     with pytest.raises(dec.InputError, match=said):
         predicted(Mix(), "mu", table)
+
+
+def test_each_month_is_one_step_in_time(interpreter_only):
+    months, mix = pd.date_range("2021-01-01", periods=60, freq="MS"), Mix.__new__(Mix)
+    with pm.Model(coords={"date": months[:36]}) as mix.model:
+        time = pm.Data("time_index", np.arange(36), dims="date")
+        pm.Deterministic("trend", time + 0 * pm.Normal("level"), dims="date")
+    request = dec.Predict("trend", data={}, coords={"date": months[30:]})
+    found = Outcomes(request, mix, None).added(dataset(level=np.ones((2, 5))), 0)["trend"]
+    np.testing.assert_array_equal(found[0, 0], np.arange(30, 60))
 
 
 def test_a_copied_model_predicts_the_same():
@@ -94,14 +106,14 @@ def test_a_model_that_is_not_built_is_refused():
         predicted(Mix.__new__(Mix), "mu", None)
 
 
-def objective(response):
+def objective(response, upper=9):
     found = dec.decide(
         DRAWS,
         utility=lambda d, a: response(d["beta"], a),
         actions=dec.Continuous(0, 1, coords={"channel": CHANNELS}, total=0),
         criterion=dec.cvar(0.9),
     )
-    actions = dec.Continuous(0, 9, coords={"channel": CHANNELS})
+    actions = dec.Continuous(0, upper, coords={"channel": CHANNELS})
     problem = replace(found.solved.problem, actions=actions, weights=np.tile([0.5, 1.5], (2, 50)))
     return problem.objectives(problem.space)[""]
 
@@ -127,6 +139,19 @@ def test_an_emulator_agrees_with_a_sum_of_response_curves(curve):
 )
 def test_interactions_jumps_and_infinities_get_no_emulator(response):
     assert emulated(objective(response)) is None
+
+
+@pytest.mark.parametrize(
+    ("size", "upper"), [([1, 1, 1], 1e3), ([1, 1, 1], 1e6), ([1e5, 1, 1], 1e6), ([1e3, 1, 1], 1e4)]
+)
+def test_neither_wide_bounds_nor_a_large_channel_hide_a_response(size, upper):
+    size = xr.DataArray(size, {"channel": CHANNELS})
+    real = objective(lambda beta, a: (beta * a / (a / size + 1) - a).sum("channel"), upper)
+    points = np.c_[np.ones(4), [0, 0.3, 1, 3], np.ones(4)]
+    if (emulator := emulated(real)) is not None:
+        ours, theirs = (np.diff(each.means(points)) for each in (emulator, real))
+        np.testing.assert_allclose(ours, theirs, atol=2e-3)
+    assert emulator is not None or upper > 1e3
 
 
 @pytest.mark.slow
