@@ -24,6 +24,7 @@ from pmdecide.decisions.printout import (
     is_selection,
     leaves_baseline,
     outcome_in_words,
+    score_in_words,
 )
 from pmdecide.decisions.solving import Solved
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
@@ -45,7 +46,9 @@ def chart(consequences: Consequences) -> Chart:
 
 
 def _remark(consequences: Consequences) -> Sentence:
-    return (gain_in_words if leaves_baseline(consequences) else outcome_in_words)(consequences)
+    solved = consequences.solved
+    risk = (gain_in_words if leaves_baseline(consequences) else outcome_in_words)(consequences)
+    return risk if is_mean(solved) else [*score_in_words(solved), " ", *risk]
 
 
 def _title(solved: Solved, chosen: str) -> str:

@@ -238,6 +238,12 @@ class Consequences:
         least = np.min(chances, axis=0) if chances else None
         return Summaries(candidates, metrics, compared, each_unit, self._estimated(shown), least)
 
+    def of_choice(self) -> Spread:
+        """The first rows of the summaries' `outcome`, without the work on rivals and units."""
+        cases, none = self._cases(np.zeros(0, int)), np.zeros(0, int)
+        totals = (cases.losses(own, none)[0] for own in self._objectives(cases).values())
+        return _envelope([self._without_chance(self._spread(own)) for own in totals])
+
     def _count_gains(self, chances: list[Array], draws: slice, losses: Array) -> None:
         """Add a block's share to the last of the `chances`, if there are any."""
         if chances:
@@ -399,7 +405,8 @@ class Consequences:
         """Many units that each gain a little by chance would add up to a gain that looks sure."""
         problem, solution = self.solved.problem, self.solved.solution
         levels, gains = outcomes
-        if solution.is_corrected and problem.criterion is None and len(problem.candidates) == 1:
+        is_mean = problem.criterion is None and len(problem.candidates) == 1
+        if solution.is_corrected and is_mean and solution.point.size > 1:
             total = replace(solution.total, value=problem.sign * solution.total.value)
             for values, judged in [(levels, total), (gains, solution.gain)]:
                 if values is not None and judged is not None:

@@ -37,7 +37,7 @@ from pmdecide.wording import listed
 WILLINGNESS = "willingness_to_pay"
 EFFICIENT, DOMINATED, EXTENDED = "efficient", "dominated", "extendedly dominated"
 
-REPLICAS = 200
+RESAMPLES = 200
 """Of the mean costs and effects, enough to see a status that changes one time in forty."""
 
 CLOUD_POINTS = 1000
@@ -160,12 +160,14 @@ class CostEffectiveness(Result):
         if len(unsure := frame.index[frame["too_close"]]):
             words.append(f" The status of {listed(unsure, 4, name_of)} is too close to call.")
         peak = self.curves.isel({WILLINGNESS: int(self.evpi.values.argmax())})
-        lead = " Doubt costs most at " if self.evpi.size > 1 else " At "
+        if self.evpi.size > 1 and not self.evpi.any():
+            return [*words, " No draw would choose otherwise at the prices that were given."]
+        lead, link = (" Doubt costs most at ", ", where") if self.evpi.size > 1 else (" At ", ",")
         return [
             *words,
             lead,
             Rounded(peak[WILLINGNESS].item(), 0, True),
-            f", where {name_of(peak['best'])} turns out best with probability "
+            f"{link} {name_of(peak['best'])} turns out best with probability "
             f"{chance_in_words(peak['frontier'].item())} and perfect information is worth ",
             Rounded(peak["evpi"].item(), peak["evpi_mcse"].item(), True),
             ".",
@@ -292,7 +294,8 @@ class CostEffectiveness(Result):
         if len(efficient) > 1:
             curves.append(Curve("Frontier", mean_x[efficient], mean_y[efficient], style="stressed"))
         if self.evpi.size == 1 and (slope := self.evpi[WILLINGNESS].item()):
-            ends = np.clip([x.min(), x.max()], y.min() / slope, y.max() / slope)
+            # Clouds in one quadrant would leave none of it, so it spans their mirror image too.
+            ends = np.array([-1, 1]) * min(np.abs(x).max(), np.abs(y).max() / slope)
             curves.append(Curve("Willingness to pay", ends, slope * ends, style="dashed"))
         return Curves(
             curves,
@@ -475,7 +478,7 @@ def _incremental_table(outcomes: xr.Dataset, weights: Array | None) -> xr.Datase
         own = summarise(values, weights)[["mean", "mcse", "lower", "upper"]]
         own.loc[~is_compared & name.startswith("incremental")] = np.nan
         frame[[name, f"{name}_mcse", f"{name}_lower", f"{name}_upper"]] = own
-    again = np.stack([dominance(*means)[0] for means in replicates(series, REPLICAS)])
+    again = np.stack([dominance(*means)[0] for means in replicates(series, RESAMPLES)])
     frame["too_close"] = (again != status).mean(axis=0) > LEVEL
     return xr.Dataset({k: (ACTION, v.to_numpy()) for k, v in frame.items()}, {ACTION: labels})
 

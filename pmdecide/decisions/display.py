@@ -87,7 +87,7 @@ def numbers(solved: Solved) -> xr.Dataset:
     return xr.Dataset({name: value for name, value in found.items() if value is not None})
 
 
-def _columns(spread: Spread, noun: str) -> pd.DataFrame:
+def outcome_columns(spread: Spread, noun: str) -> pd.DataFrame:
     """The intervals of an outcome and of its gain, and the chance of a gain."""
     found = spread.level[["lower", "upper"]].add_prefix(f"{noun}_")
     if spread.change is None:
@@ -103,7 +103,7 @@ def actions(consequences: Consequences) -> xr.Dataset:
     if not is_list(solved):
         return table(solved)
     summaries, found = consequences.summaries, table(solved)
-    columns = [_columns(summaries.outcome, solved.problem.noun)]
+    columns = [outcome_columns(summaries.outcome, solved.problem.noun)]
     for name, spread in summaries.metrics.items():
         own = spread.level[["mean", "mcse", "lower", "upper"]].add_prefix(f"{name}_")
         columns.append(own.rename(columns={f"{name}_mean": name}))
@@ -154,7 +154,7 @@ def summary(consequences: Consequences) -> pd.DataFrame:
         tables.append(summaries.estimated[["lower", "upper"]].add_prefix("posterior_"))
     if summaries.units is not None or not found.dims:
         spread = summaries.units or summaries.outcome
-        tables.append(_columns(spread, solved.problem.noun))
+        tables.append(outcome_columns(spread, solved.problem.noun))
         if spread.change is not None and solved.problem.criterion is None:
             tables.append(spread.change[["mean", "mcse"]].set_axis(["gain", "gain_mcse"], axis=1))
     for own in tables:

@@ -150,10 +150,14 @@ def _risk(consequences: Consequences) -> list[Cell]:
     # Against a baseline of nothing, the outcome is the gain over again.
     if not words or outcome.change is None or not outcome.change[keys].equals(outcome.level[keys]):
         words += [" ", *outcome_in_words(consequences)]
-    if is_mean(solved):
-        return words
+    # What decided comes first, or the choice may seem to be the worse one.
+    return words if is_mean(solved) else [" ", *score_in_words(solved), *words]
+
+
+def score_in_words(solved: Solved) -> list[Cell]:
+    """A criterion or a regret, beside the baseline's."""
     score, gain = total(solved), solved.solution.gain
-    words += [f" The {score_name(solved)} is ", Rounded(score.value, score.mcse, True)]
+    words: list[Cell] = [f"The {score_name(solved)} is ", Rounded(score.value, score.mcse, True)]
     words.append(
         " in total" * (bool(solved.solution.units.dims) and not solved.problem.judges_total)
     )

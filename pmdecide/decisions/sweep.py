@@ -18,7 +18,15 @@ import xarray as xr
 from pmdecide.decisions import sweep_display
 from pmdecide.decisions.actions import ACTION
 from pmdecide.decisions.consequences import CHOSEN, Consequences
-from pmdecide.decisions.display import is_list, numbers, score_key, score_name, table, total
+from pmdecide.decisions.display import (
+    is_list,
+    numbers,
+    outcome_columns,
+    score_key,
+    score_name,
+    table,
+    total,
+)
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.parameters import keywords
 from pmdecide.decisions.problem import Problem
@@ -58,8 +66,10 @@ class Sweep(Result):
         The chosen action at each value. It is NaN where no action is feasible.
     frontier
         Whether some action is ``feasible``, the expected loss or utility of the best in total, and
-        its ``mcse``. Each ``constraint`` has its ``shadow_price`` and whether it is ``binding``,
-        and those of ``subject_to`` their ``level``.
+        its ``mcse``. The outcome's 95% interval runs from ``outcome_lower`` to ``outcome_upper``,
+        and against a feasible baseline there are ``gain_lower``, ``gain_upper`` and ``prob_gain``.
+        Each ``constraint`` has its ``shadow_price`` and whether it is ``binding``, and those of
+        ``subject_to`` their ``level``.
     flips
         For a list of actions, a row for each place along the first input where the best one
         changes: the ``value`` there, its ``mcse``, the actions ``before`` and ``after``, and the
@@ -83,21 +93,11 @@ class Sweep(Result):
     bounds: tuple[str, ...] = field(metadata={"doc": "Those of `names` that are bounds."})
     infeasible: str = field(metadata={"doc": "Why the first value with no action has none."})
     solved: tuple[Solved | None, ...] = field(metadata={"doc": "Each solution, for follow-up."})
-    _intervals: dict[int, tuple[float, float]] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         """The first input."""
         return self.names[0]
-
-    def outcome_interval(self, position: int) -> tuple[float, float]:
-        """The 95% interval of the chosen action's outcome, at a flat position in the sweep."""
-        if position not in self._intervals:
-            self._intervals[position] = np.nan, np.nan
-            if (solved := self.solved[position]) is not None:
-                level = Consequences(solved, {}).summaries.outcome.level.iloc[CHOSEN]
-                self._intervals[position] = level["lower"], level["upper"]
-        return self._intervals[position]
 
     def summary(self) -> pd.DataFrame:
         """A row for each value, and unit if there are several."""
@@ -228,7 +228,9 @@ def _totals(solved: Solved) -> xr.Dataset:
     # The two sides of a constraint share its name, and the one that binds speaks for both.
     ordered = [*solved.solution.prices, *(p for p in solved.solution.prices if p.binding)]
     whole, prices = total(solved), list({price.name: price for price in ordered}.values())
-    found = xr.Dataset({"feasible": True, score_key(solved): whole.value, "mcse": whole.mcse})
+    scores = {"feasible": True, score_key(solved): whole.value, "mcse": whole.mcse}
+    risk = outcome_columns(Consequences(solved, {}).of_choice(), "outcome").iloc[CHOSEN]
+    found = xr.Dataset(scores | risk.to_dict())
     columns = {"shadow_price": "value", "shadow_price_mcse": "mcse", "binding": "binding"}
     if solved.problem.subject_to:
         columns |= {"level": "level", "level_mcse": "level_mcse"}

@@ -1,6 +1,8 @@
 """The words, tables and figures of a sweep."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +12,8 @@ import xarray as xr
 
 from pmdecide.decisions.actions import ACTION
 from pmdecide.decisions.calling import spaced
-from pmdecide.decisions.display import WIDTH, name_of
-from pmdecide.decisions.printout import INTERVAL
+from pmdecide.decisions.display import BARS, WIDTH, name_of
+from pmdecide.decisions.printout import INTERVAL, gain_chance
 from pmdecide.display.charts import Curve, Curves, Mark
 from pmdecide.display.content import Cell, Content, Estimate, Interval, Rounded, Table
 from pmdecide.target import Array
@@ -30,11 +32,11 @@ def content(sweep: "Sweep") -> Content:
         [Estimate(value, mcse), name_of(before), name_of(after), *second]
         for value, mcse, before, after, *second in sweep.flips.itertuples(index=False)
     ]
-    decisions = _pairs(sweep) if others else _rows(sweep)
+    decisions = _pairs(sweep) if others else [_rows(sweep)]
     return Content(
         title=f"Sweep over {' and '.join(sweep.names)}",
         conclusion=[*_conclusion(sweep, flips), *_caveats(sweep)],
-        tables=[Table([sweep.name, "From", "To", *others], flips, "Flips"), decisions],
+        tables=[Table([sweep.name, "From", "To", *others], flips, "Flips"), *decisions],
         assumptions=[f"At the first value that is left out: {sweep.infeasible}"]
         * bool(sweep.infeasible),
         checks=sweep.checks,
@@ -95,9 +97,13 @@ def _action(sweep: "Sweep", at: dict[str, int]) -> Cell:
     found = sweep.decisions.isel(at)
     action = found["action"].values[()]
     if "action_mcse" in found and isinstance(action, float):
-        return Estimate(action, float(found["action_mcse"]))
+        return Rounded(action, float(found["action_mcse"]))
     is_whole = isinstance(action, float) and action.is_integer() and sweep.infeasible
     return name_of(int(action) if is_whole else action)
+
+
+def _interval(frontier: xr.Dataset) -> Interval:
+    return Interval(float(frontier["outcome_lower"]), float(frontier["outcome_upper"]), True)
 
 
 def _rows(sweep: "Sweep") -> Table:
@@ -105,7 +111,8 @@ def _rows(sweep: "Sweep") -> Table:
     is_single = sweep.action.ndim == 1
     has_price = name in sweep.frontier.indexes.get("constraint", ()) and sweep.acceptability is None
     columns = [name, *["Action"] * is_single, heading.capitalize(), INTERVAL]
-    columns += [*["Shadow price"] * has_price, *["Tied"] * is_single]
+    has_gain = "prob_gain" in sweep.frontier
+    columns += [*["P(gain)"] * has_gain, *["Shadow price"] * has_price, *["Tied"] * is_single]
     rows: list[list[Cell]] = []
     for i in spaced(np.arange(size), MOST_ROWS).tolist():
         own = sweep.frontier.isel({name: i})
@@ -114,8 +121,8 @@ def _rows(sweep: "Sweep") -> Table:
             rows.append([*row, "infeasible", *[None] * (len(columns) - 2)])
             continue
         row += [_action(sweep, {name: i})] if is_single else []
-        row += [Estimate(float(own[key]), float(own["mcse"]), True)]
-        row += [Interval(*sweep.outcome_interval(i), True)]
+        row += [Rounded(float(own[key]), float(own["mcse"]), True), _interval(own)]
+        row += [gain_chance(own)] if has_gain else []
         if has_price:
             price = own.sel(constraint=name)
             row.append(Estimate(float(price["shadow_price"]), float(price["shadow_price_mcse"])))
@@ -123,25 +130,35 @@ def _rows(sweep: "Sweep") -> Table:
     return Table(columns, rows, "Decisions", size - len(rows))
 
 
-def _pairs(sweep: "Sweep") -> Table:
+def _pairs(sweep: "Sweep") -> list[Table]:
+    """The best action, or else the score, and then the risk."""
+    (key, heading), frontier = sweep.score, sweep.frontier
+
+    def score(at: dict[str, int]) -> Cell:
+        return Rounded(float(frontier[key][at]), float(frontier["mcse"][at]), True)
+
+    cells: dict[str, Callable[[dict[str, int]], Cell]] = {heading.capitalize(): score}
+    if sweep.action.ndim == len(sweep.names):
+        cells = {"Best action": partial(_action, sweep)}
+    cells[f"The outcome's {INTERVAL}"] = lambda at: _interval(frontier.isel(at))
+    if "prob_gain" in frontier:
+        cells["P(gain)"] = lambda at: gain_chance(frontier.isel(at))
+    return [_two_way(sweep, title, read) for title, read in cells.items()]
+
+
+def _two_way(sweep: "Sweep", title: str, read: Callable[[dict[str, int]], Cell]) -> Table:
     """The first input down the side and the second across the top."""
-    (first, second), (key, heading), frontier = sweep.names, sweep.score, sweep.frontier
+    (first, second), frontier = sweep.names, sweep.frontier
     across = spaced(np.arange(frontier.sizes[second]), MOST_COLUMNS).tolist()
-    shows_action = sweep.action.ndim == len(sweep.names)
 
     def cell(at: dict[str, int]) -> Cell:
-        if not (own := frontier.isel(at))["feasible"]:
-            return "infeasible"
-        if shows_action:
-            return _action(sweep, at)
-        return Rounded(float(own[key]), float(own["mcse"]), True)
+        return read(at) if frontier["feasible"][at] else "infeasible"
 
     rows = [
         [frontier[first][i].item(), *(cell({first: i, second: j}) for j in across)]
         for i in spaced(np.arange(frontier.sizes[first]), MOST_ROWS).tolist()
     ]
     columns = [first, *(f"{second} = {frontier[second][j]:g}" for j in across)]
-    title = "Best action" if shows_action else heading.capitalize()
     return Table(columns, rows, title, frontier.sizes[first] - len(rows))
 
 
@@ -152,19 +169,23 @@ def is_geometric(x: Array) -> bool:
 def curves_along(
     name: str, y: xr.DataArray, mcse: Any, label: str, named: Sequence[str]
 ) -> list[Curve]:
+    """With bands of Monte Carlo error."""
+    return _banded(name, y, y - WIDTH * mcse, y + WIDTH * mcse, label, named)
+
+
+def _banded(
+    name: str, y: xr.DataArray, lower: Any, upper: Any, label: str, named: Sequence[str]
+) -> list[Curve]:
     """One for each label of the other dimensions, the highest first. Those `named` say so."""
     x, others = y[name].values, [dim for dim in y.dims if dim != name]
-    lines, reach = (
+    lines, lower, upper = (
         a.transpose(*others, name).values.reshape(-1, len(x)).astype(float)
-        for a in (y, WIDTH * mcse)
+        for a in (y, lower, upper)
     )
     labels = [[f"{d} = " * (d in named) + name_of(v) for v in y.get_index(d)] for d in others]
     names = list(map(", ".join, pd.MultiIndex.from_product(labels))) if others else [label]
     order = np.argsort(-np.nan_to_num(lines, nan=-np.inf).max(axis=1), kind="stable")
-    return [
-        Curve(names[i], x, lines[i], lines[i] - reach[i], lines[i] + reach[i])
-        for i in order[:MOST_CURVES]
-    ]
+    return [Curve(names[i], x, lines[i], lower[i], upper[i]) for i in order[:MOST_CURVES]]
 
 
 def flip_marks(sweep: "Sweep") -> list[Mark]:
@@ -175,13 +196,11 @@ def flip_marks(sweep: "Sweep") -> list[Mark]:
 def frontier_chart(sweep: "Sweep") -> Curves:
     name, (key, heading) = (sweep.bounds or sweep.names)[0], sweep.score
     x, y, label = sweep.frontier[name].values, sweep.frontier[key], heading.capitalize()
-    if len(sweep.names) > 1:
-        curves = curves_along(name, y, 0 * y, label, sweep.names)
-    else:
-        lower, upper = np.transpose([sweep.outcome_interval(i) for i in range(len(x))])
-        style: Any = "line" if sweep.acceptability is None else "points"
-        curves = [Curve(label, x, y, lower, upper, style)]
-        label += f" (with the outcome's {INTERVAL})"
+    ends = sweep.frontier["outcome_lower"], sweep.frontier["outcome_upper"]
+    curves = _banded(name, y, *ends, label, sweep.names)
+    if sweep.acceptability is not None and len(sweep.names) == 1:
+        curves = [replace(curve, style="points") for curve in curves]
+    label += f" (with the outcome's {INTERVAL})"
     title = f"The best that each {name} allows" if sweep.bounds else f"The best at each {name}"
     return Curves(
         curves, name, label, title, flip_marks(sweep), log_x=is_geometric(x), in_units=True
@@ -205,6 +224,7 @@ def action_chart(sweep: "Sweep") -> Curves:
         y = y.where(sweep.frontier["feasible"])
         mcse, label, title = 0 * y, "Units that take the action", "Chosen actions"
     curves = curves_along(name, y, mcse, label, sweep.names)
+    label += BARS * bool((mcse > 0).any())
     return Curves(curves, name, label, title, flip_marks(sweep), log_x=is_geometric(y[name].values))
 
 

@@ -85,7 +85,7 @@ def read_table(table: Any) -> Rows | None:
         table = table.to_dataframe()
     elif isinstance(table, pd.Series):
         table = table.to_frame()
-    elif isinstance(table, np.ndarray) and table.dtype.names:
+    elif _holds_records(table):
         table = pd.DataFrame(table)
     elif hasattr(table, "__arrow_c_stream__") and not isinstance(table, pd.DataFrame):
         names = getattr(table, "column_names", None) or table.columns
@@ -95,6 +95,18 @@ def read_table(table: Any) -> Rows | None:
     if not isinstance(table, Mapping) or not len(table) or any(map(_has_draws, table.values())):
         return None
     return _from_arrays(table)
+
+
+def _holds_records(table: Any) -> bool:
+    """A structured array, a dict for each row as a simulation's loop makes, or for each column."""
+    if isinstance(table, np.ndarray):
+        return bool(table.dtype.names)
+    parts = list(table.values()) if isinstance(table, dict) else table
+    return isinstance(parts, list) and set(map(type, parts)) == {dict} and not _is_nested(parts[0])
+
+
+def _is_nested(record: dict[Any, Any]) -> bool:
+    return any(map(np.ndim, record.values()))
 
 
 def _has_draws(value: Any) -> bool:

@@ -166,3 +166,19 @@ def test_the_result_does_not_follow_what_a_loss_reads_later():
 def test_a_bad_metric_is_named(metrics, said):
     with pytest.raises(dec.PmdecideError, match=said):
         dec.decide(normal(), squared, dec.Continuous(-1, 1), metrics=metrics)
+
+
+def test_the_chance_of_a_gain_is_that_of_the_outcomes_when_a_tie_is_corrected():
+    noise = np.random.default_rng(0).normal(size=(1000, 9))
+    table = {"x": noise - noise.mean(axis=0) + np.r_[0, np.linspace(1, 1.001, 8)]}
+    found = dec.decide(table, utility=lambda d, a: d["x"][..., a], actions=range(9), baseline=0)
+    assert found.solved.solution.is_corrected
+    assert found.prob_gain == pytest.approx((found.outcomes()["gain"] > 0).mean().item())
+
+
+def test_a_headline_leads_with_the_criterion_that_decided():
+    found = dec.decide(
+        normal(mean=0.5), utility=launch, actions=[0, 1], baseline=1, criterion=dec.cvar(0.9)
+    )
+    said = " ".join(str(found).split())
+    assert said.index("in the worst 10%") < said.index("The expected gain is -")

@@ -59,10 +59,27 @@ def test_a_budget_curve_and_its_shadow_prices_match_their_closed_form(name):
     assert found.action.sel({name: -1}).isnull().all()
     assert "At 1 of the 3 values no action is feasible" in " ".join(str(found).split())
     outcomes = (RETURNS["b"] * found.action.sel({name: 4}) ** 0.5).sum("channel")
-    assert found.outcome_interval(1) == pytest.approx(
-        np.quantile(outcomes, [0.025, 0.975]), rel=0.01
-    )
+    ends = [frontier[f"outcome_{side}"][0] for side in ("lower", "upper")]
+    np.testing.assert_allclose(ends, np.quantile(outcomes, [0.025, 0.975]), rtol=0.01)
     shows(found)
+
+
+def test_a_sweep_shows_the_risk_that_it_found_whatever_the_loss_reads_later():
+    x, shift = np.random.default_rng(0).normal(1, 1, 1000), [0.0]
+
+    def profit(draws, launch, fee=0.0, scale=1.0):
+        return launch * (scale * draws["x"] - fee + shift[0])
+
+    launch = dec.decide({"x": x}, utility=profit, actions=[0, 1], baseline=0)
+    found, pairs = launch.sweep(fee=[0, 0.5, 2]), launch.sweep(fee=[0, 0.5], scale=[1, 2])
+    shift[0] = 100.0
+    chances = [(x > 0).mean(), (x > 0.5).mean(), 0]
+    np.testing.assert_allclose(found.frontier["prob_gain"], chances)
+    np.testing.assert_allclose(pairs.frontier["prob_gain"].sel(scale=1), chances[:2])
+    for each in (found, pairs):
+        assert f"{chances[1]:.2f}" in str(each)
+        uppers = [curve.upper[0] for curve in each.chart("frontier").curves]
+        assert min(uppers) == pytest.approx(np.quantile(x, 0.975), rel=0.01)
 
 
 def test_a_bound_and_a_parameter_vary_together():

@@ -121,3 +121,8 @@ def test_weights_follow_their_rows():
 def test_a_table_that_is_not_draws_is_refused(table, said):
     with pytest.raises(dec.PmdecideError, match=said):
         decided(table)
+
+
+@pytest.mark.parametrize("form", ["records", "dict", "list"])
+def test_a_table_may_come_as_python_containers(form):
+    assert decided(TABLE.to_dict(form)) == expected(X)
