@@ -48,6 +48,9 @@ FLATTERED = 2
 CHOSEN, BASELINE = 0, 1
 """The first of the cases."""
 
+PARTS = ("mcse", "lower", "upper")
+"""They follow a quantity's name in the names of its further columns."""
+
 TAKEN_NAMES = {
     *(*SAMPLE_DIMS, ACTION, "candidate", "weights", "utility", "loss", "gain", "prob_gain"),
     *("expected_utility", "expected_loss", "mcse", "regret", "tied", "prob_best"),
@@ -62,7 +65,8 @@ def read_metrics(metrics: Any) -> dict[str, Callable[..., Any]]:
             "metrics must be a dict of functions of the draws and the action, as in "
             f'metrics={{"refunds": refunds}}, not {metrics!r}.'
         )
-    if taken := sorted(TAKEN_NAMES & set(metrics)):
+    derived = {f"{name}_{part}" for name in (*TAKEN_NAMES, *metrics) for part in PARTS}
+    if taken := sorted((TAKEN_NAMES | derived) & set(metrics)):
         raise InputError(f"The result already has a column {taken[0]!r}. Rename that metric.")
     return {str(name): function for name, function in metrics.items()}
 

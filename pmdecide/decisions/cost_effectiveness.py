@@ -22,9 +22,9 @@ from pmdecide.decisions.display import name_of
 from pmdecide.decisions.parameters import bound
 from pmdecide.decisions.predict import Predict
 from pmdecide.decisions.printout import INTERVAL, chance, chance_in_words
-from pmdecide.decisions.sweep import Sweep
+from pmdecide.decisions.sweep import Sweep, worst_checks
 from pmdecide.display.charts import Chart, Curve, Curves, Mark
-from pmdecide.display.content import Cell, Content, Estimate, Interval, Rounded, Table
+from pmdecide.display.content import Cell, Check, Content, Estimate, Interval, Rounded, Table
 from pmdecide.display.layout import MAX_ROWS
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import ActionError, InputError, LossError
@@ -385,7 +385,6 @@ def cost_effectiveness(
         progressbar=progressbar,
         backend=backend,
     )
-    # Between the extremes, both the costs and the effects show in the checks.
     middle = {**parameters, WILLINGNESS: values[len(values) // 2].item()}
     first = decided(idata, parameters=middle, weights=weights, model=model, random_seed=random_seed)
     outcomes, problem = _outcomes(first, choices), first.solved.problem
@@ -407,7 +406,7 @@ def cost_effectiveness(
             random_seed=problem.seed,
         ),
         _parameters=parameters,
-        checks=first.checks,
+        checks=worst_checks([first.checks, *(_checks_of(own) for own in outcomes.values())]),
         random_seed=first.random_seed,
     )
 
@@ -435,6 +434,23 @@ def _outcomes(decision: Decision, choices: Choices) -> xr.Dataset:
                 "draws. Make it finite, or leave that action out."
             )
     return outcomes
+
+
+def _checks_of(values: xr.DataArray) -> tuple[Check, ...]:
+    """Costs or effects alone. In a net benefit, the one can hide a heavy tail of the other."""
+    places = {name_of(label): i for i, label in enumerate(values[ACTION].values)}
+    draws = xr.Dataset({"own": ((*SAMPLE_DIMS, "place"), values.values)})
+    weights = values["weights"].values if "weights" in values.coords else None
+    try:
+        return decide(
+            draws,
+            lambda draws, name: draws["own"].isel(place=places[name]),
+            list(places),
+            weights=weights,
+            progressbar=False,
+        ).checks
+    except LossError as refusal:
+        raise LossError(f"With the {values.name} alone as the loss: {refusal}") from None
 
 
 def dominance(costs: Array, effects: Array) -> tuple[np.ndarray, list[int]]:

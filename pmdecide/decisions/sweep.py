@@ -181,6 +181,9 @@ def sweep(
     for flag in {"feasible", "binding"} & set(frontier):
         frontier[flag] = frontier[flag].fillna(False).astype(bool)
     second = [name + "_" * (name in FLIP_COLUMNS) for name in list(grid)[1:]]
+    heading = score_name(solved)
+    if problem.criterion is not None and "level" in grid:
+        heading = f"{problem.noun} by the criterion"  # Its own name would state one level.
     return Sweep(
         names=tuple(grid),
         action=decisions["action"],
@@ -189,7 +192,7 @@ def sweep(
         acceptability=tables.get("prob_best") if is_list(solved) else None,
         decisions=decisions,
         table=tables,
-        score=(score_key(solved), score_name(solved)),
+        score=(score_key(solved), heading),
         bounds=bounds,
         infeasible=str(refusals[0]) if len(feasible) < len(results) else "",
         solved=tuple(results),

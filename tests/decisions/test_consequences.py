@@ -182,3 +182,10 @@ def test_a_headline_leads_with_the_criterion_that_decided():
     )
     said = " ".join(str(found).split())
     assert said.index("in the worst 10%") < said.index("The expected gain is -")
+
+
+@pytest.mark.parametrize("name", ["gain_mcse", "utility_lower", "sales_upper"])
+def test_a_metric_may_not_replace_another_column(name):
+    metrics = dict.fromkeys(["sales", name], launch)
+    with pytest.raises(dec.InputError, match=f"already has a column '{name}'"):
+        dec.decide(normal(), utility=launch, actions=[0, 1], baseline=0, metrics=metrics)

@@ -139,3 +139,15 @@ def test_figures_and_export(kind, prices, tmp_path):
 def test_refusals(options, said):
     with pytest.raises(dec.PmdecideError, match=said):
         analysis(samples(count=200), **options)
+
+
+def test_a_cost_without_a_mean_is_refused_though_the_effect_hides_it():
+    rng = np.random.default_rng(0)
+    with pytest.raises(dec.LossError, match=r"cost alone.*does not exist"):
+        dec.cost_effectiveness(
+            {"cost": 1000 + rng.standard_cauchy(4000), "effect": rng.normal(1, 0.5, 4000)},
+            cost=lambda d, a: a * d["cost"],
+            effect=lambda d, a: a * d["effect"],
+            actions=[0, 1],
+            willingness_to_pay=30_000,
+        )

@@ -201,3 +201,9 @@ def test_a_population_multiplies_the_value_and_not_the_cost():
     shows(curve)
     with pytest.raises(dec.InputError, match="population is 0"):
         dec.value_of_information(adoption(), population=0)
+
+
+def test_a_sweep_of_the_level_does_not_name_the_first_one():
+    x = np.random.default_rng(0).normal(size=400)
+    found = dec.decide({"x": x}, lambda d, a: a * d["x"], [0, 1], criterion=dec.cvar(0.9))
+    assert "10%" not in str(found.sweep(level=[0.5, 0.8]))
