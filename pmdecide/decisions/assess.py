@@ -56,10 +56,10 @@ ROUNDED_BREACH = 1e-3
 """In standard errors. A search that follows a bound may pass it by this much."""
 
 BANDWIDTH = 0.3
-"""In standard errors. Smoothing by this overstates a normal density at 2 by about a tenth."""
+"""In standard errors. A fourth-order kernel this wide is within 1% of a normal density at 2."""
 
 FEWEST_NEAR = 10
-"""Units near the margin for leaving the baseline, from which their density is worth estimating."""
+"""Units within an error of the margin over the baseline, whose density is worth estimating."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -197,7 +197,9 @@ class Judge:
         overall = float(np.linalg.norm(errors * widening) / (np.linalg.norm(errors) or 1) or 1)
         levels = self._levels(proposal, standing, action if kept.any() else None)
         mcse, gain = _unit_errors(series, widening, levels.drift, standing.jump), None
-        drift, jump = levels.drift.sum(axis=2), float(np.linalg.norm(standing.jump))
+        # Stein's estimate of the luck has an error of its own, which is its norm.
+        jump = float(np.hypot(np.linalg.norm(standing.jump), np.linalg.norm(luck)))
+        drift = levels.drift.sum(axis=2)
         total = _summed(series, overall, drift, jump)
         optimism = float((standing.optimism * ~kept).sum() + luck.sum())
         # Only its sum is known well. A unit that keeps the baseline or has a clear winner has none.
@@ -377,12 +379,16 @@ class Judge:
             rises, errors = losses.against(self.baseline_positions(choices))
             columns["gain"] = np.nan_to_num(-rises, posinf=np.inf, neginf=-np.inf)
             columns["gain_mcse"] = errors * widening
+        # A steady action that edges out a noisy one owes little of its own score to luck.
+        paired = np.where(comparison.is_close, comparison.error, 0).max(axis=1)
+        own = np.sqrt(2) * error(scores.picked(best))
+        share = np.divide(own, paired, out=np.ones_like(own), where=own < paired) ** 2
         return _Standing(
             series=scores.picked(best),
             widening=picked(widening, best),
             tails=tails,
             tied=is_tie,
-            optimism=_cross_fitted_optimism(table, share=1.0),
+            optimism=_cross_fitted_optimism(table, share=1.0) * share,
             comparison=comparison,
             table=_dataset(units, ACTION, columns).assign_coords({ACTION: choices.index}),
         )
@@ -753,10 +759,10 @@ def _luck_of_leaving(sureness: Array, errors: Array, kept: np.ndarray) -> Array:
     By Stein's lemma that is the sum of their errors times the density of their z-scores there.
     """
     distance = np.abs(sureness - sureness[kept].max(initial=0)).clip(max=6 * BANDWIDTH) / BANDWIDTH
-    if not kept.any() or (distance[~kept] < 1).sum() < FEWEST_NEAR:
+    if kept.all() or not kept.any() or (distance * BANDWIDTH < 1).sum() < FEWEST_NEAR:
         return np.zeros(len(kept))
     density = (distance < 5) * np.exp(-(distance**2) / 2) / (BANDWIDTH * np.sqrt(2 * np.pi))
-    return np.nan_to_num(errors, posinf=0) * density
+    return np.nan_to_num(errors, posinf=0) * density * (3 - distance**2) / 2
 
 
 def _material(optimism: float, mcse: float) -> float:

@@ -192,3 +192,23 @@ def test_an_action_far_from_zero_keeps_its_error():
     """Seconds since 1970, known to an hour."""
     found = dec.decide(normal(0, 1.8e9, 3600), squared, dec.Continuous(1.7e9, 1.9e9))
     assert found.action_mcse == pytest.approx(3600 / np.sqrt(np.prod(SHAPE)), rel=0.25)
+
+
+@pytest.mark.parametrize(("count", "spread"), [(100, 0), (1000, 0), (500, 0.1)])
+def test_the_luck_of_units_that_leave_the_baseline_is_within_the_error(count, spread):
+    rng = np.random.default_rng(0)
+    for _ in range(5):
+        means = rng.normal(0, spread, count)
+        draws = xr.Dataset({"x": ((*SAMPLES, "unit"), rng.normal(means, 1, (2, 200, count)))})
+        found = dec.decide(
+            draws, utility=lambda d, a: a * d["x"], actions=[0, 1], per="unit", baseline=0
+        )
+        assert abs(found.gain.value - means @ found.action.values) <= 3 * found.gain.mcse
+
+
+def test_a_steady_action_is_not_charged_for_the_luck_of_a_noisy_rival():
+    noise = np.random.default_rng(0).normal(0, [1, 6], (1000, 2))
+    table = {"x": noise - noise.mean(axis=0) + [0, 0.01]}
+    found = dec.decide(table, lambda d, a: d["x"][..., a], [0, 1])
+    assert found.tied
+    assert abs(found.expected_loss) < found.mcse
