@@ -6,13 +6,14 @@ and no Potential depend on a barren variable, so it integrates to 1 and changes 
 """
 
 from collections.abc import Collection, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.timeseries import RandomWalkRV
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable
@@ -59,12 +60,11 @@ class Fixed:
 
     def free_values(self, whole: Mapping[str, Any]) -> dict[str, Any]:
         """From arrays (points, ...) of the original's variables to those of this model's."""
-        parts = {
-            rest: whole[name][:, index]
-            for name, (rest, index) in self.remainders.items()
-            if rest not in whole
-        }
-        return {rv.name: {**whole, **parts}[rv.name] for rv in self.model.free_RVs}
+        values = dict(whole)
+        for name, (rest, index) in self.remainders.items():
+            if rest not in values:
+                values[rest] = values[name][:, *np.index_exp[index]]
+        return {rv.name: values[rv.name] for rv in self.model.free_RVs}
 
 
 def fix(
@@ -85,12 +85,48 @@ def fix(
             refuse_other_roles(model, rest)
             typical = typical_values(model)
             fixed = read_values(rest, Labels.of(model, typical))
+            if stilled := _with_walks_stilled(model, rest, fixed, potentials):
+                return stilled
             collapses = find_collapses(model, fixed, typical)
         builder = Builder(model, {} if rest else data)
         for rv in model.free_RVs:
             builder.add_free(rv, fixed.get(rv.name), collapses.get(rv.name), typical.get(rv.name))
         kept = builder.add_others(dict(potentials or {}))
     return Fixed(builder.model, fixed, tuple(collapses), builder.remainders, kept)
+
+
+def _with_walks_stilled(
+    model: Any,
+    values: Mapping[str, Any],
+    names: Collection[str],
+    potentials: Mapping[str, str] | None,
+) -> Fixed | None:
+    """`fix`, where a random walk's steps collapse and its start stays free. None if none do.
+
+    `names` are the variables that `values` fix.
+    """
+    walks = [
+        rv
+        for rv in model.free_RVs
+        if isinstance(rv.owner.op, RandomWalkRV)
+        and rv.name not in names
+        and model.rvs_to_transforms[rv] is None
+        and any(v.name in names for v in parents(rv, model.free_RVs))
+    ]
+    while walks:
+        builder, steps = Builder(model, {}), {}
+        for rv in model.free_RVs:
+            if rv in walks:
+                steps[builder.add_as_steps(rv)] = rv
+            else:
+                builder.add_free(rv, None, None, None)
+        builder.add_others({})
+        found = fix(builder.model, values, potentials)
+        stilled = {*found.collapsed} - {*found.remainders}
+        if stilled.issuperset(steps):
+            return replace(found, remainders={**builder.remainders, **found.remainders})
+        walks = [rv for name, rv in steps.items() if name in stilled]
+    return None
 
 
 def fix_at_data(
@@ -192,6 +228,18 @@ class Builder:
         self._register(rv, slab, slab_name, self._dims(rv), self._initval(rv))
         whole = typed_like(rv, pt.where(is_free, as_tensor(slab), value))
         self._memo[rv] = pm.Deterministic(rv.name, whole, self.model, self._dims(rv))
+
+    def add_as_steps(self, walk: Any) -> str:
+        """A random walk as the sum of a free start and free steps, whose name is returned."""
+        # Both have time as their first axis.
+        start, steps = (self._copy(part) for part in walk.owner.inputs[:2])
+        names = [unused_name(self.original, f"{walk.name}_{part}") for part in ("start", "steps")]
+        parts = [*map(self.model.register_rv, (start, steps), names)]
+        time = -walk.owner.op.ndim_supp
+        whole = pt.moveaxis(pt.concatenate(parts).cumsum(axis=0), 0, time)
+        self._memo[walk] = pm.Deterministic(walk.name, whole, self.model, self._dims(walk))
+        self.remainders[walk.name] = names[0], (None, ..., 0, *[slice(None)] * (-time - 1))
+        return names[1]
 
     def add_others(
         self, potentials: dict[str, str], without: Set[Any] = frozenset()

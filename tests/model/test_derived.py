@@ -165,9 +165,26 @@ def test_elements_that_constrain_each_other_are_refused():
         fix(regression(lambda: pm.Dirichlet("beta", np.ones(3), dims="g")), {"beta[a]": 0.2})
 
 
-def test_a_walk_that_would_keep_only_its_level_is_refused():
+@pytest.mark.parametrize("shape", [(3,), (2, 3)])
+def test_a_walk_without_steps_keeps_its_start_and_its_drift(shape):
     with pm.Model() as model:
-        step = pm.HalfNormal("step")
-        pm.GaussianRandomWalk("walk", 0, step, init_dist=pm.Normal.dist(), steps=4)
+        start = pm.Normal.dist(1, 2, shape=shape[:-1])
+        walk = pm.GaussianRandomWalk("walk", 0.5, pm.HalfNormal("step"), init_dist=start, steps=2)
+        pm.Normal("y", walk, observed=np.broadcast_to(Y, shape))
+    fixed, whole = fix(model, {"step": 0}), np.arange(np.prod(shape)).reshape(1, *shape)
+    (name, value), *others = fixed.free_values({"walk": whole}).items()
+    first = whole[0, ..., :1]
+    expected = (
+        stats.norm.logpdf(first, 1, 2).sum() + stats.norm.logpdf(Y, first + [0, 0.5, 1]).sum()
+    )
+    assert not others
+    assert log_density(fixed.model, **{name: value[0]}) == pytest.approx(expected)
+    assert [rv.name for rv in fix(model, {"step": 0.1}).model.free_RVs] == ["walk"]
+
+
+def test_walks_of_which_only_some_lose_their_steps_are_refused():
+    with pm.Model() as model:
+        step, start = pm.HalfNormal("step", shape=2), pm.Normal.dist(shape=2)
+        pm.GaussianRandomWalk("walk", 0, step, init_dist=start, steps=4)
     with pytest.raises(ModelError, match=r"'walk'.*non-centred"):
-        fix(model, {"step": 0})
+        fix(model, {"step[0]": 0})
