@@ -387,17 +387,24 @@ def _kept_fit(family: ModelFamily, written: Member, advance: Advance) -> Fit:
     """The last fit of the model as written serves again, if the same draws and options gave it.
 
     Its random numbers come from the draws, so that no result depends on the calls before it. An
-    audit is dropped when its model or data change, and the fit with it.
+    audit is dropped when its model or data change, and the fit with it. What a black box reads
+    shows only in the density.
     """
-    full, settings = family.full, family.settings
-    digest = blake2b(family.points.tobytes(), digest_size=16).hexdigest()
-    key = digest, family.points.shape, family.doubt, settings.target_mcse, settings.max_evaluations
+    full, settings, points = family.full, family.settings, family.points
+    heights = full.periodic.log_density(points[:, -1]).tobytes()
+    key = _digest(points), points.shape, heights, family.doubt, *settings.limits.values()
     store = full.built(_store_of_fits)
     if (fit := store.get(key)) is None:
-        fit = family.fit(written, stream(int(digest, 16), "the model as written"), None, advance)
+        # The last digits of the points differ from one machine to another.
+        rng = stream(_digest(points.astype(np.float32)), "the model as written")
+        fit = family.fit(written, rng, None, advance)
         store.clear()
         store[key] = replace(fit, audited=full.attached_to(None))
     return replace(fit, audited=full)
+
+
+def _digest(points: Array) -> int:
+    return int.from_bytes(blake2b(points.tobytes(), digest_size=16).digest())
 
 
 def _store_of_fits(full: Audited) -> dict[Hashable, Fit]:

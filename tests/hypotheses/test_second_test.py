@@ -11,6 +11,7 @@ from scipy import stats
 
 import pmdecide as dec
 from pmdecide.hypotheses.family import ModelFamily
+from pmdecide.model.density import Density
 from tests.hypotheses.common import assert_log_bf10, factor
 
 Y = np.array([1.0, -0.4])
@@ -69,6 +70,15 @@ def test_edited_draws_data_priors_or_options_are_not_answered_from_the_last_fit(
     with model:
         pm.Normal("more", 0, 1, observed=2.0)
     assert_log_bf10(factor(fit, {"m[0]": 0}), exact(3 * Y[0]))
+
+
+def test_a_density_that_has_changed_unseen_is_fitted_again(fits_as_written, monkeypatch):
+    fit, before = (two_means(), draws_for(Y)), Density.log_density
+    factor(fit, {"m[0]": 0})
+    # As when a black box reads an array that has been edited since.
+    monkeypatch.setattr(Density, "log_density", lambda *given: before(*given) + 3)
+    assert_log_bf10(factor(fit, {"m[1]": 0}), exact(Y[1]))
+    assert len(fits_as_written) == 2
 
 
 def test_the_kept_fit_does_not_keep_the_model_alive():
