@@ -4,6 +4,7 @@ The chains live in the normal space of a proposal, which preconditions them (tra
 The normal part of the motion is a rotation and is solved exactly, so only the mismatch between
 target and proposal limits the step (split HMC; Shahbaba, Lan, Johnson and Neal 2014). A quarter
 turn gives an independent draw, so trajectories have that length, and need no U-turn test.
+Chains that coast use no gradient: that is the preconditioned Crank-Nicolson move.
 
 An `Ensemble` is a value. Each method returns a new one, and an old one can be resumed::
 

@@ -204,11 +204,17 @@ def _refitted(
 
 
 def _checked_estimate(
-    candidate: _Candidate, start: WarmStart, budget: Budget, rng: np.random.Generator
+    candidate: _Candidate,
+    start: WarmStart,
+    budget: Budget,
+    rng: np.random.Generator,
+    *,
+    is_long: bool = False,
 ) -> Estimate:
     """The proposal has never seen these draws, so one bridge serves with no cross-fitting."""
     structure, watched = candidate.structure, candidate.structure.watched
-    chains, trace = candidate.sample(start.draws, budget, rng, is_long=not candidate.is_usable)
+    is_long = is_long or not candidate.is_usable
+    chains, trace = candidate.sample(start.draws, budget, rng, is_long=is_long)
     target, proposal = chains.target, chains.proposal
     log_density = target.log_density(trace.flat)
     rhat = check_chains(target, trace.joined, log_density, watched)
@@ -231,6 +237,9 @@ def _checked_estimate(
     unseen = unseen_mass(estimate, necks, np.inf, distrust)
     unseen = float(np.hypot(unseen, candidate.tails.mass * candidate.is_usable))
     if unseen > COSTLY_AIM * budget.target_mcse:
+        # More lies past the last of few draws, and long chains cost less than sampling afresh.
+        if len(trace.flat) < CHAINS * LONG_CHAIN:
+            return _checked_estimate(candidate, start, budget, rng, is_long=True)
         raise ConvergenceError(f"they may miss {unseen:.2%} of the mass")
     estimate = replace(estimate, unseen=unseen)
     _check_peaks(estimate, start.points if start.witnesses is None else start.witnesses)

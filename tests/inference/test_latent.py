@@ -202,6 +202,63 @@ def test_separation_under_cauchy_priors_is_answered_from_draws_that_stop_short()
     assert_near(found.log_value, found.mcse, special.logsumexp(log_mass), cap=0.01)
 
 
+class HalfSeparated(Known):
+    """3 of 8 succeed in one group and all 8 in the other, which leaves a long and narrow ridge."""
+
+    blocks, design = np.arange(2), np.array([[1, 1], [-0.5, 0.5]])
+
+    def value_and_gradient(self, points):
+        odds, successes, squares = points @ self.design, np.array([3, 8]), [100, 6.25] + points**2
+        fit = successes * special.log_expit(odds) + (8 - successes) * special.log_expit(-odds)
+        slopes = (successes - 8 * special.expit(odds)) @ self.design.T - 2 * points / squares
+        return fit.sum(axis=1) - np.log(squares).sum(axis=1), slopes
+
+
+def test_a_ridge_is_followed_past_the_last_draw():
+    target, rng, angles = HalfSeparated(), np.random.default_rng(0), np.linspace(-8, 8, 401)
+    grid, shear = np.stack(np.meshgrid(angles, angles), axis=-1).reshape(-1, 2), [[1, 0], [0.5, 1]]
+    log_mass = target.log_density(np.sinh(grid) @ shear) + np.log(0.04 * np.cosh(grid)).sum(axis=1)
+    chances = special.softmax(np.where(grid[:, 1] < 4, log_mass, -np.inf))
+    draws = np.sinh(rng.choice(grid, 4000, p=chances) + rng.uniform(-0.02, 0.02, (4000, 2))) @ shear
+    found = log_integral(target, draws.reshape(4, 1000, 2), rng=rng)
+    assert_near(found.log_value, found.mcse, special.logsumexp(log_mass), cap=0.01)
+
+
+class Counts(Known):
+    """log tau, then centred log rates that each have one count. tau is standard exponential."""
+
+    y = np.array([0, 1, 1, 2, 0, 3, 1, 1, 0, 2, 4, 1, 0, 1])
+    blocks = np.r_[0, np.ones(len(y), int)]
+
+    def value_and_gradient(self, points):
+        log_tau, effects = points[:, :1], points[:, 1:]
+        units = effects / np.exp(log_tau)
+        value = (self.y * effects - np.exp(effects) - units**2 / 2 - log_tau).sum(axis=1)
+        by_tau = (units**2 - 1).sum(axis=1, keepdims=True) + 1 - np.exp(log_tau)
+        by_effect = self.y - np.exp(effects) - units / np.exp(log_tau)
+        return value + (log_tau - np.exp(log_tau))[:, 0], np.hstack([by_tau, by_effect])
+
+    @property
+    def log_integral(self):
+        logs, units = np.linspace(-14, 3, 171), np.linspace(-7, 7, 281)
+        effects = np.exp(logs)[:, None, None] * units
+        each = self.y[:, None] * effects - np.exp(effects) - units**2 / 2 + np.log(0.05)
+        marginal = special.logsumexp(each, axis=2).sum(axis=1) + logs - np.exp(logs)
+        return special.logsumexp(marginal) + np.log(0.1)
+
+    def rough(self, rng):
+        logs = rng.normal(-1.2, 0.5, (1000, 1))
+        variance = 1 / (1 + np.exp(-2 * logs))
+        return np.hstack([logs, rng.normal(variance * (self.y - 1), np.sqrt(variance))])
+
+
+def test_the_neck_of_a_centred_hierarchy_of_counts_is_not_lost():
+    target = Counts()
+    found = [from_rough_draws(target, seed) for seed in range(4)]
+    value, mcse = np.mean([(each.log_value, each.mcse / 2) for each in found], axis=0)
+    assert_near(value, mcse, target.log_integral, cap=0.005)
+
+
 @pytest.mark.parametrize("layer", [PartialCorrelations.of(np.arange(6), 3), Sinh(2, 0.5, 2.0)])
 def test_a_change_of_coordinates_has_the_right_volume_inverse_and_gradient(layer):
     proposal, target, rng = Proposal(6, (layer,), ""), Separated(), np.random.default_rng(0)

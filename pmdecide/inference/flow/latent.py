@@ -53,6 +53,8 @@ NEARLY_NORMAL = 0.008
 # A variable this long is latent in any case. Where the density is not quadratic, a shorter vector
 # is latent if it makes the departure no more than so many times larger.
 LONG, LATENT_GROWTH = 9, 1.5
+# The range of the latent values' mean log scale that marks a funnel: a factor of 2.
+FUNNEL_RANGE = 0.7
 # From this many values that all interact, their eigenvectors are tried as axes.
 FEWEST_ROTATED = 40
 # The guess at the mode levels off beyond about this many standard deviations.
@@ -338,10 +340,12 @@ def fit_latent(
     pattern = find_pattern(Pinned(target, points[0], latent), points[0, latent], scale)
     if pattern is None:
         return None
-    # One value for each group, of whatever shape, is what a conditional layer is made for.
-    if not is_quadratic and pattern.members.shape[1] == 1 and len(pattern.border) < LONG:
-        return None
     layer = _begun(target, points, hyper, pattern)
+    # One value for each group, of whatever shape, is what a conditional layer is made for. But
+    # that only extrapolates into the neck of a funnel, where this one becomes exact.
+    is_single = pattern.members.shape[1] == 1 and len(pattern.border) < LONG
+    if is_single and not is_quadratic and not _has_funnel(layer, points[:, hyper].T):
+        return None
     turned = _along_eigenvectors(layer, points, rng)
     if turned and turned.misfit < 1:
         return turned
@@ -365,6 +369,13 @@ def _begun(target: Target, points: Array, hyper: Indices, pattern: BlockArrow) -
     scale = _conditional_scale(target, points, latent)
     layer = LatentNormal(target, hyper, latent, pattern, scale, Guess.fitted(values, values.T, 1))
     return replace(layer, guess=Guess.fitted(values, layer.packed(points[:, latent] / scale), 0.1))
+
+
+def _has_funnel(layer: LatentNormal, hyper: Array) -> bool:
+    """Whether the latent values' scale varies widely among the hyperparameters' extreme draws."""
+    extremes = hyper[:, np.union1d(hyper.argmin(axis=1), hyper.argmax(axis=1))]
+    log_scales = layer.expansions(extremes)[-1].factors.log_determinant / len(layer.latent)
+    return bool(np.ptp(log_scales) > FUNNEL_RANGE)
 
 
 def _along_eigenvectors(

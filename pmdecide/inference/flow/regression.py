@@ -35,6 +35,8 @@ PILOT_CHILDREN = 32
 MAX_PAIRED = 2_000_000
 # Up to this many shared parents have no effect beyond their draws, plus a margin in sd.
 MAX_LIMITED, MARGIN = 12, 0.3
+# A child lies along a ridge with a parent from this correlation on.
+RIDGE_CORRELATION = 0.8
 # A tail that is too light hides mass, but this many that are too heavy would spoil the overlap.
 MANY_CHILDREN = 500
 # A shape's Fisher information, in units of its scale. A normal's is 1.
@@ -69,10 +71,7 @@ def fit_conditional(family: Family, state: Array, gradient: Array) -> Conditiona
     """Each child is its own regression, so they are fitted a few at a time."""
     count = len(family.children)
     if 0 < len(family.shared) <= MAX_LIMITED:
-        # Past the draws, a curve that stays level is safer than one that runs on.
-        shared = state[family.shared]
-        limits = np.stack([shared.min(axis=1) - MARGIN, shared.max(axis=1) + MARGIN])
-        family = replace(family, limits=limits[..., None])
+        family = replace(family, limits=_limits(state[family.shared], state[family.children]))
     paired = replace(family, paired=True)
     features = sum(term.width for term in _curved_terms(paired)[0])
     if (
@@ -105,6 +104,21 @@ def fit_conditional(family: Family, state: Array, gradient: Array) -> Conditiona
     plan = next(enough, _PLANS[-1])
     size = max(1, VALUES_AT_A_TIME // state[0, thinned(plan)].size)
     return joined(family, map_batches(lambda part: run(part, plan)[0], count, size))
+
+
+def _limits(parents: Array, children: Array) -> Array:
+    """Past the draws, a curve that stays level is safer than one that runs on. But a ridge runs on.
+
+    Were it cut, chains that the proposal steers would stop at the cut, and agree with it.
+    """
+    with np.errstate(all="ignore"):
+        correlations = _standard(parents) @ _standard(children).T / parents.shape[1]
+    margin = np.where((np.abs(correlations) > RIDGE_CORRELATION).any(axis=1), np.inf, MARGIN)
+    return np.stack([parents.min(axis=1) - margin, parents.max(axis=1) + margin])[..., None]
+
+
+def _standard(rows: Array) -> Array:
+    return (rows - rows.mean(axis=1, keepdims=True)) / rows.std(axis=1, keepdims=True)
 
 
 def _curved_terms(family: Family) -> tuple[list[Term], list[Term]]:
