@@ -76,7 +76,7 @@ def test_a_density_that_has_changed_unseen_is_fitted_again(fits_as_written, monk
     fit, before = (two_means(), draws_for(Y)), Density.log_density
     factor(fit, {"m[0]": 0})
     # As when a black box reads an array that has been edited since.
-    monkeypatch.setattr(Density, "log_density", lambda *given: before(*given) + 3)
+    monkeypatch.setattr(Density, "log_density", lambda *given: before(*given) + 1e-6)
     assert_log_bf10(factor(fit, {"m[1]": 0}), exact(Y[1]))
     assert len(fits_as_written) == 2
 

@@ -175,7 +175,7 @@ def test_a_walk_without_steps_keeps_its_start_and_its_drift(shape):
     (name, value), *others = fixed.free_values({"walk": whole}).items()
     first = whole[0, ..., :1]
     expected = (
-        stats.norm.logpdf(first, 1, 2).sum() + stats.norm.logpdf(Y, first + [0, 0.5, 1]).sum()
+        stats.norm.logpdf(first, 1, 2).sum() + stats.norm.logpdf(Y, first + np.arange(3) / 2).sum()
     )
     assert not others
     assert log_density(fixed.model, **{name: value[0]}) == pytest.approx(expected)
