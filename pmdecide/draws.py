@@ -117,8 +117,10 @@ class Guarded:
 
     def _own(self, argument: Any, whole: type) -> Any:
         if isinstance(argument, np.ndarray | xr.DataArray):
-            values = np.array(argument, whole if _is_whole(argument) else None)
-            return values if isinstance(argument, np.ndarray) else argument.copy(False, values)
+            kind = whole if _is_whole(argument) else argument.dtype
+            if isinstance(argument, np.ndarray):
+                return np.array(argument, kind)
+            return argument.copy(False, argument.data.astype(kind))
         is_float = whole is float and self._is_whole_argument(argument)
         return _WholeFloat(argument) if is_float else argument
 

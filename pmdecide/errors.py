@@ -25,6 +25,10 @@ class ActionError(PmdecideError):
     """The action set is empty or infeasible, or the optimum is unbounded."""
 
 
+class InfeasibleError(ActionError):
+    """No action keeps to the constraints."""
+
+
 class ConvergenceError(PmdecideError):
     """A computation did not reach an answer that its own checks support."""
 

@@ -1,7 +1,7 @@
 """Action sets: as users state them, and as rows of numbers that a solver can work on."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -12,7 +12,7 @@ import xarray as xr
 from pmdecide.caching import cached_property
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.mistakes import check_arguments
-from pmdecide.errors import ActionError, InputError
+from pmdecide.errors import ActionError, InfeasibleError, InputError
 from pmdecide.optimize.constrained import Constraint, Region
 from pmdecide.wording import listed, plain
 
@@ -254,7 +254,7 @@ def _total(actions: Bounded, least: float, most: float) -> float | None:
     total = float(np.floor(given) if actions.integer else given)
     slack = 1e-12 * abs(total)
     if not total >= least - slack or (exact and (total > most + slack or total != given)):
-        raise ActionError(
+        raise InfeasibleError(
             f"No action is feasible: {'total' if exact else 'max_total'} is {given:g}, but the "
             f"{'whole numbers' if actions.integer else 'components'} within the bounds add up to "
             f"between {least:g} and {most:g}. Change the total or the bounds."
@@ -296,13 +296,15 @@ def _constraint(name: str, item: Any, as_action: Callable[[np.ndarray], Any]) ->
         return values
 
     if callable(item):
-        return [Constraint(name, on_points(item))]
+        return [Constraint(name, on_points(item), stated=item)]
     if isinstance(item, Mapping) and item.get("type") in ("eq", "ineq"):
-        slack = on_points(item["fun"], *item.get("args", ()))
-        return [Constraint(name, slack, equality=item["type"] == "eq")]
+        function, args = item["fun"], item.get("args", ())
+        slack, is_equality = on_points(function, *args), item["type"] == "eq"
+        return [Constraint(name, slack, is_equality, stated=lambda a: function(a, *args))]
     if hasattr(item, "lb"):
         values = on_points(item.fun) if hasattr(item, "fun") else lambda point: item.A @ point
-        return _between(name, values, *np.broadcast_arrays(np.ravel(item.lb), np.ravel(item.ub)))
+        sides = _between(name, values, *np.broadcast_arrays(np.ravel(item.lb), np.ravel(item.ub)))
+        return [replace(side, stated=getattr(item, "fun", None)) for side in sides]
     raise InputError(
         f"{name!r} is a {type(item).__name__}. Give a function of the action that is at least "
         "zero where the action is allowed, or one of SciPy's constraints."

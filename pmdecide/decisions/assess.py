@@ -20,7 +20,15 @@ from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.limits import Limit
 from pmdecide.decisions.objective import Goal, WorstRegret
 from pmdecide.decisions.problem import Problem
-from pmdecide.decisions.proposal import FEW_UNITS, Price, Proposal, Replicas, Rivals, Table
+from pmdecide.decisions.proposal import (
+    FEW_UNITS,
+    REPLICAS,
+    Price,
+    Proposal,
+    Replicas,
+    Rivals,
+    Table,
+)
 from pmdecide.decisions.sample import Sample
 from pmdecide.decisions.weights import effective_draws
 from pmdecide.display.content import Check, Estimate
@@ -40,7 +48,6 @@ from pmdecide.stats.mcse import Batches, average, error, replicates, section_err
 from pmdecide.target import Array
 from pmdecide.wording import plain
 
-REPLICAS = 48
 FEW_EFFECTIVE_DRAWS = 100
 
 CONTENDING = 6
@@ -250,7 +257,7 @@ class Judge:
         """The constraints at the proposal, or at the action with the `baseline` that is kept."""
         space, point, table = proposal.space, proposal.point, proposal.table
         prices = [
-            replace(price, mcse=float(spread) * price.binding)
+            replace(price, mcse=float(spread))
             for price, spread in zip(proposal.prices, standing.price_errors, strict=False)
         ]
         if self.limits and baseline is not None:
@@ -274,7 +281,7 @@ class Judge:
             series=series, widening=widening, tails=tails, tied=np.zeros(len(widening), bool)
         )
         if table is not None:
-            found = self._along_lines(space, proposal.point, table, proposal.replicas, alone)
+            found = self._along_lines(space, proposal, table, alone)
             return self._by_unit(space, self._with_doubts(proposal, found))
         assert proposal.rivals is not None
         assert proposal.replicas is not None
@@ -287,7 +294,7 @@ class Judge:
         if table.losses is None or table.breach is None or replicas is None:
             return standing
         points, losses, best = table.points, table.losses.means(), table.best
-        standing = replace(standing, price_errors=_price_errors(replicas))
+        standing = replace(standing, price_errors=_price_errors(replicas, proposal.prices))
         is_whole = not isinstance(proposal.space, Box) or proposal.space.region.integer
         if table.is_joint:
             if not is_whole or len(points) > FEW_UNITS:
@@ -394,15 +401,15 @@ class Judge:
         )
 
     def _along_lines(
-        self, box: Box, point: Array, table: Table, given: Replicas | None, alone: _Standing
+        self, box: Box, proposal: Proposal, table: Table, alone: _Standing
     ) -> _Standing:
-        region, points, best = box.region, table.points, table.best
+        region, point, points, best = box.region, proposal.point, table.points, table.best
         series, own = table.scores.series, table.scores.picked(best)
         gaps = differences(series, own)
         limit, floor = margin(series, 1), self._switching_error(point)
         scores, widening = Scores(gaps), alone.widening[unit_of(box, self.units), None]
         comparison = scores.compared(best, limit, widening, own, floor)
-        replicas = given or table.choose(self._resampled(table, gaps, comparison))
+        replicas = proposal.replicas or table.choose(self._resampled(table, gaps, comparison))
         resolution = _resolution(points, point, gaps, own)
         spread = _action_error(replicas, point, resolution)
         curve = {"tried": points, "loss": (table.losses or table.scores).means()}
@@ -438,7 +445,7 @@ class Judge:
             optimism=_cross_fitted_optimism(table, share=1.0 if region.integer else 2 / 3),
             spread=spread,
             ends=np.stack([low, high]),
-            price_errors=_price_errors(replicas),
+            price_errors=_price_errors(replicas, proposal.prices),
             table=_dataset(box.layout, "point", curve),
         )
 
@@ -512,7 +519,7 @@ class Judge:
                 feasibility.reach(losses, losses[0], among) / np.sqrt(self.units.size),
             ),
             doubtful=points[among],
-            price_errors=_price_errors(replicas),
+            price_errors=_price_errors(replicas, proposal.prices),
         )
 
     def _by_equation(self, proposal: Proposal) -> _Standing:
@@ -794,12 +801,19 @@ def _action_error(replicas: Replicas, point: Array, resolution: Array | float) -
     return np.where(spread > np.maximum(resolution, dust), spread, 0.0)
 
 
-def _price_errors(replicas: Replicas) -> Array:
+def _price_errors(replicas: Replicas, own: Sequence[Price]) -> Array:
+    """A constraint that only just fails to bind may have the price that it has where it does."""
     prices = replicas.prices
     assert prices is not None
-    return (
-        section_error(prices - prices.mean(axis=0)) if replicas.are_sections else prices.std(axis=0)
-    )
+    if not own:
+        return np.zeros(0)
+    centred, count = prices - prices.mean(axis=0), (prices > 0).sum(axis=0)
+    errors = section_error(centred) if replicas.are_sections else prices.std(axis=0)
+    # What is two errors off for all the draws is fewer for a section.
+    doubt = feasibility.DOUBT / (np.sqrt(len(prices)) if replicas.are_sections else 1)
+    may_bind = count >= len(prices) * special.ndtr(-doubt)
+    jump = may_bind * prices.clip(min=0).sum(axis=0) / count.clip(min=1) / feasibility.DOUBT
+    return np.where([price.binding for price in own], errors, jump)
 
 
 def _has_other_optima(points: Array, ratio: Array, best: np.ndarray, spread: Array) -> np.ndarray:

@@ -245,7 +245,7 @@ def _refuse_coupled_units(
     """Move the actions of some units, by each bit of their positions. The rest must not notice."""
     units, before = unit_of(box, caller.units), caller(draws, probes[:1])
     numbers = np.arange(caller.units.size)
-    for bit in range(min(int(numbers[-1]).bit_length(), 3)):
+    for bit in range(int(numbers[-1]).bit_length()):
         for side in (0, 1):
             still = (numbers >> bit) % 2 == side
             after = caller(draws, np.where(still[units], probes[0], probes[1])[None])

@@ -9,12 +9,16 @@ from pmdecide.decisions.checks import judge_tails
 from pmdecide.decisions.limits import Limit
 from pmdecide.decisions.proposal import Price
 from pmdecide.display.content import Check
+from pmdecide.errors import DrawsError
 from pmdecide.stats.mcse import Batches, average
 from pmdecide.target import Array
 from pmdecide.wording import listed
 
 DOUBT = 2.0
 """A level within this many errors of its bound may lie on either side of it."""
+
+FEWEST_BEYOND = 5
+"""Draws beyond the bound of a chance: the usual least count for a binomial to be nearly normal."""
 
 
 def breaches(limits: Sequence[Limit], points: np.ndarray, batches: Batches) -> Array:
@@ -78,13 +82,14 @@ def levels_at(
     """`others` are actions that the constraints leave in doubt, unless the optimum `is_smooth`."""
     found = list(prices[: len(prices) - sum(limit.rows.size for limit in limits)])
     size = max([limit.rows.size for limit in limits if _is_own(limit, units)], default=0)
-    drift, tails = batches.zeros(size + 1), []
+    drift, tails, rare = batches.zeros(size + 1), [], []
     for limit, own in zip(limits, _by_limit(limits, prices), strict=True):
         series, draws = limit.series_and_draws(point, batches)
         theirs = [limit.series(np.array(others), batches, strict=False)] if len(others) else []
         is_close = (np.abs(limit.breach(np.concatenate([series, *theirs], 3))) <= DOUBT).any(axis=1)
         if draws.size and not limit.is_chance:
             tails.append(_tails(limit, draws))
+        rare += _too_rare(limit, own)
         series = series[..., 0]
         level, errors = average(series), limit.errors(series)
         moves = (series - level) * (
@@ -116,7 +121,7 @@ def levels_at(
         ]
     found = merged(found)
     heavy = [replace(check, name="Tails of a constraint") for check in tails if not check.passed]
-    return Levels(found, drift, [_check(found, is_smooth), *heavy[:1]] if limits else [])
+    return Levels(found, drift, [_check(found, is_smooth), *heavy[:1], *rare[:1]] if limits else [])
 
 
 def _tails(limit: Limit, draws: Array) -> Check:
@@ -124,6 +129,27 @@ def _tails(limit: Limit, draws: Array) -> Check:
     return judge_tails(
         draws, objective.sample.weights, draws.shape[2], lambda _: objective.caller.noun
     )[1]
+
+
+def _too_rare(limit: Limit, prices: Sequence[Price]) -> list[Check]:
+    """A binding chance that leaves hardly a draw beyond it is set by the most extreme ones."""
+    if not limit.is_chance or limit.is_known:
+        return []
+    tails = np.minimum(limit.bound, 1 - limit.bound)
+    tails = np.where([price.binding for price in prices], tails, np.inf)
+    tail, count, name = tails.min(), limit.effective_draws, limit.names[tails.argmin()]
+    if tail * count >= FEWEST_BEYOND:
+        return []
+    if not tail:
+        said = f"{name!r} holds in these draws, but another may break it; allow a small chance"
+        return [Check("Rare events", False, said)]
+    needed = f"{FEWEST_BEYOND / tail:,.0f} draws"
+    if tail * count < 1:
+        raise DrawsError(
+            f"{name!r} allows a chance of {tail:g}, which {count:,.0f} draws can't tell from none. "
+            f"Take at least {needed}, or allow a larger chance."
+        )
+    return [Check("Rare events", False, f"{name!r} rests on a handful of draws; take {needed}")]
 
 
 def _is_own(limit: Limit, units: Sequence[str]) -> bool:

@@ -21,7 +21,7 @@ from pmdecide.decisions.problem import Problem, probes
 from pmdecide.decisions.structure import HAIR, Traced, margin_of, traced, with_function
 from pmdecide.decisions.weights import effective_draws
 from pmdecide.draws import SAMPLE_DIMS
-from pmdecide.errors import ActionError, InputError, LossError
+from pmdecide.errors import InfeasibleError, InputError, LossError
 from pmdecide.stats.comparison import without_rounding
 from pmdecide.stats.mcse import Batches, average, error
 from pmdecide.target import Array
@@ -56,6 +56,11 @@ class Limit:
     def is_known(self) -> bool:
         """Whether it does not read the draws."""
         return not self.objective.caller.sample_dims
+
+    @property
+    def effective_draws(self) -> float:
+        sample = self.objective.sample
+        return sample.size if sample.weights is None else effective_draws(sample.weights)
 
     @property
     def names(self) -> list[str]:
@@ -108,9 +113,8 @@ class Limit:
         """
         room, errors = self.room(average(series)), self.errors(series)
         if self.is_chance and not self.is_known:
-            sample = self.objective.sample
-            count = sample.size if sample.weights is None else effective_draws(sample.weights)
-            errors = np.maximum(errors, np.sqrt(self.bound * (1 - self.bound) / count)[:, None])
+            variance = self.bound * (1 - self.bound) / self.effective_draws
+            errors = np.maximum(errors, np.sqrt(variance)[:, None])
         with np.errstate(invalid="ignore", divide="ignore"):
             return np.where(errors > 0, -room / errors, np.where(room >= 0, -np.inf, np.inf))
 
@@ -173,14 +177,14 @@ def first_conflict(count: int, fails: Callable[[int, list[int]], bool]) -> tuple
     return last, others
 
 
-def infeasible(name: str, others: Iterable[str], words: str) -> ActionError:
+def infeasible(name: str, others: Iterable[str], words: str) -> InfeasibleError:
     others = list(dict.fromkeys(others))
     if not others:
-        return ActionError(
+        return InfeasibleError(
             f"No action is feasible. Among all the actions, {words}. Loosen that bound, or widen "
             "the set of actions."
         )
-    return ActionError(
+    return InfeasibleError(
         f"No action is feasible: {name!r} conflicts with {listed(others)}. While "
         f"{'that holds' if len(others) == 1 else 'those hold'}, {words}. Loosen one of them, or "
         "widen the set of actions."

@@ -11,6 +11,9 @@ from pmdecide.decisions.actions import Space
 from pmdecide.stats.comparison import Scores
 from pmdecide.target import Array
 
+REPLICAS = 48
+"""Resampled copies of the draws' means, which tell an error to about a tenth."""
+
 FEW_UNITS = 30
 """Up to this many that share a constraint, each replica is solved in full, and is a rival."""
 

@@ -8,13 +8,15 @@ speed or a solver, never a right answer.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from pmdecide.decisions.actions import ACTION
+from pmdecide.decisions.actions import ACTION, Box
+from pmdecide.decisions.dependence import Dependence, dependence_of
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.objective import Objective
 from pmdecide.decisions.tracing import Call, recorded
@@ -174,9 +176,17 @@ def is_separable(objective: Objective, size: int, points: Array) -> bool:
     wanted = np.where(takes_other.T[:, None], own[..., others], own[..., :1])
     with np.errstate(invalid="ignore"):
         crossed = crossed.reshape(wanted.shape)
-        size_of_terms = np.nan_to_num(np.abs(wanted), posinf=0).max(axis=(0, 1, 2))
+        size_of_terms = np.nan_to_num(np.abs(own), posinf=0).max(axis=(0, 1, 2))
+        size_of_terms = np.maximum(size_of_terms[others], size_of_terms[0])
         is_same = (crossed == wanted) | (np.abs(crossed - wanted) <= ADDITIVE * size_of_terms)
     return bool(is_same.all())
+
+
+def dependence(objective: Objective, box: Box) -> Dependence | None:
+    """How its function depends on the action. A prediction can't be followed."""
+    if objective.is_simulated:
+        return None
+    return dependence_of(partial(objective.caller.loss, trial_draws(objective)), box)
 
 
 def trial_draws(objective: Objective) -> xr.Dataset:

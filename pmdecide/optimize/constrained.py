@@ -29,6 +29,8 @@ class Constraint:
         What a search uses in place of `slack`: a function of many points, perhaps a polynomial.
     is_smoothed
         Whether that only comes near it.
+    stated
+        The user's own function of the labelled action, unless it was a matrix.
     """
 
     name: str
@@ -36,6 +38,7 @@ class Constraint:
     equality: bool = False
     many: Function | None = None
     is_smoothed: bool = False
+    stated: Callable[..., object] | None = None
 
     def at(self, points: Array) -> Array:
         """Shaped (count, row). True and False are a half above and below zero."""

@@ -226,17 +226,17 @@ def _budget():
     return Known(options, truth, 12_000)
 
 
-def _portfolio():
+def _portfolio(floor):
     def options(bound):
         return {
             "utility": lambda d, a: (d["x"] * a).sum("unit", skipna=False),
             "actions": dec.Continuous(0, 1, coords=UNITS, total=1),
-            "subject_to": dec.chance(lambda d, a: xr.dot(d["x"], a) < 38, at_most=bound),
+            "subject_to": dec.chance(lambda d, a: xr.dot(d["x"], a) < floor, at_most=bound),
         }
 
     def truth(bound):
         def room(a):
-            return MEANS @ a + stats.norm.ppf(bound) * np.linalg.norm(SDS * a) - 38
+            return MEANS @ a + stats.norm.ppf(bound) * np.linalg.norm(SDS * a) - floor
 
         limits = [{"type": "ineq", "fun": room}, {"type": "eq", "fun": lambda a: a.sum() - 1}]
         found = optimize.minimize(
@@ -251,7 +251,8 @@ KNOWN = {
     "A service level": _service(1),
     "A service level for each unit": _service(3),
     "An uncertain budget over units": _budget(),
-    "A portfolio with a chance of loss": _portfolio(),
+    "A portfolio with a chance of loss": _portfolio(38),
+    "The same beside a corner": _portfolio(36),
 }
 
 

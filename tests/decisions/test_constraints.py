@@ -299,3 +299,55 @@ def test_whole_demand_that_equals_the_stock_is_on_the_right_side_of_a_joint_chan
     enough = best(lambda d, a: (d["demand"] <= a).all("store"))
     assert (enough + 1).equals(best(lambda d, a: ~(d["demand"] >= a).any("store")))
     assert (draws["demand"] <= enough).all("store").mean() >= 0.9
+
+
+def test_a_chance_too_small_for_the_draws_is_refused_or_flagged():
+    def stock(bound):
+        limit = dec.chance(lambda d, a: d["x"] > a, at_most=bound)
+        return dec.decide(DEMAND, holding, dec.Continuous(0, 300), subject_to=limit)
+
+    with pytest.raises(dec.DrawsError, match="at least 5,000,000 draws"):
+        stock(1e-6)
+    for bound in (0, 5e-4):
+        assert [check.name for check in stock(bound).checks if not check.passed] == ["Rare events"]
+
+
+def test_a_constraint_that_just_fails_to_bind_may_have_a_price():
+    mean, error = float(DEMAND["x"].mean()), float(DEMAND["x"].std()) / 4000**0.5
+
+    def row(bound):
+        limit = dec.expected(lambda _, a: a, at_most=bound)
+        box = dec.Continuous(0, 300)
+        found = dec.decide(DEMAND, lambda d, a: (d["x"] - a) ** 2, box, subject_to=limit)
+        return found.constraints.iloc[0]
+
+    near, far = row(mean + error / 4), row(mean + 10 * error)
+    assert (near["shadow_price"], far["shadow_price"], far["mcse"]) == (0, 0, 0)
+    assert error / 4 < near["mcse"] < 2 * error  # The price is twice the mean's excess.
+
+
+@pytest.mark.parametrize(("kind", "budget"), [(dec.Continuous, 1e7), (dec.Integer, 1e7)])
+def test_straight_lines_with_no_upper_bound_match_the_programme(kind, budget):
+    uses = np.array([[1.0, 1, 2], [3, 1, 3]])
+    limits = [
+        dec.expected(lambda _, a, use=use: xr.DataArray(use, UNITS) * a, at_most=budget)
+        for use in uses
+    ]
+    found = dec.decide(
+        THREE, utility=lambda d, a: d["x"] * a, actions=kind(0, None), per="unit", subject_to=limits
+    )
+    best = optimize.linprog(-THREE["x"].mean(SAMPLES).values, uses, [budget] * 2)
+    np.testing.assert_allclose(found.action, best.x, atol=1e-6 * budget)
+    assert abs(found.total.value + best.fun) < found.total.mcse
+
+
+def test_units_that_interact_far_apart_are_refused():
+    cells = {"store": range(2), "hour": range(8)}
+    draws = dataset(cells, x=np.random.default_rng(0).normal(10, 1, (2, 50, 2, 8)))
+    with pytest.raises(dec.LossError, match="depends on the action of another"):
+        dec.decide(
+            draws,
+            lambda d, a: (d["x"] - a) ** 2 + (a.sum("store") - a) * a,
+            dec.Continuous(0, 20),
+            per=("store", "hour"),
+        )

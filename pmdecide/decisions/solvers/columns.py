@@ -24,6 +24,9 @@ from pmdecide.stats.comparison import Scores, picked
 from pmdecide.stats.mcse import Batches, average
 from pmdecide.target import Array
 
+BESIDE = 4
+"""Whole numbers on either side of a relaxed solution, among which rounding finds its trades."""
+
 MOST_TURNS = 60
 HOPELESS_TURNS = 8
 """By then the gaps are under a thousandth of the grid's, and units that share a bound give up."""
@@ -124,7 +127,25 @@ class Tables:
     def knapsack(self, costs: Array, levels: Sequence[Array]) -> Knapsack:
         allowed = self.allowed(levels)
         uses = np.where(allowed, self.shared(levels, costs.shape), 0.0)
-        return Knapsack(np.where(allowed, costs, np.inf), uses, self.bounds)
+        if len(uses) and not self.is_listed:
+            allowed = allowed & self._within_reach(uses, allowed)
+        return Knapsack(np.where(allowed, costs, np.inf), uses * allowed, self.bounds)
+
+    def _within_reach(self, uses: Array, allowed: np.ndarray) -> np.ndarray:
+        """The points that a unit could afford if the others spent their least, and the next ones.
+
+        A sliver of a point far beyond is as good on a straight line, and is lost in rounding.
+        """
+        points, least = self.points, np.where(allowed, uses, np.inf).min(axis=2, keepdims=True)
+        with np.errstate(invalid="ignore"):
+            room = self.bounds[:, None, None] - least.sum(axis=1, keepdims=True)
+            is_affordable = allowed & (uses - least <= room).all(axis=0)
+        is_within = np.ones(points.shape, bool)
+        for along in (points, -points):
+            last = np.where(is_affordable, along, -np.inf).max(axis=1, keepdims=True)
+            beyond = np.where(allowed & (along > last), along, np.inf).min(axis=1, keepdims=True)
+            is_within &= along <= beyond
+        return is_within | ~is_affordable.any(axis=1, keepdims=True)
 
     def mixed(self, shares: Array) -> Array:
         return self.region.clip((shares * self.points).sum(axis=1))
@@ -168,6 +189,7 @@ def refine(tables: Tables) -> Assigned | None:
             centre, way = centres[k % 2], 2 * way - 1
             here, there = (at(lines.points, x) for x in (centre, lines.beside(centre, way)))
             is_end = (there == here) & np.isinf(region.lower if way < 0 else region.upper)
+            is_end &= at(shares, centre) > 1 / 2  # A unit that mixes in a little is not out there.
             if len(endless := np.flatnonzero(is_end & (np.abs(here) > farthest))) and found:
                 raise UnboundedError(int(endless[0]), way)
             # A bound that holds is approached quickly, since only a narrow dip could beat it.
@@ -224,6 +246,37 @@ def best_whole(tables: Tables, functions: list[Array | Risk]) -> Assigned:
     if found is None:
         raise _refusal(tables, functions)
     return found
+
+
+def best_of_many(tables: Tables, relaxed: Assigned | None) -> Assigned:
+    """Of whole numbers that are too many to score. Those beside the relaxation are added.
+
+    At the prices, a point that was not scored costs no less than both ends of its gap.
+    """
+    if relaxed is None or not len(relaxed.prices):
+        return best_whole(tables, functions_of(tables.goal, tables))
+    centre = tables.mixed(relaxed.shares)
+    tables.add(centre + np.arange(-BESIDE, BESIDE + 1)[:, None])
+    knapsack = tables.knapsack(tables.losses.costs, tables.means)
+    relaxed = knapsack.relaxed(relaxed.prices) or relaxed
+    found = _whole(knapsack) or best_whole(tables, functions_of(tables.goal, tables))
+    # Beside far points, a step of one is lost in HiGHS's tolerance.
+    is_beside = np.abs(tables.points - centre[:, None]) <= BESIDE
+    near = _whole(replace(knapsack, costs=np.where(is_beside, knapsack.costs, np.inf)))
+    best = min(found, near or found, key=lambda own: at(knapsack.costs, own.choice).sum())
+    net, is_gap = knapsack.net(relaxed.prices), np.diff(tables.points) > 1
+    for i in range(1, net.shape[1]):  # A point that is repeated was priced once.
+        net[:, i] = np.where(
+            tables.points[:, i] == tables.points[:, i - 1], net[:, i - 1], net[:, i]
+        )
+    ends = np.minimum(net[:, :-1], net[:, 1:]) - net.min(axis=1, keepdims=True)
+    bound = min(found.bound, relaxed.bound + ends[is_gap].min(initial=np.inf))
+    gap = at(knapsack.costs, best.choice).sum() - bound
+    return Assigned(best.shares, relaxed.prices, bound, gap <= PRECISION / 100 * abs(bound))
+
+
+def _whole(knapsack: Knapsack) -> Assigned | None:
+    return None if (relaxed := knapsack.relaxed()) is None else knapsack.solved(relaxed)
 
 
 def best_real(tables: Tables) -> Assigned:

@@ -8,7 +8,7 @@ import numpy as np
 from pmdecide.decisions.actions import Box
 from pmdecide.decisions.objective import Goal
 from pmdecide.decisions.proposal import Price, Proposal, Replicas, Table
-from pmdecide.errors import ActionError
+from pmdecide.errors import InfeasibleError
 from pmdecide.optimize import lines
 from pmdecide.optimize.allocation import at
 from pmdecide.stats.comparison import Scores
@@ -41,7 +41,7 @@ def propose_numbers(goal: Goal, box: Box, hints: Array) -> Proposal:
     hopeless = np.flatnonzero(np.isinf(at(found.lines.costs, best)))
     if len(hopeless) or region.broken(found.point):
         where = box.layout.where(hopeless[0]) if len(hopeless) else ""
-        raise ActionError(
+        raise InfeasibleError(
             f"No feasible action with a finite loss was found{where}. Widen the bounds or the "
             "total, or use a finite penalty."
         )

@@ -16,10 +16,11 @@ from pmdecide.decisions.criteria import Quantile
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.limits import Limit
 from pmdecide.decisions.objective import Goal, Objective
-from pmdecide.decisions.proposal import FEW_UNITS, Price, Proposal, Replicas, Table
+from pmdecide.decisions.proposal import FEW_UNITS, REPLICAS, Price, Proposal, Replicas, Table
 from pmdecide.decisions.solvers.columns import (
     Rows,
     Tables,
+    best_of_many,
     best_real,
     best_whole,
     cover,
@@ -38,7 +39,6 @@ from pmdecide.stats.comparison import Scores, picked
 from pmdecide.stats.mcse import Batches, average, error, replicates
 from pmdecide.target import Array
 
-REPLICAS = 48
 REPLICA_NODES = 50
 LADDER = np.array([0.25, 0.5, 0.75, 1, 1.3, 1.6, 2, 2.5, 3, 4, 5, 7])
 """Distances from the solution, in its errors, at which replicas find points to choose from."""
@@ -61,9 +61,10 @@ def propose_separable(
         tables.add(region.lower + np.arange(span + 1)[:, None])
     else:
         cover(tables, hints, effort)
-        refine(tables)
+        relaxed = refine(tables)
+        found = best_of_many(tables, relaxed) if region.integer else best_real(tables)
     functions = functions_of(goal, tables)
-    found = best_whole(tables, functions) if region.integer else best_real(tables)
+    found = best_whole(tables, functions) if is_complete else found
     point = tables.mixed(found.shares)
     series, levels = _series(goal, tables, functions, point)
     if not is_complete:
@@ -208,11 +209,19 @@ def _proposal(
         replicated.append(each[1:])
     is_joint = bool(len(found.prices)) or is_of_total(goal)
     grid = np.broadcast_to(np.arange(shape[1]), shape) if tables.is_listed else tables.points
+
+    def choose(copies: Array) -> Replicas:
+        """On a line that is straight at its price, only the shared bounds hold a unit in place."""
+        if tables.is_listed or not len(found.prices):
+            return Replicas(at(grid, copies.argmin(axis=-1)))
+        plain, ours = copies - average(np.nan_to_num(charges)), [average(x) for x in levels]
+        return Replicas(np.array([_again(tables, x, ours, point, found.prices)[0] for x in plain]))
+
     table = Table(
         grid,
         Scores(np.where(allowed, net, np.inf)),
         best,
-        lambda means: Replicas(at(grid, means.argmin(axis=-1))),
+        choose,
         Scores(losses),
         np.where(np.isfinite(average(losses)), breach, np.inf),
         is_joint,
@@ -325,9 +334,22 @@ def _own_prices(
             for x in (costs, levels)
         )
         rise = np.maximum(rise, np.maximum(reach[..., 0], rise[0] / 4))
-        each = np.nan_to_num(-gain / rise, posinf=0, neginf=0) * binding
+        each = np.nan_to_num(-gain / rise, posinf=0, neginf=0)
+    if not binding.all():
+        each = np.where(binding, each, _prices_if_binding(costs, levels, rows.bounds, others))
     each[0] = each[0].clip(min=0)
     return binding.T.ravel(), each.swapaxes(1, 2).reshape(len(each), -1)
+
+
+def _prices_if_binding(costs: Array, levels: Array, bounds: Array, others: np.ndarray) -> Array:
+    """Of rows that do not bind: on resampled means, the rate to a better option that they deny."""
+    holds = levels <= bounds[..., None]
+    best = np.where(holds & others, costs, np.inf).argmin(axis=-1)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        rates = (at(costs, best)[..., None] - costs) / (levels - at(levels, best)[..., None])
+    rates = np.where(others & ~holds & (rates > 0), rates, 0).max(axis=-1)
+    rates[0] = 0
+    return np.nan_to_num(rates, posinf=0)
 
 
 def _columns(

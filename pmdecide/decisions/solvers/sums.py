@@ -6,7 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from pmdecide.decisions.actions import Box, Choices, Plans
+from pmdecide.decisions.calling import spaced
 from pmdecide.decisions.constraints import expected
+from pmdecide.decisions.dependence import Dependence, dependence_of
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.limits import Limit, limits_of
 from pmdecide.decisions.objective import Goal, Objective
@@ -15,7 +17,7 @@ from pmdecide.decisions.proposal import Proposal
 from pmdecide.decisions.solvers.columns import Rows
 from pmdecide.decisions.solvers.lines import grid_size, propose_numbers
 from pmdecide.decisions.solvers.separable import propose_separable
-from pmdecide.decisions.structure import Opaque, is_separable, terms_of, traced
+from pmdecide.decisions.structure import Opaque, dependence, is_separable, terms_of, traced
 from pmdecide.errors import InputError
 from pmdecide.optimize.constrained import Constraint
 from pmdecide.optimize.polynomial import Probe
@@ -26,6 +28,9 @@ from pmdecide.target import Array
 MOST_LEVELS = 32
 """Whole numbers for each unit, up to which every draw's loss is held for the risk of a total."""
 
+CHECKED_CELLS = 2**16
+"""Units times the points at which their terms are checked: all, for up to a few hundred units."""
+
 
 def propose_items(
     problem: Problem, goal: Goal, choices: Choices, limits: Sequence[Limit]
@@ -35,18 +40,27 @@ def propose_items(
     rows = []
     for limit in limits:
         if (found := _rows(limit, units, trials, has_risks=True)) is None:
-            raise InputError(
-                f"{limit.name!r} is not about each unit, nor about a sum over them, so a list of "
-                "actions can't be chosen for each. Keep the dimension of per=, or compare its "
-                ".sum() with a number. If the actions are numbers, use dec.Integer."
-            )
+            raise _no_sum(limit)
         rows.append(found)
     if len(goal.parts) > 1 and (problem.judges_total or not all(own.is_own for own in rows)):
         raise InputError(
             "Candidate losses have a regret for each unit, which units that share a constraint or "
             "a criterion do not. Decide with each loss in turn, and compare with .evaluate()."
         )
-    return propose_separable(goal, choices, units, rows, np.empty((0, units.size)))
+    found = propose_separable(goal, choices, units, rows, np.empty((0, units.size)))
+    summed = [own for own in rows if isinstance(own.terms.space, Plans)]
+    for own in summed:
+        if not _stay_apart([own.terms], found):
+            raise _no_sum(own.limit)
+    return found
+
+
+def _no_sum(limit: Limit) -> InputError:
+    return InputError(
+        f"{limit.name!r} is not about each unit, nor about a sum over them, so a list of "
+        "actions can't be chosen for each. Keep the dimension of per=, or compare its "
+        ".sum() with a number. If the actions are numbers, use dec.Integer."
+    )
 
 
 def propose_by_component(
@@ -74,6 +88,12 @@ def propose_by_component(
             if (own := _rows(limit, box.layout, trials, has_risks)) is None:
                 return None
             rows.append(own)
+    shown = _dependences(goal, box, rows[len(rows) - len(limits) :])
+    is_proved = all(own is not None for own in shown)
+    if not all(own.is_sum for own in shown if own is not None):
+        return None
+    if not is_proved and region.size <= FEW:  # So few can afford a search that assumes nothing.
+        return None
     problem.check_size(int(min(grid_size(each), span + 1)) * region.size // problem.units.size)
     try:
         if rows or problem.judges_total:
@@ -81,14 +101,42 @@ def propose_by_component(
             found = _with_one_total(found, region.total_is_exact)
         else:
             found = propose_numbers(each, box, hints)
-        # What was found to be a sum at a few points must also be one at the answer.
-        step = np.maximum(np.abs(found.point) / 4, region.integer)
-        near = region.clip(found.point + np.outer([0, 1, -1], step))
         sums = [own.terms for own in rows] + [*each.parts] * (each is not goal)
-        holds = region.size == 1 or all(is_separable(own, region.size, near) for own in sums)
-        return found if holds else None
+        if not _stay_apart(sums, found):
+            return None
     except Opaque:
         return None
+    return found if is_proved else _unproved(found)
+
+
+def _dependences(goal: Goal, box: Box, rows: Sequence[Rows]) -> list[Dependence | None]:
+    """Of the functions that were taken for sums. One that keeps the units is meant to be one."""
+    if box.region.size == 1:
+        return []
+    found = [dependence_of(own.stated, box) for own in box.region.constraints if own.stated]
+    if goal.units.size != box.region.size:
+        found.append(dependence(goal.parts[0], box))
+    for own in rows:
+        limit, is_summed = own.limit, own.terms is not own.limit.objective
+        whole = limit.margin if is_summed and limit.is_chance else None
+        if (shown := dependence(whole or limit.objective, box)) is not None or is_summed:
+            found.append(shown)
+    return found
+
+
+def _stay_apart(sums: Sequence[Objective], found: Proposal) -> bool:
+    """Whether the terms are still each unit's own at the answer, and at the points searched."""
+    table, size = found.table, len(found.point)
+    assert table is not None
+    is_finite = np.isfinite((table.losses or table.scores).means())
+    searched = np.where(is_finite, table.points, found.point[:, None]).T
+    points = np.vstack([found.point, spaced(searched, max(CHECKED_CELLS // size, 3))])
+    return size == 1 or all(is_separable(own, size, points) for own in sums)
+
+
+def _unproved(found: Proposal) -> Proposal:
+    method = f"{found.method} That takes it for a sum over them, as it was wherever it was tried."
+    return replace(found, optimum="local", bound=None, method=method)
 
 
 def _rows(limit: Limit, units: Layout, trials: Array, has_risks: bool) -> Rows | None:

@@ -18,7 +18,7 @@ from pmdecide.decisions.objective import Goal, Objective
 from pmdecide.decisions.proposal import Price, Proposal, Replicas, Rivals
 from pmdecide.decisions.solvers.programmes import by_programme
 from pmdecide.decisions.solvers.views import Views
-from pmdecide.errors import ActionError, ConvergenceError
+from pmdecide.errors import ActionError, ConvergenceError, InfeasibleError
 from pmdecide.optimize.constrained import Constraint, Cost, Region, Slacks, independent, one_by_one
 from pmdecide.optimize.lines import UnboundedError
 from pmdecide.optimize.polynomial import Polynomial, Probe, is_linear
@@ -28,16 +28,28 @@ from pmdecide.stats.mcse import average, section_error
 from pmdecide.target import Array
 
 MOST_LISTED = 20_000
+"""Whole-number actions that are all scored, which up to here takes about as long as a search."""
+
 FINE, COARSE = 1e-12, 1e-6
+"""Tolerances of a descent: for the answer, and for starts and sections, which only guide it."""
+
 TRIALS, FEWEST_ALLOWED = 400, 0.01
-MOST_DIRECTIONS = 100
-MOST_NEIGHBOURS = 48
+"""Random moves, and the share that a constraint of True or False must allow to have an inside."""
+
+MOST_DIRECTIONS, MOST_NEIGHBOURS = 100, 48
+"""Rivals of a vector are each scored on all the draws, so they are limited to these."""
+
+CALL_CELLS = 200_000
+"""The overhead of one call of a loss through xarray, as values that it could have worked on."""
 
 PATIENCE = 100
 """Steps of a tabu search without a gain, for a loss that costs nothing. Sections get a tenth."""
 
 TABU_CELLS = 3e8
 """What those steps may cost otherwise, in values that the loss works on."""
+
+STEP = 100
+"""A change this many times that on the other side of a point is no slope, nor even a kink."""
 
 SEARCHED = "Searches from several starts found nothing better, nor did moves from it."
 
@@ -51,6 +63,12 @@ def propose_vector(
         own if own.is_chance else replace(own, objective=_emulated(own.objective)) for own in limits
     ]
     views = Views.of(quick, box, means, probe)
+    if not views.are_proved():
+        # Polynomials that may hold only where they were probed still give a search its start.
+        if views.losses is not None:
+            with suppress(ActionError, ConvergenceError, UnboundedError):
+                hints = np.vstack([_proposal(views, means, hints, probe).point, hints])
+        views = Views.of(quick, box, means, None)
     found = _proposal(views, means, hints, probe)
     emulators = [x for x in (quick, *(own.objective for own in means)) if isinstance(x, Emulator)]
     if views.hold_at(found.point) and all(own.holds_at(found.point) for own in emulators):
@@ -115,7 +133,7 @@ def _patience(views: Views) -> int:
     part, size = views.goal.parts[0], views.box.region.size
     if views.losses is not None and isinstance(views.losses[0], Polynomial):
         return min(PATIENCE, 4 * size)
-    cells = max(part.sample.size * part.width, 0 if part.caller.batched else MOST_LISTED * 10)
+    cells = max(part.sample.size * part.width, 0 if part.caller.batched else CALL_CELLS)
     return int(min(PATIENCE, size, TABU_CELLS / (cells * min(size**2 / 2, MOST_PAIRS))))
 
 
@@ -199,7 +217,7 @@ def _refusal(search: Search, limits: Sequence[Limit]) -> ActionError:
 
     last, others = first_conflict(len(constraints), fails) if constraints else (0, [])
     if not constraints or not fails(last, others):
-        return ActionError(
+        return InfeasibleError(
             "No feasible action with a finite loss was found. Widen the bounds, use a finite "
             "penalty, or give a feasible baseline to start from."
         )
@@ -313,6 +331,7 @@ def _search(whole: Search, parts: list[Search], hints: Array, has_limits: bool) 
         starts = [start]
     if len(scattered) < 0.9 * tries:
         _refuse_creases(scout, starts[-1])
+    starts += _all_on_one(scout) if is_small else []
     values = scout.cost.at(np.array(starts))
     found = []
     for start in _spread_out(np.array(starts), values, scout.width, 4 if is_small else 2):
@@ -373,6 +392,15 @@ def _spread_out(points: Array, values: Array, width: Array, count: int) -> list[
         if len(chosen) == count:
             break
     return chosen
+
+
+def _all_on_one(search: Search) -> list[Array]:
+    """Each component alone at its most. Fixed costs favour these, and no random point is one."""
+    lower, upper = search.region.lower, search.region.upper
+    if not np.isfinite(upper - lower).all():
+        return []
+    points = map(search.feasible, lower + np.diag(upper - lower))
+    return [point for point in points if point is not None]
 
 
 def _feasible_corners(search: Search) -> list[Array]:
@@ -440,7 +468,8 @@ def _shadow_prices(
         if region.integer or not is_free.any():
             return _prices_of_steps(own, scale if region.integer else scale / 500)
         slopes = own.slacks.slopes(own.point, 1e-7 * scale) if has_limits else whole_slopes
-        return _multipliers(own, scale, _easing_moves(slopes, scale * is_free, binding))
+        held = binding | own.binding() if has_limits else binding
+        return _multipliers(own, scale, _easing_moves(slopes, scale * is_free, held))
 
     each = np.array([prices(search) for search in searches]) if known is None else known
     if region.integer and known is None:
@@ -503,7 +532,12 @@ def _multipliers(search: Search, scale: Array, moves: Array) -> Array:
         ends = region.clip(point + np.stack([steps, -steps]))
         up, down = search.cost.at(ends.reshape(-1, region.size)).reshape(2, -1)
         travelled = sizes * ((ends[0] - ends[1]) * steps).sum(axis=1) / (steps**2).sum(axis=1)
-        return np.nan_to_num((up - down) / travelled, posinf=0, neginf=0)
+        rise, fall = up - (here := search.cost(point)), here - down
+        # Where one side crosses a step in the cost, the slope is that of the other.
+        small, large = np.where(np.abs(rise) < np.abs(fall), [rise, fall], [fall, rise])
+        is_step = (np.abs(large) > STEP * np.abs(small)) & (small != 0)
+        change = np.where(is_step, 2 * small, up - down)
+        return np.nan_to_num(change / travelled, posinf=0, neginf=0)
 
 
 def _refuse_creases(search: Search, point: Array) -> None:

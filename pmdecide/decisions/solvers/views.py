@@ -9,9 +9,11 @@ import numpy as np
 from pmdecide.decisions.actions import Box
 from pmdecide.decisions.calling import unit_of
 from pmdecide.decisions.criteria import Quantile, SmoothQuantile
+from pmdecide.decisions.dependence import dependence_of
 from pmdecide.decisions.limits import ROUNDING, Limit
 from pmdecide.decisions.objective import Goal, Objective
 from pmdecide.decisions.solvers.surrogates import ALL, Cut, Surrogate, agrees
+from pmdecide.decisions.structure import dependence
 from pmdecide.errors import LossError
 from pmdecide.optimize.constrained import Constraint, Cost, Region, one_by_one
 from pmdecide.optimize.polynomial import Function, Polynomial, Probe
@@ -69,6 +71,24 @@ class Views:
             return loss(points)[:, 0]
 
         return Cost(at, one_by_one(at))
+
+    def are_proved(self) -> bool:
+        """Whether each function that probing took for a polynomial is one everywhere."""
+        box, stated = self.box, self.regions[0].constraints
+        claims = [
+            (own.polynomial, dependence(own.objective, box))
+            for own in self.surrogates
+            if own.polynomial is not None
+        ]
+        claims += [
+            (own.many, dependence_of(own.stated, box))
+            for own in stated
+            if own.stated is not None and isinstance(own.many, Polynomial)
+        ]
+        return all(
+            found is not None and found.degree <= (1 if polynomial.bend is None else 2)
+            for polynomial, found in claims
+        )
 
     def hold_at(self, point: Array) -> bool:
         """Whether the user's own functions agree there with their polynomials."""
