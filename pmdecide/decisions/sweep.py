@@ -34,7 +34,7 @@ from pmdecide.decisions.solving import Solved, solve
 from pmdecide.display.charts import Chart
 from pmdecide.display.content import Check, Content
 from pmdecide.display.progress import progress
-from pmdecide.errors import ActionError, InputError, LimitError
+from pmdecide.errors import InfeasibleError, InputError, LimitError
 from pmdecide.results import Result
 from pmdecide.stats.mcse import average, error
 from pmdecide.target import Array
@@ -150,7 +150,7 @@ def sweep(
     changes = [_change(problem, name) for name in grid]
     bounds = tuple(name for name in grid if name in _bounds(problem))
     _check_names(grid, solved)
-    refusals: list[ActionError] = []
+    refusals: list[InfeasibleError] = []
 
     def at(*values: float) -> Solved | None:
         try:
@@ -158,8 +158,8 @@ def sweep(
             for change, value in zip(changes, values, strict=True):
                 changed = change(changed, value)
             return solve(changed, lambda *_: None)
-        except ActionError as refusal:
-            if not (bounds or problem.subject_to) or "unbounded" in str(refusal):
+        except InfeasibleError as refusal:
+            if not (bounds or problem.subject_to):
                 raise
             refusals.append(refusal)
             return None
