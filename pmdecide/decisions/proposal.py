@@ -1,7 +1,7 @@
 """What a solver hands to `assess`: an action, and the others that it must be weighed against."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -149,3 +149,8 @@ class Proposal:
     bound: float | None = None
     columns: Mapping[str, xr.DataArray] = field(default_factory=dict)
     facts: Mapping[str, Any] = field(default_factory=dict)
+
+    def unproved(self) -> "Proposal":
+        """The same, where it rests on a structure that only probes have shown."""
+        method = f"{self.method} A function's form was inferred from trials, and is not proved."
+        return replace(self, optimum="local", bound=None, method=method)

@@ -151,12 +151,17 @@ def _resampled(series: Array, best: np.ndarray, is_own: bool) -> Array:
 
 
 def _again(
-    tables: Tables, costs: Array, levels: list[Array], point: Array, prices: Array
+    tables: Tables,
+    costs: Array,
+    levels: list[Array],
+    point: Array,
+    prices: Array,
+    is_relaxed: bool = False,
 ) -> tuple[Array, Array]:
     knapsack, best = tables.knapsack(costs, levels), tables.position(point)
     if len(prices) and len(point) <= FEW_UNITS:
         found = knapsack.relaxed(prices)
-        if found is not None and tables.region.integer:
+        if found is not None and tables.region.integer and not is_relaxed:
             found = knapsack.solved(found, REPLICA_NODES)
         if found is not None:
             return tables.mixed(found.shares), found.prices
@@ -215,7 +220,8 @@ def _proposal(
         if tables.is_listed or not len(found.prices):
             return Replicas(at(grid, copies.argmin(axis=-1)))
         plain, ours = copies - average(np.nan_to_num(charges)), [average(x) for x in levels]
-        return Replicas(np.array([_again(tables, x, ours, point, found.prices)[0] for x in plain]))
+        again = [_again(tables, x, ours, point, found.prices, is_relaxed=True) for x in plain]
+        return Replicas(np.array([own for own, _ in again]))
 
     table = Table(
         grid,

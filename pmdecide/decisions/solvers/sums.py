@@ -106,7 +106,7 @@ def propose_by_component(
             return None
     except Opaque:
         return None
-    return found if is_proved else _unproved(found)
+    return found if is_proved else found.unproved()
 
 
 def _dependences(goal: Goal, box: Box, rows: Sequence[Rows]) -> list[Dependence | None]:
@@ -132,11 +132,6 @@ def _stay_apart(sums: Sequence[Objective], found: Proposal) -> bool:
     searched = np.where(is_finite, table.points, found.point[:, None]).T
     points = np.vstack([found.point, spaced(searched, max(CHECKED_CELLS // size, 3))])
     return size == 1 or all(is_separable(own, size, points) for own in sums)
-
-
-def _unproved(found: Proposal) -> Proposal:
-    method = f"{found.method} That takes it for a sum over them, as it was wherever it was tried."
-    return replace(found, optimum="local", bound=None, method=method)
 
 
 def _rows(limit: Limit, units: Layout, trials: Array, has_risks: bool) -> Rows | None:

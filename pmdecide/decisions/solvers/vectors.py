@@ -63,16 +63,19 @@ def propose_vector(
         own if own.is_chance else replace(own, objective=_emulated(own.objective)) for own in limits
     ]
     views = Views.of(quick, box, means, probe)
-    if not views.are_proved():
+    proofs, is_small = views.proofs(), box.region.integer and box.region.size <= FEW
+    # A constraint that can't be followed is far slower to call than its polynomial.
+    is_kept = False not in proofs and (views.losses is None or proofs[0]) and not is_small
+    if not all(proofs) and not is_kept:
         # Polynomials that may hold only where they were probed still give a search its start.
         if views.losses is not None:
             with suppress(ActionError, ConvergenceError, UnboundedError):
                 hints = np.vstack([_proposal(views, means, hints, probe).point, hints])
-        views = Views.of(quick, box, means, None)
+        views, proofs = Views.of(quick, box, means, None), []
     found = _proposal(views, means, hints, probe)
     emulators = [x for x in (quick, *(own.objective for own in means)) if isinstance(x, Emulator)]
     if views.hold_at(found.point) and all(own.holds_at(found.point) for own in emulators):
-        return found
+        return found if all(proofs) else found.unproved()
     return _proposal(Views.of(goal, box, limits, None), limits, hints, probe)
 
 

@@ -72,8 +72,11 @@ class Views:
 
         return Cost(at, one_by_one(at))
 
-    def are_proved(self) -> bool:
-        """Whether each function that probing took for a polynomial is one everywhere."""
+    def proofs(self) -> list[bool | None]:
+        """Whether each function that probing took for a polynomial is one, the loss first.
+
+        It is None for a function that can't be followed.
+        """
         box, stated = self.box, self.regions[0].constraints
         claims = [
             (own.polynomial, dependence(own.objective, box))
@@ -85,10 +88,10 @@ class Views:
             for own in stated
             if own.stated is not None and isinstance(own.many, Polynomial)
         ]
-        return all(
-            found is not None and found.degree <= (1 if polynomial.bend is None else 2)
+        return [
+            None if found is None else bool(found.degree <= (1 if polynomial.bend is None else 2))
             for polynomial, found in claims
-        )
+        ]
 
     def hold_at(self, point: Array) -> bool:
         """Whether the user's own functions agree there with their polynomials."""
