@@ -92,7 +92,9 @@ class Dependence(NDArrayOperatorsMixin):
 
     def astype(self, dtype: Any, **_: Any) -> "Dependence":
         is_kept = np.dtype(dtype).kind == "f" or np.can_cast(self.dtype, dtype)
-        return replace(self if is_kept else np.sign(self), dtype=np.dtype(dtype))
+        if is_kept:
+            return replace(self, dtype=np.dtype(dtype))
+        return self._made([self], self.reads, np.dtype(dtype), np.inf, is_linear=False)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *given: Any, **options: Any) -> Any:
         if method != "__call__" or options:
@@ -104,8 +106,8 @@ class Dependence(NDArrayOperatorsMixin):
         if name in MOVES:
             is_many = name in ("concatenate", "stack")
             parts = _lifted(given[0] if is_many else given[:1])
-            reads = [_reads(part) for part in parts]
-            moved = function(reads if is_many else reads[0], *given[1:], **options)
+            old = [_reads(part) for part in parts]
+            moved = function(old if is_many else old[0], *given[1:], **options)
             return self._made(parts, moved, np.result_type(*map(_blank, parts)), _degree(parts))
         given = _lifted(given)
         if any(isinstance(x, Dependence) for x in options.values()):

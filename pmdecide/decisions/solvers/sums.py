@@ -39,9 +39,9 @@ def propose_items(
     trials = Probe(0 * last, last, True, fixed_stream()).trials().astype(int)
     rows = []
     for limit in limits:
-        if (found := _rows(limit, units, trials, has_risks=True)) is None:
+        if (own := _rows(limit, units, trials, has_risks=True)) is None:
             raise _no_sum(limit)
-        rows.append(found)
+        rows.append(own)
     if len(goal.parts) > 1 and (problem.judges_total or not all(own.is_own for own in rows)):
         raise InputError(
             "Candidate losses have a regret for each unit, which units that share a constraint or "
