@@ -42,6 +42,9 @@ RESAMPLES = 200
 
 CLOUD_POINTS = 1000
 
+OVERHANG = np.array([-0.1, 0.1])
+"""Of the line of willingness beyond the clouds, which shows it even if they fill one quadrant."""
+
 
 @dataclass(frozen=True, eq=False)
 class NetBenefit:
@@ -294,8 +297,8 @@ class CostEffectiveness(Result):
         if len(efficient) > 1:
             curves.append(Curve("Frontier", mean_x[efficient], mean_y[efficient], style="stressed"))
         if self.evpi.size == 1 and (slope := self.evpi[WILLINGNESS].item()):
-            # Clouds in one quadrant would leave none of it, so it spans their mirror image too.
-            ends = np.array([-1, 1]) * min(np.abs(x).max(), np.abs(y).max() / slope)
+            wide, high = (np.r_[v.min(), v.max()] + OVERHANG * np.ptp(v) for v in (x, y))
+            ends = np.clip(wide, *high / slope)
             curves.append(Curve("Willingness to pay", ends, slope * ends, style="dashed"))
         return Curves(
             curves,

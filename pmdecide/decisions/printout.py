@@ -553,7 +553,7 @@ def _monte_carlo_error(consequences: Consequences, frame: pd.DataFrame) -> Sente
     words += [f"{score_name(solved)} ", total(solved)]
     gains = consequences.summaries.outcome.change
     if solution.gain is not None and gains is not None and leaves_baseline(consequences):
-        words += ["; gain ", solution.gain]
+        words += ["; gain " if is_mean(solved) else "; gain in that ", solution.gain]
         if (row := gains.iloc[CHOSEN])["above_mcse"]:
             words += ["; its chance ", Estimate(row["above"], row["above_mcse"])]
     has_errors = len(frame) > 1 and "action_mcse" in frame and frame["action"].dtype.kind == "f"
