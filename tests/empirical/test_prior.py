@@ -283,6 +283,13 @@ def test_an_overflow_in_one_element_is_not_taken_for_a_tie():
         assert ElementLikelihood(model_of(observe), "effect", None, None).has_data.all()
 
 
+def test_narrow_second_peaks_are_found_and_steep_slopes_cost_no_panels():
+    squares = fit(model_of(lambda e: pm.Normal("x", e**2, 1e-3, observed=1 + X**2)))
+    np.testing.assert_allclose(squares.posterior["mean"], 0, atol=1e-3)
+    np.testing.assert_allclose(squares.posterior["sd"], np.sqrt(1 + X**2), rtol=1e-3)
+    assert fit(CASES["log rate"][0](), max_values=400 * SIZE).checks
+
+
 def test_a_bambi_group_effect_gives_the_same_as_in_pymc():
     bmb = pytest.importorskip("bambi")
     data = pd.DataFrame({"y": COUNTS, "g": np.arange(SIZE) // 4})

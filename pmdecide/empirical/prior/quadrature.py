@@ -38,6 +38,8 @@ NEGLIGIBLE, VANISHING = 25.0, 600.0
 REACH = 32
 # The bits of a float end the halving. No smooth likelihood needs this many panels in one round.
 MAX_HALVINGS, MAX_PANELS = 52, 256
+# Panels touch if the gap is below this share of one. Otherwise at least half of one is between.
+TOUCHING = 0.25
 # Draws are uniform within each of this many cells of a panel.
 CELLS = 32
 
@@ -101,7 +103,8 @@ class Table(Integrals):
         for halvings in range(MAX_HALVINGS + 1):
             self._check_size(of, held + len(NODES) * len(rows))
             logs = self._log_values(of, rows, panels, left + length * NODES[:, None])
-            top, hidden = _highest(logs)
+            gaps = np.diff(left[panels]) / length[panels[:-1]] - 1
+            top, hidden = _highest(logs, (np.diff(rows) == 0) & (np.abs(gaps) < TOUCHING))
             before = self.log_scale.copy()
             np.maximum.at(self.log_scale, rows, top)
             below = self.log_scale[rows]
@@ -273,12 +276,15 @@ class Table(Integrals):
             yield owners, block.indices[pairs], block.data[pairs, 0]
 
 
-def _highest(logs: Array) -> tuple[Array, Array]:
+def _highest(logs: Array, touches_next: Mask) -> tuple[Array, Array]:
     """Each panel's highest node, and how high a peak beside it might be if it is steep there."""
     best, pairs = logs.argmax(axis=0), np.arange(logs.shape[1])
     top = logs[best, pairs]
     beside = np.minimum(*(logs[(best + way).clip(0, len(NODES) - 1), pairs] for way in (-1, 1)))
     fall = top - beside
+    # An end from which the next panel goes on rising is on a slope, and not by a peak.
+    fall[1:][touches_next & (best[1:] == 0) & (logs[-2, :-1] > top[1:])] = 0
+    fall[:-1][touches_next & (best[:-1] == len(NODES) - 1) & (logs[1, 1:] > top[:-1])] = 0
     # Beside a wall the likelihood falls faster than any peak explains, and the rules judge it.
     return top, np.where((fall > STEEP) & (fall < np.inf), top + fall, -np.inf)
 
