@@ -20,14 +20,14 @@ from pmdecide.empirical.likelihood import Evaluation, Integral
 from pmdecide.inference.block_arrow import LOG_ROOT_TWO_PI, Gaussian
 from pmdecide.inference.laplace import GaussianFit, Laplace
 from pmdecide.streams import fixed_stream
-from pmdecide.target import Array
+from pmdecide.target import SPARE_WORK, Array
 
 # The antithetic pairs of normals on which the variational bound is estimated.
 PAIRS = 16
 # A regression transport has two coefficients for each latent value, and needs three draws for each.
 DRAWS_PER_VALUE = 6
 # A mixed model seldom has two maxima, and gets about a tenth of a second to look for another.
-SPARE_WORK = 1e8
+SEARCH_WORK = SPARE_WORK / 5
 # About how many a fit takes far from the last one, if the latent values are not normal.
 NEWTON_STEPS = 10
 # Where every log is known this well, the likelihood is so nearly a parabola that a difference on
@@ -35,6 +35,8 @@ NEWTON_STEPS = 10
 WELL_DETERMINED, ONE_SIDED_STEP = 0.1, 0.005
 # Of a first difference in a hyperparameter, relative to its size. It only shapes a step.
 ROUGH_STEP = 1e-4
+# The relative error of a log density that is a long sum.
+ROUNDING = 1e-13
 
 
 class Approximation(Integral):
@@ -94,7 +96,7 @@ class LaplaceLikelihood(Approximation):
 
     @property
     def spare(self) -> float:
-        return SPARE_WORK / self.work if self.work else np.inf
+        return SEARCH_WORK / self.work if self.work else np.inf
 
     def curvature(self, here: Evaluation) -> Array | None:
         """Gauss-Newton's, which for a linear mixed model is about the average information."""
@@ -138,8 +140,10 @@ class LaplaceLikelihood(Approximation):
         normals *= np.repeat([0.0, 1.0, 4.0, 30.0], 3)[:, None]
         squares = (normals**2).sum(axis=1) / 2
         log_ratios = self.joint.log_density(hyper, gaussian.points(normals)) + squares
+        # At a start in the wrong units the density is so low that its last digits are whole nats.
+        slack = 1e-4 + 1e-7 * squares + ROUNDING * abs(log_ratios[0])
         with np.errstate(invalid="ignore"):
-            return bool((np.abs(log_ratios - log_ratios[0]) < 1e-4 + 1e-7 * squares).all())
+            return bool((np.abs(log_ratios - log_ratios[0]) < slack).all())
 
 
 class VariationalBound(Approximation):

@@ -79,6 +79,11 @@ class Optimum(Point):
         return self.approach.directions if self.approach else {}
 
     @property
+    def idle(self) -> tuple[int, ...]:
+        """The coordinates that its boundaries make idle. They are not among the free ones."""
+        return self.approach.idle if self.approach else ()
+
+    @property
     def shortfall(self) -> float:
         """How far `value` is below its limit on the boundary."""
         return self.approach.shortfall if self.approach else 0.0

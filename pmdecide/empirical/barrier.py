@@ -51,6 +51,14 @@ EXTRAPOLATION_ERROR = 0.1
 ON_THE_PLATEAU = 2.5
 # In nats. After a longer climb round a bend, BFGS may stop short, so its basis is measured anew.
 LONG_CORRECTION = 1.0
+# In scales. At a standard error of three, a move of one loses only 0.05 and may lose nothing.
+SUSPECT_ERROR = 3.0
+# An idle coordinate matters this many times less at the path's end than at the barrier's centre.
+FADING = 100.0
+# A scan in a log goes this far beyond its start and zero: to within 0.0001 of an interval's ends.
+LOG_RANGE = 9.0
+# Enough for about one to each unit of a log.
+POINTS_ACROSS = 24
 # A spring is this much narrower than its step, to hold where a profile is not concave.
 STIFFNESS = 3.0
 
@@ -244,6 +252,8 @@ class Approach:
         Where the likelihood has fallen by a nat or two from each boundary.
     remainder, shortfall
         What is still to come of the coordinates that converge, and of the value.
+    idle
+        The coordinates that no longer matter there, as an amplitude of 0 leaves a length scale.
     """
 
     barrier: Barrier
@@ -254,6 +264,7 @@ class Approach:
     centre: Array
     remainder: Array
     shortfall: float
+    idle: tuple[int, ...] = ()
 
     @property
     def outward(self) -> Array:
@@ -444,18 +455,86 @@ def still_to_come(terms: Array) -> Array:
     return move * ratio / (1 - ratio)
 
 
+def off_boundary(likelihood: Likelihood, optimum: Optimum) -> Evaluation:
+    """A point a little way inside. On a boundary every model looks normal, and some look flat."""
+    if optimum.approach is None:
+        return optimum.here
+    for share in (1.0, 0.8, 0.6, 0.3, 0.0):
+        here = likelihood.at(optimum.hyper + share * optimum.approach.centre, optimum.here)
+        if np.isfinite(here.value):
+            break
+    return here
+
+
+def holding_idle(likelihood: Likelihood, optimum: Optimum) -> Optimum:
+    """With the coordinates held that matter inside its boundaries but not on them."""
+    if (approach := optimum.approach) is None:
+        return optimum
+    barrier, basis, idle = approach.barrier, optimum.basis, []
+    for j in _suspects(likelihood, barrier, optimum):
+        on, off = (
+            np.abs([each.value - here.value for each in _across(likelihood, barrier, here, j)])
+            for here in (optimum.here, off_boundary(likelihood, optimum))
+        )
+        matters = (off > likelihood.tolerance) & np.isfinite(on + off)
+        if matters.any() and np.median(on[matters] / off[matters]) < 1 / FADING:
+            basis = holding(basis, barrier.rows[j])
+            idle.append(j)
+    return replace(optimum, basis=basis, approach=replace(approach, idle=tuple(idle)))
+
+
+def with_idle_centred(likelihood: Likelihood, optimum: Optimum, first_weight: float) -> Optimum:
+    """An ascent leaves them at an extreme. They are moved to where they matter most inside."""
+    assert optimum.approach is not None
+    barrier, here = optimum.approach.barrier, off_boundary(likelihood, optimum)
+    for j in optimum.idle:
+        tried = _across(likelihood, barrier, here, j)
+        ratios = np.exp([each.value - optimum.value for each in tried])
+        hyper = tried[np.nan_to_num(np.abs(np.gradient(ratios))).argmax()].hyper
+        here = likelihood.at(hyper, here)
+    start = Point(here, optimum.approach.inside_basis)
+    stages = central_path(likelihood, replace(barrier, centre=here.hyper), start, first_weight)
+    if not (stages and running(stages).any()):
+        return optimum
+    centred = holding_idle(likelihood, limit_of(stages, likelihood.tolerance))
+    is_same = set(centred.idle) == set(optimum.idle)
+    return centred if is_same and centred.value > optimum.value - likelihood.tolerance else optimum
+
+
+def likeliest_across(
+    likelihood: Likelihood, barrier: Barrier, here: Evaluation, j: int
+) -> Evaluation:
+    """The highest point along a coordinate of the chart."""
+    tried = [here, *_across(likelihood, barrier, here, j)]
+    best = max(tried, key=lambda each: np.fmax(each.value, -np.inf))
+    return likelihood.at(best.hyper, best)
+
+
+def _across(likelihood: Likelihood, barrier: Barrier, here: Evaluation, j: int) -> list[Evaluation]:
+    """Points all over the range of a coordinate of the chart, however level it is here."""
+    centre = barrier.rows[j] @ barrier.centre
+    ends = np.sort([centre, 0.0 if likelihood.logarithmic[j] else centre])
+    places = np.linspace(ends[0] - LOG_RANGE, ends[1] + LOG_RANGE, POINTS_ACROSS)
+    moves = np.outer(places - barrier.rows[j] @ here.hyper, np.linalg.inv(barrier.rows)[:, j])
+    return [likelihood.at(here.hyper + move, here).as_warm_start() for move in moves]
+
+
+def _suspects(likelihood: Likelihood, barrier: Barrier, optimum: Optimum) -> list[int]:
+    """The coordinates of the chart that may be flat, with the likeliest first."""
+    spread = np.linalg.norm(barrier.rows @ optimum.basis, axis=1)
+    is_stretched = np.broadcast_to(likelihood.joint.ranges.stretched, spread.shape)
+    if is_stretched[list(optimum.limits)].any():
+        # A singular correlation matrix has coordinates that no longer move it.
+        spread[is_stretched] = 0
+    return [j for j in np.argsort(-spread).tolist() if spread[j] > SUSPECT_ERROR]
+
+
 def flat_move(
     likelihood: Likelihood, barrier: Barrier, point: Point, optimum: Optimum
 ) -> tuple[int, Array] | None:
     """A coordinate of the chart that can move a whole scale at no loss, and that move."""
     tolerance, firm = likelihood.tolerance, optimum.basis
-    spread = np.linalg.norm(barrier.rows @ firm, axis=1)
-    is_stretched = np.broadcast_to(likelihood.joint.ranges.stretched, spread.shape)
-    if is_stretched[list(optimum.limits)].any():
-        # A singular correlation matrix has coordinates that no longer move it.
-        spread[is_stretched] = 0
-    # At a standard error of three scales, a move of one loses 0.05.
-    if not len(suspects := [j for j in np.argsort(-spread).tolist() if spread[j] > 3]):
+    if not (suspects := _suspects(likelihood, barrier, optimum)):
         return None
     penalised, precision = (
         Penalised.of(likelihood, barrier, LAST_WEIGHT * tolerance),
@@ -463,7 +542,8 @@ def flat_move(
     )
     start = bfgs(penalised, Point(penalised.scored(point.here), point.basis), precision)
     for j in suspects:
-        row, move = barrier.rows[j], ridge(firm, barrier.rows[j]) / spread[j]
+        row, move = barrier.rows[j], ridge(firm, barrier.rows[j])
+        move /= row @ move
         for side in (-1, 1):
             along = lambda hypers, row=row: hypers @ row  # noqa: E731
             end = pulled(penalised, start, along, side * move, side, precision=precision)[0]

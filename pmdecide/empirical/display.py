@@ -30,7 +30,7 @@ def describe(fit: "EmpiricalBayes") -> Content:
 
 
 def _conclusion(fit: "EmpiricalBayes") -> Sentence:
-    named = _headline_rows(fit.summary())
+    named = _headline_rows(fit.summary()).dropna(subset="estimate")
     shown = (
         named if len(named) <= MAX_IN_HEADLINE else named[named["at_boundary"]][:MAX_IN_HEADLINE]
     )
@@ -69,7 +69,10 @@ def _estimates_table(fit: "EmpiricalBayes") -> Table:
         interval = _interval(row["lower"], row["upper"], scale)
         kind = "" if row["interval"] == "profile" or not interval else " (Wald)"
         spread = "boundary" if row["at_boundary"] else _to_scale(error, error)
-        rows.append([str(name), Estimate(row["estimate"], row["mcse"]), spread, interval + kind])
+        cells: list[Cell] = [Estimate(row["estimate"], row["mcse"]), spread]
+        rows.append(
+            [str(name), *(["any", ""] if np.isnan(row["estimate"]) else cells), interval + kind]
+        )
     return Table(
         ["", "Estimate", "Standard error", f"{_percent(fit.level)} profile interval"], rows
     )

@@ -43,8 +43,11 @@ class Estimates:
         -1 or 1 for an element at the lower or the upper end of its range, and otherwise 0.
     is_tied
         Whether a boundary makes an element equal to its neighbour, as in an ordered vector.
+    is_idle
+        Whether a boundary leaves an element free to take any value. `value` then has one of them.
     is_shown
-        Whether an element is worth a row: constants, derived repeats and 0 / 0 are not.
+        Whether an element is worth a row. A constant is not, nor is a derived one that is a repeat,
+        0 / 0 or a function of something idle.
     chart, outward
         The coordinates in which boundaries are named, and the way to all of them.
     coordinate_of
@@ -60,11 +63,13 @@ class Estimates:
         self._along = self._jacobian / self._steps @ optimum.basis
         self.chart, self.outward = chart_of(hyperparameters.joint, optimum), np.zeros(len(hyper))
         self.sides, self.is_tied = np.zeros(len(self.near), int), np.zeros(len(self.near), bool)
-        inside = hyper + 0.01 * self._steps
+        inside, self.is_idle = hyper + 0.01 * self._steps, np.zeros(len(self.near), bool)
         if approach := optimum.approach:
             self.outward, inside = approach.outward, inside + approach.inside
             with np.errstate(all="ignore"):
                 self.value, self.sides = self._on_boundary(approach)
+                self.is_idle = self._idle(approach)
+                self.sides[self.is_idle] = 0
                 self.is_tied = self._ties(inside)
         self.at_boundary = self.sides != 0
         slopes = self._jacobian_at(inside) @ np.linalg.inv(self.chart)
@@ -72,21 +77,29 @@ class Estimates:
         varies = (
             reads.any(axis=1) & (self._is_named | ~self._repeats(inside)) & ~np.isnan(self.value)
         )
-        self.is_shown = self.at_boundary & self._is_named | varies
+        varies &= self._is_named | ~reads[:, list(optimum.idle)].any(axis=1) & ~self.is_idle
+        self.is_shown = (self.at_boundary | self.is_idle) & self._is_named | varies
         self.coordinate_of = {
             int(e): int(reads[e].argmax()) for e in np.flatnonzero(reads.sum(axis=1) == 1)
         }
 
     @property
     def notes(self) -> list[str]:
-        """On the boundaries that `at_boundary` does not show."""
-        if not self.is_tied.any():
-            return []
-        tied = wording.listed(np.array(self.hyperparameters.element_names)[self.is_tied], show=str)
-        return [
-            f"The maximum is on a boundary, where {tied} each tie with a neighbour. Their "
-            "standard errors take the ties as given, and their intervals do not."
-        ]
+        """On what the boundaries do that `at_boundary` does not show."""
+        names, notes = np.array(self.hyperparameters.element_names), []
+        if len(tied := names[self.is_tied]):
+            notes.append(
+                f"The maximum is on a boundary, where {wording.listed(tied, show=str)} each tie "
+                "with a neighbour. Their standard errors take the ties as given, and their "
+                "intervals do not."
+            )
+        if len(idle := names[self.is_idle & self.is_shown]):
+            notes.append(
+                f"The maximum is on a boundary, where any value of "
+                f"{wording.listed(idle, show=str)} is as likely as any other. The model and the "
+                "draws hold an arbitrary one."
+            )
+        return notes
 
     @property
     def _is_named(self) -> Mask:
@@ -153,6 +166,17 @@ class Estimates:
         value[runs], sides[runs] = np.copysign(np.inf, move[runs]), np.sign(move[runs])
         return value, np.nan_to_num(sides).astype(int)
 
+    def _idle(self, approach: Approach) -> Mask:
+        """What the idle coordinates still move, on the boundary itself."""
+        idle, rows = list(approach.idle), approach.barrier.rows
+        # One that has drifted far out shows what it moves only on the way back.
+        back = -(rows @ self.optimum.hyper)[idle] * self.hyperparameters.joint.logarithmic[idle]
+        moves = np.linalg.inv(rows).T[idle] * (back + np.copysign(1, back))[:, None]
+        corner = self.optimum.hyper + INFINITIES[0] * approach.outward
+        values = self._elements(np.vstack([corner, corner + moves]))
+        is_moved = np.abs(values - values[0]) > 1e-9 * (np.abs(self.near) + np.abs(values[0]))
+        return is_moved.any(axis=0) & np.isfinite(self.value)
+
     def _ties(self, inside: Array) -> Mask:
         """Gaps of ordered vectors that close along the path. Their ends are made exactly equal."""
         layout, images = self.hyperparameters.layout, self.hyperparameters.audited.images
@@ -183,14 +207,15 @@ class Estimates:
         wald = np.sort(
             [np.diag(self._elements(self.optimum.hyper + side * moves)) for side in (-1, 1)], axis=0
         )
-        wald[:, self.at_boundary] = np.nan
+        has_no_error = self.at_boundary | self.is_idle
+        wald[:, has_no_error] = np.nan
         for element, pair in intervals.items():
             wald[:, element] = pair
         names = self.hyperparameters.element_names
         columns = {
-            "estimate": self.value,
-            "standard_error": np.where(self.at_boundary, np.nan, standard_error),
-            "mcse": np.where(self.at_boundary, 0.0, np.linalg.norm(slopes @ errors, axis=1)),
+            "estimate": np.where(self.is_idle, np.nan, self.value),
+            "standard_error": np.where(has_no_error, np.nan, standard_error),
+            "mcse": np.where(has_no_error, 0.0, np.linalg.norm(slopes @ errors, axis=1)),
             "lower": wald[0],
             "upper": wald[1],
             "interval": ["profile" if e in intervals else "Wald" for e in range(len(names))],

@@ -24,6 +24,8 @@ from pmdecide.target import Array, Indices, Mask
 MAX_DERIVED_SIZE = 16
 # A start further out than this on a log scale comes from a vague prior, and says little.
 FAR_START = 3
+# With scales that are wrong by more than this in the log, rounding can hide the latent mode.
+FAR_UNITS = 9
 # Above this `slope_cost`, the hyperparameters make something large, such as a covariance matrix.
 LARGE_MATRIX = 20
 
@@ -84,7 +86,7 @@ class Hyperparameters:
         self.joint = Joint(self.conditioned, ranges, logarithmic | ranges.bounded, labels)
 
     def starts(self, draws: Array | None) -> list[Array]:
-        """The median of any draws, the model's own start, and a neutral one.
+        """The median of any draws, the model's own start, a neutral one and the data's spread.
 
         All are jittered, since PyMC's gradients can be wrong at round values.
         """
@@ -92,8 +94,16 @@ class Hyperparameters:
         starts = [self.joint.ranges.unconstrain(start) for start in (*given, self._start)]
         if np.abs(starts[-1][self.joint.logarithmic]).max(initial=0.0) > FAR_START:
             starts.append(np.where(self.joint.logarithmic, 0.0, starts[-1]))
+        starts += [np.where(self.joint.logarithmic, log, starts[-1]) for log in self._log_spreads()]
         jitter = fixed_stream().uniform(0.01, 0.03, len(self._start))
         return [start + jitter * self._sizes_at(start) for start in starts]
+
+    def _log_spreads(self) -> list[float]:
+        """As a scale and as a precision, of continuous data in units that are far from 1."""
+        observed = self.audited.space.observed.values()
+        spread = max((np.std(x) for x in observed if x.dtype.kind == "f" and x.size), default=0.0)
+        log = np.log(spread) if 0 < spread < np.inf else 0.0
+        return [log, -2 * log] if abs(log) > FAR_UNITS else []
 
     def _sizes_at(self, hyper: Array) -> Array:
         """A Cholesky factor that starts diagonal would hide which latent values go together."""

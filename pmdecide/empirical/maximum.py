@@ -29,14 +29,19 @@ from pmdecide.empirical.ascent import (
 )
 from pmdecide.empirical.barrier import (
     FEWEST_STAGES,
+    LOG_RANGE,
     Barrier,
     central_path,
     centred_barrier,
     flat_move,
     held_inside,
+    holding_idle,
+    likeliest_across,
     limit_of,
+    off_boundary,
     running,
     unpenalised,
+    with_idle_centred,
 )
 from pmdecide.empirical.likelihood import Evaluation, Likelihood
 from pmdecide.errors import ConvergenceError, ModelError, PmdecideError
@@ -50,8 +55,6 @@ MAX_ROUNDS = 6
 USUAL_COST = 25
 # Of a scan: on each side at first, and in all once it is refined.
 MAX_SCAN_STEPS, MAX_SCAN_POINTS = 40, 1000
-# A scan in a log goes this far beyond its start and zero: to within 0.0001 of an interval's ends.
-LOG_RANGE = 9.0
 # In nats: a scan with no end gives up after falling this far. A shallower dip parts no two maxima.
 DEEPEST_VALLEY, SHALLOWEST_VALLEY = 1000.0, 0.01
 # In tolerances: rounding near a boundary can make one top seem this much higher than another.
@@ -253,7 +256,26 @@ def _is_stationary(likelihood: Likelihood, point: Point) -> bool:
 
 
 def settle(likelihood: Likelihood, start: Evaluation, basis: Array) -> Optimum:
-    """Converge from near a maximum, which may be on a boundary."""
+    """Converge from near a maximum, which may be on a boundary.
+
+    A boundary may hold for only some values of what it makes idle, so it is left where that costs
+    least, in case there is a higher maximum inside.
+    """
+    optimum = _settled(likelihood, start, basis)
+    if not (optimum.approach and optimum.idle):
+        return optimum
+    optimum = with_idle_centred(likelihood, optimum, USUAL_WEIGHT)
+    assert optimum.approach is not None
+    here = off_boundary(likelihood, optimum)
+    for j in optimum.idle:
+        here = likeliest_across(likelihood, optimum.approach.barrier, here, j)
+    top = ascend(likelihood, here)
+    if top.value > optimum.value + SLIGHT * likelihood.tolerance:
+        return _settled(likelihood, top.here, top.basis)
+    return optimum
+
+
+def _settled(likelihood: Likelihood, start: Evaluation, basis: Array) -> Optimum:
     if likelihood.reach(start.hyper) > FURTHEST_LOG or not np.isfinite(start.value):
         raise _no_maximum(likelihood, start)
     top, is_regular = _converged(likelihood, Point(start, basis))
@@ -268,7 +290,7 @@ def settle(likelihood: Likelihood, start: Evaluation, basis: Array) -> Optimum:
             continue
         last, runs = stages[-1][1], running(stages).any()
         optimum = limit_of(stages, tolerance) if runs else Optimum(last.here, last.basis)
-        is_decided = len(stages) >= FEWEST_STAGES
+        optimum, is_decided = holding_idle(likelihood, optimum), len(stages) >= FEWEST_STAGES
         if (runs or is_decided or not _is_nearing_a_boundary(stages)) and (
             flat := flat_move(likelihood, barrier, last, optimum)
         ):
@@ -293,17 +315,6 @@ def refined(likelihood: Likelihood, optimum: Optimum) -> Optimum:
     """The same maximum, on a more accurate likelihood."""
     end = _interior(likelihood, _converged(likelihood, optimum.on(likelihood))[0])
     return replace(optimum, here=end.here, basis=end.basis)
-
-
-def off_boundary(likelihood: Likelihood, optimum: Optimum) -> Evaluation:
-    """On a boundary every model looks normal, so methods are judged a little way inside."""
-    if optimum.approach is None:
-        return optimum.here
-    for share in (1.0, 0.8, 0.6, 0.3, 0.0):
-        here = likelihood.at(optimum.hyper + share * optimum.approach.centre, optimum.here)
-        if np.isfinite(here.value):
-            break
-    return here
 
 
 def _converged(likelihood: Likelihood, point: Point) -> tuple[Point, bool]:

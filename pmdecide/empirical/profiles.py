@@ -24,6 +24,7 @@ from pmdecide.empirical.barrier import (
     Function,
     Penalised,
     held_inside,
+    likeliest_across,
     pulled,
     unpenalised,
     value_and_slopes,
@@ -231,7 +232,14 @@ class _Tracer:
     def _next(self, last: _Knot, step: float, tangent: Array) -> _Knot:
         move = step * tangent / self.penalised.reach(step * tangent / LONGEST_STEP, 1.0)
         options = {"slope": last.slope, "precision": self.precision}
-        new, slope = pulled(self.penalised, last.point, self.job.function, move, step, **options)
+        pull = partial(pulled, self.penalised, last.point, self.job.function, **options)
+        new, slope = pull(move, step)
+        # What is idle at the top may be best at any value, and not only at the nearest peak.
+        is_near_cut = abs(self.knot(new).root - self.job.cut) < 2 * STRIDE
+        for j in self.job.optimum.idle if is_near_cut else ():
+            best = likeliest_across(self.penalised, self.penalised.barrier, new.here, j)
+            if best.value > new.value + NEAR_THE_CUT:
+                new, slope = pull(best.hyper - last.point.hyper, step)
         here = unpenalised(last.point.here)
         if np.isnan(new.value) and (further := self.penalised.original.extended(here)):
             self.penalised = replace(self.penalised, original=further)
@@ -324,7 +332,7 @@ def profiles_of(
     wanted = [
         e
         for e in np.flatnonzero(estimates.is_shown).tolist()
-        if e in elements or estimates.at_boundary[e] or estimates.is_tied[e]
+        if e in elements or estimates.at_boundary[e] or estimates.is_tied[e] or estimates.is_idle[e]
     ]
     widest = np.argsort(-np.linalg.norm(chart @ optimum.basis, axis=1), kind="stable").tolist()
     scales = [j for j in widest if logarithmic[j]][:MAX_BY_DEFAULT]

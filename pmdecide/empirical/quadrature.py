@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from pmdecide.empirical.approximations import SPARE_WORK, LaplaceLikelihood
+from pmdecide.empirical.approximations import SEARCH_WORK, LaplaceLikelihood
 from pmdecide.empirical.joint import IndependentGroups
 from pmdecide.empirical.likelihood import Evaluation, Integral, picked, summed
 from pmdecide.inference.block_arrow import LOG_ROOT_TWO_PI, Gaussian
@@ -69,7 +69,7 @@ class QuadratureLikelihood(Integral):
     @property
     def spare(self) -> float:
         work = self.laplace.work
-        return SPARE_WORK / (work + len(self.rule.nodes) * self.joint.work) if work else np.inf
+        return SEARCH_WORK / (work + len(self.rule.nodes) * self.joint.work) if work else np.inf
 
     def curvature(self, here: Evaluation) -> Array | None:
         return self.laplace.curvature(here)

@@ -23,14 +23,14 @@ import numpy as np
 from pmdecide.caching import cached_property
 from pmdecide.empirical.approximations import Approximation, LaplaceLikelihood, VariationalBound
 from pmdecide.empirical.ascent import Optimum, Point, with_axes
-from pmdecide.empirical.barrier import EXTRAPOLATION_ERROR
+from pmdecide.empirical.barrier import EXTRAPOLATION_ERROR, off_boundary
 from pmdecide.empirical.joint import IndependentGroups, Joint
 from pmdecide.empirical.likelihood import DirectLikelihood, Evaluation, Integral
-from pmdecide.empirical.maximum import first_ascent, off_boundary, refined, search
+from pmdecide.empirical.maximum import first_ascent, refined, search
 from pmdecide.empirical.monte_carlo_search import FinalDraws, MonteCarloSearch
 from pmdecide.empirical.quadrature import MAX_WIDTH, SPACINGS, QuadratureLikelihood, Rule
 from pmdecide.errors import ConvergenceError
-from pmdecide.inference.block_arrow import BlockArrow
+from pmdecide.inference.block_arrow import BlockArrow, Gaussian
 from pmdecide.inference.colouring import find_pattern
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.laplace import Given, Laplace
@@ -48,6 +48,8 @@ ROUGH, FINE = 0.02, 0.002
 FIRST_LEVEL, THOROUGH_LEVEL = 2, 6
 # No error is claimed to be below this many standard errors.
 MIN_ERROR = 1e-4
+# Beside a scale of this size, a difference over a hundredth of a unit keeps only half its digits.
+HUGE_SCALE = 1e6
 
 MethodName = Literal["direct", "normal", "quadrature", "Monte Carlo"]
 
@@ -150,7 +152,7 @@ def solve(
 
     laplace = method.laplace.loosened(FOR_TRANSPORT) if method and method.laplace else None
     bound, guided = VariationalBound(joint), None
-    if laplace and optimum and not optimum.limits:
+    if laplace and optimum:
         guided = MonteCarloSearch(joint, [laplace], rng, advance).follow(
             optimum, target_mcse, draws
         )
@@ -274,7 +276,9 @@ def _search_by_structure(
 
     None if a search that rests on the mode of the latent values comes to nothing.
     """
-    method = next(filter(None, (choose_method(joint, start) for start in starts)), None)
+    methods = filter(None, (_method_at_start(joint, start) for start in starts))
+    # The structure is clearest at the likeliest start, where there is the least rounding.
+    method = max(methods, key=lambda each: each.start.value if each.start else 0.0, default=None)
     if method is None:
         return None
     try:
@@ -296,6 +300,15 @@ def _search_by_structure(
         if method and method.name in ("direct", "normal"):
             raise
     return None
+
+
+def _method_at_start(joint: Joint, hyper: Array) -> Method | None:
+    """Probes of unit length are lost in rounding if the latent values share a huge scale."""
+    scales = np.full(len(joint.start), np.exp(hyper[joint.logarithmic].max(initial=0.0)))
+    if (method := choose_method(joint, hyper)) or not (scales > HUGE_SCALE).any():
+        return method
+    wide = Evaluation(hyper, np.nan, Gaussian.independent(joint.start, scales))
+    return choose_method(joint, hyper, None, wide)
 
 
 def _exact(method: Method, rough: Optimum, others: list[Point]) -> Solution:

@@ -55,7 +55,7 @@ class Measure:
         ]
         dragged, self._curves = {k for _, k, *_ in self._followers}, {}
         for j, profile in profiles.items():
-            if j in self._ways or (joint.logarithmic[j] and j not in dragged):
+            if j in self._ways or (joint.logarithmic[j] and j not in {*dragged, *optimum.idle}):
                 positions, roots = profile.curve
                 roots = np.maximum.accumulate(roots) + 1e-9 * np.arange(len(roots))
                 self._curves[j] = roots, positions
@@ -162,7 +162,7 @@ def _by_importance(
 
 def _proposals(measure: Measure, rng: np.random.Generator) -> Iterator[tuple[Array, float]]:
     """Quasi-random points of a Student t in the scores, with their log densities."""
-    size = len(measure.scale)
+    size = measure.root.shape[1]
     freedom, sequence = max(6, size), qmc.Sobol(size + 1, rng=rng)
     for _ in range(200):
         uniform = np.clip(sequence.random(256), 1e-12, 1 - 1e-12)

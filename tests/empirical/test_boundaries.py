@@ -306,3 +306,40 @@ def test_an_empty_baseline_takes_every_coefficient_to_infinity():
         )
 
     assert_ends(result, "b[0]", profile)
+
+
+@pytest.mark.parametrize("seed", [1, 3])
+def test_an_amplitude_of_zero_leaves_its_length_scale_idle(seed):
+    y = 0.85 * np.random.default_rng(seed).normal(size=25)
+    squares = np.subtract.outer(range(25), range(25)) ** 2 / 2
+    with pm.Model() as model:
+        shape = pm.math.exp(-squares / pm.Gamma("length", 2, 1) ** 2)
+        covariance = np.eye(25) + pm.HalfNormal("amplitude") ** 2 * shape
+        pm.MvNormal("y", np.zeros(25), covariance, observed=y)
+    result = fit(model, ["amplitude", "length"])
+    assert_matches(result, {"amplitude": 0}, stats.norm.logpdf(y).sum())
+    row = result.summary().loc["length", ["estimate", "lower", "upper", "at_boundary"]]
+    np.testing.assert_array_equal(row.astype(float), [np.nan, 0, np.inf, 0])
+    assert "any value of length" in " ".join(result.assumptions)
+
+    def profile(end):
+        shapes = (np.exp(-squares / length**2) for length in np.geomspace(0.1, 1e4, 60))
+        return max(stats.multivariate_normal.logpdf(y, cov=np.eye(25) + end**2 * s) for s in shapes)
+
+    assert_ends(result, "amplitude", profile, (0,))
+
+
+def test_a_total_scale_of_zero_leaves_its_shares_idle():
+    y = np.array([0.3, -0.5, 0.1, 0.4, -0.6, 0.2])
+    with pm.Model() as model:
+        share = pm.Beta("share", 1, 1)
+        pairs = share**0.5 * pm.Normal("pairs", shape=3)[np.arange(6) // 2]
+        own = (1 - share) ** 0.5 * pm.Normal("own", shape=6)
+        pm.Normal("y", pm.HalfNormal("scale") * (pairs + own), 1, observed=y)
+    result = fit(model, ["scale", "share"])
+    assert_matches(result, {"scale": 0}, stats.norm.logpdf(y).sum())
+    assert np.isnan(result.estimate["share"])
+    assert (result.lower["share"], result.upper["share"]) == (0, 1)
+    drawn = result.idata_with_uncertainty["posterior"]
+    assert drawn["scale"].std() > 0.1
+    assert 0.01 < drawn["share"].min() == drawn["share"].max() < 0.99

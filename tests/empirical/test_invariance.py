@@ -96,3 +96,19 @@ def test_draws_are_a_start_and_a_comparison_only():
     assert_matches(stale, ESTIMATE, TOP)
     assert "hierarchical" not in stale.shrinkage()
     assert any("left out of the comparison" in note for note in stale.assumptions)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1e9])
+def test_crossed_effects_are_exact_in_units_far_from_the_priors(unit):
+    rng = np.random.default_rng(0)
+    y = unit * (20 + rng.normal(size=(12, 1)) + 2 * rng.normal(size=6) + rng.normal(size=(12, 6)))
+    with pm.Model() as model:
+        rows = pm.Normal("rows", 0, pm.HalfNormal("rows_sd"), shape=(12, 1))
+        columns = pm.HalfNormal("columns_sd") * pm.Normal("z", shape=6)
+        pm.Normal("y", pm.Flat("mean") + rows + columns, pm.HalfNormal("sigma"), observed=y)
+    result = fit(model, ["rows_sd", "columns_sd", "sigma"])
+    # In a balanced design, REML gives the estimates of the analysis of variance.
+    noise = (y - y.mean(axis=0) - y.mean(axis=1, keepdims=True)).var() * 72 / 55
+    variances = [y.mean(axis=1).var(ddof=1) - noise / 6, y.mean(axis=0).var(ddof=1) - noise / 12]
+    np.testing.assert_allclose(result.estimate.to_dataarray() ** 2, [*variances, noise], rtol=1e-3)
+    assert "exactly" in result.method
