@@ -20,7 +20,7 @@ from pmdecide.display.progress import progress
 from pmdecide.empirical import shrinkage
 from pmdecide.empirical.estimates import Estimates
 from pmdecide.empirical.hyperparameters import Hyperparameters
-from pmdecide.empirical.normalising import Height, Maximum
+from pmdecide.empirical.normalising import MAX_FIXED_EFFECTS, Height, Maximum
 from pmdecide.empirical.profiles import ElementProfile, Profile, profiles_of
 from pmdecide.empirical.solution import Solution
 from pmdecide.empirical.uncertainty import with_uncertainty
@@ -37,8 +37,6 @@ from pmdecide.target import Advance, Array
 FEWEST_DRAWS = 100
 # If a whole set of draws is over the limit, tables come from one that holds this share of it.
 SHARE_FOR_TABLES = 1 / 6
-# A larger variable with a flat prior holds groups' own effects, and not a regression's.
-MAX_FIXED_EFFECTS = 200
 
 
 @contextmanager

@@ -13,10 +13,11 @@ import numpy as np
 from scipy.special import stdtrit
 from scipy.stats import qmc, t
 
-from pmdecide.empirical.approximations import LaplaceLikelihood
+from pmdecide import wording
+from pmdecide.empirical.approximations import ROUNDING, LaplaceLikelihood
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.empirical.joint import Joint
-from pmdecide.empirical.likelihood import Evaluation, Likelihood
+from pmdecide.empirical.likelihood import TOLERANCE, Evaluation, Likelihood
 from pmdecide.empirical.monte_carlo_search import WORST_ERROR
 from pmdecide.empirical.quadrature import MAX_WIDTH
 from pmdecide.empirical.solution import Method, Solution, choose_method, solve
@@ -31,11 +32,15 @@ from pmdecide.inference.targets import Pinned
 from pmdecide.inference.weights import log_mean
 from pmdecide.model.conditioned import Conditioned
 from pmdecide.model.symmetry.folding import fitted
-from pmdecide.streams import stream
+from pmdecide.streams import fixed_stream, stream
 from pmdecide.target import Advance, Array
 
 # Of a prior's mass. Sobol's sequence is balanced at a power of two.
 SOBOL_POINTS = 4096
+# A larger variable with a flat prior holds groups' own effects, and not a regression's.
+MAX_FIXED_EFFECTS = 200
+# Moves of such effects: one too small to saturate a link, and one that any data would feel.
+NUDGE, FAR = 0.01, 1e4
 
 
 @dataclass(frozen=True)
@@ -114,6 +119,7 @@ def maximise(
     advance: Advance,
 ) -> Maximum:
     audited, starts = hyperparameters.audited, hyperparameters.starts(start)
+    _check_proper(hyperparameters, starts[0], hyperparameters.joint.start[None])
 
     def solved(joint: Joint, mass_error: float) -> Maximum:
         found = solve(joint, starts, rng, draws=draws, target_mcse=target_mcse, advance=advance)
@@ -149,17 +155,27 @@ def maximise(
 def _check_proper(hyperparameters: Hyperparameters, hyper: Array, latent: Array) -> None:
     """Under a flat prior, a direction in which the density never changes has no finite integral."""
     joint, improper = hyperparameters.joint, hyperparameters.audited.findings.improper
-    columns = np.isin(np.array(joint.names)[joint.blocks], improper)
-    if not 0 < (count := columns.sum()) < len(latent) // 4:
+    owners = np.array(joint.names)[joint.blocks]
+    if not 0 < len(columns := np.flatnonzero(np.isin(owners, improper))) <= MAX_FIXED_EFFECTS:
         return
-    gradients = joint.value_and_gradient(hyper, latent[:: len(latent) // (count + 30)])[1][
-        :, columns
-    ]
-    gradients = np.nan_to_num(gradients / (np.linalg.norm(gradients, axis=0) + 1e-300))
-    if np.linalg.matrix_rank(gradients, tol=1e-9) < count:
+    points = np.tile(latent[0], (len(columns) + 2, 1))
+    points[:, columns] += fixed_stream().normal(0, NUDGE, (len(points), len(columns)))
+    values, gradients = joint.value_and_gradient(hyper, points)
+    if not np.isfinite(gradients := gradients[:, columns]).all():
+        return
+    sizes = np.linalg.norm(gradients, axis=0)
+    sizes[sizes == 0] = 1
+    weakest = np.linalg.svd(gradients / sizes)[2][-1]
+    # Gradients only point it out, since they also line up where a link saturates.
+    move = np.zeros(len(owners))
+    move[columns] = weakest / sizes / np.abs(weakest / sizes).max()
+    changes = joint.log_density(hyper, points[0] + np.outer([-FAR, FAR], move)) - values[0]
+    if np.abs(changes).max() + ROUNDING * abs(values[0]) < TOLERANCE:
+        names = wording.listed(dict.fromkeys(owners[columns][np.abs(weakest) > NUDGE].tolist()))
         raise ModelError(
-            f"The prior of {', '.join(map(repr, improper))} is improper, and the data do not "
-            "identify all of it, so it can't be integrated out. Give it a proper prior."
+            f"The prior of {names} is improper, and the data do not identify all of it, so it "
+            "can't be integrated out. Collinear predictors do that. Drop one, or give it a proper "
+            "prior."
         )
 
 

@@ -84,10 +84,9 @@ def test_the_limit_on_work_says_where_it_was_reached():
         fit(schools().model, ["mu", "tau"], max_evaluations=50)
 
 
-@pytest.mark.slow
 def test_an_integral_that_diverges_is_refused():
     with pm.Model() as model:
         mean = pm.Flat("mean", shape=2)
         pm.Normal("y", mean.sum(), pm.HalfNormal("sigma"), observed=[1.0, 2.0, 4.0])
-    with pytest.raises(dec.PmdecideError, match="proper"):
-        fit(model, "sigma")
+    with pytest.raises(dec.ModelError, match="prior of 'mean' is improper"):
+        fit(model, "sigma", max_evaluations=100)
