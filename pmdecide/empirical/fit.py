@@ -31,6 +31,7 @@ from pmdecide.empirical.work import limited
 from pmdecide.errors import DrawsError, InputError, ModelError, PmdecideError
 from pmdecide.evidence.points import model_of, posterior_points
 from pmdecide.inference.hmc import CHAINS_RETURNED
+from pmdecide.model import bambi
 from pmdecide.model.audit import improper_variables
 from pmdecide.model.audit.audited import Audited, audit
 from pmdecide.model.audit.refusals import roles_of
@@ -46,6 +47,8 @@ from pmdecide.target import Array
 MAX_VALUES = 300_000_000
 # A maximum within this of the highest is a rival explanation of the data.
 CLOSE = 2.0
+# An error is itself estimated, so one that is this many times its target still passes.
+OVER_TARGET = 1.2
 _METHODS = {
     "direct": "No continuous variable is left to integrate, so this is maximum likelihood.",
     "normal": "The latent variables are normal, and are integrated out exactly.",
@@ -341,6 +344,8 @@ def empirical_bayes(
     with working(progressbar) as advance:
         advance("checking the model", 0.0)
         full = given_or_context(model_of(idata, model))
+        # Where Bambi's fixed effects and scales are all estimated, their priors play no part.
+        unused = [bambi.DEFAULT_PRIORS] if var_names is None else []
         given, var_names = mixed_model(with_indicators(full), var_names, reml)
         built = pymc_model(given)
         names = estimable(built, var_names, roles_of(built, potentials))
@@ -379,7 +384,12 @@ def empirical_bayes(
         method=_METHODS[solution.method].format(solution.effort),
         _target_mcse=target_mcse,
         random_seed=seed,
-        _notes=(*audited.notes, *hyperparameters.notes, *estimates.notes, *notes),
+        _notes=(
+            *(note for note in audited.notes if note not in unused),
+            *hyperparameters.notes,
+            *estimates.notes,
+            *notes,
+        ),
         _deferred=deferred,
         _is_reml=reml,
     )
@@ -429,7 +439,7 @@ def _checks(fit: EmpiricalBayes) -> tuple[Check, ...]:
     coverage = deferred.solution.optimum.coverage
     maxima = (maxima if len(others) else "no other was found") + _COVERAGES[coverage]
     return (
-        Check("Precision", bool(max(worst, in_log) <= 1.2 * target), precision),
+        Check("Precision", bool(max(worst, in_log) <= OVER_TARGET * target), precision),
         Check("One maximum", not close and coverage != "unfinished", maxima),
         *([Check("Shrinkage", False, fit._refusal)] if fit._refusal else []),
     )

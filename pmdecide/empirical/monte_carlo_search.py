@@ -8,6 +8,7 @@ generalised linear mixed models, those steps start from its maximum and no round
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
@@ -46,6 +47,8 @@ NOISY = 1.0
 WORST_ERROR, LAST_STEP = 0.1, 0.12
 # A close guide has scores of less variance than this, and its maximum is this near in each log.
 GUIDED_NOISE, GUIDED_REACH = 0.5, 0.3
+# Along a boundary's direction: where the guide has fallen by about 0.002 and by about 0.1.
+OFF_THE_BOUNDARY = (4.0, 8.0)
 # The information is measured on enough draws for this relative error, and on no fewer than these.
 INFORMATION_ERROR, FEWEST_FOR_INFORMATION = 0.02, 48
 
@@ -115,7 +118,7 @@ class MonteCarloSearch:
         self.fits: dict[Approximation, Evaluation] = {}
 
     def follow(self, guide: Optimum, target_mcse: float, draws: int) -> MonteCarloMaximum | None:
-        """From the interior maximum of the first candidate. None if that is no close guide."""
+        """From the maximum of the first candidate. None if that is no close guide."""
         optimum, is_measured = guide, False
         for _ in range(MAX_NEWTON_STEPS):
             self.advance("correcting by Monte Carlo", 0.3)
@@ -134,6 +137,8 @@ class MonteCarloSearch:
             optimum = replace(optimum, here=Evaluation(hyper, np.nan))
         if not is_measured or _loses_draws(likelihood.thinned(FEWEST_FOR_INFORMATION), guide.basis):
             return None
+        if not self._keeps_boundaries(likelihood, optimum):
+            return None
         if (update := _to_standard_errors(likelihood, optimum.basis, self.noise)) is None:
             return None
         first = (scores @ update).reshape(*points.shape[:2], -1)
@@ -147,6 +152,18 @@ class MonteCarloSearch:
         if (update := _to_standard_errors(likelihood, end.basis, self.noise, both=True)) is None:
             return None
         return replace(found, optimum=replace(end, basis=end.basis @ update))
+
+    def _keeps_boundaries(self, likelihood: MonteCarloLikelihood, optimum: Optimum) -> bool:
+        """Whether the likelihood falls away from each of them about as its guide's does."""
+        guide, anchor = self.candidates[0], likelihood.anchor
+        top = self._fit(guide, optimum.here)
+        for way, length in product(optimum.limits.values(), OFF_THE_BOUNDARY):
+            hyper = optimum.hyper - length * way
+            expected = top.value - guide.at(hyper, top).value
+            fall = anchor.value - likelihood.at(hyper, anchor).value
+            if not 0 < expected / 2 < fall < 2 * expected:
+                return False
+        return True
 
     def run(
         self, start: Evaluation, basis: Array | None, target_mcse: float, draws: int
