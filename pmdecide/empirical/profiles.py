@@ -231,8 +231,8 @@ class _Tracer:
 
     def _next(self, last: _Knot, step: float, tangent: Array) -> _Knot:
         move = step * tangent / self.penalised.reach(step * tangent / LONGEST_STEP, 1.0)
-        options = {"slope": last.slope, "precision": self.precision}
-        pull = partial(pulled, self.penalised, last.point, self.job.function, **options)
+        given = self.penalised, last.point, self.job.function
+        pull = partial(pulled, *given, slope=last.slope, precision=self.precision)
         new, slope = pull(move, step)
         # What is idle at the top may be best at any value, and not only at the nearest peak.
         is_near_cut = abs(self.knot(new).root - self.job.cut) < 2 * STRIDE
