@@ -234,6 +234,9 @@ def _checked_estimate(
         # Short chains may stop before the neck of a funnel that the proposal does not know of.
         has_parents = any(family.parents for family in structure.families)
         necks, distrust = ~necks, 1.0 if has_parents else DISTRUST
+        if has_parents and len(leaves := structure.families[0].children) > MAX_CHAIN:
+            # These set no other's scale, and the largest of so many shares would be noise.
+            necks[:, leaves] = False
     unseen = unseen_mass(estimate, necks, np.inf, distrust)
     unseen = float(np.hypot(unseen, candidate.tails.mass * candidate.is_usable))
     if unseen > COSTLY_AIM * budget.target_mcse:
