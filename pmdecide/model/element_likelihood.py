@@ -159,8 +159,8 @@ class ElementLikelihood:
             np.maximum(best, ends.max(axis=0), out=best)
             change = np.abs(ends[1] - ends[0])
             moves = change > ROUNDING * np.abs(ends).min(axis=0)
-            # The later probes overflow, which a product with a matrix would spread to every term.
-            moves &= (owners < 0) | (turn < len(PROBE_SIZES))
+            # A matrix product spreads one element's overflow, or a far one's rounding, to all.
+            moves &= (owners < 0) | np.isfinite(ends).all(axis=0) & (turn < len(PROBE_SIZES))
             slack = AGREEMENT * np.minimum(change, 1 + np.abs(ends).min(axis=0))
             has_moved = partial(self._compare, pair, ends, slack)
             if (new := moves & (owners < 0)).any():
