@@ -9,6 +9,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
@@ -124,6 +125,9 @@ for request in (
 )
 def test_jax_gives_the_same_values(job, case):
     with_jax, plain = job(case, backend="jax").summary(), job(case).summary()
+    if "evaluations" in plain:
+        # Rounding decides the step at which a climb in the search for modes stops.
+        np.testing.assert_allclose(with_jax.pop("evaluations"), plain.pop("evaluations"), rtol=0.02)
     pd.testing.assert_frame_equal(with_jax, plain, atol=1e-5)
 
 
