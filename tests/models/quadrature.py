@@ -77,7 +77,11 @@ def latent_grid_evidence(latent_prior, log_likelihood, grid):
 
     def collapsed(mu, log_tau):
         log_prior = latent_prior.logpdf((grid - mu[:, None]) / np.exp(log_tau)[:, None])
-        fit = mixed_over(log_prior - log_tau[:, None], log_likelihood, grid[1] - grid[0])
+        step = grid[1] - grid[0]
+        # A prior that is narrower than the grid's step has to be normalised on the grid itself.
+        on_grid = logsumexp(log_prior, axis=1) + np.log(step)
+        log_mass = np.where(log_tau < np.log(2 * step), on_grid, log_tau)
+        fit = mixed_over(log_prior - log_mass[:, None], log_likelihood, step)
         return fit + stats.norm.logpdf(mu, 0, 2) + half_normal(log_tau, 2)
 
     return log_integral(collapsed, [0.0, 0.0], 41)
