@@ -29,6 +29,8 @@ CONDITIONAL, FUNNEL, LAPLACE = "conditional", "funnel", "Laplace"
 MAX_DENSE = 1500
 # Of coordinates that all interact, at most this many are modelled as parents of the rest.
 MAX_HYPERPARAMETERS = 8
+# Beside latent values that are not normal, up to this many hyperparameters get wide tails.
+MAX_DEFENDED = 3
 # With fewer training draws, a conditional layer fits their noise.
 FEWEST_FOR_CONDITIONAL = 80
 
@@ -248,8 +250,8 @@ def _given_latent(raw: _Progress, layer: LatentNormal, blocks: Indices) -> _Prog
         progress = progress.conditional(_family(hyper, hyper[:0])).whitened(hyper)
         if progress.misfit > 10 * GOOD_ENOUGH:
             progress = _best(progress, progress.then_chain(hyper))
-    if layer.is_exact and len(hyper) > 1:
-        # All of the misfit is now in a few coordinates, which can afford tails that are too wide.
+    if len(hyper) > 1 and (layer.is_exact or len(hyper) <= MAX_DEFENDED):
+        # The tails that matter are now those of a few coordinates, which can afford wide ones.
         nothing, wide = Predictor({}), Shape.defensive(len(hyper))
         progress = progress.then(
             Conditional(_family(hyper, hyper[:0]), None, nothing, nothing, wide)
