@@ -18,7 +18,7 @@ from pmdecide.inference.budget import Budget
 from pmdecide.inference.diagnostics import MAX_DISCREPANCY
 from pmdecide.inference.hmc import continued_chains
 from pmdecide.inference.integral import FEWEST_DRAWS, Integral, log_integral
-from pmdecide.inference.modes import NEGLIGIBLE, Mode, Search, Terrain, accounted_for
+from pmdecide.inference.modes import NEGLIGIBLE, WAYPOINTS, Mode, Search, Terrain, accounted_for
 from pmdecide.inference.targets import Wrapper
 from pmdecide.inference.warm_start import WarmStart
 from pmdecide.inference.weights import systematic_rows
@@ -26,9 +26,13 @@ from pmdecide.target import Array, Indices, Mask, Target
 
 # Two modes are told apart by this many coordinates at most, since the others only add noise.
 TELLING_COORDINATES = 24
-# Heavy tails put the wall between two modes in the valley, whatever their own tails are. But they
+# Heavy tails keep the wall between two modes far from both, whatever their own tails are. But they
 # may swamp a small mode, so the heaviest are taken that leave each this share of its own draws.
-FREEDOMS, OWN_SHARE = (4.0, 16.0, 64.0, 1000.0), 0.99
+FREEDOMS, OWN_SHARE = (1.0, 4.0, 16.0, 64.0, 1000.0), 0.99
+# In a valley this far below a mode, on the log scale, it does not matter where the wall stands.
+DEEP = 25.0
+# A wall in a valley leaves each mode this share of its draws. Along a ridge, it would leave half.
+VALLEY_SHARE = 0.9
 # Beyond this error, that of a sum is no longer linear in those of its logs.
 LOOSEST_MCSE = 0.1
 # Chains whose means lie this many of their own standard deviations apart are in separate modes.
@@ -70,8 +74,34 @@ class Cells:
         log_heights = log_masses + np.linalg.slogdet(whiteners)[1]
         for freedom in FREEDOMS:
             cells = cls(columns, means[:, columns], whiteners, log_heights, freedom)
-            if all(np.mean(cells.of(m.points) == i) >= OWN_SHARE for i, m in enumerate(modes)):
+            if cells._least_kept(modes) >= OWN_SHARE:
                 break
+        return cells
+
+    def _least_kept(self, modes: Sequence[Mode]) -> float:
+        return min(self.holds(cell, mode.points).mean() for cell, mode in enumerate(modes))
+
+    def with_walls_in_valleys(self, target: Target, modes: Sequence[Mode]) -> "Cells":
+        """Each wall on the way from a mode to the largest is moved to where the density is lowest.
+
+        Short of that, a heavy tail would leave a peak in the next cell, which its chains miss.
+        """
+        cells, centres = self, [np.median(mode.points, axis=0) for mode in modes]
+        largest, *others = np.argsort([-mode.log_mass for mode in modes], kind="stable")
+        for cell in others:
+            way = np.linspace(centres[cell], centres[largest], WAYPOINTS)
+            owners = cells.of(way)
+            neighbour = owners[np.argmax(owners != cell)]
+            way = way[np.isin(owners, [cell, neighbour])]
+            heights = np.nan_to_num(target.log_density(way), nan=np.inf, neginf=np.inf)
+            if heights.min() < heights[0] - DEEP:
+                continue
+            (scores,) = cells._scores(way[[heights.argmin()]])
+            log_heights = cells.log_heights.copy()
+            log_heights[cell] += scores[neighbour] - scores[cell]
+            moved = replace(cells, log_heights=log_heights)
+            if moved._least_kept(modes) > VALLEY_SHARE:
+                cells = moved
         return cells
 
     def holds(self, cell: int, points: Array) -> Mask:
@@ -79,10 +109,13 @@ class Cells:
 
     def of(self, points: Array) -> Indices:
         """The cell of each of the points, which are shaped (points, size)."""
+        return np.argmax(self._scores(points), axis=1)
+
+    def _scores(self, points: Array) -> Array:
         with np.errstate(all="ignore"):
             whitened = (points[:, self.columns] - self.centres[:, None]) @ self.whiteners
             falls = np.log1p(np.einsum("kpi,kpi->pk", whitened, whitened) / self.freedom)
-        return np.argmax(self.log_heights - (self.freedom + len(self.columns)) / 2 * falls, axis=1)
+        return self.log_heights - (self.freedom + len(self.columns)) / 2 * falls
 
 
 @dataclass(frozen=True)
@@ -176,7 +209,8 @@ def integral_over_modes(
         return _summed([Stratum(target, first)], search.unweighed_share, budget, rng)
 
     log_masses = np.array([mode.log_mass for mode in modes])
-    cells, shares = Cells.about(modes, log_masses), softmax(log_masses)
+    shares = softmax(log_masses)
+    cells = Cells.about(modes, log_masses).with_walls_in_valleys(target, modes)
     visited = Cells.about(search.modes, np.zeros(len(search.modes))).of(given)
     strata = []
     for cell, mode in enumerate(modes):
@@ -231,10 +265,13 @@ def _integral_of(
     budget: Budget,
     rng: np.random.Generator,
 ) -> Integral:
-    """`known` is an integral from the mode's draws, which serves if they keep to the cell."""
+    """`known` is an integral from the mode's draws, which serves if they keep to the cell.
+
+    One that fell short of its precision may have done so because it reached into other modes.
+    """
     points = _flat(known.points) if known else mode.points
     is_inside = np.isfinite(part.log_density(points))
-    if known and 1 - is_inside.mean() < NEGLIGIBLE * target_mcse:
+    if known and known.met_target and 1 - is_inside.mean() < NEGLIGIBLE * target_mcse:
         return known
     found = log_integral(
         part,

@@ -36,12 +36,16 @@ def test_draws_of_one_mode_give_the_evidence_of_all(builder):
 
 
 @slow
-def test_the_error_is_honest():
-    """On skewed modes. On normal ones the error is mostly the floor that every bridge has."""
-    cases = [b() for b in MULTIMODAL if b.__name__ in ("moving_average", "product_of_two")]
+@pytest.mark.parametrize(
+    "names",
+    [("swapped_rates", "cubic_roots"), ("moving_average", "product_of_two")],
+    ids=["nearly normal", "skewed"],
+)
+def test_the_error_is_honest(names):
+    """Over 60 runs, a root mean square is known to a tenth."""
     misses, errors = [], []
-    for case in cases:
-        for seed in range(10):
+    for case in (builder() for builder in MULTIMODAL if builder.__name__ in names):
+        for seed in range(30):
             options = {"model": case.model, "random_seed": seed, "progressbar": False}
             result = dec.marginal_likelihood(case.draws(seed), **options)
             misses.append(result.log_marginal_likelihood - case.log_evidence)
