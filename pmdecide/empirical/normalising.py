@@ -27,11 +27,14 @@ from pmdecide.evidence.prior import log_prior_mass
 from pmdecide.inference.budget import Budget, minor_share, remaining_share
 from pmdecide.inference.integral import log_integral
 from pmdecide.inference.laplace import Given
+from pmdecide.inference.modes import Search
 from pmdecide.inference.strata import integral_over_modes
 from pmdecide.inference.targets import Pinned
 from pmdecide.inference.weights import log_mean
+from pmdecide.model.audit.audited import Audited
 from pmdecide.model.conditioned import Conditioned
-from pmdecide.model.symmetry.folding import fitted
+from pmdecide.model.symmetry.folding import Fitted, fitted, pulled_variable
+from pmdecide.stats.mcse import mean_error
 from pmdecide.streams import fixed_stream, stream
 from pmdecide.target import Advance, Array
 
@@ -74,7 +77,7 @@ class Maximum:
         return Height(own.log_value - self.log_mass, error, own.notes)
 
     def _own_height(self, rng: np.random.Generator) -> Height:
-        """By the bridge, unless the integral is exact and has no other labellings to miss."""
+        """By the bridge, unless the integral is exact and has no other modes to miss."""
         hyperparameters, joint, found = self.hyperparameters, self.joint, self.solution
         size, hyper = len(joint.start), found.optimum.hyper
         is_sampled = found.method == "Monte Carlo"
@@ -85,20 +88,24 @@ class Maximum:
         _check_proper(hyperparameters, hyper, latent)
         points = hyperparameters.points(hyper, latent)
         fit = fitted(hyperparameters.audited, points.reshape(*chains.shape[:2], -1))
-        if not is_sampled and not fit.folds:
-            return Height(found.log_value, found.value_error)
         whole = Pinned(fit.target, points[0], free) if fit.folds else Given(joint, hyper)
         draws = fit.points[..., free] if fit.folds else chains
         integrate = partial(
             log_integral, whole, draws, rng=rng, target_mcse=self.target_mcse, doubt=fit.doubt
         )
         terrain = terrain_of(hyperparameters.audited, fit).pinned(points[0], free)
-        modes = integral_over_modes(whole, integrate, draws, terrain, Budget(self.target_mcse), rng)
+        budget, is_exact = Budget(self.target_mcse), not is_sampled and not fit.folds
+        if is_exact and not Search(whole, terrain, budget, rng).share_beyond(latent, None):
+            return Height(found.log_value, found.value_error)
+        modes = integral_over_modes(whole, integrate, draws, terrain, budget, rng)
+        notes = fit.notes
         if modes.is_missed:
-            raise ModelError(
-                "Given the hyperparameters, the other variables have separate modes, and the "
-                "estimates come from only one of them. Make the model identifiable, for example "
-                "with an ordered or a tighter prior."
+            filled = Pinned(fit.target, points[0], free).filled
+            _check_same_slope(hyperparameters.audited, fit, filled(modes.whole.points))
+            notes.append(
+                "Given the estimates, the other variables have separate modes. The log marginal "
+                f"likelihood counts all, but the draws and shrinkage miss {modes.missed_share:.0%} "
+                "of their posterior."
             )
         integral = modes.whole
         log_value = integral.log_value
@@ -106,7 +113,22 @@ class Maximum:
             # The audited density lacks any mass that `joint` divides out.
             log_value += joint.log_density(hyper, latent[:1])[0]
             log_value -= hyperparameters.joint.log_density(hyper, latent[:1])[0]
-        return Height(float(log_value), integral.mcse, (*fit.notes,))
+        return Height(float(log_value), integral.mcse, (*notes,))
+
+
+def _check_same_slope(audited: Audited, fit: Fitted, of_all_modes: Array) -> None:
+    """The estimates come from the modes of `fit.points`, so the others must not move them."""
+    slopes = [
+        fit.target.value_and_gradient(points.reshape(-1, points.shape[2]))[1].reshape(points.shape)
+        for points in (fit.points, of_all_modes)
+    ]
+    own, whole = (each.mean(axis=(0, 1)) for each in slopes)
+    if name := pulled_variable(audited, whole - own, np.hypot(*map(mean_error, slopes))):
+        raise ModelError(
+            "Given the hyperparameters, the other variables have separate modes, whose shares "
+            f"change with {name!r}, so it can't be estimated from one of them. Leave it to be "
+            "integrated out, or make the model identifiable with an ordered or a tighter prior."
+        )
 
 
 def maximise(

@@ -40,6 +40,7 @@ from pmdecide.target import SPARE_WORK, Advance, Array
 _BINS = 40
 # Logs and log odds begin to round to the edge of their support at about 37.
 _FAR = 25.0
+# The density must be finite this many times as far out, since a tail goes on past the draws.
 _BEYOND = 1.5
 # Far coordinates of these stand for values next to a bound.
 _SQUEEZED = {"positive", "unit", "interval", "simplex"}

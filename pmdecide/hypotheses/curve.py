@@ -32,6 +32,7 @@ from pmdecide.hypotheses.family import (
 )
 from pmdecide.hypotheses.regions import MAX_DISAGREEMENT, RegionFit, renormalised
 from pmdecide.hypotheses.reweighting import Reweighted, Reweighter
+from pmdecide.inference.budget import Budget
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.derived import fix
 from pmdecide.model.elements import read_values
@@ -179,6 +180,8 @@ class Study:
             for own, reweighter in zip(hypotheses, self._reweighters, strict=True)
         ]
         self._anchors: list[list[tuple[Setting, Fit]]] = [[] for _ in fits]
+        # For each hypothesis and anchor, the settings at which a search found no further mode.
+        self._searched: dict[tuple[int, int], list[Setting]] = {}
         for i, fit in enumerate(fits):
             self._add_anchor(i, grid.current, fit)
         self.refits = 0
@@ -197,7 +200,9 @@ class Study:
         }
         while waiting:
             best = {}
-            for position, tried in list(waiting.items()):
+            # The furthest go first, since a search there serves all on the way.
+            for position in sorted(waiting, key=lambda at: -self._remoteness(settings[at])):
+                tried = waiting[position]
                 advance("reweighting", 1 - len(waiting) / len(settings))
                 moved = [self._best(i, settings[position], own, rng) for i, own in enumerate(tried)]
                 if all(each.error <= self._tolerance for each in moved):
@@ -230,6 +235,23 @@ class Study:
         distances = [self._grid.distance(setting, old) for old, _ in self._anchors[i]]
         return np.argsort(distances, kind="stable")[:2].tolist()
 
+    def _remoteness(self, setting: Setting) -> float:
+        anchors = (old for own in self._anchors for old, _ in own)
+        return min(self._grid.distance(setting, old) for old in anchors)
+
+    def _missed_share(
+        self, i: int, anchor: int, setting: Setting, rng: np.random.Generator
+    ) -> float:
+        """A mode that has no mass at two settings is taken to have none between them."""
+        (old, fit), reweighter = self._anchors[i][anchor], self._reweighters[i]
+        searched = self._searched.setdefault((i, anchor), [old])
+        if not reweighter or any(_is_between(setting, old, far) for far in searched):
+            return 0.0
+        budget = Budget(self._tolerance, self._settings.max_evaluations)
+        if not (share := reweighter.missed_share(fit, setting, budget, rng)):
+            searched.append(setting)
+        return share
+
     def _best(
         self, i: int, setting: Setting, tried: dict[int, Reweighted], rng: np.random.Generator
     ) -> Reweighted:
@@ -240,7 +262,10 @@ class Study:
             if reweighter is None:
                 return Reweighted(fit, np.inf)
             if anchor not in tried:
-                tried[anchor] = reweighter.reweighted(fit, old, setting, rng)
+                moved, error = reweighter.reweighted(fit, old, setting, rng)
+                missed = (error <= self._tolerance) and self._missed_share(i, anchor, setting, rng)
+                moved = replace(moved, mcse=float(np.hypot(moved.mcse, missed)))
+                tried[anchor] = Reweighted(moved, float(np.hypot(error, missed)))
             found.append(tried[anchor])
             if found[-1].error <= self._tolerance:
                 break
@@ -277,6 +302,10 @@ class Study:
             return nearest.neighbour(rng)
         fit = moved[i].fit.resampled(rng)
         return Neighbour.of(fit.audited, fit.points, rng, nearest.proposal)
+
+
+def _is_between(setting: Setting, one: Setting, other: Setting) -> bool:
+    return all(((x - one[name]) * (other[name] - x) >= 0).all() for name, x in setting.items())
 
 
 def _reweighters(hypotheses: Sequence[Hypothesis], grid: Grid) -> list[Reweighter | None]:

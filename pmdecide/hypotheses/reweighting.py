@@ -3,18 +3,29 @@
 Weights are not smoothed: where their Pareto tail index is too high, the caller refits. A new prior
 can also raise a peak where the old posterior has no draws, which no diagnostic of the weights can
 see. So fresh draws of that prior, the probes, stand in beyond the largest weight that was seen.
+A mode that they are unlikely to hit is left to the search for modes.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import softmax
 
+from pmdecide.errors import ConvergenceError, ModelError
+from pmdecide.evidence.marginal import terrain_of
 from pmdecide.hypotheses.family import Fit, Setting, pooled
 from pmdecide.hypotheses.regions import Region, RegionFit
+from pmdecide.inference.budget import Budget
+from pmdecide.inference.flow.fitting import Draws, fit_to_draws
+from pmdecide.inference.modes import KEPT_DRAWS, Search
+from pmdecide.inference.strata import Restricted
+from pmdecide.inference.targets import Pinned
 from pmdecide.inference.weights import log_mean
 from pmdecide.model.audit.audited import Audited
+from pmdecide.model.symmetry.folding import fitted
+from pmdecide.model.symmetry.probe import thinned
 from pmdecide.model.variables import parents
 from pmdecide.stats.mcse import mean_error
 from pmdecide.stats.tails import tail_index
@@ -112,6 +123,29 @@ class Reweighter:
             evidence=None,
         )
         return Reweighted(moved, error)
+
+    def missed_share(
+        self, fit: Fit, setting: Setting, budget: Budget, rng: np.random.Generator
+    ) -> float:
+        """Of the mass at this setting, what a search finds in modes where the fit has no draws."""
+        points = self._beside(fit.points, setting)
+        free = np.arange(points.shape[1] - len(self.audited.columns(self._names)))
+        if not len(free):
+            return 0.0
+        try:
+            folded = fitted(self.audited, points)
+            whole, draws = folded.target, folded.points[:, free]
+            if isinstance(fit, RegionFit):
+                whole = Restricted(whole, partial(fit.region.holds, rng=rng))
+            target = Pinned(whole, points[0], free)
+            proposal = None if folded.folds else fit.proposal
+            if not proposal and fit.largest_mode is None:
+                proposal = fit_to_draws(Draws.at(target, thinned(draws, KEPT_DRAWS)), None)
+            terrain = terrain_of(self.audited, folded).pinned(points[0], free)
+            return Search(target, terrain, budget, rng).share_beyond(draws, proposal)
+        except (ConvergenceError, ModelError):
+            # A refit settles what can't be folded or counted here.
+            return 1.0
 
     def _images(self, fit: Fit, rng: np.random.Generator) -> Array | None:
         """Each draw in a random one of its equal modes, if the varied priors are of what moves."""

@@ -60,7 +60,7 @@ CHAINS, MOVES, MAX_FITS = 48, 5, 12
 SETTLED = 0.2
 # Points are weighed in order of promise, until this many in a row come to nothing.
 MAX_FAILURES = 3
-# Rounding is looked for at this many places on the way to a point.
+# The way between two points is looked at in this many places.
 WAYPOINTS = 128
 # The most evaluations for sampling a mode that is far from normal: about four usual runs.
 MAX_SAMPLING = 200_000
@@ -194,9 +194,12 @@ class Search:
     @property
     def unweighed_share(self) -> float:
         """Of the modes that were found, but hold too little to be integrated."""
-        masses, weighty = np.array([mode.log_mass for mode in self.modes]), self.weighty
-        is_left = [mode not in weighty for mode in self.modes]
-        return float(softmax(masses) @ is_left) if self.modes else 0.0
+        weighty = self.weighty
+        return self._share([mode for mode in self.modes if mode not in weighty])
+
+    def _share(self, some: Sequence[Mode]) -> float:
+        masses = np.array([mode.log_mass for mode in self.modes])
+        return float(softmax(masses) @ [mode in some for mode in self.modes]) if some else 0.0
 
     @scouting()
     def add_modes_of(self, points: Array) -> None:
@@ -206,6 +209,25 @@ class Search:
         if len(chosen):
             scales = self._local_masses(chosen, points)[0]
             self._weigh(chosen, scales, np.full(len(chosen), np.inf))
+
+    @scouting()
+    def share_beyond(self, points: Array, proposal: Proposal | None) -> float:
+        """Roughly, the share of the mass in modes that hold none of these draws.
+
+        Without a `proposal` that was fitted to them, they may lie in several modes.
+        """
+        if proposal:
+            some = points[None, :: -(-len(points) // KEPT_DRAWS)]
+            pair = Pair.of(self._target, proposal, some).with_proposal_draws(KEPT_DRAWS, self._rng)
+            self.modes.append(Mode.of(self._target, some[0], proposal, pair.solved.log_value))
+        else:
+            self.add_modes_of(points)
+        seen = self.modes.copy()
+        self.run(points[:0])
+        if not (found := [mode for mode in self.weighty if mode not in seen]):
+            return 0.0
+        heights = self._target.log_density(points)
+        return self._share([mode for mode in found if not mode.accounts_for(points, heights).any()])
 
     @scouting()
     def run(self, witnesses: Array) -> None:

@@ -295,12 +295,30 @@ def test_a_correlation_matrix():
     assert result.summary().eval("lower <= estimate <= upper").all()
 
 
-@slow
-def test_latent_modes_that_the_draws_miss_are_refused():
+def test_a_second_phase_that_fits_as_well_is_counted():
+    times = np.linspace(0, 12, 40)
+    y = 2 * np.sin(times + 1) + np.random.default_rng(0).normal(0, 0.3, 40)
     with pm.Model() as model:
-        root = pm.Normal("root", 0.3, 3, shape=1)
+        wave = pm.math.sin(times + pm.Uniform("phase", 0, 2 * np.pi))
+        pm.Normal("y", pm.Normal("a", 0, 3, initval=1) * wave, pm.HalfNormal("sigma"), observed=y)
+    waves = np.sin(times + np.linspace(0, 2 * np.pi, 1000, endpoint=False)[:, None])
+
+    def log_marginal(sigma):
+        precision = (waves**2).sum(axis=1) / sigma**2 + 1 / 9
+        gain = ((waves @ y / sigma**2) ** 2 / precision - np.log(9 * precision)) / 2
+        return logsumexp(gain) - np.log(1000) + stats.norm.logpdf(y, 0, sigma).sum()
+
+    result = fit(model, "sigma")
+    assert_matches(result, *maximum_of(log_marginal, sigma=0.3))
+    assert "separate modes" in str(result)
+
+
+@slow
+def test_latent_modes_that_would_move_the_estimate_are_refused():
+    with pm.Model() as model:
+        root = pm.Normal("root", pm.Normal("centre"), 3, shape=1)
         mean = pm.math.concatenate([root**2 + 0.001 * root, pm.Normal("u", root[0] / 50, shape=5)])
         y = np.array([[9.1, 8.8, 9.2], *np.outer([0.5, -1, 0.2, 1.4, -0.3], [1, 1.3, 0.8])])
-        pm.Normal("y", mean[:, None], pm.HalfNormal("sigma"), observed=y)
-    with pytest.raises(dec.ModelError, match="separate modes"):
-        fit(model, "sigma")
+        pm.Normal("y", mean[:, None], 0.3, observed=y)
+    with pytest.raises(dec.ModelError, match=r"separate modes, whose shares change with 'centre'"):
+        fit(model, "centre")

@@ -62,6 +62,21 @@ def test_a_sensitivity_curve_counts_the_modes_at_every_point():
     assert_near(curve["log_bf10"], curve["mcse"], exact, cap=0.02, known_to=1e-4)
 
 
+def test_a_mode_that_only_a_wider_prior_raises():
+    """At a width of 5 it holds most of the mass, six of the prior's standard deviations out."""
+    y, axis = np.r_[np.linspace(-0.5, 0.5, 6), np.linspace(29.5, 30.5, 8)], np.arange(-9, 40, 0.005)
+    with pm.Model() as model:
+        pm.StudentT("y", nu=2, mu=N("x", 0, pm.Data("width", 1.0)), observed=y)
+    log_fit, widths = stats.t.logpdf(y, 2, axis[:, None]).sum(axis=1), np.array([2.0, 4, 5, 8])
+    draws = as_draws(x=on_a_grid(log_fit + stats.norm.logpdf(axis), axis, axis < 15)[1])
+    test = dec.bayes_factor(draws, {"x": 0}, model=model, **QUIET)
+    curve = dec.prior_sensitivity(test, {"width": widths}, bound=False, **QUIET).curve
+    exact = special.logsumexp(log_fit + stats.norm.logpdf(axis, 0, widths[:, None]), axis=1)
+    exact += np.log(0.005) - stats.t.logpdf(y, 2).sum()
+    assert_near(curve["log_bf10"], curve["mcse"], exact, cap=0.02, known_to=1e-4)
+    assert curve["method"][0] == "reweighted"
+
+
 def assert_inclusion(result, log_odds):
     table = result.summary()
     assert_near(

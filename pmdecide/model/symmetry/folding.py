@@ -209,15 +209,20 @@ def _folded(probe: Probe, symmetry: Symmetry, earlier: list[Fold], later: list[S
     return fold
 
 
+def pulled_variable(audited: Audited, gain: Array, error: Array) -> str | None:
+    """A pinned variable whose slope clearly changes, if more modes add `gain` to the gradient."""
+    columns = audited.columns(audited.pinned)
+    pulled = columns[(np.abs(gain) - 4 * error)[columns] > _MOST_PULL]
+    return audited.layout.name_of(pulled[0]) if len(pulled) else None
+
+
 def _check_maximum_stays(audited: Audited, whole: Target, fold: Folded, points: Array) -> None:
     """Pinned variables are estimated from the modes drawn, so all must give the same slope."""
-    columns = audited.columns(audited.pinned)
     gain = fold.value_and_gradient(fold.fold(points))[1] - whole.value_and_gradient(points)[1]
-    pull = np.abs(gain.mean(axis=0)) - 4 * gain.std(axis=0) / np.sqrt(len(gain))
-    if len(pulled := columns[pull[columns] > _MOST_PULL]):
+    if name := pulled_variable(audited, gain.mean(axis=0), gain.std(axis=0) / np.sqrt(len(gain))):
         raise ModelError(
             f"The labels or signs of {listed(fold.symmetry.names)} give modes of unequal mass, and "
-            f"their shares change with {audited.layout.name_of(pulled[0])!r}, so it can't be "
+            f"their shares change with {name!r}, so it can't be "
             "estimated from one of them. Leave it to be integrated out, or give the components the "
             f"same prior, or {ORDER_THEM}"
         )
