@@ -17,6 +17,8 @@ INFINITE_VARIANCE = 0.5
 """The tail index from which the variance is infinite."""
 HEAVY = (0.35, INFINITE_VARIANCE)
 """Over this range of tail indices, the sample variance comes to understate a mean's error."""
+INDEX_MARGIN = 4
+"""In Hill's standard errors. With this, two errors cover a power law's mean in 95% of runs."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,7 @@ class Moments:
         """Of the means. A heavy tail adds what it is likely to hold beyond the largest value."""
         # A sample whose mean is too low makes its tail look light too, so take the index high.
         length = tails.tail_length(self.count)
-        error = (1 + self.tail_index) / np.sqrt(max(length, 1))
-        index = (self.tail_index + 2 * error).clip(0, 0.9)
+        index = (self.tail_index * (1 + INDEX_MARGIN / np.sqrt(max(length, 1)))).clip(0, 0.9)
         unseen = self._tail[..., 0] * length**index / self.count * index / (1 - index)
         spread = np.sqrt(np.einsum("...ii->...i", self.scatter))
         # What is unseen is taken to be as correlated as what was seen.

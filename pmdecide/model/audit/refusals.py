@@ -100,7 +100,8 @@ def check_free(distribution: Distribution) -> None:
             raise ModelError(
                 f"The prior of {name!r} has a DiracDelta spike, to which a continuous sampler "
                 "gives probability 0. Keep only the slab in the model, and add the spike with "
-                f"bayes_factor(idata, {{{name!r}: 0}}) or spike_and_slab(idata, [{name!r}])."
+                f"bayes_factor(idata, {{{name!r}: 0}}) or spike_and_slab(idata, [{name!r}]). "
+                "To estimate the spike's weight, use empirical_bayes or empirical_prior."
             )
     elif distribution.has_atoms:
         raise ModelError(
