@@ -25,7 +25,6 @@ MAX_DISCREPANCY = 4.5
 MAX_UNSEEN = 0.004
 # Past the last draw a proposal is an extrapolation, which is good to about a tenth in a funnel.
 DISTRUST = 0.1
-TAIL_PROBES = 1024
 # The tails begin where the normalised target is this far above the proposal, on the log scale.
 THIN = 2.5
 # The scale of a probe along one axis, and the degrees of freedom of one in all directions.
@@ -162,13 +161,14 @@ class TailMass:
         proposal: Proposal,
         log_integral: float,
         watched: Indices,
+        count: int,
         rng: np.random.Generator,
     ) -> "TailMass":
         """By importance sampling, with heavy tails in place of the proposal's normal ones."""
-        size, half = proposal.size, TAIL_PROBES // 2
+        size, half = proposal.size, count // 2
         chances = np.full(size, 0.5 / size)
         chances[watched] += 0.5 / len(watched)
-        normals = rng.standard_normal((TAIL_PROBES, size))
+        normals = rng.standard_normal((2 * half, size))
         axes = rng.choice(size, half, p=chances)
         normals[np.arange(half), axes] = FAR * rng.standard_cauchy(half)
         normals[half:] /= np.sqrt(rng.chisquare(FREEDOM, (half, 1)) / FREEDOM)

@@ -23,7 +23,6 @@ from pmdecide.inference.bridge import (
 from pmdecide.inference.budget import COSTLY_AIM, Budget
 from pmdecide.inference.diagnostics import (
     DISTRUST,
-    TAIL_PROBES,
     TailMass,
     check_chains,
     check_coverage,
@@ -44,7 +43,7 @@ from pmdecide.inference.hmc import QUARTER_TURN, ContinuedChains, Ensemble, Stat
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.inference.weights import log_mean, systematic_rows
 from pmdecide.stats.mcse import drift
-from pmdecide.target import Array, Target, work_of
+from pmdecide.target import Array, Target, affordable, work_of
 
 # So many short chains show a drift, and their own error, by how they differ.
 CHAINS = 256
@@ -59,6 +58,9 @@ EXACT, CLOSE, USABLE, HOPELESS = 0.01, 0.3, 1.0, 30.0
 SHORT_WARMUP, LONG_WARMUP, SHORT_CHAIN, LONG_CHAIN = 2, 10, 4, 16
 # Short chains do not reach the tails that the proposal misses, so their mass counts as error.
 MAX_TAIL_MASS = 0.001
+# A curved tail that holds 1% of the mass often escapes the fewest probes. More cost little on a
+# cheap target, up to this many coordinates in all.
+FEWEST_PROBES, MOST_PROBES, PROBED_VALUES = 1024, 16_384, 2**16
 # A witness marks a peak that the proposal misses if the ratio there is this far above the integral.
 MISSED = 6.0
 
@@ -279,8 +281,10 @@ def _corrected(
         if misfit > 0.6 * before and least < HOPELESS:
             break
     log_value = log_mean(best.state.log_ratio)
-    tails = TailMass.probed(target, best.proposal, log_value, structure.watched, rng)
-    budget.spend(TAIL_PROBES, "fitting the proposal")
+    most = max(FEWEST_PROBES, int(min(PROBED_VALUES, budget.left / 8)) // proposal.size)
+    probes = affordable(target, FEWEST_PROBES, min(most, MOST_PROBES))
+    tails = TailMass.probed(target, best.proposal, log_value, structure.watched, probes, rng)
+    budget.spend(probes, "fitting the proposal")
     return _Candidate(best, least, tails, structure)
 
 

@@ -38,13 +38,7 @@ def test_draws_of_one_mode_give_the_evidence_of_all(builder):
 @slow
 @pytest.mark.parametrize(
     "names",
-    [
-        ("swapped_rates", "cubic_roots"),
-        pytest.param(
-            ("moving_average", "product_of_two"),
-            marks=pytest.mark.xfail(reason="some runs are 0.01 too low, beyond their error"),
-        ),
-    ],
+    [("swapped_rates", "cubic_roots"), ("moving_average", "product_of_two")],
     ids=["nearly normal", "skewed"],
 )
 def test_the_error_is_honest(names):

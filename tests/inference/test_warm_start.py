@@ -78,7 +78,7 @@ def test_the_mass_in_tails_that_a_proposal_misses(size):
     rng, target, plain = np.random.default_rng(0), Students(size, 3), Proposal(size, (), "")
     draws = target.draw(rng, 200_000)
     exact = np.mean(target.log_density(draws) - plain.log_density(draws) > 2.5)
-    masses = [TailMass.probed(target, plain, 0.0, np.arange(1), rng).mass for _ in range(30)]
+    masses = [TailMass.probed(target, plain, 0.0, np.arange(1), 1024, rng).mass for _ in range(30)]
     assert abs(np.mean(masses) - exact) <= 4 * stats.sem(masses) <= 0.25 * exact
 
 
