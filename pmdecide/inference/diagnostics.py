@@ -12,7 +12,9 @@ from scipy.special import expit, gammaln, logsumexp
 
 from pmdecide.errors import ConvergenceError
 from pmdecide.inference.bridge import LEAST_OVERLAP, Estimate, Pair
+from pmdecide.inference.flow.fitting import MAX_DEFENDED
 from pmdecide.inference.flow.proposal import Proposal, log_normal
+from pmdecide.inference.flow.structure import Structure
 from pmdecide.stats.mcse import mean_error, split_rhat
 from pmdecide.target import Array, Indices, Mask, Target
 
@@ -25,6 +27,8 @@ MAX_DISCREPANCY = 4.5
 MAX_UNSEEN = 0.004
 # Past the last draw a proposal is an extrapolation, which is good to about a tenth in a funnel.
 DISTRUST = 0.1
+# The share that counts as error of the mass that only the proposal's half of a bridge has reached.
+UNBRIDGED = 0.5
 # The tails begin where the normalised target is this far above the proposal, on the log scale.
 THIN = 2.5
 # The scale of a probe along one axis, and the degrees of freedom of one in all directions.
@@ -125,6 +129,15 @@ def unseen_mass(estimate: Estimate, necks: Mask, most: float, distrust: float = 
     # The mass past the last of n independent draws is exponential, with a mean square of 2 / n**2.
     past_the_last = np.sqrt(2) / draws[..., 0].size
     return float(max(lost.max(), distrust * reached.max(), past_the_last))
+
+
+def unbridged_mass(estimate: Estimate, structure: Structure) -> float:
+    """An inexact Laplace layer reaches a neck, but a bridge with no draws there is biased."""
+    layer = structure.latent
+    if not layer or layer.is_exact or len(layer.hyper) > MAX_DEFENDED:
+        return 0.0
+    ends = np.tile(np.isin(np.arange(estimate.draws.shape[2]), layer.hyper), (2, 1))
+    return unseen_mass(estimate, ends, np.inf, UNBRIDGED)
 
 
 def _beyond(pair: Pair, ends: Array) -> tuple[Array, Array]:

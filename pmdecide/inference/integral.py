@@ -20,9 +20,14 @@ from pmdecide.inference.bridge import (
     more_draws,
 )
 from pmdecide.inference.budget import COSTLY_AIM, MAX_EVALUATIONS, SPARING_WORK, Budget
-from pmdecide.inference.diagnostics import MAX_UNSEEN, check_chains, check_coverage, unseen_mass
+from pmdecide.inference.diagnostics import (
+    MAX_UNSEEN,
+    check_chains,
+    check_coverage,
+    unbridged_mass,
+    unseen_mass,
+)
 from pmdecide.inference.flow.fitting import (
-    MAX_DEFENDED,
     Draws,
     fit_to_draws,
     possible_necks,
@@ -41,8 +46,6 @@ FEWEST_DRAWS = 40
 SPARING_DRAWS = 1000
 # Our own draws are the last resort, so more of a funnel may be left to count as error.
 MAX_UNSEEN_AT_LAST = 0.03
-# The share that counts as error of the mass that only the proposal's half of a bridge has reached.
-UNBRIDGED = 0.5
 # A larger sample has this many times the draws, at about this cost each, and up to 320 MB of them.
 SAMPLE_GROWTH, EVALUATIONS_PER_DRAW, MAX_SAMPLED_VALUES = 4, 20, 40_000_000
 
@@ -265,10 +268,7 @@ def _cross_fitted(
     try:
         check_coverage(estimate)
         unseen = unseen_mass(estimate, possible_necks(proposals, structure, points), max_unseen)
-        if (layer := structure.latent) and not layer.is_exact and len(layer.hyper) <= MAX_DEFENDED:
-            # The proposal reaches these necks, but a bridge with no draws there is biased.
-            ends = np.tile(np.isin(np.arange(size), layer.hyper), (2, 1))
-            unseen = max(unseen, unseen_mass(estimate, ends, np.inf, UNBRIDGED))
+        unseen = max(unseen, unbridged_mass(estimate, structure))
     except ConvergenceError as error:
         unfit = _UnfitDrawsError(str(error))
         unfit.warm_start = WarmStart(_few(points), proposals[0], structure=structure)

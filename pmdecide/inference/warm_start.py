@@ -26,6 +26,7 @@ from pmdecide.inference.diagnostics import (
     TailMass,
     check_chains,
     check_coverage,
+    unbridged_mass,
     unseen_mass,
 )
 from pmdecide.inference.flow import linear
@@ -246,7 +247,7 @@ def _checked_estimate(
         if len(trace.flat) < CHAINS * LONG_CHAIN:
             return _checked_estimate(candidate, start, budget, rng, is_long=True)
         raise ConvergenceError(f"they may miss {unseen:.2%} of the mass")
-    estimate = replace(estimate, unseen=unseen)
+    estimate = replace(estimate, unseen=max(unseen, unbridged_mass(estimate, structure)))
     _check_peaks(estimate, start.points if start.witnesses is None else start.witnesses)
     return bridge_until_precise(estimate, budget, rng, [more_draws([ContinuedChains(chains)])])
 

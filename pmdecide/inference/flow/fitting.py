@@ -191,12 +191,12 @@ class _Progress:
         margin = 0.03 if family.parents <= 3 else -0.1
         return after if after.log_ratio.mean() < plain.log_ratio.mean() + margin else plain
 
-    def then_chain(self, chain: Indices) -> "_Progress":
+    def then_chain(self, chain: Indices, *, funnels: bool = True) -> "_Progress":
         """With each of these coordinates modelled given those before it."""
         progress = self
         for last in reversed(range(len(chain))):
             family = _family(chain[last : last + 1], chain[:last])
-            progress = progress.modelled(family)
+            progress = progress.modelled(family) if funnels else progress.conditional(family)
         return progress
 
     def low_rank(self, rows: Indices) -> "_Progress":
@@ -245,7 +245,9 @@ def _given_latent(raw: _Progress, layer: LatentNormal, blocks: Indices) -> _Prog
         parents = hyper if len(hyper) <= MAX_CHAIN else hyper[:0]
         progress = _best(progress, progress.conditional(_family(layer.latent, parents)))
     if len(hyper) <= MAX_CHAIN:
-        progress = progress.then_chain(hyper)
+        # An inexact layer's noise passes for a funnel, which would lead the neck's mean astray.
+        is_noisy = not layer.is_exact and len(hyper) <= MAX_DEFENDED
+        progress = progress.then_chain(hyper, funnels=not is_noisy)
     else:
         progress = progress.conditional(_family(hyper, hyper[:0])).whitened(hyper)
         if progress.misfit > 10 * GOOD_ENOUGH:
