@@ -27,7 +27,8 @@ MAX_DISCREPANCY = 4.5
 MAX_UNSEEN = 0.004
 # Past the last draw a proposal is an extrapolation, which is good to about a tenth in a funnel.
 DISTRUST = 0.1
-# The share that counts as error of the mass that only the proposal's half of a bridge has reached.
+# The share that counts as error of the mass that only the proposal has reached or lost. All of it is
+# too much for a beta-binomial hierarchy, and none is too little for a centred one of counts.
 UNBRIDGED = 0.5
 # The tails begin where the normalised target is this far above the proposal, on the log scale.
 THIN = 2.5
@@ -137,7 +138,7 @@ def unbridged_mass(estimate: Estimate, structure: Structure) -> float:
     if not layer or layer.is_exact or len(layer.hyper) > MAX_DEFENDED:
         return 0.0
     ends = np.tile(np.isin(np.arange(estimate.draws.shape[2]), layer.hyper), (2, 1))
-    return unseen_mass(estimate, ends, np.inf, UNBRIDGED)
+    return UNBRIDGED * unseen_mass(estimate, ends, np.inf, distrust=1.0)
 
 
 def _beyond(pair: Pair, ends: Array) -> tuple[Array, Array]:
