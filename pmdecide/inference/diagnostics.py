@@ -27,8 +27,8 @@ MAX_DISCREPANCY = 4.5
 MAX_UNSEEN = 0.004
 # Past the last draw a proposal is an extrapolation, which is good to about a tenth in a funnel.
 DISTRUST = 0.1
-# The share that counts as error of the mass that only the proposal has reached or lost. All of it is
-# too much for a beta-binomial hierarchy, and none is too little for a centred one of counts.
+# The share that counts as error of the mass that only the proposal has reached or lost. All of it
+# is too much for a beta-binomial hierarchy, and none is too little for a centred one of counts.
 UNBRIDGED = 0.5
 # The tails begin where the normalised target is this far above the proposal, on the log scale.
 THIN = 2.5

@@ -83,7 +83,7 @@ class Density:
         value, gradient = (self._plain_gradient or self._stable_gradient)(points)
         if self._plain_gradient and (is_lost := _is_lost(value, gradient)).any():
             gradient = gradient.copy()
-            gradient[is_lost] = _by_differences(self, points[is_lost])[1]
+            gradient[is_lost] = self._stable_gradient(points[is_lost])[1]
         return value, gradient
 
     @cached_property
@@ -98,12 +98,13 @@ class Density:
         """
         if self._backend in MODES or self.work > WORTH_REWRITING or self.space.discrete_names:
             return None
+        noise = fixed_stream().standard_normal((len(_TRIED_SPREADS), self.space.layout.size))
         try:
             function = self.space.function(self._with_gradient(self._total), rewrite=False)
-        except NotImplementedError:
+            is_stable = not _is_lost(*function(self.space.start + _TRIED_SPREADS * noise)).any()
+        except (NotImplementedError, ModelError):
+            # Some of PyTensor's gradients can be evaluated only once they are rewritten.
             return None
-        noise = fixed_stream().standard_normal((len(_TRIED_SPREADS), self.space.layout.size))
-        is_stable = not _is_lost(*function(self.space.start + _TRIED_SPREADS * noise)).any()
         return function if is_stable else None
 
     @cached_property

@@ -114,15 +114,14 @@ class Movable:
 
     @cached_property
     def values(self) -> SpaceFunction:
-        return self._space.function(self._terms, rewrite=False)
+        return self._space.function(self._terms)
 
     @cached_property
     def slopes(self) -> SpaceFunction:
         """Of each term in its own variable, joined in the order of `columns`."""
         inputs = [self._space.inputs[name] for name in self.variables]
         joined = pt.concatenate([*map(_slope, self._terms, inputs)])
-        # It is evaluated at a few points only, which would not repay PyTensor's rewriting.
-        return self._space.function([joined], rewrite=False)
+        return self._space.function([joined])
 
 
 def _slope(term: Any, variable: Any) -> Any:
