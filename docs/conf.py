@@ -34,6 +34,10 @@ API = """
    :members:
    :imported-members:
    :exclude-members: content, chart, datasets
+
+.. py:data:: pmdecide.CONTINUE
+
+   What a stopping policy returns to ask for the next batch.
 ```
 
 ## Results of follow-up questions
@@ -53,7 +57,7 @@ API = """
 
 ```{eval-rst}
 .. autoclass:: pmdecide.results.Result()
-   :members: summary, plot, to_datatree
+   :members: summary, plot, save, to_datatree
 ```
 
 ## `dec.losses`
