@@ -66,7 +66,7 @@ def load(path: str | os.PathLike[str], group: str | None = None) -> Any:
     with path.open("rb") as file:
         try:
             with xr.open_datatree(file, engine="h5netcdf") as whole:
-                return _from_tree(_find(whole, group, path).load(), path)
+                return _from_tree(_read(whole, group, path), path)
         except InputError:
             raise
         except (OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
@@ -76,7 +76,7 @@ def load(path: str | os.PathLike[str], group: str | None = None) -> Any:
             ) from error
 
 
-def _find(whole: xr.DataTree, group: str | None, path: Path) -> xr.DataTree:
+def _read(whole: xr.DataTree, group: str | None, path: Path) -> xr.DataTree:
     found = {n.path.strip("/"): n for n in whole.subtree if "pmdecide_version" in n.attrs}
     if not found:
         raise InputError(
@@ -86,7 +86,9 @@ def _find(whole: xr.DataTree, group: str | None, path: Path) -> xr.DataTree:
     name = next(iter(found)) if group is None and len(found) == 1 else str(group).strip("/")
     if name not in found:
         raise InputError(f"The results in {path} are {listed(found)}. Name one with group=.")
-    return found[name].copy(inherit=False)
+    # Some releases of `DataTree.load` skip a variable that is named like a group.
+    nodes = found[name].subtree_with_keys
+    return xr.DataTree.from_dict({key: n.to_dataset(inherit=False).load() for key, n in nodes})
 
 
 def _from_tree(tree: xr.DataTree, path: Path) -> Result:
