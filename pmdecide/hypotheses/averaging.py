@@ -19,7 +19,7 @@ from pmdecide.display.content import Content
 from pmdecide.draws import SAMPLE_DIMS, container, group, posterior
 from pmdecide.errors import InputError
 from pmdecide.evidence.marginal import MarginalLikelihood, check_same_data
-from pmdecide.hypotheses import display
+from pmdecide.hypotheses import averaging_display as display
 from pmdecide.hypotheses.family import Fit, pooled, reader
 from pmdecide.hypotheses.regions import RegionFit
 from pmdecide.inference.weights import systematic_rows

@@ -35,6 +35,7 @@ from pmdecide.hypotheses.family import (
     reader,
 )
 from pmdecide.hypotheses.likelihood import IntegratedLikelihood
+from pmdecide.hypotheses.sensitivity_display import SensitivityDisplay
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.model.derived import fix
@@ -74,7 +75,7 @@ class PriorSensitivity(Result):
     flips: pd.DataFrame
     log_bf10_bound: float | None
     refits: int
-    shown: display.SensitivityDisplay = field(repr=False)
+    shown: SensitivityDisplay = field(repr=False)
 
     def content(self) -> Content:
         return self.shown.content(self.checks)
@@ -174,7 +175,7 @@ def prior_sensitivity(
         flips=flips,
         log_bf10_bound=log_bound,
         refits=study.refits,
-        shown=display.SensitivityDisplay(grid, curve, points, flips, log_bound, prior_null),
+        shown=SensitivityDisplay(grid, curve, points, flips, log_bound, prior_null),
         checks=(*_checks(curve, study.refits, target_mcse), *_carried(result, points)),
         random_seed=seed,
     )

@@ -21,7 +21,7 @@ from pmdecide.display.content import Check, Content
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError, LimitError
 from pmdecide.evidence.points import doubt_about, model_of, posterior_points
-from pmdecide.hypotheses import display
+from pmdecide.hypotheses import spike_slab_display as display
 from pmdecide.hypotheses.averaging import as_container, names_to_keep
 from pmdecide.hypotheses.family import ModelFamily, Settings
 from pmdecide.hypotheses.reversible_jump import SubmodelPosterior

@@ -12,8 +12,9 @@ from scipy.special import logit
 import pmdecide as dec
 from pmdecide.display.content import Check
 from pmdecide.hypotheses.curve import Grid, Point, find_flips
-from pmdecide.hypotheses.display import Picture, SensitivityDisplay
+from pmdecide.hypotheses.display import Picture
 from pmdecide.hypotheses.reversible_jump import SubmodelPosterior
+from pmdecide.hypotheses.sensitivity_display import SensitivityDisplay
 from pmdecide.hypotheses.submodels import Elements
 from pmdecide.model.variables import Labels
 from tests.hypotheses import common

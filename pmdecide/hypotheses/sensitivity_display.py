@@ -1,0 +1,201 @@
+"""The printout and figure of a sensitivity curve."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmdecide.arguments import log_odds_of
+from pmdecide.display.charts import Curve, Curves, Mark
+from pmdecide.display.content import Cell, Check, Content, Estimate, Sentence, Table
+from pmdecide.hypotheses.display import describe_setting, factor, probability
+
+if TYPE_CHECKING:
+    from pmdecide.hypotheses.curve import Grid, Point
+
+# Beyond this range of log Bayes factors, a figure shows the logs themselves.
+WIDEST_LOG = 25.0
+# These keep a printout on one screen.
+SHOWN_ROWS, SHOWN_FLIPS = 12, 3
+
+
+@dataclass(frozen=True)
+class SensitivityDisplay:
+    """`prior_null` is None for a decision."""
+
+    grid: Grid
+    curve: xr.Dataset
+    points: list[Point]
+    flips: pd.DataFrame
+    log_bound: float | None
+    prior_null: float | None
+
+    @property
+    def _name(self) -> str:
+        return next(iter(self.grid.values))
+
+    @property
+    def _score(self) -> str:
+        return next(str(name) for name in self.curve if str(name).startswith("expected_"))
+
+    @property
+    def _has_units(self) -> bool:
+        return "action" in self.curve and self.curve["action"].ndim > len(self.grid.values)
+
+    def _action(self, numbers: xr.Dataset) -> Cell:
+        if self._has_units:
+            first = self.points[0].numbers["action"]
+            if "action_mcse" in numbers:
+                return (
+                    f"{float(numbers['action'].min()):.3g} to {float(numbers['action'].max()):.3g}"
+                )
+            return (
+                f"{int((numbers['action'] != first).sum())} of {first.size} differ from the first"
+            )
+        if "action_mcse" in numbers:
+            return Estimate(float(numbers["action"]), float(numbers["action_mcse"]))
+        return str(numbers["action"].item()) + " (a tie)" * bool(numbers["tied"])
+
+    def _cells(self, numbers: xr.Dataset) -> list[Cell]:
+        mcse = float(numbers["mcse"])
+        if self.prior_null is None:
+            return [self._action(numbers), Estimate(float(numbers[self._score]), mcse, True)]
+        log_bf10 = float(numbers["log_bf10"])
+        log_odds = log_odds_of("prior_null", self.prior_null) - log_bf10
+        return [factor(log_bf10, mcse), probability(log_odds, mcse)]
+
+    def _conclusion(self) -> list[Cell]:
+        if self.prior_null is not None:
+            ranked = sorted(self.points, key=lambda point: float(point.numbers["log_bf10"]))
+            low, high = (self._cells(ranked[i].numbers)[0] for i in (0, -1))
+            verdict = f"The more probable hypothesis {self._verdicts()}."
+            return ["BF10 runs from ", low, " to ", high, f". {verdict}"]
+        if self.points[0].verdict is not None:
+            return [f"The best action {self._verdicts()}."]
+        dims = list(self.grid.values)
+        least, most = self.curve["action"].min(dims), self.curve["action"].max(dims)
+        if self._has_units:
+            return [f"No part of the best action moves by over {float((most - least).max()):.3g}."]
+        return [f"The best action runs from {float(least):.3g} to {float(most):.3g}."]
+
+    def _verdicts(self) -> str:
+        if len(self.flips):
+            changes = [self._flip(flip) for flip in self.flips.head(SHOWN_FLIPS).itertuples()]
+            more = len(self.flips) - len(changes)
+            return f"changes {'; '.join(changes)}" + f"; and {more} more times" * bool(more)
+        clear = list(dict.fromkeys(point.verdict for point in self.points if not point.is_tied))
+        if not clear:
+            return "is too close to call at every value tried"
+        if len(clear) > 1:
+            return f"does not change with {self._name}, but does with the others"
+        ties = sum(point.is_tied for point in self.points)
+        but = f", but for {ties} at which it is too close to call" * bool(ties)
+        return f"is {'the same' if self._has_units else clear[0]} at every value tried{but}"
+
+    def _flip(self, flip: Any) -> str:
+        change = "" if self._has_units else f"from {flip.before} to {flip.after} "
+        given = f" (with {flip.given})" * bool(flip.given)
+        if not self.grid.is_numeric(flip.name):
+            return f"{change}after value {flip.lower:.0f} of {flip.name}{given}"
+        return f"{change}near {flip.name} = {flip.at:.3g}{given}"
+
+    def _shown_positions(self) -> Any:
+        """Evenly spread, but with both sides of the first changes of verdict."""
+        count = len(self.points)
+        if count <= SHOWN_ROWS:
+            return np.arange(count)
+        verdicts = [point.verdict for point in self.points]
+        changes = [i for i in range(1, count) if verdicts[i] != verdicts[i - 1]][:SHOWN_FLIPS]
+        spread = np.linspace(0, count - 1, SHOWN_ROWS - 2 * len(changes)).round()
+        return np.unique([*spread, *changes, *(i - 1 for i in changes)]).astype(int)
+
+    def content(self, checks: Sequence[Check]) -> Content:
+        positions = self._shown_positions()
+        cells = np.unravel_index(positions, self.grid.shape)
+        axes = [self.grid.axis(name)[i] for name, i in zip(self.grid.values, cells, strict=True)]
+        rows: list[list[Cell]] = [
+            [*(float(f"{x:.3g}") for x in values), *self._cells(self.points[position].numbers)]
+            for position, *values in zip(positions, *axes, strict=True)
+        ]
+        headings = ["BF10", "P(H0)"]
+        if self.prior_null is None:
+            headings = ["Action", self._score.replace("_", " ").capitalize()]
+        would_change: list[Sentence] = ["Values beyond those tried, or a prior of another shape."]
+        if self.log_bound is not None:
+            bound = factor(self.log_bound, 0.01)
+            would_change.append(["No prior at all gives a BF10 above ", bound, "."])
+        title = f"{len(rows)} of {len(self.points)} points" * (len(rows) < len(self.points))
+        return Content(
+            title="Prior sensitivity",
+            conclusion=self._conclusion(),
+            tables=[Table([*self.grid.values, *headings], rows, title)],
+            assumptions=[f"The model as written has {describe_setting(self.grid.current)}."],
+            checks=checks,
+            would_change=would_change,
+        )
+
+    def chart(self) -> Curves:
+        name, current = self._name, self.grid.current[self._name]
+        is_placed = self.grid.is_numeric(name) and np.ptp(current) == 0
+        x_marks = [Mark("As written", float(current.flat[0]))] * bool(is_placed)
+        if len(self.grid.values) == 1:
+            x_marks += [Mark("Conclusion flips", at) for at in self.flips["at"][:SHOWN_FLIPS]]
+        common: dict[str, Any] = {
+            "x_label": name if self.grid.is_numeric(name) else f"{name} (position in the list)",
+            "title": "Prior sensitivity",
+            "x_marks": x_marks,
+            "log_x": self.grid.is_logarithmic(name),
+        }
+        if self.prior_null is not None:
+            return self._factor_chart(log_odds_of("prior_null", self.prior_null), common)
+        if "action_mcse" in self.curve:
+            curves = self._curves("Best action", self.curve["action"], self.curve["action_mcse"])
+            return Curves(curves, y_label="Best action", **common)
+        label = self._score.replace("_", " ").capitalize()
+        curves = self._curves(label, self.curve[self._score], self.curve["mcse"])
+        if len(curves) == 1 and not self._has_units:
+            actions, scores = (
+                self.curve["action"].values.astype(str),
+                self.curve[self._score].values,
+            )
+            curves += [
+                Curve(
+                    f"Best: {a}",
+                    self.grid.axis(name)[actions == a],
+                    scores[actions == a],
+                    style="points",
+                )
+                for a in dict.fromkeys(actions)
+            ]
+        return Curves(curves, y_label=label, in_units=True, **common)
+
+    def _factor_chart(self, log_even: float, common: dict[str, Any]) -> Curves:
+        is_plain = float(np.abs(self.curve["log_bf10"]).max()) < WIDEST_LOG
+        scale: Any = np.exp if is_plain else np.asarray
+        marks = [Mark("H0 and H1 equally probable", float(scale(log_even)))]
+        if self.log_bound is not None:
+            marks.append(Mark("Bound over all priors", float(scale(self.log_bound))))
+        label = "BF10" if is_plain else "log BF10"
+        curves = self._curves(label, self.curve["log_bf10"], self.curve["mcse"], scale)
+        return Curves(curves, y_label=label, y_marks=marks, log_y=is_plain, **common)
+
+    def _curves(
+        self, label: str, values: xr.DataArray, errors: xr.DataArray, scale: Any = np.asarray
+    ) -> list[Curve]:
+        """One for each unit, and for each combination of the other names."""
+        axis = self.grid.axis(self._name)
+        order, others = np.argsort(axis), [dim for dim in values.dims if dim != self._name]
+        errors, curves = errors.broadcast_like(values), []
+        for cell in np.ndindex(*(values.sizes[dim] for dim in others)):
+            chosen = dict(zip(others, cell, strict=True))
+            y, reach = values.isel(chosen).values[order], 2 * errors.isel(chosen).values[order]
+            name = ", ".join(f"{dim} = {values[dim].values[i]}" for dim, i in chosen.items())
+            curves.append(
+                Curve(name or label, axis[order], scale(y), scale(y - reach), scale(y + reach))
+            )
+        return curves
