@@ -1,4 +1,4 @@
-"""The manual's code runs, and the manual builds."""
+"""The code of the manual and of released manuals runs, and the manual builds."""
 
 import ast
 import re
@@ -13,6 +13,7 @@ import pmdecide
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+RELEASED_PAGES = sorted((ROOT / "tests" / "released").glob("*/*.md"))
 
 
 def script(markdown):
@@ -55,7 +56,7 @@ def test_every_quoted_refusal_is_in_the_source():
 @pytest.mark.docs
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if script(page.read_text("utf-8"))],
+    [page for page in PAGES + RELEASED_PAGES if script(page.read_text("utf-8"))],
     ids=lambda page: page.relative_to(ROOT).as_posix(),
 )
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
