@@ -4,15 +4,19 @@ import os
 import pickle
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache
-from typing import TypeVar
+from io import BytesIO
+from typing import Any, TypeVar
+from uuid import UUID, uuid4
 
 import cloudpickle
 from threadpoolctl import ThreadpoolController
 
+from pmdecide.caching import cached_property
 from pmdecide.errors import InputError
 
 T = TypeVar("T")
@@ -137,61 +141,109 @@ _blas = _SerialBlas()
 serial_blas = _blas.held
 
 
+class Workers:
+    """Runs jobs on an executor, or in this process if there is none.
+
+    `resident` are the objects that many jobs share, such as a model with its compiled densities.
+    They are packed at the first job, and each worker unpacks one copy for all its jobs, so what
+    they build on first use is built once. Inside jobs, items and outcomes they travel by reference.
+
+    The result is the same with any executor, as long as each item carries its own seed and a job
+    leaves nothing behind but such caches.
+    """
+
+    def __init__(self, executor: Executor | None, resident: Iterable[object] = ()) -> None:
+        if executor is not None and not hasattr(executor, "submit"):
+            raise InputError(
+                f"executor must be a concurrent.futures.Executor, not a {type(executor).__name__}. "
+                "Pass a ProcessPoolExecutor, or client.get_executor() for Dask."
+            )
+        self._executor, self._resident = executor, list(resident)
+
+    @cached_property
+    def _parcel(self) -> "_Parcel":
+        return _Parcel(uuid4(), _pack(self._resident))
+
+    def map(self, job: Callable[[Item], Outcome], items: Iterable[Item]) -> Iterator[Outcome]:
+        """Yield `job(item)` for each item, in the items' order.
+
+        Jobs travel by cloudpickle, so they may hold lambdas and models, and they work on copies,
+        even in a thread. Dask reruns the jobs of a killed worker; a process pool cannot be used
+        again after one, so its unfinished jobs run in this process. Jobs that have not started are
+        cancelled when the caller stops early, as on an error or Ctrl-C.
+        """
+        if self._executor is None:
+            yield from map(job, items)
+            return
+        pending: deque[tuple[bytes, Future[bytes]]] = deque()
+        try:
+            for item in items:
+                task = _pack((job, item), self._resident)
+                pending.append((task, _submit(self._executor, self._parcel, task)))
+            while pending:
+                task, future = pending[0]
+                try:
+                    outcome = future.result()
+                except BrokenExecutor:
+                    outcome = _run(self._parcel, task)
+                pending.popleft()
+                yield _unpack(outcome, self._resident)
+        finally:
+            for _, future in pending:
+                future.cancel()
+
+
 def map_jobs(
     job: Callable[[Item], Outcome], items: Iterable[Item], executor: Executor | None = None
 ) -> Iterator[Outcome]:
-    """Yield `job(item)` for each item, in the items' order.
+    """One `Workers.map`, of a job that is itself resident."""
+    return Workers(executor, [job]).map(job, items)
 
-    The result is the same with any executor as long as each item carries its own seed. Jobs travel
-    by cloudpickle, so they may hold lambdas and models, and each call works on a copy of its own,
-    even in a thread. Dask reruns the jobs of a killed worker; a process pool cannot be used again
-    after one, so its unfinished jobs run in this process. Jobs that have not started are cancelled
-    when the caller stops early, as on an error or Ctrl-C.
-    """
-    if executor is None:
-        yield from map(job, items)
-        return
-    if not hasattr(executor, "submit"):
-        raise InputError(
-            f"executor must be a concurrent.futures.Executor, not a {type(executor).__name__}. "
-            "Pass a ProcessPoolExecutor, or client.get_executor() for Dask."
-        )
-    packed_job = _pack(job)
-    pending: deque[tuple[bytes, Future[bytes]]] = deque()
+
+@dataclass(frozen=True)
+class _Parcel:
+    key: UUID
+    packed: bytes = field(repr=False)
+
+
+def _pack(value: object, resident: Sequence[object] = ()) -> bytes:
+    file, positions = BytesIO(), {id(each): i for i, each in enumerate(resident)}
+
+    class ByReference(cloudpickle.Pickler):
+        def persistent_id(self, each: object) -> int | None:
+            return positions.get(id(each))
+
     try:
-        for packed_item in map(_pack, items):
-            pending.append((packed_item, _submit(executor, packed_job, packed_item)))
-        while pending:
-            packed_item, future = pending[0]
-            try:
-                outcome = future.result()
-            except BrokenExecutor:
-                outcome = _run(packed_job, packed_item)
-            pending.popleft()
-            yield pickle.loads(outcome)
-    finally:
-        for _, future in pending:
-            future.cancel()
-
-
-def _pack(value: object) -> bytes:
-    try:
-        return cloudpickle.dumps(value)
+        (ByReference if resident else cloudpickle.Pickler)(file).dump(value)
     except (pickle.PicklingError, TypeError) as error:
         raise InputError(
             f"The work cannot be sent to the executor: {error}. Keep open files, locks and "
             "connections out of the functions you pass, or leave out executor=."
         ) from error
+    return file.getvalue()
 
 
-def _submit(executor: Executor, packed_job: bytes, packed_item: bytes) -> Future[bytes]:
+def _unpack(packed: bytes, resident: Sequence[object]) -> Any:
+    class ByReference(pickle.Unpickler):
+        def persistent_load(self, position: int) -> object:
+            return resident[position]
+
+    return ByReference(BytesIO(packed)).load()
+
+
+def _submit(executor: Executor, parcel: _Parcel, task: bytes) -> Future[bytes]:
     try:
-        return executor.submit(_run, packed_job, packed_item)
+        return executor.submit(_run, parcel, task)
     except BrokenExecutor as error:
         broken: Future[bytes] = Future()
         broken.set_exception(error)
         return broken
 
 
-def _run(packed_job: bytes, packed_item: bytes) -> bytes:
-    return cloudpickle.dumps(pickle.loads(packed_job)(pickle.loads(packed_item)))
+def _run(parcel: _Parcel, task: bytes) -> bytes:
+    """A worker keeps the resident objects of its latest caller only."""
+    if getattr(_thread, "key", None) != parcel.key:
+        _thread.resident, _thread.key = pickle.loads(parcel.packed), parcel.key
+    resident = _thread.resident
+    job, item = _unpack(task, resident)
+    return _pack(job(item), resident)

@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
-from pmdecide.batches import map_jobs
+from pmdecide.batches import Workers, map_jobs
 from pmdecide.errors import InputError
 
 
@@ -34,8 +34,23 @@ def test_a_process_pool_runs_lambdas_in_order_and_survives_a_killed_worker(tmp_p
 def test_threads_work_on_copies():
     seen = []
     with ThreadPoolExecutor(2) as pool:
-        assert list(map_jobs(lambda i: seen.append(i) or len(seen), range(5), pool)) == [1] * 5
+        assert list(map_jobs(lambda i: seen.append(i) or seen[-1], range(5), pool)) == [*range(5)]
     assert seen == []
+
+
+def test_a_worker_unpacks_resident_objects_once_and_returns_them_by_reference():
+    def job(item):
+        item["cache"].append(None)
+        return len(item["cache"]), item["cache"]
+
+    cache = []
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        workers = Workers(pool, [cache])
+        found = [each for _ in range(2) for each in workers.map(job, [{"cache": cache}] * 2)]
+        assert [count for count, _ in found] == [1, 2, 3, 4]
+        assert all(returned is cache for _, returned in found)
+        assert next(Workers(pool, [cache]).map(job, [{"cache": cache}]))[0] == 1
+    assert cache == []
 
 
 def test_an_error_is_raised_and_cancels_the_jobs_that_wait(tmp_path):
