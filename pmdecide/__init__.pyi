@@ -32,6 +32,7 @@ from .hypotheses.factor import BayesFactor, bayes_factor
 from .hypotheses.sensitivity import PriorSensitivity, prior_sensitivity
 from .hypotheses.spike_slab import SpikeAndSlab, spike_and_slab
 from .loading import load
+from .model.default import default_model
 from .reporting import Report, report
 from .rules.minimax import Minimax, minimax
 from .rules.risk import BayesRisk, Risk, bayes_risk, risk
@@ -72,6 +73,7 @@ __all__ = [
     "cost_effectiveness",
     "cvar",
     "decide",
+    "default_model",
     "empirical_bayes",
     "empirical_prior",
     "expected",

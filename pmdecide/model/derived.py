@@ -29,6 +29,8 @@ from pmdecide.model.variables import Labels, parents
 from pmdecide.streams import fixed_stream
 
 ELEMENTWISE_TRANSFORMS = ("log", "logodds", "interval", "log_exp_m1", "circular")
+# A slope of `default_model` has a `pm.Data` of this name. At 0, the others' prior leaves it out.
+IN_G_PRIOR = "{}_in_g_prior"
 
 _left_out: WeakKeyDictionary[Any, tuple[str, ...]] = WeakKeyDictionary()
 
@@ -219,6 +221,8 @@ class Builder:
         if is_free.any():
             rest = self._remainder(rv, new, is_free, has_collapsed)
             value, near = pt.where(is_free, rest, value), pt.where(is_free, rest, near)
+        elif (flag := self.original.named_vars.get(IN_G_PRIOR.format(rv.name))) is not None:
+            self._memo[flag].set_value(0.0)
         whole = pm.Deterministic(rv.name, typed_like(rv, value), self.model, self._dims(rv))
         self._memo[rv], self._near[rv] = whole, near.astype(rv.type.dtype)
 

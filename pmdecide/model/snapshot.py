@@ -70,15 +70,18 @@ def _contents(variable: Any) -> Any:
     return variable.data if isinstance(variable, Constant) else variable.get_value(borrow=True)
 
 
-def state_of(model: Any) -> Hashable:
-    """Differs once a variable is added, a transform is swapped, or data or labels change."""
+def state_of(model: Any, ignoring: Sequence[Any] = ()) -> Hashable:
+    """Differs once a variable is added, a transform is swapped, or data or labels change.
+
+    The values of the `pm.Data` in `ignoring` do not count.
+    """
     return (
         tuple(model.named_vars.values()),
         tuple(model.rvs_to_values.values()),
         tuple(map(id, model.rvs_to_transforms.values())),
         tuple(map(id, model.rvs_to_initial_values.values())),
         tuple(model.coords.items()),
-        _digest(map(_contents, stored_inputs(model))),
+        _digest(_contents(v) for v in stored_inputs(model) if v not in ignoring),
         _digest(_inner_arrays(model.named_vars.values())),
     )
 
