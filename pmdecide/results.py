@@ -13,7 +13,7 @@ import pandas as pd
 import xarray as xr
 
 from pmdecide.display.charts import Chart
-from pmdecide.display.content import Check, Content
+from pmdecide.display.content import Check, Content, Methods
 from pmdecide.errors import InputError
 
 RandomSeed = int | np.random.Generator | None
@@ -41,10 +41,13 @@ class Result(ABC):
         The diagnostics behind the answer, with those of the results it was built on.
     random_seed
         The seed that repeats the call, or None if it used no random numbers.
+    methods
+        The estimator and the model as it stood at the call, for the methods section of a report.
     """
 
     checks: tuple[Check, ...] = ()
     random_seed: int | None = None
+    methods: Methods | None = None
 
     @abstractmethod
     def content(self) -> Content:

@@ -24,7 +24,16 @@ from pmdecide.decisions.predict import Predict
 from pmdecide.decisions.printout import INTERVAL, chance, chance_in_words
 from pmdecide.decisions.sweep import Sweep, worst_checks
 from pmdecide.display.charts import Chart, Curve, Curves, Mark
-from pmdecide.display.content import Cell, Check, Content, Estimate, Interval, Rounded, Table
+from pmdecide.display.content import (
+    Cell,
+    Check,
+    Content,
+    Estimate,
+    Interval,
+    Methods,
+    Rounded,
+    Table,
+)
 from pmdecide.display.layout import MAX_ROWS
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import ActionError, InputError, LossError
@@ -409,6 +418,10 @@ def cost_effectiveness(
             random_seed=problem.seed,
         ),
         _parameters=parameters,
+        methods=Methods(
+            "Actions were compared by their expected net monetary benefit (Stinnett and Mullahy "
+            "1998), with the cost and the effect of every action taken from the same draws."
+        ),
         checks=worst_checks([first.checks, *(_checks_of(own) for own in outcomes.values())]),
         random_seed=first.random_seed,
     )

@@ -22,8 +22,9 @@ from pmdecide.decisions.solving import Solved, solve
 from pmdecide.decisions.sweep import Sweep, sweep
 from pmdecide.decisions.weights import DrawOrder, normalised
 from pmdecide.display.charts import Chart
-from pmdecide.display.content import Content, Estimate
+from pmdecide.display.content import Content, Estimate, Specification
 from pmdecide.display.progress import progress
+from pmdecide.draws import group
 from pmdecide.errors import InputError
 from pmdecide.results import RandomSeed, Result, resolve_seed
 
@@ -282,6 +283,7 @@ def decide(
         Importance weights: a DataArray with the draws' labels, or an array shaped (chain, draw).
     model, backend
         The PyMC or Bambi model for `predict`, by default the context's, and how to evaluate it.
+        A model that is passed is also described in the methods section of a report.
     random_seed
         The seed of predictions and of uncertain parameters.
     progressbar
@@ -331,7 +333,21 @@ def decide(
         seed=resolve_seed(random_seed),
         max_cells=max_cells,
     )
-    return _decision(problem, read_metrics(metrics), progressbar)
+    found = _decision(problem, read_metrics(metrics), progressbar)
+    return replace(found, methods=printout.methods(found.solved, _specification(idata, model)))
+
+
+def _specification(idata: Any, model: Any) -> Specification | None:
+    """The draws know how many values they were fitted to. The model's data may have changed."""
+    found = None
+    if model is not None:
+        from pmdecide.model.specification import specification
+
+        found = specification(model)
+    if (observed := group(idata, "observed_data")) is None:
+        return found
+    count = sum(int(values.count()) for values in observed.values())
+    return replace(found or Specification((), (), (), 0), observations=count)
 
 
 def _candidates(loss: Any, utility: Any) -> dict[str, Callable[..., Any]]:
@@ -380,5 +396,6 @@ def _decision(problem: Problem, metrics: Mapping[str, Any], progressbar: bool) -
         solved=solved,
         consequences=consequences,
         checks=tuple(solution.checks),
+        methods=printout.methods(solved),
         random_seed=problem.seed if is_random else None,
     )

@@ -4,6 +4,7 @@ How the outcome may turn out comes first. Monte Carlo error follows among the as
 comes forward only where it leaves the choice in doubt.
 """
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,10 +27,20 @@ from pmdecide.decisions.losses.selection import Test
 from pmdecide.decisions.parameters import is_uncertain
 from pmdecide.decisions.proposal import Price
 from pmdecide.decisions.solving import Solved
-from pmdecide.display.content import Cell, Content, Estimate, Interval, Rounded, Sentence, Table
+from pmdecide.display.content import (
+    Cell,
+    Content,
+    Estimate,
+    Interval,
+    Methods,
+    Rounded,
+    Sentence,
+    Specification,
+    Table,
+)
 from pmdecide.display.layout import MAX_ROWS
 from pmdecide.display.rounding import exact
-from pmdecide.wording import listed
+from pmdecide.wording import listed, with_noun
 
 MOST_ROWS = 40
 """More than a report shows by default."""
@@ -67,6 +78,27 @@ def content(consequences: Consequences) -> Content:
         would_change=_rivals(solved, frame) if is_list(solved) else _slack(solved),
         is_recommendation=True,
     )
+
+
+def key_of(solved: Solved) -> str:
+    """What a decision and the studies of it have in common, even once they are stored."""
+    solution = solved.solution
+    losses = solution.table.get("loss", solution.value)
+    numbers = np.r_[np.ravel(losses), solution.total.value, solution.total.mcse]
+    return hashlib.sha256(numbers.tobytes() + repr(solution.gain).encode()).hexdigest()[:16]
+
+
+def methods(solved: Solved, model: Specification | None = None) -> Methods:
+    problem = solved.problem
+    source = "Rockafellar and Uryasev 2000" if "worst" in score_name(solved) else "Berger 1985"
+    source = "Berger 1985" if len(problem.candidates) > 1 else source
+    extreme = "maximises" if score_sign(solved) < 0 else "minimises"
+    text = (
+        f"The action {extreme} the {score_name(solved)} under the posterior ({source})"
+        f"{', subject to the constraints' * bool(problem.subject_to)}. All actions were scored on "
+        "the same draws, and intervals are central ones."
+    )
+    return Methods(with_noun(text), model)
 
 
 def chance(value: float) -> str:

@@ -32,7 +32,7 @@ from pmdecide.decisions.parameters import keywords
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.solving import Solved, solve
 from pmdecide.display.charts import Chart
-from pmdecide.display.content import Check, Content
+from pmdecide.display.content import Check, Content, Methods
 from pmdecide.display.progress import progress
 from pmdecide.errors import InfeasibleError, InputError, LimitError
 from pmdecide.results import Result
@@ -196,6 +196,7 @@ def sweep(
         bounds=bounds,
         infeasible=str(refusals[0]) if len(feasible) < len(results) else "",
         solved=tuple(results),
+        methods=Methods("The decision was made again at each value, on the same draws."),
         checks=worst_checks(result.solution.checks for result in feasible),
         random_seed=seed,
     )

@@ -63,6 +63,51 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Advice:
+    """A conclusion in parts, so that a report can join a decision with the studies of it.
+
+    Attributes
+    ----------
+    decision
+        Tells one decision from another. A study has that of its decision.
+    verdict, reasons
+        What to do, and its gain and risk.
+    waiting
+        For a study, what it gains over deciding now, after its cost.
+    is_tied
+        Whether that study and deciding now are too close to call.
+    """
+
+    decision: str
+    verdict: Sentence
+    reasons: Sentence
+    waiting: float | None = None
+    is_tied: bool = False
+
+
+@dataclass(frozen=True)
+class Specification:
+    """A model, as a line for each variable. `observations` counts the observed values."""
+
+    likelihood: tuple[str, ...]
+    priors: tuple[str, ...]
+    definitions: tuple[str, ...]
+    observations: int
+
+
+@dataclass(frozen=True)
+class Methods:
+    """What a report's methods section says of one result.
+
+    `estimator` is a few sentences. A work that they cite by its key in `references.REFERENCES`,
+    as in "bridge sampling (Meng and Wong 1996)", joins the report's references.
+    """
+
+    estimator: str
+    model: Specification | None = None
+
+
+@dataclass(frozen=True)
 class Content:
     """One result, in the order in which it is shown."""
 
@@ -73,3 +118,4 @@ class Content:
     checks: Sequence[Check] = ()
     would_change: Sequence[Sentence] = ()
     is_recommendation: bool = False
+    advice: Advice | None = None

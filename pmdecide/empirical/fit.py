@@ -19,7 +19,7 @@ from pmdecide import wording
 from pmdecide.arguments import check_positive
 from pmdecide.caching import cached_property
 from pmdecide.display.charts import Chart
-from pmdecide.display.content import Check, Content
+from pmdecide.display.content import Check, Content, Methods
 from pmdecide.draws import posterior
 from pmdecide.empirical.deferred import FEWEST_DRAWS, Deferred, working
 from pmdecide.empirical.display import describe, estimates_chart, profile_chart, shrinkage_chart
@@ -38,6 +38,7 @@ from pmdecide.model.audit.refusals import roles_of
 from pmdecide.model.conditioned import detached_audit, estimable, mixed_model
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
 from pmdecide.model.resolve import given_or_context, pymc_model
+from pmdecide.model.specification import specification
 from pmdecide.model.spikes import with_indicators
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import fixed_stream, stream
@@ -382,6 +383,12 @@ def empirical_bayes(
         **datasets,
         level=level,
         method=_METHODS[solution.method].format(solution.effort),
+        methods=Methods(
+            f"The marginal likelihood was maximised in {wording.listed(names, show=str)} (Morris "
+            "1983), so any prior of theirs plays no part. Standard errors are from the observed "
+            "information.",
+            specification(given),
+        ),
         _target_mcse=target_mcse,
         random_seed=seed,
         _notes=(

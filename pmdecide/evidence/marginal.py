@@ -16,7 +16,7 @@ import xarray as xr
 
 from pmdecide.arguments import check_positive
 from pmdecide.display.charts import Curve, Curves, Mark
-from pmdecide.display.content import Check, Content, Estimate, Sentence, Table
+from pmdecide.display.content import Check, Content, Estimate, Methods, Sentence, Table
 from pmdecide.display.progress import progress
 from pmdecide.draws import container, group
 from pmdecide.errors import ConvergenceError, InputError, ModelError
@@ -32,6 +32,7 @@ from pmdecide.model.audit.audited import Audited, audit
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
 from pmdecide.model.rough_prior import rough_prior_draws
 from pmdecide.model.snapshot import Fingerprint
+from pmdecide.model.specification import specification
 from pmdecide.model.symmetry.folding import Fitted, fitted
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
@@ -229,7 +230,22 @@ def marginal_likelihood(
         idata=idata,
         observed=audited.observed,
         checks=evidence.checks,
+        methods=Methods(
+            _estimator(integral, bool(audited.layout.size)),
+            specification(audited.bambi or audited.model),
+        ),
         random_seed=seed,
+    )
+
+
+def _estimator(integral: Integral, is_continuous: bool) -> str:
+    if not is_continuous:
+        return "The marginal likelihood was summed exactly."
+    annealed = ", along paths of annealed importance sampling (Neal 2001)" * bool(integral.annealed)
+    return (
+        "The marginal likelihood was estimated by bridge sampling (Meng and Wong 1996) between the "
+        f"posterior and a {integral.proposal.family} proposal{annealed}, from "
+        f"{integral.evaluations:,} evaluations of the density."
     )
 
 

@@ -15,7 +15,7 @@ import xarray as xr
 from scipy.special import log_softmax
 
 from pmdecide.display.charts import Intervals
-from pmdecide.display.content import Content
+from pmdecide.display.content import Content, Methods, Specification
 from pmdecide.draws import SAMPLE_DIMS, container, group, posterior
 from pmdecide.errors import InputError
 from pmdecide.evidence.marginal import MarginalLikelihood, check_same_data
@@ -144,7 +144,24 @@ def model_probabilities(
         idata=idata,
         assumptions=("One of these models is true.", *told, *notes),
         checks=tuple(checks),
+        methods=_methods(models),
         random_seed=seed,
+    )
+
+
+def _methods(models: Mapping[Any, MarginalLikelihood]) -> Methods:
+    """Each line of a specification is headed by the name of its model."""
+    written = {name: one.methods.model for name, one in models.items() if one.methods}
+
+    def lines(role: str) -> tuple[str, ...]:
+        return tuple(f"{n}: {line}" for n, own in written.items() for line in getattr(own, role))
+
+    count = max(one.observed.count for one in models.values())
+    return Methods(
+        "Each model's posterior probability is in proportion to its prior probability times its "
+        "marginal likelihood (Kass and Raftery 1995), which was estimated by bridge sampling (Meng "
+        "and Wong 1996) unless it could be summed exactly.",
+        Specification(lines("likelihood"), lines("priors"), lines("definitions"), count),
     )
 
 

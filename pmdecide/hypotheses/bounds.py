@@ -21,10 +21,11 @@ from scipy.special import log_ndtr, ndtr, ndtri_exp
 from pmdecide.arguments import log_odds_of
 from pmdecide.batches import serial_blas
 from pmdecide.display.charts import Intervals
-from pmdecide.display.content import Check, Content
+from pmdecide.display.content import Check, Content, Methods, Specification
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.hypotheses import display
+from pmdecide.model.specification import specification
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
 from pmdecide.target import Array
@@ -173,9 +174,9 @@ def bayes_factor_bound(
     detail = f"error {errors.max():.2g} in log BF10, target {target_mcse:g}"
     checks = (Check("Precision", errors.max() <= target_mcse, detail), *fit.checks_of("H0"))
     z = float(np.sqrt(2 * one[0]))
-    return _result(
-        one, errors, z, prior_null, member.name, tuple(told), checks=checks, random_seed=seed
-    )
+    common = {"checks": checks, "random_seed": seed}
+    model = specification(full.bambi or full.model)
+    return _result(one, errors, z, prior_null, member.name, tuple(told), model, **common)
 
 
 def _z_of(z: Any, p_value: Any) -> float:
@@ -195,6 +196,7 @@ def _result(
     prior_null: float,
     null: str,
     assumptions: tuple[str, ...],
+    model: Specification | None = None,
     **common: Any,
 ) -> BayesFactorBound:
     log_p = float(np.log(2) + log_ndtr(-z))
@@ -206,6 +208,11 @@ def _result(
         p_value=float(np.exp(log_p)),
         null=null,
         assumptions=assumptions,
+        methods=Methods(
+            "Each bound is the greatest Bayes factor against the null over a class of priors on "
+            "the tested value (Berger and Sellke 1987).",
+            model,
+        ),
         **common,
     )
 

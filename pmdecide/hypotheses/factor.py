@@ -18,7 +18,7 @@ import xarray as xr
 from pmdecide.arguments import check_positive, log_odds_of
 from pmdecide.batches import MEMORY_ELEMENTS, serial_blas
 from pmdecide.display.charts import Chart, Curves
-from pmdecide.display.content import Check, Content, Estimate
+from pmdecide.display.content import Check, Content, Estimate, Methods
 from pmdecide.display.progress import progress
 from pmdecide.errors import ConvergenceError, InputError
 from pmdecide.evidence.points import doubt_about, model_of, posterior_points
@@ -43,6 +43,7 @@ from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.elements import element_names
+from pmdecide.model.specification import specification
 from pmdecide.model.variables import Labels
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
@@ -236,6 +237,7 @@ class BayesFactor(Result):
             log_bf10_mcse=self.mcse,
             log_prior_odds=log_odds_of("prior_null", prior_null),
             checks=self.checks,
+            methods=self.methods,
             random_seed=self.random_seed,
         )
 
@@ -338,8 +340,25 @@ def bayes_factor(
         picture=picture,
         origin=Origin(idata, hypotheses, fits),
         checks=(Check("Precision", mcse <= target_mcse, detail), *checks),
+        methods=Methods(_estimator(hypotheses), specification(full.bambi or full.model)),
         random_seed=seed,
     )
+
+
+def _estimator(hypotheses: Sequence[Hypothesis]) -> str:
+    null, other = hypotheses
+    found = f"The Bayes factor (Kass and Raftery 1995) compares {other.name} with {null.name}."
+    if any(each.member.fixed for each in hypotheses):
+        found += (
+            " Marginal likelihoods were estimated by bridge sampling (Meng and Wong 1996), or "
+            "found exactly where no continuous parameter is left."
+        )
+    if any(each.region for each in hypotheses):
+        found += (
+            " A region's prior is the model's own, cut to the region, so that its evidence is the "
+            "ratio of its posterior to its prior probability (Klugkist, Kato and Hoijtink 2005)."
+        )
+    return found
 
 
 def fit_hypotheses(

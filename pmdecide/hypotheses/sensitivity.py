@@ -17,7 +17,7 @@ from pmdecide.arguments import check_positive, log_odds_of
 from pmdecide.batches import serial_blas
 from pmdecide.decisions.decide import Decision
 from pmdecide.display.charts import Curves
-from pmdecide.display.content import Check, Content
+from pmdecide.display.content import Check, Content, Methods
 from pmdecide.display.progress import progress
 from pmdecide.errors import DrawsError, InputError, PmdecideError
 from pmdecide.evidence.points import model_of, posterior_points
@@ -39,6 +39,7 @@ from pmdecide.hypotheses.sensitivity_display import SensitivityDisplay
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.model.derived import fix
+from pmdecide.model.specification import specification
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
 
@@ -175,6 +176,11 @@ def prior_sensitivity(
         flips=flips,
         log_bf10_bound=log_bound,
         refits=study.refits,
+        methods=Methods(
+            "The answer under each prior was found by importance sampling from the nearest fits "
+            f"where that passed its checks, and otherwise by a refit ({study.refits:,} in all).",
+            specification(subject.full.bambi or subject.full.model),
+        ),
         shown=SensitivityDisplay(grid, curve, points, flips, log_bound, prior_null),
         checks=(*_checks(curve, study.refits, target_mcse), *_carried(result, points)),
         random_seed=seed,

@@ -17,7 +17,7 @@ from scipy.special import expit
 from pmdecide.arguments import check_positive
 from pmdecide.batches import serial_blas
 from pmdecide.display.charts import Intervals
-from pmdecide.display.content import Check, Content
+from pmdecide.display.content import Check, Content, Methods
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError, LimitError
 from pmdecide.evidence.points import doubt_about, model_of, posterior_points
@@ -27,6 +27,7 @@ from pmdecide.hypotheses.family import ModelFamily, Settings
 from pmdecide.hypotheses.reversible_jump import SubmodelPosterior
 from pmdecide.hypotheses.submodels import Averaged, Elements, Selection, average_submodels
 from pmdecide.inference.hmc import CHAINS_RETURNED
+from pmdecide.model.specification import specification
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
 
@@ -201,9 +202,17 @@ def spike_and_slab(
         elements=elements,
         submodels=found.submodels,
         log_prior_odds=prior.log_odds,
+        methods=Methods(_estimator(found.method), specification(full.bambi or full.model)),
         checks=_checks(found, elements.names, target_mcse),
         random_seed=seed,
     )
+
+
+def _estimator(method: str) -> str:
+    how = "Sub-models were weighed by reversible jump (Green 1995)."
+    if method in ("one by one", "sampled"):
+        how = "Sub-models were fitted one by one, with bridge sampling (Meng and Wong 1996)."
+    return f"The tested elements have spike-and-slab priors (Mitchell and Beauchamp 1988). {how}"
 
 
 def _check_limits(count: int, method: str, max_submodels: int, max_atoms: int) -> None:

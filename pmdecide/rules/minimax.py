@@ -16,11 +16,12 @@ from scipy import stats
 
 from pmdecide.caching import cached_property
 from pmdecide.display.charts import Chart
-from pmdecide.display.content import Check, Content, Estimate, Sentence
+from pmdecide.display.content import Check, Content, Estimate, Methods, Sentence
 from pmdecide.display.progress import progress
 from pmdecide.errors import ConvergenceError, InputError, LimitError, LossError, ModelError
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
+from pmdecide.model.specification import sampling_model
 from pmdecide.model.variables import Values
 from pmdecide.results import RandomSeed, Result
 from pmdecide.rules import display, sample_space
@@ -200,6 +201,11 @@ def minimax(
         ),
         would_change=[_between_points(simulator, likelihood, grid, problem, rule)],
         checks=(_certificate(solution),),
+        methods=Methods(
+            "The minimax rule and the least favourable prior were found together, as the solution "
+            "of a zero-sum game against nature (Berger 1985).",
+            sampling_model(model),
+        ),
     )
 
 

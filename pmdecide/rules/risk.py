@@ -7,17 +7,18 @@ Carlo with common random numbers.
 
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import pandas as pd
 import xarray as xr
 
 from pmdecide.display.charts import Chart
-from pmdecide.display.content import Content
+from pmdecide.display.content import Content, Methods
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.model.simulate import Simulator
+from pmdecide.model.specification import sampling_model
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.rules import display
 from pmdecide.rules.dominance import Dominance, find_dominance
@@ -60,14 +61,16 @@ class Risk(Result):
 
     def dominance(self) -> Dominance:
         """Which rules are dominated, by which rule or mixture; and the priors of the others."""
-        return find_dominance(self.table, self.checks, self.random_seed)
+        found = find_dominance(self.table, self.checks, self.random_seed)
+        return replace(found, methods=self.methods)
 
     def minimax(self, *, regret: bool = False) -> Minimax:
         """The mixture of these rules whose worst risk on the grid is least.
 
         With `regret`, each risk is first reduced by that of the best rule at its point.
         """
-        return minimax_mixture(self.table, self.rules, regret, self.checks, self.random_seed)
+        found = minimax_mixture(self.table, self.rules, regret, self.checks, self.random_seed)
+        return replace(found, methods=self.methods)
 
     def content(self) -> Content:
         return display.risk_content(self)
@@ -152,6 +155,11 @@ def risk(
         rules=rules,
         table=table,
         checks=checks,
+        methods=Methods(
+            "A rule's risk is its loss, averaged over the data at a fixed value of the parameters "
+            "(Berger 1985).",
+            sampling_model(model),
+        ),
         random_seed=used_seed,
     )
 
@@ -229,5 +237,9 @@ def bayes_risk(
         best=tuple(table.leaders()),
         table=table,
         checks=(*comparison.checks, *tails),
+        methods=Methods(
+            "A rule's Bayes risk is its loss, averaged over the prior and the data (Berger 1985).",
+            sampling_model(model),
+        ),
         random_seed=seed,
     )

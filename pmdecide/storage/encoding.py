@@ -16,9 +16,13 @@ import pandas as pd
 import xarray as xr
 
 from pmdecide.draws import container
+from pmdecide.wording import Phrase
 
 RECORDS = {
-    "display.content": ("Estimate", "Rounded", "Interval", "Table", "Check", "Content"),
+    "display.content": (
+        *("Estimate", "Rounded", "Interval", "Table", "Check", "Content"),
+        *("Advice", "Specification", "Methods"),
+    ),
     "display.charts": ("Series", "Mark", "Intervals", "Curve", "Curves"),
     "model.snapshot": ("Fingerprint",),
     "empirical.prior.components": ("Mixture", "Component"),
@@ -52,6 +56,8 @@ class Encoder:
     def __call__(self, value: Any) -> Any:
         if isinstance(value, np.ndarray | np.generic):
             return self._array(np.asarray(value), is_scalar=isinstance(value, np.generic))
+        if isinstance(value, Phrase):
+            return ["phrase", *map(self, value.parts)]
         if value is None or isinstance(value, bool | int | float | str):
             return value
         tag, *parts = _parts(value)
@@ -172,6 +178,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "list": lambda *items: list(items),
     "set": lambda *items: frozenset(items),
     "text": str,
+    "phrase": Phrase,
 }
 
 

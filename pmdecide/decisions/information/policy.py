@@ -1,7 +1,9 @@
 """After a study: the Bayes action given its result, and that rule in words if it is a threshold."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
 from math import prod
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from pmdecide.display import rounding
 from pmdecide.stats.mcse import average, error, replicates
 from pmdecide.stats.regression import Splines
 from pmdecide.target import Array
+from pmdecide.wording import ACTION_NAME, Phrase
 
 REPLICATES, REPLICATED_CELLS = 32, 2**17
 """Shifts of the expected losses that show the error of a threshold, and the losses shifted."""
@@ -43,7 +46,8 @@ def action_at(space: Space, units: Layout, best: np.ndarray) -> Any:
 
 def named(space: Choices, position: int) -> str:
     label = space.label(np.array([position]))
-    return repr(label) if isinstance(space.items[position], str) else label
+    name = Phrase((ACTION_NAME, label))
+    return "'" + name + "'" if isinstance(space.items[position], str) else name
 
 
 @dataclass(frozen=True)
@@ -169,11 +173,13 @@ def _in_words(space: Choices, parts: list[Array], chosen: np.ndarray) -> str | N
     doubt = THRESHOLD_ERROR * (high - low) / 2 * bool((values % 1).any())
     about = "about " * (sum(part[0].size for part in parts) > 1)
     steps = [
-        f"{named(space, action)} if {'it' if i else subject} exceeds {about}"
+        ", else " * bool(i)
+        + named(space, action)
+        + f" if {'it' if i else subject} exceeds {about}"
         + rounding.rounded(cut, doubt)
         for i, (action, cut) in enumerate(zip(actions[:0:-1], cuts[::-1], strict=True))
     ]
-    return f"Choose {', else '.join(steps)}, and otherwise {named(space, actions[0])}."
+    return reduce(add, ["Choose ", *steps, ", and otherwise ", named(space, actions[0]), "."])
 
 
 def _one_number(parts: list[Array]) -> tuple[str, Array | None]:

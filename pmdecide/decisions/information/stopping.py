@@ -30,7 +30,7 @@ from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.mistakes import check_arguments, explained
 from pmdecide.decisions.options import Options
 from pmdecide.display.charts import Chart
-from pmdecide.display.content import Check, Content, Estimate
+from pmdecide.display.content import Check, Content, Estimate, Methods
 from pmdecide.display.progress import progress
 from pmdecide.draws import Guarded
 from pmdecide.errors import InputError, LimitError
@@ -639,6 +639,10 @@ def _judged(
         advantage=advantage,
         table=pd.DataFrame(table, pd.RangeIndex(1, len(totals) + 1, name="look")),
         statistics=policy.statistic.names,
+        methods=Methods(
+            "The plan was found by backward induction with least-squares Monte Carlo (Longstaff "
+            "and Schwartz 2001), and valued on fresh simulated studies."
+        ),
         _words=replace(words, population=population, inputs=policy.statistic.width),
         checks=(*decision.checks, *checks),
         random_seed=study.seed,

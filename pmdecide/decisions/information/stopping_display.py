@@ -9,11 +9,12 @@ from pmdecide.decisions.actions import Choices
 from pmdecide.decisions.calling import spaced
 from pmdecide.decisions.decide import Decision
 from pmdecide.decisions.information.policy import named
-from pmdecide.decisions.printout import chance, chance_in_words
+from pmdecide.decisions.printout import chance, chance_in_words, key_of
 from pmdecide.display.charts import Chart, Curve, Curves, Mark
-from pmdecide.display.content import Cell, Content, Estimate, Rounded, Sentence, Table
+from pmdecide.display.content import Advice, Cell, Content, Estimate, Rounded, Sentence, Table
 from pmdecide.stats.summary_statistics import LIKELIHOOD
 from pmdecide.target import Mask
+from pmdecide.wording import ACTION_NAME, Phrase, with_noun
 
 if TYPE_CHECKING:
     from pmdecide.decisions.information.stopping import OptimalStopping
@@ -46,16 +47,19 @@ class Words:
     today: str
     noun: str
     is_numbered: bool
+    decision: str
     population: float = 1
     inputs: int = 1
 
     @classmethod
     def of(cls, decision: Decision, space: Choices, ruled_out: Mask, is_numbered: bool) -> "Words":
         noun, point = decision.solved.problem.noun, decision.solved.solution.point
+        key = key_of(decision.solved)
         if len(ruled_out) > 1:
-            return cls(UNIT_ENDINGS, (), "as the decision says", noun, is_numbered)
+            return cls(UNIT_ENDINGS, (), "as the decision says", noun, is_numbered, key)
         pair = (named(space, 0), named(space, 1)) if ruled_out.shape == (1, 2) else ()
-        return cls(space.index, pair, named(space, int(np.ravel(point)[0])), noun, is_numbered)
+        today = named(space, int(np.ravel(point)[0]))
+        return cls(space.index, pair, today, noun, is_numbered, key)
 
     def size(self, size: Cell) -> list[Cell]:
         return ["a size of ", size] if self.is_numbered else [size, " batches"]
@@ -64,26 +68,33 @@ class Words:
 def content(plan: "OptimalStopping", words: Words) -> Content:
     return Content(
         title="Optimal stopping",
-        conclusion=_conclusion(plan, words),
+        conclusion=[_verdict(plan, words), *_reasons(plan, words)],
         tables=[_endings(plan, words), _looks(plan, words)] if plan.value else [],
         assumptions=_assumptions(plan, words),
         checks=plan.checks,
         would_change=_would_change(plan),
         is_recommendation=True,
+        advice=Advice(
+            words.decision,
+            "Run the study in batches before deciding, and stop when the plan says so.",
+            _reasons(plan, words),
+            plan.going_on.value,
+            plan.is_tied,
+        ),
     )
 
 
-def _conclusion(plan: "OptimalStopping", words: Words) -> list[Cell]:
+def _verdict(plan: "OptimalStopping", words: Words) -> str:
     tie = "Too close to call between going on and deciding now. " * plan.is_tied
+    return (
+        (tie or "Go on. ") if plan.value else f"{tie or 'Decide now. '}Choose " + words.today + ". "
+    )
+
+
+def _reasons(plan: "OptimalStopping", words: Words) -> list[Cell]:
     if not plan.value:
-        verdict = f"{tie or 'Decide now. '}Choose {words.today}. "
-        return [
-            verdict,
-            "The best plan that runs a batch gains ",
-            plan.going_on,
-            " after its cost.",
-        ]
-    found: list[Cell] = [tie or "Go on. ", "The plan gains ", plan.going_on]
+        return ["The best plan that runs a batch gains ", plan.going_on, " after its cost."]
+    found: list[Cell] = ["The plan gains ", plan.going_on]
     found += [" over deciding now, after its cost. On average it stops after "]
     found += [*words.size(Rounded(plan.expected_size, plan.expected_size_mcse))]
     found += [", out of at most ", _number(plan.table["size"].iloc[-1]), ". "]
@@ -103,7 +114,7 @@ def _endings(plan: "OptimalStopping", words: Words) -> Table:
     endings = plan.endings.sort_values("probability", ascending=False, kind="stable")
     rows: list[list[Cell]] = [
         [
-            str(name),
+            Phrase((ACTION_NAME, str(name))),
             chance(share),
             Rounded(size, plan.expected_size_mcse / np.sqrt(share)) if share else None,
         ]
@@ -139,7 +150,7 @@ def _looks(plan: "OptimalStopping", words: Words) -> Table:
 
 def _lead(words: Words) -> str:
     if words.pair:
-        return f"{words.pair[1]} over {words.pair[0]}"
+        return words.pair[1] + " over " + words.pair[0]
     return "the best action over the next" + ", in the closest unit" * (
         isinstance(words.endings, tuple)
     )
@@ -158,7 +169,8 @@ def _assumptions(plan: "OptimalStopping", words: Words) -> list[Sentence]:
             if is_all
             else " The policy reads more than the lead, so the boundaries are typical ones."
         )
-        found.append(f"The lead is that of {_lead(words)}, in expected {words.noun}.{rough}")
+        measure = with_noun(f", in expected {words.noun}.{rough}")
+        found.append("The lead is that of " + _lead(words) + measure)
     if plan.statistics:
         names = ("the model's likelihood" if n == LIKELIHOOD else n for n in plan.statistics)
         found.append(f"The batches are read through running sums of: {', '.join(names)}.")
@@ -179,7 +191,7 @@ def chart(plan: "OptimalStopping", words: Words) -> Chart:
     ends = np.abs(np.r_[lower, upper])
     edge = HEADROOM * (ends[np.isfinite(ends)].max(initial=0) or abs(plan.going_on.value) or 1.0)
     shown = [np.where(np.isfinite(side), side, np.nan) for side in (upper, lower)]
-    names = [f"Stop and choose {name}" for name in words.pair[::-1]] or ["Stop and choose the best"]
+    names = ["Stop and choose " + name for name in words.pair[::-1]] or ["Stop and choose the best"]
     curves = [Curve(name, x, y) for name, y in zip(names, shown, strict=False)]
     curves.append(Curve("Go on", x, 0 * x, lower.clip(min=-edge), upper.clip(max=edge), "band"))
     marks = [Mark("Mean size", plan.expected_size)] * bool(plan.value)
@@ -187,7 +199,7 @@ def chart(plan: "OptimalStopping", words: Words) -> Chart:
     return Curves(
         curves,
         "Size so far" if words.is_numbered else "Batches so far",
-        f"Lead of {_lead(words)}",
+        "Lead of " + _lead(words),
         "Stopping boundaries",
         x_marks=marks,
         in_units=True,

@@ -27,19 +27,19 @@ from pmdecide.decisions.information.studies import (
 )
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.mistakes import check_arguments
-from pmdecide.decisions.printout import chance, chance_in_words
+from pmdecide.decisions.printout import chance, chance_in_words, key_of
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.solving import Solved
 from pmdecide.decisions.sweep import Sweep, worst_checks
 from pmdecide.decisions.sweep_display import MOST_COLUMNS, MOST_ROWS, curves_along, is_geometric
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
-from pmdecide.display.content import Cell, Content, Estimate, Table
+from pmdecide.display.content import Advice, Cell, Content, Estimate, Methods, Table
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.stats.summary_statistics import LIKELIHOOD, RAW
 from pmdecide.target import Advance
-from pmdecide.wording import listed, plain
+from pmdecide.wording import listed, plain, uncapitalised
 
 MAX_CELLS = 10**8
 COLUMNS = ("value", "mcse", "cost", "net_value", "prob_change", "prob_change_mcse")
@@ -90,6 +90,7 @@ class ValueOfInformation(Result):
     table: pd.DataFrame
     _tied_labels: tuple[Any, ...]
     _after: tuple[After | None, ...]
+    _decision: str = ""
 
     @property
     def rule(self) -> str | None:
@@ -180,7 +181,23 @@ class ValueOfInformation(Result):
             checks=self.checks,
             would_change=self._would_change(),
             is_recommendation=has_cost,
+            advice=self._advice() if has_cost else None,
         )
+
+    def _advice(self) -> Advice:
+        net = float(self.table["net_value"].iloc[self._top])
+        verdict = f"Run {self._subject} before deciding." if self._is_sized else ""
+        verdict = verdict or f"Before deciding, pay for {self._subject}."
+        is_tied = 0 in self._tied_labels
+        reasons = self._worth(f"{self._subject[0].upper()}{self._subject[1:]}")
+        if self.tied and not is_tied:
+            names = listed(map(self._name, self._tied_labels), 4, str)
+            reasons.append(f" It is too close to call between {names}.")
+        return Advice(self._decision, verdict, reasons, net, is_tied)
+
+    @property
+    def _subject(self) -> str:
+        return "a study of " * self._is_sized + self._name(self.table.index[self._top])
 
     def _assumptions(self) -> list[str]:
         times = "once" if self.population == 1 else f"{self.population:,.10g} times"
@@ -200,32 +217,33 @@ class ValueOfInformation(Result):
         return [f"The observations are read through summaries: {others}."] if others else []
 
     def _conclusion(self) -> list[Cell]:
-        table = self.table
-        top = self._top
-        subject = "a study of " * self._is_sized + self._name(table.index[top])
-        words: list[Cell] = [f"{subject[0].upper()}{subject[1:]} is worth ", self._estimate(top)]
+        subject = f"{self._subject[0].upper()}{self._subject[1:]}"
+        if self.cost is None:
+            return self._worth(subject)
+        if self.tied:
+            names = ("deciding now" if x == 0 else self._name(x) for x in self._tied_labels)
+            return [f"Too close to call between {listed(names, 4, str)}. ", *self._worth(subject)]
+        if self._gains_nothing:
+            return ["Decide now. ", *self._worth(subject)]
+        if self._is_sized:
+            return [f"Run {self._subject}. ", *self._worth("It")]
+        return ["It pays to learn more. ", *self._worth(subject)]
+
+    def _worth(self, subject: str) -> list[Cell]:
+        words: list[Cell] = [f"{subject} is worth ", self._estimate(self._top)]
         if self.cost is not None:
-            words += [", or ", self._estimate(top, "net_value"), " after its cost"]
-            pays = table["net_value"].iloc[top] > 0
-            verdict = "It pays to learn more. " if pays else "Decide now. "
-            if self._is_sized and pays:
-                verdict = f"Run {subject}. "
-                words[0] = words[0] if self.tied else "It is worth "
-            if self.tied:
-                names = ("deciding now" if x == 0 else self._name(x) for x in self._tied_labels)
-                verdict = f"Too close to call between {listed(names, 4, str)}. "
-            words.insert(0, verdict)
-        bound = [" Learning everything is worth ", self.perfect, "."] * bool(
-            table.index[top] != EVERYTHING
-        )
-        return [*words, ".", *self._afterwards(), *bound]  # type: ignore[list-item]
+            words += [", or ", self._estimate(self._top, "net_value"), " after its cost"]
+        words += [".", *self._afterwards()]
+        if self.table.index[self._top] != EVERYTHING:
+            words += [" Learning everything is worth ", self.perfect, "."]
+        return words
 
     def _afterwards(self) -> list[Cell]:
         if "prob_change" not in self.table:
             return []
         odds = chance_in_words(self.table["prob_change"].iloc[self._top])
-        rule = f" Afterwards, c{self.rule[1:]}" if self.rule else ""
-        return [f" It changes the decision with probability {odds}.{rule}"]
+        rule = [" Afterwards, ", uncapitalised(self.rule)] if self.rule else []
+        return [f" It changes the decision with probability {odds}.", *rule]
 
     def _would_change(self) -> list[Any]:
         if not self._is_numbered or self.best_size != self.table.index.max():
@@ -437,6 +455,8 @@ def value_of_information(
             tied=tuple(design_of.get(label, label) for label in tied),
             _tied_labels=tied,
             _after=values.after,
+            _decision=key_of(solved),
+            methods=_methods(bool(sets), experiment is not None),
             perfect=values.perfect,
             statistics=() if values.statistics == (RAW,) else values.statistics,
             population=population,
@@ -456,6 +476,21 @@ def value_of_information(
 
         each = [s and valued(s, partial(at_step, i)) for i, s in enumerate(decision.solved)]
     return _joined(each, decision, is_labelled)
+
+
+def _methods(is_partial: bool, is_study: bool) -> Methods:
+    splines = "by adaptive splines (Friedman 1991), checked on held-out draws."
+    if is_study:
+        return Methods(
+            "A study was simulated for each draw, and the outcome of each action was regressed on "
+            f"its result (Strong et al. 2015) {splines}"
+        )
+    if is_partial:
+        return Methods(
+            "The outcome of each action was regressed on what would be learnt (Strong, Oakley and "
+            f"Brennan 2014) {splines}"
+        )
+    return Methods("Perfect information is worth the mean gain from each draw's own best action.")
 
 
 def _joined(each: list[Any], sweep: Sweep, is_labelled: bool) -> InformationCurve:
@@ -490,6 +525,7 @@ def _joined(each: list[Any], sweep: Sweep, is_labelled: bool) -> InformationCurv
         population=found[0].population,
         table=table,
         names=sweep.names,
+        methods=found[0].methods,
         checks=worst_checks(one.checks for one in found),
         random_seed=found[0].random_seed,
     )

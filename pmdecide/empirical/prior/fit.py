@@ -16,7 +16,7 @@ import xarray as xr
 from pmdecide.caching import cached_property
 from pmdecide.decisions.losses.selection import FalseDiscovery
 from pmdecide.display.charts import Chart
-from pmdecide.display.content import Check, Content
+from pmdecide.display.content import Check, Content, Methods
 from pmdecide.display.progress import progress
 from pmdecide.draws import container
 from pmdecide.empirical.prior import display
@@ -36,6 +36,7 @@ from pmdecide.empirical.prior.quadrature import as_any
 from pmdecide.errors import ConvergenceError, InputError, LimitError, ModelError
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.model.element_likelihood import Derived, ElementLikelihood
+from pmdecide.model.specification import specification
 from pmdecide.model.variables import Labels
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
@@ -267,6 +268,11 @@ def empirical_prior(
         ),
         checks=checks,
         random_seed=seed,
+        methods=Methods(
+            f"The prior of {source.name} was estimated by maximum marginal likelihood, in place of "
+            "the one that is written. Local false sign rates are as in Stephens 2017.",
+            specification(model),
+        ),
         _mixture=used.prior,
         _draw=partial(_idata, posteriors, source.labels, source.derived, draws, max_values, seed),
     )
