@@ -6,7 +6,8 @@ see. So fresh draws of that prior, the probes, stand in beyond the largest weigh
 A mode that they are unlikely to hit is left to the search for modes.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,11 +34,12 @@ from pmdecide.target import Array
 
 # Above this Pareto index, a mean of weights converges too slowly to use (Vehtari et al. 2024).
 MAX_TAIL_INDEX = 0.7
-# Weights that stay within this multiple of their mean have no tail to speak of.
+# Weights that stay within this multiple of their mean have no tail to speak of, and an index
+# that is fitted to them is noise.
 MILD = 5.0
-# Fresh draws of a prior can look for mass that the old draws miss, in up to this many dimensions.
+# In more dimensions than this, a few thousand draws of a prior seldom hit a peak of the posterior.
 MAX_PROBED = 3
-# Past this error the old draws are too far off for fresh ones to mend, except in one dimension.
+# Past this error, an ESS of 10, probes can't mend the old draws, except in one dimension.
 HOPELESS = 0.3
 
 
@@ -48,8 +50,7 @@ class Reweighted(NamedTuple):
     error: float
 
 
-@dataclass(frozen=True)
-class _Probes:
+class _Probes(NamedTuple):
     """A fresh point for each old draw, with a weight of its own."""
 
     points: Array
@@ -68,8 +69,7 @@ class Reweighter:
         self.is_possible = not audited.mass_depends_on and not any(
             varied.intersection(parents(term, named)) for term in model.potentials
         )
-        moved = [rv.name for rv in model.free_RVs if varied.intersection(parents(rv, named))]
-        self._moved = moved
+        self._moved = moved = priors_that_read(model, names)
         is_plain = all(
             audited.ancestral.can_draw(name)
             and name not in (*findings.weighted, *findings.cut, *audited.discrete)
@@ -80,6 +80,7 @@ class Reweighter:
         # A ratio of densities needs only the terms that read the data, and seldom the likelihood.
         inputs = {audited.space.inputs[name] for name in names}
         changing = [n for n, own in findings.terms.items() if any(parents(t, inputs) for t in own)]
+        self.reads_data = bool(changing)
         self._changing = audited.periodic if audited.discrete else audited.own_prior(changing)
         # The density at each fit's own draws. Holding the fit keeps its id from being reused.
         self._heights: dict[int, tuple[Fit, Array]] = {}
@@ -180,7 +181,8 @@ class Reweighter:
             return None
         fresh, as_before = audited.from_space(drawn[0]), np.array(before)
         as_before[:, columns] = fresh[:, columns]
-        # The values that were replaced are integrated out, under a normal a little inside them.
+        # The values that were replaced are integrated out, under a normal a little inside them:
+        # these quantiles of a normal are 0.8 sd from its middle, which keeps the weights bounded.
         low, middle, high = np.quantile(before[:, columns], [0.21, 0.5, 0.79], axis=0)
         scaled = (before[:, columns] - middle) / (high - low) * 2
         spare = -(scaled**2 / 2 + np.log(np.sqrt(2 * np.pi) * (high - low) / 2)).sum(axis=1)
@@ -196,6 +198,13 @@ class Reweighter:
             log_weights = found - heights + spare - self._own_prior.log_density(fresh)
             counts = np.isfinite(log_weights) & (region.holds(fresh, rng) if region else True)
             return _Probes(fresh, np.where(counts, log_weights, -np.inf))
+
+
+def priors_that_read(model: Any, data_names: Iterable[str]) -> list[str]:
+    """The free variables whose own prior has any of these `pm.Data` in its parameters."""
+    varied = {model[name] for name in data_names}
+    named = {*model.basic_RVs, *varied}
+    return [rv.name for rv in model.free_RVs if varied.intersection(parents(rv, named))]
 
 
 def _joined(

@@ -1,52 +1,53 @@
-"""Prior sensitivity analysis: how a Bayes factor or a decision moves with the prior's parameters.
+"""Prior sensitivity analysis: how an answer moves with the prior's parameters or its width.
 
-`curve` supplies the fits at each value. A subject turns them into the numbers that are reported.
+A width is made a `pm.Data` too, by `model.widening`. `curve` supplies the fits at each setting, and
+one of the `subjects` turns them into the numbers that are reported.
 """
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from math import prod
+from numbers import Real
+from operator import call
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.special import softmax
 
-from pmdecide.arguments import check_positive, log_odds_of
-from pmdecide.batches import serial_blas
+from pmdecide.arguments import check_positive
+from pmdecide.batches import Workers, serial_blas
 from pmdecide.decisions.decide import Decision
 from pmdecide.display.charts import Curves
 from pmdecide.display.content import Check, Content, Methods
 from pmdecide.display.progress import progress
-from pmdecide.errors import DrawsError, InputError, PmdecideError
+from pmdecide.errors import DrawsError, InputError, LimitError
 from pmdecide.evidence.points import model_of, posterior_points
-from pmdecide.hypotheses import display
-from pmdecide.hypotheses.averaging import MIXTURE_ATTRIBUTE, allot, mixture_values
-from pmdecide.hypotheses.curve import Grid, Point, Study, find_flips
-from pmdecide.hypotheses.factor import BayesFactor, Hypothesis, log_bayes_factor
-from pmdecide.hypotheses.family import (
-    Fit,
-    Member,
-    ModelFamily,
-    Setting,
-    Settings,
-    pooled,
-    reader,
-)
-from pmdecide.hypotheses.likelihood import IntegratedLikelihood
+from pmdecide.hypotheses.averaging import MIXTURE_ATTRIBUTE
+from pmdecide.hypotheses.curve import Anchors, Flip, Point, bisected, find_flips
+from pmdecide.hypotheses.display import describe_setting
+from pmdecide.hypotheses.factor import BayesFactor
+from pmdecide.hypotheses.family import ModelFamily, Setting, Settings
+from pmdecide.hypotheses.grid import Grid
 from pmdecide.hypotheses.sensitivity_display import SensitivityDisplay
-from pmdecide.inference.hmc import CHAINS_RETURNED
-from pmdecide.inference.sampler import DRAWS
-from pmdecide.model.derived import fix
+from pmdecide.hypotheses.subjects import DecisionSubject, FactorSubject, PosteriorSubject
+from pmdecide.model.audit.audited import Audited
+from pmdecide.model.resolve import pymc_model
 from pmdecide.model.specification import specification
+from pmdecide.model.widening import Key, Widened, label_of, widened
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
+from pmdecide.target import Advance
 
+# A point takes from a hundredth of a second to a refit, so this keeps a call to minutes.
 MAX_POINTS = 1000
-# A decision's own error allows for weights. They may leave it this share of its draws' ESS.
-LEAST_RELATIVE_ESS = 0.5
-# The bound has an error of its own, so a curve may pass it by this much, in logs.
+# Each bisection may cost a few fits, and a printout has room for fewer flips than this.
+MAX_BISECTED = 4
+# A reweighted point has its anchor's error and the weights', each up to the target: sqrt(2) in all.
+PRECISION_SLACK = 1.5
+# The bound has an error of its own, about 0.005 in logs, so a curve may pass it by this much.
 BOUND_SLACK = 0.02
 
 
@@ -57,10 +58,10 @@ class PriorSensitivity(Result):
     Attributes
     ----------
     curve
-        A Dataset with a dimension for each varied `pm.Data`. For a Bayes factor it holds
-        ``log_bf10``, ``mcse``, ``bf10``, ``bf01`` and ``posterior_null``. For a decision it holds
-        ``action``, ``expected_loss`` or ``expected_utility``, ``mcse`` and ``tied``. ``method``
-        says whether a point was ``"reweighted"`` or ``"refitted"``.
+        A Dataset with a dimension for each name in `values` and in `scale`. For a Bayes factor it
+        holds ``log_bf10``, ``mcse``, ``bf10``, ``bf01`` and ``posterior_null``. For a decision it
+        holds ``action``, ``expected_loss`` or ``expected_utility``, ``mcse`` and ``tied``.
+        ``method`` says whether a point was ``"reweighted"`` or ``"refitted"``.
     flips
         Where the conclusion changes along the first dimension: `at` about this value, between
         `lower` and `upper`, from `before` to `after`. For a Bayes factor the conclusion is the more
@@ -95,8 +96,9 @@ class PriorSensitivity(Result):
 
 def prior_sensitivity(
     result: BayesFactor | Decision,
-    values: Mapping[str, Sequence[Any]],
+    values: Mapping[str, Sequence[Any]] | None = None,
     *,
+    scale: Mapping[Key, Sequence[float]] | None = None,
     averaged_over: BayesFactor | None = None,
     bound: bool = True,
     target_mcse: float = 0.01,
@@ -108,7 +110,7 @@ def prior_sensitivity(
     progressbar: bool = True,
     backend: str | None = None,
 ) -> PriorSensitivity:
-    """Repeat a Bayes factor or a decision at other values of the prior's `pm.Data`.
+    """Repeat a Bayes factor or a decision under other priors.
 
     Draws are reweighted where their diagnostics allow it, and the model is refitted where not.
 
@@ -117,7 +119,12 @@ def prior_sensitivity(
     result
         A result of `bayes_factor` or `decide`.
     values
-        For each `pm.Data` to vary, the values to try. Several names give every combination.
+        For each `pm.Data` to vary, the values to try.
+    scale
+        For each variable, the factors by which to widen its prior about its centre:
+        ``{"delta": [0.5, 1, 2]}``. A key may be an element, such as ``"beta[age]"``, or a tuple of
+        names that one factor widens together. Several keys, here and in `values`, give every
+        combination.
     averaged_over
         For a decision that was made on the `idata` of a Bayes factor: that Bayes factor.
     bound
@@ -129,7 +136,7 @@ def prior_sensitivity(
     max_points
         The most combinations of values to accept.
     executor
-        A `concurrent.futures.Executor` to spread new fits over. It does not change the result.
+        A `concurrent.futures.Executor` to spread the curve over. It does not change the result.
     random_seed
         The same seed gives the same result.
     progressbar
@@ -142,62 +149,245 @@ def prior_sensitivity(
     Raises
     ------
     InputError
-        If a name is not a `pm.Data` that the prior reads.
+        If a name in `values` is not a `pm.Data` that the prior reads.
+    ModelError
+        If "wider" has no one meaning for a prior in `scale`.
     DrawsError
         If the model has changed since the result was computed.
+    LimitError
+        If there are more than `max_points` combinations.
     """
-    check_positive(max_points=max_points)
     options, seed = Settings(potentials, backend, target_mcse), resolve_seed(random_seed)
-    rng = stream(seed, "sensitivity")
+    values, scale = _read_request(values, scale, max_points)
+    _check_kinds(result, averaged_over)
     with progress("Prior sensitivity", progressbar) as advance, serial_blas():
-        subject = _subject(result, averaged_over, model, options)
-        grid = Grid.read(subject.full, values, max_points)
-        study, settings = subject.study(grid, target_mcse), grid.settings
-        found, log_nulls = dict[int, tuple[Point, str]](), []
-        for position, fits, method in study.fits(settings, rng, advance, executor):
-            found[position] = subject.point(settings[position], fits, rng), method
-            log_nulls.append(fits[0].log_evidence)
-        ordered = [found[position] for position in sorted(found)]
-        points = [point for point, _ in ordered]
-        curve = grid.stacked([point.numbers.assign(method=method) for point, method in ordered])
-
-        def evaluate(setting: Setting) -> Point:
-            advance("finding where the conclusion flips", 0.9)
-            ((_, fits, _),) = study.fits([setting], rng, lambda stage, done: None, None)
-            return subject.point(setting, fits, rng)
-
-        flips, log_bound = find_flips(grid, points, evaluate), None
-        if bound and isinstance(subject, _FactorSubject):
-            advance("the bound over all priors", 0.95)
-            log_bound = subject.log_bound(curve, log_nulls, rng, executor)
+        advance("checking the model", 0.0)
+        subject, grid, wide, written = _plan(result, averaged_over, model, options, values, scale)
+        found = _trace(subject, grid, bound, executor, stream(seed, "sensitivity"), advance)
+    curve = grid.stacked([point.numbers for point in found.points])
+    flips = _table_of(found.flips, grid)
     prior_null = result.prior_null if isinstance(result, BayesFactor) else None
+    shown = SensitivityDisplay(
+        grid, curve, found.points, flips, found.log_bound, prior_null, wide.notes
+    )
+    # A variable that is named like something in the curve leaves its axis the longer name.
+    taken = {*curve.variables, *curve.dims}
+    dims = {n: label_of(key) for key, n in wide.data_names.items() if label_of(key) not in taken}
+    failed = {check.name: check for point in found.points for check in point.failed}
     return PriorSensitivity(
-        curve=curve,
-        flips=flips,
-        log_bf10_bound=log_bound,
-        refits=study.refits,
+        curve=curve.rename(dims),
+        flips=flips.assign(name=[dims.get(name, name) for name in flips["name"]]),
+        log_bf10_bound=found.log_bound,
+        refits=found.refits,
         methods=Methods(
             "The answer under each prior was found by importance sampling from the nearest fits "
-            f"where that passed its checks, and otherwise by a refit ({study.refits:,} in all).",
-            specification(subject.full.bambi or subject.full.model),
+            f"where that passed its checks, and otherwise by a refit ({found.refits:,} in all).",
+            specification(written.bambi or written.model),
         ),
-        shown=SensitivityDisplay(grid, curve, points, flips, log_bound, prior_null),
-        checks=(*_checks(curve, study.refits, target_mcse), *_carried(result, points)),
+        shown=shown,
+        checks=(*_checks(curve, found.refits, target_mcse), *result.checks, *failed.values()),
         random_seed=seed,
     )
 
 
-def _subject(
-    result: Any, test: Any, model: Any, settings: Settings
-) -> "_FactorSubject | _DecisionSubject":
-    if isinstance(result, BayesFactor) and test is None:
-        return _FactorSubject(result)
-    if isinstance(result, Decision) and isinstance(test, BayesFactor | None):
-        return _DecisionSubject(result, model, settings, test)
-    raise InputError(
-        f"result is a {type(result).__name__}. Pass the result of bayes_factor or of decide. "
-        "averaged_over= takes a Bayes factor, and only beside a decision."
+def _read_request(
+    values: Any, scale: Any, max_points: int
+) -> tuple[dict[str, Any], dict[Key, Any]]:
+    check_positive(max_points=max_points)
+    given = [{} if own is None else own for own in (values, scale)]
+    if not all(isinstance(own, Mapping) for own in given) or not any(given):
+        raise InputError(
+            f"values is {values!r} and scale is {scale!r}. Pass a dict from a variable to factors "
+            "for its prior's width, such as scale={'delta': [0.5, 1, 2]}, or from a pm.Data to "
+            "the values to try, such as values={'width': np.geomspace(0.1, 100, 20)}."
+        )
+    lists = [*given[0].items(), *given[1].items()]
+    for name, own in lists:
+        is_list = hasattr(own, "__len__") and getattr(own, "ndim", 1) > 0
+        if isinstance(own, str | Mapping) or not is_list or not len(own):
+            raise InputError(f"The values for {name!r} are {own!r}. Pass a list or an array.")
+    if (count := prod(len(own) for _, own in lists)) > max_points:
+        raise LimitError(
+            f"The values make {count:,} combinations, and max_points is {max_points:,}. Try "
+            "fewer values, or raise max_points."
+        )
+    return dict(given[0]), {key: _factors(key, own) for key, own in given[1].items()}
+
+
+def _factors(key: Any, given: Any) -> list[float]:
+    if not all(
+        isinstance(name, str) for name in (key if isinstance(key, tuple) and key else [key])
+    ):
+        raise InputError(f"scale has the key {key!r}. Give a variable's name, or a tuple of names.")
+    factors = np.array(list(given), dtype=object).tolist()
+    if not all(isinstance(x, Real) and 0 < x < np.inf for x in factors):
+        raise InputError(
+            f"The factors for {key!r} are {given!r}. Pass finite numbers above 0, where 1 is the "
+            "prior as written."
+        )
+    return list(map(float, factors))
+
+
+def _check_kinds(result: Any, averaged_over: Any) -> None:
+    is_decision = isinstance(result, Decision)
+    source = averaged_over if is_decision else result
+    if not isinstance(source, BayesFactor) and not (is_decision and source is None):
+        raise InputError(
+            f"{'averaged_over' if is_decision else 'result'} is a {type(source).__name__}. Pass "
+            "the result of bayes_factor, or that of decide as the first argument."
+        )
+    is_averaged = is_decision and MIXTURE_ATTRIBUTE in result.solved.problem.stored.attrs
+    if is_averaged != (averaged_over is not None):
+        raise InputError(
+            "averaged_over= goes with a decision on the idata of a Bayes factor, and only with "
+            "that. Pass the result of bayes_factor there. Other averaged draws can't be refitted."
+        )
+    if is_decision and result.solved.problem.weights is not None:
+        raise InputError(
+            "This decision has weights, which new draws would not have. Put what they stand "
+            "for in the model, and decide on its draws."
+        )
+
+
+def _plan(
+    result: Any,
+    averaged_over: Any,
+    model: Any,
+    options: Settings,
+    values: dict[str, Any],
+    scale: dict[Key, Any],
+) -> tuple[Any, Grid, Widened, Audited]:
+    """What to follow, over which settings of which model, and the model as it was written."""
+    problem = result.solved.problem if isinstance(result, Decision) else None
+    source = averaged_over if problem else result
+    if model is None and problem and problem.outcomes:
+        model = problem.outcomes.model
+    if source is None:
+        written = options.audit(model_of(result.solved.problem.stored, model))
+        family = ModelFamily(
+            written, posterior_points(written, result.solved.problem.stored), options
+        )
+    else:
+        family = source.origin.hypotheses[0].family
+        family = replace(family, settings=replace(family.settings, target_mcse=options.target_mcse))
+    written = family.full
+    widen = partial(
+        widened, largest={k: max(x) for k, x in scale.items()}, is_bambi=bool(written.bambi)
     )
+    # The audit's own model has no variables that were added since.
+    wide = widen(written.space.model)
+    family = replace(family, full=family.settings.audit(wide.model))
+    _check_unchanged(written.space.data, family.full.space.data)
+    grid = Grid.read(family.full, values | {wide.data_names[key]: x for key, x in scale.items()})
+    subject: Any = FactorSubject(source, family, grid) if source else PosteriorSubject(family, grid)
+    if problem:
+        predicts = problem.outcomes and not written.bambi
+        predicting = widen(pymc_model(model)).model if predicts else None
+        subject = DecisionSubject(result, subject, written, predicting)
+    return subject, grid, wide, written
+
+
+def _check_unchanged(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    for name, value in then.items():
+        if not np.array_equal(value, now.get(name, []), equal_nan=True):
+            raise DrawsError(
+                f"The data {name!r} have changed since this result was computed. Restore them "
+                "with pm.set_data, or compute it again."
+            )
+
+
+class _Stretch(NamedTuple):
+    points: list[Point]
+    anchors: Anchors
+    refits: int
+
+
+class _Traced(NamedTuple):
+    points: list[Point]
+    flips: list[Flip]
+    log_bound: float | None
+    refits: int
+
+
+def _trace(
+    subject: Any,
+    grid: Grid,
+    bound: bool,
+    executor: Executor | None,
+    rng: np.random.Generator,
+    advance: Advance,
+) -> _Traced:
+    """Two rounds of jobs: the bound and the stretches of the curve, and then the flips."""
+    workers, settings = Workers(executor, [subject, *subject.study.resident]), grid.settings
+    stretches = grid.stretches(subject.study.reach)
+    jobs = [
+        partial(_follow, subject, [settings[position] for position in own], seed)
+        for own, seed in zip(stretches, rng.spawn(len(stretches)), strict=True)
+    ]
+    bound_seed, *flip_seeds = rng.spawn(1 + MAX_BISECTED)
+    has_bound = bound and isinstance(subject, FactorSubject) and subject.may_have_bound
+    outcomes = workers.map(call, [partial(_bound, subject, bound_seed)] * bool(has_bound) + jobs)
+    log_bound = next(outcomes) if has_bound else None
+    placed, anchors, refits = dict[int, Point](), dict[int, Anchors](), 0
+    for own, stretch in zip(stretches, outcomes, strict=True):
+        placed.update(zip(own, stretch.points, strict=True))
+        anchors.update(dict.fromkeys(own, stretch.anchors))
+        refits += stretch.refits
+        advance("following the curve", 0.9 * len(placed) / len(settings))
+    points = [placed[position] for position in range(len(settings))]
+    flips = list(find_flips(grid, points))
+    bisections = [
+        partial(_bisect, subject, grid, flip, [anchors[end] for end in flip.positions], seed)
+        for flip, seed in zip(flips, flip_seeds, strict=False)
+    ]
+    for i, (flip, more) in enumerate(workers.map(call, bisections)):
+        flips[i], refits = flip, refits + more
+        advance("finding where the conclusion flips", 0.9 + 0.1 * i / len(bisections))
+    if log_bound is not None and not all(_is_bounded(point, log_bound) for point in points):
+        log_bound = None
+    return _Traced(points, flips, log_bound, refits)
+
+
+@serial_blas()
+def _follow(subject: Any, settings: list[Setting], rng: np.random.Generator) -> _Stretch:
+    study, points = subject.study.branch(), {}
+    for position, fits, method in study.fits(settings, rng):
+        point = subject.point(settings[position], fits, rng)
+        points[position] = replace(point, numbers=point.numbers.assign(method=method))
+    return _Stretch([points[i] for i in range(len(settings))], study.anchors, study.refits)
+
+
+@serial_blas()
+def _bisect(
+    subject: Any, grid: Grid, flip: Flip, anchors: list[Anchors], rng: np.random.Generator
+) -> tuple[Flip, int]:
+    study = subject.study.branch(*anchors)
+
+    def evaluate(setting: Setting) -> Point:
+        ((_, fits, _),) = study.fits([setting], rng)
+        return subject.point(setting, fits, rng)
+
+    return bisected(grid, flip, evaluate), study.refits
+
+
+@serial_blas()
+def _bound(subject: FactorSubject, rng: np.random.Generator) -> float | None:
+    return subject.log_bound(rng)
+
+
+def _is_bounded(point: Point, log_bound: float) -> bool:
+    """A point above the bound shows that the data reach more than the tested number's own prior."""
+    lowest = point.numbers["log_bf10"] - 4 * point.numbers["mcse"]
+    return not point.moves_null and bool(lowest <= log_bound + BOUND_SLACK)
+
+
+def _table_of(flips: list[Flip], grid: Grid) -> pd.DataFrame:
+    name, settings = next(iter(grid.values)), grid.settings
+    rows = [
+        [name, *fields, describe_setting({n: x for n, x in settings[low].items() if n != name})]
+        for (low, _), *fields in flips
+    ]
+    return pd.DataFrame(rows, columns=["name", *Flip._fields[1:], "given"])
 
 
 def _checks(curve: xr.Dataset, refits: int, target_mcse: float) -> list[Check]:
@@ -207,166 +397,7 @@ def _checks(curve: xr.Dataset, refits: int, target_mcse: float) -> list[Check]:
     if "log_bf10" in curve:
         worst = float(curve["mcse"].max())
         detail = f"largest error {worst:.2g} in log BF10, target {target_mcse:g}"
-        checks.append(Check("Precision along the curve", worst <= 1.5 * target_mcse, detail))
+        checks.append(
+            Check("Precision along the curve", worst <= PRECISION_SLACK * target_mcse, detail)
+        )
     return checks
-
-
-def _carried(result: Result, points: list[Point]) -> list[Check]:
-    """The checks of the result itself, and one of each kind that failed at some point."""
-    return [*result.checks, *{c.name: c for point in points for c in point.failed}.values()]
-
-
-class _FactorSubject:
-    """A Bayes factor. Its verdict is the more probable hypothesis."""
-
-    def __init__(self, result: BayesFactor) -> None:
-        self.result, origin = result, result.origin
-        old, settings = origin.hypotheses[0].family.full, origin.hypotheses[0].family.settings
-        self.full = settings.audit(old.bambi or old.model)
-        then, now = old.space.data, self.full.space.data
-        if changed := [
-            n for n in then if not np.array_equal(then[n], now.get(n, []), equal_nan=True)
-        ]:
-            raise DrawsError(
-                f"The data {changed[0]!r} have changed since this Bayes factor was computed. "
-                "Restore them with pm.set_data, or compute it again."
-            )
-        points = posterior_points(self.full, origin.idata, check=False)
-        self._family = ModelFamily(self.full, points, settings)
-
-    def study(self, grid: Grid, target_mcse: float) -> Study:
-        origin = self.result.origin
-        settings = replace(self._family.settings, target_mcse=target_mcse)
-        family = replace(self._family, settings=settings)
-        hypotheses = [replace(own, family=family) for own in origin.hypotheses]
-        return Study(hypotheses, origin.fits, grid, settings.limits["target_mcse"])
-
-    def point(self, setting: Setting, fits: list[Fit], rng: np.random.Generator) -> Point:
-        log_bf10, mcse = log_bayes_factor(fits)
-        log_odds = log_odds_of("prior_null", self.result.prior_null) - log_bf10
-        numbers = {
-            "log_bf10": log_bf10,
-            "mcse": mcse,
-            "bf10": display.exp(log_bf10),
-            "bf01": display.exp(-log_bf10),
-            "posterior_null": display.probability(log_odds, mcse).value,
-        }
-        is_tied = abs(log_odds) <= display.TIE * mcse
-        return Point(xr.Dataset(numbers), "H0" if log_odds > 0 else "H1", is_tied)
-
-    def log_bound(
-        self,
-        curve: xr.Dataset,
-        log_nulls: list[float],
-        rng: np.random.Generator,
-        executor: Executor | None,
-    ) -> float | None:
-        """The greatest log BF10 under any prior, if one number holds for the whole curve.
-
-        `log_nulls` has the evidence of H0 at each point.
-        """
-        origin = self.result.origin
-        null, other = (own.member for own in origin.hypotheses)
-        if not null.atom or other.atom or np.ptp([origin.fits[0].log_evidence, *log_nulls]) > 1e-6:
-            return None
-        try:
-            likelihood = IntegratedLikelihood(self._family, null)
-            likelihood.explore(rng, lambda stage, done: None, executor, whole=False)
-        except PmdecideError:
-            # The null is not one number, or its likelihood has no peak: there is no bound to show.
-            return None
-        _, log_ratio, _ = likelihood.curves(log_nulls[0])[0]
-        log_bound = max(float(log_ratio.max()), 0.0)
-        # A curve that passes it shows that the data reach more than the tested number's own prior.
-        passes = curve["log_bf10"] - 4 * curve["mcse"] > log_bound + BOUND_SLACK
-        return None if passes.any() else log_bound
-
-
-class _DecisionSubject:
-    """A decision on a model's posterior, or on the mixture of a test's two posteriors."""
-
-    def __init__(
-        self, result: Decision, model: Any, settings: Settings, test: BayesFactor | None
-    ) -> None:
-        self.result, self._stored = result, result.solved.problem.stored
-        if result.solved.problem.weights is not None:
-            raise InputError(
-                "This decision has weights, which new draws would not have. Put what they stand "
-                "for in the model, and decide on its draws."
-            )
-        if (MIXTURE_ATTRIBUTE in self._stored.attrs) != (test is not None):
-            raise InputError(
-                "averaged_over= goes with a decision on the idata of a Bayes factor, and only with "
-                "that. Pass the result of bayes_factor there. Other averaged draws can't be "
-                "refitted."
-            )
-        self._test = None if test is None else _FactorSubject(test)
-        self.settings = settings
-        if model is None and (outcomes := result.solved.problem.outcomes) is not None:
-            model = outcomes.model
-        self.full = self._test.full if self._test else settings.audit(model_of(self._stored, model))
-        model = self.full.model
-        self._names = [
-            v.name for v in (*model.free_RVs, *model.deterministics) if v.name in self._stored
-        ]
-
-    def study(self, grid: Grid, target_mcse: float) -> Study:
-        if self._test:
-            return self._test.study(grid, target_mcse)
-        points = posterior_points(self.full, self._stored)
-        family = ModelFamily(self.full, points, self.settings, needs_evidence=False)
-        tolerance = np.sqrt((1 / LEAST_RELATIVE_ESS - 1) / np.prod(points.shape[:2]))
-        hypothesis = Hypothesis(family, Member(self.full))
-        return Study([hypothesis], [Fit(self.full, points)], grid, tolerance)
-
-    def point(self, setting: Setting, fits: list[Fit], rng: np.random.Generator) -> Point:
-        values, weights, chains = self._values(setting, fits, rng)
-        draws = self.full.labelled(values, chains)
-        constants = [n for n, x in self._stored.items() if "draw" not in x.dims and n not in draws]
-        predicts = self.result.solved.problem.outcomes is not None and not self.full.bambi
-        model = fix(self.full.model, setting).model if predicts else None
-        decision = self.result.repeat(
-            draws.assign(self._stored[constants]), weights=weights, model=model
-        )
-        action, total = decision.action, decision.total
-        numbers = {
-            "action": action if isinstance(action, xr.DataArray) else _cell(action),
-            "expected_utility" if decision.is_utility else "expected_loss": total.value,
-            "mcse": total.mcse,
-            "tied": decision.is_tied,
-        }
-        if decision.action_mcse is not None:
-            numbers["action_mcse"] = decision.action_mcse
-        verdict = None if decision.action_mcse is not None else _verdict(action)
-        is_tied = decision.is_tied and not isinstance(action, xr.DataArray)
-        return Point(
-            xr.Dataset(numbers), verdict, is_tied, tuple(c for c in decision.checks if not c.passed)
-        )
-
-    def _values(
-        self, setting: Setting, fits: list[Fit], rng: np.random.Generator
-    ) -> tuple[dict[str, Any], Any, int]:
-        """The draws, their weights, and the number of chains."""
-        if self._test:
-            share = float(self._test.point(setting, fits, rng).numbers["posterior_null"])
-            chosen = allot(np.array([share, 1 - share]), DRAWS, rng)
-            return mixture_values(fits, chosen, self._names, rng), None, CHAINS_RETURNED
-        (fit,) = fits
-        values = reader(fit.audited, self._names)(pooled(fit.points), rng, False)
-        weights = None if fit.log_weights is None else softmax(fit.log_weights)
-        return values, weights, len(fit.points)
-
-
-def _cell(action: Any) -> Any:
-    """Any item of a list of actions, as one element of an array."""
-    if np.isscalar(action):
-        return action
-    cell = np.empty((), object)
-    cell[()] = action
-    return xr.DataArray(cell)
-
-
-def _verdict(action: Any) -> str:
-    if not isinstance(action, xr.DataArray):
-        return str(action)
-    return ", ".join(map(str, action.values.ravel()))

@@ -16,7 +16,8 @@ from pmdecide.display.content import Cell, Check, Content, Estimate, Sentence, T
 from pmdecide.hypotheses.display import describe_setting, factor, probability
 
 if TYPE_CHECKING:
-    from pmdecide.hypotheses.curve import Grid, Point
+    from pmdecide.hypotheses.curve import Point
+    from pmdecide.hypotheses.grid import Grid
 
 # Beyond this range of log Bayes factors, a figure shows the logs themselves.
 WIDEST_LOG = 25.0
@@ -34,6 +35,7 @@ class SensitivityDisplay:
     flips: pd.DataFrame
     log_bound: float | None
     prior_null: float | None
+    notes: tuple[str, ...]
 
     @property
     def _name(self) -> str:
@@ -134,7 +136,10 @@ class SensitivityDisplay:
             title="Prior sensitivity",
             conclusion=self._conclusion(),
             tables=[Table([*self.grid.values, *headings], rows, title)],
-            assumptions=[f"The model as written has {describe_setting(self.grid.current)}."],
+            assumptions=[
+                f"The model as written has {describe_setting(self.grid.current)}.",
+                *self.notes,
+            ],
             checks=checks,
             would_change=would_change,
         )
