@@ -1,0 +1,152 @@
+"""Curves over the width of any prior, with no pm.Data in the model."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import bambi as bmb
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytest
+from scipy import special, stats
+
+import pmdecide as dec
+from tests.harness import assert_near
+from tests.hypotheses import common
+from tests.hypotheses.common import factor, fit, normal_mean
+from tests.hypotheses.test_sensitivity import assert_curve, ship
+from tests.models.normal_mean import normal_log_bf10, normal_posterior
+
+slow = pytest.mark.slow
+FACTORS = np.array([0.5, 1, 2])
+
+
+def widen(result, scale, **options):
+    return dec.prior_sensitivity(result, scale=scale, **common.QUIET | options)
+
+
+def test_a_test_and_its_flip():
+    result = widen(factor(normal_mean(2.5), {"delta": 0}), {"delta": [40, 1, 0.5]})
+    assert result.curve["delta"].values.tolist() == [40, 1, 0.5]
+    assert_curve(result, normal_log_bf10(2.5, result.curve["delta"].values))
+    (flip,) = result.flips.itertuples()
+    assert flip.name == "delta"
+    assert normal_log_bf10(2.5, flip.at) == pytest.approx(0, abs=0.03)
+    assert result.log_bf10_bound == pytest.approx(2.5**2 / 2, abs=0.005)
+    assert "near scale factor of delta = 22" in " ".join(repr(result).split())
+
+
+def test_beside_values_and_with_a_name_that_the_curve_uses():
+    def build():
+        pm.Normal("y", pm.Normal("method", 0, pm.Data("width", 1.0)), observed=2.5)
+
+    test = factor(fit(build), {"method": 0})
+    result = widen(test, {"method": [1, 1.1]}, values={"width": [0.9]}, bound=False)
+    assert result.curve["log_bf10"].dims == ("width", "scale factor of method")
+    assert_curve(result, normal_log_bf10(2.5, 0.9 * np.array([1, 1.1])))
+
+
+def test_a_decision():
+    model, draws = normal_mean(2.5)
+    curve = widen(ship(draws), {"delta": [0.6, 2]}, model=model).curve
+    assert curve["action"].values.tolist() == ["hold", "ship"]
+    gain = normal_posterior(2.5, 2).mean() - 1
+    assert abs(curve["expected_utility"][1] - gain) <= 4 * curve["mcse"][1]
+
+
+@slow
+def test_a_region():
+    result = widen(factor(normal_mean(1.28), lambda d: d["delta"] < 0.5), {"delta": FACTORS})
+    before, after = stats.norm.cdf(0.5, 0, FACTORS), normal_posterior(1.28, FACTORS).cdf(0.5)
+    assert_curve(result, special.logit(before) - special.logit(after))
+
+
+@slow
+def test_a_uniform_prior_whose_support_grows():
+    def build():
+        pm.Normal("y", pm.Uniform("delta", -2, 2), observed=2.5)
+
+    result, ends = widen(factor(fit(build), {"delta": 0}), {"delta": FACTORS}), 2 * FACTORS
+    mass = (stats.norm.cdf(ends, 2.5) - stats.norm.cdf(-ends, 2.5)) / (2 * ends)
+    assert_curve(result, np.log(mass) - stats.norm.logpdf(2.5))
+
+
+@cache
+def mixed_model():
+    """Normal but for the groups' sd, so the evidence is an integral over that alone."""
+    rng, groups = np.random.default_rng(0), np.repeat(np.arange(6), 4)
+    x = rng.normal(3, 1, 24)
+    y = 0.5 * x + rng.normal(size=6)[groups] + rng.normal(size=24)
+    data = pd.DataFrame({"y": y, "x": x, "g": groups.astype(str)})
+    normal = bmb.Prior("Normal", mu=0, sigma=2)
+    effects = bmb.Prior("Normal", mu=0, sigma=bmb.Prior("HalfNormal", sigma=1))
+    priors = {"Intercept": normal, "x": normal, "1|g": effects, "sigma": 1.0}
+    model = bmb.Model("y ~ x + (1|g)", data, priors=priors)
+    model.build()
+    centred, same, sds = x - x.mean(), groups[:, None] == groups, np.arange(0.005, 9, 0.01)
+
+    def log_evidence(slope=1.0, group=1.0):
+        fixed = np.eye(24) + 4 + (2 * slope) ** 2 * np.outer(centred, centred)
+        if not group:
+            return stats.multivariate_normal.logpdf(y, cov=fixed)
+        cov = fixed + sds[:, None, None] ** 2 * same
+        fits = -(np.linalg.inv(cov) @ y @ y + np.linalg.slogdet(2 * np.pi * cov)[1]) / 2
+        return special.logsumexp(fits + stats.halfnorm.logpdf(sds, 0, group), b=0.01)
+
+    return (model, common.sampled(model)), log_evidence
+
+
+def test_a_group_effect_of_bambi_on_workers():
+    fitted, exact = mixed_model()
+    test = factor(fitted, {"1|g_sigma": 0})
+    with ThreadPoolExecutor(1) as executor:
+        result = widen(test, {"1|g": FACTORS}, bound=False, executor=executor)
+    assert_curve(result, np.array([exact(group=k) - exact(group=0) for k in FACTORS]))
+    assert "'1|g_sigma' from zero" in repr(result)
+
+
+@slow
+def test_a_slope_of_bambi_and_a_decision_on_its_intercept():
+    (model, draws), exact = mixed_model()
+    test = factor((model, draws), {"x": 0})
+    result = widen(test, {"x": [0.05, 1, 2]})
+    assert_curve(result, np.array([exact(slope=k) - exact(slope=0) for k in (0.05, 1, 2)]))
+    decision = dec.decide(draws, dec.losses.squared("Intercept"))
+    curve = widen(decision, {"x": [1]}, model=model).curve
+    assert float(curve["action"][0]) == pytest.approx(float(decision.action))
+
+
+@slow
+@pytest.mark.parametrize(("term", "option"), [("a", "r_fixed"), ("x", "r_continuous")])
+def test_a_term_of_a_default_model_is_widened_as_by_its_r(term, option):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"a": list("pqr") * 10, "x": rng.normal(size=30)})
+    data["w"] = data["x"] + rng.normal(size=30)
+    data["y"] = 0.4 * data["x"] + 0.8 * (data["a"] == "p") + rng.normal(size=30)
+    model = dec.default_model("y ~ a + x + w", data)
+    test = factor((model, common.sampled(model)), {term: 0})
+    found = widen(test, {term: [3]}, bound=False).curve
+    other = dec.default_model("y ~ a + x + w", data, **{option: 3 * model[option].get_value()})
+    expected = factor((other, common.sampled(other)), {term: 0})
+    error = np.hypot(found["mcse"], expected.mcse)
+    assert_near(found["log_bf10"], error, expected.log_bf10, cap=0.02)
+
+
+def test_refusals():
+    test = factor(normal_mean(2.5), {"delta": 0})
+    for scale, message in [
+        (None, "Pass a dict"),
+        ([0.5, 2], "Pass a dict"),
+        ({"delta": 2}, "list or an array"),
+        ({"delta": [0, 1]}, "above 0"),
+        ({"delta": [[1, 2]]}, "above 0"),
+        ({"delta": ["wide"]}, "above 0"),
+        ({3: [1]}, "tuple of names"),
+        ({"detla": [1]}, "no free variable"),
+        ({"width": [1]}, "values="),
+        ({"y": [1]}, "no prior to widen"),
+    ]:
+        with pytest.raises(dec.InputError, match=message):
+            widen(test, scale)
+    with pytest.raises(dec.InputError, match="scale="):
+        dec.prior_sensitivity(test, {"delta": [1]})
