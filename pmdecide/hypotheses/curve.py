@@ -16,7 +16,7 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.display.content import Check
-from pmdecide.errors import PmdecideError
+from pmdecide.errors import ModelError, PmdecideError
 from pmdecide.hypotheses.display import describe_setting
 from pmdecide.hypotheses.factor import Hypothesis, fit_hypotheses
 from pmdecide.hypotheses.family import (
@@ -30,7 +30,7 @@ from pmdecide.hypotheses.grid import Grid
 from pmdecide.hypotheses.regions import MAX_DISAGREEMENT, RegionFit, renormalised
 from pmdecide.hypotheses.reweighting import Reweighted, Reweighter
 from pmdecide.inference.budget import Budget
-from pmdecide.model.derived import fix
+from pmdecide.model.widening import with_ranges
 
 # On a usual grid, of 20 values over three decades, one fit reaches about this many.
 REACH = 5
@@ -227,10 +227,13 @@ def _reweighters(hypotheses: Sequence[Hypothesis], grid: Grid) -> list[Reweighte
 
 def _reweighter(hypothesis: Hypothesis, grid: Grid) -> Reweighter | None:
     audited, names = hypothesis.member.audited, list(grid.values)
-    fractions = {n: x for n in grid.integers for x in grid.values[n] if (x % 1).any()}
-    model = fix(audited.model, fractions).model if fractions else audited.model
+    model = with_ranges(audited.model, {n: [grid.current[n], *grid.values[n]] for n in names})
     settings = hypothesis.family.settings
-    pinned = settings.audit(model, potentials=audited.potentials, data_names=names)
+    try:
+        pinned = settings.audit(model, potentials=audited.potentials, data_names=names)
+    except ModelError:
+        # It is refused for some values of the data. Each refit judges those that were asked for.
+        return None
     check_improper_cancel([audited, pinned])
     reweighter = Reweighter(pinned, names)
     return reweighter if reweighter.is_possible else None

@@ -159,10 +159,10 @@ def prior_sensitivity(
     """
     options, seed = Settings(potentials, backend, target_mcse), resolve_seed(random_seed)
     values, scale = _read_request(values, scale, max_points)
-    _check_kinds(result, averaged_over)
+    source = _source_of(result, averaged_over)
     with progress("Prior sensitivity", progressbar) as advance, serial_blas():
         advance("checking the model", 0.0)
-        subject, grid, wide, written = _plan(result, averaged_over, model, options, values, scale)
+        subject, grid, wide, written = _plan(result, source, model, options, values, scale)
         found = _trace(subject, grid, bound, executor, stream(seed, "sensitivity"), advance)
     curve = grid.stacked([point.numbers for point in found.points])
     flips = _table_of(found.flips, grid)
@@ -182,7 +182,7 @@ def prior_sensitivity(
         methods=Methods(
             "The answer under each prior was found by importance sampling from the nearest fits "
             f"where that passed its checks, and otherwise by a refit ({found.refits:,} in all).",
-            specification(written.bambi or written.model),
+            specification(written.model) if source is None else source.methods.model,
         ),
         shown=shown,
         checks=(*_checks(curve, found.refits, target_mcse), *result.checks, *failed.values()),
@@ -228,7 +228,8 @@ def _factors(key: Any, given: Any) -> list[float]:
     return list(map(float, factors))
 
 
-def _check_kinds(result: Any, averaged_over: Any) -> None:
+def _source_of(result: Any, averaged_over: Any) -> Any:
+    """The result that has the model and its fits. None for a decision on plain draws."""
     is_decision = isinstance(result, Decision)
     source = averaged_over if is_decision else result
     if not isinstance(source, BayesFactor) and not (is_decision and source is None):
@@ -247,11 +248,12 @@ def _check_kinds(result: Any, averaged_over: Any) -> None:
             "This decision has weights, which new draws would not have. Put what they stand "
             "for in the model, and decide on its draws."
         )
+    return source
 
 
 def _plan(
     result: Any,
-    averaged_over: Any,
+    source: Any,
     model: Any,
     options: Settings,
     values: dict[str, Any],
@@ -259,7 +261,6 @@ def _plan(
 ) -> tuple[Any, Grid, Widened, Audited]:
     """What to follow, over which settings of which model, and the model as it was written."""
     problem = result.solved.problem if isinstance(result, Decision) else None
-    source = averaged_over if problem else result
     if model is None and problem and problem.outcomes:
         model = problem.outcomes.model
     if source is None:

@@ -222,3 +222,27 @@ class _Widening(Builder):
     def add_widened(self, rv: Any, factor: Any) -> None:
         new = self._memo[rv] = _with_factor(self._copy(rv), _rule(rv).powers, factor)
         self._register(rv, new, rv.name, self._dims(rv), self._initval(rv))
+
+
+def with_ranges(model: Any, values: Mapping[str, Sequence[Any]]) -> Any:
+    """The same model, for one density over all these values of its `pm.Data`.
+
+    Integers become floats. Data that stay positive are read by their size, so that an audit, which
+    tries them at any number, does not take ``width * tau`` for a scale that can be negative.
+    """
+    integers = [name for name in values if not model[name].type.dtype.startswith("float")]
+    fractions = {name: x for name in integers for x in values[name] if (x % 1).any()}
+    with GRAPH_LOCK:
+        builder = _Ranging(model, fractions)
+        for name, own in values.items():
+            if np.min(own) > 0:
+                builder.read_as_positive(model[name])
+        for rv in model.free_RVs:
+            builder.add_free(rv, None, None, None)
+        builder.add_others({})
+    return builder.model
+
+
+class _Ranging(Builder):
+    def read_as_positive(self, data: Any) -> None:
+        self._memo[data] = abs(self._memo[data])

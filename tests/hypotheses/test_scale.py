@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
-import bambi as bmb
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -74,6 +73,7 @@ def test_a_uniform_prior_whose_support_grows():
 @cache
 def mixed_model():
     """Normal but for the groups' sd, so the evidence is an integral over that alone."""
+    bmb = pytest.importorskip("bambi")
     rng, groups = np.random.default_rng(0), np.repeat(np.arange(6), 4)
     x = rng.normal(3, 1, 24)
     y = 0.5 * x + rng.normal(size=6)[groups] + rng.normal(size=24)

@@ -119,6 +119,10 @@ class Audited:
         twin.model, twin.bambi = given and pymc_model(given), given if is_bambi(given) else None
         return twin
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A Bambi model holds the namespace of the code that made it, which can't be pickled."""
+        return vars(self) | {"bambi": self.bambi and bambi.Storage.of(self.bambi)}
+
     @property
     def left_out(self) -> tuple[str, ...]:
         return left_out_of(self.model)

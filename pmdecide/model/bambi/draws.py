@@ -43,13 +43,14 @@ class Storage:
 
     predictor_means: dict[str, dict[str, Any]]
     per_observation: set[str]
+    auto_scale: bool
 
     @classmethod
     def of(cls, model: Any) -> "Storage":
         if isinstance(model, cls):
             return model
-        parts = regressions(model).values()
-        return cls(dict(_predictor_means(model)), {name_of(part) for part in parts})
+        names = set(map(name_of, regressions(model).values()))
+        return cls(dict(_predictor_means(model)), names, model.auto_scale)
 
 
 def _predictor_means(model: Any) -> Iterator[tuple[str, dict[str, Any]]]:
