@@ -15,13 +15,13 @@ import xarray as xr
 
 from pmdecide.caching import cached_property
 from pmdecide.decisions.actions import ACTION, Box, Choices, Space
-from pmdecide.decisions.assess import as_ready_made_takes_it, distinct
 from pmdecide.decisions.calling import spaced
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.selection import Test
 from pmdecide.decisions.objective import Objective
 from pmdecide.decisions.parameters import bound
 from pmdecide.decisions.sample import on_elements
+from pmdecide.decisions.scoring import as_ready_made_takes_it, distinct
 from pmdecide.decisions.solving import Solved
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError, LossError
@@ -54,7 +54,7 @@ PARTS = ("mcse", "lower", "upper")
 TAKEN_NAMES = {
     *(*SAMPLE_DIMS, ACTION, "candidate", "weights", "utility", "loss", "gain", "prob_gain"),
     *("expected_utility", "expected_loss", "mcse", "regret", "tied", "prob_best"),
-    *("feasible", "constraint", "level"),
+    *("feasible", "constraint", "level", "outcome", "shadow_price", "binding"),
 }
 
 
@@ -228,6 +228,12 @@ class Consequences:
             candidates[name] = self._without_chance(self._spread(totals))
             if len(shown):
                 units.append(self._unit_spread(np.moveaxis(each, -1, 1), shown))
+        metrics = self._metric_spreads(cases)
+        each_unit = _envelope(units) if units else None
+        least = np.min(chances, axis=0) if chances else None
+        return Summaries(candidates, metrics, compared, each_unit, self._estimated(shown), least)
+
+    def _metric_spreads(self, cases: Cases) -> dict[str, Spread]:
         metrics = {}
         for name, values in self._measured(cases).items():
             change = paired(values, values[BASELINE]) if self._has_baseline else None
@@ -238,9 +244,15 @@ class Consequences:
                     f"{np.isnan(values[CHOSEN]).sum():,} of {values[CHOSEN].size:,} draws. Make "
                     "it defined there, as with .fillna(0)."
                 )
-        each_unit = _envelope(units) if units else None
-        least = np.min(chances, axis=0) if chances else None
-        return Summaries(candidates, metrics, compared, each_unit, self._estimated(shown), least)
+        return metrics
+
+    def metrics_of_choice(self) -> dict[str, float]:
+        """Each metric's mean, with its `PARTS`."""
+        found = {}
+        for name, spread in self._metric_spreads(self._cases(np.zeros(0, int))).items():
+            own = spread.level.iloc[CHOSEN]
+            found |= {name: own["mean"]} | {f"{name}_{part}": own[part] for part in PARTS}
+        return found
 
     def of_choice(self) -> Spread:
         """The first rows of the summaries' `outcome`, without the work on rivals and units."""

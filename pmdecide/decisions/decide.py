@@ -83,8 +83,9 @@ class Decision(Result):
         For each constraint: whether it is ``binding``, its ``shadow_price`` (the gain from one
         more unit of slack) and the ``mcse`` of that. With ``subject_to`` also the action's
         ``level``, its ``level_mcse``, the ``bound``, and whether it is ``too_close`` to call.
-    bound
-        Where a programme was solved: no action has a better total on these draws. Otherwise None.
+    bound, gap
+        Where a programme was solved: no action has a better total on these draws, and `action`
+        falls short of that by `gap`. `total` is further off by any selection bias. Otherwise None.
     table
         For a list, each action's expected loss or utility, ``mcse``, ``regret``, ``regret_mcse``,
         ``prob_best`` and ``tied``; the 95% intervals of its outcome and its ``gain``; its
@@ -103,6 +104,7 @@ class Decision(Result):
     optimum: Literal["exact", "local"]
     constraints: pd.DataFrame
     bound: float | None
+    gap: float | None
     table: xr.Dataset
     solved: Solved = field(metadata={"doc": "The problem and its solution, for follow-up work."})
     consequences: Consequences = field(metadata={"doc": "The outcomes, for follow-up work."})
@@ -183,7 +185,7 @@ class Decision(Result):
         model
             The model that predicts from the other draws, if it is not the same.
         """
-        problem = self.solved.problem
+        problem = replace(self.solved.problem, simulated=None)
         if idata is not None:
             problem = replace(
                 problem, stored=read_draws(idata), order=DrawOrder.of(idata), weights=None
@@ -208,7 +210,7 @@ class Decision(Result):
             A name is a keyword of the loss, one of ``parameters``, an argument of a ready-made
             loss, ``total``, ``max_total`` or a named constraint, whose bound it then is.
         """
-        return sweep(self.solved, values, self.random_seed, progressbar)
+        return sweep(self.consequences, values, self.random_seed, progressbar)
 
     def content(self) -> Content:
         return printout.content(self.consequences)
@@ -392,6 +394,7 @@ def _decision(problem: Problem, metrics: Mapping[str, Any], progressbar: bool) -
         optimum=solution.optimum,
         constraints=pd.DataFrame(prices, columns=list(fields)).set_index("constraint"),
         bound=None if solution.bound is None else problem.sign * solution.bound,
+        gap=solution.gap,
         table=display.actions(consequences),
         solved=solved,
         consequences=consequences,

@@ -1,7 +1,7 @@
 """The actions that someone who knew more might take, and each draw's loss under them."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
 from functools import reduce
 from itertools import product
 from math import prod
@@ -12,6 +12,7 @@ from pmdecide.batches import batches_of
 from pmdecide.caching import cached_property
 from pmdecide.decisions.actions import Box, Choices, Continuous
 from pmdecide.decisions.calling import spaced
+from pmdecide.decisions.limits import Limit
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.selection import Hypothesis
 from pmdecide.decisions.objective import Objective
@@ -51,6 +52,8 @@ class Options:
             solved = _with_actions(solved, loss)
         goal, solution = solved.goal, solved.solution
         assert isinstance(goal, Objective)
+        if solved.problem.subject_to:
+            goal = _Restricted.of(goal, solved.limits)
         if isinstance(goal.space, Choices):
             return cls(goal, goal.space.points, False, max_cells)
         if "tried" not in solution.table:
@@ -230,6 +233,41 @@ class Options:
             if columns.stop == len(self.points):
                 gains[:, start : start + tile.shape[1]] = (current - least).sum(axis=2)
         return gains.ravel()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Restricted(Objective):
+    """An objective whose loss is infinite where a unit's action breaks one of its `limits`."""
+
+    limits: Sequence[Limit]
+
+    @classmethod
+    def of(cls, goal: Objective, limits: Sequence[Limit]) -> "_Restricted":
+        units = goal.units
+        for limit in limits:
+            if not limit.is_known:
+                raise InputError(
+                    f"The value of information is not defined under {limit.name!r} in subject_to: "
+                    "it reads the draws, so what is learnt changes which actions meet it. Charge "
+                    "for it in the loss, at its shadow price, and decide without it."
+                )
+            if limit.rows.dims[: len(units.dims)] != units.dims and units.size > 1:
+                raise InputError(
+                    f"The units share {limit.name!r} in subject_to, so the value of information "
+                    "would need a programme for every draw. State a plain sum as total= or "
+                    "max_total=, or decide among a list of whole plans."
+                )
+        return cls(
+            **{own.name: getattr(goal, own.name) for own in fields(Objective)}, limits=limits
+        )
+
+    def losses(self, points: np.ndarray) -> Iterator[tuple[int, slice, Array]]:
+        is_allowed = np.ones((self.units.size, len(points)), bool)
+        for limit in self.limits:
+            room = limit.room(limit.summed(limit.objective.means(points, strict=False)))
+            is_allowed &= (room >= 0).reshape(self.units.size, -1, len(points)).all(axis=1)
+        for start, columns, tile in super().losses(points):
+            yield start, columns, np.where(is_allowed[:, columns], tile, np.inf)
 
 
 def _check_size(cells: int, max_cells: float) -> None:

@@ -33,9 +33,20 @@ CELLS_OF_A_PAIR = (250, 10)
 """Without and with `per`. By default they allow 2,000 and 10,000 components: hours of search."""
 
 
+@dataclass(frozen=True, eq=False)
+class Simulated:
+    """The draws with the predictions that do not depend on the action, and the loss's own noise."""
+
+    predicted: xr.Dataset
+    noise: CommonNoise
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Problem:
-    """`candidates` holds the loss or utility, or several by name if it is not known which."""
+    """`candidates` holds the loss or utility, or several by name if it is not known which.
+
+    `simulated` is handed on by `changed`. Whoever replaces the draws or the outcomes clears it.
+    """
 
     stored: xr.Dataset
     order: DrawOrder
@@ -52,6 +63,7 @@ class Problem:
     seed: int
     max_cells: float
     is_sectioned: bool = False
+    simulated: Simulated | None = None
 
     @property
     def sign(self) -> float:
@@ -69,19 +81,20 @@ class Problem:
         return loss if is_plain and not self.subject_to and isinstance(loss, Loss) else None
 
     @cached_property
-    def predicted(self) -> xr.Dataset:
-        """The draws with the predictions that do not depend on the action."""
+    def _simulated(self) -> Simulated:
+        if self.simulated is not None:
+            return self.simulated
         if self.outcomes is None or self.outcomes.depend_on_action:
-            return self.stored
-        return self.outcomes.added(self.stored, self.seed)
+            return Simulated(self.stored, CommonNoise())
+        return Simulated(self.outcomes.added(self.stored, self.seed), CommonNoise())
+
+    @property
+    def predicted(self) -> xr.Dataset:
+        return self._simulated.predicted
 
     @cached_property
     def draws(self) -> xr.Dataset:
         return with_parameters(self.predicted, self.parameters, self.seed)
-
-    @cached_property
-    def noise(self) -> CommonNoise:
-        return CommonNoise()
 
     @cached_property
     def sample(self) -> Sample:
@@ -234,7 +247,7 @@ class Problem:
         some = few.isel(draw=slice(8))
         few = some if is_random or works_on_few(tried, some) else few
         # Blocks of draws would all get the same noise.
-        noise = None if sample.streamed else self.noise
+        noise = None if sample.streamed else self._simulated.noise
         checked = check_loss(caller, few, points, not is_random, noise, apart)
         drawwise = Memo(lambda: is_random or is_known or is_drawwise(tried, some))
         return Objective(sample, checked, width=width, is_drawwise=drawwise, is_simulated=is_random)
@@ -264,9 +277,7 @@ class Problem:
 
     def changed(self, **changes: Any) -> "Problem":
         """The problem with another loss, on the same draws and predictions."""
-        other = replace(self, **changes)
-        other.__dict__.update(predicted=self.predicted, noise=self.noise)
-        return other
+        return replace(self, simulated=self._simulated, **changes)
 
 
 def _widest(draws: xr.Dataset) -> int:

@@ -128,6 +128,8 @@ class Proposal:
         The action as flat numbers, which `space` decodes. A ready-made loss may have no space.
     series
         Its score, where a closed form has that from the same reading of the draws.
+    extremes
+        The optimum with the uncertain bounds tightened, and eased, as far as they are in doubt.
     prices
         Without their errors: those of the action set, and then one for each row of each limit.
     bound
@@ -145,6 +147,7 @@ class Proposal:
     rivals: Rivals | None = None
     equation: Equation | None = None
     replicas: Replicas | None = None
+    extremes: Replicas | None = None
     prices: Sequence[Price] = ()
     bound: float | None = None
     columns: Mapping[str, xr.DataArray] = field(default_factory=dict)

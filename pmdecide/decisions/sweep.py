@@ -7,6 +7,7 @@ bound, which gives a budget curve or an efficient frontier.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from itertools import pairwise, product
 from math import prod
 from typing import Any, Literal
@@ -69,7 +70,7 @@ class Sweep(Result):
         its ``mcse``. The outcome's 95% interval runs from ``outcome_lower`` to ``outcome_upper``,
         and against a feasible baseline there are ``gain_lower``, ``gain_upper`` and ``prob_gain``.
         Each ``constraint`` has its ``shadow_price`` and whether it is ``binding``, and those of
-        ``subject_to`` their ``level``.
+        ``subject_to`` their ``level``. Each metric has its mean, its error and its interval.
     flips
         For a list of actions, a row for each place along the first input where the best one
         changes: the ``value`` there, its ``mcse``, the actions ``before`` and ``after``, and the
@@ -144,8 +145,9 @@ class Sweep(Result):
 
 
 def sweep(
-    solved: Solved, given: Mapping[str, Iterable[float]], seed: int | None, progressbar: bool
+    decided: Consequences, given: Mapping[str, Iterable[float]], seed: int | None, progressbar: bool
 ) -> Sweep:
+    solved, metrics = decided.solved, decided.metrics
     problem, grid = solved.problem, _read(given)
     changes = [_change(problem, name) for name in grid]
     bounds = tuple(name for name in grid if name in _bounds(problem))
@@ -177,7 +179,7 @@ def sweep(
     tables = xr.Dataset()
     if ACTION in solved.solution.table.dims:
         tables = _on_grid(table, results, grid)
-    frontier = _on_grid(_totals, results, grid)
+    frontier = _on_grid(partial(_totals, metrics), results, grid)
     for flag in {"feasible", "binding"} & set(frontier):
         frontier[flag] = frontier[flag].fillna(False).astype(bool)
     second = [name + "_" * (name in FLIP_COLUMNS) for name in list(grid)[1:]]
@@ -228,13 +230,14 @@ def _on_grid(
     return xr.concat(each, pd.Index(list(found), name=name), join="outer").reindex({name: values})
 
 
-def _totals(solved: Solved) -> xr.Dataset:
+def _totals(metrics: Mapping[str, Callable[..., Any]], solved: Solved) -> xr.Dataset:
     # The two sides of a constraint share its name, and the one that binds speaks for both.
     ordered = [*solved.solution.prices, *(p for p in solved.solution.prices if p.binding)]
     whole, prices = total(solved), list({price.name: price for price in ordered}.values())
     scores = {"feasible": True, score_key(solved): whole.value, "mcse": whole.mcse}
-    risk = outcome_columns(Consequences(solved, {}).of_choice(), "outcome").iloc[CHOSEN]
-    found = xr.Dataset(scores | risk.to_dict())
+    consequences = Consequences(solved, metrics)
+    risk = outcome_columns(consequences.of_choice(), "outcome").iloc[CHOSEN]
+    found = xr.Dataset(scores | risk.to_dict() | consequences.metrics_of_choice())
     columns = {"shadow_price": "value", "shadow_price_mcse": "mcse", "binding": "binding"}
     if solved.problem.subject_to:
         columns |= {"level": "level", "level_mcse": "level_mcse"}

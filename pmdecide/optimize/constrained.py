@@ -184,7 +184,7 @@ def one_by_one(at: Callable[[Array], Array]) -> Callable[[Array, Array], Array]:
 
 
 class Slacks:
-    """All the constraints as one vector. `shift` is added to those that are smoothed."""
+    """All the constraints as one vector. `shift` is added, to ease them or mend a smoothing."""
 
     def __init__(self, region: Region, width: Array) -> None:
         self._region, self._constraints = region, region.all_constraints

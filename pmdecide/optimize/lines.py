@@ -55,7 +55,7 @@ class Lines:
     """
 
     def __init__(self, score: Score, region: Region) -> None:
-        self._score, self.region, self.is_complete = score, region, False
+        self.score, self.region, self.is_complete = score, region, False
         self.points = self.costs = np.empty((region.size, 0))
         self._order = np.empty((region.size, 0), int)
         self._series: list[Array] = []
@@ -64,7 +64,7 @@ class Lines:
         """Score points shaped (count, unit), and return their costs."""
         points = self.region.clip(points)
         points = points[np.sort(np.unique(points, axis=0, return_index=True)[1])]
-        self._series.append(self._score(points, strict))
+        self._series.append(self.score(points, strict))
         costs, known = average(self._series[-1]), self._order.shape[1]
         numbers = np.broadcast_to(known + np.arange(len(points)), points.T.shape)
         joined = [(self.points, points.T), (self._order, numbers)]
@@ -139,7 +139,14 @@ def search(
     found = _at_a_price(lines)
     if not found.is_exact and region.total is not None:
         found = _bridge_gap(found, precision)
-    return found if region.integer else replace(found, point=_tidied(lines, found.point))
+    if not region.integer:
+        found = replace(found, point=_tidied(lines, found.point))
+    if region.total is None or (not region.integer and lines.is_convex()):
+        return found
+    # The price that met the total is the slope of a convex hull, and not that of the lines.
+    if not lines.is_complete:
+        lines.add(found.point[None] + marginal_step(region, found.point))
+    return replace(found, price=float(_marginal_gain(lines, lines.costs, found.point)))
 
 
 def solve_again(found: Found, costs: Array, is_convex: bool) -> tuple[Array, Array]:
@@ -257,8 +264,6 @@ def _at_a_price(lines: Lines) -> Found:
     with np.errstate(invalid="ignore"):
         gap = (cost - tilted.min(axis=1)).sum()
     is_exact = gap <= 1e-11 * np.abs(cost).sum() < np.inf and not region.broken(point)
-    if region.integer and region.total is not None:
-        price = float(_marginal_gain(lines, lines.costs, point))
     return Found(lines, point, price, bool(is_exact))
 
 
@@ -289,14 +294,17 @@ def _bridge_gap(found: Found, precision: float) -> Found:
         # Between the widest corridor and the grid lies a gap, which `solve_again` would not cross.
         rungs = step * np.geomspace(CORRIDOR + 1, 20 * CORRIDOR, 8)
         cost(point[..., None] + np.r_[rungs, -rungs])
-    return Found(
-        lines, point[0], float(_marginal_gain(lines, lines.costs, point[0])), bool(is_whole)
-    )
+    return replace(found, point=point[0], is_exact=bool(is_whole))
+
+
+def marginal_step(region: Region, point: Array) -> float:
+    """The "little more" over which a marginal gain is taken."""
+    return 1.0 if region.integer else MARGIN * (np.abs(point).mean() or 1.0)
 
 
 def _marginal_gain(lines: Lines, costs: Array, point: Array) -> Array:
     """The most that any unit gains from a little more, for each unit of it."""
-    step = 1.0 if lines.region.integer else MARGIN * (np.abs(point).mean() or 1.0)
+    step = marginal_step(lines.region, point)
     here, more = np.moveaxis(interpolated(lines.points, costs, point[..., None] + [0, step]), -1, 0)
     with np.errstate(invalid="ignore"):
         return np.nan_to_num((here - more).max(axis=-1) / step, posinf=0, neginf=0)

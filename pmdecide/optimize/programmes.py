@@ -21,6 +21,11 @@ COST_SCALE = 1e3
 """HiGHS stops within 1e-6 of the optimum, which this makes a billionth of the largest cost."""
 
 TOLERANCE = 1e-9
+"""By which HiGHS may break a row, once its largest coefficient is one."""
+
+SLIVER = 1e-4
+"""Of a row's largest coefficient. With this much room, its price is of one more unit, not less."""
+
 MOST_PRODUCTS = 160
 """Beyond about this many, branch and bound proves little within its nodes."""
 

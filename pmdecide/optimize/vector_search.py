@@ -5,6 +5,7 @@ what solves steps, kinks and whole numbers, and what shows that a point is a min
 """
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,6 +17,9 @@ from pmdecide.target import Array
 
 FEW = 12
 """Up to this many coordinates, the search can afford to be thorough."""
+
+FINE, COARSE = 1e-12, 1e-6
+"""Tolerances of a descent: for the answer, and for starts and sections, which only guide it."""
 
 MOST_PAIRS, MOST_SINGLES = 3000, 200
 """Of the moves of whole numbers that are tried at each step: the likeliest, if there are more."""
@@ -71,6 +75,12 @@ class Search:
         gain, self.value = self.value - values.min(), float(values.min())
         self.point = rows[int(values.argmin())]
         return float(gain)
+
+    def eased(self, room: Array) -> "Search":
+        """A search that has yet to start, with this much more room in each constraint, or less."""
+        slacks = copy(self.slacks)
+        slacks.shift = slacks.shift + room
+        return replace(self, slacks=slacks, value=np.inf)
 
     def feasible(self, point: Array) -> Array | None:
         if self.region.integer:

@@ -182,7 +182,7 @@ class Known:
         return (
             abs(found.total.value - value) / found.total.mcse,
             np.abs(np.ravel(found.action) - action) / np.ravel(found.action_mcse).clip(1e-9),
-            abs(ours["shadow_price"].sum() - price) / np.linalg.norm(ours["mcse"]),
+            abs(ours["shadow_price"].sum() - price) / max(np.linalg.norm(ours["mcse"]), 1e-6),
         )
 
     def coverage(self, runs):
@@ -253,6 +253,7 @@ KNOWN = {
     "An uncertain budget over units": _budget(),
     "A portfolio with a chance of loss": _portfolio(38),
     "The same beside a corner": _portfolio(36),
+    "The same just on the corner": _portfolio(35),
 }
 
 

@@ -351,3 +351,105 @@ def test_units_that_interact_far_apart_are_refused():
             dec.Continuous(0, 20),
             per=("store", "hour"),
         )
+
+
+RATES = dataset(UNITS, x=np.random.default_rng(0).normal([3, 2, 1], 0.5, (4, 250, 3)))
+RATE = RATES["x"].mean(SAMPLES).values
+
+
+def spending(bound):
+    return {"subject_to": dec.expected(lambda _, a: a, at_most=bound)}
+
+
+@pytest.mark.parametrize(
+    ("power", "box", "options", "action", "unit", "slope"),
+    [
+        (2, dec.Continuous(0, None), spending(14), [14, 0, 0], 0, 28),
+        (2, dec.Continuous(0, 10), spending(14), [10, 4, 0], 1, 8),
+        (2, dec.Continuous(0, 10), spending(10), [10, 0, 0], 1, 0),
+        (2, dec.Continuous(0, 10, total=14), {}, [10, 4, 0], 1, 8),
+        (2, dec.Continuous(0, 10, total=10), {}, [10, 0, 0], 1, 0),
+        (2, dec.Continuous(0, 10, max_total=5), {}, [5, 0, 0], 0, 10),
+        (1, dec.Continuous(0, None, total=5), spending(99), [5, 0, 0], 0, 1),
+        (1, dec.Integer(0, None, max_total=5), spending(99), [5, 0, 0], 0, 1),
+    ],
+)
+def test_a_price_is_the_slope_of_the_unit_that_would_get_more(
+    power, box, options, action, unit, slope
+):
+    found = dec.decide(
+        RATES, utility=lambda d, a: d["x"] * a**power, actions=box, per="unit", **options
+    )
+    np.testing.assert_allclose(found.action, action, atol=1e-6)
+    price, mcse = found.constraints[["shadow_price", "mcse"]].iloc[0]
+    assert price == pytest.approx(slope * RATE[unit], rel=1e-4, abs=1e-3)
+    assert mcse == pytest.approx(slope * 0.5 / 1000**0.5, rel=0.3, abs=1e-3)
+
+
+@pytest.mark.parametrize("seed", [5, 17])
+def test_a_corner_does_not_hide_the_errors(seed):
+    """In these draws the sections' optima all lie on the corner, or right beside it."""
+    assert max(np.max(miss) for miss in KNOWN["The same beside a corner"].misses(seed)) < 2.5
+
+
+def test_the_gap_is_from_the_actions_own_total_to_the_bound():
+    draws, options, cost = offers(300, 10)
+    found = dec.decide(draws, **options, subject_to=dec.expected(cost, at_most=150))
+    assert found.gap == pytest.approx(
+        found.bound - float(options["utility"](draws, found.action).mean(SAMPLES).sum()), abs=1e-9
+    )
+    limit = dec.expected(lambda _, a: a, at_most=200)
+    near = xr.DataArray(RATE.round(2), UNITS)
+    options = {"per": "unit", "subject_to": limit, "baseline": near}
+    kept = dec.decide(RATES, lambda d, a: (d["x"] - a) ** 2, dec.Continuous(0, 9), **options)
+    assert kept.action.equals(near)
+    assert kept.gap == pytest.approx(((RATE - near.values) ** 2).sum(), rel=1e-4)
+    assert dec.decide(DEMAND, holding, [60, 70]).gap is None
+
+
+@pytest.mark.parametrize("per", [None, "unit"])
+@pytest.mark.parametrize("learnt", [None, "x"])
+@pytest.mark.parametrize(
+    ("every", "allowed"),
+    [
+        ([30, 45, 52, 60], [30, 45, 52]),
+        (dec.Integer(0, 99), dec.Integer(0, 52)),
+        (dec.Continuous(0, 99), dec.Continuous(0, 52)),
+    ],
+)
+def test_information_under_a_known_limit_is_that_among_the_actions_left(
+    every, allowed, learnt, per
+):
+    draws = THREE if per else THREE.sel(unit="b", drop=True)
+    cap = dec.expected(lambda _, a: 2 * a, at_most=xr.full_like(COST, 104) if per else 104)
+    ours, theirs = (
+        dec.value_of_information(
+            dec.decide(draws, lambda d, a: (d["x"] - a) ** 2, actions, per=per, subject_to=limit),
+            learnt,
+            progressbar=False,
+        )
+        for actions, limit in [(every, cap), (allowed, None)]
+    )
+    assert ours.value == pytest.approx(theirs.value, abs=theirs.mcse / 10)
+
+
+@pytest.mark.parametrize(
+    ("quantity", "said"), [(lambda d, a: d["x"] * a, "reads the draws"), (lambda _, a: a, "share")]
+)
+def test_information_under_other_limits_is_refused(quantity, said):
+    limit = dec.expected(quantity, at_most=500)
+    found = dec.decide(THREE, holding, [1, 2], per="unit", subject_to=limit)
+    with pytest.raises(dec.InputError, match=said):
+        dec.value_of_information(found)
+
+
+def test_a_sweep_follows_the_metrics():
+    metrics = {"short": lambda d, a: np.maximum(d["x"] - a, 0)}
+    found = dec.decide(DEMAND, holding, [60, 80, 100], subject_to=SERVICE, metrics=metrics)
+    frontier = found.sweep(service=[0.5, 0.95, 1.0]).frontier
+    for level, action in [(0.5, 60), (0.95, 100)]:
+        short, own = metrics["short"](DEMAND, action), frontier.sel(service=level)
+        assert float(own["short"]) == pytest.approx(float(short.mean()))
+        assert float(own["short_mcse"]) == pytest.approx(float(short.std()) / 4000**0.5, rel=0.2)
+        assert float(own["short_upper"]) == pytest.approx(float(short.quantile(0.975)), abs=0.5)
+    assert np.isnan(frontier["short"].sel(service=1))

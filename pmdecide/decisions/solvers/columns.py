@@ -6,6 +6,7 @@ Numbers begin on a grid, whose gaps are split beside the solution of the knapsac
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -105,6 +106,11 @@ class Tables:
         points = self.points
         allowed = np.isfinite(self.losses.costs) & (np.diff(points, prepend=-np.inf) > 0)
         allowed &= (points >= self.window[0, :, None]) & (points <= self.window[1, :, None])
+        return allowed & self.within_own_rows(levels, among)
+
+    def within_own_rows(self, levels: Sequence[Array], among: Sequence[int] | None = None) -> Any:
+        """Where the levels are finite, and keep to each unit's own limits, or `among` those."""
+        allowed: Any = True
         for i, (rows, level) in enumerate(zip(self.rows, levels, strict=True)):
             allowed = allowed & np.isfinite(level).all(axis=0)
             if rows.is_own and (among is None or i in among):

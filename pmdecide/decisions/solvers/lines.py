@@ -71,7 +71,7 @@ def _gain_beyond(goal: Goal, box: Box, point: Array, batches: Batches) -> Array 
     is_full = (point == region.upper) & (point < box.stated_upper)
     if not is_full.any():
         return None
-    step = 1.0 if region.integer else lines.MARGIN * (np.abs(point).mean() or 1.0)
+    step = lines.marginal_step(region, point)
     with suppress(Exception):  # The loss need not be defined beyond the total.
         series = goal.series(np.stack([point, point + step * is_full]), batches)
         gains = (series[..., 0] - series[..., 1])[..., is_full] / step

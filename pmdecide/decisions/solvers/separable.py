@@ -6,7 +6,8 @@ loss with the unit's share of the constraints priced in: the terms of the Lagran
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
@@ -33,15 +34,36 @@ from pmdecide.decisions.solvers.lines import grid_size
 from pmdecide.decisions.solvers.lists import chances_of_being_best
 from pmdecide.optimize.allocation import at
 from pmdecide.optimize.constrained import Region
-from pmdecide.optimize.knapsack import Assigned, Risk
-from pmdecide.optimize.lines import MARGIN, PRECISION
+from pmdecide.optimize.knapsack import Assigned, Knapsack, Risk
+from pmdecide.optimize.lines import MARGIN, PRECISION, marginal_step
+from pmdecide.optimize.programmes import SLIVER
 from pmdecide.stats.comparison import Scores, picked
 from pmdecide.stats.mcse import Batches, average, error, replicates
 from pmdecide.target import Array
 
 REPLICA_NODES = 50
+"""Of branch and bound for each replica, which needs no proof."""
+
 LADDER = np.array([0.25, 0.5, 0.75, 1, 1.3, 1.6, 2, 2.5, 3, 4, 5, 7])
 """Distances from the solution, in its errors, at which replicas find points to choose from."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Resampled:
+    """The solutions on resampled draws. All but `points` begin with the draws as they are.
+
+    Attributes
+    ----------
+    prices
+        Of the rows that the units share.
+    costs, levels
+        The mean losses and each limit's levels, at the points that were scored.
+    """
+
+    points: Array
+    prices: Array
+    costs: Array
+    levels: list[Array]
 
 
 def propose_separable(
@@ -68,16 +90,22 @@ def propose_separable(
     point = tables.mixed(found.shares)
     series, levels = _series(goal, tables, functions, point)
     if not is_complete:
-        moves = _replicas(tables, series, levels, point, found.prices, REPLICAS // 6)[0] - point
+        moves = _replicas(tables, series, levels, point, found.prices, REPLICAS // 6).points - point
         tables.add(
             point + np.r_[LADDER, -LADDER][:, None] * np.sqrt((moves**2).mean(axis=0)), False
         )
         series, levels = _series(goal, tables, functions, point)
     replicas = _replicas(tables, series, levels, point, found.prices, REPLICAS)
-    is_exact = bool(found.is_proved and (is_complete or is_convex_within(tables)))
-    return _proposal(
-        goal, space, tables, replace(found, is_proved=is_exact), point, series, levels, replicas
-    )
+    is_convex = is_complete or is_convex_within(tables)
+    found = replace(found, is_proved=bool(found.is_proved and is_convex))
+    if isinstance(space, Box) and not any(isinstance(function, Risk) for function in functions):
+        # The relaxation's prices are slopes of the convex hulls, which end where the total does.
+        is_cut_short = ((point == region.upper) & (point < space.stated_upper)).any()
+        if len(found.prices) and (is_cut_short or not (is_convex or region.integer)):
+            with suppress(Exception):  # The functions need not be defined beyond the total.
+                prices = _marginal_prices(tables, space, np.vstack([point, replicas.points]))
+                replicas = replace(replicas, prices=prices)
+    return _proposal(goal, space, tables, found, point, series, levels, replicas)
 
 
 def _each(goal: Goal) -> Goal:
@@ -118,8 +146,7 @@ def _switches(terms: Objective, row: int, risk: Risk, best: np.ndarray, batches:
 
 def _replicas(
     tables: Tables, losses: Array, levels: list[Array], point: Array, prices: Array, count: int
-) -> tuple[Array, Array, Array, list[Array]]:
-    """The points and the shared prices on resampled draws, with the losses and levels there."""
+) -> _Resampled:
     best = tables.position(point)
     noisy = [
         _resampled(level, best, rows.is_own)
@@ -132,7 +159,34 @@ def _replicas(
     points, each = (np.array(column) for column in zip(*found, strict=True))
     # What a quicker method makes of the draws themselves is no error of theirs.
     points = np.where(points == points[0], point, points)[1:]
-    return points, each[1:], costs, noisy
+    return _Resampled(points, np.vstack([prices, each[1:]]), costs, noisy)
+
+
+def _marginal_prices(tables: Tables, box: Box, points: Array) -> Array:
+    """The duals of a linear programme over a small step of each unit, down or up.
+
+    The first of the `points` is the solution, and each other is priced on its own resampled draws.
+    """
+    region, middle = replace(tables.region, upper=box.stated_upper), np.ones(points.shape[1], int)
+    steps = marginal_step(region, points[0]) * np.array([[-1], [0], [1]])
+    around = region.clip(points[:, None] + steps).reshape(-1, region.size)
+    scores = [lines.score(around, False) for lines in (tables.losses, *tables.levels)]
+    are_own, found = [True, *(rows.is_own for rows in tables.rows)], []
+    for k in range(len(points)):
+        costs, *levels = (
+            _resampled(series[..., 3 * k : 3 * k + 3], middle, is_own)[k]
+            for series, is_own in zip(scores, are_own, strict=True)
+        )
+        uses = tables.shared(levels, costs.shape)
+        if not k:  # What binds, and what holds a unit back, is the same for every replica.
+            is_allowed = tables.within_own_rows(levels)
+            room = (tables.bounds - uses[..., 1].sum(axis=1)).clip(min=0)
+        is_usable = is_allowed & np.isfinite(costs) & np.isfinite(uses).all(axis=0)
+        rises = np.where(is_usable, costs - costs[:, [1]], np.inf)
+        uses = np.where(is_usable, uses - uses[..., [1]], 0)
+        relaxed = Knapsack(rises, uses, room + SLIVER * np.abs(uses).max(axis=(1, 2))).relaxed()
+        found.append(found[0] if relaxed is None else relaxed.prices)
+    return np.array(found)
 
 
 def _resampled(series: Array, best: np.ndarray, is_own: bool) -> Array:
@@ -180,9 +234,8 @@ def _proposal(
     point: Array,
     losses: Array,
     levels: list[Array],
-    replicas: tuple[Array, Array, Array, list[Array]],
+    replicas: _Resampled,
 ) -> Proposal:
-    points, shared_prices, noisy_losses, noisy_levels = replicas
     best, shape = tables.position(point), tables.points.shape
     uses = tables.shared([np.moveaxis(level, 2, 0) for level in levels], losses.shape)
     with np.errstate(invalid="ignore"):
@@ -192,7 +245,7 @@ def _proposal(
         )
     means = tables.means
     allowed = tables.allowed(means)[np.arange(shape[0])[:, None], _first_of_repeats(tables.points)]
-    noisy_net = noisy_losses + average(np.nan_to_num(charges))
+    noisy_net = replicas.costs + average(np.nan_to_num(charges))
     prices, replicated, breach, place = [], [], np.full(shape, -np.inf), 0
     for i, (rows, level) in enumerate(zip(tables.rows, levels, strict=True)):
         limit = rows.limit
@@ -201,13 +254,13 @@ def _proposal(
             breach = np.maximum(
                 breach, limit.breach(flat).reshape(shape[0], -1, shape[1]).max(axis=1)
             )
-            binding, each = _own_prices(tables, i, level, noisy_net, noisy_levels[i], best)
+            binding, each = _own_prices(tables, i, level, noisy_net, replicas.levels[i], best)
         else:
             own = slice(place, place := place + len(rows.bounds))
-            each = np.vstack([found.prices[own], shared_prices[:, own]])
+            each = replicas.prices[:, own]
             spent = picked(average(level), best)
             is_full = spent.sum(axis=1) >= rows.bounds - 10 * PRECISION * np.abs(spent).sum(axis=1)
-            each, binding = each * _sparsity(rows, tables, point), (found.prices[own] > 0) | is_full
+            each, binding = each * _sparsity(rows, tables, point), (each[0] > 0) | is_full
         prices += [
             Price(*own) for own in zip(limit.names, binding.tolist(), each[0].tolist(), strict=True)
         ]
@@ -242,7 +295,7 @@ def _proposal(
         optimum="exact" if found.is_proved else "local",
         method=_method(tables, found, value, is_joint),
         table=table,
-        replicas=Replicas(points, np.hstack([np.empty((REPLICAS, 0)), *replicated])),
+        replicas=Replicas(replicas.points, np.hstack([np.empty((REPLICAS, 0)), *replicated])),
         prices=prices,
         bound=min(found.bound, value) if is_joint and np.isfinite(found.bound) else None,
         columns=columns,

@@ -10,8 +10,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pmdecide.decisions.criteria import Criterion
+from pmdecide.decisions.limits import series_of
 from pmdecide.decisions.objective import Objective
 from pmdecide.optimize.polynomial import ROUNDING, Function, Polynomial, Probe, is_linear
+from pmdecide.stats.comparison import without_rounding
+from pmdecide.stats.mcse import average, error
 from pmdecide.target import Array
 
 Cut = tuple[slice, slice]
@@ -100,6 +103,13 @@ class Surrogate:
             losses = polynomial.rows(places[cut].ravel())
             views.append(Scenarios(losses, self._units, own, criterion, self.summed))
         return list(views)
+
+    def errors_at(self, point: Array) -> Array:
+        """The Monte Carlo error of each row."""
+        objective = self.objective
+        series = series_of(objective, point[None], objective.sample.batches(self._units), False)
+        series = self.summed(series)[..., 0]
+        return without_rounding(error(series), average(series))
 
     def holds_at(self, point: Array) -> bool:
         """Whether the user's own function agrees with the polynomial there."""

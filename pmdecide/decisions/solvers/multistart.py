@@ -1,0 +1,117 @@
+"""Multistart local search for a vector, on all the draws and on each section of them.
+
+The sections' optima give the search on all the draws its start, and say what gain is mere chance.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from pmdecide.decisions.solvers.conflicts import feasible_corners, least_broken, refuse_creases
+from pmdecide.errors import ConvergenceError
+from pmdecide.optimize.lines import UnboundedError
+from pmdecide.optimize.vector_search import COARSE, FEW, FINE, Search
+from pmdecide.target import Array
+
+
+def multistart(whole: Search, parts: list[Search], hints: Array, has_limits: bool) -> list[Array]:
+    """Leaves each search at its optimum, and returns the other local minima that were met."""
+    is_small = whole.region.size <= FEW
+    # Many components are explored on one section, which costs a fraction of the whole.
+    scout = whole if is_small else replace(parts[0], region=whole.region, slacks=whole.slacks)
+    starts = [p for p in map(scout.feasible, [*hints, scout.point]) if p is not None]
+    tries = 40 * whole.region.size if is_small and whole.slacks.is_linear else 16
+    scattered = scout.scattered(tries)
+    starts = starts + scattered or feasible_corners(scout)
+    if not starts:
+        # What a smoothed constraint just rules out, the real one may just allow.
+        nearest, slacks = least_broken(scout, 200), scout.slacks
+        slacks.shift += (slacks.unsmoothed(nearest) - slacks(nearest)).clip(0) * slacks.is_smoothed
+        if (start := scout.feasible(nearest)) is None:
+            return []
+        starts = [start]
+    if len(scattered) < 0.9 * tries:
+        refuse_creases(scout, starts[-1])
+    starts += _all_on_one(scout) if is_small else []
+    values = scout.cost.at(np.array(starts))
+    found = []
+    for start in _spread_out(np.array(starts), values, scout.width, 4 if is_small else 2):
+        found.append(replace(scout, point=start, value=scout.cost(start)))
+        found[-1].far_moves()
+        found[-1].settle(COARSE, rescale=True)
+    best = min(found, key=lambda search: whole.cost(search.point))
+    if not is_small:
+        best.settle(COARSE, rescale=True)
+    whole.width, whole.units = best.width, best.units
+    whole.offer([best.point, *starts[:1]])
+    for _ in range(3):
+        for part in parts:
+            settle_section(part, whole, [search.point for search in found])
+        ends = [part.point for part in parts]
+        whole.offer([whole.feasible(point) for point in (np.mean(ends, axis=0), *ends)])
+        # A gain that is a sliver of what chance gives is not worth the search.
+        chance, before = _optimism(whole, parts), whole.value
+        if has_limits and not whole.region.integer:
+            chance += np.nan_to_num(whole.cost.at(np.array(ends)).std() / np.sqrt(len(ends)))
+        whole.noise = chance * (1e-4 if is_small else 1e-3)
+        _verify(whole)
+        if not before - whole.value > len(parts) * chance + 1e-12 * abs(before):
+            break
+    whole.refuse_endless()
+    return [search.point for search in found] + starts[:1] * bool(whole.slacks.is_smoothed.any())
+
+
+def settle_section(part: Search, whole: Search, others: list[Array]) -> None:
+    """A section's own constraints may allow nothing, and then it comes as close as it can."""
+    part.width, part.units = whole.width, whole.units
+    part.offer([part.feasible(point) for point in (whole.point, *others)])
+    if not np.isfinite(part.value):
+        part.point = least_broken(replace(part, point=whole.point), scattered=0)
+        part.offer([part.feasible(part.point)])
+    if np.isfinite(part.value):
+        with suppress(UnboundedError):  # A section may be so by chance, and widens the error.
+            part.settle(COARSE)
+
+
+def _optimism(whole: Search, parts: list[Search]) -> float:
+    """A section's optimum gains on its own draws what it loses on all, if chance is the cause.
+
+    The whole gains from chance as many times less as it has more draws.
+    """
+    gains = np.array([part.cost(whole.point) - part.value for part in parts])
+    with np.errstate(invalid="ignore"):
+        both = gains + whole.cost.at(np.array([part.point for part in parts])) - whole.value
+    return max(float(np.nan_to_num(both, posinf=0, neginf=0).mean()), 0.0) / max(len(parts) - 1, 1)
+
+
+def _verify(search: Search) -> None:
+    tolerance = FINE if search.region.size <= FEW else 1e-8
+    if np.isfinite(search.value) and not search.polish(tolerance):
+        raise ConvergenceError(
+            "The search kept finding slightly better actions, so it cannot vouch for an optimum. "
+            "Tighten the bounds, smooth the loss, or use per= if it is a sum over units."
+        )
+
+
+def _spread_out(points: Array, values: Array, width: Array, count: int) -> list[Array]:
+    """The best points, but none beside a better one."""
+    chosen: list[Array] = []
+    for point in points[np.argsort(values, kind="stable")[: max(np.isfinite(values).sum(), 1)]]:
+        if (
+            all((np.abs(point - other) > 0.15 * width).any() for other in chosen)
+            or len(point) > FEW
+        ):
+            chosen.append(point)
+        if len(chosen) == count:
+            break
+    return chosen
+
+
+def _all_on_one(search: Search) -> list[Array]:
+    """Each component alone at its most. Fixed costs favour these, and no random point is one."""
+    lower, upper = search.region.lower, search.region.upper
+    if not np.isfinite(upper - lower).all():
+        return []
+    points = map(search.feasible, lower + np.diag(upper - lower))
+    return [point for point in points if point is not None]
