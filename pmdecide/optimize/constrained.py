@@ -29,6 +29,8 @@ class Constraint:
         What a search uses in place of `slack`: a function of many points, perhaps a polynomial.
     is_smoothed
         Whether that only comes near it.
+    is_stepped
+        Whether it is flat between jumps, as a cost of whole packs is, and so has no slope.
     stated
         The user's own function of the labelled action, unless it was a matrix.
     """
@@ -38,6 +40,7 @@ class Constraint:
     equality: bool = False
     many: Function | None = None
     is_smoothed: bool = False
+    is_stepped: bool = False
     stated: Callable[..., object] | None = None
 
     def at(self, points: Array) -> Array:
@@ -194,6 +197,8 @@ class Slacks:
         self.is_equality = np.array([constraints[i].equality for i in self.owner], bool)
         self.is_switch = np.array([first[i].dtype == bool for i in self.owner], bool)
         self.is_smoothed = np.array([constraints[i].is_smoothed for i in self.owner], bool)
+        self.is_stepped = np.array([constraints[i].is_stepped for i in self.owner], bool)
+        self.has_slope = ~self.is_switch & ~self.is_stepped
         self.shift = np.zeros(len(self.owner))
         self.is_linear = all(is_linear(c.many) for c in constraints)
         self._recent_at = origin
@@ -251,7 +256,7 @@ class Slacks:
             if self._hold(np.where(is_equality, -np.abs(slack), slack), point):
                 return point
             held |= slack < 0
-            if region.integer or not np.isfinite(slack).all() or (held & self.is_switch).any():
+            if region.integer or not np.isfinite(slack).all() or (held & ~self.has_slope).any():
                 break
             size = np.abs(slack[held]).max()
             if (stalls := stalls + (size > 0.9 * before)) > 2:
@@ -373,7 +378,7 @@ def descend(
     slopes = slacks.slopes(start, steps)[:, free] * scale
     lengths = np.linalg.norm(slopes, axis=1)
     lengths = np.where(lengths > 0, lengths, np.abs(slacks(start)).clip(min=1e-300))
-    usable = independent(slopes / lengths[:, None], slacks.is_equality) & ~slacks.is_switch
+    usable = independent(slopes / lengths[:, None], slacks.is_equality) & slacks.has_slope
     constraints = [
         {
             "type": kind,

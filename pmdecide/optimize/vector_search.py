@@ -34,6 +34,9 @@ SAFETY = 10.0 ** np.arange(-8, 0)
 SMOOTHING = 1e-3
 """A smoothed constraint is rough on a smaller scale, so no descent seeks a finer tolerance."""
 
+STEP_GRID, STEP_HALVINGS = 32, 22
+"""Gaps along an axis in which a jump is looked for, and bisections: to 1e-8 of the range."""
+
 FARTHEST = 1e15
 LARGEST_WHOLE = 2.0**53
 
@@ -44,7 +47,8 @@ class Search:
 
     `width` is the range over which each coordinate may matter, and `noise` a gain that does not.
     A search that still gains beyond the `horizon` has found the problem unbounded. `patience` is
-    for how many steps a search of whole numbers goes on without a gain.
+    for how many steps a search of whole numbers goes on without a gain. `trail` holds the best
+    points of each generation of the evolution strategy.
     """
 
     cost: Cost
@@ -58,6 +62,7 @@ class Search:
     noise: float = 0.0
     horizon: Array | None = None
     patience: int = 0
+    trail: Sequence[Array] = ()
 
     def __post_init__(self) -> None:
         if self.horizon is None:
@@ -113,10 +118,38 @@ class Search:
 
         tolerance = max(tolerance, SMOOTHING * self.slacks.is_smoothed.any())
         origin = self.point
-        end = descend(
-            self.cost, self.slacks, self.region, self.point, self.units, tolerance, is_enough
-        )
+        region = self._within_steps() if self.slacks.is_stepped.any() else self.region
+        end = descend(self.cost, self.slacks, region, self.point, self.units, tolerance, is_enough)
         return self.offer([end]) + self.follow_ray(origin)
+
+    def _within_steps(self) -> Region:
+        """The region, with a bound wherever a stepped constraint blocks a coordinate."""
+        region, point, slacks = self.region, self.point, self.slacks
+        targets = region.clip(point + np.outer([-1, 1], DUST[0] * self.width))
+        is_broken = slacks(point) + slacks.changes(point, targets) < 0
+        is_blocked = is_broken[..., slacks.is_stepped].any(axis=2)
+        lower, upper = np.where(is_blocked, point, [region.lower, region.upper])
+        return replace(region, lower=lower, upper=upper)
+
+    def onto_steps(self) -> float:
+        """Bisect for the jumps of stepped constraints along each axis, and move among those."""
+        point, slacks = self.point, self.slacks
+        if not slacks.is_stepped.any():
+            return 0.0
+
+        def levels(targets: Array) -> Array:
+            return slacks.changes(point, targets)[..., slacks.is_stepped]
+
+        ends = self.region.clip(point + np.outer([-1, 1], self.width))
+        grid = np.linspace(*ends, STEP_GRID + 1)
+        on_grid = levels(grid)
+        has_jump = (on_grid[1:] != on_grid[:-1]).any(axis=2)
+        low, high = (np.where(has_jump, side, point) for side in (grid[:-1], grid[1:]))
+        for _ in range(STEP_HALVINGS):
+            middle = (low + high) / 2
+            is_before = (levels(middle) == on_grid[:-1]).all(axis=2)
+            low, high = np.where(is_before, middle, low), np.where(is_before, high, middle)
+        return self.exchange(np.vstack([low, high]) - point)
 
     def follow_ray(self, origin: Array) -> float:
         """Go on from `origin` through the point, towards open sides, for as long as that pays."""
@@ -166,7 +199,10 @@ class Search:
         self, rises: Array, shifts: Array, columns: np.ndarray, most: int
     ) -> Array | None:
         """The best set of at most `most` moves, if their effects simply added up."""
-        slack = self.slacks(self.point)
+        slack, is_whole = (
+            self.slacks(self.point),
+            self.region.integer or self.slacks.is_stepped.any(),
+        )
         sizes = np.abs(shifts).max(axis=0, initial=0).clip(min=1e-300)
         floor = np.where(self.slacks.is_equality, 0.0, -slack.clip(min=0) / sizes).clip(min=-1e9)
         limits = [
@@ -179,11 +215,11 @@ class Search:
         found = milp(
             rises / np.abs(rises).max().clip(min=1e-300),
             constraints=limits[not len(slack) :],
-            integrality=np.full(len(rises), self.region.integer),
+            integrality=np.full(len(rises), is_whole),
             bounds=Bounds(0, 1),
             options={"node_limit": 2000, "mip_rel_gap": 1e-9},
         )
-        return found.x.round() if found.x is not None and self.region.integer else found.x
+        return found.x.round() if found.x is not None and is_whole else found.x
 
     def neighbours(self, point: Array) -> Array:
         """Moves of one or two whole numbers by one, which keep to the bounds and the total."""
@@ -306,6 +342,7 @@ class Search:
             points = np.array(found)
             values = self.cost.at(points)
             elite = points[np.argsort(values)[: len(points) // 4]]
+            self.trail = [*self.trail, *elite]
             if values.min() < self.value:
                 self.point, self.value = elite[0], float(values.min())
             spread = np.vstack([0.7 * shape, 0.85 * (elite - centre) / np.sqrt(len(elite))])
@@ -400,11 +437,13 @@ class Search:
                 if self._is_rough(enough):
                     gain += self.smoothed(enough) + (0.0 if turn else self.scan())
             else:
+                leaps = self.onto_steps()
                 gain = sum(self.near_moves(radius) for radius in (0.3, 0.03, 1e-3))
                 gain += self.far_moves() + self.scan()
                 # Where descent did the job, a few random directions are enough to show it.
                 if self.wander(1e-4, 2, 0.0) + gain > enough or self._is_rough(enough):
                     gain += self.wander(0.1, 60 + 20 * self.region.size, enough / 100)
+                gain += leaps
             gain += self.follow_ray(origin)
             if gain <= enough or start - self.value <= enough:
                 return True

@@ -380,3 +380,44 @@ def test_a_tight_true_or_false_budget_on_many_whole_numbers_is_not_called_infeas
     actions = dec.Integer(0, 999, coords={"part": worth.part}, constraints=lambda a: a.sum() <= 14)
     with pytest.raises(dec.ActionError, match="says only True or False"):
         dec.decide(FEW, certain(lambda a: -(worth * np.sqrt(a)).sum("part")), actions)
+
+
+RATES = dataset(
+    {"part": list("abc")}, x=np.random.default_rng(0).normal([3, 2, 1], 0.5, (2, 50, 3))
+)
+
+
+@pytest.mark.parametrize("synergy", [0, 0.1])
+def test_a_budget_on_whole_packs_gives_the_best_packs(synergy):
+    def utility(d, a):
+        returns = (d["x"] * np.sqrt(a)).sum("part")
+        return returns + synergy * np.log1p(a.prod("part")) if synergy else returns
+
+    def room(a):
+        return 20 - np.ceil(a.data) @ np.array([3, 2, 1])
+
+    actions = dec.Continuous(0, 10, coords={"part": RATES.part}, constraints=room)
+    found = dec.decide(RATES, utility=utility, actions=actions)
+    packs = np.array([p for p in product(range(11), repeat=3) if np.dot(p, [3, 2, 1]) <= 20])
+    worth = np.sqrt(packs) @ RATES["x"].mean(SAMPLES).values + synergy * np.log1p(packs.prod(1))
+    np.testing.assert_allclose(found.action, packs[worth.argmax()], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "room",
+    [
+        lambda a: 2 - np.ceil(a.values.sum() / 4),
+        pytest.param(lambda a: a.values.sum() <= 8, marks=pytest.mark.slow),
+    ],
+)
+def test_an_edge_without_a_slope_leaves_the_action_its_error(room):
+    blind, plain = (
+        dec.decide(
+            RATES,
+            utility=lambda d, a: (d["x"] * np.sqrt(a)).sum("part"),
+            actions=dec.Continuous(0, 10, coords={"part": RATES.part}, **limit),
+        )
+        for limit in ({"constraints": room}, {"max_total": 8})
+    )
+    np.testing.assert_allclose(blind.action, plain.action, atol=0.01)
+    assert (abs(np.log(blind.action_mcse / plain.action_mcse)) < np.log(2)).all()

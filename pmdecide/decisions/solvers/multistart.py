@@ -59,6 +59,11 @@ def multistart(whole: Search, parts: list[Search], hints: Array, has_limits: boo
         if not before - whole.value > len(parts) * chance + 1e-12 * abs(before):
             break
     whole.refuse_endless()
+    if whole.trail and not whole.slacks.has_slope.all():
+        # No section can follow an edge that has no slope, but the whole has left points along it.
+        trail = np.array(whole.trail)
+        for part in parts:
+            part.offer(list(trail[part.slacks.allow(trail)] if has_limits else trail))
     return [search.point for search in found] + starts[:1] * bool(whole.slacks.is_smoothed.any())
 
 

@@ -80,9 +80,7 @@ def propose_by_component(
         return None
     rows = []
     if limits or region.constraints or problem.judges_total:
-        # A few real numbers under a stated constraint are found sooner, and finer, by their slopes.
-        is_few = 1 < region.size <= FEW and region.constraints and not region.integer
-        if (is_few and not limits) or (stated := _as_limits(problem, box)) is None:
+        if (not limits and _suits_slopes(box)) or (stated := _as_limits(problem, box)) is None:
             return None
         for limit in (*stated, *limits):
             if (own := _rows(limit, box.layout, trials, has_risks)) is None:
@@ -107,6 +105,15 @@ def propose_by_component(
     except Opaque:
         return None
     return found if is_proved else found.unproved()
+
+
+def _suits_slopes(box: Box) -> bool:
+    """A few real numbers are found sooner and finer by slopes, if no constraint may jump."""
+    region = box.region
+    if region.integer or not region.constraints or not 1 < region.size <= FEW:
+        return False
+    shown = [dependence_of(own.stated, box) for own in region.constraints if own.stated]
+    return all(own is None or own.degree < np.inf for own in shown)
 
 
 def _dependences(goal: Goal, box: Box, rows: Sequence[Rows]) -> list[Dependence | None]:

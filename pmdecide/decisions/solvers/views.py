@@ -15,9 +15,10 @@ from pmdecide.decisions.objective import Goal, Objective
 from pmdecide.decisions.solvers.surrogates import ALL, Cut, Surrogate, agrees
 from pmdecide.decisions.structure import dependence
 from pmdecide.errors import LossError
-from pmdecide.optimize.constrained import Constraint, Cost, Region, one_by_one
-from pmdecide.optimize.polynomial import Function, Polynomial, Probe
+from pmdecide.optimize.constrained import DUST, Constraint, Cost, Region, one_by_one
+from pmdecide.optimize.polynomial import TRIALS, Function, Polynomial, Probe
 from pmdecide.optimize.vector_search import FEW
+from pmdecide.streams import fixed_stream
 from pmdecide.target import Array
 
 
@@ -59,6 +60,9 @@ class Views:
             each.append(
                 _constraints(limit, surrogates[-1], region) * (len(cuts) if limit.is_known else 1)
             )
+        for i, own in enumerate(each):
+            if _is_stepped(own[0], region):
+                each[i] = [replace(constraint, is_stepped=True) for constraint in own]
         regions = [replace(region, constraints=[own[k] for own in each]) for k in range(len(cuts))]
         return cls(goal, box, cuts, losses, regions, surrogates)
 
@@ -107,6 +111,18 @@ def _probed(constraint: Constraint, region: Region, probe: Probe | None) -> Cons
     if probe is None or constraint.slack(region.centre()).dtype == bool:
         return constraint
     return replace(constraint, many=probe.fit(constraint.at, most_pairs=FEW**2))
+
+
+def _is_stepped(constraint: Constraint, region: Region) -> bool:
+    """Whether no small step of a few real numbers changes it, at any of some random points."""
+    if region.integer or region.size > FEW or isinstance(constraint.many, Polynomial):
+        return False
+    if constraint.is_smoothed or constraint.slack(region.centre()).dtype == bool:
+        return False
+    low, high = region.finite_around(region.centre()[None])
+    changes, steps = one_by_one(constraint.at), DUST[0] * (high - low)
+    points = fixed_stream().uniform(low, high - steps, (TRIALS, region.size))
+    return not any(changes(point, (point + steps)[None]).any() for point in points)
 
 
 def _surrogate(limit: Limit, cuts: Sequence[Cut], region: Region) -> Surrogate:
