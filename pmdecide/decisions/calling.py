@@ -239,20 +239,38 @@ def unit_of(box: Box, units: Layout) -> np.ndarray:
     return box.layout.flat(units.array(np.arange(units.size)), "per=")
 
 
+def halves(size: int) -> np.ndarray:
+    """Masks shaped (bit, position), by each bit of the positions. Every pair is parted by one."""
+    return np.arange(size) >> np.arange(max((size - 1).bit_length(), 1))[:, None] & 1 == 1
+
+
+def crossings(
+    caller: Caller, draws: xr.Dataset, points: np.ndarray, owner: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The values of actions that cross two `points`, and what those are if no owners interact.
+
+    Each component has an `owner`, as has an equal run of the caller's units. The first point is
+    crossed with the second in each of the `halves`, and with each later point in one. Both results
+    are shaped (sample, owner, unit of the owner, crossing).
+    """
+    size = int(owner.max()) + 1
+    masks = halves(size)
+    others = np.r_[np.ones(len(masks), int), np.arange(2, len(points))]
+    takes_other = masks[np.arange(len(others)) % len(masks)]
+    own, crossed = (
+        caller(draws, x).reshape(-1, size, caller.units.size // size, len(x))
+        for x in (points, np.where(takes_other[:, owner], points[others], points[0]))
+    )
+    return crossed, np.where(takes_other.T[:, None], own[..., others], own[..., :1])
+
+
 def _refuse_coupled_units(
     caller: Caller, box: Box, draws: xr.Dataset, probes: np.ndarray, same: Callable[..., bool]
 ) -> None:
-    """Move the actions of some units, by each bit of their positions. The rest must not notice."""
-    units, before = unit_of(box, caller.units), caller(draws, probes[:1])
-    numbers = np.arange(caller.units.size)
-    for bit in range(int(numbers[-1]).bit_length()):
-        for side in (0, 1):
-            still = (numbers >> bit) % 2 == side
-            after = caller(draws, np.where(still[units], probes[0], probes[1])[None])
-            if not same(before[:, still], after[:, still]):
-                dims = ", ".join(caller.units.dims)
-                raise LossError(
-                    f"The {caller.noun} of one {dims} depends on the action of another, so they "
-                    f"cannot be decided one by one. Sum the {caller.noun} over {dims!r} and drop "
-                    "per=, keeping the labels in the action's coords."
-                )
+    if not same(*crossings(caller, draws, probes[:2], unit_of(box, caller.units))):
+        dims = ", ".join(caller.units.dims)
+        raise LossError(
+            f"The {caller.noun} of one {dims} depends on the action of another, so they cannot be "
+            f"decided one by one. Sum the {caller.noun} over {dims!r} and drop per=, keeping the "
+            "labels in the action's coords."
+        )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from pmdecide.stats.mcse import Batches, average, error, weighted
 from pmdecide.target import Array
 
 TILE_CELLS = 2**21
+"""Values that one call of the loss may work on, which bounds the memory that it takes."""
 
 SECTIONS = 48
 """They tell an error to about a tenth, and each still has some tens of draws."""
@@ -130,17 +132,15 @@ class Objective:
 
     def whole(self, points: np.ndarray) -> Array:
         """Every draw's loss, shaped (chain, draw, unit, point)."""
-        table = np.empty((*self.sample.shape, self.units.size, len(points)))
+        table = np.empty((*self._shape, self.units.size, len(points)))
         for start, columns, tile in self.losses(points):
             table[:, start : start + tile.shape[1], :, columns] = tile
         return table
 
-    def flat(self, points: np.ndarray) -> Array:
-        """The same for a section, shaped (sample, unit, point) in no particular order of draws."""
-        blocks: dict[int, list[Array]] = {}
-        for start, _, tile in self.losses(points):
-            blocks.setdefault(start, []).append(tile.reshape(-1, *tile.shape[2:]))
-        return np.vstack([np.concatenate(tiles, axis=2) for tiles in blocks.values()])
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        """Of the chains and draws that are kept."""
+        return np.broadcast_to(0, self.sample.shape)[self.rows].shape
 
     @property
     def _weights(self) -> Array | None:
@@ -153,8 +153,7 @@ class Objective:
             own = None if weights is None else weights[:, start : start + tile.shape[1]]
             with np.errstate(invalid="ignore", over="ignore"):
                 sums[:, columns] += np.einsum("cdup->up", weighted(tile, own))
-        count = np.broadcast_to(0, self.sample.shape)[self.rows].size
-        return self._defined(sums / count, points, strict)
+        return self._defined(sums / prod(self._shape), points, strict)
 
     def series(
         self,

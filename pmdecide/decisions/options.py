@@ -299,7 +299,7 @@ def _grid(options: Options, chosen: Array) -> Array:
     _check_size(goal.sample.size * region.size * count, options.max_cells)
     few = goal.section(slice(None), slice(None, None, max(1, goal.sample.size // 1000)))
     for _ in range(3):
-        table = few.flat(points)
+        table = few.whole(points).reshape(-1, region.size, len(points))
         best = Options(goal, points, True, np.inf).choice(
             np.nan_to_num(table, nan=np.inf, posinf=np.inf)
         )

@@ -16,6 +16,7 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.decisions.actions import ACTION, Box
+from pmdecide.decisions.calling import crossings
 from pmdecide.decisions.dependence import Dependence, dependence_of
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.objective import Objective
@@ -41,6 +42,7 @@ ADDITIVE = 1e-9
 """The share of the largest term by which rounding may make one term depend on another's action."""
 
 TRIAL_DRAWS = 16
+"""Structure shows in any draw, so a few do for a trial."""
 
 
 class Opaque(PmdecideError):
@@ -161,23 +163,11 @@ def _factors(seen: list[tuple[xr.DataArray, list[xr.DataArray]]], dims: list[str
 
 
 def is_separable(objective: Objective, size: int, points: Array) -> bool:
-    """Whether each of `size` components has the same values, whatever the others do.
-
-    The first two points are crossed by each bit of the positions, which parts every pair of
-    components. The other points are crossed with the first by one bit each.
-    """
-    draws, bits = trial_draws(objective), max((size - 1).bit_length(), 1)
-    own = objective.caller(draws, points).reshape(
-        -1, size, objective.units.size // size, len(points)
-    )
-    others = np.r_[np.ones(bits, int), np.arange(2, len(points))]
-    takes_other = np.arange(size) >> (np.arange(len(others)) % bits)[:, None] & 1 == 1
-    crossed = objective.caller(draws, np.where(takes_other, points[others], points[0]))
-    wanted = np.where(takes_other.T[:, None], own[..., others], own[..., :1])
+    """Whether each of `size` components has the same values, whatever the others do."""
+    crossed, wanted = crossings(objective.caller, trial_draws(objective), points, np.arange(size))
     with np.errstate(invalid="ignore"):
-        crossed = crossed.reshape(wanted.shape)
-        size_of_terms = np.nan_to_num(np.abs(own), posinf=0).max(axis=(0, 1, 2))
-        size_of_terms = np.maximum(size_of_terms[others], size_of_terms[0])
+        size_of_terms = np.nan_to_num(np.abs(wanted), posinf=0).max(axis=(0, 1, 2))
+        size_of_terms = np.maximum(size_of_terms, size_of_terms[0])
         is_same = (crossed == wanted) | (np.abs(crossed - wanted) <= ADDITIVE * size_of_terms)
     return bool(is_same.all())
 

@@ -14,7 +14,11 @@ from pmdecide.stats.mcse import average
 from pmdecide.target import Array
 
 BISECTIONS = 50
+"""On a logarithmic scale, which gives a price to a dozen digits."""
+
 MOST_PARTNERS = 16
+"""Units among which the cheapest is found to make up for another's move."""
+
 CORRIDOR = 3
 """Steps to either side of a point, and the factor by which the step then shrinks."""
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import sparse
 
-from pmdecide.optimize.allocation import at
+from pmdecide.optimize.allocation import BISECTIONS, allocate, at
 from pmdecide.optimize.programmes import NODES, Programme
 from pmdecide.target import Array
 
@@ -21,11 +21,13 @@ CORE = 100
 LARGEST_CORE = 600
 """Up to this many, all options that could improve on a solution are tried, which proves it."""
 
-PRICE_RANGE = 1e12
-"""Bisection looks for a price within this factor of a typical one."""
 
 SWEEPS = 4
+"""Over several prices, which then only need to be near enough to choose a core."""
+
 MOST_CUTS, MOST_WHOLE_CUTS, CUT_NODES = 60, 12, 100
+"""Cuts for mixed options are cheap. Each for whole ones takes this many nodes."""
+
 CLOSE = 1e-3
 """In standard deviations of a total. Its Monte Carlo error is some 30 times as large."""
 
@@ -67,21 +69,16 @@ class Knapsack:
     def net(self, prices: Array) -> Array:
         return self.costs + np.tensordot(prices, self.uses, 1)
 
-    def bisected(self, prices: Array, steps: int = 45) -> Array:
+    def bisected(self, prices: Array, steps: int = BISECTIONS) -> Array:
         """Each price in turn, at the least for which the units keep to its bound."""
         prices, hard = prices.copy(), len(prices) - self.soft
-        sizes = np.abs(self.costs[np.isfinite(self.costs)])
         for row in list(range(hard)) * (SWEEPS if hard > 1 else 1):
-            prices[row], use = 0.0, self.uses[row]
-            others, typical = self.net(prices), (sizes.mean() or 1.0) / (np.abs(use).mean() or 1.0)
-            if at(use, others.argmin(axis=1)).sum() <= self.bounds[row]:
-                continue
-            low, high, units = typical / PRICE_RANGE, typical * PRICE_RANGE, np.arange(len(use))
-            for _ in range(steps):
-                middle = np.sqrt(low) * np.sqrt(high)
-                holds = use[units, (others + middle * use).argmin(axis=1)].sum() <= self.bounds[row]
-                low, high = (low, middle) if holds else (middle, high)
-            prices[row] = high
+            prices[row] = 0.0
+            order = np.argsort(np.where(np.isfinite(self.costs), self.uses[row], np.inf))
+            uses, net = (
+                np.take_along_axis(x, order, 1) for x in (self.uses[row], self.net(prices))
+            )
+            prices[row] = allocate(uses, net, self.bounds[row], False, steps).price
         return prices
 
     def relaxed(self, prices: Array | None = None) -> Assigned | None:

@@ -8,7 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from pmdecide.batches import batches_of
 from pmdecide.target import Array
+
+TRIED_AT_ONCE = 64
+"""Draws whose losses against all the others are held together, which then fit the cache."""
+
+QUARTER = 32
+"""Evenly spaced quantiles in each quarter of the draws, among which the shortest is looked for."""
 
 
 def mean(values: Array, weights: Array | None) -> Array:
@@ -22,10 +29,16 @@ def _sorted_with_shares(values: Array, weights: Array | None) -> tuple[Array, Ar
     if weights is None:
         count = values.shape[-1]
         return np.sort(values), np.broadcast_to(np.arange(1, count + 1) / count, values.shape)
-    shape = np.broadcast_shapes(values.shape, weights.shape)
-    order = np.broadcast_to(np.argsort(values), shape)
-    shares = np.take_along_axis(np.broadcast_to(weights, shape), order, -1).cumsum(axis=-1)
-    return np.broadcast_to(np.sort(values), shape), shares / shares[..., -1:]
+    weights = np.broadcast_to(weights, (*weights.shape[:-1], values.shape[-1]))
+    shares = _taken(weights, np.argsort(values)).cumsum(axis=-1, dtype=float)
+    shares /= shares[..., -1:].copy()
+    return np.broadcast_to(np.sort(values), shares.shape), shares
+
+
+def _taken(values: Array, positions: np.ndarray) -> Array:
+    """As `take_along_axis`, but several times as fast where the other axes broadcast."""
+    starts = np.arange(0, values.size, values.shape[-1]).reshape(*values.shape[:-1], 1)
+    return values.take(starts + positions)
 
 
 def _at(values: Array, position: np.ndarray) -> Array:
@@ -115,30 +128,32 @@ def power_centre(values: Array, weights: Array | None, exponent: float) -> Array
 def concave_power_centre(values: Array, weights: Array | None, exponent: float) -> Array:
     """The same for an exponent below 1, where the minimum lies on one of the draws."""
     ordered, shares = _sorted_with_shares(values, weights)
-    mass = np.diff(shares, prepend=0.0)
-    result = np.empty(ordered.shape[:-1])
-    for row in np.ndindex(result.shape):
-        result[row] = _best_draw(ordered[row], mass[row], exponent)
-    return result
+    ordered, mass = (x.reshape(-1, x.shape[-1]) for x in (ordered, np.diff(shares, prepend=0.0)))
+    # Sets of weights on the same draws are solved together.
+    rows = np.arange(values.size // values.shape[-1]).reshape(values.shape[:-1])
+    together = np.broadcast_to(rows, shares.shape[:-1]).argsort(axis=None).reshape(rows.size, -1)
+    found = np.empty(len(mass))
+    for own in together:
+        found[own] = _best_draws(ordered[own[0]], mass[own], exponent)
+    return np.where(np.isnan(mass[:, 0]), np.nan, found).reshape(shares.shape[:-1])
 
 
-def _best_draw(ordered: Array, mass: Array, exponent: float) -> float:
+def _best_draws(ordered: Array, masses: Array, exponent: float) -> Array:
     """Branch and bound. Between two draws, the loss from all draws outside them is concave."""
-    spans = np.array([[0, len(ordered) - 1]])
-    best, least = ordered[0], np.inf
-    while len(spans):
-        spans, batch = spans[64:], spans[:64]
-        terms = np.abs(ordered[batch][..., None] - ordered) ** exponent * mass
-        ends = terms.sum(axis=-1)
-        if ends.min() < least:
-            best, least = ordered[batch.flat[ends.argmin()]], ends.min()
-        index = np.arange(len(ordered))
-        outside = (index <= batch[:, :1]) | (index >= batch[:, 1:])
-        bound = (terms * outside[:, None]).sum(axis=-1).min(axis=-1)
-        first, last = batch[(bound < least) & (np.diff(batch)[:, 0] > 1)].T
-        middle = (first + last) // 2
-        spans = np.concatenate([spans, np.c_[first, middle], np.c_[middle, last]])
-    return float(best)
+    width = 1 << max(len(ordered) - 2, 0).bit_length()
+    extra = width + 1 - len(ordered)
+    ordered, masses = np.pad(ordered, (0, extra), "edge"), np.pad(masses, [(0, 0), (0, extra)])
+    losses, starts, fresh = np.full(masses.shape, np.inf), np.array([0]), np.array([0, width])
+    while len(fresh):
+        for some in np.array_split(fresh, -(-len(fresh) // TRIED_AT_ONCE)):
+            losses[:, some] = masses @ np.abs(ordered[:, None] - ordered[some]) ** exponent
+        inside, ends = starts[:, None] + np.arange(1, width), np.stack([starts, starts + width])
+        terms = np.abs(ordered[inside] - ordered[ends][..., None]) ** exponent
+        bounds = (losses[:, ends] - np.einsum("ksi,esi->kes", masses[:, inside], terms)).min(axis=1)
+        starts = starts[(bounds < losses.min(axis=1, keepdims=True)).any(axis=0) & (width > 1)]
+        fresh = starts + (width := width // 2)
+        starts = np.r_[starts, fresh]
+    return ordered[losses.argmin(axis=1)]
 
 
 def tilted_mean(values: Array, weights: Array | None, rate: float) -> Array:
@@ -163,10 +178,11 @@ def likeliest_window(values: Array, weights: Array | None, half_width: float) ->
         held = (ends - np.arange(count)) / count
     else:
         shares = _sorted_with_shares(values, weights)[1]
-        held = np.take_along_axis(shares, np.broadcast_to(ends - 1, shares.shape), -1)
+        held = _taken(shares, ends - 1)
         held[..., 1:] -= shares[..., :-1]
     # Of the windows that are as good, the middle one. NaN makes them all so.
-    row, start = np.nonzero(~(held < held.max(axis=-1, keepdims=True) - 1e-12).reshape(-1, count))
+    is_worse = held < held.max(axis=-1, keepdims=True) - 1e-12
+    row, start = np.divmod(np.flatnonzero(~is_worse), count)
     ties = np.bincount(row)
     first = start[ties.cumsum() - (ties + 1) // 2].reshape(held.shape[:-1])
     ordered, ends = np.broadcast_to(ordered, held.shape), np.broadcast_to(ends, held.shape)
@@ -175,43 +191,60 @@ def likeliest_window(values: Array, weights: Array | None, half_width: float) ->
 
 def mode(values: Array, weights: Array | None) -> Array:
     """The likeliest value of whole numbers or of draws with an atom, or else a density's peak."""
+    is_discrete = np.apply_along_axis(_has_atoms, -1, values)
+    if is_discrete.all():
+        return likeliest_window(values, weights, 0.0)
     ordered, shares = _sorted_with_shares(values, weights)
-    result = np.empty(ordered.shape[:-1])
-    for row in np.ndindex(result.shape):
-        draws, mass = ordered[row], np.diff(shares[row], prepend=0.0)
-        if has_atoms(draws):
-            result[row] = likeliest_window(draws, mass, 0.0)
-        else:
-            result[row] = _density_peak(draws, mass)
-    return result
+    flat = (x.reshape(-1, x.shape[-1]) for x in (ordered, shares))
+    peaks = _density_peaks(*flat).reshape(shares.shape[:-1])
+    if not is_discrete.any():
+        return peaks
+    return np.where(is_discrete, likeliest_window(values, weights, 0.0), peaks)
 
 
-def has_atoms(ordered: Array) -> bool:
+def _has_atoms(draws: Array) -> bool:
     """Whether values repeat more often than a sampler's rejections would explain."""
-    counts = np.unique_counts(ordered).counts
-    few_values = len(counts) <= len(ordered) / 20
-    lumpy = counts.max() >= max(0.02 * len(ordered), 20 * counts.mean())
-    return bool(few_values or lumpy or (ordered == np.round(ordered)).all())
+    counts = np.unique_counts(draws).counts
+    few_values = len(counts) <= len(draws) / 20
+    lumpy = counts.max() >= max(0.02 * len(draws), 20 * len(draws) / len(counts))
+    return bool(few_values or lumpy or (draws == np.round(draws)).all())
 
 
-def _density_peak(ordered: Array, mass: Array) -> float:
-    """The peak of a Gaussian kernel estimate, reflected at the ends so that it may lie on one."""
-    from scipy.ndimage import gaussian_filter1d
-
-    shares = mass.cumsum()
-    low, first, middle, third, high = np.interp([0, 0.25, 0.5, 0.75, 1], shares, ordered)
+def _density_peaks(ordered: Array, shares: Array) -> Array:
+    """The peak of each row's Gaussian kernel estimate, whose bandwidth suits that peak."""
+    mass, levels = np.diff(shares, prepend=0.0), np.linspace(0, 1, 4 * QUARTER + 1)
+    places = np.array([row.searchsorted(levels.clip(1e-300, 1 - 1e-12)) for row in shares])
+    marks = _taken(ordered, places.clip(max=ordered.shape[1] - 1))
+    low, first, middle, third, high = marks[:, ::QUARTER].T
     # The shortest quarter measures the width of the peak itself, even if there are several.
-    ends = np.searchsorted(shares, shares[shares <= 0.75] + 0.25 - 1e-12)
-    spread = (ordered[ends] - ordered[: len(ends)]).min(initial=third - first) / 0.637
-    width = 0.8 * spread * (mass @ mass) ** (1 / 7)
-    if not width > 0:
-        return float(middle)
-    low, high = max(low, first - 40 * spread), min(high, third + 40 * spread)
-    bins = int(np.clip(12 * (high - low) / width, 64, 2**14))
-    step, inside = (high - low) / bins, (ordered >= low) & (ordered <= high)
-    places = np.minimum((ordered[inside] - low) / step, bins - 1).astype(int)
-    density = gaussian_filter1d(np.bincount(places, mass[inside], bins), width / step)
-    top = int(density.argmax())
-    before, peak, after = density[[max(top - 1, 0), top, min(top + 1, bins - 1)]]
-    shift = (after - before) / (2 * (2 * peak - before - after) or 1)  # A parabola's vertex.
-    return float(low + step * (top + 0.5 + shift))
+    spread = (marks[:, QUARTER:] - marks[:, :-QUARTER]).min(axis=1) / 0.637
+    width = 0.8 * spread * np.einsum("rn,rn->r", mass, mass) ** (1 / 7)
+    low, high = np.maximum(low, first - 40 * spread), np.minimum(high, third + 40 * spread)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        bins = 2 ** np.ceil(np.log2(12 * (high - low) / width)).clip(6, 14)
+    found, is_smooth = np.where(np.isnan(width), np.nan, middle), np.isfinite(bins) & (width > 0)
+    for count in np.unique(bins[is_smooth]):
+        alike = np.flatnonzero(is_smooth & (bins == count))
+        for some in batches_of(len(alike), int(count) + ordered.shape[1]):
+            rows = alike[some]
+            step = (high - low)[rows] / count
+            in_steps = (ordered[rows] - low[rows, None]) / step[:, None]
+            peaks = _binned_peaks(in_steps, mass[rows], width[rows] / step, int(count))
+            found[rows] = low[rows] + step * peaks
+    return found
+
+
+def _binned_peaks(places: Array, mass: Array, width: Array, bins: int) -> Array:
+    """In units of a bin. A cosine transform reflects at the ends, so that a peak may lie on one."""
+    from scipy.fft import dct, idct
+
+    mass = mass * ((places >= 0) & (places <= bins * (1 + 1e-12)))
+    cells = places.clip(0, bins - 1).astype(int) + bins * np.arange(len(places))[:, None]
+    counts = np.bincount(cells.ravel(), mass.ravel(), bins * len(places)).reshape(-1, bins)
+    density = idct(
+        dct(counts) * np.exp(-(np.outer(width, np.pi * np.arange(bins) / bins) ** 2) / 2)
+    )
+    top = density.argmax(axis=1)
+    before, peak, after = _taken(density, (top[:, None] + [-1, 0, 1]).clip(0, bins - 1)).T
+    bend = 2 * (2 * peak - before - after)
+    return top + 0.5 + (after - before) / np.where(bend > 0, bend, 1)  # A parabola's vertex.

@@ -92,8 +92,11 @@ def test_windows_on_subsets_share_a_sort_and_hold_as_much_as_one_by_one(weighted
             @ (weights if weighted else np.ones(200))
         )
 
-    slow = losses.Loss.minimise_subsets(loss, values, weights, keep)
-    np.testing.assert_allclose(missed(loss.minimise_subsets(values, weights, keep)), missed(slow))
+    slow = np.array(
+        [loss.minimise(values[..., k], None if weights is None else weights[..., k]) for k in keep]
+    )
+    together = loss.minimise(values[None], keep[:, None] * (1.0 if weights is None else weights))
+    np.testing.assert_allclose(missed(together), missed(slow))
 
 
 @pytest.mark.parametrize("baseline", [None, "accept"])

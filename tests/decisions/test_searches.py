@@ -415,9 +415,9 @@ def test_an_edge_without_a_slope_leaves_the_action_its_error(room):
         dec.decide(
             RATES,
             utility=lambda d, a: (d["x"] * np.sqrt(a)).sum("part"),
-            actions=dec.Continuous(0, 10, coords={"part": RATES.part}, **limit),
+            actions=dec.Continuous(0, 10, coords={"part": RATES.part}, constraints=limit),
         )
-        for limit in ({"constraints": room}, {"max_total": 8})
+        for limit in (room, lambda a: 8 - a.values.sum())
     )
     np.testing.assert_allclose(blind.action, plain.action, atol=0.01)
-    assert (abs(np.log(blind.action_mcse / plain.action_mcse)) < np.log(2)).all()
+    np.testing.assert_allclose(blind.action_mcse, plain.action_mcse, rtol=0.5)

@@ -69,18 +69,13 @@ class Loss(ABC):
 
     def assess(
         self, values: Array, weights: Array | None, error: Callable[[np.ndarray], Array]
-    ) -> tuple[Array, Array | None]:
+    ) -> tuple[Array, Array] | None:
         """The best actions and their Monte Carlo errors, if the loss has a formula for those.
 
         `error` takes a value for each draw, whose weighted mean is zero at the best action, and
         returns the error of that mean.
         """
-        return self.minimise(values, weights), None
-
-    def minimise_subsets(self, values: Array, weights: Array | None, keep: np.ndarray) -> Array:
-        """The best actions on the draws that each row of `keep` marks, along a first axis."""
-        subsets = ((values[..., k], None if weights is None else weights[..., k]) for k in keep)
-        return np.array([self.minimise(*subset) for subset in subsets])
+        return None
 
     @property
     @abstractmethod

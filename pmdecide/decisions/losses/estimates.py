@@ -41,12 +41,12 @@ class Power(Loss):
 
     def assess(
         self, values: Array, weights: Array | None, error: Callable[[np.ndarray], Array]
-    ) -> tuple[Array, Array | None]:
+    ) -> tuple[Array, Array] | None:
         if self.exponent == 1:
             return location.quantile_with_error(values, weights, 0.5, error)
-        action = self.minimise(values, weights)
         if self.exponent < 1:
-            return action, None
+            return None
+        action = self.minimise(values, weights)
         gaps = values - action[..., None]
         scale = np.abs(gaps).max(axis=-1).clip(min=1e-300)
         gaps /= scale[..., None]
@@ -86,7 +86,7 @@ class Pinball(Loss):
 
     def assess(
         self, values: Array, weights: Array | None, error: Callable[[np.ndarray], Array]
-    ) -> tuple[Array, Array | None]:
+    ) -> tuple[Array, Array] | None:
         return location.quantile_with_error(values, weights, self.quantile, error)
 
 
@@ -110,7 +110,7 @@ class Linex(Loss):
 
     def assess(
         self, values: Array, weights: Array | None, error: Callable[[np.ndarray], Array]
-    ) -> tuple[Array, Array | None]:
+    ) -> tuple[Array, Array] | None:
         action = self.minimise(values, weights)
         pull = np.expm1(self.asymmetry * (action[..., None] - values))
         return action, error(pull) / abs(self.asymmetry)
@@ -201,12 +201,6 @@ class ZeroOne(Loss):
             return location.likeliest_window(values, weights, self.half_width)
         return location.mode(values, weights)
 
-    def minimise_subsets(self, values: Array, weights: Array | None, keep: np.ndarray) -> Array:
-        if not self.half_width:
-            return super().minimise_subsets(values, weights, keep)
-        # As weights, the subsets share one sort.
-        return self.minimise(values[None], keep[:, None] * (1.0 if weights is None else weights))
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Interval(Loss):
@@ -231,7 +225,7 @@ class Interval(Loss):
 
     def assess(
         self, values: Array, weights: Array | None, error: Callable[[np.ndarray], Array]
-    ) -> tuple[Array, Array | None]:
+    ) -> tuple[Array, Array] | None:
         tail = (1 - self.prob) / 2
         ends = [location.quantile_with_error(values, weights, p, error) for p in (tail, 1 - tail)]
         return np.stack([end for end, _ in ends]), np.stack([spread for _, spread in ends])

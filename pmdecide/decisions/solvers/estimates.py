@@ -15,8 +15,8 @@ from pmdecide.errors import LossError
 from pmdecide.stats.mcse import Batches, average, error, replicates
 from pmdecide.target import Array
 
-LOADED_CELLS = 2**23
-CACHED_CELLS = 2**17
+LOADED_CELLS, CACHED_CELLS = 2**23, 2**17
+"""Values that are read from a store at once, 64 MB, and that are worked on at once, 1 MB."""
 
 
 def refuse_undefined(means: Array, loss: Loss, units: Layout) -> None:
@@ -130,24 +130,27 @@ def _solve(
         pulls.append((found - scale * (average(found) / average(scale))) / average(scale))
         return error(pulls[-1])
 
-    action, spread = loss.assess(values, weights, error_of)
-    if spread is None:
-        spread = _bootstrap_error(loss, values, weights, batches, action)
+    action, spread = loss.assess(values, weights, error_of) or _by_halves(
+        loss, values, weights, batches
+    )
+    if not pulls:
         error_of(values <= action[:, None])
     losses = loss.pointwise(values, action[..., None])
     # A comparison takes NaN for false, so a window's loss would hide it.
     return action, spread, series(losses) + 0 * values.sum(axis=-1), pulls[0]
 
 
-def _bootstrap_error(
-    loss: Loss, values: Array, weights: Array | None, batches: Batches, action: Array
-) -> Array:
-    """Solve again on random halves of the blocks of draws, which vary as the whole does."""
+def _by_halves(
+    loss: Loss, values: Array, weights: Array | None, batches: Batches
+) -> tuple[Array, Array]:
+    """The action, and its error from random halves of the blocks, which vary as the whole does."""
     blocks = Batches(batches.chains, batches.draws, min(batches.draws, -(-32 // batches.chains)))
     count = blocks.chains * blocks.count
     rounds = 32 if batches.count == batches.draws else 8
     signs = replicates(np.eye(count).reshape(blocks.chains, -1, count), rounds) > 1 / count
     keep = np.repeat(signs.reshape(rounds, blocks.chains, -1), np.diff(blocks.edges), axis=2)
-    keep = keep.reshape(rounds, -1)
-    again = loss.minimise_subsets(values, weights, keep[keep.any(axis=1)])
-    return np.sqrt(np.nanmean((again - action) ** 2, axis=0))
+    keep = keep.reshape(rounds, 1, -1)[keep.any(axis=(1, 2))]
+    keep = np.concatenate([np.ones_like(keep[:1]), keep])
+    # As weights, the whole and its halves share one sort.
+    action, *again = loss.minimise(values[None], keep * (1.0 if weights is None else weights))
+    return action, np.sqrt(np.nanmean((again - action) ** 2, axis=0))

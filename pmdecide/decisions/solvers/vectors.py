@@ -11,12 +11,12 @@ from dataclasses import replace
 import numpy as np
 
 from pmdecide.decisions.actions import Box
-from pmdecide.decisions.emulator import Emulator, emulated
 from pmdecide.decisions.feasibility import DOUBT
 from pmdecide.decisions.limits import Limit
 from pmdecide.decisions.objective import Goal, Objective
 from pmdecide.decisions.proposal import Price, Proposal, Replicas, Rivals
 from pmdecide.decisions.solvers.conflicts import conflict, refuse_blind_edges
+from pmdecide.decisions.solvers.emulator import Emulator, emulated
 from pmdecide.decisions.solvers.multipliers import shadow_prices
 from pmdecide.decisions.solvers.multistart import multistart, settle_section
 from pmdecide.decisions.solvers.programmes import by_programme

@@ -13,6 +13,7 @@ from numpy.polynomial import chebyshev
 
 from pmdecide.batches import batches_of
 from pmdecide.decisions.actions import Box
+from pmdecide.decisions.calling import halves
 from pmdecide.decisions.objective import Objective
 from pmdecide.errors import PmdecideError
 from pmdecide.streams import fixed_stream
@@ -33,8 +34,6 @@ AGREEMENT = 1e-2
 ROUNDING = 1e-11
 """Of the loss. A sum is one to this precision, or a large component could hide an interaction."""
 
-SWAPS = 3
-"""Of random halves of the components. A pair that interacts is split in 7 trials of 8."""
 
 MOST_CELLS = 2**25
 """Of coefficients, which then take 256 MB."""
@@ -100,14 +99,14 @@ def _size(values: Array) -> float:
 def _interpolated(objective: Objective, box: Box) -> Emulator | None:
     low, high, rng = box.region.lower, box.region.upper, fixed_stream()
     first, second = rng.uniform(low, high, (2, len(low)))
-    masks = rng.permuted(np.tile(np.arange(len(low)) % 2 == 0, (SWAPS, 1)), axis=1)
+    masks = halves(len(low))
     trials = np.vstack(
         [first, second, np.where(masks, first, second), np.where(masks, second, first)]
     )
     tried = objective.whole(trials)
     rounding = ROUNDING * _size(tried)
     # In a sum, two actions may swap any of their components and leave the same total.
-    totals = tried[..., 2 : 2 + SWAPS] + tried[..., 2 + SWAPS :]
+    totals = np.add(*np.split(tried[..., 2:], 2, axis=-1))
     if not _size(totals - tried[..., :2].sum(axis=-1, keepdims=True)) <= rounding:
         return None
     series = []
