@@ -247,7 +247,7 @@ class _Restricted(Objective):
         for limit in limits:
             if not limit.is_known:
                 raise InputError(
-                    f"The value of information is not defined under {limit.name!r} in subject_to: "
+                    f"The value of information is not defined under subject_to {limit.name!r}: "
                     "it reads the draws, so what is learnt changes which actions meet it. Charge "
                     "for it in the loss, at its shadow price, and decide without it."
                 )

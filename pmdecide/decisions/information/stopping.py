@@ -310,6 +310,11 @@ def _options(decision: Any, max_cells: float) -> Options:
     if not isinstance(decision, Decision):
         raise InputError(f"Pass the result of dec.decide, not a {type(decision).__name__}.")
     problem = expected_loss_problem(decision)
+    if problem.subject_to:
+        raise InputError(
+            "Optimal stopping is not defined under subject_to. Leave out the actions that a known "
+            "limit forbids, or charge for the constraint in the loss, at its shadow price."
+        )
     if not isinstance(problem.space, Choices):
         raise InputError(
             "Optimal stopping needs a decision among a list of actions. Decide among some "

@@ -544,12 +544,6 @@ def expected_loss_problem(decision: Any) -> Problem:
             "or a worst-case regret. Decide with one loss and no criterion; a concave utility can "
             "express risk aversion."
         )
-    if problem.subject_to:
-        raise InputError(
-            "The value of information is not defined under subject_to, since what is learnt "
-            "changes which actions meet a constraint. Charge for the constraint in the loss, at "
-            "its shadow price, and decide without it."
-        )
     return problem
 
 
