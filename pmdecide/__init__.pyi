@@ -28,6 +28,7 @@ from .errors import (
 from .evidence.marginal import MarginalLikelihood, marginal_likelihood
 from .hypotheses.averaging import ModelProbabilities, model_probabilities
 from .hypotheses.bounds import BayesFactorBound, bayes_factor_bound
+from .hypotheses.equalities import Equal
 from .hypotheses.factor import BayesFactor, bayes_factor
 from .hypotheses.sensitivity import PriorSensitivity, prior_sensitivity
 from .hypotheses.spike_slab import SpikeAndSlab, spike_and_slab
@@ -50,6 +51,7 @@ __all__ = [
     "DrawsError",
     "EmpiricalBayes",
     "EmpiricalPrior",
+    "Equal",
     "InputError",
     "Integer",
     "LimitError",

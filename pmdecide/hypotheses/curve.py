@@ -217,8 +217,7 @@ def _is_between(setting: Setting, one: Setting, other: Setting) -> bool:
 
 def _reweighters(hypotheses: Sequence[Hypothesis], grid: Grid) -> list[Reweighter | None]:
     regions = [own.region for own in hypotheses if own.region]
-    # Weights sum over all values of discrete variables, and a region of them holds only some.
-    if any(region.is_random for region in regions) or any(map(grid.is_whole, grid.values)):
+    if any(not region.can_reweight for region in regions) or any(map(grid.is_whole, grid.values)):
         return [None] * len(hypotheses)
     if len(regions) == 2:
         return [_reweighter(hypotheses[0], grid)] * 2

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -25,6 +25,8 @@ from pmdecide.evidence.points import doubt_about, model_of, posterior_points
 from pmdecide.evidence.prior import prior_points
 from pmdecide.hypotheses import display
 from pmdecide.hypotheses.averaging import allot, as_container, mixture_values, names_to_keep
+from pmdecide.hypotheses.conditions import Condition, OfDraws
+from pmdecide.hypotheses.equalities import Equal, Equality, fit_equality, split_atom
 from pmdecide.hypotheses.family import (
     Atom,
     Fit,
@@ -37,11 +39,13 @@ from pmdecide.hypotheses.family import (
     pooled,
     reader,
 )
-from pmdecide.hypotheses.regions import Region, RegionFunction, fit_regions
+from pmdecide.hypotheses.regions import Region, fit_regions
 from pmdecide.inference.budget import MAX_EVALUATIONS, equal_share, remaining_share
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.sampler import DRAWS
+from pmdecide.model import bambi
 from pmdecide.model.audit.audited import Audited
+from pmdecide.model.bambi import terms
 from pmdecide.model.elements import element_names
 from pmdecide.model.specification import specification
 from pmdecide.model.variables import Labels
@@ -49,21 +53,27 @@ from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
 from pmdecide.target import Advance, Array
 
+Stated = Mapping[str, Any] | Equal | OfDraws | Literal["unconstrained"]
+"""A hypothesis as the user writes it."""
+
 ACTIONS = ["accept", "reject"]
+UNCONSTRAINED = "unconstrained"
 # A figure shows only the middle of a wide prior, and gives no curve to a region that few draws hit.
 PLOTTED_PRIOR_DRAWS, FEWEST_PLOTTED = 20_000, 50
 
 
 @dataclass(frozen=True)
 class Hypothesis:
-    """A member of a family, cut down to `region` if there is one."""
+    """A member of a family, cut down to a region or an equality if there is one."""
 
     family: ModelFamily
     member: Member
-    region: Region | None = None
+    region: Region | Equality | None = None
 
     @property
     def name(self) -> str:
+        if self.region and self.member.atom:
+            return f"{self.member.name} and {self.region.name}"
         return self.region.name if self.region else self.member.name
 
 
@@ -259,9 +269,9 @@ class BayesFactor(Result):
 
 def bayes_factor(
     idata: Any,
-    null: Mapping[str, Any] | RegionFunction,
+    null: Stated,
     *,
-    alternative: Mapping[str, Any] | RegionFunction | None = None,
+    alternative: Stated | None = None,
     prior_null: float = 0.5,
     target_mcse: float = 0.01,
     potentials: Mapping[str, str] | None = None,
@@ -271,19 +281,20 @@ def bayes_factor(
     progressbar: bool = True,
     backend: str | None = None,
 ) -> BayesFactor:
-    """Test an exact value or a region of a model's parameters.
+    """Test an exact value, an equality or a region of a model's parameters.
 
     Parameters
     ----------
     idata
         Posterior draws of the ordinary, continuous model.
     null
-        An atom or a region. An atom maps free variables to values: ``{"delta": 0}``,
+        An atom, an equality or a region. An atom maps free variables to values: ``{"delta": 0}``,
         ``{"beta": {"age": 0}}``. It replaces their prior, and every other prior stays as written.
-        A region is a function of the draws: ``lambda d: d["delta"] < 0``.
+        `Equal` conditions the prior on the value of a function, and so does an atom on a
+        Deterministic. A region is a function of the draws: ``lambda d: d["delta"] < 0``.
     alternative
-        An atom or a region too. By default, the model as written against an atom, and the rest of
-        the parameter space against a region.
+        Any of those too. Either side may be ``"unconstrained"``: the model as written. That is the
+        default, but against a region the default is the rest of the parameter space.
     prior_null
         The prior probability of H0. It sets `posterior_null` and the mixture in `idata`, and has
         no effect on the Bayes factor.
@@ -301,7 +312,7 @@ def bayes_factor(
     Raises
     ------
     ModelError
-        If a tested variable has an improper prior or is a Deterministic, or a region is empty.
+        If a tested variable has an improper prior, a region is empty, or an equality has no limit.
     DrawsError
         If the draws are not posterior draws of the model as it now stands.
     ConvergenceError
@@ -314,12 +325,10 @@ def bayes_factor(
     with progress("Bayes factor", progressbar) as advance, serial_blas():
         advance("checking the model and its draws", 0.0)
         full = settings.audit(model_of(idata, model))
-        members = _members(full, null, alternative, settings)
         family = ModelFamily(full, posterior_points(full, idata), settings, doubt_about(idata))
-        regions = _regions(family, null, alternative, rng)
-        hypotheses = [Hypothesis(family, *each) for each in zip(members, regions, strict=True)]
-        if isinstance(null, Mapping) and alternative is None:
-            fits = _fit_against_written(family, members[0], rng, advance)
+        hypotheses = hypotheses_of(family, null, alternative, rng)
+        if hypotheses[1].member.fixed is None and hypotheses[1].region is None:
+            fits = _fit_against_written(hypotheses[0], rng, advance)
         else:
             fits = fit_hypotheses(hypotheses, rng, advance=advance)
         log_bf10, mcse = log_bayes_factor(fits)
@@ -336,7 +345,7 @@ def bayes_factor(
         idata=mixture,
         null=hypotheses[0].name,
         alternative=hypotheses[1].name,
-        assumptions=tuple(dict.fromkeys(note for fit in fits for note in fit.notes)),
+        assumptions=_assumptions(hypotheses, fits),
         picture=picture,
         origin=Origin(idata, hypotheses, fits),
         checks=(Check("Precision", mcse <= target_mcse, detail), *checks),
@@ -353,7 +362,13 @@ def _estimator(hypotheses: Sequence[Hypothesis]) -> str:
             " Marginal likelihoods were estimated by bridge sampling (Meng and Wong 1996), or "
             "found exactly where no continuous parameter is left."
         )
-    if any(each.region for each in hypotheses):
+    if any(isinstance(each.region, Equality) for each in hypotheses):
+        found += (
+            " An equality is the limit of ever narrower intervals of its function. Its marginal "
+            "likelihood is the ratio of two integrals over the level set, of posterior and prior, "
+            "each estimated by bridge sampling (Meng and Wong 1996)."
+        )
+    if any(isinstance(each.region, Region) for each in hypotheses):
         found += (
             " A region's prior is the model's own, cut to the region, so that its evidence is the "
             "ratio of its posterior to its prior probability (Klugkist, Kato and Hoijtink 2005)."
@@ -375,31 +390,34 @@ def fit_hypotheses(
         i, own = len(fits), hypotheses[len(fits)]
         family, member = own.family, own.member
         # Two regions share one fit of the whole model.
-        regions = [each.region for each in hypotheses if each.region] if own.region else []
+        regions = [each.region for each in hypotheses[i:] if isinstance(each.region, Region)]
+        regions = regions if isinstance(own.region, Region) else []
         span = np.array([i, i + max(len(regions), 1)]) / len(hypotheses)
-        report = _during(advance, member.name, *(0.05 + 0.9 * span))
-        if not regions:
+        report = _during(advance, own.name, *(0.05 + 0.9 * span))
+        if not own.region:
             at = {**member.atom, **setting} if setting else member
             fits.append(family.fit(at, rng, near[i], report))
             continue
         if setting:
-            member = Member.of(family.full, setting, family.settings)
+            member = Member.of(family.full, {**member.atom, **setting}, family.settings)
             regions = [region.on(member.audited) for region in regions]
-        fits += fit_regions(family, member, regions, rng, near[i], report)
+        if isinstance(own.region, Equality):
+            fits.append(fit_equality(family, member, own.region, rng, near[i], report))
+        else:
+            fits += fit_regions(family, member, regions, rng, near[i], report)
     return fits
 
 
-def _fit_against_written(
-    family: ModelFamily, null: Member, rng: np.random.Generator, advance: Advance
-) -> list[Fit]:
-    """The model as written goes first, and the atom may have all the error that it leaves."""
+def _fit_against_written(null: Hypothesis, rng: np.random.Generator, advance: Advance) -> list[Fit]:
+    """The model as written goes first, and the null may have all the error that it leaves."""
+    family = null.family
     written = Member(family.full)
     whole = _kept_fit(family, written, _during(advance, written.name, 0.05, 0.5))
     share = remaining_share(family.settings.target_mcse, whole.mcse)
     # Settings give each integral an equal share of two.
     settings = replace(family.settings, target_mcse=share / equal_share(1.0, 2))
-    report = _during(advance, null.name, 0.5, 0.95)
-    return [replace(family, settings=settings).fit(null, rng, None, report), whole]
+    null = replace(null, family=replace(family, settings=settings))
+    return [*fit_hypotheses([null], rng, advance=_during(advance, "H0", 0.5, 0.97)), whole]
 
 
 def _kept_fit(family: ModelFamily, written: Member, advance: Advance) -> Fit:
@@ -441,37 +459,61 @@ def _during(advance: Advance, what: str, start: float, end: float) -> Advance:
     return lambda stage, done: advance(f"{what}, {stage}", start + (end - start) * done)
 
 
-def _members(full: Audited, null: Any, alternative: Any, settings: Settings) -> list[Member]:
-    """The model of each hypothesis, checked before any long work."""
-    for name, given in (("null", null), ("alternative", alternative)):
-        is_default = given is None and name == "alternative"
-        if not (isinstance(given, Mapping) or callable(given) or is_default):
-            raise InputError(
-                f"{name} is {given!r}. Pass a dict such as {{'delta': 0}} for an exact value, "
-                "or a function such as lambda d: d['delta'] < 0 for a region."
-            )
-    written = Member(full)
-    members = [
-        Member.of_atom(full, given, settings) if isinstance(given, Mapping) else written
-        for given in (null, alternative)
-    ]
+def hypotheses_of(
+    family: ModelFamily, null: Stated, alternative: Stated | None, rng: np.random.Generator
+) -> list[Hypothesis]:
+    """H0 and H1 from what the user states, checked before any long work."""
+    first = _hypothesis(family, "null", null, rng)
+    given = UNCONSTRAINED if alternative is None else alternative
+    second = _hypothesis(family, "alternative", given, rng)
+    if isinstance(null, str) and isinstance(given, str):
+        raise InputError("Both hypotheses are the unconstrained model. State one to test.")
+    if isinstance(first.region, Region) and isinstance(given, str):
+        rest = first.region.whole_space(second.name) if alternative else first.region.complement()
+        second = replace(second, region=rest)
+    elif isinstance(second.region, Region) and isinstance(null, str):
+        first = replace(first, region=second.region.whole_space(first.name))
+    elif second.region and first.name == second.name:
+        name = second.name.replace("a region", "another region")
+        second = replace(second, region=replace(second.region, name=name))
+    members = first.member, second.member
     tested = [name for member in members for name in member.atom]
     check_improper_cancel([member.audited for member in members], tested)
-    return members
+    return [first, second]
 
 
-def _regions(
-    family: ModelFamily, null: Any, alternative: Any, rng: np.random.Generator
-) -> tuple[Region | None, Region | None]:
-    first, second = (
-        Region.of(family.full, given, family.points, rng) if callable(given) else None
-        for given in (null, alternative)
+def _hypothesis(family: ModelFamily, side: str, given: Any, rng: np.random.Generator) -> Hypothesis:
+    full, member = family.full, Member(family.full)
+    if isinstance(given, Mapping):
+        atom, given = split_atom(full, given)
+        if atom or not given:
+            member = Member.of_atom(full, atom, family.settings)
+        if not given:
+            return Hypothesis(family, member)
+    if isinstance(given, Equal):
+        return Hypothesis(family, member, Equality.stated(full, given, family.points, rng))
+    if callable(given):
+        return Hypothesis(family, member, Region.named(full, given, family.points, rng))
+    if isinstance(given, str) and given == UNCONSTRAINED:
+        return Hypothesis(family, member)
+    raise InputError(
+        f"{side} is {given!r}. Pass a dict such as {{'delta': 0}} for an exact value, "
+        "Equal(function, value) for that of a function, a function such as "
+        f"lambda d: d['delta'] < 0 for a region, or {UNCONSTRAINED!r}."
     )
-    if first and alternative is None:
-        second = replace(first, name=f"the complement of {first.name}", is_complement=True)
-    elif first and second and first.name == second.name:
-        second = replace(second, name=second.name.replace("a region", "another region"))
-    return first, second
+
+
+def _assumptions(hypotheses: Sequence[Hypothesis], fits: Sequence[Fit]) -> tuple[str, ...]:
+    """Those of the fits. What is said of a Bambi model's terms is said of the tested ones."""
+    full = hypotheses[0].family.full
+    notes = [note for fit in fits for note in fit.notes if note != bambi.DEFAULT_PRIORS]
+    if full.bambi:
+        tested = [name for own in hypotheses for name in own.member.atom]
+        tested += [name for own in hypotheses if own.region for name in own.region.reads]
+        notes = [*terms.conditional_effects(full.bambi, tested), *notes]
+        if full.findings.above(tested) & terms.with_default_priors(full.bambi):
+            notes.append(bambi.DEFAULT_PRIORS)
+    return tuple(dict.fromkeys(notes))
 
 
 def _mixture(
@@ -496,27 +538,39 @@ def _picture(
 ) -> display.Picture:
     """Draws of the tested elements under each hypothesis, before and after the data."""
     full, atoms = hypotheses[0].family.full, [each.member.atom for each in hypotheses]
-    regions = [each.region for each in hypotheses if each.region]
-    names = list(dict.fromkeys(name for atom in atoms for name in atom))
-    names = names or list(dict.fromkeys(name for region in regions for name in region.reads))
-    examples = {n: x[0] for n, x in reader(full, names)(full.start, None, False).items()}
-    tested = np.concatenate([_tested(atoms, name, examples[name]) for name in names])
-    labels = [each for n in names for each in element_names(n, Labels.of(full.model, examples))]
+    conditions = [each.region for each in hypotheses if each.region]
+    equality = next((each for each in conditions if isinstance(each, Equality)), None)
+    if equality:
+        names, labels = list(equality.reads), list(equality.labels)
+    else:
+        names = list(dict.fromkeys(name for atom in atoms for name in atom))
+        names = names or list(dict.fromkeys(name for each in conditions for name in each.reads))
+        examples = {n: x[0] for n, x in reader(full, names)(full.start, None, False).items()}
+        tested = np.concatenate([_tested(atoms, name, examples[name]) for name in names])
+        every = [each for n in names for each in element_names(n, Labels.of(full.model, examples))]
+        labels = [str(label) for label in np.array(every)[tested]]
 
-    def elements(audited: Audited, points: Array, prior: bool = False) -> Array:
+    def elements(own: Hypothesis, points: Array, prior: bool = False) -> Array:
+        if equality and own.region is equality:
+            return equality.value[None]
+        audited = own.member.audited
+        if equality:
+            return equality.on(audited).values(points)
         points = points[:: 1 + len(points) * len(tested) // MEMORY_ELEMENTS]
         values = reader(audited, names)(points, rng, prior).values()
         return np.hstack([value.reshape(len(points), -1) for value in values])[:, tested]
 
-    posteriors = [elements(fit.audited, pooled(fit.points)) for fit in fits]
+    posteriors = [elements(own, pooled(f.points)) for own, f in zip(hypotheses, fits, strict=True)]
     posteriors = [x[:1] if (x == x[0]).all() else x for x in posteriors]
     priors: list[Array | None] = [x if len(x) == 1 else None for x in posteriors]
-    if tested.sum() == 1 and (drawn := _prior_draws(full, regions, names, rng)) is not None:
+    if len(labels) == 1 and (drawn := _prior_draws(full, conditions, names, rng)) is not None:
         for i, own in enumerate(hypotheses):
-            inside = drawn[own.region.holds(drawn, rng, prior=True)] if own.region else drawn
-            if not atoms[i] and len(inside) >= FEWEST_PLOTTED:
-                priors[i] = elements(full, inside, prior=True)
-    return display.Picture([str(label) for label in np.array(labels)[tested]], posteriors, priors)
+            if atoms[i] or isinstance(region := own.region, Equality):
+                continue
+            inside = drawn[region.holds(drawn, rng, prior=True)] if region else drawn
+            if len(inside) >= FEWEST_PLOTTED:
+                priors[i] = elements(own, inside, prior=True)
+    return display.Picture(labels, posteriors, priors)
 
 
 def _tested(atoms: Sequence[Atom], name: str, example: Any) -> Any:
@@ -525,7 +579,7 @@ def _tested(atoms: Sequence[Atom], name: str, example: Any) -> Any:
 
 
 def _prior_draws(
-    full: Audited, regions: Sequence[Region], names: list[str], rng: np.random.Generator
+    full: Audited, regions: Sequence[Condition], names: list[str], rng: np.random.Generator
 ) -> Array | None:
     if full.findings.above(names).intersection(full.findings.improper):
         return None

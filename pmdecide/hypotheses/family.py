@@ -36,7 +36,7 @@ from pmdecide.inference.warm_start import WarmStart
 from pmdecide.inference.weights import systematic_rows
 from pmdecide.model.audit.audited import Audited, audit
 from pmdecide.model.collapse import nudged
-from pmdecide.model.derived import Fixed, fix, typical_values
+from pmdecide.model.derived import IN_G_PRIOR, Fixed, fix, typical_values
 from pmdecide.model.elements import element_names
 from pmdecide.model.resolve import pymc_model
 from pmdecide.model.rough_prior import rough_prior_draws
@@ -175,10 +175,10 @@ class Member:
         if not fixed.values:
             return cls(settings.audit(fixed.model, potentials=fixed.potentials), fixed=fixed)
         name = describe(full, fixed.values)
-        notes = [
-            f"The atom replaces the prior of {', '.join(map(repr, fixed.values))}. Every other "
-            "prior stays as it is written, and is not conditioned on the atom."
-        ]
+        others = "Every other prior stays as it is written, and is not conditioned on the atom."
+        if any(IN_G_PRIOR.format(each) in full.model.named_vars for each in fixed.values):
+            others = "The other slopes have the default prior of the model without it."
+        notes = [f"The atom replaces the prior of {', '.join(map(repr, fixed.values))}. {others}"]
         if fixed.collapsed:
             collapsed = ", ".join(map(repr, fixed.collapsed))
             notes.append(f"With {name}, the prior of {collapsed} shrinks to its centre.")
@@ -472,7 +472,7 @@ def labels_of(audited: Audited) -> Labels:
     return Labels.of(audited.model, audited.space.constrained_start)
 
 
-def describe(full: Audited, atom: Atom) -> str:
+def describe(full: Audited, atom: Atom, labels: Labels | None = None) -> str:
     """``tau = 0``, or ``beta[age] = 0 and beta[dose] = 1``."""
     parts = []
     for name, value in atom.items():
@@ -483,7 +483,7 @@ def describe(full: Audited, atom: Atom) -> str:
             same = f"= {rounding.exact(given[0])}" if (given == given[0]).all() else "as given"
             parts.append(f"{len(given)} elements of {name} {same}")
         else:
-            names = np.array(element_names(name, labels_of(full)))[
+            names = np.array(element_names(name, labels or labels_of(full)))[
                 ~np.ma.getmaskarray(value).ravel()
             ]
             parts += [f"{n} = {rounding.exact(x)}" for n, x in zip(names, given, strict=True)]

@@ -6,20 +6,19 @@ by a count of zero, the region is sampled on its own and integrated: see `trunca
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from pmdecide.batches import fitting
-from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.display.content import Check
 from pmdecide.draws import SAMPLE_DIMS, Guarded
-from pmdecide.errors import ConvergenceError, InputError, ModelError, PmdecideError
+from pmdecide.errors import ConvergenceError, InputError, ModelError
 from pmdecide.evidence.marginal import Evidence, terrain_of
 from pmdecide.evidence.prior import log_prior_mass, prior_points
+from pmdecide.hypotheses.conditions import Condition, OfDraws
 from pmdecide.hypotheses.display import MAX_LOG
 from pmdecide.hypotheses.family import (
     Fit,
@@ -28,9 +27,9 @@ from pmdecide.hypotheses.family import (
     Neighbour,
     Settings,
     pooled,
-    reader,
 )
 from pmdecide.hypotheses.flat_walls import flat_walled_integral
+from pmdecide.hypotheses.phrases import phrase_of
 from pmdecide.hypotheses.truncated import find_points, truncated_integral
 from pmdecide.inference.budget import AIM, Budget, equal_share, minor_share
 from pmdecide.inference.flow.linear import fit_diagonal
@@ -43,17 +42,10 @@ from pmdecide.inference.strata import Restricted, integral_over_modes
 from pmdecide.inference.targets import Pinned
 from pmdecide.model.audit.audited import Audited
 from pmdecide.stats.mcse import mean_error
-from pmdecide.stats.shared_noise import CALLS
 from pmdecide.streams import fixed_stream
 from pmdecide.target import Advance, Array
 from pmdecide.wording import listed
 
-RegionFunction = Callable[[xr.Dataset], Any]
-
-# The user's function is tried on this many draws, to learn what it reads.
-TRIAL_DRAWS = 64
-# Chains ask about this few points thousands of times, so their labels are worth keeping.
-FEW_POINTS = 1024
 # Below these probabilities, integrating a region costs less than counting. Prior draws are cheaper.
 RARE_POSTERIOR, RARE_PRIOR = 0.1, 0.025
 # One batch of this many prior draws counts a half to the default precision.
@@ -67,53 +59,59 @@ MAX_DISAGREEMENT = 5.0
 
 
 @dataclass(frozen=True)
-class Region:
-    """A part of a model's parameter space.
+class Region(Condition):
+    """A part of a model's parameter space."""
 
-    Attributes
-    ----------
-    reads, sources
-        The variables that the user's function reads, and the free variables behind those.
-    needed
-        The variables that have to be computed to give it those.
-    written
-        The user's own model, which says how draws are labelled.
-    """
-
-    name: str
-    audited: Audited
-    function: RegionFunction
-    reads: tuple[str, ...]
-    sources: frozenset[str]
-    needed: tuple[str, ...]
-    read: Callable[..., dict[str, Any]]
-    written: Audited
     is_complement: bool = False
-    _frames: dict[int, xr.Dataset] = field(default_factory=dict)
+
+    NOUN = "region"
+    ADVICE = (
+        "It is given many draws at once, so join conditions with &, | and ~, as in "
+        "(d['x'] > -1) & (d['x'] < 1), and not with and, or, if or -1 < d['x'] < 1."
+    )
+
+    @staticmethod
+    def answers(function: OfDraws, draws: xr.Dataset) -> Any:
+        answer = Guarded(function)(draws)
+        if isinstance(answer, xr.DataArray):
+            if extra := [d for d in answer.dims if d not in SAMPLE_DIMS and answer.sizes[d] > 1]:
+                raise InputError(
+                    f"The region gives an answer for each {extra[0]!r}, and one for each draw is "
+                    f"needed. Add .all({extra[0]!r}) or .any({extra[0]!r}), or select one element."
+                )
+            answer = answer.to_numpy()
+        array = np.asarray(answer) if isinstance(answer, np.ndarray | np.generic) else None
+        if array is None or array.dtype != bool or array.size != draws.sizes["draw"]:
+            found = type(answer).__name__ if array is None else f"{array.size} {array.dtype} values"
+            raise InputError(
+                "A region must return True or False for each draw, as lambda d: d['delta'] > 0 "
+                f"does. For {draws.sizes['draw']} draws it returned {found}. To test a function's "
+                "exact value, pass Equal(function, value)."
+            )
+        return array.ravel()
 
     @classmethod
-    def of(
-        cls, audited: Audited, function: RegionFunction, points: Array, rng: np.random.Generator
+    def named(
+        cls, audited: Audited, function: OfDraws, points: Array, rng: np.random.Generator
     ) -> "Region":
-        """`points` are draws shaped (chain, draw, size), on which the function is tried."""
-        check_arguments(function, "region", "draws")
-        flat = pooled(points)
-        draws = audited.dataset(flat[None, rng.integers(len(flat), size=TRIAL_DRAWS)], rng)
-        reads = _variables_read(function, draws)
-        free = [rv.name for rv in audited.model.free_RVs]
-        # Bambi's stored intercept depends on the slopes.
-        needed = tuple(dict.fromkeys([*reads, *free])) if audited.bambi else reads
-        sources = frozenset(audited.findings.above(needed).intersection(free))
-        name = getattr(function, "__name__", "<lambda>")
-        if name == "<lambda>":
-            name = f"a region of {listed(reads, 3, str)}"
-        return cls(
-            name, audited, function, reads, sources, needed, reader(audited, needed), audited
-        )
+        region = cls.of(audited, function, points, rng)
+        phrase = phrase_of(function)
+        name = phrase.text if phrase else f"a region of {listed(region.reads, 3, str)}"
+        return replace(region, name=name)
 
-    def on(self, audited: Audited) -> "Region":
-        """The same region in another audit of the same variables."""
-        return replace(self, audited=audited, read=reader(audited, self.needed))
+    def complement(self) -> "Region":
+        phrase = phrase_of(self.function)
+        name = phrase.negation if phrase and phrase.negation else f"the complement of {self.name}"
+        return replace(self, name=name, is_complement=True)
+
+    def whole_space(self, name: str) -> "Region":
+        """As a region beside this one, so that the evidence of the whole model cancels."""
+        return replace(self, name=name, function=_everywhere)
+
+    @property
+    def can_reweight(self) -> bool:
+        """Weights sum over all values of discrete variables, and a region may hold only some."""
+        return not self.is_random
 
     def holds(
         self, points: Array, rng: np.random.Generator | None = None, *, prior: bool = False
@@ -121,23 +119,11 @@ class Region:
         """Which points, shaped (points, size), lie inside. `rng` draws any discrete variables."""
         if not len(points):
             return np.zeros(0, bool)
-        values = self.read(points, rng if self.is_random else None, prior)
-        with np.errstate(all="ignore"):
-            return _verdicts(self.function, self._labelled(values)) != self.is_complement
+        return self.at(points, rng, prior) != self.is_complement
 
-    def _labelled(self, values: dict[str, Any]) -> xr.Dataset:
-        count = max(map(len, values.values()))
-        if count in self._frames:
-            return self._frames[count].copy(data={name: x[None] for name, x in values.items()})
-        draws = self.written.labelled(values, 1)
-        if count <= FEW_POINTS and not self.written.bambi:
-            self._frames[count] = draws
-        return draws
 
-    @property
-    def is_random(self) -> bool:
-        """Whether it involves variables that are summed out, which no point determines."""
-        return bool(self.sources.intersection(self.audited.discrete))
+def _everywhere(draws: xr.Dataset) -> Any:
+    return np.ones(draws.sizes["draw"], bool)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,7 +165,7 @@ def fit_regions(
     audited, settings = member.audited, family.settings
     typical = member.start(near.values) if near else pooled(family.points)
     advance("the prior probability of the region", 0.0)
-    prior = _prior_probabilities(audited, regions, np.median(typical, axis=0), settings, rng)
+    prior = prior_probabilities(audited, regions, np.median(typical, axis=0), settings, rng)
     whole = family.fit(member, rng, near, advance)
     assert whole.evidence is not None
     advance("the posterior probability of the region", 0.6)
@@ -214,7 +200,7 @@ def renormalised(
     """Fits that were reweighted to another prior, under which their regions hold another share."""
     typical = np.median(pooled(fits[0].points), axis=0)
     regions = [fit.region for fit in fits]
-    prior = _prior_probabilities(fits[0].audited, regions, typical, settings, rng)
+    prior = prior_probabilities(fits[0].audited, regions, typical, settings, rng)
     return [
         replace(
             fit,
@@ -265,7 +251,7 @@ def _error_from_modes(evidence: Evidence, inside: Sequence[Array]) -> float:
     return float(np.linalg.norm((first - second) * [each.integral.mcse for each in strata]))
 
 
-def _prior_probabilities(
+def prior_probabilities(
     audited: Audited,
     regions: Sequence[Region],
     at: Array,
@@ -442,7 +428,8 @@ class _Tally:
             raise ModelError(
                 f"No point of {region.name} was found where the {self._kind} has any density, so "
                 "it is empty, or has probability zero. Check its bounds against the support of "
-                "the prior. To test an exact value, pass it as an atom: {'name': value}."
+                "the prior. To test an exact value, pass it as an atom, {'name': value}, or as "
+                "Equal(function, value)."
             )
         # The integral of the whole, which divides this one, has an error too.
         limits: dict[str, Any] = {
@@ -474,60 +461,3 @@ def _is_rounding(audited: Audited, points: Array) -> bool:
 def _as_chains(points: Array) -> Array:
     length = min(len(points), DRAWS) // CHAINS_RETURNED
     return points[: CHAINS_RETURNED * length].reshape(CHAINS_RETURNED, length, points.shape[1])
-
-
-def _variables_read(function: RegionFunction, draws: xr.Dataset) -> tuple[str, ...]:
-    try:
-        whole = _verdicts(function, draws)
-    except (KeyError, AttributeError) as error:
-        raise InputError(
-            f"The region could not be evaluated ({type(error).__name__}: {error}). It may read "
-            f"the model's free variables and Deterministics, which are {list(draws)}. Compute "
-            "anything else inside it."
-        ) from error
-    except PmdecideError:
-        raise
-    except (ValueError, TypeError, IndexError) as error:
-        raise InputError(
-            f"The region could not be evaluated ({type(error).__name__}: {error}). It is given "
-            "many draws at once, so join conditions with &, | and ~, as in "
-            "(d['x'] > -1) & (d['x'] < 1), and not with and, or, if or -1 < d['x'] < 1."
-        ) from error
-    repeats = [np.arange(len(whole))] * CALLS
-    for part in (np.flatnonzero(whole), np.flatnonzero(~whole), np.arange(1), *repeats):
-        if len(part) and (_verdicts(function, draws.isel(draw=part)) != whole[part]).any():
-            raise InputError(
-                "The region's answer for one draw depends on the other draws, or on chance. State "
-                "it with fixed numbers, and with no mean or quantile over 'chain' or 'draw'."
-            )
-    gives_the_same = partial(_agrees, function, whole)
-    names = [str(name) for name in draws]
-    reads = [name for name in names if gives_the_same(draws.drop_vars(name)) is None]
-    return tuple(reads if reads and gives_the_same(draws[reads]) else names)
-
-
-def _agrees(function: RegionFunction, expected: Any, draws: xr.Dataset) -> bool | None:
-    """None if the function misses a variable, whatever it raises then."""
-    try:
-        return bool((_verdicts(function, draws) == expected).all())
-    except Exception:
-        return None
-
-
-def _verdicts(function: RegionFunction, draws: xr.Dataset) -> Any:
-    answer = Guarded(function)(draws)
-    if isinstance(answer, xr.DataArray):
-        if extra := [d for d in answer.dims if d not in SAMPLE_DIMS and answer.sizes[d] > 1]:
-            raise InputError(
-                f"The region gives an answer for each {extra[0]!r}, and one for each draw is "
-                f"needed. Add .all({extra[0]!r}) or .any({extra[0]!r}), or select one element."
-            )
-        answer = answer.to_numpy()
-    array = np.asarray(answer) if isinstance(answer, np.ndarray | np.generic) else None
-    if array is None or array.dtype != bool or array.size != draws.sizes["draw"]:
-        found = type(answer).__name__ if array is None else f"{array.size} {array.dtype} values"
-        raise InputError(
-            f"A region must return True or False for each draw, as lambda d: d['delta'] > 0 does. "
-            f"For {draws.sizes['draw']} draws it returned {found}."
-        )
-    return array.ravel()

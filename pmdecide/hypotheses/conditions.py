@@ -1,0 +1,161 @@
+"""A hypothesis that is stated by a function of the draws, as a function of a model's points."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import xarray as xr
+
+from pmdecide.caching import cached_property
+from pmdecide.decisions.mistakes import check_arguments
+from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.errors import InputError, PmdecideError
+from pmdecide.hypotheses.family import pooled, reader
+from pmdecide.model import bambi
+from pmdecide.model.audit.audited import Audited
+from pmdecide.stats.shared_noise import CALLS
+from pmdecide.target import Array
+
+OfDraws = Callable[[xr.Dataset], Any]
+
+# The user's function is tried on this many draws, to learn what it reads.
+TRIAL_DRAWS = 64
+
+
+@dataclass(frozen=True)
+class Condition:
+    """The base of a region and of an equality.
+
+    Attributes
+    ----------
+    reads, needed
+        The variables that the user's function reads, and all that have to be computed for those.
+    written
+        The user's own model, which says how draws are labelled.
+    """
+
+    name: str
+    audited: Audited
+    function: OfDraws
+    reads: tuple[str, ...]
+    needed: tuple[str, ...]
+    read: Callable[..., dict[str, Any]]
+    written: Audited
+    _frame: list[xr.Dataset] = field(default_factory=list)
+
+    NOUN = "condition"
+    ADVICE = ""
+
+    @staticmethod
+    def answers(function: OfDraws, draws: xr.Dataset) -> Any:
+        """The function's answers, checked, with the draws along the first axis."""
+        raise NotImplementedError
+
+    @classmethod
+    def of(
+        cls, audited: Audited, function: OfDraws, points: Array, rng: np.random.Generator
+    ) -> Self:
+        """`points` are draws shaped (chain, draw, size), on which the function is tried."""
+        check_arguments(function, cls.NOUN, "draws")
+        flat = pooled(points)
+        reads = cls._variables_read(
+            function, audited, flat[rng.integers(len(flat), size=TRIAL_DRAWS)], rng
+        )
+        # Bambi's stored intercept depends on the slopes.
+        means = bambi.Storage.of(audited.bambi).predictor_means if audited.bambi else {}
+        needed = tuple(dict.fromkeys([*reads, *(t for n in reads for t in means.get(n, ()))]))
+        return cls("", audited, function, reads, needed, reader(audited, needed), audited)
+
+    def on(self, audited: Audited) -> Self:
+        """The same condition in another audit of the same variables."""
+        return replace(self, audited=audited, read=reader(audited, self.needed))
+
+    @cached_property
+    def sources(self) -> frozenset[str]:
+        """The free variables behind what it reads."""
+        free = [rv.name for rv in self.audited.model.free_RVs]
+        return frozenset(self.audited.findings.above(self.needed).intersection(free))
+
+    @property
+    def is_random(self) -> bool:
+        """Whether it involves variables that are summed out, which no point determines."""
+        return bool(self.sources.intersection(self.audited.discrete))
+
+    @property
+    def can_reweight(self) -> bool:
+        """Whether importance weights can carry its fit to another prior."""
+        return False
+
+    def at(self, points: Array, rng: np.random.Generator | None = None, prior: bool = False) -> Any:
+        """At points shaped (points, size). `rng` draws any discrete variables."""
+        values = self.read(points, rng if self.is_random else None, prior)
+        with np.errstate(all="ignore"):
+            return self.answers(self.function, self._labelled(values))
+
+    def _labelled(self, values: dict[str, Any]) -> xr.Dataset:
+        """Chains ask thousands of times, so the labels are made once, and the draws get none."""
+        if not self._frame:
+            first = self.written.labelled({name: x[:1] for name, x in values.items()}, 1)
+            self._frame.append(first.drop_vars(SAMPLE_DIMS))
+        frame = self._frame[0]
+        stored = bambi.as_stored(self.written.bambi, values) if self.written.bambi else values
+        arrays = {n: xr.Variable(frame.variables[n].dims, x[None]) for n, x in stored.items()}
+        return xr.Dataset(arrays, frame.coords)
+
+    @classmethod
+    def _variables_read(
+        cls, function: OfDraws, audited: Audited, points: Array, rng: np.random.Generator
+    ) -> tuple[str, ...]:
+        values = audited.constrain(points, rng, deterministics=True)
+        draws = audited.labelled(values, 1)
+        if audited.bambi and cls._tried(function, draws) is None:
+            # Bambi leaves these out of its draws, since they are as long as the data.
+            long = sorted(bambi.per_observation(audited.bambi) & {*audited.model.named_vars})
+            draws = audited.labelled(values | reader(audited, long)(points, rng, False), 1)
+        whole = cls._first_answers(function, draws)
+        every = np.arange(len(whole))
+        is_high = whole.reshape(len(whole), -1)[:, 0] > whole.reshape(len(whole), -1)[:, 0].mean()
+        for part in (every[is_high], every[~is_high], every[:1], *[every] * CALLS):
+            if len(part) and not _same(cls.answers(function, draws.isel(draw=part)), whole[part]):
+                raise InputError(
+                    f"The {cls.NOUN}'s answer for one draw depends on the other draws, or on "
+                    "chance. State it with fixed numbers, and with no mean or quantile over "
+                    "'chain' or 'draw'."
+                )
+        names = [str(name) for name in draws]
+        reads = [name for name in names if cls._tried(function, draws.drop_vars(name)) is None]
+        return tuple(reads if reads and _same(cls._tried(function, draws[reads]), whole) else names)
+
+    @classmethod
+    def _first_answers(cls, function: OfDraws, draws: xr.Dataset) -> Any:
+        try:
+            return cls.answers(function, draws)
+        except PmdecideError:
+            raise
+        except (KeyError, AttributeError, ValueError, TypeError, IndexError) as error:
+            advice = cls.ADVICE
+            if isinstance(error, KeyError | AttributeError):
+                advice = (
+                    "It may read the model's free variables and Deterministics, which are "
+                    f"{list(draws)}. Compute anything else inside it."
+                )
+            raise InputError(
+                f"The {cls.NOUN} could not be evaluated ({type(error).__name__}: {error}). {advice}"
+            ) from error
+
+    @classmethod
+    def _tried(cls, function: OfDraws, draws: xr.Dataset) -> Any:
+        """None if the function misses a variable, whatever it raises then."""
+        try:
+            return cls.answers(function, draws)
+        except Exception:
+            return None
+
+
+def _same(found: Any, expected: Any) -> bool:
+    """Sums over other numbers of draws may round differently."""
+    if found is None or found.shape != expected.shape:
+        return False
+    size = np.abs(np.nan_to_num(1.0 * expected)).max()
+    return bool(np.allclose(found, expected, 1e-5, 1e-9 * size, equal_nan=True))
