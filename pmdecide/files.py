@@ -4,7 +4,7 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -28,6 +28,26 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_together(path: Path, data: bytes, beside: Mapping[str, bytes]) -> None:
+    """Write a document and the files that it names, all or none.
+
+    Their names must depend on their contents, so that the old document holds until it is replaced.
+    """
+    added = []
+    try:
+        with replacing(path) as partial:
+            for name, contents in beside.items():
+                file = path.resolve().with_name(name)
+                added += [file] * (not file.exists())
+                with replacing(file) as own:
+                    own.write_bytes(contents)
+            partial.write_bytes(data)
+    except BaseException:
+        for file in added:
+            file.unlink(missing_ok=True)
+        raise
 
 
 def _check_writable(path: Path) -> None:

@@ -201,6 +201,7 @@ class Exported(Result):
         about = self.tree.attrs
         tables = [_table(name, group) for name, group in self.datasets().items()]
         note = f"These are the numbers that pmdecide {about['pmdecide_version']} exported."
+        note += " The file holds no figures, and no draws to make them from."
         return Content(about["title"], about["conclusion"], tables, [note], self.checks)
 
     def chart(self) -> None:  # type: ignore[override]

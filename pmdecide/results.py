@@ -14,6 +14,7 @@ import xarray as xr
 
 from pmdecide.display.charts import Chart
 from pmdecide.display.content import Check, Content, Methods
+from pmdecide.display.document import Briefing
 from pmdecide.errors import InputError
 
 RandomSeed = int | np.random.Generator | None
@@ -64,6 +65,11 @@ class Result(ABC):
     @abstractmethod
     def datasets(self) -> dict[str, xr.Dataset]:
         """The numbers that `to_datatree` exports, by group."""
+
+    @property
+    def briefing(self) -> Briefing | None:
+        """What a report shows, if that is more than `content` and `chart`."""
+        return None
 
     def plot(self, ax: Any = None, *, units: str = "") -> Any:
         """Draw the result in the active matplotlib style.

@@ -33,11 +33,13 @@ class Phrase(str):
         return Phrase(*self.parts, *parts_of(other))
 
     def __radd__(self, other: str) -> "Phrase":
+        if not isinstance(other, str):
+            return NotImplemented
         return Phrase(*parts_of(other), *self.parts)
 
 
-def parts_of(text: str) -> tuple[tuple[str, str], ...]:
-    return text.parts if isinstance(text, Phrase) else ((OURS, text),)
+def parts_of(text: object) -> tuple[tuple[str, str], ...]:
+    return text.parts if isinstance(text, Phrase) else ((OURS, str(text)),)
 
 
 def uncapitalised(sentence: str) -> str:

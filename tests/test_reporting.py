@@ -38,13 +38,14 @@ def page():
     return dec.report(EFFECT, SHIP, title=TITLE, units={SHIP: "€"}, headings={SHIP: "Checkout"})
 
 
-def test_recommendations_come_first_and_each_result_has_a_figure(page):
+def test_the_recommendation_opens_the_page_and_each_result_has_a_figure(page):
     parsed = Parsed(page.to_html())
-    order = ["Recommendations", "1. Checkout", "Choose B", "Findings", "2. Bayes factor"]
-    order += ["needs attention", "Gain over the baseline", "Prior and posterior"]
+    order = ["Choose B", "A check needs attention under “Bayes factor”", "The data favour"]
+    order += ["Prior and posterior", "Checkout", "Gain over the baseline", "Methods"]
     assert sorted(order, key=parsed.text.index) == order
+    assert parsed.text.count("Choose B") == 1
     assert parsed.tags.count("svg") == 2
-    assert page.results == (SHIP, EFFECT)
+    assert page.results == (EFFECT, SHIP)
 
 
 def test_units_label_only_the_results_they_are_given_for(page):
@@ -93,7 +94,8 @@ def test_max_rows_cuts_tables():
     [
         ([], {}, "nothing to report"),
         ([[SHIP]], {}, "Unpack it"),
-        ([SHIP, "Q1"], {}, "Argument 2 .* title="),
+        ([SHIP, 7], {}, "Argument 2 .* can't show"),
+        ([SHIP], {"labels": ["Old"]}, "labels must be a dict"),
         ([SHIP], {"units": {"ship": "$"}}, "keys of units"),
         ([SHIP], {"headings": ["Checkout"]}, "keys of headings"),
         ([SHIP], {"max_rows": 0}, "max_rows"),
@@ -134,10 +136,12 @@ def test_save_keeps_permissions_and_links(page, tmp_path):
 def test_save_names_what_is_wrong_with_a_path(page, tmp_path, monkeypatch):
     with pytest.raises(FileNotFoundError, match="No such folder"):
         page.save(tmp_path / "missing" / "q1.html")
+    (folder := tmp_path / "folder.html").mkdir()
     with pytest.raises(dec.InputError, match="not a regular file"):
-        page.save(tmp_path)
-    with pytest.raises(dec.InputError, match="print that from a browser"):
-        page.save(tmp_path / "q1.pdf")
+        page.save(folder)
+    for name in ("q1.pdf", "q1.txt", "q1"):
+        with pytest.raises(dec.InputError, match=r"saved as \.html, \.md or \.tex"):
+            page.save(tmp_path / name)
     # Permission bits do not stop root, who often runs the tests in a container.
     locked = tmp_path / "locked.html"
     locked.touch()
@@ -148,7 +152,7 @@ def test_save_names_what_is_wrong_with_a_path(page, tmp_path, monkeypatch):
 
 PROBE = """<script>
 const style = selector => getComputedStyle(document.querySelector(selector));
-const checks = () => [...document.querySelector("section").querySelectorAll(".pmd-checks")]
+const checks = () => [...document.querySelectorAll(".pmd-checks")]
     .filter(list => list.checkVisibility()).length;
 const seen = {
     title: document.title,
@@ -187,4 +191,4 @@ def test_a_browser_shows_the_page_legibly(page, tmp_path, theme):
     assert (brightness(seen["paper"]) < 0.5) == (theme == "dark")
     assert all(abs(brightness(ink) - brightness(seen["paper"])) > 0.7 for ink in seen["inks"])
     assert not seen["overflows"]
-    assert (seen["onScreen"], seen["inPrint"]) == (0, 1)
+    assert (seen["onScreen"], seen["inPrint"]) == (1, 2)

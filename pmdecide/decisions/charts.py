@@ -29,6 +29,7 @@ from pmdecide.decisions.printout import (
 from pmdecide.decisions.solving import Solved
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
 from pmdecide.display.content import Sentence
+from pmdecide.wording import ACTION_NAME, Phrase, with_noun
 
 MOST_BARS = 40
 WITH_INTERVAL = f" (mean and {PROB:.0%} interval)"
@@ -56,7 +57,7 @@ def _title(solved: Solved, chosen: str) -> str:
         return "Too close to call"
     baseline = solved.problem.baseline
     is_kept = baseline is not None and name_of(baseline) == name_of(solved.solution.action)
-    return f"{'Keep' if is_kept else 'Choose'} {chosen}"
+    return ("Keep " if is_kept else "Choose ") + chosen
 
 
 def _shows_gain(solved: Solved) -> bool:
@@ -65,12 +66,12 @@ def _shows_gain(solved: Solved) -> bool:
     return gain is not None and is_mean(solved) and bool(np.isfinite(gain.value))
 
 
-def _axis(solved: Solved) -> str:
+def _axis(solved: Solved, remark: str = WITH_INTERVAL) -> str:
     if not _shows_gain(solved):
-        return solved.problem.noun.capitalize() + WITH_INTERVAL
+        return with_noun(solved.problem.noun.capitalize()) + remark
     baseline = solved.problem.baseline
     named = name_of(baseline) if is_list(solved) or np.isscalar(baseline) else "the baseline"
-    return f"{'Gain' if solved.problem.is_utility else 'Saving'} over {named}{WITH_INTERVAL}"
+    return ("Gain over " if solved.problem.is_utility else "Saving over ") + named + remark
 
 
 def _spreads(consequences: Consequences) -> dict[str, pd.DataFrame]:
@@ -91,7 +92,7 @@ def _items(consequences: Consequences) -> Intervals:
         for name, own in _spreads(consequences).items()
     ]
     if solved.problem.criterion is not None and len(series) == 1:
-        series.append(Series(score_name(solved).capitalize(), frame[score_key(solved)]))
+        series.append(Series(with_noun(score_name(solved).capitalize()), frame[score_key(solved)]))
     notes = None
     if "prob_gain" in frame:
         notes = "P(gain)", [gain_chance(row) for row in frame.to_dict("records")]
@@ -100,7 +101,7 @@ def _items(consequences: Consequences) -> Intervals:
     labels = [name_of(label) for label in frame.index]
     if "feasible" in frame:
         pairs = zip(labels, frame["feasible"], strict=True)
-        labels = [label if holds else f"{label} (infeasible)" for label, holds in pairs]
+        labels = [label if holds else label + " (infeasible)" for label, holds in pairs]
     chosen = frame.index[frame["tied"]] if solution.tied else [solution.action]
     return Intervals(
         labels,
@@ -132,7 +133,7 @@ def _curve(consequences: Consequences) -> Curves:
         band = Curve(name, own.index, own["mean"], own["lower"], own["upper"])
         curves.append(replace(band, style="band") if is_mean(solved) else band)
     if len(spreads) == 1:
-        name = "Mean" if is_mean(solved) else score_name(solved).capitalize()
+        name = "Mean" if is_mean(solved) else with_noun(score_name(solved).capitalize())
         curves.append(Curve(name, x[shown], y[shown]))
     marks = [Mark("Chosen", float(solution.action))]
     if solution.tied:
@@ -150,6 +151,7 @@ def _curve(consequences: Consequences) -> Curves:
         _axis(solved),
         _title(solved, f"{solution.action:.4g}"),
         x_marks=marks,
+        in_action_units=True,
         in_units=True,
         remark=_remark(consequences),
     )
@@ -171,18 +173,18 @@ def _units(consequences: Consequences) -> Intervals:
         series = [Series("Action", frame["action"], *_ends(frame, "posterior"))]
         axis = "Rank" if "expected_rank" in frame else "Estimate"
         axis += f" (bars: {PROB:.0%} posterior interval)" * bool(_ends(frame, "posterior"))
-    elif _is_amount(solved, frame):
+    elif is_amount(solved, frame):
         series = [Series("Chosen", frame["action"])]
         if "baseline" in frame:
             baseline = frame["baseline"].astype(float)
             series.append(Series("Baseline", baseline.where(baseline != frame["action"])))
     elif _shows_gain(solved) and "gain" in frame and frame["gain"].notna().all():
-        series, axis, in_units = _by_action(frame, frame["gain"], "gain"), _axis(solved), True
+        series, in_units = _by_action(frame, frame["gain"], "gain"), True
+        axis = _axis(solved, WITH_INTERVAL * (series[0].lower is not None))
     else:
         series = _by_action(frame, frame[score_key(solved)], solved.problem.noun)
-        axis, in_units = f"{score_name(solved).capitalize()} (bars: {PROB:.0%} interval)", True
-    if in_units and series[0].lower is None:
-        axis = axis.rpartition(" (")[0]
+        axis, in_units = with_noun(score_name(solved).capitalize()), True
+        axis += f" (bars: {PROB:.0%} interval)" * (series[0].lower is not None)
     if tied:
         title += f" ({len(tied):,} tied)" if solved.solution.units.dims else " (tied)"
     notes = None
@@ -198,10 +200,11 @@ def _units(consequences: Consequences) -> Intervals:
         in_units=in_units,
         notes=notes,
         remark=_remark(consequences),
+        in_action_units=axis == "Action",
     )
 
 
-def _is_amount(solved: Solved, frame: pd.DataFrame) -> bool:
+def is_amount(solved: Solved, frame: pd.DataFrame) -> bool:
     """Whether the actions are worth an axis. Units that are taken or left show their outcomes."""
     is_taken_or_left = bool(solved.solution.units.dims) and is_selection(solved, frame)
     return frame["action"].dtype.kind in "biuf" and not is_taken_or_left
@@ -217,6 +220,6 @@ def _by_action(frame: pd.DataFrame, values: pd.Series, interval: str = "") -> li
     """A series for each action that is taken, so that colour shows the action."""
     names, columns = frame["action"].map(name_of), [values, *_ends(frame, interval)]
     return [
-        Series(name, *(column.where(names == name) for column in columns))
+        Series(Phrase((ACTION_NAME, name)), *(column.where(names == name) for column in columns))
         for name in values.groupby(names.to_numpy()).mean().sort_values(ascending=False).index
     ]

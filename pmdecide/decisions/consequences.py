@@ -260,6 +260,12 @@ class Consequences:
         totals = (cases.losses(own, none)[0] for own in self._objectives(cases).values())
         return _envelope([self._without_chance(self._spread(own)) for own in totals])
 
+    def totals(self) -> Array:
+        """The losses behind the `summaries` of one candidate, shaped (case, chain, draw)."""
+        cases = self._cases(self.summaries.compared)
+        (objective,) = self._objectives(cases).values()
+        return cases.losses(objective, np.zeros(0, int))[0]
+
     def _count_gains(self, chances: list[Array], draws: slice, losses: Array) -> None:
         """Add a block's share to the last of the `chances`, if there are any."""
         if chances:

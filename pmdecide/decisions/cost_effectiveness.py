@@ -160,17 +160,17 @@ class CostEffectiveness(Result):
         efficient = frame[frame["status"] == EFFICIENT]
         names = [name_of(label) for label in efficient.index]
         for i, row in enumerate(efficient.iloc[1:].to_dict("records")):
-            first = f"{names[0]} is best up to a willingness to pay of "
-            words.append(f", then {names[i]} up to " if i else first)
+            first = names[0] + " is best up to a willingness to pay of "
+            words.append(", then " + names[i] + " up to " if i else first)
             words.append(Rounded(row["icer"], row["icer_mcse"], True))
-        words.append(f", then {names[-1]}." if words else f"{names[0]} is best at any price.")
+        words.append(", then " + names[-1] + "." if words else names[0] + " is best at any price.")
         for status in (DOMINATED, EXTENDED):
             if len(out := frame.index[frame["status"] == status]):
                 words.append(
-                    f" {listed(out, 4, name_of)} {'are' if len(out) > 1 else 'is'} {status}."
+                    " " + listed(out, 4, name_of) + f" {'are' if len(out) > 1 else 'is'} {status}."
                 )
         if len(unsure := frame.index[frame["too_close"]]):
-            words.append(f" The status of {listed(unsure, 4, name_of)} is too close to call.")
+            words.append(" The status of " + listed(unsure, 4, name_of) + " is too close to call.")
         peak = self.curves.isel({WILLINGNESS: int(self.evpi.values.argmax())})
         if self.evpi.size > 1 and not self.evpi.any():
             return [*words, " No draw would choose otherwise at the prices that were given."]
@@ -179,7 +179,9 @@ class CostEffectiveness(Result):
             *words,
             lead,
             Rounded(peak[WILLINGNESS].item(), 0, True),
-            f"{link} {name_of(peak['best'])} turns out best with probability "
+            f"{link} ",
+            name_of(peak["best"]),
+            " turns out best with probability "
             f"{chance_in_words(peak['frontier'].item())} and perfect information is worth ",
             Rounded(peak["evpi"].item(), peak["evpi_mcse"].item(), True),
             ".",

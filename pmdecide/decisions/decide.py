@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.caching import cached_property
 from pmdecide.decisions import charts, display, printout
+from pmdecide.decisions.briefing import briefing
 from pmdecide.decisions.consequences import Consequences, read_metrics
 from pmdecide.decisions.constraints import Requirement, read_requirements
 from pmdecide.decisions.criteria import Criterion
@@ -23,6 +25,7 @@ from pmdecide.decisions.sweep import Sweep, sweep
 from pmdecide.decisions.weights import DrawOrder, normalised
 from pmdecide.display.charts import Chart
 from pmdecide.display.content import Content, Estimate, Specification
+from pmdecide.display.document import Briefing
 from pmdecide.display.progress import progress
 from pmdecide.draws import group
 from pmdecide.errors import InputError
@@ -211,6 +214,11 @@ class Decision(Result):
             loss, ``total``, ``max_total`` or a named constraint, whose bound it then is.
         """
         return sweep(self.consequences, values, self.random_seed, progressbar)
+
+    @cached_property
+    def briefing(self) -> Briefing:
+        """What a report shows, with the inputs that the choice turns on."""
+        return briefing(self.consequences)
 
     def content(self) -> Content:
         return printout.content(self.consequences)

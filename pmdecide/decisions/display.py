@@ -13,7 +13,7 @@ from pmdecide.decisions.consequences import BASELINE, CHOSEN, Consequences, Spre
 from pmdecide.decisions.solving import Solved
 from pmdecide.display.content import Estimate
 from pmdecide.stats.comparison import picked
-from pmdecide.wording import plain
+from pmdecide.wording import ACTION_NAME, LABEL, OURS, Phrase, plain
 
 WIDTH = 1.96
 """Of a 95% interval, in standard errors."""
@@ -55,7 +55,7 @@ def is_list(solved: Solved) -> bool:
 
 
 def name_of(action: Any) -> str:
-    return Choices([plain(action)]).label(np.zeros(1))
+    return Phrase((ACTION_NAME, Choices([plain(action)]).label(np.zeros(1))))
 
 
 def numbers(solved: Solved) -> xr.Dataset:
@@ -63,7 +63,7 @@ def numbers(solved: Solved) -> xr.Dataset:
     solution, units = solved.solution, solved.solution.units
     action = solution.action
     if is_list(solved) and not np.isscalar(action):
-        action = name_of(action)
+        action = str(name_of(action))
     found = {"action": action, "action_mcse": solution.action_mcse}
     if solution.as_good is not None:
         for side in ("lower", "upper"):
@@ -182,4 +182,8 @@ def _baseline(solved: Solved) -> xr.DataArray:
 
 
 def row_labels(frame: pd.DataFrame) -> list[str]:
-    return [", ".join(map(str, x)) if isinstance(x, tuple) else str(x) for x in frame.index]
+    def label(row: Any) -> str:
+        levels = row if isinstance(row, tuple) else (row,)
+        return Phrase(*[part for x in levels for part in ((OURS, ", "), (LABEL, str(x)))][1:])
+
+    return [*map(label, frame.index)]

@@ -5,7 +5,8 @@ comes forward only where it leaves the choice in doubt.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from pmdecide.decisions.parameters import is_uncertain
 from pmdecide.decisions.proposal import Price
 from pmdecide.decisions.solving import Solved
 from pmdecide.display.content import (
+    Advice,
     Cell,
     Content,
     Estimate,
@@ -39,8 +41,8 @@ from pmdecide.display.content import (
     Table,
 )
 from pmdecide.display.layout import MAX_ROWS
-from pmdecide.display.rounding import exact
-from pmdecide.wording import listed, with_noun
+from pmdecide.display.rounding import exact, rounded, whole
+from pmdecide.wording import ACTION_NAME, Phrase, listed, parts_of, with_noun
 
 MOST_ROWS = 40
 """More than a report shows by default."""
@@ -63,9 +65,15 @@ def content(consequences: Consequences) -> Content:
         choice, rows = _chosen_vector(solved, frame), _vector_table(consequences, frame)
     else:
         choice, rows = _chosen_number(solved, frame.iloc[0]), Table([], [])
+    verdict, *reasons = (
+        *choice,
+        *_risk(consequences),
+        *_limits(solved, frame),
+        *_ties(solved, frame),
+    )
     return Content(
         title="Decision",
-        conclusion=[*choice, *_risk(consequences), *_limits(solved, frame), *_ties(solved, frame)],
+        conclusion=[verdict, *reasons],
         tables=[
             rows,
             _candidates(consequences),
@@ -77,7 +85,19 @@ def content(consequences: Consequences) -> Content:
         checks=solved.solution.checks,
         would_change=_rivals(solved, frame) if is_list(solved) else _slack(solved),
         is_recommendation=True,
+        advice=Advice(key_of(solved), [verdict], _unindented(reasons)),
     )
+
+
+def _unindented(words: list[Cell]) -> list[Cell]:
+    """Without the space that set them apart from the verdict."""
+    (role, first), *rest = parts_of(words[0])
+    return [Phrase((role, first.lstrip()), *rest), *words[1:]]
+
+
+def amount(value: float, mcse: float = 0.0) -> str:
+    """An action that is a number, which a report may give units."""
+    return Phrase((ACTION_NAME, rounded(value, mcse)))
 
 
 def key_of(solved: Solved) -> str:
@@ -144,16 +164,18 @@ def gain_in_words(consequences: Consequences) -> list[Cell]:
     assert gains is not None
     assert solved.solution.gain is not None
     row, baseline = gains.iloc[CHOSEN], solved.problem.baseline
-    named = f" ({name_of(baseline)})" * (is_list(solved) or np.isscalar(baseline))
+    named = " (" + name_of(baseline) + ")" if is_list(solved) or np.isscalar(baseline) else ""
     odds = chance_in_words(row["above"])
     if len(solved.problem.candidates) > 1:
         return [
-            f"Under each {solved.problem.noun} it beats the baseline{named} with probability "
+            with_noun(f"Under each {solved.problem.noun} it beats the baseline"),
+            named,
+            " with probability "
             f"{'at least ' * odds[0].isdigit()}{odds}, and the gain's {INTERVAL} lies within ",
             _interval(row),
             ".",
         ]
-    words: list[Cell] = [f"It beats the baseline{named} with probability {odds}"]
+    words: list[Cell] = ["It beats the baseline", named, f" with probability {odds}"]
     if row["above"] + row["below"] < 0.99:
         words.append(f", and does worse with {chance_in_words(row['below'])}")
     gain = solved.solution.gain
@@ -168,10 +190,10 @@ def outcome_in_words(consequences: Consequences) -> list[Cell]:
     solved, row = consequences.solved, consequences.summaries.outcome.level.iloc[CHOSEN]
     noun, summed = solved.problem.noun, " in total" * bool(solved.problem.units.dims)
     if len(solved.problem.candidates) > 1:
-        return [f"Each {noun}'s {INTERVAL} lies within ", _interval(row), f"{summed}."]
+        return [with_noun(f"Each {noun}'s {INTERVAL} lies within "), _interval(row), f"{summed}."]
     score = total(solved)
     mean = Rounded(score.value, score.mcse, True) if is_mean(solved) else _mean(row)
-    return [f"The expected {noun} is ", mean, summed, *_within(row), "."]
+    return [with_noun(f"The expected {noun} is "), mean, summed, *_within(row), "."]
 
 
 def _risk(consequences: Consequences) -> list[Cell]:
@@ -189,7 +211,10 @@ def _risk(consequences: Consequences) -> list[Cell]:
 def score_in_words(solved: Solved) -> list[Cell]:
     """A criterion or a regret, beside the baseline's."""
     score, gain = total(solved), solved.solution.gain
-    words: list[Cell] = [f"The {score_name(solved)} is ", Rounded(score.value, score.mcse, True)]
+    words: list[Cell] = [
+        with_noun(f"The {score_name(solved)} is "),
+        Rounded(score.value, score.mcse, True),
+    ]
     words.append(
         " in total" * (bool(solved.solution.units.dims) and not solved.problem.judges_total)
     )
@@ -204,28 +229,32 @@ def _chosen_item(solved: Solved, frame: pd.DataFrame) -> list[Cell]:
     solution, baseline = solved.solution, solved.problem.baseline
     chosen = name_of(solution.action)
     is_kept = baseline is not None and chosen == name_of(baseline)
-    verdict = f"Keep the baseline, {chosen}." if is_kept else f"Choose {chosen}."
+    verdict = ("Keep the baseline, " if is_kept else "Choose ") + chosen + "."
     if solution.tied:
         tied = listed(frame.index[frame["tied"]], 4, name_of)
-        verdict = f"Too close to call between {tied}. " + (
-            verdict if is_kept else f"{chosen} is ahead."
+        verdict = (
+            "Too close to call between "
+            + tied
+            + ". "
+            + (verdict if is_kept else chosen + " is ahead.")
         )
     if "prob_best" in frame and 1 < len(frame) <= MOST_ROWS and (baseline is None or is_kept):
         odds = chance_in_words(solution.table["prob_best"].values[solution.point[0]])
-        verdict += f" It turns out best with probability {odds}."
+        return [verdict, f" It turns out best with probability {odds}."]
     return [verdict]
 
 
 def _chosen_number(solved: Solved, row: pd.Series) -> list[Cell]:
     solution = solved.solution
     if "lower" in row:
-        lower, upper = (Rounded(row[side], row[f"{side}_mcse"]) for side in ("lower", "upper"))
-        return ["Choose the interval from ", lower, " to ", upper, "."]
-    words: list[Cell] = ["Choose ", _action(solution.action, row.get("action_mcse", 0.0)), "."]
+        lower, upper = (amount(row[side], row[f"{side}_mcse"]) for side in ("lower", "upper"))
+        return ["Choose the interval from " + lower + " to " + upper + "."]
+    chosen = _action(solution.action, row.get("action_mcse", 0.0))
+    words: list[Cell] = ["Choose " + chosen + "."]
     if solution.kept_baseline:
-        words = [f"Too close to call. Keep the baseline, {name_of(solution.action)}."]
+        words = ["Too close to call. Keep the baseline, " + name_of(solution.action) + "."]
     elif solution.tied:
-        words[0] = "Too close to call. The best so far is "
+        words[0] = "Too close to call. The best so far is " + chosen + "."
     if solution.tied and " to " in (as_good := _as_good(row, isinstance(solution.action, int))):
         words.append(f" Within Monte Carlo error, the best lies anywhere from {as_good}.")
     if "posterior_lower" in row:
@@ -234,10 +263,11 @@ def _chosen_number(solved: Solved, row: pd.Series) -> list[Cell]:
     return words
 
 
-def _action(value: Any, mcse: float = 0.0) -> Cell:
+def _action(value: Any, mcse: float = 0.0) -> str:
     if isinstance(value, float):
-        return Rounded(value, mcse)
-    return int(value) if isinstance(value, int | np.integer) else name_of(value)
+        return amount(value, mcse)
+    is_whole = isinstance(value, int | np.integer)
+    return Phrase((ACTION_NAME, whole(int(value)))) if is_whole else name_of(value)
 
 
 def _as_good(row: Any, is_whole: bool) -> str:
@@ -277,9 +307,8 @@ def is_selection(solved: Solved, frame: pd.DataFrame) -> bool:
 
 def _chosen_vector(solved: Solved, frame: pd.DataFrame) -> list[Cell]:
     """The actions of all units, and how they differ from the baseline, without their table."""
-    labels = np.array(row_labels(frame), object)
-    if frame.index.nlevels > 1:
-        labels = "(" + labels + ")"
+    names = ("(" + x + ")" if frame.index.nlevels > 1 else x for x in row_labels(frame))
+    labels = np.fromiter(names, object, len(frame))
     words: list[Cell] = [_plan(solved, frame, labels)]
     if "baseline" in frame and "action" in frame:
         words.append(" " + _difference(solved, frame, labels))
@@ -290,11 +319,24 @@ def _chosen_vector(solved: Solved, frame: pd.DataFrame) -> list[Cell]:
 
 def _some(labels: Sequence[Any] | np.ndarray, most: int = MOST_NAMED) -> str:
     """All of a few labels, and the first of many."""
-    return listed(labels, most if len(labels) <= most + 1 else 3, str)
+    return listed(labels, most if len(labels) <= most + 1 else 3, _same)
+
+
+def _same(text: str) -> str:
+    """For `listed`. Unlike `str`, it keeps the parts of a `Phrase`."""
+    return text
+
+
+def _joined(texts: Iterable[str], separator: str) -> str:
+    return reduce(lambda first, second: first + separator + second, texts)
+
+
+def _members(labels: np.ndarray) -> str:
+    return " (" + _joined(labels, ", ") + ")" if len(labels) <= 5 else ""
 
 
 def _amount(value: float, sign: str = "") -> str:
-    return f"{value:{sign}{',.0f' if abs(value) >= 100 else '.3g'}}"
+    return Phrase((ACTION_NAME, f"{value:{sign}{',.0f' if abs(value) >= 100 else '.3g'}}"))
 
 
 def _plan(solved: Solved, frame: pd.DataFrame, labels: np.ndarray) -> str:
@@ -306,28 +348,27 @@ def _plan(solved: Solved, frame: pd.DataFrame, labels: np.ndarray) -> str:
     if is_test or is_selection(solved, frame):
         taken = labels[actions == ("reject" if is_test else 1)]
         verb = "Reject the null hypothesis for" if is_test else "Choose"
-        return (
-            f"{verb} {len(taken):,} of {count:,} ({dims}){': ' * bool(len(taken))}{_some(taken)}."
-        )
+        start = f"{verb} {len(taken):,} of {count:,} ({dims}){': ' * bool(len(taken))}"
+        return start + _some(taken) + "."
     if "expected_rank" in frame and frame.index.nlevels == 1:
-        return f"Rank them in this order: {listed(labels[actions.argsort()], 6, str)}."
+        return "Rank them in this order: " + listed(labels[actions.argsort()], 6, _same) + "."
     if _is_listed(solved):
         names = frame["action"].map(name_of).to_numpy()
         groups = [
-            f"{name} for {size:,}" + f" ({', '.join(labels[names == name][:5])})" * (size <= 5)
+            Phrase((ACTION_NAME, name)) + f" for {size:,}" + _members(labels[names == name])
             for name, size in pd.Series(names).value_counts().items()
         ]
-        return f"By {dims}, choose {listed(groups, 4, str)}."
+        return f"By {dims}, choose " + listed(groups, 4, _same) + "."
     if count <= MOST_NAMED // 2:
-        pairs = [f"{_amount(a)} for {label}" for a, label in zip(actions, labels, strict=True)]
-        return f"Choose {_some(pairs)}."
+        pairs = [_amount(a) + " for " + label for a, label in zip(actions, labels, strict=True)]
+        return "Choose " + _some(pairs) + "."
     held = np.argsort(-np.abs(actions), kind="stable")[: np.count_nonzero(actions)]
-    pairs = [f"{_amount(actions[i])} for {labels[i]}" for i in held[:MOST_NAMED]]
+    pairs = [_amount(actions[i]) + " for " + labels[i] for i in held[:MOST_NAMED]]
     if len(held) <= MOST_NAMED:
         rest = f"0 for the other {count - len(held):,}" if len(held) else f"0 for each {dims}"
-        return f"Choose {_some(pairs + [rest] * (len(held) < count))}."
+        return "Choose " + _some(pairs + [rest] * (len(held) < count)) + "."
     zeros = f", and {count - len(held):,} get 0" * (len(held) < count)
-    return f"Of {count:,} ({dims}), the largest choices are {_some(pairs[:5])}{zeros}."
+    return f"Of {count:,} ({dims}), the largest choices are " + _some(pairs[:5]) + f"{zeros}."
 
 
 def _difference(solved: Solved, frame: pd.DataFrame, labels: np.ndarray) -> str:
@@ -338,20 +379,22 @@ def _difference(solved: Solved, frame: pd.DataFrame, labels: np.ndarray) -> str:
     if is_selection(solved, frame):
         moves = {"adds": labels[actions > baseline], "drops": labels[actions < baseline]}
         said = [
-            f"{verb} {_some(own) if len(own) <= MOST_NAMED else format(len(own), ',')}"
+            f"{verb} " + (_some(own) if len(own) <= MOST_NAMED else f"{len(own):,}")
             for verb, own in moves.items()
             if len(own)
         ]
-        return f"Against the baseline, that {', and '.join(said)}."
+        return "Against the baseline, that " + _joined(said, ", and ") + "."
     if _is_listed(solved) or actions.dtype.kind not in "iuf":
-        which = f": {_some(labels[changed])}" if len(changed) <= MOST_NAMED else ""
-        return f"That differs from the baseline for {len(changed):,} of {len(frame):,}{which}."
+        which = ": " + _some(labels[changed]) if len(changed) <= MOST_NAMED else ""
+        return (
+            f"That differs from the baseline for {len(changed):,} of {len(frame):,}" + which + "."
+        )
     moves = actions - baseline.astype(float)
     largest = changed[np.argsort(-np.abs(moves[changed]), kind="stable")][: MOST_NAMED // 2]
-    pairs = _some([f"{_amount(moves[i], '+')} for {labels[i]}" for i in largest])
+    pairs = _some([_amount(moves[i], "+") + " for " + labels[i] for i in largest])
     if len(largest) == len(changed):
-        return f"Against the baseline, that is {pairs}."
-    return f"Against the baseline {len(changed):,} change, most of all {pairs}."
+        return "Against the baseline, that is " + pairs + "."
+    return f"Against the baseline {len(changed):,} change, most of all " + pairs + "."
 
 
 def _ties(solved: Solved, frame: pd.DataFrame) -> list[Cell]:
@@ -375,7 +418,7 @@ def _heading(solved: Solved) -> str:
     name = score_name(solved)
     if solved.problem.criterion is not None:
         name = name.removeprefix("expected ").replace("the ", "")
-    return name[0].upper() + name[1:]
+    return with_noun(name[0].upper() + name[1:])
 
 
 def _outcome_columns(solved: Solved, rows: list[dict[Any, Any]], shows_gain: bool) -> Columns:
@@ -388,7 +431,7 @@ def _outcome_columns(solved: Solved, rows: list[dict[Any, Any]], shows_gain: boo
         gains: list[Cell] = [Rounded(r["gain"], r["gain_mcse"], True) for r in rows]
         columns += [("Gain", gains), (INTERVAL, [_interval(r, "gain_") for r in rows])]
     else:
-        heading = INTERVAL if is_mean(solved) else f"{noun.capitalize()}, {INTERVAL}"
+        heading = INTERVAL if is_mean(solved) else with_noun(f"{noun.capitalize()}, {INTERVAL}")
         columns.append((heading, [_interval(r, f"{noun}_") for r in rows]))
     if shows_gain:
         columns.append(("P(gain)", [gain_chance(row) for row in rows]))
@@ -444,7 +487,13 @@ def _in_order_shown(consequences: Consequences, frame: pd.DataFrame) -> pd.DataF
 
 
 def _vector_table(consequences: Consequences, frame: pd.DataFrame) -> Table:
-    solved, shown = consequences.solved, _in_order_shown(consequences, frame).head(MOST_ROWS)
+    shown = _in_order_shown(consequences, frame).head(MOST_ROWS)
+    return _table("Actions", vector_columns(consequences, frame, shown), len(frame) - len(shown))
+
+
+def vector_columns(consequences: Consequences, frame: pd.DataFrame, shown: pd.DataFrame) -> Columns:
+    """For the rows that are `shown`: their labels, the action, any baseline, and the outcomes."""
+    solved = consequences.solved
     rows, is_whole = shown.to_dict("records"), _is_whole(solved, frame)
     columns: Columns = [(", ".join(map(str, frame.index.names)), list(row_labels(shown)))]
     for key in ("action", "lower", "upper", "baseline"):
@@ -466,7 +515,7 @@ def _vector_table(consequences: Consequences, frame: pd.DataFrame) -> Table:
             columns.append(("As good", [_as_good(row, is_whole) for row in rows]))
         if solved.solution.units.dims:
             columns.append(("Tied", [bool(row["tied"]) for row in rows]))
-    return _table("Actions", columns, len(frame) - len(shown))
+    return columns
 
 
 def _spread_table(title: str, spreads: dict[str, Spread], change: str, in_units: bool) -> Table:
@@ -486,7 +535,7 @@ def _spread_table(title: str, spreads: dict[str, Spread], change: str, in_units:
 
 def _candidates(consequences: Consequences) -> Table:
     spreads = dict(consequences.summaries.candidates)
-    noun = consequences.solved.problem.noun.capitalize()
+    noun = with_noun(consequences.solved.problem.noun.capitalize())
     return _spread_table(noun, spreads if len(spreads) > 1 else {}, "Gain", True)
 
 
@@ -549,9 +598,11 @@ def _limits(solved: Solved, frame: pd.DataFrame) -> list[Cell]:
         is_better = scores < score_sign(solved) * total(solved).value
         if len(barred := frame.index[is_better & ~frame["feasible"]]):
             breaks = "break" if len(barred) > 1 else "breaks"
-            words.append(
-                f" {listed(barred, 3, name_of)} would do better, but {breaks} a constraint."
-            )
+            words += [
+                " ",
+                listed(barred, 3, name_of),
+                f" would do better, but {breaks} a constraint.",
+            ]
     # A number sits on a bound that binds, and its error says so. Only a choice can be in doubt.
     is_doubted = any(c.name == "Constraints" and not c.passed for c in solved.solution.checks)
     if close := [price.name for price in solved.solution.prices if price.too_close and is_doubted]:
@@ -569,7 +620,9 @@ def _assumptions(solved: Solved) -> list[Sentence]:
     if solution.is_corrected:
         found.append("The best of close rivals gains by chance on these draws. That is taken out.")
     if len(problem.candidates) > 1:
-        found.append(f"The {problem.noun} is one of {listed(problem.candidates, 4, str)}.")
+        found.append(
+            with_noun(f"The {problem.noun} is one of ") + f"{listed(problem.candidates, 4, str)}."
+        )
     if uncertain := [name for name, value in problem.parameters.items() if is_uncertain(value)]:
         found.append(f"Averaged over the uncertain {listed(uncertain, 4, str)}.")
     if problem.outcomes is not None:
@@ -582,7 +635,7 @@ def _monte_carlo_error(consequences: Consequences, frame: pd.DataFrame) -> Sente
     words: list[Cell] = ["Monte Carlo error (±), which more draws would shrink: "]
     if solution.action_mcse is not None and isinstance(solution.action, float):
         words += ["action ", Estimate(solution.action, solution.action_mcse), "; "]
-    words += [f"{score_name(solved)} ", total(solved)]
+    words += [with_noun(f"{score_name(solved)} "), total(solved)]
     gains = consequences.summaries.outcome.change
     if solution.gain is not None and gains is not None and leaves_baseline(consequences):
         words += ["; gain " if is_mean(solved) else "; gain in that ", solution.gain]
@@ -604,7 +657,7 @@ def _rivals(solved: Solved, frame: pd.DataFrame) -> list[Sentence]:
     better = "higher" if score_sign(solved) < 0 else "lower"
     return [
         [
-            f"{name_of(label)} would win if its {score_name(solved)} were ",
+            name_of(label) + with_noun(f" would win if its {score_name(solved)} were "),
             Rounded(row["regret"], row["regret_mcse"], True),
             f" {better}.",
         ]

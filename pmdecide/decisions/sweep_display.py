@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import pairwise
+from functools import partial, reduce
+from itertools import pairwise, product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from pmdecide.decisions.printout import INTERVAL, gain_chance
 from pmdecide.display.charts import Curve, Curves, Mark
 from pmdecide.display.content import Cell, Content, Estimate, Interval, Rounded, Table
 from pmdecide.target import Array
+from pmdecide.wording import with_noun
 
 if TYPE_CHECKING:
     from pmdecide.decisions.sweep import Sweep
@@ -51,18 +52,18 @@ def _feasible(sweep: "Sweep", values: xr.DataArray) -> np.ndarray:
 
 def _conclusion(sweep: "Sweep", flips: list[list[Any]]) -> list[Cell]:
     if flips and len(sweep.names) == 1:
-        words: list[Cell] = [f"{flips[0][1]} is best up to {sweep.name} = ", flips[0][0]]
+        words: list[Cell] = [flips[0][1], f" is best up to {sweep.name} = ", flips[0][0]]
         for last, flip in pairwise(flips[:FLIPS_IN_WORDS]):
-            words += [f", then {last[2]} up to ", flip[0]]
+            words += [", then ", last[2], " up to ", flip[0]]
         is_all = len(flips) <= FLIPS_IN_WORDS
-        return [*words, f", then {flips[-1][2]}." if is_all else ", and more flips follow."]
+        return [*words, ", then " + flips[-1][2] + "." if is_all else ", and more flips follow."]
     grid = sweep.frontier["feasible"].where(sweep.frontier["feasible"], drop=True)
     span = " and ".join(f"{n} from {grid[n][0]:g} to {grid[n][-1]:g}" for n in sweep.names)
     actions, (key, heading) = _feasible(sweep, sweep.action), sweep.score
     moves = (actions != actions[0]).any(axis=0)
     if not moves.any():
-        same = "The actions are the same" if moves.ndim else f"The action is {name_of(actions[0])}"
-        return [f"{same} for {span}."]
+        same = "The actions are the same" if moves.ndim else "The action is " + name_of(actions[0])
+        return [same, f" for {span}."]
     if moves.ndim:
         change = f"{int(moves.sum()):,} of {moves.size:,} actions change"
     elif len(sweep.names) == 1:
@@ -79,7 +80,14 @@ def _conclusion(sweep: "Sweep", flips: list[list[Any]]) -> list[Cell]:
     values, errors = (_feasible(sweep, sweep.frontier[name]) for name in (key, "mcse"))
     shown = [0, -1] if len(sweep.names) == 1 else [values.argmin(), values.argmax()]
     start, end = (Rounded(values[i], errors[i], True) for i in shown)
-    return [f"For {span}, the {heading} goes from ", start, " to ", end, f", and {change}."]
+    return [
+        f"For {span}, ",
+        with_noun(f"the {heading} goes from "),
+        start,
+        " to ",
+        end,
+        f", and {change}.",
+    ]
 
 
 def _caveats(sweep: "Sweep") -> list[str]:
@@ -110,7 +118,7 @@ def _rows(sweep: "Sweep") -> Table:
     name, (key, heading), size = sweep.name, sweep.score, sweep.frontier.sizes[sweep.name]
     is_single = sweep.action.ndim == 1
     has_price = name in sweep.frontier.indexes.get("constraint", ()) and sweep.acceptability is None
-    columns = [name, *["Action"] * is_single, heading.capitalize(), INTERVAL]
+    columns = [name, *["Action"] * is_single, with_noun(heading.capitalize()), INTERVAL]
     has_gain = "prob_gain" in sweep.frontier
     columns += [*["P(gain)"] * has_gain, *["Shadow price"] * has_price, *["Tied"] * is_single]
     rows: list[list[Cell]] = []
@@ -137,7 +145,7 @@ def _pairs(sweep: "Sweep") -> list[Table]:
     def score(at: dict[str, int]) -> Cell:
         return Rounded(float(frontier[key][at]), float(frontier["mcse"][at]), True)
 
-    cells: dict[str, Callable[[dict[str, int]], Cell]] = {heading.capitalize(): score}
+    cells: dict[str, Callable[[dict[str, int]], Cell]] = {with_noun(heading.capitalize()): score}
     if sweep.action.ndim == len(sweep.names):
         cells = {"Best action": partial(_action, sweep)}
     cells[f"The outcome's {INTERVAL}"] = lambda at: _interval(frontier.isel(at))
@@ -183,19 +191,21 @@ def _banded(
         for a in (y, lower, upper)
     )
     labels = [[f"{d} = " * (d in named) + name_of(v) for v in y.get_index(d)] for d in others]
-    names = list(map(", ".join, pd.MultiIndex.from_product(labels))) if others else [label]
+    names = (
+        [reduce(lambda a, b: a + ", " + b, own) for own in product(*labels)] if others else [label]
+    )
     order = np.argsort(-np.nan_to_num(lines, nan=-np.inf).max(axis=1), kind="stable")
     return [Curve(names[i], x, lines[i], lower[i], upper[i]) for i in order[:MOST_CURVES]]
 
 
 def flip_marks(sweep: "Sweep") -> list[Mark]:
     flips = sweep.flips.itertuples() if len(sweep.names) == 1 else ()
-    return [Mark(f"{name_of(f.before)} to {name_of(f.after)}", f.value) for f in flips]
+    return [Mark(name_of(f.before) + " to " + name_of(f.after), f.value) for f in flips]
 
 
 def frontier_chart(sweep: "Sweep") -> Curves:
     name, (key, heading) = (sweep.bounds or sweep.names)[0], sweep.score
-    x, y, label = sweep.frontier[name].values, sweep.frontier[key], heading.capitalize()
+    x, y, label = sweep.frontier[name].values, sweep.frontier[key], with_noun(heading.capitalize())
     ends = sweep.frontier["outcome_lower"], sweep.frontier["outcome_upper"]
     curves = _banded(name, y, *ends, label, sweep.names)
     if sweep.acceptability is not None and len(sweep.names) == 1:

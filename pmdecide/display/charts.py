@@ -34,7 +34,8 @@ class Intervals:
 
     Rows keep their order, unless there are too many to name: then they are sorted by the first
     series that has a value there. `highlight` lists the labels to stress. `notes` has a heading
-    and a word for each row, which stand to the right. A `remark` stands below the title.
+    and a word for each row, which stand to the right. A `remark` stands below the title. With an
+    `origin`, each value is a bar from there. `in_action_units` says that the values are actions.
     """
 
     labels: Sequence[str]
@@ -47,6 +48,8 @@ class Intervals:
     in_units: bool = False
     notes: tuple[str, Sequence[str]] | None = None
     remark: Sentence = ""
+    origin: float | None = None
+    in_action_units: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Curves:
     """Curves over one numeric axis. `in_units` says that y is in the units of the user's loss.
 
     Put the most important first: only the first few get a colour and a line in the legend.
-    Curves of one name share both.
+    Curves of one name share both. `in_action_units` says that x is an action.
     """
 
     curves: Sequence[Curve]
@@ -85,6 +88,7 @@ class Curves:
     in_units: bool = False
     log_y: bool = False
     remark: Sentence = ""
+    in_action_units: bool = False
 
 
 Chart = Intervals | Curves

@@ -61,6 +61,9 @@ class Check:
     passed: bool
     detail: str
 
+    def __str__(self) -> str:
+        return ": ".join(filter(None, [self.name, self.detail]))
+
 
 @dataclass(frozen=True)
 class Advice:

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle
 from typing import Any, Literal
 
@@ -11,14 +12,17 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.font_manager import FontProperties
+from matplotlib.patches import Patch
 from matplotlib.ticker import Formatter, LogLocator, MaxNLocator, NullFormatter
 from matplotlib.transforms import Transform, blended_transform_factory
 from numpy.typing import ArrayLike, NDArray
+from rich.cells import cell_len
 
 from pmdecide.display import rounding
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark
 from pmdecide.display.labels import shorten
 from pmdecide.display.layout import sentence
+from pmdecide.display.style import PLAIN, Style
 
 Entry = tuple[Artist | tuple[Artist, ...], str]
 """A line of the legend."""
@@ -39,7 +43,7 @@ _STYLES: dict[str, dict[str, Any]] = {
 }
 
 MAX_WRITTEN_MASSES = 4
-LABEL_WIDTH = 28
+LABEL_WIDTH, LABEL_LINES = 28, 4
 MAX_NAMED_ROWS = 40
 _MARKERS = "osD^vPX"
 LEGEND_WIDTH = 44
@@ -50,11 +54,14 @@ _CHARACTER_WIDTH = 0.58
 class PlainNumbers(Formatter):
     """Ticks such as 250,000 and 0.01, with no offset or power of ten to look up elsewhere."""
 
+    def __init__(self, abbreviate: bool = False) -> None:
+        self.abbreviate = abbreviate
+
     def __call__(self, x: float, pos: int | None = None) -> str:
         return self.format_ticks([x])[0]
 
     def format_ticks(self, values: list[float]) -> list[str]:
-        labels = [rounding.exact(value) for value in values]
+        labels = [rounding.rounded(value, abbreviate=self.abbreviate) for value in values]
         if len(set(labels)) < len(labels):
             labels = [f"{value:,.15g}" for value in values]
         return [self.fix_minus(label) for label in labels]
@@ -254,13 +261,31 @@ def _format_ticks(axis: Axis) -> None:
     axis.set_major_formatter(PlainNumbers())
 
 
+def _wrapped(labels: Sequence[str], width: int, lines: int) -> list[str]:
+    """Labels that take up to this many lines are whole. Longer ones lose their middle."""
+
+    def filled(label: str) -> str:
+        # Some scripts have characters of twice the width.
+        columns = max(1, width * len(label) // max(cell_len(label), len(label), 1))
+        return label if len(label) <= columns else textwrap.fill(label, columns)
+
+    # Breaking between words leaves about a sixth of each line empty.
+    return [*map(filled, shorten(labels, max(width, width * lines * 5 // 6)))]
+
+
+def _lines_of_labels(chart: Intervals) -> int:
+    if len(chart.labels) > MAX_NAMED_ROWS:
+        return 1
+    wrapped = _wrapped(chart.labels, LABEL_WIDTH, LABEL_LINES)
+    return 1 + max((label.count("\n") for label in wrapped), default=0)
+
+
 def _height_of_rows(chart: Intervals) -> float:
     """The inches that a new figure needs."""
     rows = len(chart.labels) if len(chart.labels) <= MAX_NAMED_ROWS else MAX_NAMED_ROWS // 2
     stacked = min(len(chart.series), 3) if _is_stacked(chart) else 1
-    return (
-        1.8 + 0.5 * bool(chart.remark) + max(rows, 3) * _row_points() * (0.75 + 0.35 * stacked) / 72
-    )
+    lines = max(0.75 + 0.35 * stacked, _lines_of_labels(chart), 1.5 * (chart.origin is not None))
+    return 1.8 + 0.5 * bool(chart.remark) + max(rows, 3) * _row_points() * lines / 72
 
 
 def draw_intervals(chart: Intervals, ax: Axes) -> list[Entry]:
@@ -273,13 +298,17 @@ def draw_intervals(chart: Intervals, ax: Axes) -> list[Entry]:
     highlighted = np.isin(labels, [str(label) for label in chart.highlight])
     scale = max(0.3, (room / count) ** 0.4) if crowded else 1.0
 
-    entries = [_draw_series(chart, i, order, scale, ax) for i in range(len(chart.series))]
+    has_bars = chart.origin is not None and not crowded
+    entries = [
+        _draw_bars(chart, i, ax) if has_bars else _draw_series(chart, i, order, scale, ax)
+        for i in range(len(chart.series))
+    ]
     if crowded and 0 < highlighted.sum() <= room:
         # The few rows that matter most keep markers of full size.
         for i, series in enumerate(chart.series[:MAX_NAMED]):
             place = floats(series.value)[order][highlighted], _rows(chart, i)[highlighted]
             ax.plot(*place, linestyle="none", marker=_MARKERS[i], color=colour_of(i), zorder=3)
-    if chart.linked:
+    if chart.linked and not has_bars:
         values = np.array([floats(series.value)[order] for series in chart.series])
         _bars(ax, np.arange(count), values.min(axis=0), values.max(axis=0), GREY, scale)
     marks = draw_marks(ax, chart.marks, "x")
@@ -321,6 +350,18 @@ def _rows(chart: Intervals, index: int) -> NDArray[np.floating]:
     count = len(chart.series)
     offset = (index - (count - 1) / 2) * 0.6 / count if _is_stacked(chart) else 0.0
     return np.arange(len(chart.labels)) + offset
+
+
+def _draw_bars(chart: Intervals, index: int, ax: Axes) -> Entry:
+    """Where bars share a row, the shorter lies on top and is thinner, so that both show."""
+    lengths = np.array([floats(series.value) for series in chart.series]) - (chart.origin or 0.0)
+    own, height = lengths[index], 0.6 / len(lengths) if _is_stacked(chart) else 0.6
+    is_inside = (own * lengths > own**2).any(axis=0) & chart.linked
+    for rows, thickness, layer in [(~is_inside, height, 2), (is_inside, height / 2, 2.5)]:
+        place = _rows(chart, index)[rows], own[rows], thickness, chart.origin
+        ax.barh(*place, color=colour_of(index), linewidth=0, zorder=layer)
+    ax.use_sticky_edges = not chart.linked
+    return Patch(color=colour_of(index), linewidth=0), chart.series[index].name
 
 
 def _draw_series(
@@ -385,7 +426,8 @@ def _name_rows(ax: Axes, labels: list[str], highlighted: NDArray[np.bool_], room
                 named.append(row)
         named.sort()
         ax.set_ylabel(f"{count:,} rows by value, {len(named)} named", **LITERAL)
-    ax.set_yticks(named, shorten((labels[row] for row in named), LABEL_WIDTH), **LITERAL)
+    lines = int(np.clip(room // max(count, 1), 1, LABEL_LINES))
+    ax.set_yticks(named, _wrapped([labels[row] for row in named], LABEL_WIDTH, lines), **LITERAL)
     ax.set_yticks([], minor=True)
     for row, text in zip(named, ax.get_yticklabels(), strict=True):
         if highlighted[row]:
@@ -400,35 +442,70 @@ def _name_rows(ax: Axes, labels: list[str], highlighted: NDArray[np.bool_], room
 def draw(chart: Chart, ax: Axes | None = None, units: str = "") -> Axes:
     """Draw on `ax`, or on a new pyplot figure, and return the axes."""
     if ax is not None:
-        return draw_on(chart, ax, units, legend_below=False)
+        return draw_on(chart, ax, Style(units), legend_below=False)
     import matplotlib.pyplot as plt
 
     size = figure_size(chart, *mpl.rcParams["figure.figsize"])
-    return draw_on(chart, plt.subplots(figsize=size, layout="constrained")[1], units)
+    return draw_on(chart, plt.subplots(figsize=size, layout="constrained")[1], Style(units))
 
 
-def figure_size(chart: Chart, width: float, height: float) -> tuple[float, float]:
+def figure_size(
+    chart: Chart, width: float, height: float, style: Style = PLAIN
+) -> tuple[float, float]:
     """The size in inches, which for a chart of rows depends on their number."""
+    chart = _reworded(chart, style)
     return width, _height_of_rows(chart) if isinstance(chart, Intervals) else height
 
 
-def draw_on(chart: Chart, ax: Axes, units: str, legend_below: bool = True) -> Axes:
+def _reworded(chart: Chart, style: Style) -> Chart:
+    """With the author's names, and with units on the axes that have them."""
+
+    def named(items: Sequence[Any]) -> list[Any]:
+        return [replace(item, name=style.words(item.name)) for item in items]
+
+    units, action_units = style.units * chart.in_units, style.action_units * chart.in_action_units
+    if isinstance(chart, Curves):
+        return replace(
+            chart,
+            title=style.words(chart.title),
+            curves=named(chart.curves),
+            x_label=with_units(style.words(chart.x_label), action_units),
+            y_label=with_units(style.words(chart.y_label), units),
+            x_marks=named(chart.x_marks),
+            y_marks=named(chart.y_marks),
+        )
+    return replace(
+        chart,
+        title=style.words(chart.title),
+        labels=[style.words(label) for label in chart.labels],
+        highlight=[style.words(label) for label in chart.highlight],
+        series=named(chart.series),
+        value_label=with_units(style.words(chart.value_label), units or action_units),
+        marks=named(chart.marks),
+    )
+
+
+def draw_on(chart: Chart, ax: Axes, style: Style, legend_below: bool = True) -> Axes:
     """Only a figure whose layout is ours is sure to have room for a legend below the axes."""
-    remark = "".join(map(str, sentence(chart.remark, units)))
-    units = units if chart.in_units else ""
+    remark = "".join(map(str, sentence(chart.remark, style)))
+    chart = _reworded(chart, style)
     width, height = size_in_points(ax)
     if isinstance(chart, Intervals):
         entries = draw_intervals(chart, ax)
-        x_label = with_units(chart.value_label, units)
-        longest = max((len(name.get_text()) for name in ax.get_yticklabels()), default=0)
+        x_label, outcomes = chart.value_label, ax.xaxis
+        lines = (line for name in ax.get_yticklabels() for line in name.get_text().splitlines())
+        longest = max(map(cell_len, lines), default=0)
         width = min(
             width, 1.2 * width - longest * _CHARACTER_WIDTH * font_points("ytick.labelsize")
         )
     else:
         entries = draw_curves(chart, ax)
-        x_label = chart.x_label
-        y_label = with_units(chart.y_label, units)
-        ax.set_ylabel(_fit(y_label, height, "axes.labelsize"), **LITERAL)
+        x_label, outcomes = chart.x_label, ax.yaxis
+        ax.set_ylabel(_fit(chart.y_label, height, "axes.labelsize"), **LITERAL)
+    if chart.in_units and style.abbreviate:
+        outcomes.set_major_formatter(PlainNumbers(abbreviate=True))
+    if chart.in_action_units and style.abbreviates_actions:
+        ax.xaxis.set_major_formatter(PlainNumbers(abbreviate=True))
     ax.set_xlabel(_fit(x_label, width, "axes.labelsize"), **LITERAL)
     room = None
     if remark:
@@ -451,14 +528,14 @@ def _characters(points: float, size_setting: str) -> int:
 
 
 def _fit(text: str, points: float, size_setting: str) -> str:
-    """About two lines of the given length."""
+    """About three lines of the given length."""
     width = _characters(points, size_setting)
-    return textwrap.fill(shorten([text], 2 * width)[0], width)
+    return textwrap.fill(shorten([text], 3 * width)[0], width)
 
 
 def _legend(ax: Axes, entries: list[Entry], width: float, below: bool) -> None:
     handles, names = zip(*entries, strict=True)
-    labels = shorten(names, LEGEND_WIDTH)
+    labels = _wrapped(names, LEGEND_WIDTH, LABEL_LINES - 1)
     place: dict[str, Any] = _make_room_below(ax, labels, width) if below else {"loc": "best"}
     # Labels are set afterwards, since some versions drop those that begin with an underscore.
     legend = ax.legend(handles, ["label"] * len(labels), **place)
@@ -471,8 +548,9 @@ def _legend(ax: Axes, entries: list[Entry], width: float, below: bool) -> None:
 def _make_room_below(ax: Any, labels: list[str], width: float) -> dict[str, Any]:
     """Lengthen the figure for a legend of several rows, and return the legend's options."""
     font = font_points("legend.fontsize")
-    columns = max(1, _characters(1.15 * width, "legend.fontsize") // (max(map(len, labels)) + 7))
-    extra_rows = (len(labels) - 1) // columns
+    rows = [line for label in labels for line in label.splitlines()]
+    columns = max(1, _characters(1.15 * width, "legend.fontsize") // (max(map(cell_len, rows)) + 7))
+    extra_rows = (len(labels) - 1) // columns + len(rows) - len(labels)
     ax.figure.set_figheight(ax.figure.get_figheight() + extra_rows * 1.5 * font / 72)
     lines = 1 + ax.get_xlabel().count("\n")
     drop = 14 + font_points("xtick.labelsize") + 1.2 * lines * font_points("axes.labelsize")

@@ -19,13 +19,14 @@ from pmdecide.display.content import (
     Table,
 )
 from pmdecide.display.labels import printable, shorten
+from pmdecide.display.style import PLAIN, Style
 
 MAX_ROWS = 12
 MAX_COLUMNS = 9
 MAX_ASIDE = 16
 
 T = TypeVar("T")
-_ROUNDED = re.compile(r"[-<>]?([\d,]*\.?\d+(e-?\d+)?|inf)")
+_ROUNDED = re.compile(r"[-+<>]?([\d,]*\.?\d+(e-?\d+|%)?|inf)")
 """A number that its result has already rounded, and so has given as text."""
 
 
@@ -77,44 +78,45 @@ class Layout:
     would_change: list[list[Piece]]
 
 
-def lay_out(content: Content, label_width: int, units: str, max_rows: int) -> Layout:
+def lay_out(content: Content, label_width: int, style: Style, max_rows: int) -> Layout:
     """Everything that a display shows, as strings."""
     return Layout(
         title=printable(content.title),
-        conclusion=sentence(content.conclusion, units),
+        conclusion=sentence(content.conclusion, style),
         tables=[
-            _grid(table, label_width, units, max_rows)
-            for table in content.tables
-            if len(table.rows)
+            grid(table, label_width, style, max_rows) for table in content.tables if len(table.rows)
         ],
-        assumptions=_sentences(content.assumptions, units, max_rows),
+        # They give Monte Carlo errors, which three digits would hide.
+        assumptions=_sentences(content.assumptions, replace(style, abbreviate=False), max_rows),
         verdict=_verdict(content.checks),
         checks=_checks(content.checks, max_rows),
-        would_change=_sentences(content.would_change, units, max_rows),
+        would_change=_sentences(content.would_change, style, max_rows),
     )
 
 
-def sentence(pieces: Sentence, units: str = "") -> list[Piece]:
+def sentence(pieces: Sentence, style: Style = PLAIN) -> list[Piece]:
     """The parts of a sentence, to be joined with nothing between them."""
-    return [_piece(cell, units) for cell in ([pieces] if isinstance(pieces, str) else pieces)]
+    return [_piece(cell, style) for cell in ([pieces] if isinstance(pieces, str) else pieces)]
 
 
-def _piece(cell: Cell, units: str) -> Piece:
+def _piece(cell: Cell, style: Style) -> Piece:
     if isinstance(cell, np.ndarray) and cell.ndim == 0:
         cell = cell[()]
-    units = printable(units) if getattr(cell, "in_units", False) else ""
+    form = (printable(style.units), style.abbreviate) if getattr(cell, "in_units", False) else ()
     if isinstance(cell, Estimate):
-        return Piece(*rounding.estimate(cell.value, cell.mcse, units), is_number=True)
+        return Piece(*rounding.estimate(cell.value, cell.mcse, *form), is_number=True)
     if isinstance(cell, Rounded):
-        return Piece(rounding.rounded(cell.value, cell.error, units), is_number=True)
+        return Piece(rounding.rounded(cell.value, cell.error, *form), is_number=True)
     if isinstance(cell, Interval):
-        return Piece(rounding.interval(cell.lower, cell.upper, units), is_number=True)
+        return Piece(rounding.interval(cell.lower, cell.upper, *form), is_number=True)
     if isinstance(cell, bool | np.bool_):
         return Piece("yes" if cell else "no")
     if isinstance(cell, int | np.integer) and not isinstance(cell, np.timedelta64):
         return Piece(rounding.whole(int(cell)), is_number=True)
     if isinstance(cell, float | np.floating):
         return Piece(rounding.exact(float(cell)), is_number=True)
+    if isinstance(cell, str):
+        return Piece(style.words(cell), is_number=style.is_amount(cell))
     return Piece("" if cell is None else printable(cell))
 
 
@@ -128,23 +130,26 @@ def _more(count: int, noun: str) -> str:
     return f"{count:,} more {noun}{'s' * (count != 1)}"
 
 
-def _sentences(sentences: Sequence[Sentence], units: str, limit: int) -> list[list[Piece]]:
+def _sentences(sentences: Sequence[Sentence], style: Style, limit: int) -> list[list[Piece]]:
     kept, hidden = _cut(sentences, max(limit, MAX_ROWS))
-    return [sentence(s, units) for s in [*kept, *[f"… and {hidden:,} more."] * (hidden > 0)]]
+    return [sentence(s, style) for s in [*kept, *[f"… and {hidden:,} more."] * (hidden > 0)]]
 
 
-def _grid(table: Table, label_width: int, units: str, max_rows: int) -> Grid:
+def grid(
+    table: Table, label_width: int, style: Style, max_rows: int, max_columns: int = MAX_COLUMNS
+) -> Grid:
+    """A table in words, cut to size."""
     rows, hidden_rows = _cut(table.rows, max_rows)
-    headings, hidden_columns = _cut(table.columns, MAX_COLUMNS)
+    headings, hidden_columns = _cut(table.columns, max_columns)
     columns = []
-    for i, heading in enumerate(shorten(headings, label_width)):
-        cells = _grouped_alike([_piece(row[i], units) for row in rows])
+    for i, heading in enumerate(shorten((_piece(h, style).text for h in headings), label_width)):
+        cells = _grouped_alike([_piece(row[i], style) for row in rows])
         texts = shorten((cell.text for cell in cells), label_width)
         cut = [c if c.is_number else Piece(t) for c, t in zip(cells, texts, strict=True)]
         columns.append(Column(heading, cut))
     counts = {"row": hidden_rows + table.omitted, "column": hidden_columns}
     left_out = " and ".join(_more(count, noun) for noun, count in counts.items() if count)
-    return Grid(printable(table.title), columns, left_out and f"… and {left_out}")
+    return Grid(style.words(table.title), columns, left_out and f"… and {left_out}")
 
 
 def _grouped_alike(cells: list[Piece]) -> list[Piece]:

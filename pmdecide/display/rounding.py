@@ -11,49 +11,76 @@ NEGLIGIBLE = 1e-11
 INTERVAL_STEPS = 20
 """A few thousand draws place the end of an interval to about a fiftieth of its width."""
 
+ABBREVIATED_DIGITS = 3
+SUFFIXES = {1: "k", 2: "M", 3: "B", 4: "T"}
 PLAIN_EXPONENTS = range(-4, 12)
 _CONTEXT = Context(prec=40, rounding=ROUND_HALF_UP)
 
 
-def estimate(value: float, mcse: float = 0.0, units: str = "") -> tuple[str, str]:
+def estimate(
+    value: float, mcse: float = 0.0, units: str = "", abbreviate: bool = False
+) -> tuple[str, str]:
     """A value and its error, to the same last digit. A negligible error is empty.
 
-    The error keeps one digit, or two if the first is 1 or 2. A currency symbol goes before the
-    value, and any other unit after the error.
+    The error keeps one digit, or two if the first is 1 or 2.
     """
-    return _with_units(value, *_digits(float(value), abs(float(mcse))), units)
+    shown, error = _digits(float(value), abs(float(mcse)))
+    return (shown, error) if math.isnan(value) else with_units(shown, error, units, abbreviate)
 
 
-def rounded(value: float, error: float = 0.0, units: str = "") -> str:
+def rounded(value: float, error: float = 0.0, units: str = "", abbreviate: bool = False) -> str:
     """The value alone, as `estimate` writes it."""
-    return _with_units(value, _digits(float(value), abs(float(error)))[0], "", units)[0]
+    shown = _digits(float(value), abs(float(error)))[0]
+    return shown if math.isnan(value) else with_units(shown, "", units, abbreviate)[0]
 
 
-def interval(lower: float, upper: float, units: str = "") -> str:
+def interval(lower: float, upper: float, units: str = "", abbreviate: bool = False) -> str:
     """Both ends to the same digit, or one number if they are equal."""
     if lower == upper or math.isnan(upper - lower):
-        return rounded(lower, units=units)
+        return rounded(lower, 0.0, units, abbreviate)
     scale = upper - lower
     if math.isinf(scale):
         scale = min(abs(lower), abs(upper))
     error = scale / INTERVAL_STEPS
     if error < 3 and float(lower).is_integer() and float(upper).is_integer():
         error = 0.0
-    first = rounded(lower, error, units if _is_currency(units) else "")
-    return f"{first} to {rounded(upper, error, units)}"
+    # Three digits would hide the width of a narrow interval.
+    abbreviate = abbreviate and scale > max(abs(lower), abs(upper)) / INTERVAL_STEPS
+    first = rounded(lower, error, units if is_currency(units) else "", abbreviate)
+    return f"{first} to {rounded(upper, error, units, abbreviate)}"
 
 
-def _is_currency(units: str) -> bool:
+def is_currency(units: str) -> bool:
     return bool(units) and unicodedata.category(units[-1]) == "Sc"
 
 
-def _with_units(value: float, shown: str, error: str, units: str) -> tuple[str, str]:
-    if not units or math.isnan(value):
+def with_units(shown: str, error: str, units: str, abbreviate: bool = False) -> tuple[str, str]:
+    """A currency symbol goes before the value, and any other unit after the error."""
+    if abbreviate:
+        shown, error = _abbreviated(shown, error)
+    if not units:
         return shown, error
-    if _is_currency(units):
-        sign = "-" if shown.startswith("-") else ""
-        return sign + units + shown.removeprefix("-"), error
+    if is_currency(units):
+        digits = shown.lstrip("+-")
+        return shown.removesuffix(digits) + units + digits, error
     return (shown, f"{error} {units}") if error else (f"{shown} {units}", "")
+
+
+def _abbreviated(shown: str, error: str) -> tuple[str, str]:
+    """1,203,400 becomes 1.2M. An error that is too small to show there is left out."""
+    value, mcse = (
+        Decimal(text.replace(",", "").replace("n/a", "nan")) for text in (shown, error or "0")
+    )
+    if not (value.is_finite() and mcse.is_finite()) or value.adjusted() // 3 not in SUFFIXES:
+        return shown, error
+    step = Decimal(1).scaleb(value.adjusted() - ABBREVIATED_DIGITS + 1)
+    value, mcse = (number.quantize(step, context=_CONTEXT) for number in (value, mcse))
+    power = min(value.adjusted() // 3, max(SUFFIXES))
+
+    value, mcse = (number.scaleb(-3 * power).normalize() for number in (value, mcse))
+    places = max(0, *(-int(number.as_tuple().exponent) for number in (value, mcse)))
+    sign, suffix = "+" * shown.startswith("+"), SUFFIXES[power]
+    return f"{sign}{value:,.{places}f}{suffix}", f"{mcse:,.{places}f}{suffix}" if mcse else ""
 
 
 def exact(value: float) -> str:

@@ -1,13 +1,15 @@
-"""A result as plain text."""
+"""A result or a report as plain text."""
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from rich.cells import cell_len
 
+from pmdecide.display import document as doc
 from pmdecide.display.content import Check, Content
 from pmdecide.display.labels import printable
 from pmdecide.display.layout import MAX_ROWS, Column, Grid, Piece, lay_out
+from pmdecide.display.style import PLAIN, Style
 
 WIDTH = 88
 LABEL_WIDTH = 40
@@ -15,9 +17,9 @@ _GLUE = "\x00"
 """Stands in for the spaces at which no line may break. No label contains it."""
 
 
-def render(content: Content, units: str = "") -> str:
+def render(content: Content, style: Style = PLAIN) -> str:
     """The conclusion, the numbers, the assumptions, the checks and what would change the answer."""
-    layout = lay_out(content, LABEL_WIDTH, units, MAX_ROWS)
+    layout = lay_out(content, LABEL_WIDTH, style, MAX_ROWS)
     blocks = [
         [layout.title, _wrap(_join(layout.conclusion))],
         *map(_table, layout.tables),
@@ -28,10 +30,31 @@ def render(content: Content, units: str = "") -> str:
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def render_all(title: str, sections: Iterable[tuple[Content, str]]) -> str:
-    """Several results under one title, each given with its units."""
-    rule = f"\n\n{'=' * WIDTH}\n"
-    return rule.join([printable(title), *(render(content, units) for content, units in sections)])
+def write(title: str, blocks: Sequence[doc.Block]) -> str:
+    """A report, with a line in place of each figure."""
+    return "\n\n".join("\n".join(_block(block)) for block in [doc.Heading(title, 1), *blocks])
+
+
+def _block(block: doc.Block) -> list[str]:
+    match block:
+        case doc.Heading():
+            rule = {1: "=", 2: "-"}.get(block.level)
+            return [block.text, rule * min(cell_len(block.text), WIDTH)] if rule else [block.text]
+        case doc.Paragraph():
+            return [_wrap(_join(block.pieces))]
+        case doc.Callout():
+            return [_wrap(_join(part)) for part in [block.verdict, *block.paragraphs] if part]
+        case doc.Bullets():
+            return _bullets("", block.sentences)[1:]
+        case doc.Checks():
+            return [f"Checks: {block.verdict}", *map(_check, block.checks)]
+        case doc.Listing():
+            return [f"  {line}" for line in block.lines]
+        case doc.Prose():
+            return [*map(printable, textwrap.dedent(block.source).strip().splitlines())]
+        case Grid():
+            return _table(block)
+    return [f"[Figure: {block.description}]"]
 
 
 def _join(pieces: list[Piece]) -> str:
@@ -55,8 +78,7 @@ def _bullets(heading: str, sentences: list[list[Piece]]) -> list[str]:
 
 
 def _check(check: Check) -> str:
-    text = ": ".join(filter(None, [check.name, check.detail]))
-    return _wrap(text, "  ok  " if check.passed else "  !!  ")
+    return _wrap(str(check), "  ok  " if check.passed else "  !!  ")
 
 
 def _table(grid: Grid) -> list[str]:

@@ -24,6 +24,7 @@ RECORDS = {
         *("Advice", "Specification", "Methods"),
     ),
     "display.charts": ("Series", "Mark", "Intervals", "Curve", "Curves"),
+    "display.document": ("Briefing",),
     "model.snapshot": ("Fingerprint",),
     "empirical.prior.components": ("Mixture", "Component"),
     "rules.risk_table": ("RiskTable",),

@@ -8,9 +8,11 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from pmdecide.display import page
+from pmdecide.display import pictures
 from pmdecide.display.charts import Curve, Curves, Intervals, Mark, Series
+from pmdecide.display.document import Drawing
 from pmdecide.display.figures import draw
+from pmdecide.display.style import PLAIN
 from tests.display.samples import AWKWARD, Parsed, Sample, atom, lines, rows, shrinkage
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -59,6 +61,21 @@ def test_sorting_keeps_series_and_intervals_with_their_rows():
     np.testing.assert_allclose(intervals, np.c_[shrunk - 0.02, shrunk + 0.02])
 
 
+def svg(chart):
+    return pictures.as_svg(Drawing(chart, PLAIN, ""), "salt")
+
+
+def test_long_labels_wrap_and_stay_whole():
+    labels = [
+        f"Checkout with saved cards, express delivery and {x} on the first page" for x in "AB"
+    ]
+    ax = laid_out(rows(labels))
+    assert [" ".join(text.get_text().split()) for text in ax.get_yticklabels()] == labels
+    upper, lower = (text.get_window_extent() for text in ax.get_yticklabels())
+    assert lower.y1 < upper.y0
+    assert [" ".join(name.split()) for name in legend(laid_out(lines(labels)))] == labels
+
+
 def test_a_legend_names_a_few_of_many_curves_and_counts_the_rest():
     ax = draw(lines(STORES))
     assert len(ax.lines) == 300
@@ -83,7 +100,7 @@ def test_awkward_labels_stay_text_and_inside_the_figure(kind):
     assert room.contains(used.x0, used.y0)
     assert room.contains(used.x1, used.y1)
     assert ax.get_position().width > 0.5
-    figure = Parsed(page.as_svg(chart, "", "salt"))
+    figure = Parsed(svg(chart))
     assert "script" not in figure.tags
     assert all(label in figure.text for label in AWKWARD[:3])
 
@@ -175,7 +192,7 @@ def test_plot_follows_the_style_and_touches_only_the_axes_it_is_given():
         settings = mpl.rcParams.copy()
         ax = Figure().add_subplot()
         assert Sample().plot(ax, units="$") is ax
-        page.as_svg(atom(), "", "salt")
+        svg(atom())
         assert mpl.rcParams.copy() == settings
     assert ax.lines[0].get_color() == "#123456"
     assert ax.get_xlabel() == "Gain over the baseline ($)"
@@ -184,4 +201,4 @@ def test_plot_follows_the_style_and_touches_only_the_axes_it_is_given():
 
 @pytest.mark.slow
 def test_a_huge_chart_makes_a_small_svg():
-    assert len(page.as_svg(rows(range(10_000)), "", "salt")) < 300_000
+    assert len(svg(rows(range(10_000)))) < 300_000

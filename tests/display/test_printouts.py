@@ -5,6 +5,7 @@ from rich.cells import cell_len
 
 from pmdecide.display import html, text
 from pmdecide.display.content import Check, Content, Estimate, Table
+from pmdecide.display.style import Style
 from tests.display.samples import AWKWARD, LAUNCH, Parsed, Sample
 
 SNAPSHOT = """\
@@ -48,7 +49,7 @@ def test_empty_parts_leave_no_heading():
 
 
 def test_units_label_only_the_numbers_that_have_them():
-    assert "$112,350 ± 230  0.831 ± 0.006" in text.render(LAUNCH, "$")
+    assert "$112,350 ± 230  0.831 ± 0.006" in text.render(LAUNCH, Style("$"))
 
 
 def test_numpy_scalars_are_shown_as_python_ones_are():
@@ -102,7 +103,7 @@ def test_labels_stay_text_wherever_they_appear():
         [Check(label, True, label)],
         [label],
     )
-    page = Parsed(html.render(content, units=label))
+    page = Parsed(html.render(content, Style(label)))
     assert "script" not in page.tags
     assert page.text.count(label) == 10
 

@@ -1,0 +1,225 @@
+"""A decision as a report shows it: current against recommended, who is chosen, and on what."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmdecide.decisions import charts, printout
+from pmdecide.decisions.consequences import Consequences
+from pmdecide.decisions.display import is_list, name_of, row_labels, summary
+from pmdecide.decisions.printout import MOST_ROWS, amount, is_mean
+from pmdecide.decisions.solving import Solved
+from pmdecide.decisions.tornado import ESTIMATOR, FEW, element_names, reads, tornado
+from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Series
+from pmdecide.display.content import Cell, Rounded, Sentence, Table
+from pmdecide.display.document import Briefing
+from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.wording import ACTION_NAME, LABEL, Phrase, with_noun
+
+MOST_GROUPS, MOST_TRAITS, EXAMPLES, BINS = 6, 5, 5, 20
+TELLING = 0.02
+"""The share of a trait's variance that the actions must explain, beyond chance, to be named."""
+
+
+def briefing(consequences: Consequences) -> Briefing:
+    solved, content = consequences.solved, printout.content(consequences)
+    # The recommendation says what the figure's own heading would.
+    chart: Chart = replace(charts.chart(consequences), remark="")
+    if is_list(solved) or isinstance(chart, Curves):
+        chart = replace(chart, title="")
+    if solved.problem.ready_made is not None:
+        return Briefing(content, chart)
+    frame, (actions, *others) = summary(consequences), content.tables
+    tables, remarks = [actions], list[Sentence]()
+    if not is_list(solved) and frame.index.names[0]:
+        if solved.solution.units.dims and len(frame) > MOST_ROWS and _has_groups(frame):
+            tables, remarks, shares = _who_is_chosen(consequences, frame)
+            chart = shares or chart
+        elif "baseline" in frame and charts.is_amount(solved, frame):
+            tables, chart = [_changes(consequences, frame)], _beside_current(frame)
+    sentences, figure = tornado(consequences)
+    # How far behind the runner-up is, the table says.
+    kept = [] if is_list(solved) and not solved.solution.tied else content.would_change
+    content = replace(content, tables=[*tables, *others], would_change=[*sentences, *kept])
+    return Briefing(content, chart, remarks, figure, ESTIMATOR * (figure is not None))
+
+
+def _changes(consequences: Consequences, frame: pd.DataFrame) -> Table:
+    """Among many, the largest changes come first."""
+    current, chosen = (frame[key].to_numpy(float) for key in ("baseline", "action"))
+    order = np.arange(len(frame))
+    if len(frame) > FEW:
+        order = np.argsort(-np.abs(chosen - current), kind="stable")[:MOST_ROWS]
+    errors = np.asarray(frame.get("action_mcse", 0 * chosen), float)[order]
+    labels, recommended, _, *rest = printout.vector_columns(consequences, frame, frame.iloc[order])
+    before: list[Cell] = [*map(amount, current[order])]
+    moves: list[Cell] = [*map(_signed, (chosen - current)[order], errors)]
+    columns = [
+        labels,
+        ("Current", before),
+        ("Recommended", recommended[1]),
+        ("Change", moves),
+        *rest,
+    ]
+    rows = [list(row) for row in zip(*(cells for _, cells in columns), strict=True)]
+    if {"total", "max_total"} & set(consequences.solved.problem.bounds):
+        sums = [float(f"{side.sum():.6g}") for side in (current, chosen)]
+        total: list[Cell] = ["Total", *map(amount, sums), _signed(sums[1] - sums[0], 0.0)]
+        rows.insert(0 if len(frame) > FEW else len(rows), total + [None] * len(rest))
+    headings = [heading for heading, _ in columns]
+    return Table(headings, rows, "Current and recommended", len(frame) - len(order))
+
+
+def _signed(change: float, error: float) -> str:
+    text = str(amount(change, error))
+    return Phrase((ACTION_NAME, "+" * bool(change > 0 and text.strip("0.")) + text))
+
+
+def _beside_current(frame: pd.DataFrame) -> Intervals:
+    order = np.argsort(-np.abs(frame["action"] - frame["baseline"].astype(float)).to_numpy())
+    shown = frame if len(frame) <= 2 * FEW else frame.iloc[order[: 2 * FEW]]
+    series = [
+        Series("Recommended", shown["action"]),
+        Series("Current", shown["baseline"].astype(float)),
+    ]
+    title = "" if shown is frame else f"The {len(shown)} largest changes, of {len(frame):,}"
+    return Intervals(row_labels(shown), series, "Amount", title, origin=0.0, in_action_units=True)
+
+
+def _has_groups(frame: pd.DataFrame) -> bool:
+    return frame["action"].dtype.kind not in "iuf" or frame["action"].nunique() <= MOST_GROUPS
+
+
+@dataclass(frozen=True)
+class Trait:
+    """Something known of each unit, and the share of its variance that the actions explain."""
+
+    name: str
+    values: pd.Series
+    strength: float
+
+    @property
+    def is_number(self) -> bool:
+        return self.values.dtype.kind == "f"
+
+
+def _who_is_chosen(
+    consequences: Consequences, frame: pd.DataFrame
+) -> tuple[list[Table], list[Sentence], Chart | None]:
+    solved, dims = consequences.solved, ", ".join(map(str, frame.index.names))
+    codes, kinds = pd.factorize(frame["action"].to_numpy(), use_na_sentinel=False)
+    counts = np.bincount(codes)
+    groups = {name_of(kinds[i]): codes == i for i in np.argsort(-counts, kind="stable")}
+    if printout.is_selection(solved, frame):
+        groups = {
+            "Chosen" if frame["action"][own].iloc[0] else "Left out": own for own in groups.values()
+        }
+    traits = sorted(_traits(solved, codes), key=lambda trait: -trait.strength)[:MOST_TRAITS]
+    largest = dict(list(groups.items())[:MOST_GROUPS])
+    tables = [_groups(frame, groups), _profiles(traits, largest)]
+    if "gain" in frame:
+        clear = frame[~frame["tied"] & (frame["gain"] > 0)].nlargest(EXAMPLES, "gain")
+        columns = printout.vector_columns(consequences, clear, clear)
+        rows = list(zip(*(cells for _, cells in columns), strict=True))
+        tables.append(Table([heading for heading, _ in columns], rows, "The largest gains"))
+    remarks = _rule(solved, dims)
+    if not traits:
+        return tables, remarks, None
+    remarks.append(["What most sets the groups apart is ", traits[0].name, "."])
+    return tables, remarks, _shares(traits[0], largest)
+
+
+def _rule(solved: Solved, dims: str) -> list[Sentence]:
+    if not is_mean(solved):
+        return []
+    problem, binding = solved.problem, [price for price in solved.solution.prices if price.binding]
+    best = with_noun(f"Each {dims} gets the action of best expected {problem.noun}")
+    if not binding:
+        return [[best, ", unless the baseline is as good" * (problem.baseline is not None), ". "]]
+    price, *others = binding
+    if others or price.is_chance or not price.is_upper or price.value <= 0:
+        return ["The actions are those that do best in total, within the constraints. "]
+    charge = Rounded(price.value, price.mcse, True)
+    return [[best, " after a charge of about ", charge, f" for each unit of {price.name}. "]]
+
+
+def _groups(frame: pd.DataFrame, groups: dict[str, np.ndarray]) -> Table:
+    columns: dict[str, list[Cell]] = {"Action": list(groups)}
+    parts = [frame[own] for own in groups.values()]
+    columns["Number"] = [f"{len(part):,}" for part in parts]
+    columns["Share"] = [f"{len(part) / len(frame):.1%}" for part in parts]
+    if "gain" in frame:
+        medians = (part[["gain", "gain_mcse"]].median() for part in parts)
+        columns["Median gain"] = [Rounded(gain, mcse, True) for gain, mcse in medians]
+    if frame["tied"].any():
+        columns["Too close to call"] = [f"{part['tied'].sum():,}" for part in parts]
+    return Table(list(columns), list(zip(*columns.values(), strict=True)), "Who gets what")
+
+
+def _traits(solved: Solved, codes: np.ndarray) -> Iterator[Trait]:
+    """The units' coordinates, and the posterior means of what the loss reads of each."""
+    problem, units, is_read = solved.problem, solved.solution.units, reads(solved)
+    for name in problem.draws.variables:
+        values = problem.draws[name]
+        others = [str(d) for d in values.dims if d not in (*units.dims, *SAMPLE_DIMS)]
+        is_own = all(
+            d in values.dims and values.get_index(d).equals(i) for d, i in units.indexes.items()
+        )
+        if not is_own or name in units.dims or np.prod([values.sizes[d] for d in others]) > FEW:
+            continue
+        if name not in problem.draws.coords and not is_read(str(name)):
+            continue
+        if set(SAMPLE_DIMS) <= set(values.dims):
+            if values.dtype.kind not in "biuf":
+                continue
+            values = _posterior_mean(values, problem.weights).rename(name)
+        columns = values.transpose(*others, *units.dims).values.reshape(-1, units.size)
+        for label, column in zip(element_names(values, others), columns, strict=True):
+            own = pd.Series(column.astype(float if column.dtype.kind in "iuf" else str))
+            if (strength := _explained(own, codes)) > TELLING + 4 * codes.max() / len(codes):
+                yield Trait(label, own, strength)
+
+
+def _posterior_mean(values: xr.DataArray, weights: np.ndarray | None) -> xr.DataArray:
+    if weights is None:
+        return values.mean(SAMPLE_DIMS, skipna=False)
+    return xr.dot(values, xr.DataArray(weights / weights.sum(), dims=SAMPLE_DIMS))
+
+
+def _explained(values: pd.Series, codes: np.ndarray) -> float:
+    """The correlation ratio, of ranks or of a few categories' indicators."""
+    if values.nunique() < 2 or values.isna().any():
+        return 0.0
+    if values.dtype.kind != "f" and values.nunique() > FEW:
+        return 0.0
+    table = values.rank().to_frame() if values.dtype.kind == "f" else pd.get_dummies(values)
+    table = table.astype(float)
+    return float(table.groupby(codes).transform("mean").var().sum() / table.var().sum())
+
+
+def _profiles(traits: list[Trait], groups: dict[str, np.ndarray]) -> Table:
+    def typical(trait: Trait, own: np.ndarray) -> Cell:
+        if trait.is_number:
+            return Rounded(trait.values[own].mean(), trait.values.std() / BINS)
+        shares = trait.values[own].value_counts(normalize=True)
+        return f"{shares.iloc[0]:.0%} " + Phrase((LABEL, shares.index[0]))
+
+    rows = [[trait.name, *(typical(trait, own) for own in groups.values())] for trait in traits]
+    return Table(["On average", *groups], rows, "How the groups differ")
+
+
+def _shares(trait: Trait, groups: dict[str, np.ndarray]) -> Chart:
+    values, axis = trait.values, "Share that gets each action (%)"
+    bins = values
+    if trait.is_number and values.nunique() > BINS:
+        bins = pd.qcut(values, min(BINS, len(values) // 10), labels=False, duplicates="drop")
+    shares = {name: 100 * pd.Series(own).groupby(bins).mean() for name, own in groups.items()}
+    title = "Who is chosen, by " + trait.name
+    if trait.is_number:
+        x = values.groupby(bins).median()
+        return Curves([Curve(name, x, y) for name, y in shares.items()], trait.name, axis, title)
+    labels = [Phrase((LABEL, label)) for label in next(iter(shares.values())).index]
+    return Intervals(labels, [Series(*pair) for pair in shares.items()], axis, title, origin=0.0)
