@@ -17,7 +17,9 @@ import pmdecide as dec
 from benchmarks.common import ON_CPU, in_a_new_process, show, timed
 from pmdecide.draws import posterior
 from tests.hypotheses import common
+from tests.hypotheses.test_equalities import CURVED, gap, over_seeds
 from tests.hypotheses.test_workers import dask, processes
+from tests.models.contrasts import linear_log_bf10, means_model
 from tests.models.eight_schools import (
     schools_log_bf10,
     schools_model,
@@ -128,6 +130,30 @@ def selection():
     show("Spike and slab", [*headings, "Indicators (s)", "Their largest error"], rows())
 
 
+def equalities():
+    def far():
+        for sds in (1, 6, 15):
+            model, draws, *exact = means_model([0.0, 0.443 * sds, 0.5])
+            result, seconds = timed(common.factor, (model, draws), dec.Equal(gap))
+            value = linear_log_bf10(*exact, [-1, 1, 0])
+            error = f"{result.log_bf10 - value:+.4f} ± {result.mcse:.4f}"
+            yield sds, f"{value:.3f}", error, f"{seconds:.1f}"
+
+    headings = ["Standard deviations out", "log BF10", "Error", "Seconds"]
+    show("A contrast at any distance", headings, far())
+
+    def curved():
+        for name in CURVED:
+            (results, exact), seconds = timed(over_seeds, name)
+            values, errors = np.transpose([(each.log_bf10, each.mcse) for each in results])
+            z = np.sqrt(np.mean(((values - exact) / errors) ** 2))
+            figures = f"{exact:.3f}", f"{errors.mean():.4f}", f"{z:.2f}"
+            yield results[0].null, *figures, f"{seconds / len(results):.1f}"
+
+    headings = ["Equality", "log BF10", "Reported error", "Actual over reported", "Seconds"]
+    show("Curved equalities", headings, curved())
+
+
 def workers():
     model, other = Regression.simulated(10, 1.0).model(), Multilevel(10).model()
     draws, test = (
@@ -163,7 +189,9 @@ def workers():
     show("Workers", [*headings, "Same result"], rows())
 
 
-SECTIONS = {section.__name__: section for section in (distance, cost, selection, workers)}
+SECTIONS = {
+    section.__name__: section for section in (distance, equalities, cost, selection, workers)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

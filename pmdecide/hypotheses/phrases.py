@@ -75,18 +75,22 @@ class Phrase(NDArrayOperatorsMixin):
         """Positions count the chain and the draw too, so only those after ``...`` are shown."""
         if not isinstance(key, tuple) or key[0] is not Ellipsis:
             raise TypeError("These positions are not a variable's own.")
-        return self._element(key[1:])
+        return self._element(key[1:], "#")
 
-    def _element(self, labels: Any) -> "Phrase":
+    def _element(self, labels: Any, mark: str = "") -> "Phrase":
+        """A position is marked, since a label may be another number."""
         if any(isinstance(label, slice | dict) for label in labels):
             raise TypeError("A range has no short name.")
-        shown = [", ".join(map(str, np.ravel(label))) for label in labels]
+        shown = [", ".join(f"{mark}{each}" for each in np.ravel(label)) for label in labels]
         return Phrase(f"{self.within(ATOM)}[{', '.join(shown)}]")
 
     def sel(self, indexers: Any = None, drop: bool = False, **labels: Any) -> "Phrase":
+        if "method" in labels:
+            raise TypeError("The label that is found may not be the one that is given.")
         return self._element([*(indexers or labels).values()])
 
-    isel = sel
+    def isel(self, indexers: Any = None, drop: bool = False, **positions: Any) -> "Phrase":
+        return self._element([*(indexers or positions).values()], "#")
 
     def __getattr__(self, name: str) -> Callable[..., "Phrase"]:
         if name not in METHODS:

@@ -251,7 +251,7 @@ def test_an_improper_prior_that_the_null_leaves_unused_is_refused():
 @pytest.mark.parametrize(
     ("null", "options", "error", "message"),
     [
-        ({"theta": 0}, {}, dec.ModelError, "Deterministic.*Rewrite the model"),
+        ({"theta": 0}, {}, dec.ModelError, "is infinite.*'tau'"),
         ({"tau": -1}, {}, dec.InputError, "outside the values"),
         ({"taux": 0}, {}, dec.InputError, "no free variable 'taux'"),
         ({"z": {"Q": 0}}, {}, dec.InputError, "'Q' is not the label"),

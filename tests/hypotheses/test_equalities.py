@@ -143,6 +143,7 @@ def test_a_curved_level_set_has_its_coarea_factor(name):
     np.testing.assert_allclose(found, equal.value, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_both_roots_of_a_scalar_count():
     model, draws, prior, posterior = means(0.2, 0.6)
     before, after = (n.pdf([[0.4], [-0.4]])[:, 0].sum() for n in (prior, posterior))
@@ -210,6 +211,7 @@ def test_a_zero_sum_normal():
     assert_log_bf10(factor(fit(build), {"m[0]": 0}), before - after)
 
 
+@pytest.mark.slow
 def test_an_lkj_correlation():
     y = np.random.default_rng(0).multivariate_normal([0, 0], [[1, 0.4], [0.4, 1]], 30)
 
@@ -319,6 +321,7 @@ def test_refusals(function, value, error, words):
         factor(means(0.9, 0.6)[:2], Equal(function, value))
 
 
+@pytest.mark.slow
 def test_a_sensitivity_curve_refits_an_equality():
     model, draws, *_ = means(0.9, 0.1)
     with pm.Model(coords=model.coords) as varied:
@@ -330,13 +333,57 @@ def test_a_sensitivity_curve_refits_an_equality():
     np.testing.assert_allclose(curve["log_bf10"], exact, atol=0.01)
 
 
-@pytest.mark.calibration
-@pytest.mark.parametrize("name", ["ratio", "parabola", "two branches", "circle"])
-def test_the_error_is_honest(name):
+@pytest.mark.slow
+def test_a_margin_between_chances_that_a_wide_prior_saturates():
+    def build():
+        p = pm.Deterministic("p", pm.math.invlogit(pm.Normal("a", 0, 5, shape=2)))
+        pm.Binomial("y", 40, p, observed=[12, 22])
+
+    def density(a, y):
+        return stats.norm.pdf(a, 0, 5) * (stats.binom.pmf(y, 40, special.expit(a)) if y else 1)
+
+    # Each half of the level set is followed by the log odds that run off along it.
+    a = np.linspace(-40, special.logit(0.45), 40_001)
+    p, line = special.expit(a) + 0.1, np.linspace(-40, 40, 8001)
+    b, slope = special.logit(p), p * (1 - p)
+    before = 2 * np.trapezoid(density(a, 0) * density(b, 0) / slope, a)
+    halves = density(a, 12) * density(b, 22) + density(-b, 12) * density(-a, 22)
+    evidence = np.prod([np.trapezoid(density(line, y), line) for y in (12, 22)])
+    exact = np.log(before * evidence / np.trapezoid(halves / slope, a))
+    assert_log_bf10(factor(fit(build), Equal(lambda d: d["p"].diff("p_dim_0"), 0.1)), exact)
+
+
+def test_a_prior_that_a_potential_cuts_is_normalised_on_the_level_set():
+    def build():
+        m = pm.Normal("m", shape=2)
+        pm.Potential("tilt", -((m[0] + m[1] - 1) ** 2) - m[0] ** 2 / 2)
+        pm.Normal("y", m, 0.5, observed=[0.9, 0.1])
+
+    def log_density(precision, shift):
+        covariance, contrast = np.linalg.inv(precision), np.array([-1, 1])
+        spread = np.sqrt(contrast @ covariance @ contrast)
+        return stats.norm.logpdf(0, contrast @ covariance @ shift, spread)
+
+    prior, shift, potentials = np.array([[4.0, 2], [2, 3]]), np.array([2.0, 2]), {"tilt": "prior"}
+    exact = log_density(prior, shift) - log_density(
+        prior + 4 * np.eye(2), shift + np.array([3.6, 0.4])
+    )
+    equal = Equal(lambda d: d["m"].diff("m_dim_0"))
+    assert_log_bf10(factor(fit(build, potentials), equal, potentials=potentials), exact)
+
+
+def over_seeds(name, seeds=12):
+    """With fresh draws each time: the results, and the exact value."""
     equal, quadrature = CURVED[name]
     results = [
         factor(means_model([0.9, 0.6], seed=seed)[:2], equal, random_seed=seed)
-        for seed in range(16)
+        for seed in range(seeds)
     ]
-    exact = density_ratio(*means(0.9, 0.6)[2:], *quadrature)
-    assert_calibrated([r.log_bf10 for r in results], [r.mcse for r in results], exact)
+    return results, density_ratio(*means(0.9, 0.6)[2:], *quadrature)
+
+
+@pytest.mark.calibration
+def test_the_error_is_honest():
+    runs = [over_seeds(name) for name in CURVED]
+    rows = [(r.log_bf10, r.mcse, exact) for results, exact in runs for r in results]
+    assert_calibrated(*np.transpose(rows))

@@ -31,8 +31,8 @@ def test_a_simplex():
     assert_log_bf10(factor(fitted, {"p": 1 / 3}), exact)
     with pytest.raises(dec.InputError, match="outside the values"):
         factor(fitted, {"p": 0.5})
-    with pytest.raises(dec.ModelError, match="constrain each other"):
-        factor(fitted, {"p[0]": 0.5})
+    marginal = stats.beta.logpdf(0.5, 1, 2) - stats.beta.logpdf(0.5, 13, 10)
+    assert_log_bf10(factor(fitted, {"p[0]": 0.5}), marginal)
 
 
 def test_effects_that_sum_to_zero():

@@ -12,6 +12,7 @@ from pmdecide.draws import group, posterior
 from tests.harness import assert_near
 from tests.hypotheses import common
 from tests.hypotheses.common import assert_log_bf10, factor, fit, normal_mean
+from tests.models.contrasts import means_model
 from tests.models.eight_schools import (
     schools_given_tau,
 )
@@ -202,3 +203,29 @@ def test_a_rare_region_with_one_random_number_is_refused():
     rng = np.random.default_rng(0)
     with pytest.raises(dec.InputError, match="on chance"):
         factor(normal_mean(0.5), lambda d: d["delta"] > 3 + rng.normal())
+
+
+@pytest.mark.parametrize("y", [(0.0, 0.4, 0.5), (1.5, 0.4, -0.9)])
+def test_an_order_against_the_unconstrained_model(y):
+    model, draws, _, posterior = means_model(y)
+    middle = np.linspace(-4, 4, 4001)
+    below, at, above = (
+        posterior.cdf(middle[:, None]),
+        posterior.pdf(middle[:, None]),
+        posterior.sf(middle[:, None]),
+    )
+    exact = np.log(6 * np.trapezoid(below[:, 0] * at[:, 1] * above[:, 2], middle))
+
+    def rising(d):
+        return (d["m"].diff("dose") > 0).all("dose")
+
+    result = factor((model, draws), "unconstrained", alternative=rising)
+    assert (result.null, result.alternative) == ("the model as written", "rising")
+    assert_log_bf10(result, exact)
+    if exact > 0:
+        assert_log_bf10(factor((model, draws), rising, alternative="unconstrained"), -exact)
+
+
+def test_a_region_and_its_complement_are_printed_as_what_they_say():
+    result = factor(common.normal_mean(1.0), lambda d: d["delta"] > 0)
+    assert (result.null, result.alternative) == ("delta > 0", "delta <= 0")
