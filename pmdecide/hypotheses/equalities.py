@@ -44,7 +44,6 @@ from pmdecide.inference.level_set import (
     Chart,
     Equations,
     OnLevelSet,
-    Shift,
     charts,
     spread_of,
 )
@@ -77,7 +76,7 @@ MAX_IRREGULAR = 0.05
 MAX_SLOPES = 500
 # A prior's mass on the level set is compared at these distances towards the edge of a variable's
 # support, on the log scale, for so many of its coordinates. It is infinite if it falls by less.
-EDGES, MAX_EDGES, LEAST_FALL = (12.0, 22.0), 32, 0.05
+EDGES, MAX_EDGES, LEAST_FALL = (10.0, 18.0), 32, 0.05
 NARROW_INTERVAL = "test a narrow interval as a region, such as lambda d: abs(f(d) - value) < 0.01"
 
 
@@ -299,8 +298,11 @@ def fit_equality(
             _witnesses(equality, equations, own, spread_of(every), prior_target)
             for own, every in ((nearest, prior), (draws, draws))
         ]
+        if len(found[0]):
+            _check_finite(
+                equality, equations, names, prior_target, _central(found[0]), spread_of(prior)
+            )
         chart, missed = _best_chart(equality, equations, found, draws, rng)
-        _check_finite(equality, names, OnLevelSet(prior_target, chart), found[0], rng)
 
     folded = fitted(audited, draws)
     if moved := [n for fold in folded.folds for n in fold.symmetry.names if n in equality.sources]:
@@ -388,6 +390,10 @@ def _distances(residuals: Array) -> Array:
     return np.abs(residuals / spread_of(residuals[np.isfinite(residuals).all(axis=1)])).max(axis=1)
 
 
+def _central(points: Array) -> Array:
+    return points[_distances(points - np.median(points, axis=0)).argmin()]
+
+
 def _check_proper(equality: Equality, centre: Array) -> None:
     """The function may involve an improper variable only if that leaves its prior the same."""
     audited = equality.audited
@@ -458,6 +464,7 @@ def _witnesses(
 ) -> Array:
     """Points of the level set near these, at which the prior has some density."""
     found = equations.projected(points, spread)
+    found = found[np.isfinite(found).all(axis=1)]
     found = found[np.isfinite(prior.log_density(found))] if len(found) else found
     if len(found) and (~equations.is_regular(found)).mean() > MAX_IRREGULAR:
         raise ModelError(
@@ -485,8 +492,7 @@ def _best_chart(
             "differences that it is made of."
         )
     _check_satisfied(equality, witnesses, draws)
-    typical = found[1] if len(found[1]) else found[0]
-    centre = typical[_distances(typical - np.median(typical, axis=0)).argmin()]
+    centre = _central(found[1] if len(found[1]) else found[0])
     # Other pairings of the coordinates show where a chart's curves meet no level set at all.
     cloud = rng.permuted(witnesses, axis=0)
     ranked = []
@@ -520,41 +526,47 @@ def _check_satisfied(equality: Equality, points: Array, draws: Array) -> None:
 
 
 def _check_finite(
-    equality: Equality, names: list[str], prior: OnLevelSet, found: Array, rng: np.random.Generator
+    equality: Equality,
+    equations: Equations,
+    names: list[str],
+    prior: Target,
+    centre: Array,
+    spread: Array,
 ) -> None:
     """Refuse a prior whose mass on the level set does not fall off towards the edge of a variable.
 
     A difference between group effects has such a prior, if their scale has a density above zero at
-    zero. Each variable below the one that is moved is drawn afresh, so as to follow a funnel.
+    zero. With one coordinate held near its edge, the mass is Laplace's approximation in the others.
     """
-    audited, chart = equality.audited, prior.chart
-    if not len(found):
-        return
-    centre = found[_distances(found - np.median(found, axis=0)).argmin()]
+    audited = equality.audited
     for name in [name for name in names if audited.images(name)]:
         below = [n for n in names if n != name and name in audited.findings.above([n])]
         if not all(map(audited.ancestral.can_draw, below)):
             continue
-        spreading = np.setdiff1d(audited.columns(below), chart.pivots)
-        for column, sign in product(audited.columns([name])[:MAX_EDGES], (-1, 1)):
-            masses = []
-            for distance in EDGES:
-                point = np.array(centre[None])
-                point[0, column] += sign * distance
-                drawn = audited.ancestral.draw(
-                    below, audited.in_space(point), PROBES, fixed_stream()
-                )
-                points = audited.from_space(drawn[0])
-                volume = np.log(points[:, spreading].std(axis=0)).sum()
-                masses.append(np.median(prior.log_density(points)) + volume)
-            is_free = column not in chart.pivots and isinstance(chart, Shift)
-            if is_free and np.isfinite(masses).all() and masses[1] > masses[0] - LEAST_FALL:
-                raise ModelError(
-                    f"The prior density of {equality.name} is infinite, since ever more of it "
-                    f"comes from the edge of the support of {name!r}. If that is a scale, test it "
-                    f"instead, with {{{name!r}: 0}}. Or give it a prior that vanishes at the edge, "
-                    "such as a LogNormal."
-                )
+        cases = list(product(audited.columns([name])[:MAX_EDGES], (-1, 1), EDGES))
+        points, spreads = np.tile(centre, (len(cases), 1)), np.tile(spread, (len(cases), 1))
+        lower = audited.columns(below)
+        for point, own, (column, sign, distance) in zip(points, spreads, cases, strict=True):
+            point[column], own[column] = point[column] + sign * distance, 0
+            # What lies below it is drawn afresh, so as to follow a funnel.
+            drawn = audited.ancestral.draw(
+                below, audited.in_space(point[None]), PROBES, fixed_stream()
+            )
+            values = audited.from_space(drawn[0])[:, lower]
+            point[lower], own[lower] = values.mean(axis=0), values.std(axis=0)
+        points = equations.projected(points, spreads)
+        units = spreads[:, None, equations.columns] / equations.scale
+        slopes = np.nan_to_num(equations.slopes(points, (-0.01, 0.01)) * units)
+        masses = prior.log_density(np.nan_to_num(points)) + np.log(spreads[:, lower]).sum(axis=1)
+        masses -= np.log(np.linalg.svd(slopes, compute_uv=False)).sum(axis=1)
+        nearer, further = masses.reshape(-1, 2).T
+        if (np.isfinite(nearer + further) & (further > nearer - LEAST_FALL)).any():
+            raise ModelError(
+                f"The prior density of {equality.name} is infinite, since ever more of it comes "
+                f"from the edge of the support of {name!r}. If that is a scale, test it instead, "
+                f"with {{{name!r}: 0}}. Or give it a prior that vanishes at the edge, such as a "
+                "LogNormal."
+            )
 
 
 def _integral(

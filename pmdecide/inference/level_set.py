@@ -111,21 +111,22 @@ class Equations:
         return replace(self, function=function, work=matrix.size, is_linear=True)
 
     def projected(self, points: Array, spread: Array) -> Array:
-        """The points that reach the level set by the shortest steps, in units of `spread`."""
-        units, start = spread[self.columns], points[:, self.columns]
+        """On the level set by the shortest steps, in units of `spread`. NaN where they fail."""
+        start = points[:, self.columns]
+        units = np.broadcast_to(spread[..., self.columns], start.shape)
 
         def residual(rows: Indices, moves: Array) -> Array:
-            return self.at(points[rows], start[rows, None] + moves * units)
+            return self.at(points[rows], start[rows, None] + moves * units[rows, None])
 
         def linearised(rows: Indices, moves: Array) -> tuple[Array, Array]:
             moved = points[rows]
-            moved[:, self.columns] += moves * units
-            return self.at(moved), self.slopes(moved) * (units / self.scale)
+            moved[:, self.columns] += moves * units[rows]
+            return self.at(moved), self.slopes(moved) * (units[rows, None] / self.scale)
 
         found = np.array(points)
         moves = _newton(residual, linearised, np.zeros(start.shape), MAX_ITERATIONS)
         found[:, self.columns] += units * moves
-        return found[np.isfinite(found).all(axis=1)]
+        return found
 
     def is_regular(self, points: Array) -> Mask:
         """Whether the slopes have full rank, and are the same on both sides and at two steps."""
@@ -153,6 +154,14 @@ def _solved(matrices: Array, right: Array) -> Array:
     return np.where(is_regular, found, np.nan)
 
 
+def _shortest(matrices: Array, right: Array) -> Array:
+    """Solutions of wide systems. The normal equations would square their condition number."""
+    if matrices.shape[1] == matrices.shape[2]:
+        return _solved(matrices, right)
+    bases, triangles = np.linalg.qr(np.nan_to_num(matrices.mT))
+    return bases @ _solved(triangles.mT, right)
+
+
 def _newton(
     residual: Callable[[Indices, Array], Array],
     linearised: Callable[[Indices, Array], tuple[Array, Array]],
@@ -169,7 +178,7 @@ def _newton(
         # Each equation in its own units.
         units = np.linalg.norm(slopes, axis=2)
         slopes, misses = slopes / units[..., None], values / units
-        step = -(slopes.mT @ _solved(slopes @ slopes.mT, misses[..., None]))[..., 0]
+        step = -_shortest(slopes, misses[..., None])[..., 0]
         step[~values.any(axis=1)] = 0
         length = np.abs(step).max(axis=1)
         found[rows[length < LAST_STEP]] = (unknown + step)[length < LAST_STEP]

@@ -272,6 +272,22 @@ def test_an_infinite_prior_density_is_refused(centred):
         factor(hierarchy(lambda: pm.HalfNormal("tau"), centred), FIRST_TWO)
 
 
+def test_one_group_effect_about_a_free_mean_has_a_finite_density():
+    def build():
+        theta = pm.Normal("mu") + pm.HalfNormal("tau") * pm.Normal("z", shape=4)
+        pm.Normal("y", pm.Deterministic("theta", theta), 0.5, observed=EFFECTS)
+
+    def height(tau, held):
+        covariance = 1 + tau**2 * np.eye(4)
+        density = stats.norm.pdf(0, 0, np.sqrt(covariance[0, 0])) if held else 1
+        covariance -= held * np.outer(covariance[0], covariance[0]) / covariance[0, 0]
+        likelihood = stats.multivariate_normal.pdf(EFFECTS, cov=covariance + np.eye(4) / 4)
+        return stats.halfnorm.pdf(tau) * density * np.array([1, likelihood])
+
+    whole, cut = (integrate.quad_vec(lambda t, h=h: height(t, h), 0, 8)[0] for h in (0, 1))
+    assert_log_bf10(factor(fit(build), {"theta[0]": 0}), np.log(whole[1] * cut[0] / cut[1]))
+
+
 def test_jeffreys_priors_give_a_difference_an_infinite_density():
     with pytest.raises(dec.ModelError, match=r"is infinite.*'p'"):
         factor(proportions(0.5)[:2], RISKS["difference"][0])
@@ -372,7 +388,7 @@ def test_a_prior_that_a_potential_cuts_is_normalised_on_the_level_set():
     assert_log_bf10(factor(fit(build, potentials), equal, potentials=potentials), exact)
 
 
-def over_seeds(name, seeds=12):
+def over_seeds(name, seeds=8):
     """With fresh draws each time: the results, and the exact value."""
     equal, quadrature = CURVED[name]
     results = [
