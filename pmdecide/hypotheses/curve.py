@@ -13,6 +13,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pmdecide.display.content import Check
@@ -304,6 +305,15 @@ def bisected(grid: Grid, flip: Flip, evaluate: Callable[[Setting], Point]) -> Fl
         lower, upper = (at, upper) if point.verdict == flip.before else (lower, at)
         at = between(lower, upper)
     return flip._replace(at=at, lower=lower, upper=upper)
+
+
+def table_of(flips: list[Flip], grid: Grid) -> pd.DataFrame:
+    name, settings = next(iter(grid.values)), grid.settings
+    rows = [
+        [name, *fields, describe_setting({n: x for n, x in settings[low].items() if n != name})]
+        for (low, _), *fields in flips
+    ]
+    return pd.DataFrame(rows, columns=["name", *Flip._fields[1:], "given"])
 
 
 def between(lower: float, upper: float, share: float = 0.5) -> float:

@@ -26,8 +26,7 @@ from pmdecide.display.progress import progress
 from pmdecide.errors import DrawsError, InputError, LimitError
 from pmdecide.evidence.points import model_of, posterior_points
 from pmdecide.hypotheses.averaging import MIXTURE_ATTRIBUTE
-from pmdecide.hypotheses.curve import Anchors, Flip, Point, bisected, find_flips
-from pmdecide.hypotheses.display import describe_setting
+from pmdecide.hypotheses.curve import Anchors, Flip, Point, bisected, find_flips, table_of
 from pmdecide.hypotheses.factor import BayesFactor
 from pmdecide.hypotheses.family import ModelFamily, Setting, Settings
 from pmdecide.hypotheses.grid import Grid
@@ -165,7 +164,7 @@ def prior_sensitivity(
         subject, grid, wide, written = _plan(result, source, model, options, values, scale)
         found = _trace(subject, grid, bound, executor, stream(seed, "sensitivity"), advance)
     curve = grid.stacked([point.numbers for point in found.points])
-    flips = _table_of(found.flips, grid)
+    flips = table_of(found.flips, grid)
     prior_null = result.prior_null if isinstance(result, BayesFactor) else None
     shown = SensitivityDisplay(
         grid, curve, found.points, flips, found.log_bound, prior_null, wide.notes
@@ -380,15 +379,6 @@ def _is_bounded(point: Point, log_bound: float) -> bool:
     """A point above the bound shows that the data reach more than the tested number's own prior."""
     lowest = point.numbers["log_bf10"] - 4 * point.numbers["mcse"]
     return not point.moves_null and bool(lowest <= log_bound + BOUND_SLACK)
-
-
-def _table_of(flips: list[Flip], grid: Grid) -> pd.DataFrame:
-    name, settings = next(iter(grid.values)), grid.settings
-    rows = [
-        [name, *fields, describe_setting({n: x for n, x in settings[low].items() if n != name})]
-        for (low, _), *fields in flips
-    ]
-    return pd.DataFrame(rows, columns=["name", *Flip._fields[1:], "given"])
 
 
 def _checks(curve: xr.Dataset, refits: int, target_mcse: float) -> list[Check]:

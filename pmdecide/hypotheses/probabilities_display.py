@@ -12,14 +12,15 @@ from pmdecide.display.content import Cell, Content, Estimate, Table
 from pmdecide.hypotheses.display import TIE, factor, posterior_series
 
 if TYPE_CHECKING:
-    from pmdecide.hypotheses.averaging import ModelProbabilities
+    from pmdecide.hypotheses.probabilities import ModelProbabilities
 
 
 def probabilities_content(result: ModelProbabilities) -> Content:
     table = _ranked_models(result)
     best, rows, tied = table.iloc[0], list[list[Cell]](), []
+    picks = np.eye(len(table))[np.argsort(-result.log_probability.values, kind="stable")]
     for position, (name, own) in enumerate(table.iterrows()):
-        error = np.hypot(own.log_marginal_likelihood_mcse, best.log_marginal_likelihood_mcse)
+        error = result.error_of(picks[0] - picks[position])
         log_bf = best.log_marginal_likelihood - own.log_marginal_likelihood
         if best.log_probability - own.log_probability <= TIE * error:
             tied.append(str(name))
@@ -29,7 +30,8 @@ def probabilities_content(result: ModelProbabilities) -> Content:
     verdict = f"{tied[0]} is the most probable model, at "
     if len(tied) > 1:
         verdict = f"Too close to call between {', '.join(tied[:-1])} and {tied[-1]}, at about "
-    headings = ["Model", "Posterior", "Prior", "log evidence", "BF10 (H1: the first)"]
+    measure = "log evidence" if result.shared is None else "Relative log evidence"
+    headings = ["Model", "Posterior", "Prior", measure, "BF10 (H1: the first)"]
     return Content(
         title="Model probabilities",
         conclusion=[verdict, Estimate(best.probability, best.mcse), "."],
