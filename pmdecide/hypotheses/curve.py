@@ -33,8 +33,9 @@ from pmdecide.hypotheses.reweighting import Reweighted, Reweighter
 from pmdecide.inference.budget import Budget
 from pmdecide.model.widening import with_ranges
 
-# On a usual grid, of 20 values over three decades, one fit reaches about this many.
-REACH = 5
+# The settings in a stretch. With 5, a usual curve takes as many refits, but one stretch may take
+# half of its time.
+REACH = 3
 # Weights with up to this error, an ESS of 100, still show a sampler where to start.
 ROUGH = 0.1
 # This places a flip to about 1% of the gap between two settings.
