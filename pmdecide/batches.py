@@ -7,11 +7,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import cache
 from io import BytesIO
 from typing import Any, TypeVar
-from uuid import UUID, uuid4
+from uuid import uuid4
 
 import cloudpickle
 from threadpoolctl import ThreadpoolController
@@ -161,8 +160,8 @@ class Workers:
         self._executor, self._resident = executor, list(resident)
 
     @cached_property
-    def _parcel(self) -> "_Parcel":
-        return _Parcel(uuid4(), _pack(self._resident))
+    def _parcel(self) -> tuple[str, bytes]:
+        return uuid4().hex, _pack(self._resident)
 
     def map(self, job: Callable[[Item], Outcome], items: Iterable[Item]) -> Iterator[Outcome]:
         """Yield `job(item)` for each item, in the items' order.
@@ -179,13 +178,13 @@ class Workers:
         try:
             for item in items:
                 task = _pack((job, item), self._resident)
-                pending.append((task, _submit(self._executor, self._parcel, task)))
+                pending.append((task, _submit(self._executor, *self._parcel, task)))
             while pending:
                 task, future = pending[0]
                 try:
                     outcome = future.result()
                 except BrokenExecutor:
-                    outcome = _run(self._parcel, task)
+                    outcome = _run(*self._parcel, task)
                 pending.popleft()
                 yield _unpack(outcome, self._resident)
         finally:
@@ -198,12 +197,6 @@ def map_jobs(
 ) -> Iterator[Outcome]:
     """One `Workers.map`, of a job that is itself resident."""
     return Workers(executor, [job]).map(job, items)
-
-
-@dataclass(frozen=True)
-class _Parcel:
-    key: UUID
-    packed: bytes = field(repr=False)
 
 
 def _pack(value: object, resident: Sequence[object] = ()) -> bytes:
@@ -231,19 +224,19 @@ def _unpack(packed: bytes, resident: Sequence[object]) -> Any:
     return ByReference(BytesIO(packed)).load()
 
 
-def _submit(executor: Executor, parcel: _Parcel, task: bytes) -> Future[bytes]:
+def _submit(executor: Executor, *arguments: Any) -> Future[bytes]:
     try:
-        return executor.submit(_run, parcel, task)
+        return executor.submit(_run, *arguments)
     except BrokenExecutor as error:
         broken: Future[bytes] = Future()
         broken.set_exception(error)
         return broken
 
 
-def _run(parcel: _Parcel, task: bytes) -> bytes:
+def _run(key: str, packed_resident: bytes, task: bytes) -> bytes:
     """A worker keeps the resident objects of its latest caller only."""
-    if getattr(_thread, "key", None) != parcel.key:
-        _thread.resident, _thread.key = pickle.loads(parcel.packed), parcel.key
+    if getattr(_thread, "key", None) != key:
+        _thread.resident, _thread.key = pickle.loads(packed_resident), key
     resident = _thread.resident
     job, item = _unpack(task, resident)
     return _pack(job(item), resident)

@@ -117,6 +117,9 @@ class Study:
                 yield middle, *self._refitted(settings[middle], best[middle], rng)
 
     def _anchor(self, i: int, setting: Setting, fit: Fit) -> Anchor:
+        if fit.evidence and not fit.evidence.fit.folds:
+            # It is most of what a worker would be sent, and only its symmetries are needed.
+            fit = replace(fit, evidence=None)
         if isinstance(fit, RegionFit) and (reweighter := self._reweighters[i]):
             # It is then asked about points that have the data beside them.
             fit = replace(fit, region=fit.region.on(reweighter.audited))
