@@ -22,6 +22,7 @@ from pmdecide.errors import InputError
 from pmdecide.evidence.marginal import MarginalLikelihood, check_same_data
 from pmdecide.hypotheses import display, probabilities_display
 from pmdecide.hypotheses.averaging import averaged_draws, mixture_values, names_to_keep
+from pmdecide.hypotheses.equalities import Equality
 from pmdecide.hypotheses.factor import BayesFactor
 from pmdecide.hypotheses.family import Fit, pooled
 from pmdecide.hypotheses.regions import MAX_DISAGREEMENT
@@ -282,6 +283,8 @@ class _Side(NamedTuple):
 
 
 def _contains(region: Any, points: Array) -> bool:
+    if isinstance(region, Equality):
+        return bool(np.allclose(region.values(points), region.value, atol=1e-6))
     return bool(region.holds(points).all())
 
 

@@ -51,7 +51,8 @@ class FactorSubject:
         self._log_null = result.origin.fits[0].log_evidence
         self._log_prior_odds = log_odds_of("prior_null", result.prior_null)
         is_moved = priors_that_read(self._null.audited.model, grid.values)
-        self.may_have_bound = self._null.atom and not hypotheses[1].member.atom and not is_moved
+        is_one_atom = self._null.atom and not (hypotheses[0].region or hypotheses[1].member.atom)
+        self.may_have_bound = is_one_atom and not is_moved
 
     def point(self, setting: Setting, fits: list[Fit], rng: np.random.Generator) -> Point:
         log_bf10, mcse = log_bayes_factor(fits)
@@ -89,7 +90,7 @@ class FactorSubject:
 def _in_family(hypothesis: Hypothesis, family: ModelFamily) -> Hypothesis:
     """The same hypothesis about a model that has the same variables."""
     member = Member.of(family.full, hypothesis.member.atom, family.settings)
-    return Hypothesis(family, member, hypothesis.region and hypothesis.region.on(family.full))
+    return Hypothesis(family, member, hypothesis.region and hypothesis.region.on(member.audited))
 
 
 class PosteriorSubject:

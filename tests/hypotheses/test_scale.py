@@ -61,6 +61,23 @@ def test_a_region():
 
 
 @slow
+def test_an_equality_and_its_place_among_other_models():
+    def build():
+        pm.Normal("y", pm.Normal("m", shape=2), observed=[2.0, -1.0])
+
+    fitted, z = fit(build), 3 / np.sqrt(2)
+    test = factor(fitted, dec.Equal(lambda d: d["m"].diff("m_dim_0")))
+    result = widen(test, {"m": [0.5, 2]})
+    assert_curve(result, normal_log_bf10(z, np.array([0.5, 2])))
+    other = factor(
+        fitted, dec.Equal(lambda d: d["m"][..., 1] - d["m"][..., 0]), alternative={"m": 0}
+    )
+    models = dec.model_probabilities({"free": test, "zero": other})
+    exact = [normal_log_bf10(z), -normal_log_bf10(1 / np.sqrt(2)), 0]
+    assert_near(models.probability, models.mcse, special.softmax(exact), cap=0.005, known_to=1e-5)
+
+
+@slow
 def test_a_uniform_prior_whose_support_grows():
     def build():
         pm.Normal("y", pm.Uniform("delta", -2, 2), observed=2.5)
