@@ -12,7 +12,7 @@ from pmdecide.display.content import Cell, Content, Estimate, Table
 from pmdecide.hypotheses.display import TIE, factor, posterior_series
 
 if TYPE_CHECKING:
-    from pmdecide.hypotheses.probabilities import ModelProbabilities
+    from pmdecide.hypotheses.averaging import ModelProbabilities
 
 
 def probabilities_content(result: ModelProbabilities) -> Content:
