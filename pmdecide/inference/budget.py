@@ -19,6 +19,8 @@ SPARING_WORK = SPARE_WORK / 10
 GRADIENT_COST = 3
 # Costly work is planned with less to spare.
 COSTLY_AIM = 0.8
+# Beyond this error, that of a sum is no longer linear in those of its logs.
+LOOSEST_MCSE = 0.1
 
 
 def equal_share(target_mcse: float, terms: int) -> float:
@@ -38,6 +40,11 @@ def remaining_share(target_mcse: float, *errors: float) -> float:
     """
     left = target_mcse**2 - sum(error**2 for error in errors)
     return float(np.sqrt(max(left, target_mcse**2 / 2)))
+
+
+def weighted_share(target_mcse: float, weight: float) -> float:
+    """The error allowed to the log of one term of a sum, which makes up this share of it."""
+    return max(target_mcse, min(target_mcse / float(np.sqrt(weight)), LOOSEST_MCSE))
 
 
 @dataclass

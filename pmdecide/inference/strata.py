@@ -14,8 +14,9 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from pmdecide.errors import ConvergenceError
-from pmdecide.inference.budget import Budget
+from pmdecide.inference.budget import Budget, weighted_share
 from pmdecide.inference.diagnostics import MAX_DISCREPANCY
+from pmdecide.inference.flow.linear import robust_location_and_scale
 from pmdecide.inference.hmc import continued_chains
 from pmdecide.inference.integral import FEWEST_DRAWS, Integral, log_integral
 from pmdecide.inference.modes import NEGLIGIBLE, WAYPOINTS, Mode, Search, Terrain, accounted_for
@@ -33,8 +34,6 @@ FREEDOMS, OWN_SHARE = (1.0, 4.0, 16.0, 64.0, 1000.0), 0.99
 DEEP = 25.0
 # A wall in a valley leaves each mode this share of its draws. Along a ridge, it would leave half.
 VALLEY_SHARE = 0.9
-# Beyond this error, that of a sum is no longer linear in those of its logs.
-LOOSEST_MCSE = 0.1
 # Chains whose means lie this many of their own standard deviations apart are in separate modes.
 APART = 6.0
 # So are draws with a gap of this share of their range, its outer 2% at each end aside.
@@ -215,10 +214,10 @@ def integral_over_modes(
     strata = []
     for cell, mode in enumerate(modes):
         part = Restricted(target, partial(cells.holds, cell)) if len(modes) > 1 else target
-        allowed = min(budget.target_mcse / np.sqrt(shares[cell]), LOOSEST_MCSE)
+        allowed = weighted_share(budget.target_mcse, shares[cell])
         own = first if mode in seen else None
         try:
-            integral = _integral_of(part, mode, own, max(allowed, budget.target_mcse), budget, rng)
+            integral = _integral_of(part, mode, own, allowed, budget, rng)
         except ConvergenceError as error:
             # A posterior that is improper also comes apart, and then the first failure says more.
             raise failure or ConvergenceError(
@@ -247,11 +246,19 @@ def _flat(draws: Array) -> Array:
 
 
 def _are_apart(draws: Array) -> bool:
-    """Whether the chains are far from each other, or the draws have a wide gap in any order."""
-    within = np.median(draws.std(axis=1), axis=0)
-    if draws[..., 0].size < FEWEST_DRAWS or not within.all():
+    """Whether the chains are far from each other, or the draws have a wide gap in any order.
+
+    Far values count on a log scale, or a chain's excursion into a heavy tail would pass for either.
+    """
+    if draws[..., 0].size < FEWEST_DRAWS:
         return False
-    ranked = np.sort(_flat(draws)[:: -(-draws[..., 0].size // 1000)], axis=0)
+    draws = draws[:, :: min(-(-draws[..., 0].size // 1000), -(-draws.shape[1] // 8))]
+    centre, scale = robust_location_and_scale(_flat(draws).T)
+    draws = np.arcsinh((draws - centre.T) / (APART * scale.T))
+    within = np.median(draws.std(axis=1), axis=0)
+    if not within.all():
+        return False
+    ranked = np.sort(_flat(draws), axis=0)
     middle = ranked[len(ranked) // 50 : len(ranked) - len(ranked) // 50]
     has_gap = np.diff(middle, axis=0).max(axis=0) > GAP * np.ptp(middle, axis=0)
     return bool((has_gap | (np.ptp(draws.mean(axis=1), axis=0) > APART * within)).any())

@@ -7,7 +7,7 @@ from scipy import optimize
 from pmdecide.inference.climbing import climb
 from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.modes import Mode
-from pmdecide.inference.strata import Cells
+from pmdecide.inference.strata import Cells, _are_apart
 
 
 class Rosenbrock:
@@ -30,3 +30,20 @@ def test_a_small_mode_keeps_its_own_cell_beside_a_large_one():
     cells = Cells.about([Mode(x, Proposal(1, (), ""), 0, 0) for x in draws], log_masses)
     assert (cells.of(draws[0]) == 0).all()
     assert (cells.of(draws[1]) == 1).mean() >= 0.99
+
+
+def test_an_excursion_into_a_heavy_tail_is_no_second_mode():
+    rng = np.random.default_rng(0)
+    draws = np.abs(rng.standard_cauchy((4, 1000, 1)))
+    way_out = np.linspace(0, 8, 100)
+    draws[1, 300:500, 0] = np.exp(np.r_[way_out, way_out[::-1]] + rng.normal(0, 0.2, 200))
+    assert not _are_apart(draws)
+
+
+@pytest.mark.parametrize("distance", [12, 1e3, 1e9])
+@pytest.mark.parametrize("moved", [np.s_[0], np.s_[:2], np.s_[:, :100]])
+def test_draws_in_two_modes_are_apart(distance, moved):
+    draws = np.random.default_rng(0).normal(size=(4, 1000, 2))
+    assert not _are_apart(draws)
+    draws[..., 1][moved] += distance
+    assert _are_apart(draws)
