@@ -16,7 +16,7 @@ from pmdecide.inference.flow.fitting import MAX_DEFENDED
 from pmdecide.inference.flow.proposal import Proposal, log_normal
 from pmdecide.inference.flow.structure import Structure
 from pmdecide.stats.mcse import mean_error, split_rhat
-from pmdecide.target import Array, Indices, Mask, Target
+from pmdecide.target import Array, Indices, Mask, Target, scouting
 
 # Looser than the 1.01 of Vehtari et al. (2021), since the bridge's error allows for slow mixing.
 MAX_RHAT = 1.05
@@ -191,8 +191,9 @@ class TailMass:
         log_spread = np.logaddexp(
             logsumexp(along, axis=1, b=chances), _log_student(normals) - log_plain
         )
-        points, log_q = proposal.from_normal(normals)
-        log_ratio = target.log_density(points) - log_q - log_integral
+        with scouting():
+            points, log_q = proposal.from_normal(normals)
+            log_ratio = target.log_density(points) - log_q - log_integral
         is_out = (log_ratio > THIN) & np.isfinite(log_ratio)
         return cls(points[is_out], np.exp(log_ratio - log_spread)[is_out] / half)
 

@@ -28,6 +28,8 @@ from pmdecide.target import Array, Indices, Mask, Target
 # or so gradients of an integral. This is the work of a value at which the two are even.
 WORTH_REWRITING = 15_000
 _TRIED_SPREADS = np.repeat([0.0, 0.3, 1.0], [1, 3, 3])[:, None]
+# Below this log density, a gradient that overflows is not worth a second graph.
+_OVERFLOWING = -1e150
 _STEP = 1e-6
 Method = Callable[[Any, Array], tuple[Array, Array]]
 _SOFTNESS = 0.5
@@ -123,7 +125,7 @@ class Density:
 
 
 def _is_lost(value: Array, gradient: Array) -> Mask:
-    return np.isfinite(value) & ~np.isfinite(gradient).all(axis=1)
+    return np.isfinite(value) & (value > _OVERFLOWING) & ~np.isfinite(gradient).all(axis=1)
 
 
 def or_by_differences(exact: Method) -> Method:
