@@ -44,7 +44,7 @@ from pmdecide.inference.hmc import QUARTER_TURN, ContinuedChains, Ensemble, Stat
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.inference.weights import log_mean, systematic_rows
 from pmdecide.stats.mcse import drift
-from pmdecide.target import Array, Target, affordable, work_of
+from pmdecide.target import SPARE_WORK, Array, Target, work_of
 
 # So many short chains show a drift, and their own error, by how they differ.
 CHAINS = 256
@@ -59,8 +59,8 @@ EXACT, CLOSE, USABLE, HOPELESS = 0.01, 0.3, 1.0, 30.0
 SHORT_WARMUP, LONG_WARMUP, SHORT_CHAIN, LONG_CHAIN = 2, 10, 4, 16
 # Short chains do not reach the tails that the proposal misses, so their mass counts as error.
 MAX_TAIL_MASS = 0.001
-# A curved tail that holds 1% of the mass often escapes the fewest probes. More cost little on a
-# cheap target, up to this many coordinates in all.
+# A curved tail that holds 1% of the mass often escapes the fewest probes. More cost little where the
+# target and the proposal are cheap, up to this many coordinates in all.
 FEWEST_PROBES, MOST_PROBES, PROBED_VALUES = 1024, 16_384, 2**16
 # A witness marks a peak that the proposal misses if the ratio there is this far above the integral.
 MISSED = 6.0
@@ -198,8 +198,9 @@ def _refitted(
         if candidate.shortfall > 0.7 * before.shortfall:
             candidate = min(before, candidate, key=lambda each: each.shortfall)
             break
-        # With many coordinates, long chains cost less than a third fit.
-        if candidate.misfit < USABLE and proposal.size > MAX_CHAIN:
+        # With many coordinates, long chains cost less than a third fit, unless each of their
+        # steps goes through a Laplace layer.
+        if candidate.misfit < USABLE and proposal.size > MAX_CHAIN and not structure.latent:
             break
     if not candidate.misfit < HOPELESS:
         raise ConvergenceError("no proposal comes close to the target")
@@ -283,7 +284,8 @@ def _corrected(
             break
     log_value = log_mean(best.state.log_ratio)
     most = max(FEWEST_PROBES, int(min(PROBED_VALUES, budget.left / 8)) // proposal.size)
-    probes = affordable(target, FEWEST_PROBES, min(most, MOST_PROBES))
+    affordable = SPARE_WORK / (work_of(target) + proposal.work)
+    probes = int(np.clip(affordable, FEWEST_PROBES, min(most, MOST_PROBES)))
     tails = TailMass.probed(target, best.proposal, log_value, structure.watched, probes, rng)
     budget.spend(probes, "fitting the proposal")
     return _Candidate(best, least, tails, structure)

@@ -16,7 +16,7 @@ from pmdecide.inference.flow.conditional import Conditional, Family, Predictor
 from pmdecide.inference.flow.coordinates import cholesky_factors, fit_tails
 from pmdecide.inference.flow.funnel import fit_funnel
 from pmdecide.inference.flow.latent import LatentNormal, fragile_ends
-from pmdecide.inference.flow.proposal import Layer, Proposal, log_normal
+from pmdecide.inference.flow.proposal import Layer, Proposal, PullBack, log_normal
 from pmdecide.inference.flow.regression import MAX_VALUES, fit_conditional
 from pmdecide.inference.flow.shape import Shape
 from pmdecide.inference.flow.structure import MAX_CHAIN, Structure
@@ -54,7 +54,7 @@ class Draws:
 def stride_for_fitting(count: int, structure: Structure) -> int:
     """Each child is a small regression, which a few hundred draws with gradients settle."""
     if structure.latent:
-        # A draw costs four expansions here, and a marginal needs more for each hyperparameter.
+        # A draw costs three expansions here, and a marginal needs more for each hyperparameter.
         size = len(structure.latent.hyper)
         wanted = np.clip(SPARE_WORK / 16 / structure.latent.work, 350 + 25 * size, 500 * size)
         return max(1, round(count / max(wanted, 500)))
@@ -151,15 +151,24 @@ class _Progress:
         state, gradient = np.empty_like(self.state), np.empty_like(self.gradient)
         log_density = self.log_density.copy()
 
-        def run(part: slice) -> None:
+        def fitted_to(part: slice) -> None:
             moved, slopes = self.state[:, part].copy(), self.gradient[:, part].copy()
             with np.errstate(all="ignore"):
-                log_density[part] += layer.inverse(moved)
-                if slopes.size:
-                    layer.forward(moved[:, : slopes.shape[1]].copy())[1](slopes)
+                log_volume, pull_back = _inverse_with_pull_back(layer, moved)
+                log_density[part] += log_volume
+                pull_back(slopes)
             state[:, part], gradient[:, part] = moved, slopes
 
-        map_batches(run, state.shape[1], max(64, Proposal(len(state), (layer,), "").batch))
+        def judging(part: slice) -> None:
+            part = slice(self.training + part.start, self.training + part.stop)
+            moved = self.state[:, part].copy()
+            with np.errstate(all="ignore"):
+                log_density[part] += layer.inverse(moved)
+            state[:, part] = moved
+
+        batch = max(64, Proposal(len(state), (layer,), "").batch)
+        map_batches(fitted_to, self.training, batch)
+        map_batches(judging, state.shape[1] - self.training, batch)
         return _Progress(
             (*self.layers, layer), self.kinds.union(kind), state, gradient, log_density
         )
@@ -216,6 +225,12 @@ class _Progress:
 
     def proposal(self) -> Proposal:
         return Proposal(len(self.state), self.layers, " + ".join(sorted(self.kinds)) or "diagonal")
+
+
+def _inverse_with_pull_back(layer: Layer, state: Array) -> tuple[Array | float, PullBack]:
+    if isinstance(layer, LatentNormal):
+        return layer.inverse_with_pull_back(state)
+    return layer.inverse(state), layer.forward(state.copy())[1]
 
 
 def _best(*candidates: _Progress) -> _Progress:

@@ -12,6 +12,7 @@ reduced basis).
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -53,6 +54,8 @@ NEARLY_NORMAL = 0.008
 # A variable this long is latent in any case. Where the density is not quadratic, a shorter vector
 # is latent if it makes the departure no more than so many times larger.
 LONG, LATENT_GROWTH = 9, 1.5
+# Fewer latent values than this need the layer only in a funnel.
+FEWEST_LATENT = 6
 # The range of the latent values' mean log scale that marks a funnel: a factor of 2.
 FUNNEL_RANGE = 0.7
 # From this many values that all interact, their eigenvectors are tried as axes.
@@ -201,23 +204,31 @@ class LatentNormal:
         expansions = self.expansions(hyper)
         last = expansions[-1]
         state[self.latent] = self._values(last.mode + last.factors.spread(normals))
-
-        def pull_back(gradient: Array) -> None:
-            by_mode = self.packed(gradient[self.latent].T * self.scale)
-            gradient[self.latent] = last.factors.pulled(by_mode)[:, self.places].T
-            for each in expansions[::-1]:
-                change = self._adjoint(hyper, each, by_mode, normals if each is last else None)
-                gradient[self.hyper] += change[:, self.hyper].T
-                by_mode = by_mode + self.packed(change[:, self.latent] * self.scale)
-            gradient[self.hyper] += self.guess.pulled(hyper, by_mode)
-
-        return self._log_volume(last), pull_back
+        return self._log_volume(last), partial(self._pull_back, hyper, normals, expansions)
 
     def inverse(self, state: Array) -> Array:
-        last = self.expansions(state[self.hyper])[-1]
+        return self.inverse_with_pull_back(state)[0]
+
+    def inverse_with_pull_back(self, state: Array) -> tuple[Array, PullBack]:
+        """The pull-back is that of `forward` at the result, from the same expansions."""
+        hyper = state[self.hyper]
+        expansions = self.expansions(hyper)
+        last = expansions[-1]
         offsets = self.packed(state[self.latent].T / self.scale) - last.mode
         state[self.latent] = last.factors.whitened(offsets)[:, self.places].T
-        return self._log_volume(last)
+        normals = self.packed(state[self.latent].T)
+        return self._log_volume(last), partial(self._pull_back, hyper, normals, expansions)
+
+    def _pull_back(
+        self, hyper: Array, normals: Array, expansions: list[_Expansion], gradient: Array
+    ) -> None:
+        by_mode, last = self.packed(gradient[self.latent].T * self.scale), expansions[-1]
+        gradient[self.latent] = last.factors.pulled(by_mode)[:, self.places].T
+        for each in expansions[::-1]:
+            change = self._adjoint(hyper, each, by_mode, normals if each is last else None)
+            gradient[self.hyper] += change[:, self.hyper].T
+            by_mode = by_mode + self.packed(change[:, self.latent] * self.scale)
+        gradient[self.hyper] += self.guess.pulled(hyper, by_mode)
 
     def expansions(self, hyper: Array) -> list[_Expansion]:
         found, centre = [], self.guess(hyper)
@@ -341,10 +352,11 @@ def fit_latent(
     if pattern is None:
         return None
     layer = _begun(target, points, hyper, pattern)
-    # One value for each group, of whatever shape, is what a conditional layer is made for. But
-    # that only extrapolates into the neck of a funnel, where this one becomes exact.
+    # Conditional layers serve a few values, or one of any shape for each group, at far less cost.
+    # But they only extrapolate into the neck of a funnel, where this one becomes exact.
     is_single = pattern.members.shape[1] == 1 and len(pattern.border) < LONG
-    if is_single and not is_quadratic and not _has_funnel(layer, points[:, hyper].T):
+    is_easy = (is_single and not is_quadratic) or len(latent) < FEWEST_LATENT
+    if is_easy and not _has_funnel(layer, points[:, hyper].T):
         return None
     turned = _along_eigenvectors(layer, points, rng)
     if turned and turned.misfit < 1:
