@@ -195,7 +195,9 @@ class Member:
                 f"{data[0]!r} is pm.Data, not a free variable, so it has no prior to put an atom "
                 "in. To see how an answer moves with it, use prior_sensitivity."
             )
-        return cls.of(full, deepcopy(given), settings)
+        member = cls.of(full, deepcopy(given), settings)
+        member.audited.borrow_density(full, member.atom)
+        return member
 
     @property
     def atom(self) -> Atom:

@@ -13,6 +13,7 @@ from pmdecide.model import bambi
 from pmdecide.model.audit.ancestral import Ancestral
 from pmdecide.model.audit.findings import Findings
 from pmdecide.model.audit.refusals import check_likelihood, roles_of
+from pmdecide.model.audit.section import section_of
 from pmdecide.model.audit.transforms import images_of
 from pmdecide.model.density import AnyDensity, OnePeriod
 from pmdecide.model.derived import left_out_of
@@ -142,7 +143,11 @@ class Audited:
     @_shared
     def target(self) -> Target:
         """The posterior times the marginal likelihood, and times any mass still to estimate."""
-        return self._target(self.findings.terms)
+        return self._built.get("section") or self._target(self.findings.terms)
+
+    def borrow_density(self, original: "Audited", atom: Mapping[str, np.ma.MaskedArray]) -> None:
+        """Evaluate this model through the one that `atom` derived it from, if that can be done."""
+        self._built["section"] = section_of(original, self, atom)
 
     @property
     def periodic(self) -> Target:

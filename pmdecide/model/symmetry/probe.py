@@ -12,6 +12,7 @@ import pytensor.tensor as pt
 
 from pmdecide.caching import cached_property
 from pmdecide.model.audit.audited import Audited
+from pmdecide.model.audit.section import Section
 from pmdecide.model.graph.rewriting import gradients
 from pmdecide.model.space import SpaceFunction
 from pmdecide.model.symmetry.components import Variable, candidates
@@ -131,6 +132,19 @@ def _slope(term: Any, variable: Any) -> Any:
         return pt.zeros(variable.type.shape).ravel()
 
 
+def _own_slopes(audited: Audited, points: Array) -> Array:
+    """The slopes of the movable variables' own priors, and zero in other coordinates."""
+    movable, section, own = audited.built(Movable), audited.target, np.zeros(points.shape)
+    if isinstance(section, Section):
+        columns = section.free[movable.columns]
+        if np.isin(columns, section.original.built(Movable).columns).all():
+            slopes = _own_slopes(section.original, section.filled(points))
+            own[:, movable.columns] = slopes[:, columns]
+            return own
+    own[:, movable.columns] = movable.slopes(audited.in_space(points))[0]
+    return own
+
+
 def thinned(points: Array, count: int) -> Array:
     return points[:: -(-len(points) // count)]
 
@@ -182,8 +196,7 @@ class Probe:
 
     def _slopes(self, points: Array) -> tuple[Array, Array]:
         value, total = self.target.value_and_gradient(points)
-        own = np.zeros(points.shape)
-        own[:, self._own.columns] = self._own.slopes(self.audited.in_space(points))[0]
+        own = _own_slopes(self.audited, points)
         is_finite = np.isfinite(value)[:, None] & np.isfinite(total) & np.isfinite(own)
         return np.where(is_finite, total, np.nan), own
 
