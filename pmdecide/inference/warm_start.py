@@ -59,8 +59,8 @@ EXACT, CLOSE, USABLE, HOPELESS = 0.01, 0.3, 1.0, 30.0
 SHORT_WARMUP, LONG_WARMUP, SHORT_CHAIN, LONG_CHAIN = 2, 10, 4, 16
 # Short chains do not reach the tails that the proposal misses, so their mass counts as error.
 MAX_TAIL_MASS = 0.001
-# A curved tail that holds 1% of the mass often escapes the fewest probes. More cost little where the
-# target and the proposal are cheap, up to this many coordinates in all.
+# A curved tail that holds 1% of the mass often escapes the fewest probes. More cost little where
+# the target and the proposal are cheap, up to this many coordinates in all.
 FEWEST_PROBES, MOST_PROBES, PROBED_VALUES = 1024, 16_384, 2**16
 # A witness marks a peak that the proposal misses if the ratio there is this far above the integral.
 MISSED = 6.0
