@@ -19,8 +19,9 @@ from pmdecide.caching import cached_property
 from pmdecide.display.progress import progress
 from pmdecide.empirical import shrinkage
 from pmdecide.empirical.estimates import Estimates
+from pmdecide.empirical.height import Height, Maximum
 from pmdecide.empirical.hyperparameters import Hyperparameters
-from pmdecide.empirical.normalising import MAX_FIXED_EFFECTS, Height, Maximum
+from pmdecide.empirical.improper import MAX_FIXED_EFFECTS
 from pmdecide.empirical.profiles import ElementProfile, Profile, profiles_of
 from pmdecide.empirical.solution import Solution
 from pmdecide.empirical.uncertainty import with_uncertainty

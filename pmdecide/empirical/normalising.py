@@ -1,134 +1,33 @@
-"""The maximum of an audited model's marginal likelihood, with all of its normalising constants.
+"""Maximum marginal likelihood under a prior that may not be normalised.
 
-A Monte Carlo likelihood knows only ratios, so its value comes from bridge sampling. So does that of
-a model with label switching. A prior that is not normalised has its mass divided out: once, or at
-every point of the search if that mass changes with the hyperparameters.
+Its mass is divided out: once, or at every point of the search if that mass changes with the
+hyperparameters.
 """
 
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Self
 
 import numpy as np
 from scipy.special import stdtrit
 from scipy.stats import qmc, t
 
-from pmdecide import wording
-from pmdecide.empirical.approximations import ROUNDING, LaplaceLikelihood
+from pmdecide.empirical.approximations import LaplaceLikelihood
+from pmdecide.empirical.height import Maximum
 from pmdecide.empirical.hyperparameters import Hyperparameters
+from pmdecide.empirical.improper import check_proper
 from pmdecide.empirical.joint import Joint
-from pmdecide.empirical.likelihood import TOLERANCE, Evaluation, Likelihood
+from pmdecide.empirical.likelihood import Evaluation, Likelihood
 from pmdecide.empirical.monte_carlo_search import WORST_ERROR
-from pmdecide.empirical.quadrature import MAX_WIDTH
-from pmdecide.empirical.solution import Method, Solution, choose_method, solve
+from pmdecide.empirical.solution import Method, choose_method, solve
 from pmdecide.errors import ModelError
-from pmdecide.evidence.marginal import terrain_of
 from pmdecide.evidence.prior import log_prior_mass
-from pmdecide.inference.budget import Budget, minor_share, remaining_share
-from pmdecide.inference.integral import log_integral
-from pmdecide.inference.laplace import Given
-from pmdecide.inference.modes import Search
-from pmdecide.inference.strata import integral_over_modes
-from pmdecide.inference.targets import Pinned
+from pmdecide.inference.budget import minor_share, remaining_share
 from pmdecide.inference.weights import log_mean
-from pmdecide.model.audit.audited import Audited
 from pmdecide.model.conditioned import Conditioned
-from pmdecide.model.symmetry.folding import Fitted, fitted, pulled_variable
-from pmdecide.stats.mcse import mean_error
-from pmdecide.streams import fixed_stream, stream
 from pmdecide.target import Advance, Array
 
 # Of a prior's mass. Sobol's sequence is balanced at a power of two.
 SOBOL_POINTS = 4096
-# A larger variable with a flat prior holds groups' own effects, and not a regression's.
-MAX_FIXED_EFFECTS = 200
-# Moves of such effects: one too small to saturate a link, and one that any data would feel.
-NUDGE, FAR = 0.01, 1e4
-
-
-@dataclass(frozen=True)
-class Height:
-    """The log maximum with all of its constants, its error, and notes on how they were found."""
-
-    log_value: float
-    mcse: float
-    notes: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True, eq=False)
-class Maximum:
-    """A solution of `joint`, whose height may take a bridge and so waits until it is asked for.
-
-    `log_mass` of the prior is still to be divided out. `count` draws go into any bridge.
-    """
-
-    hyperparameters: Hyperparameters
-    joint: Joint
-    solution: Solution
-    count: int
-    seed: int
-    target_mcse: float
-    log_mass: float = 0.0
-    mass_error: float = 0.0
-
-    def height(self) -> Height:
-        own = self._own_height(stream(self.seed, "height"))
-        error = float(np.hypot(own.mcse, self.mass_error))
-        return Height(own.log_value - self.log_mass, error, own.notes)
-
-    def _own_height(self, rng: np.random.Generator) -> Height:
-        """By the bridge, unless the integral is exact and has no other modes to miss."""
-        hyperparameters, joint, found = self.hyperparameters, self.joint, self.solution
-        size, hyper = len(joint.start), found.optimum.hyper
-        is_sampled = found.method == "Monte Carlo"
-        if not is_sampled and not (found.method == "quadrature" and 1 < size <= MAX_WIDTH):
-            return Height(found.log_value, found.value_error)
-        chains = found.draw(self.count, rng)
-        latent, free = chains.reshape(-1, size), hyperparameters.conditioned.free
-        _check_proper(hyperparameters, hyper, latent)
-        points = hyperparameters.points(hyper, latent)
-        fit = fitted(hyperparameters.audited, points.reshape(*chains.shape[:2], -1))
-        whole = Pinned(fit.target, points[0], free) if fit.folds else Given(joint, hyper)
-        draws = fit.points[..., free] if fit.folds else chains
-        integrate = partial(
-            log_integral, whole, draws, rng=rng, target_mcse=self.target_mcse, doubt=fit.doubt
-        )
-        terrain = terrain_of(hyperparameters.audited, fit).pinned(points[0], free)
-        budget, is_exact = Budget(self.target_mcse), not is_sampled and not fit.folds
-        if is_exact and not Search(whole, terrain, budget, rng).share_beyond(latent, None):
-            return Height(found.log_value, found.value_error)
-        modes = integral_over_modes(whole, integrate, draws, terrain, budget, rng)
-        notes = fit.notes
-        if modes.is_missed:
-            filled = Pinned(fit.target, points[0], free).filled
-            _check_same_slope(hyperparameters.audited, fit, filled(modes.whole.points))
-            notes.append(
-                "Given the estimates, the other variables have separate modes. The log marginal "
-                f"likelihood counts all, but the draws and shrinkage miss {modes.missed_share:.0%} "
-                "of their posterior."
-            )
-        integral = modes.whole
-        log_value = integral.log_value
-        if fit.folds:
-            # The audited density lacks any mass that `joint` divides out.
-            log_value += joint.log_density(hyper, latent[:1])[0]
-            log_value -= hyperparameters.joint.log_density(hyper, latent[:1])[0]
-        return Height(float(log_value), integral.mcse, (*notes,))
-
-
-def _check_same_slope(audited: Audited, fit: Fitted, of_all_modes: Array) -> None:
-    """The estimates come from the modes of `fit.points`, so the others must not move them."""
-    slopes = [
-        fit.target.value_and_gradient(points.reshape(-1, points.shape[2]))[1].reshape(points.shape)
-        for points in (fit.points, of_all_modes)
-    ]
-    own, whole = (each.mean(axis=(0, 1)) for each in slopes)
-    if name := pulled_variable(audited, whole - own, np.hypot(*map(mean_error, slopes))):
-        raise ModelError(
-            "Given the hyperparameters, the other variables have separate modes, whose shares "
-            f"change with {name!r}, so it can't be estimated from one of them. Leave it to be "
-            "integrated out, or make the model identifiable with an ordered or a tighter prior."
-        )
 
 
 def maximise(
@@ -141,7 +40,7 @@ def maximise(
     advance: Advance,
 ) -> Maximum:
     audited, starts = hyperparameters.audited, hyperparameters.starts(start)
-    _check_proper(hyperparameters, starts[0], hyperparameters.joint.start[None])
+    check_proper(hyperparameters, starts[0], hyperparameters.joint.start[None])
 
     def solved(joint: Joint, mass_error: float) -> Maximum:
         found = solve(joint, starts, rng, draws=draws, target_mcse=target_mcse, advance=advance)
@@ -172,33 +71,6 @@ def maximise(
         raise _unknown_mass(hyperparameters)
     errors = np.column_stack([solution.errors, basis @ shift])
     return replace(maximum, solution=replace(solution, errors=errors), mass_error=abs(gap))
-
-
-def _check_proper(hyperparameters: Hyperparameters, hyper: Array, latent: Array) -> None:
-    """Under a flat prior, a direction in which the density never changes has no finite integral."""
-    joint, improper = hyperparameters.joint, hyperparameters.audited.findings.improper
-    owners = np.array(joint.names)[joint.blocks]
-    if not 0 < len(columns := np.flatnonzero(np.isin(owners, improper))) <= MAX_FIXED_EFFECTS:
-        return
-    points = np.tile(latent[0], (len(columns) + 2, 1))
-    points[:, columns] += fixed_stream().normal(0, NUDGE, (len(points), len(columns)))
-    values, gradients = joint.value_and_gradient(hyper, points)
-    if not np.isfinite(gradients := gradients[:, columns]).all():
-        return
-    sizes = np.linalg.norm(gradients, axis=0)
-    sizes[sizes == 0] = 1
-    weakest = np.linalg.svd(gradients / sizes)[2][-1]
-    # Gradients only point it out, since they also line up where a link saturates.
-    move = np.zeros(len(owners))
-    move[columns] = weakest / sizes / np.abs(weakest / sizes).max()
-    changes = joint.log_density(hyper, points[0] + np.outer([-FAR, FAR], move)) - values[0]
-    if np.abs(changes).max() + ROUNDING * abs(values[0]) < TOLERANCE:
-        names = wording.listed(dict.fromkeys(owners[columns][np.abs(weakest) > NUDGE].tolist()))
-        raise ModelError(
-            f"The prior of {names} is improper, and the data do not identify all of it, so it "
-            "can't be integrated out. Collinear predictors do that. Drop one, or give it a proper "
-            "prior."
-        )
 
 
 @dataclass(frozen=True, eq=False)

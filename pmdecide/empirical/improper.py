@@ -1,0 +1,43 @@
+"""Whether variables with an improper prior, such as REML's fixed effects, can be integrated out."""
+
+import numpy as np
+
+from pmdecide import wording
+from pmdecide.empirical.approximations import ROUNDING
+from pmdecide.empirical.hyperparameters import Hyperparameters
+from pmdecide.empirical.likelihood import TOLERANCE
+from pmdecide.errors import ModelError
+from pmdecide.streams import fixed_stream
+from pmdecide.target import Array
+
+# A larger variable with a flat prior holds groups' own effects, and not a regression's.
+MAX_FIXED_EFFECTS = 200
+# Moves of such effects: one too small to saturate a link, and one that any data would feel.
+NUDGE, FAR = 0.01, 1e4
+
+
+def check_proper(hyperparameters: Hyperparameters, hyper: Array, latent: Array) -> None:
+    """Under a flat prior, a direction in which the density never changes has no finite integral."""
+    joint, improper = hyperparameters.joint, hyperparameters.audited.findings.improper
+    owners = np.array(joint.names)[joint.blocks]
+    if not 0 < len(columns := np.flatnonzero(np.isin(owners, improper))) <= MAX_FIXED_EFFECTS:
+        return
+    points = np.tile(latent[0], (len(columns) + 2, 1))
+    points[:, columns] += fixed_stream().normal(0, NUDGE, (len(points), len(columns)))
+    values, gradients = joint.value_and_gradient(hyper, points)
+    if not np.isfinite(gradients := gradients[:, columns]).all():
+        return
+    sizes = np.linalg.norm(gradients, axis=0)
+    sizes[sizes == 0] = 1
+    weakest = np.linalg.svd(gradients / sizes)[2][-1]
+    # Gradients only point it out, since they also line up where a link saturates.
+    move = np.zeros(len(owners))
+    move[columns] = weakest / sizes / np.abs(weakest / sizes).max()
+    changes = joint.log_density(hyper, points[0] + np.outer([-FAR, FAR], move)) - values[0]
+    if np.abs(changes).max() + ROUNDING * abs(values[0]) < TOLERANCE:
+        names = wording.listed(dict.fromkeys(owners[columns][np.abs(weakest) > NUDGE].tolist()))
+        raise ModelError(
+            f"The prior of {names} is improper, and the data do not identify all of it, so it "
+            "can't be integrated out. Collinear predictors do that. Drop one, or give it a proper "
+            "prior."
+        )
