@@ -30,17 +30,11 @@ BURN_IN = 6
 
 @dataclass(frozen=True)
 class Rule:
-    """Nodes shaped (nodes, width) in standard units. A rule with no `spacing` is for normals."""
+    """Nodes shaped (nodes, width) in standard units."""
 
     nodes: Array
     log_weights: Array
-    spacing: float = 0.0
-
-    @classmethod
-    def for_normal(cls, width: int) -> "Rule":
-        """The spherical cubature rule, which is exact for the gradient of a normal model."""
-        nodes = np.sqrt(width) * np.vstack([np.eye(width), -np.eye(width)])
-        return cls(nodes, np.full(2 * width, width * (0.5 + LOG_ROOT_TWO_PI) - np.log(2 * width)))
+    spacing: float
 
     @classmethod
     def at_level(cls, level: int, width: int) -> "Rule | None":
@@ -80,11 +74,19 @@ class QuadratureLikelihood(Integral):
 
     def at(self, hyper: Array, near: Evaluation | None = None) -> Evaluation:
         here = self.laplace.at(hyper, near)
-        return self._integrated(here) if self.rule.spacing else here
+        if (gaussian := here.gaussian) is None:
+            return here
+        count = len(self.rule.nodes)
+        nodes = np.broadcast_to(self.rule.nodes.T, (*gaussian.factor.pattern.members.shape, count))
+        log_densities = [
+            self._log_densities(hyper, gaussian, nodes[..., part])
+            for part in self.groups.batches(count)
+        ]
+        value, shares = summed(np.hstack(log_densities) + self.rule.log_weights)
+        return replace(here, value=value + gaussian.log_volume, shares=shares)
 
     def gradient(self, here: Evaluation) -> Array | None:
         """Fisher's identity: the mean, over the latent values, of the joint density's gradient."""
-        here = self._integrated(here) if here.shares is None else here
         if here.gaussian is None or here.shares is None or not np.isfinite(here.value):
             return None
         total, counts = np.zeros(len(here.hyper)), here.shares > 1e-15
@@ -98,8 +100,6 @@ class QuadratureLikelihood(Integral):
 
     def draw(self, here: Evaluation, count: int, rng: np.random.Generator) -> Array:
         """An independence Metropolis chain in each group, which proposes from the nodes' cells."""
-        if not self.rule.spacing:
-            return self.laplace.draw(here, count, rng)
         gaussian, shares = here.gaussian, here.shares
         assert gaussian is not None
         assert shares is not None
@@ -120,19 +120,6 @@ class QuadratureLikelihood(Integral):
                 nodes[..., i] = state = np.where(taken[:, None], nodes[..., i], state)
             draws[part] = _points(gaussian, nodes)
         return draws[BURN_IN:]
-
-    def _integrated(self, here: Evaluation) -> Evaluation:
-        """With the rule's value and shares in place of Laplace's value."""
-        if (gaussian := here.gaussian) is None:
-            return here
-        count = len(self.rule.nodes)
-        nodes = np.broadcast_to(self.rule.nodes.T, (*gaussian.factor.pattern.members.shape, count))
-        log_densities = [
-            self._log_densities(here.hyper, gaussian, nodes[..., part])
-            for part in self.groups.batches(count)
-        ]
-        value, shares = summed(np.hstack(log_densities) + self.rule.log_weights)
-        return replace(here, value=value + gaussian.log_volume, shares=shares)
 
     def _log_densities(self, hyper: Array, gaussian: Gaussian, nodes: Array) -> Array:
         """Of each group at its own nodes, which are shaped (groups, width, nodes)."""

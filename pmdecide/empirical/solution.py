@@ -197,10 +197,8 @@ def choose_method(
         return None
     groups, width = laplace.groups, laplace.solver.pattern.members.shape[1]
     if may_be_normal and laplace.is_exact(hyper, here.gaussian):
-        exact: Integral = (laplace := laplace.loosened(ONE_STEP))
-        if groups:
-            exact = QuadratureLikelihood(joint, laplace, groups, Rule.for_normal(width))
-        return Method("normal", here, exact, exact, laplace=laplace)
+        laplace = laplace.loosened(ONE_STEP)
+        return Method("normal", here, laplace, laplace, laplace=laplace)
     if groups and width <= MAX_WIDTH:
         first, thorough = (FIRST_LEVEL, THOROUGH_LEVEL) if width == 1 else (0, 0)
         rules = filter(None, (Rule.at_level(k, width) for k in range(first, len(SPACINGS))))
