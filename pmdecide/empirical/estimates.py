@@ -132,7 +132,13 @@ class Estimates:
         is_zero &= ~self.hyperparameters.joint.logarithmic
         value, sides = self._limits(approach, base)
         snapped, more = self._limits(approach, np.where(is_zero, 0.0, base))
-        return (snapped, more) if more[(sides == 0) | (snapped != value)].any() else (value, sides)
+        if not more[(sides == 0) | (snapped != value)].any():
+            return value, sides
+        # What jumps as those coordinates reach zero is 0 / 0, as that sd's correlations are.
+        bases = np.where(is_zero, np.outer([1, 1e-6, 0], base), base)
+        given, nearly, zero = self._elements(bases + INFINITIES[0] * approach.outward)
+        jumps = (np.abs(nearly - zero) > np.abs(given - zero) / 2) & ~self._is_named
+        return np.where(jumps, np.nan, snapped), more * ~jumps
 
     def _limits(self, approach: Approach, base: Array) -> tuple[Array, Array]:
         hyper, errors = self.optimum.hyper, np.linalg.norm(self._along, axis=1)
@@ -143,10 +149,14 @@ class Estimates:
         )
         runs = (move / before > KEEPS_MOVING) & (np.abs(move) > 0.1 * errors + 1e-9 * np.abs(start))
         runs &= ~(np.abs(further - far) <= 0.5 * np.abs(far - start))
+        runs &= ~(np.abs(ends[2] - ends[1]) <= np.abs(far - start))
         # The straight way to infinity is exact, unless the path bends or the element is inf / inf.
         extrapolated = self.near + still_to_come(path)
         slack = np.abs(move) + AS_GOOD_AS_ZERO * errors + 1e-9 * np.abs(self.near)
         is_straight = np.abs(np.array(ends) - extrapolated) <= slack
+        # Moves that have yet to shrink can't be extrapolated, and may even pass the end of a range.
+        is_early = (move / before > KEEPS_MOVING) & (2 * np.abs(move) > AS_GOOD_AS_ZERO * errors)
+        is_straight |= is_early & np.isfinite(ends) & ((ends - self.near) * move > 0)
         value = np.where(is_straight[0], ends[0], extrapolated)
         value = np.where(is_straight[1], ends[1], value)
 

@@ -38,7 +38,6 @@ from pmdecide.empirical.barrier import (
     holding_idle,
     likeliest_across,
     limit_of,
-    off_boundary,
     running,
     unpenalised,
     with_idle_centred,
@@ -61,6 +60,8 @@ DEEPEST_VALLEY, SHALLOWEST_VALLEY = 1000.0, 0.01
 SLIGHT = 5
 # In a basis of supposed standard errors, a smaller curvature is measured again in a better one.
 REGULAR = 0.02
+# The range of a smooth top's curvature over a fifth of a standard error, as a share of its own.
+SMOOTH = (0.7, 2.0)
 # In tolerances, the first weights of the barrier: the usual one, one that keeps near the top in
 # case that slid to a lower maximum, and one that ends further inside in case rounding set in.
 USUAL_WEIGHT, LIGHT_WEIGHT, HEAVY_WEIGHT = 500.0, 50.0, 5000.0
@@ -128,12 +129,17 @@ def _explore(
     starts: Sequence[Array],
     rng: np.random.Generator,
 ) -> tuple[list[Point], Coverage]:
-    """New tops, from as many scans and then restarts as can be spared. Bounded axes go first."""
+    """New tops, from as many scans and then restarts as can be spared. Bounded axes go first.
+
+    A boundary is always scanned: it is a maximum whenever the most precise groups agree.
+    """
     logarithmic, fineness = likelihood.logarithmic, FINER if len(found) > 1 else 1
-    if (spare := np.inf if len(found) > 1 else likelihood.spare / USUAL_COST) < 1:
+    spare = np.inf if len(found) > 1 else max(likelihood.spare / USUAL_COST, len(optimum.limits))
+    if spare < 1:
         return [], "brief"
     penalised, base = held_inside(likelihood, optimum)
-    axes = np.argsort(~logarithmic, kind="stable")[: int(min(MAX_SCANNED, spare))]
+    is_inside = ~np.isin(np.arange(len(logarithmic)), list(optimum.limits))
+    axes = np.lexsort([~logarithmic, is_inside])[: int(min(MAX_SCANNED, spare))]
     # Each coordinate's standard error given the others.
     errors = base.errors / np.linalg.norm(np.linalg.pinv(base.basis / base.errors[:, None]), axis=0)
     scans = [_scan(likelihood, unpenalised(base.here), j, errors[j], fineness) for j in axes]
@@ -155,7 +161,7 @@ def _explore(
         if _is_rounding(likelihood, top := Point(unpenalised(end.here), end.basis)):
             continue
         known.append(end)
-        if top.value > optimum.value + SHALLOWEST_VALLEY or all(
+        if top.value > optimum.value + SLIGHT * likelihood.tolerance or all(
             _has_valley_between(likelihood, top, other) for other in [optimum, *found, *tops]
         ):
             tops.append(ascend(likelihood, top.here))
@@ -258,15 +264,15 @@ def _is_stationary(likelihood: Likelihood, point: Point) -> bool:
 def settle(likelihood: Likelihood, start: Evaluation, basis: Array) -> Optimum:
     """Converge from near a maximum, which may be on a boundary.
 
-    A boundary may hold for only some values of what it makes idle, so it is left where that costs
-    least, in case there is a higher maximum inside.
+    A boundary may hold for only some values of what it makes idle. The likelihood just inside it
+    shows which, and a climb from the best of them finds any higher maximum there.
     """
     optimum = _settled(likelihood, start, basis)
     if not (optimum.approach and optimum.idle):
         return optimum
     optimum = with_idle_centred(likelihood, optimum, USUAL_WEIGHT)
     assert optimum.approach is not None
-    here = off_boundary(likelihood, optimum)
+    here = likelihood.at(optimum.hyper + optimum.approach.inside, optimum.here)
     for j in optimum.idle:
         here = likeliest_across(likelihood, optimum.approach.barrier, here, j)
     top = ascend(likelihood, here)
@@ -294,6 +300,9 @@ def _settled(likelihood: Likelihood, start: Evaluation, basis: Array) -> Optimum
         if (runs or is_decided or not _is_nearing_a_boundary(stages)) and (
             flat := flat_move(likelihood, barrier, last, optimum)
         ):
+            if last.value > top.value + SLIGHT * tolerance:
+                # The path has led to a higher top, for which this barrier is centred on a plateau.
+                return _settled(likelihood, last.here, last.basis)
             raise _flat(likelihood, barrier, optimum, *flat)
         if runs and optimum.value + 1.5 * optimum.shortfall > floor:
             return optimum
@@ -337,12 +346,13 @@ def _interior(likelihood: Likelihood, top: Point) -> Optimum:
 
 
 def _is_smooth(likelihood: Likelihood, top: Point) -> bool:
-    """At a kink, the curvature depends on the step that measured it."""
+    """At a kink, a longer step shows less curvature. Beside a plateau it may show some more."""
     for axis in np.eye(len(top.hyper)):
         move = ridge(top.basis, axis)
         length = 0.2 / likelihood.reach(move, 1.0)
         curvature = 2 * top.value - likelihood.beside(top.here, length * move).sum()
-        if not abs(curvature - length**2) < 0.3 * length**2 + likelihood.tolerance / 5:
+        least, most = np.multiply(SMOOTH, length**2) + np.array([-1, 1]) * likelihood.tolerance / 5
+        if not least < curvature < most:
             return False
     return True
 

@@ -2,11 +2,14 @@
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 from scipy import optimize, stats
 from scipy.special import expit, logit, xlogy
 
+import pmdecide as dec
 from tests.empirical.common import assert_matches, fit
+from tests.models.marginal_likelihoods import maximum_of
 
 slow = pytest.mark.slow
 CUT = stats.chi2.ppf(0.95, 1) / 2
@@ -181,6 +184,20 @@ def test_a_singular_covariance(order, rank, centred):
         assert_ends(result, name, lambda end: profile(correlation, 0.999999 * end), (-1, 1))
 
 
+@pytest.mark.parametrize("small", [0.003, 0.01])
+def test_a_singular_covariance_with_a_tiny_sd_has_no_correlation_beyond_one(small):
+    """The smaller sd is within 0.03 standard errors of zero, and then its correlation is 0 / 0."""
+    covariance = np.outer([1.5, small], [1.5, small])
+    total = np.eye(2) + covariance - 0.05 * np.outer([-small, 1.5], [-small, 1.5])
+    white = np.linalg.qr(np.random.default_rng(0).normal(size=(30, 2)))[0] * 30**0.5
+    y = white @ np.linalg.cholesky(total).T
+    result = fit(with_covariance(y, centred=False), "L")
+    assert_matches(result, {"L_stds[0]": 1.5}, log_marginal(y, covariance))
+    estimate = result.summary()["estimate"]
+    assert estimate["L_stds[1]"] == pytest.approx(small, abs=0.004)
+    assert estimate.get("L_corr[0, 1]") == (1 if estimate["L_stds[1]"] else None)
+
+
 @pytest.mark.parametrize("centred", [False, pytest.param(True, marks=slow)])
 def test_a_covariance_of_zero(centred):
     y, covariance = effects_of_rank(2, 0)
@@ -199,10 +216,16 @@ def test_a_correlation_matrix_of_rank_one():
     y, covariance = effects_of_rank(3, 1)
     with pm.Model() as model:
         root = pm.LKJCorr("R", n=3, eta=1)
-        if root.ndim < 2:
-            pytest.skip("PyMC 5 bounds each correlation alone, so singular matrices are a wall.")
+        if has_wall := root.ndim < 2:
+            # PyMC 5 bounds each correlation alone, so singular matrices are a wall.
+            matrix = pm.math.concatenate([[1.0], root])[np.array([[0, 1, 2], [1, 0, 3], [2, 3, 0]])]
+            root = pt.linalg.cholesky(matrix)
         root = pm.HalfNormal("sds", shape=3)[:, None] * root
         pm.Normal("y", pm.Normal("z", shape=y.shape) @ root.T, 1, observed=y)
+    if has_wall:
+        with pytest.raises((dec.ModelError, dec.ConvergenceError), match=r"'R\["):
+            fit(model, ["sds", "R"])
+        return
     result = fit(model, ["sds", "R"])
     estimate = {f"sds[{i}]": covariance[i, i] ** 0.5 for i in range(3)}
     assert_matches(result, estimate, log_marginal(y, covariance))
@@ -308,22 +331,42 @@ def test_an_empty_baseline_takes_every_coefficient_to_infinity():
     assert_ends(result, "b[0]", profile)
 
 
+SQUARES = np.subtract.outer(range(25), range(25)) ** 2 / 2
+
+
+def process_in_noise(y):
+    with pm.Model() as model:
+        shape = pm.math.exp(-SQUARES / pm.Gamma("length", 2, 1) ** 2)
+        covariance = np.eye(25) + pm.HalfNormal("amplitude") ** 2 * shape
+        pm.MvNormal("y", np.zeros(25), covariance, observed=y)
+    return fit(model, ["amplitude", "length"])
+
+
+@pytest.mark.parametrize(("seed", "length"), [(128, 2.2), (54, 0), (180, 0), (93, np.inf)])
+def test_an_amplitude_just_off_zero_at_a_few_length_scales(seed, length):
+    """These data sets have a maximum that is only 0.002 to 0.011 above that of no process."""
+    y = 0.9 * np.random.default_rng(seed).normal(size=25)
+
+    def log_marginal(amplitude, length=length):
+        shape = np.exp(-SQUARES / max(length, 1e-3) ** 2)
+        return stats.multivariate_normal.logpdf(y, cov=np.eye(25) + amplitude**2 * shape)
+
+    inside = {"length": length} if 0 < length < np.inf else {}
+    estimate, top = maximum_of(log_marginal, amplitude=0.1, **inside)
+    assert_matches(process_in_noise(y), {"length": length} | estimate, top, rounding=0.01)
+
+
 @pytest.mark.parametrize("seed", [1, 3])
 def test_an_amplitude_of_zero_leaves_its_length_scale_idle(seed):
     y = 0.85 * np.random.default_rng(seed).normal(size=25)
-    squares = np.subtract.outer(range(25), range(25)) ** 2 / 2
-    with pm.Model() as model:
-        shape = pm.math.exp(-squares / pm.Gamma("length", 2, 1) ** 2)
-        covariance = np.eye(25) + pm.HalfNormal("amplitude") ** 2 * shape
-        pm.MvNormal("y", np.zeros(25), covariance, observed=y)
-    result = fit(model, ["amplitude", "length"])
+    result = process_in_noise(y)
     assert_matches(result, {"amplitude": 0}, stats.norm.logpdf(y).sum())
     row = result.summary().loc["length", ["estimate", "lower", "upper", "at_boundary"]]
     np.testing.assert_array_equal(row.astype(float), [np.nan, 0, np.inf, 0])
     assert "any value of length" in " ".join(result.assumptions)
 
     def profile(end):
-        shapes = (np.exp(-squares / length**2) for length in np.geomspace(0.1, 1e4, 60))
+        shapes = (np.exp(-SQUARES / length**2) for length in np.geomspace(0.1, 1e4, 60))
         return max(stats.multivariate_normal.logpdf(y, cov=np.eye(25) + end**2 * s) for s in shapes)
 
     assert_ends(result, "amplitude", profile, (0,))

@@ -7,6 +7,7 @@ from scipy import stats
 from scipy.special import log_expit
 
 import pmdecide as dec
+from pmdecide.empirical.approximations import LaplaceLikelihood
 from pmdecide.empirical.likelihood import DirectLikelihood
 from tests.empirical.common import assert_matches, fit
 from tests.models.marginal_likelihoods import maximum_of
@@ -139,8 +140,11 @@ def test_the_higher_of_two_maxima_is_found_from_the_lower():
     assert "another maximum" in repr(result)
 
 
-def test_a_boundary_maximum_does_not_hide_a_higher_one_inside():
+@pytest.mark.parametrize("is_costly", [False, True])
+def test_a_boundary_maximum_does_not_hide_a_higher_one_inside(is_costly, monkeypatch):
     """Precise groups that agree and vague ones that do not give a likelihood with two maxima."""
+    if is_costly:
+        monkeypatch.setattr(LaplaceLikelihood, "spare", 0)
     y, errors = np.r_[0.0, 0.0, 9, -11, 12, -10], np.r_[0.1, 0.1, 3, 3, 3, 3]
     with pm.Model() as model:
         theta = pm.Normal("theta", 0, pm.HalfNormal("tau", 0.01), shape=6)
@@ -200,6 +204,21 @@ def test_a_maximum_with_no_curvature_is_refused(likelihood):
             pm.Uniform("y", 0, value, observed=y)
     with pytest.raises(dec.ConvergenceError, match="No smooth maximum was found in 'value'"):
         fit(model, "value")
+
+
+def test_a_smooth_maximum_beside_a_plateau_is_no_kink():
+    """Efron and Morris's batters, as in PyMC's gallery. The likelihood is level in exp(exp(x))."""
+    hits = np.array([18, 17, 16, 15, 14, 14, 13, 12, 11, 11, 10, 10, 10, 10, 10, 9, 8, 7])
+    with pm.Model() as model:
+        phi, kappa = pm.Uniform("phi"), pm.math.exp(pm.Exponential("log_kappa", 1.5))
+        pm.BetaBinomial("y", n=45, alpha=phi * kappa, beta=(1 - phi) * kappa, observed=hits)
+
+    def log_marginal(phi, log_kappa):
+        return stats.betabinom.logpmf(hits, 45, *np.exp(log_kappa) * np.r_[phi, 1 - phi]).sum()
+
+    assert_matches(
+        fit(model, ["phi", "log_kappa"]), *maximum_of(log_marginal, phi=0.3, log_kappa=6)
+    )
 
 
 def test_an_interval_reaches_the_boundary_when_the_profile_levels_off_above_the_cut():
