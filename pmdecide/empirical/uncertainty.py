@@ -17,7 +17,7 @@ from pmdecide.empirical.ascent import Optimum
 from pmdecide.empirical.barrier import chart_of
 from pmdecide.empirical.joint import Joint
 from pmdecide.empirical.likelihood import Evaluation, Integral
-from pmdecide.empirical.profiles import SUBDIVISIONS, Profile
+from pmdecide.empirical.profiles import Profile
 from pmdecide.empirical.solution import Solution
 from pmdecide.errors import ConvergenceError
 from pmdecide.inference.sampler import sample
@@ -32,6 +32,8 @@ PILOT_HYPERS, FEWEST_HYPERS = 16, 200
 MAX_GROWTH, MIN_ESS_SHARE = 16, 0.2
 # The proposal is wider than the Wald approximation by this share, spread over the coordinates.
 WIDER = 0.15
+# For chains, the measure's density is averaged over this many points of a profile's curve.
+SMOOTHED = 4
 
 
 class Measure:
@@ -79,7 +81,7 @@ class Measure:
         total, gradient = np.zeros(len(hypers)), np.zeros_like(hypers)
         places = hypers @ self._chart.T
         for j, (roots, positions) in self._curves.items():
-            knots = np.append(positions[:-1:SUBDIVISIONS], positions[-1])
+            knots = np.append(positions[:-1:SMOOTHED], positions[-1])
             middles = (knots[1:] + knots[:-1]) / 2
             levels = np.log(np.diff(np.interp(knots, positions, roots)) / np.diff(knots))
             # Beyond the profile it falls steeply.

@@ -120,8 +120,12 @@ def test_raw_estimates_are_missing_only_where_there_are_no_data(counts):
     np.testing.assert_allclose(result.shrinkage()["raw"], [*y, np.nan], atol=1e-3)
 
 
-def test_draws_with_uncertainty_follow_the_stated_measure(pooled):
+@pytest.mark.parametrize("sampler", ["importance", "Hamiltonian"])
+def test_draws_with_uncertainty_follow_the_stated_measure(pooled, sampler, monkeypatch):
     """Flat in mu, and flat in the signed root of the profile deviance of tau."""
+    if sampler == "Hamiltonian":
+        monkeypatch.setattr("pmdecide.empirical.uncertainty._by_importance", lambda *_: None)
+        pooled = fit(schools(centred=False).model, ["mu", "tau"], draws=1000)
     tau = np.linspace(0, 60, 3000)
     precision = 1 / (tau[:, None] ** 2 + SCHOOL_ERRORS**2)
     centre = (precision @ SCHOOLS) / precision.sum(axis=1)
