@@ -22,8 +22,9 @@ from pmdecide.inference.laplace import GaussianFit, Laplace
 from pmdecide.streams import fixed_stream
 from pmdecide.target import SPARE_WORK, Array
 
-# The antithetic pairs of normals on which the variational bound is estimated.
-PAIRS = 16
+# The antithetic pairs of normals on which the variational bound is estimated, and about how many
+# steps maximise it from a warm start.
+PAIRS, BOUND_STEPS = 16, 30
 # A regression transport has two coefficients for each latent value, and needs three draws for each.
 DRAWS_PER_VALUE = 6
 # A mixed model seldom has two maxima, and gets about a tenth of a second to look for another.
@@ -153,6 +154,10 @@ class VariationalBound(Approximation):
     """
 
     tolerance = 2e-3
+
+    @property
+    def spare(self) -> float:
+        return SPARE_WORK / (BOUND_STEPS * 2 * PAIRS * self.joint.work)
 
     @cached_property
     def _normals(self) -> Array:

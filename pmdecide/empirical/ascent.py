@@ -26,6 +26,11 @@ SUFFICIENT_GAIN, AMPLE_GAIN = 0.05, 0.6
 SMALL_GAIN = 2.0
 # In squared standard errors from the top. Nearer, BFGS corrects what a stand-in has wrong.
 SCORING_RANGE = 0.1
+# A step that fails is cut to this share.
+BACKTRACK = 0.25
+# A stand-in can miss most of a curvature, as it does off the diagonal of a nearly singular Cholesky
+# factor. Once a step has overshot, it must keep this share of the curvature that BFGS has learnt.
+AFTER_OVERSHOOT = 0.25
 # In a basis of supposed standard errors, a smaller curvature than this is taken for none.
 FLAT = 1e-4
 # In squared standard errors: a Newton step this short needs no check by the values.
@@ -161,15 +166,16 @@ def bfgs(
     here, basis = start.here, start.basis
     if not basis.shape[1] or not np.isfinite(here.value):
         return start
-    slope = likelihood.slope(here, basis)
+    slope, least = likelihood.slope(here, basis), FLAT
     for _ in range(steps or 25 + 3 * len(slope)):
         if SCORING_RANGE < slope @ slope < np.inf:
-            basis, slope = _scored(likelihood, here, basis, slope)
+            basis, slope = _scored(likelihood, here, basis, slope, least)
         if not precision < slope @ slope / 2 < np.inf:
             break
         length, here = _line_search(likelihood, here, basis @ slope, float(slope @ slope))
         if not length or likelihood.reach(here.hyper) > FURTHEST_LOG or known(here):
             break
+        least = AFTER_OVERSHOOT if length <= BACKTRACK else least
         step, new_slope = length * slope, likelihood.slope(here, basis)
         change = slope - new_slope
         if step @ change > 1e-8 * (step @ step):
@@ -184,15 +190,15 @@ def bfgs(
 
 
 def _scored(
-    likelihood: Likelihood, here: Evaluation, basis: Array, slope: Array
+    likelihood: Likelihood, here: Evaluation, basis: Array, slope: Array, least: float
 ) -> tuple[Array, Array]:
-    """The basis and the slope for a scoring step, if the likelihood offers a curvature."""
+    """The basis and the slope for a scoring step, with no curvature in `basis` below `least`."""
     if (curvature := likelihood.curvature(here)) is None:
         return basis, slope
     # Near a boundary the expected curvature in a log vanishes faster than the slope does.
     damping = np.abs(np.linalg.lstsq(basis.T, slope)[0]) * likelihood.logarithmic / LONGEST_STEP
     values, vectors = np.linalg.eigh(basis.T @ (curvature + np.diag(damping)) @ basis)
-    update = vectors / np.sqrt(np.maximum(values, FLAT))
+    update = vectors / np.sqrt(np.maximum(values, least))
     return basis @ update, slope @ update
 
 
@@ -214,7 +220,7 @@ def _line_search(
             return length, reached
         if length * slope < tolerance / 100:
             break
-        length /= 4
+        length *= BACKTRACK
         reached = likelihood.at(start.hyper + length * move, start)
     return 0.0, start
 

@@ -22,17 +22,21 @@ from pmdecide.inference.hmc import QUARTER_TURN, Ensemble
 from pmdecide.inference.laplace import Given
 from pmdecide.inference.sampler import sample
 from pmdecide.stats.mcse import effective_size
-from pmdecide.streams import stream
+from pmdecide.streams import fixed_stream, stream
 from pmdecide.target import Array, Indices
 
 # Weights or chains whose ESS is a smaller share of the draws than this are not trusted.
 MIN_EFFICIENCY = 0.12
 # The draws behind one importance weight of the hyperparameters.
 DRAWS_FOR_ONE_POINT = 64
+# The antithetic pairs that set a control variate. Their noise adds back about a tenth of its gain.
+CONTROL_PAIRS = 16
 # The chains that run at once, and the fewest draws of each that show how well they mix.
 CHAINS, SHORTEST_CHAIN = 64, 12
 # The moves of warm-up at the first value of the hyperparameters, and at each later one.
 FIRST_WARMUP, LATER_WARMUP = 24, 6
+# Above the usual 0.8, since a draw costs more to score than a step does, and a repeat adds nothing.
+ACCEPTANCE = 0.9
 # Fewer chains need less warm-up in all, and are as quick for each point at this much work.
 FEW_CHAINS, LARGE_WORK = 16, 30_000
 # Chains that need more steps for a trajectory, or more trajectories for a draw, are given up.
@@ -149,20 +153,28 @@ class MonteCarloLikelihood(Integral):
             rises = [self.log_weights(anchor + m) - self.log_weights(anchor - m) for m in moves]
             return np.sum(rises, axis=1).T / (2 * steps)
 
-    def controlled_scores(self, basis: Array) -> Array:
-        """With the gradient in the latent values, whose mean is zero, as a control variate."""
-        scores, gaussian = self.scores(basis), self.anchor.gaussian
-        if gaussian is None or not isinstance(self.transport, LaplaceLikelihood):
+    def controlled(self, scores: Array, basis: Array) -> Array:
+        """With the gradient in the normals, whose mean is zero, as a control variate.
+
+        By Stein's lemma, its best coefficients are the mean gradient of a score. A few points show
+        that, where a regression would need more draws than there are latent values.
+        """
+        laplace, hyper, here = self.transport, self.anchor.hyper, self.anchor.gaussian
+        if here is None or not isinstance(laplace, LaplaceLikelihood):
             return scores
-        gradients = self._at_anchor[1]
-        # These are nearly uncorrelated. Each half of the draws sets the rates for the other.
-        controls = np.array_split(gaussian.factor.pulled(gradients.T).T, 2)
-        rates = [
-            x.T @ (y - y.mean(axis=0)) / (x**2).sum(axis=0)[:, None]
-            for x, y in zip(controls, np.array_split(scores, 2), strict=True)
-        ]
-        rest = scores - np.vstack([controls[0] @ rates[1], controls[1] @ rates[0]])
-        return rest if rest.var(axis=0).sum() < 0.8 * scores.var(axis=0).sum() else scores
+        half = fixed_stream().standard_normal((CONTROL_PAIRS, len(here.mean)))
+
+        def mean_gradient(move: Array) -> Array:
+            there = laplace.fit(hyper + move, here).gaussian or here
+            points = there.points(np.vstack([half, -half]))
+            gradients = self.joint.value_and_gradient(hyper + move, points)[1]
+            return there.factor.pulled(gradients.mean(axis=0)[:, None])
+
+        steps = self.steps(basis)
+        ahead = np.hstack([mean_gradient(move) for move in (basis * steps).T])
+        rates = (ahead - mean_gradient(np.zeros(len(hyper)))) / steps
+        rest = scores + self._at_anchor[1] @ here.factor.spread(rates)
+        return np.where(rest.var(axis=0) < scores.var(axis=0), rest, scores)
 
     @property
     def _differentiable(self) -> LaplaceLikelihood | None:
@@ -287,9 +299,8 @@ class LatentChains:
     ) -> tuple[Array, float]:
         """Draws, and the least ESS of any coordinate or its spread, as a share of their number."""
         proposal = Proposal(len(gaussian.mean), (gaussian,), "normal")
-        chains = Ensemble.from_normals(
-            target, proposal, self.normals, step_size=self.step_size, max_steps=MAX_STEPS
-        )
+        tuning = {"step_size": self.step_size, "max_steps": MAX_STEPS, "target_accept": ACCEPTANCE}
+        chains = Ensemble.from_normals(target, proposal, self.normals, **tuning)
         chains, _ = chains.warmup(self.rng, self.warmup)
         length = max(-(-count // chains.count), SHORTEST_CHAIN)
         chains, trace = chains.sample(self.rng, length, thin=thinning)

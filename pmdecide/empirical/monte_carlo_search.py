@@ -47,6 +47,8 @@ NOISY = 1.0
 WORST_ERROR, LAST_STEP = 0.1, 0.12
 # A close guide has scores of less variance than this, and its maximum is this near in each log.
 GUIDED_NOISE, GUIDED_REACH = 0.5, 0.3
+# In a close guide's units, chains settle within about five moves.
+GUIDED_WARMUP = 10
 # Along a boundary's direction: where the guide has fallen by about 0.002 and by about 0.1.
 OFF_THE_BOUNDARY = (4.0, 8.0)
 # The information is measured on enough draws for this relative error, and on no fewer than these.
@@ -119,7 +121,12 @@ class MonteCarloSearch:
 
     def follow(self, guide: Optimum, target_mcse: float, draws: int) -> MonteCarloMaximum | None:
         """From the maximum of the first candidate. None if that is no close guide."""
-        optimum, is_measured = guide, False
+        if not guide.basis.size:
+            # With all on a boundary, there are no scores by which to judge it.
+            return None
+        optimum, self.chains.warmup = guide, GUIDED_WARMUP
+        # The information about a weak scale changes by several percent over even a short step.
+        is_weak = self.candidates[0].reach(guide.basis).max() > WELL_DETERMINED
         for _ in range(MAX_NEWTON_STEPS):
             self.advance("correcting by Monte Carlo", 0.3)
             points = self._draw(optimum.here, FEW_DRAWS)
@@ -132,26 +139,22 @@ class MonteCarloSearch:
             ):
                 return None
             margin = 2 * np.sqrt(self.noise / len(scores))
-            if is_measured := bool(np.abs(slope).max() < LAST_STEP + margin):
+            # More draws are made here only if they are likely to show that this step is the last.
+            longest = LAST_STEP + margin if optimum is not guide else LAST_STEP - margin
+            if np.abs(slope).max() < longest and not (is_weak and optimum is guide):
                 break
             optimum = replace(optimum, here=Evaluation(hyper, np.nan))
-        if not is_measured or _loses_draws(likelihood.thinned(FEWEST_FOR_INFORMATION), guide.basis):
+        else:
+            return None
+        if _loses_draws(likelihood.thinned(FEWEST_FOR_INFORMATION), guide.basis):
             return None
         if not self._keeps_boundaries(likelihood, optimum):
             return None
         if (update := _to_standard_errors(likelihood, optimum.basis, self.noise)) is None:
             return None
-        first = (scores @ update).reshape(*points.shape[:2], -1)
+        first = likelihood.controlled(scores, optimum.basis) @ update
         optimum = replace(optimum, basis=optimum.basis @ update)
-        found = self._finish(optimum, target_mcse, draws, first)
-        if likelihood.reach(optimum.basis).max() <= WELL_DETERMINED:
-            return found
-        # The information about a weak scale changes by several percent over the last step.
-        end = found.optimum
-        likelihood = self._likelihood(self.transport, end.here, self._draw(end.here, FEW_DRAWS))
-        if (update := _to_standard_errors(likelihood, end.basis, self.noise, both=True)) is None:
-            return None
-        return replace(found, optimum=replace(end, basis=end.basis @ update))
+        return self._finish(optimum, target_mcse, draws, first.reshape(*points.shape[:2], -1))
 
     def _keeps_boundaries(self, likelihood: MonteCarloLikelihood, optimum: Optimum) -> bool:
         """Whether the likelihood falls away from each of them about as its guide's does."""
@@ -255,7 +258,8 @@ class MonteCarloSearch:
                         wanted = sum(counts) * (1.1 * (error / (0.9 * target_mcse)) ** 2 - 1)
                     points = self._draw(here, int(np.clip(wanted, FEW_DRAWS, BATCH_DRAWS)))
                     likelihood = self._likelihood(self.transport, here, points)
-                    first = likelihood.controlled_scores(basis).reshape(*points.shape[:2], -1)
+                    first = likelihood.controlled(likelihood.scores(basis), basis)
+                    first = first.reshape(*points.shape[:2], -1)
                 scores, first = first, None
                 counts.append(scores.shape[0] * scores.shape[1])
                 used += counts[-1]
@@ -335,17 +339,11 @@ class _Recorded(Likelihood):
 
 
 def _to_standard_errors(
-    likelihood: MonteCarloLikelihood, basis: Array, noise: float, *, both: bool = False
+    likelihood: MonteCarloLikelihood, basis: Array, noise: float
 ) -> Array | None:
-    """What turns a guide's basis into a root of the covariance, unless they differ too much.
-
-    The differences are on one side, or on `both`.
-    """
+    """What turns a guide's basis into a root of the covariance, unless they differ too much."""
     few = likelihood.thinned(max(FEWEST_FOR_INFORMATION, int(2 * (noise / INFORMATION_ERROR) ** 2)))
-    if both:
-        information = few.information(few.anchor, basis)
-    else:
-        information = few.one_sided_information(few.anchor, basis, few.steps(basis).min())
+    information = few.one_sided_information(few.anchor, basis, few.steps(basis).min())
     if not np.isfinite(information).all():
         return None
     values, vectors = np.linalg.eigh(information)

@@ -275,15 +275,17 @@ class Laplace:
 
     def _chord_steps(self, target: Given, stale: Gaussian, point: Array) -> Array:
         """Steps with an old Hessian, which are far cheaper than a new one when it is large."""
-        best, least = point, np.inf
+        best, least, highest = point, np.inf, -np.inf
         most = 0 if self.elimination else min(self.pattern.colours // 8, MAX_CHORDS)
         if self.elimination and self.tolerance < NORMAL:
             most = min(FEW_CHORDS + self.elimination.work // work_of(target), MAX_CHORDS)
         for _ in range(most):
-            step, decrement = _newton(stale, target.value_and_gradient(point[None])[1][0])
-            if not decrement < least / 2:
+            (value,), (gradient,) = target.value_and_gradient(point[None])
+            step, decrement = _newton(stale, gradient)
+            # Far out in a heavy tail the gradient is small too.
+            if not (decrement < least / 2 and value > highest - MAX_ROUNDING):
                 break
-            best, least, point = point, decrement, point + step
+            best, least, highest, point = point, decrement, value, point + step
             if decrement < 10 * self.tolerance:
                 return point
         return best

@@ -144,7 +144,6 @@ def test_monte_carlo_when_the_groups_share_a_latent_mean():
     np.testing.assert_allclose(falls, 1.9207, atol=0.25)
 
 
-@slow
 def test_monte_carlo_finds_a_boundary():
     model, log_marginal = binomial_groups(np.array([3, 4, 3, 2, 3, 4, 3, 3]))
     result = fit(model, "tau")

@@ -1,15 +1,21 @@
 """The likelihoods' values and gradients, against slow twins."""
 
 import numpy as np
+import pymc as pm
 import pytest
 
 from pmdecide.empirical.approximations import LaplaceLikelihood
+from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.empirical.joint import IndependentGroups
 from pmdecide.empirical.monte_carlo import MonteCarloLikelihood
 from pmdecide.empirical.normalising import ImportanceLikelihood
 from pmdecide.empirical.quadrature import QuadratureLikelihood, Rule
+from pmdecide.empirical.solution import choose_method
 from pmdecide.inference.colouring import find_pattern
 from pmdecide.inference.laplace import Given, Laplace
+from pmdecide.model.audit.audited import audit
+from pmdecide.stats.mcse import mean_error
+from tests.harness import assert_near
 from tests.models.block_arrows import counts_in_groups
 
 HYPER = np.array([0.3, 0.8, -0.1])
@@ -54,6 +60,34 @@ def test_scores_by_gradients_are_those_by_differences(widest, border, monkeypatc
     by_gradients = sampled.scores(0.1 * np.eye(3))
     sampled.joint.slope_cost = np.inf
     np.testing.assert_allclose(by_gradients, sampled.scores(0.1 * np.eye(3)), atol=1e-3)
+
+
+def test_the_control_variate_cuts_the_noise_and_keeps_the_mean():
+    laplace, _, quadrature = likelihoods(1, 0)
+    here = quadrature.at(HYPER)
+    draws = quadrature.draw(here, 4000, np.random.default_rng(0))
+    sampled = MonteCarloLikelihood.from_draws(laplace.joint, laplace, laplace.at(HYPER), draws)
+    basis = 0.1 * np.eye(3)
+    plain = sampled.scores(basis)
+    scores = sampled.controlled(plain, basis)
+    assert scores.var(axis=0).sum() < 0.8 * plain.var(axis=0).sum()
+    exact = quadrature.slope(here, basis)
+    assert_near(scores.mean(axis=0), mean_error(scores[None]), exact, cap=0.002)
+
+
+def test_steps_with_an_old_hessian_do_not_run_out_into_a_heavy_tail():
+    """Stochastic volatility, whose start is far too wide for the data."""
+    rng = np.random.default_rng(0)
+    y = 0.01 * np.exp(rng.normal(0, 0.05, 250).cumsum()) * rng.standard_t(6, 250)
+    with pm.Model() as model:
+        moves = pm.Exponential("step", 10) * pm.Normal("z", shape=250)
+        scale = pm.math.exp(pm.Normal("first", 0, 100) + moves.cumsum())
+        pm.StudentT("y", nu=pm.Exponential("nu", 0.1), sigma=scale, observed=y)
+    hyperparameters = Hyperparameters(audit(model, without={"step"}), ["step"], None)
+    joint, (hyper,) = hyperparameters.joint, hyperparameters.starts(None)
+    with np.errstate(all="ignore"):
+        mode = choose_method(joint, hyper).start.gaussian.mean
+    assert np.abs(joint.value_and_gradient(hyper, mode[None])[1]).max() < 1e-3
 
 
 def test_importance_sampling_agrees_with_quadrature():
