@@ -11,7 +11,7 @@ rule of their own, so that the two can be compared.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -19,19 +19,51 @@ from scipy import special, stats
 
 from pmdecide.target import Array, Indices
 
-LogJoint = Callable[[Array, Indices], Array]
-"""From points shaped (nodes, rows, size), and the rows' data sets, to values (nodes, rows)."""
+OfPoints = Callable[[Array, Indices], Array]
+"""A function of points shaped (nodes, rows, size), and of the rows' data sets."""
 
 NEWTON_STEPS, PATIENCE, LEAST_RISE = 50, 8, 0.05
 """The most steps, and the most in a row that raise the log density by less than matters."""
 STENCIL = 0.5
 """Differences over this many standard deviations see the bulk's curvature, even at a kink."""
+FEWEST_FOR_SLOPES, SLOPE_STEP = 8, 0.1
+"""From this size, one-sided differences of the gradient cost less than those of the density."""
 STEP_LENGTHS = np.array([0, 0.2, 1, 4])
 """The multiples of a step that are tried, all in one call."""
 FIRST_SLICES, SLICES, MAX_RECUTS = 9, 24, 8
 """A coarse grid finds the mass, and a finer one is cut again until it resolves it."""
 DEPTH = 9.0
 """Slices whose log mass is this far below the largest are left out."""
+
+
+@dataclass(frozen=True)
+class LogJoint:
+    """A log density shaped (nodes, rows). With `slopes`, a Hessian costs `size` evaluations."""
+
+    values: OfPoints
+    slopes: OfPoints | None = None
+
+    def __call__(self, points: Array, rows: Indices) -> Array:
+        return self.values(points, rows)
+
+    def of_rows(self, rows: Indices) -> "LogJoint":
+        slopes = self.slopes
+        return LogJoint(
+            lambda points, some: self(points, rows[some]),
+            slopes and (lambda points, some: slopes(points, rows[some])),
+        )
+
+    def sliced(self, axis: int, at: Array) -> "LogJoint":
+        """With a row for each element of `at`, shaped (data sets, slices), which holds `axis`."""
+        slopes, flat = self.slopes, at.ravel()
+
+        def whole(points: Array, rows: Indices) -> tuple[Array, Indices]:
+            return np.insert(points, axis, flat[rows], axis=-1), rows // at.shape[1]
+
+        return LogJoint(
+            lambda points, rows: self(*whole(points, rows)),
+            slopes and (lambda points, rows: np.delete(slopes(*whole(points, rows)), axis, -1)),
+        )
 
 
 @dataclass(frozen=True)
@@ -101,11 +133,10 @@ def approximate(log_joint: LogJoint, count: int, pool: Array) -> Gaussians:
 def _newton(log_joint: LogJoint, start: Gaussians) -> Gaussians:
     """Newton's method, with derivatives by differences at the current scale."""
     centre, scale = start.centre.copy(), start.scale.copy()
-    (count, size), rows = centre.shape, np.arange(len(centre))
-    idle = np.zeros(count)
+    rows, idle = np.arange(len(centre)), np.zeros(len(centre))
     for _ in range(NEWTON_STEPS):
         fit = Gaussians(centre[rows], scale[rows])
-        gradient, hessian, usable = _differences(log_joint(fit.place(_stencil(size)), rows), size)
+        gradient, hessian, usable = _derivatives(log_joint, fit, rows)
         curvature, axes = np.linalg.eigh(-hessian)
         curvature = np.clip(abs(curvature), 1 / 16, 1e8)
         gradient, turned = np.einsum("ri,rij->rj", gradient, axes), fit.scale @ axes
@@ -128,6 +159,19 @@ def _newton(log_joint: LogJoint, start: Gaussians) -> Gaussians:
         if not len(rows):
             break
     return Gaussians(centre, scale)
+
+
+def _derivatives(log_joint: LogJoint, fit: Gaussians, rows: Indices) -> tuple[Array, Array, Any]:
+    """In the fit's standard coordinates, as `_differences` gives them."""
+    size = fit.centre.shape[1]
+    if log_joint.slopes is None or size < FEWEST_FOR_SLOPES:
+        return _differences(log_joint(fit.place(_stencil(size)), rows), size)
+    steps = SLOPE_STEP * np.eye(size + 1, size, -1)
+    slopes = log_joint.slopes(fit.place(steps), rows).swapaxes(0, 1) @ fit.scale
+    usable = (abs(slopes) < 1e150).all(axis=(1, 2))
+    slopes = np.where(usable[:, None, None], slopes, -16 * steps)
+    hessian = (slopes[:, 1:] - slopes[:, :1]) / SLOPE_STEP
+    return slopes[:, 0], (hessian + hessian.mT) / 2, usable
 
 
 def _stencil(size: int) -> Array:
@@ -201,12 +245,7 @@ class Slices(ByDataSet):
 
 def fit_slices(log_joint: LogJoint, axis: int, at: Array, start: Slices | Array) -> Slices:
     """Each slice starts from the nearest of earlier slices, or from the best of some points."""
-    count, number = at.shape
-    flat = at.ravel()
-
-    def sliced(points: Array, rows: Indices) -> Array:
-        return log_joint(np.insert(points, axis, flat[rows], axis=-1), rows // number)
-
+    (count, number), sliced = at.shape, log_joint.sliced(axis, at)
     if isinstance(start, Slices):
         nearest = abs(at[:, :, None] - start.at[:, None]).argmin(axis=2).ravel()
         fit = _newton(sliced, start.given[np.repeat(np.arange(count), number), nearest])
@@ -226,12 +265,8 @@ def find_slices(log_joint: LogJoint, count: int, axis: int, pool: Array) -> Slic
     for _ in range(MAX_RECUTS):
         if not len(rows := np.flatnonzero(~found.is_resolved)):
             break
-        found[rows] = recut(partial(_of_rows, log_joint, rows), axis, found[rows], SLICES)
+        found[rows] = recut(log_joint.of_rows(rows), axis, found[rows], SLICES)
     return found
-
-
-def _of_rows(log_joint: LogJoint, rows: Indices, points: Array, some: Indices) -> Array:
-    return log_joint(points, rows[some])
 
 
 def recut(log_joint: LogJoint, axis: int, slices: Slices, number: int) -> Slices:
@@ -267,4 +302,5 @@ def sliced_nodes(slices: Slices, axis: int, count: int) -> tuple[Array, Array]:
             points[half::2][node, row] = np.insert(inner, axis, slices.at[row, index], axis=1)
             crowding = np.log(np.bincount(row, minlength=sets)[row])
             log_volumes[half::2][node, row] = fit.log_volume[row] - crowding
-    return points, log_volumes + log_volume[:, None]
+    spacing = slices.at[:, 1] - slices.at[:, 0]
+    return points, log_volumes + log_volume[:, None] + np.log(count * spacing)

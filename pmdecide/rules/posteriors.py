@@ -23,7 +23,7 @@ from pmdecide.batches import batches_of
 from pmdecide.model.density import Density
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
-from pmdecide.model.variables import Values, take
+from pmdecide.model.variables import Layout, Values, take
 from pmdecide.rules import laplace
 from pmdecide.rules.bayes_actions import BestActions, of_data_sets
 from pmdecide.rules.laplace import ByDataSet, Gaussians, LogJoint, Slices
@@ -238,28 +238,45 @@ class PriorSampling(NodeKind):
         return ess >= MIN_ESS * (1 if len(weights) == self.counts[-1] else 4)
 
 
-@dataclass(frozen=True)
-class Joint:
+class JointDensity(ABC):
     """The joint density of parameters and data, in the sampler's unconstrained space.
 
-    `names` are the variables that the loss reads, and `pool` holds points to start from.
+    `pool` holds points to start from, and `width` is the number of values that a node keeps.
     """
 
-    simulator: Simulator
-    likelihood: Likelihood
-    prior: Density
-    names: Sequence[str]
-    pool: Array
-
-    @property
-    def size(self) -> int:
-        return self.pool.shape[1]
+    def __init__(self, layout: Layout, pool: Array, width: int = 0) -> None:
+        self.layout, self.pool, self.size = layout, pool, pool.shape[1]
+        self.width = max(self.size, width)
 
     def given(self, data: Values) -> LogJoint:
-        return lambda points, rows: self.evaluate(points, take(data, rows))[1]
+        return LogJoint(lambda points, rows: self.evaluate(points, take(data, rows))[1])
 
+    @abstractmethod
     def evaluate(self, points: Array, data: Values) -> tuple[dict[str, Any], Array]:
         """The parameters and log joint density at points shaped (nodes, data sets, size)."""
+
+
+class Joint(JointDensity):
+    """That of a simulator's model. `names` are the variables that the loss reads."""
+
+    def __init__(
+        self,
+        simulator: Simulator,
+        likelihood: Likelihood,
+        prior: Density,
+        names: Sequence[str],
+        pool: Array,
+    ) -> None:
+        width = sum(simulator.examples[name].size for name in names)
+        super().__init__(simulator.space.layout, pool, width)
+        self.simulator, self.likelihood, self.prior, self.names = (
+            simulator,
+            likelihood,
+            prior,
+            names,
+        )
+
+    def evaluate(self, points: Array, data: Values) -> tuple[dict[str, Any], Array]:
         flat, shape = points.reshape(-1, self.size), points.shape[:2]
         values = self.simulator.space.constrain(flat)
         values = {name: value.reshape(*shape, *value.shape[1:]) for name, value in values.items()}
@@ -270,11 +287,13 @@ class Joint:
 
 
 class LaplaceNodes(NodeKind):
-    """Nodes that a Laplace approximation places. Data sets with a known truth test their reach."""
+    """Nodes that a Laplace approximation places. Data sets with a known truth test their reach.
 
-    def __init__(self, joint: Joint, tolerance: float) -> None:
-        self.joint, self.tolerance = joint, tolerance
-        self.width = max(joint.size, sum(joint.simulator.examples[n].size for n in joint.names))
+    A data set's weights add up to its marginal likelihood.
+    """
+
+    def __init__(self, joint: JointDensity, tolerance: float) -> None:
+        self.joint, self.tolerance, self.width = joint, tolerance, joint.width
 
     @abstractmethod
     def misfit(self, data: Values, truth: Array) -> Array:
@@ -300,6 +319,7 @@ class LaplaceNodes(NodeKind):
 
     def for_loss(self, nodes: Nodes) -> Values:
         """Nodes of no weight may hold NaN or overflow, so they become copies of the best one."""
+        assert isinstance(self.joint, Joint)
         log_weights, shape = nodes.log_weights, nodes.log_weights.shape
         top = log_weights.argmax(axis=0)
         empty, rows = np.nonzero(log_weights < log_weights.max(axis=0) - 700)
@@ -319,7 +339,7 @@ class ImportanceSampling(LaplaceNodes):
     name = "quasi-random importance sampling about each mode"
     counts: Sequence[int] = SAMPLE_COUNTS
 
-    def __init__(self, joint: Joint, tolerance: float) -> None:
+    def __init__(self, joint: JointDensity, tolerance: float) -> None:
         super().__init__(joint, tolerance)
         self.fit_width = joint.size * max(len(joint.pool), joint.size**2)
 
@@ -333,7 +353,7 @@ class ImportanceSampling(LaplaceNodes):
     def weigh(self, data: Values, fit: Gaussians, count: int) -> tuple[Values, Array]:
         nodes, log_volume = self._standard(count)
         values, log_joint = self.joint.evaluate(fit.place(nodes), data)
-        return values, log_joint + log_volume[:, None]
+        return values, log_joint + log_volume[:, None] + fit.log_volume
 
     def refit(self, data: Values, fit: Gaussians, weights: Array) -> Gaussians:
         return fit.matched(self._standard(len(weights))[0], weights)
@@ -346,7 +366,7 @@ class ImportanceSampling(LaplaceNodes):
         for nodes in refine(self, data, np.arange(len(truth)), lambda nodes: nodes):
             rows, fit = nodes.rows, nodes.fit
             log_joint = self.joint.given(data)(truth[rows][None], rows)[0]
-            log_posterior = log_joint - logsumexp(nodes.log_weights, axis=0)
+            log_posterior = log_joint + fit.log_volume - logsumexp(nodes.log_weights, axis=0)
             yield (
                 rows,
                 fit.centre,
@@ -377,11 +397,11 @@ class SlicedSampling(LaplaceNodes):
 
     counts = SAMPLE_COUNTS[1:]
 
-    def __init__(self, joint: Joint, tolerance: float, scale: str) -> None:
+    def __init__(self, joint: JointDensity, tolerance: float, scale: str) -> None:
         super().__init__(joint, tolerance)
         self.name = f"importance sampling on slices along {scale}"
         self.fit_width = laplace.SLICES * (joint.size**3 + joint.pool.size)
-        self._axis = joint.simulator.space.layout.slices[scale].start
+        self._axis = joint.layout.slices[scale].start
 
     def fit(self, data: Values, rows: Indices) -> tuple[Indices, Slices]:
         log_joint = self.joint.given(take(data, rows))
