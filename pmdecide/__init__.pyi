@@ -32,10 +32,12 @@ from .hypotheses.equalities import Equal
 from .hypotheses.factor import BayesFactor, bayes_factor
 from .hypotheses.probabilities import model_probabilities
 from .hypotheses.sensitivity import PriorSensitivity, prior_sensitivity
+from .hypotheses.sequential import SequentialBayesFactor
 from .hypotheses.spike_slab import SpikeAndSlab, spike_and_slab
 from .loading import load
 from .model.default import default_model
 from .reporting import Report, report
+from .rules.design import DesignAnalysis, design_analysis
 from .rules.minimax import Minimax, minimax
 from .rules.risk import BayesRisk, Risk, bayes_risk, risk
 
@@ -49,6 +51,7 @@ __all__ = [
     "ConvergenceError",
     "CostEffectiveness",
     "Decision",
+    "DesignAnalysis",
     "DrawsError",
     "EmpiricalBayes",
     "EmpiricalPrior",
@@ -67,6 +70,7 @@ __all__ = [
     "PriorSensitivity",
     "Report",
     "Risk",
+    "SequentialBayesFactor",
     "SpikeAndSlab",
     "ValueOfInformation",
     "bayes_factor",
@@ -77,6 +81,7 @@ __all__ = [
     "cvar",
     "decide",
     "default_model",
+    "design_analysis",
     "empirical_bayes",
     "empirical_prior",
     "expected",

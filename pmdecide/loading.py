@@ -32,9 +32,11 @@ KINDS = {
     "hypotheses.factor": ("BayesFactor", "BayesTest"),
     "hypotheses.bounds": ("BayesFactorBound",),
     "hypotheses.sensitivity": ("PriorSensitivity",),
+    "hypotheses.sequential": ("SequentialBayesFactor",),
     "hypotheses.averaging": ("ModelProbabilities",),
     "hypotheses.spike_slab": ("SpikeAndSlab",),
     "rules.risk": ("Risk", "BayesRisk"),
+    "rules.design": ("DesignAnalysis",),
     "rules.dominance": ("Dominance",),
     "rules.minimax": ("Minimax",),
 }

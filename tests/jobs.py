@@ -191,6 +191,16 @@ JOBS = {
     "prior_sensitivity": lambda case: dec.prior_sensitivity(
         bayes_factor(case), {"width": np.geomspace(0.3, 10, 8)}, bound=False, **QUIET
     ),
+    "BayesFactor.sequential": lambda case: bayes_factor(case).sequential(
+        "y_dim_0", [case.rows * 9 // 10, case.rows], **QUIET
+    ),
+    "design_analysis": lambda case: dec.design_analysis(
+        {"p": 0.5},
+        experiment=dec.Predict("x"),
+        sizes=[case.actions],
+        model=lambda size: Shops(actions=size).coin,
+        **QUIET,
+    ),
     "spike_and_slab": lambda case: dec.spike_and_slab(
         case.posterior, "beta", model=case.model, **QUIET
     ),

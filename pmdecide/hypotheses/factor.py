@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -52,6 +52,9 @@ from pmdecide.model.variables import Labels
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
 from pmdecide.target import Advance, Array
+
+if TYPE_CHECKING:
+    from pmdecide.hypotheses.sequential import SequentialBayesFactor
 
 Stated = Mapping[str, Any] | Equal | OfDraws | Literal["unconstrained"]
 """A hypothesis as the user writes it."""
@@ -250,6 +253,41 @@ class BayesFactor(Result):
             methods=self.methods,
             random_seed=self.random_seed,
         )
+
+    def sequential(
+        self,
+        dim: str,
+        sizes: Sequence[int] | None = None,
+        *,
+        target_mcse: float = 0.02,
+        random_seed: RandomSeed = None,
+        progressbar: bool = True,
+    ) -> "SequentialBayesFactor":
+        """The Bayes factor after the first n observations, for several n.
+
+        Parameters
+        ----------
+        dim
+            The dimension of the observed variables along which the data came in.
+        sizes
+            The values of n. By default 20 even steps, less any that leave the posterior improper.
+        target_mcse
+            The Monte Carlo error of each log Bayes factor to work towards.
+        random_seed, progressbar
+            As in `bayes_factor`.
+
+        Returns
+        -------
+        SequentialBayesFactor
+
+        Raises
+        ------
+        ModelError
+            If the rows have one joint density, or too few leave the posterior improper.
+        """
+        from pmdecide.hypotheses.sequential import sequential
+
+        return sequential(self, dim, sizes, target_mcse, random_seed, progressbar)
 
     def content(self) -> Content:
         return display.factor_content(self)

@@ -290,7 +290,7 @@ class _Plan:
                 f"PyMC imputes {name!r} by position, so it cannot take new labels. Fit the model "
                 "with the new labels as further missing values, or to the complete rows alone."
             )
-        for variable in (self._model[name], *_without_size(self._model[name])):
+        for variable in (self._model[name], *without_size(self._model[name])):
             try:
                 inputs, (output,) = self._graph(name, [variable], examples, lengths)
                 step: Forward | Conditional
@@ -457,7 +457,7 @@ def _no_conditional(name: str) -> ModelError:
     )
 
 
-def _without_size(variable: Any) -> list[Any]:
+def without_size(variable: Any) -> list[Any]:
     """The same distribution, shaped by its parameters and not by the old observations."""
     node = variable.owner
     if node is None or not isinstance(node.op, RandomVariable):

@@ -1,0 +1,227 @@
+"""A planned study of one size: its model, its hypotheses, and data sets from the supposed truth."""
+
+from collections.abc import Collection, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pmdecide.batches import batch_counts, fitting
+from pmdecide.decisions.predict import Predict
+from pmdecide.errors import InputError, ModelError
+from pmdecide.hypotheses.factor import Hypothesis, hypotheses_of
+from pmdecide.hypotheses.family import ModelFamily, Settings, as_points
+from pmdecide.hypotheses.regions import Region
+from pmdecide.inference.hmc import CHAINS_RETURNED
+from pmdecide.model.derived import fix
+from pmdecide.model.observations import RESIZING, Planned
+from pmdecide.model.resolve import given_or_context
+from pmdecide.model.simulate import Simulator
+from pmdecide.model.variables import Values, take
+from pmdecide.rules.factors import Factors, count_of
+from pmdecide.rules.grid import read_grid
+from pmdecide.streams import fixed_stream
+
+TRIAL_DRAWS = 256
+"""Of the true values: they show which hypothesis holds, and are where fits start."""
+MAX_TRUTHS = 1000
+"""Rows of the grid, each of which has its trial draws."""
+JITTER = 0.3
+"""In unconstrained space, since values that `at` fixes have no spread to start from."""
+MAX_REJECTIONS = 10_000
+"""For each draw of a region's prior."""
+SHIFTS = (1.0, 2.0)
+"""The range of the moves that show whether an improper variable's true value matters."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the user asked, whatever the size. `model` may be a function of the size."""
+
+    null: Any
+    alternative: Any
+    experiment: Predict
+    at: Mapping[str, Any]
+    model: Any
+    settings: Settings
+
+    def model_for(self, size: int) -> Any:
+        return given_or_context(self.model(size) if callable(self.model) else self.model)
+
+    def planned(self, size: int) -> Planned:
+        asked = self.experiment
+        names = [asked.var_names] if isinstance(asked.var_names, str) else list(asked.var_names)
+        return Planned.of(self.model_for(size), names, *self._design(size))
+
+    def rows(self, size: int) -> int:
+        """A first idea of how many values a data set has, with no model built."""
+        data, coords = self._design(size)
+        columns = [data[name] for name in data] if hasattr(data, "keys") else []
+        return max([1, *map(len, coords.values()), *map(np.size, columns)])
+
+    def _design(self, size: int) -> tuple[Any, Mapping[str, Any]]:
+        given = self.experiment.data, self.experiment.coords or {}
+        data, coords = (own(size) if callable(own) else own for own in given)
+        if not isinstance(coords, Mapping) or not all(
+            isinstance(c, Sized) for c in coords.values()
+        ):
+            raise InputError(
+                "The experiment's coords must give the labels of each dimension, as "
+                "lambda n: {'obs': range(n)} does."
+            )
+        return data, coords
+
+    def supposed(self, model: Any) -> dict[str, Any]:
+        """`at`, and an atom of H1 on free variables unless `at` names a variable that is tested."""
+        atoms = [own for own in (self.null, self.alternative) if isinstance(own, Mapping)]
+        tested = {_variable(key) for atom in atoms for key in atom}
+        if not isinstance(self.alternative, Mapping) or tested.intersection(
+            map(_variable, self.at)
+        ):
+            return dict(self.at)
+        free = {rv.name for rv in model.free_RVs}
+        return {**self.at, **{k: x for k, x in self.alternative.items() if _variable(k) in free}}
+
+
+def _variable(key: Any) -> str:
+    return str(key).partition("[")[0]
+
+
+class PlannedStudy:
+    """Variables that `at` leaves out are drawn from their prior, or held if that is `improper`.
+
+    Attributes
+    ----------
+    grid
+        The true values, a row for each combination.
+    truths
+        For each of those, the hypothesis that holds: "H0", "H1" or "neither".
+    held
+        The value of each improper variable that `at` leaves out.
+    """
+
+    def __init__(self, plan: Plan, size: int, improper: Collection[str]) -> None:
+        self.size, self._plan, self._planned = size, plan, plan.planned(size)
+        supposed = plan.supposed(model := self._planned.model)
+        by_label = {
+            key: value
+            for key, value in supposed.items()
+            if isinstance(value, Mapping) or (key not in model.named_vars and "[" in str(key))
+        }
+        whole = {key: value for key, value in supposed.items() if key not in by_label}
+        if data := [v.name for v in model.data_vars if v.name in supposed]:
+            raise InputError(f"{data[0]!r} is pm.Data. Set it in the experiment's data=, not at=.")
+        model = fix(model, by_label, plan.settings.potentials).model if by_label else model
+        held = [rv.name for rv in model.free_RVs if rv.name in improper and rv.name not in whole]
+        self._simulator = simulator = _simulator(model, [*whole, *held], plan.settings.backend)
+        self.grid, self.width = read_grid(whole, simulator, MAX_TRUTHS), simulator.width
+        self.has_fixed = bool(plan.at)
+        self.held = {name: simulator.examples[name][None] for name in held}
+        simulator.check_transforms(self.grid.values | self.held)
+        rng, count = fixed_stream(), min(TRIAL_DRAWS, fitting(self.width))
+        trials = [self._parameters(i, count, rng, self.held) for i in range(len(self.grid))]
+        self._planned.hold(take(self._observations(take(trials[0], [0]), 1, rng), 0))
+        self.hypotheses = self._hypotheses(trials, rng)
+        self.truths = [self._truth(trial) for trial in trials]
+        self.factors = Factors(self.hypotheses, list(self._planned.holders.values()))
+
+    @property
+    def moved(self) -> dict[str, Any]:
+        """Other values for those that are `held`."""
+        space = self._simulator.space
+        values = space.constrain(space.start + fixed_stream().uniform(*SHIFTS, space.start.shape))
+        return {name: values[name] for name in self.held}
+
+    def simulate(
+        self, point: int, count: int, rng: np.random.Generator, held: Values | None = None
+    ) -> dict[str, Any]:
+        """Data sets under one row of the grid, by the names of their holders."""
+        held, region = held or self.held, self.hypotheses[1].region
+        if self.truths[point] != "H1" or not isinstance(region, Region):
+            return self._observations(self._parameters(point, count, rng, held), count, rng)
+        kept, found = [], 0
+        batch = min(max(4 * count, MAX_REJECTIONS), fitting(self._simulator.width))
+        for size in batch_counts(MAX_REJECTIONS * count, batch):
+            values = self._parameters(point, size, rng, held)
+            kept.append(take(values, inside := self._holds(1, values)))
+            if (found := found + inside.sum()) >= count:
+                values = {name: np.concatenate([k[name] for k in kept])[:count] for name in values}
+                return self._observations(values, count, rng)
+        raise _undrawable(region.name)
+
+    def _parameters(
+        self, point: int, count: int, rng: np.random.Generator, held: Values
+    ) -> dict[str, Any]:
+        given = {**self.grid.take([point]), **held}
+        drawn = self._simulator.draw(given, count, rng, self._simulator.parameters)
+        return {name: np.broadcast_to(x, (count, *x.shape[1:])) for name, x in drawn.items()}
+
+    def _observations(self, values: Values, count: int, rng: np.random.Generator) -> dict[str, Any]:
+        simulator, holders = self._simulator, self._planned.holders
+        known = {n: simulator.examples[n][None] for n in simulator.observed if n not in holders}
+        drawn = simulator.draw({**values, **known}, count, rng, holders)
+        return {holders[name]: np.asarray(x, float) for name, x in drawn.items()}
+
+    def _hypotheses(
+        self, trials: list[dict[str, Any]], rng: np.random.Generator
+    ) -> list[Hypothesis]:
+        plan, settings = self._plan, self._plan.settings
+        full = settings.audit(self._planned.model)
+        values = {
+            name: np.resize(np.stack([trial[name] for trial in trials], 1), (TRIAL_DRAWS, *x.shape))
+            if name in trials[0]
+            else x[None]
+            for name, x in full.space.constrained_start.items()
+        }
+        points = as_points(full, values) + JITTER * rng.normal(size=(TRIAL_DRAWS, full.layout.size))
+        chains = points.reshape(CHAINS_RETURNED, TRIAL_DRAWS // CHAINS_RETURNED, full.layout.size)
+        return hypotheses_of(ModelFamily(full, chains, settings), plan.null, plan.alternative, rng)
+
+    def _holds(self, i: int, values: Values) -> Any:
+        """In which draws of the true values a hypothesis is true."""
+        own, count = self.hypotheses[i], count_of(values)
+        parts = [
+            np.isclose(values[name], value.data) | np.ma.getmaskarray(value)
+            for name, value in own.member.atom.items()
+        ]
+        if condition := own.region:
+            self._simulator.require(condition.reads)
+            read = {name: values[name] for name in condition.reads}
+            draws = self._simulator.labels.dataset(read, {"chain": 1, "draw": count})
+            answers = condition.answers(condition.function, draws)
+            if isinstance(condition, Region):
+                parts.append(answers != condition.is_complement)
+            else:
+                parts.append(np.isclose(answers, condition.value))
+        return np.all([np.ones(count, bool), *(x.reshape(count, -1).all(1) for x in parts)], axis=0)
+
+    def _truth(self, trial: Values) -> str:
+        """Where `at` leaves it open, only the draws in which H1 holds are used."""
+        null, other = (self._holds(i, trial) for i in range(2))
+        own, is_unconstrained = self.hypotheses[1], isinstance(self._plan.null, str)
+        tested = [*own.member.atom, *(own.region.reads if own.region else ())]
+        is_open = isinstance(own.region, Region) and self._simulator.sources(tested)
+        if self.has_fixed and null.all() and not (is_unconstrained and (other.any() or is_open)):
+            return "H0"
+        if other.all() or is_open:
+            return "H1"
+        if self._simulator.sources(tested):
+            raise _undrawable(own.name)
+        return "neither"
+
+
+def _simulator(model: Any, fixed: Collection[str], backend: str | None) -> Simulator:
+    try:
+        return Simulator(model, fixed, backend)
+    except ModelError as error:
+        if not isinstance(error.__cause__, ValueError | IndexError):
+            raise
+        cause = str(error.__cause__).partition("\n")[0].rstrip(".")
+        raise ModelError(f"The model can't be run at this size: {cause}. {RESIZING}") from error
+
+
+def _undrawable(name: str) -> InputError:
+    return InputError(
+        f"H1 is {name}, which holds in fewer than 1 of {MAX_REJECTIONS:,} draws of the prior, so "
+        "its true values can't be drawn. Give them in at=."
+    )

@@ -1,0 +1,286 @@
+"""Design analyses against the exact sampling distributions of their Bayes factors."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytest
+from scipy import stats
+from scipy.special import betaln, expit, logsumexp
+
+import pmdecide as dec
+from pmdecide.hypotheses.family import Settings
+from pmdecide.rules.planned_study import Plan, PlannedStudy
+from tests.harness import assert_near
+from tests.models.designs import (
+    ROWS,
+    exact_chances,
+    known_noise,
+    normal_log_bf10,
+    one_way,
+    one_way_log_bf10,
+    t_test,
+    t_test_chances,
+    t_test_log_bf10,
+)
+
+QUIET = {"random_seed": 1, "progressbar": False}
+
+
+def analyse(null, model, sizes, experiment=ROWS, **options):
+    return dec.design_analysis(
+        null, experiment=experiment, sizes=sizes, model=model, **QUIET | options
+    )
+
+
+def assert_chances(result, exact, cap=0.01):
+    """`exact` has the power and the chance of misleading evidence along its last axis."""
+    power, misleading = np.moveaxis(exact, -1, 0)
+    assert_near(result.power, result.mcse, power, cap=cap)
+    assert_near(result.misleading, result.misleading_mcse, misleading, cap=cap)
+
+
+def study_of(null, model, size, at, experiment=ROWS, alternative=None):
+    settings = Settings(None, None, 0.03)
+    plan = Plan(null, alternative, experiment, at, model, settings)
+    study, rng = PlannedStudy(plan, size, settings.audit(model).findings.improper), stream()
+    study.factors.prepare(study.simulate(0, 8, rng), rng)
+    return study
+
+
+def stream():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="module")
+def planned():
+    return analyse({"delta": 0}, t_test(), [30, 60, 90], at={"delta": 0.5})
+
+
+def test_the_t_test_has_its_exact_power(planned):
+    exact = np.array([t_test_chances(n, 0.5, 10) for n in (30, 60, 90)])
+    assert exact[1, 0] == pytest.approx(0.777, abs=0.001)
+    assert_chances(planned, exact)
+    assert "bridge sampling differs" in planned.checks[1].detail
+
+
+def test_the_size_for_a_power_has_that_power(planned):
+    assert t_test_chances(planned.size_for(0.85), 0.5, 10)[0] == pytest.approx(0.85, abs=0.03)
+    for power, remedy in [(0.999, "Add larger"), (0.1, "Add smaller"), (1, "below 1")]:
+        with pytest.raises(dec.InputError, match=remedy):
+            planned.size_for(power)
+
+
+def test_a_stored_analysis_prints_plots_and_gives_sizes(planned, tmp_path):
+    loaded = dec.load(planned.save(tmp_path / "design.nc"))
+    assert repr(loaded) == repr(planned)
+    assert "a chance of 80% at a size of" in repr(loaded)
+    assert loaded.size_for(0.8) == planned.size_for(0.8)
+    assert loaded.plot().get_xlabel() == "Size"
+
+
+def test_power_is_for_whichever_hypothesis_is_true():
+    found = analyse({"mu": 0}, known_noise(), [40], at={"mu": [0, 0.4]}, threshold=3)
+    assert found.truth.sel(size=40).to_series().to_dict() == {0: "H0", 0.4: "H1"}
+    null, other = (exact_chances(normal_log_bf10, 40, mu, 0, 3) for mu in (0, 0.4))
+    assert_chances(found, np.array([[null[::-1], other]]))
+
+
+def test_true_values_come_from_the_prior_by_default():
+    found = analyse({"mu": 0}, known_noise(), [25], threshold=3)
+    assert_chances(found, np.array([exact_chances(normal_log_bf10, 25, 0, 1, 3)]))
+
+
+def positive(draws):
+    return draws["mu"] > 0
+
+
+def test_a_region_against_an_atom():
+    def log_bf10(mean, n):
+        return normal_log_bf10(mean, n) + np.log(2) + stats.norm.logcdf(mean * n / np.sqrt(n + 1))
+
+    options = {"at": {"mu": 0.4}, "alternative": positive, "target_mcse": 0.02}
+    found = analyse({"mu": 0}, known_noise(), [30], **options)
+    assert_chances(found, np.array([exact_chances(log_bf10, 30, 0.4, 0, 10)]), cap=0.02)
+
+
+def test_the_prior_of_a_region_is_cut_down_to_it():
+    def log_bf10(mean, n):
+        z = mean * n / np.sqrt(n + 1)
+        return stats.norm.logcdf(z) - stats.norm.logcdf(-z)
+
+    found = analyse(lambda d: d["mu"] < 0, known_noise(), [10], threshold=3, target_mcse=0.02)
+    means = stats.halfnorm.ppf((np.arange(200) + 0.5) / 200)
+    exact = np.mean([exact_chances(log_bf10, 10, mu, 0, 3) for mu in means], axis=0)
+    assert_chances(found, exact[None], cap=0.02)
+
+
+def test_two_atoms_are_a_likelihood_ratio():
+    found = analyse({"mu": 0}, known_noise(), [20], alternative={"mu": 0.5})
+    exact = exact_chances(lambda mean, n: n * (mean / 2 - 1 / 8), 20, 0.5, 0, 10)
+    assert_chances(found, np.array([exact]))
+
+
+def test_an_equality_of_two_binomial_rates():
+    with pm.Model(coords={"arm": ["a", "b"]}) as model:
+        odds = pm.Normal("odds", 0, 1, dims="arm")
+        pm.Binomial("y", pm.Data("n", 5), logit_p=odds, observed=[1, 2], dims="arm")
+    same = dec.Equal(lambda d: d["odds"].sel(arm="a") - d["odds"].sel(arm="b"))
+    trials, at = dec.Predict("y", data=lambda n: {"n": n}), {"odds": {"a": -0.5, "b": 0.5}}
+    found = analyse(same, model, [60], trials, at=at, target_mcse=0.02)
+    grid, counts = np.linspace(-6, 6, 601), np.arange(61)
+    table, prior = stats.binom.pmf(counts[:, None], 60, expit(grid)), stats.norm.pdf(grid)
+    each = table @ prior / prior.sum()
+    bf10 = np.outer(each, each) / (table * prior**2 @ table.T / (prior**2).sum())
+    chance = np.outer(*stats.binom.pmf(counts, 60, expit([[-0.5], [0.5]])))
+    assert_chances(found, np.array([[chance[bf10 >= 10].sum(), chance[bf10 <= 0.1].sum()]]), 0.02)
+    assert "importance sampling" in found.checks[1].detail
+
+
+def test_counts_whose_number_of_trials_is_the_size_on_any_executor():
+    with pm.Model() as model:
+        pm.Binomial("y", pm.Data("n", 10), pm.Beta("p", 1, 1), observed=3)
+    trials = dec.Predict("y", data=lambda n: {"n": n})
+    found = analyse({"p": 0.5}, model, [50], trials, at={"p": 0.7})
+    counts = np.arange(51)
+    log_bf10 = betaln(counts + 1, 51 - counts) + 50 * np.log(2)
+    chance = stats.binom.pmf(counts, 50, 0.7)
+    exact = [chance[sign * log_bf10 >= np.log(10)].sum() for sign in (1, -1)]
+    assert_chances(found, np.array([exact]))
+    with ThreadPoolExecutor(2) as pool:
+        again = analyse({"p": 0.5}, model, [50], trials, at={"p": 0.7}, executor=pool)
+    pd.testing.assert_frame_equal(again.summary(), found.summary())
+    assert model["n"].get_value() == 10
+
+
+def assert_within_bounds(study, count, exact_of, cuts=None, reach=np.inf):
+    data = study.simulate(0, count, stream())
+    lower, value, upper = study.factors(data, cuts, stream())
+    exact = exact_of(*data.values())
+    is_within = (lower - 0.002 <= exact) & (exact <= upper + 0.002)
+    assert is_within[abs(exact) < reach].all()
+    return value, exact
+
+
+def test_each_bayes_factor_is_on_the_right_side_of_each_threshold():
+    def exact_of(y):
+        return t_test_log_bf10(y.mean(axis=1) / stats.sem(y, axis=1), 8)
+
+    study, cuts = study_of({"delta": 0}, t_test(), 8, {}), np.log([1 / 3, 3])
+    # Beyond a Bayes factor of three million, nodes miss the ends of this posterior's ridge.
+    value, exact = assert_within_bounds(study, 200, exact_of, cuts, reach=15)
+    is_clear = abs(exact[:, None] - cuts).min(axis=1) > 0.05
+    assert (np.digitize(value, cuts) == np.digitize(exact, cuts))[is_clear].all()
+
+
+@pytest.mark.parametrize("null", ["mu", "tau"])
+def test_each_bayes_factor_of_a_mixed_model(null):
+    model, groups = one_way()
+    study = study_of({null: 0}, model, 6, {"mu": 0.5, "tau": 0.7}, groups)
+    assert_within_bounds(study, 12, lambda y: one_way_log_bf10(y, null))
+
+
+def test_nodes_that_miss_a_mode_give_way_to_fits():
+    with pm.Model(coords={"obs": range(3)}) as model:
+        mu = pm.Normal("mu", 0.5, 1)
+        pm.Normal("y", 4 * mu**2, 1, observed=np.zeros(3), dims="obs")
+    study, grid = study_of({"mu": 0}, model, 30, {"mu": 1}), np.linspace(-3, 3, 6001)
+
+    def exact_of(y):
+        ratio = 30 * (np.outer(y.mean(axis=1), 4 * grid**2) - 8 * grid**4)
+        return logsumexp(ratio + stats.norm.logpdf(grid, 0.5), axis=1) + np.log(0.001)
+
+    data = study.simulate(0, 2, stream())
+    assert study.factors.methods == ["quadrature about each mode"]
+    study.factors.check(data, exact_of(*data.values())[:1], stream())
+    assert study.factors.methods == ["a fit of each data set"]
+    assert_within_bounds(study, 2, exact_of)
+
+
+def test_a_bambi_model_keeps_its_priors_on_new_rows():
+    bambi = pytest.importorskip("bambi")
+    priors = {"x": bambi.Prior("Normal", mu=0, sigma=1), "sigma": 1.0}
+    model = bambi.Model("y ~ x", pd.DataFrame({"x": [0.0, 1, 3], "y": [1.0, 0, 2]}), priors=priors)
+    rows = dec.Predict("y", data=lambda n: pd.DataFrame({"x": np.resize([-1.0, 1], n)}))
+    found = analyse({"x": 0}, model, [40], rows, at={"x": 0.5}, target_mcse=0.02)
+    assert_chances(found, np.array([exact_chances(normal_log_bf10, 40, 0.5, 0, 10)]), cap=0.02)
+
+
+def test_a_function_may_build_the_model_for_each_size():
+    def build(n):
+        with pm.Model() as model:
+            x = np.resize([-1.0, 1], n)
+            pm.Normal("y", pm.Normal("b", shape=2) @ np.stack([x, x**2]), 1, observed=np.zeros(n))
+        return model
+
+    options = {"at": {"b[0]": 0.5}, "target_mcse": 0.02}
+    found = analyse({"b[0]": 0}, build, [40], dec.Predict("y"), **options)
+    assert_chances(found, np.array([exact_chances(normal_log_bf10, 40, 0.5, 0, 10)]), cap=0.02)
+    with pytest.raises(dec.ModelError, match="function that builds the model"):
+        analyse(
+            {"b[0]": 0}, build(4), [40], dec.Predict("y", coords=lambda n: {"y_dim_0": range(n)})
+        )
+
+
+def test_an_improper_variable_that_matters_needs_a_true_value():
+    with pm.Model(coords={"obs": range(3)}) as model:
+        sigma = pm.math.exp(pm.Flat("log_sigma"))
+        pm.Normal("y", pm.Normal("mu"), sigma, observed=[0, 1, 3], dims="obs")
+    with pytest.raises(dec.ModelError, match=r"true value of \['log_sigma'\]"):
+        analyse({"mu": 0}, model, [20], at={"mu": 0.5})
+
+
+def test_observations_that_the_model_reads_are_refused():
+    with pm.Model(coords={"obs": range(3)}) as model:
+        y = pm.Data("past", [0.0, 1, 3], dims="obs")
+        pm.Normal("y", pm.Normal("mu", 0, y.std()), 1, observed=y, dims="obs")
+    with pytest.raises(dec.ModelError, match="reads 'past'"):
+        analyse({"mu": 0}, model, [20])
+
+
+def test_a_size_that_would_change_nothing_is_refused():
+    with pm.Model(coords={"obs": range(3)}) as model:
+        pm.Normal("y", pm.Normal("mu"), 1, observed=[0, 1, 3])
+    with pytest.raises(dec.InputError, match="would change no data"):
+        analyse({"mu": 0}, model, [20])
+
+
+def test_new_observations_set_the_size_even_of_a_fixed_shape():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu"), 1, observed=pm.Data("seen", np.zeros(3)), shape=3)
+    zeros = dec.Predict("y", data=lambda n: {"seen": np.zeros(n)})
+    assert (
+        study_of({"mu": 0}, model, 9, {}, zeros).simulate(0, 2, stream())["y_simulated"].size == 18
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"target_mcse": 1e-5}, dec.LimitError, r"about [\d,]+ minutes"),
+        ({"sizes": [20, 50_000_000]}, dec.LimitError, r"about [\d,]+ minutes"),
+        ({"sizes": [10.5]}, dec.InputError, "whole numbers"),
+        ({"threshold": 0.1}, dec.InputError, "above 1"),
+        ({"experiment": dec.Predict("y")}, dec.InputError, "function of the size"),
+        ({"experiment": dec.Predict("mu", coords=ROWS.coords)}, dec.InputError, "observed"),
+        ({"at": {"nu": 1}}, dec.InputError, "not a parameter"),
+    ],
+)
+def test_refusals(options, error, words):
+    with pytest.raises(error, match=words):
+        analyse({"mu": 0}, known_noise(), **{"sizes": [20]} | options)
+
+
+def test_under_the_null_no_stopping_rule_reaches_k_more_than_once_in_k():
+    """The t-test at every look of 2,000 studies, beside a p-value that is watched likewise."""
+    y, looks, model = stream().normal(size=(2000, 64)), [4, 8, 16, 32, 64], t_test()
+    cuts, highest, least_p = np.log([1.5, 3, 10]), np.full(len(y), -np.inf), np.ones(len(y))
+    for n in looks:
+        factors = study_of({"delta": 0}, model, n, {"delta": 0}).factors
+        highest = np.maximum(highest, factors({"y_simulated": y[:, :n]}, cuts, stream())[1])
+        least_p = np.minimum(least_p, stats.ttest_1samp(y[:, :n], 0, axis=1).pvalue)
+    reached = (highest[:, None] >= cuts).mean(axis=0)
+    assert (reached <= np.exp(-cuts)).all()
+    assert (reached > np.exp(-cuts) / 10).all()
+    assert (least_p < 0.1).mean() > 0.2
