@@ -327,6 +327,7 @@ def fit_equality(
             budget,
             rng,
         )
+    _check_settled(equality, pooled(before.points), np.vstack(found))
     advance("the posterior density", 0.5)
     budget = Budget(remaining_share(limits["target_mcse"], before.mcse), budget.max_evaluations)
     every, terrain = np.arange(audited.layout.size), terrain_of(audited, folded)
@@ -471,7 +472,7 @@ def _witnesses(
             f"The function in {equality.name} has a kink at that value, or a slope that is zero or "
             "infinite, so its prior density there is zero, infinite or undefined. State the same "
             "hypothesis by a smooth function that crosses the value: a - b, and not abs(a - b) or "
-            "(a - b)**2."
+            "(a - b)**2. A value at the edge of its range needs an atom on a free variable."
         )
     return found
 
@@ -561,12 +562,24 @@ def _check_finite(
         masses -= np.log(np.linalg.svd(slopes, compute_uv=False)).sum(axis=1)
         nearer, further = masses.reshape(-1, 2).T
         if (np.isfinite(nearer + further) & (further > nearer - LEAST_FALL)).any():
-            raise ModelError(
-                f"The prior density of {equality.name} is infinite, since ever more of it comes "
-                f"from the edge of the support of {name!r}. If that is a scale, test it instead, "
-                f"with {{{name!r}: 0}}. Or give it a prior that vanishes at the edge, such as a "
-                "LogNormal."
-            )
+            raise _infinite(equality, name)
+
+
+def _check_settled(equality: Equality, points: Array, witnesses: Array) -> None:
+    """Chains on a prior of infinite mass run towards an edge, until rounding stops them."""
+    audited = equality.audited
+    beyond = np.maximum(witnesses.min(axis=0) - points, points - witnesses.max(axis=0))
+    for column in np.flatnonzero((beyond > EDGES[0]).mean(axis=0) > MAX_IRREGULAR):
+        if audited.images(name := audited.layout.name_of(column)):
+            raise _infinite(equality, name)
+
+
+def _infinite(equality: Equality, name: str) -> ModelError:
+    return ModelError(
+        f"The prior density of {equality.name} is infinite, since ever more of it comes from the "
+        f"edge of the support of {name!r}. If that is a scale, test it instead, with "
+        f"{{{name!r}: 0}}. Or give it a prior that vanishes at the edge."
+    )
 
 
 def _integral(

@@ -190,8 +190,11 @@ def _newton(
         values, slopes = linearised(rows, unknown + step)
         if (slow := ~(np.linalg.norm(values / units, axis=1) < ENOUGH * before)).any():
             tries = unknown[slow, None] + LENGTHS[:, None] * step[slow, None]
-            left = np.linalg.norm(residual(rows[slow], tries) / units[slow, None], axis=2)
-            left = np.nan_to_num(left, nan=np.inf)
+            after = residual(rows[slow], tries) / units[slow, None]
+            left = np.nan_to_num(np.linalg.norm(after, axis=2), nan=np.inf)
+            # Past a root, the function may fade away towards zero without reaching it again.
+            is_past = (after * misses[going][slow, None]).sum(axis=2) < 0
+            left[is_past & (LENGTHS > 1)] = np.inf
             step[slow] *= LENGTHS[left.argmin(axis=1), None]
             values[slow], slopes[slow] = linearised(rows[slow], (unknown + step)[slow])
             values[np.flatnonzero(slow)[left.min(axis=1) >= before[slow]]] = np.nan

@@ -291,6 +291,19 @@ def test_one_group_effect_about_a_free_mean_has_a_finite_density():
 def test_jeffreys_priors_give_a_difference_an_infinite_density():
     with pytest.raises(dec.ModelError, match=r"is infinite.*'p'"):
         factor(proportions(0.5)[:2], RISKS["difference"][0])
+    fitted = fit(lambda: pm.Multinomial("y", 28, pm.Dirichlet("w", [0.5] * 3), observed=[5, 9, 14]))
+    with pytest.raises(dec.ModelError, match=r"is infinite.*'w'"):
+        factor(fitted, Equal(lambda d: d["w"][..., 0] - d["w"][..., 1]))
+
+
+@pytest.mark.slow
+def test_an_infinite_density_that_only_the_chains_find_is_refused():
+    def build():
+        theta = pm.Normal("theta", pm.Normal("mu"), pm.HalfNormal("tau"), shape=4)
+        pm.Normal("y", theta, 0.5, observed=EFFECTS)
+
+    with pytest.raises(dec.ModelError, match=r"is infinite.*'tau'"):
+        factor(fit(build), Equal(lambda d: d["theta"]))
 
 
 def test_an_improper_scale_must_cancel_from_the_function():
