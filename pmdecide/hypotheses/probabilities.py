@@ -176,8 +176,7 @@ class _Side(NamedTuple):
         is_as_probable = abs(one - two) <= MAX_DISAGREEMENT * np.hypot(
             self.test.mcse, other.test.mcse
         )
-        is_same_kind = type(self.fit) is type(other.fit)
-        return is_same_kind and is_as_probable and self.holds_at(other) and other.holds_at(self)
+        return is_as_probable and self.holds_at(other) and other.holds_at(self)
 
     def draws(self, rng: np.random.Generator) -> xr.Dataset:
         full = self.test.origin.hypotheses[0].family.full

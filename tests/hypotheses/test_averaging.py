@@ -182,3 +182,14 @@ def test_bayes_factors_that_share_no_side_are_refused(meta_analysis, models):
             dec.model_probabilities(given, **options)
     with pytest.raises(dec.InputError, match="some but not all"):
         dec.model_probabilities(models).inclusion(["unit", "other"])
+
+
+def test_an_atom_and_a_region_each_against_the_unconstrained_model():
+    fitted = common.normal_mean(2.5)
+    tests = {
+        "zero": common.factor(fitted, {"delta": 0}),
+        "positive": common.factor(fitted, lambda d: d["delta"] > 0, alternative="unconstrained"),
+    }
+    result = dec.model_probabilities(tests)
+    exact = [-normal_log_bf10(2.5), np.log(2 * normal_posterior(2.5, 1).sf(0)), 0]
+    assert_near(result.probability, result.mcse, softmax(exact), cap=0.003, known_to=1e-5)
