@@ -3,9 +3,7 @@
 import argparse
 import logging
 import os
-import time
 import warnings
-from functools import partial
 
 import numpy as np
 import pymc as pm
@@ -18,7 +16,6 @@ from benchmarks.common import ON_CPU, in_a_new_process, show, timed
 from pmdecide.draws import posterior
 from tests.hypotheses import common
 from tests.hypotheses.test_equalities import CURVED, gap, over_seeds
-from tests.hypotheses.test_workers import dask, processes
 from tests.models.contrasts import linear_log_bf10, means_model
 from tests.models.eight_schools import (
     schools_log_bf10,
@@ -154,44 +151,7 @@ def equalities():
     show("Curved equalities", headings, curved())
 
 
-def workers():
-    model, other = Regression.simulated(10, 1.0).model(), Multilevel(10).model()
-    draws, test = (
-        common.sampled(model),
-        common.factor((other, common.sampled(other)), {"beta[0]": 0}),
-    )
-    jobs = {
-        "spike_and_slab, 10 predictors, target_mcse=0.0015": partial(
-            dec.spike_and_slab, draws, "beta", model=model, target_mcse=0.0015, **QUIET
-        ),
-        "prior_sensitivity, logistic with 10 groups": partial(
-            dec.prior_sensitivity, test, {"width": WIDTHS}, **QUIET
-        ),
-    }
-
-    def run(job, executor):
-        start, cpu = time.perf_counter(), time.process_time()
-        found = job(executor=executor).summary()
-        return found, time.perf_counter() - start, time.process_time() - cpu
-
-    def rows():
-        alone = {name: run(job, None) for name, job in jobs.items()}
-        for label, pool in (("2 processes", processes), ("2 Dask workers", dask)):
-            with pool(2) as executor:
-                # The workers' imports are not timed.
-                dec.prior_sensitivity(test, {"width": [0.01, 1, 1e3]}, executor=executor, **QUIET)
-                for name, job in jobs.items():
-                    (expected, before, cpu), (found, after, _) = alone[name], run(job, executor)
-                    figures = (f"{x:.2f}" for x in (before, cpu / before, after, before / after))
-                    yield name, label, *figures, "yes" if found.equals(expected) else "NO"
-
-    headings = ["Job", "Executor", "Without (s)", "Cores busy without", "With (s)", "Speed-up"]
-    show("Workers", [*headings, "Same result"], rows())
-
-
-SECTIONS = {
-    section.__name__: section for section in (distance, equalities, cost, selection, workers)
-}
+SECTIONS = {section.__name__: section for section in (distance, equalities, cost, selection)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
