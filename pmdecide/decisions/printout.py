@@ -616,7 +616,8 @@ def _assumptions(solved: Solved) -> list[Sentence]:
     chains, draws = (problem.stored.sizes[dim] for dim in ("chain", "draw"))
     weighted = " weighted" * (problem.weights is not None)
     found = [f"From {chains * draws:,}{weighted} draws in {chains:,} chain{'s' * (chains > 1)}."]
-    found.append(f"The optimum is {solution.optimum}. {solution.method}")
+    method = solution.method if problem.is_utility else with_noun(solution.method)
+    found.append(f"The optimum is {solution.optimum}. " + method)
     if solution.is_corrected:
         found.append("The best of close rivals gains by chance on these draws. That is taken out.")
     if len(problem.candidates) > 1:

@@ -50,6 +50,9 @@ LEVELS = np.linspace(0.005, 0.995, 199)
 CHANCE_FIT = 12
 """A chi-square of one degree passes this once in 2,000. More candidates raise it."""
 
+SPLINE_ERROR = 0.05
+"""Of a bar of best actions. Splines round off the kink of a loss, which no replica shows."""
+
 NARROWEST = 0.03
 """Of the widest bar."""
 
@@ -139,7 +142,7 @@ def _contest(consequences: Consequences) -> Contest | None:
         raise InputError(f"That needs at least {FEWEST_DRAWS} draws.")
     is_number = len(summaries.compared) > 0 and not problem.subject_to
     if not is_list(solved) and not is_number and problem.baseline is None:
-        raise InputError("Give decide a baseline for the plan to be compared with.")
+        raise InputError("That needs a baseline to compare the plan with.")
     losses = _as_reported(consequences)
     regrets = (losses - losses[CHOSEN]).T
     if is_list(solved):
@@ -285,6 +288,7 @@ def _bar(name: str, x: Array, contest: Contest, weights: Array, repeats: float) 
     if contest.amounts is not None:
         steps = np.gradient(amounts := np.unique(contest.amounts))
         errors = np.hypot(errors[:2], steps[np.searchsorted(amounts, measures[:2])] / 2)
+        errors = np.full(2, max(*errors, np.ptp(measures[:2]) * SPLINE_ERROR))
         return Bar(name, ends, measures[:2], errors, [])
 
     leads, changes = measures[2:], []
