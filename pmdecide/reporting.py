@@ -84,7 +84,8 @@ class Report:
             )
         write, kind = WRITERS[suffix]
         # Neither TeX nor a Markdown link takes every character that a file's name can hold.
-        stem, figures = re.sub(r"[^A-Za-z0-9]+", "-", path.stem).strip("-")[:60] or "report", {}
+        stem = re.sub(r"[^A-Za-z0-9]+", "-", path.stem).strip("-")[:60] or "report"
+        figures: dict[str, bytes] = {}
 
         def file_of(picture: Picture) -> str:
             data = pictures.as_file(picture, kind)

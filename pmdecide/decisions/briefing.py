@@ -17,6 +17,7 @@ from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Series
 from pmdecide.display.content import Cell, Rounded, Sentence, Table
 from pmdecide.display.document import Briefing
 from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.errors import PmdecideError
 from pmdecide.wording import ACTION_NAME, LABEL, Phrase, with_noun
 
 MOST_GROUPS, MOST_TRAITS, EXAMPLES, BINS = 6, 5, 5, 20
@@ -31,7 +32,7 @@ def briefing(consequences: Consequences) -> Briefing:
     if is_list(solved) or isinstance(chart, Curves):
         chart = replace(chart, title="")
     if solved.problem.ready_made is not None:
-        return Briefing(content, chart)
+        return Briefing(content, chart, no_tornado="A ready-made loss has none.")
     frame, (actions, *others) = summary(consequences), content.tables
     tables, remarks = [actions], list[Sentence]()
     if not is_list(solved) and frame.index.names[0]:
@@ -40,11 +41,16 @@ def briefing(consequences: Consequences) -> Briefing:
             chart = shares or chart
         elif "baseline" in frame and charts.is_amount(solved, frame):
             tables, chart = [_changes(consequences, frame)], _beside_current(frame)
-    sentences, figure = tornado(consequences)
+    why_not = ""
+    try:
+        sentences, figure = tornado(consequences)
+    except PmdecideError as refusal:
+        why_not, figure = str(refusal), None
+        sentences = [f"The inputs that the choice turns on are not shown. {why_not}"]
     # How far behind the runner-up is, the table says.
     kept = [] if is_list(solved) and not solved.solution.tied else content.would_change
     content = replace(content, tables=[*tables, *others], would_change=[*sentences, *kept])
-    return Briefing(content, chart, remarks, figure, ESTIMATOR * (figure is not None))
+    return Briefing(content, chart, remarks, figure, ESTIMATOR * (figure is not None), why_not)
 
 
 def _changes(consequences: Consequences, frame: pd.DataFrame) -> Table:

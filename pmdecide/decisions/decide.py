@@ -220,6 +220,25 @@ class Decision(Result):
         """What a report shows, with the inputs that the choice turns on."""
         return briefing(self.consequences)
 
+    def plot(self, ax: Any = None, *, units: str = "", kind: str = "outcome") -> Any:
+        """Draw how the actions may turn out, or the inputs that the choice turns on.
+
+        Parameters
+        ----------
+        ax, units
+            As for any result.
+        kind
+            ``"outcome"`` or ``"tornado"``.
+        """
+        from pmdecide.display.figures import draw
+
+        if kind not in ("outcome", "tornado"):
+            raise InputError(f"kind is {kind!r}. Use 'outcome' or 'tornado'.")
+        if (chart := self.chart() if kind == "outcome" else self.briefing.tornado) is None:
+            why = self.briefing.no_tornado or "No input changes how the actions compare."
+            raise InputError(f"This decision has no tornado. {why}")
+        return draw(chart, ax, units)
+
     def content(self) -> Content:
         return printout.content(self.consequences)
 

@@ -310,7 +310,10 @@ def _chosen_vector(solved: Solved, frame: pd.DataFrame) -> list[Cell]:
     names = ("(" + x + ")" if frame.index.nlevels > 1 else x for x in row_labels(frame))
     labels = np.fromiter(names, object, len(frame))
     words: list[Cell] = [_plan(solved, frame, labels)]
-    if "baseline" in frame and "action" in frame:
+    # Against a baseline that takes nothing, the difference would be the same list again.
+    has_both = "baseline" in frame and "action" in frame
+    is_repeat = has_both and is_selection(solved, frame) and not frame["baseline"].any()
+    if has_both and not (is_repeat and frame["action"].any()):
         words.append(" " + _difference(solved, frame, labels))
     for name, fact in solved.solution.facts.items():
         words += [f" The {name} is ", Rounded(fact.value, fact.mcse), "."]
@@ -500,7 +503,7 @@ def vector_columns(consequences: Consequences, frame: pd.DataFrame, shown: pd.Da
         if key in shown:
             error = f"{key.replace('baseline', 'action')}_mcse"
             cells = [_action(row[key], row.get(error, 0.0) * (key != "baseline")) for row in rows]
-            columns.append((key.capitalize(), cells))
+            columns.append((key.capitalize(), [*cells]))
     for key, heading in [("prob_null", "P(null)"), ("expected_rank", "Expected rank")]:
         if key in shown:
             columns.append((heading, [Rounded(row[key], row[f"{key}_mcse"]) for row in rows]))

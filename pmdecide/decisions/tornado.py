@@ -27,7 +27,7 @@ from pmdecide.display.charts import Intervals, Mark, Series
 from pmdecide.display.content import Cell, Rounded, Sentence
 from pmdecide.display.rounding import interval
 from pmdecide.draws import SAMPLE_DIMS
-from pmdecide.errors import InputError, PmdecideError
+from pmdecide.errors import InputError
 from pmdecide.stats.location import quantiles
 from pmdecide.stats.mcse import effective_size
 from pmdecide.stats.regression import fit_splines, leading_components
@@ -105,13 +105,9 @@ class Bar:
 
 
 def tornado(consequences: Consequences) -> tuple[list[Sentence], Intervals | None]:
-    """The sentences and the figure, or a sentence on why there is none."""
+    """The sentences and the figure. A refusal says why the decision can have none."""
     solved = consequences.solved
-    try:
-        contest = _contest(consequences)
-    except PmdecideError as refusal:
-        return [f"The inputs that the choice turns on are not shown. {refusal}"], None
-    if contest is None:
+    if (contest := _contest(consequences)) is None:
         return [], None
     sizes = [solved.problem.draws.sizes[dim] for dim in SAMPLE_DIMS]
     weights = solved.problem.weights
@@ -137,7 +133,9 @@ def _contest(consequences: Consequences) -> Contest | None:
     solved, summaries = consequences.solved, consequences.summaries
     problem, solution = solved.problem, solved.solution
     if not is_mean(solved):
-        raise InputError("They are found for an expected outcome, and this choice has a criterion.")
+        raise InputError(
+            "That needs an expected outcome, and this choice has a criterion or several losses."
+        )
     if problem.draws.sizes["chain"] * problem.draws.sizes["draw"] < FEWEST_DRAWS:
         raise InputError(f"That needs at least {FEWEST_DRAWS} draws.")
     is_number = len(summaries.compared) > 0 and not problem.subject_to
@@ -221,7 +219,7 @@ def element_names(values: xr.DataArray, dims: list[str]) -> list[str]:
     """Such as "rate[new]", in the order of `ravel`."""
     if not dims:
         return [Phrase((LABEL, str(values.name)))]
-    names = []
+    names: list[str] = []
     for labels in pd.MultiIndex.from_product([values.get_index(dim) for dim in dims]):
         parts = [part for label in labels for part in ((LABEL, str(label)), ("", ", "))]
         names.append(Phrase((LABEL, str(values.name)), ("", "["), *parts[:-1], ("", "]")))
@@ -327,7 +325,7 @@ def _sentences(solved: Solved, contest: Contest, bars: list[Bar]) -> list[Senten
     found: list[Sentence] = []
     if contest.amounts is not None:
         for bar in bars[:MOST_SENTENCES]:
-            low, high = map(amount, bar.measures, bar.errors * (contest.amounts.dtype.kind == "f"))
+            low, high = map(amount, bar.measures, bar.errors * (contest.amounts % 1).any())
             span = f" ranges over its {INTERVAL}, {interval(*bar.ends)}"
             found.append(
                 [
@@ -345,8 +343,10 @@ def _sentences(solved: Solved, contest: Contest, bars: list[Bar]) -> list[Senten
         found += [change.words for change in changes[:MOST_SENTENCES]]
     if not found:
         rival = "another action" if is_list(solved) else "the baseline"
-        text = f"No single input would make {rival} better, anywhere in its 99% interval. The "
-        found.append([text + "lead depends most on ", bars[0].name, "."])
+        text = f"No single input would make {rival} better, anywhere in its 99% interval."
+        if len(bars) == 1 or bars[0].width - bars[1].width > 2 * np.hypot(*bars[0].errors):
+            text += " The lead depends most on " + bars[0].name + "."
+        found.append(text)
     if solved.problem.subject_to and is_list(solved):
         found.append("That takes the constraints to allow the same actions as they do today.")
     return found

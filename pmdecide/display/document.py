@@ -17,8 +17,8 @@ class Briefing:
     ----------
     remarks
         Sentences that open its section.
-    tornado
-        The figure of what would change the answer.
+    tornado, no_tornado
+        The figure of what would change the answer, or why there can be none.
     estimator
         What the methods section adds about these.
     """
@@ -28,6 +28,7 @@ class Briefing:
     remarks: Sequence[Sentence] = ()
     tornado: Chart | None = None
     estimator: str = ""
+    no_tornado: str = ""
 
 
 @dataclass(frozen=True)

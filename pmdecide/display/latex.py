@@ -142,7 +142,8 @@ def _heading(text: str, level: int) -> str:
 
 def _listing(lines: Sequence[str]) -> str:
     def shown(line: str) -> str:
-        return re.sub("^ +| {2,}", lambda spaces: r"\ " * len(spaces[0]), escaped(line))
+        text = r" \ensuremath{\sim} ".join(map(escaped, line.split(" ~ ")))
+        return re.sub("^ +| {2,}", lambda spaces: r"\ " * len(spaces[0]), text)
 
     body = "".join(rf"\hangindent=2em\mbox{{}}{shown(line)}\par" + "\n" for line in lines)
     return "{\\ttfamily\\small\\raggedright\\setlength{\\parskip}{0pt}\\smallskip\n" + body + "}"

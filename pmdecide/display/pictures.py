@@ -127,7 +127,7 @@ def snapshot(given: Any) -> Snapshot | None:
         given = given.flat[0]
     if not isinstance(given, Axes | FigureBase):
         return None
-    figure: Any = given.figure.figure  # type: ignore[union-attr]
+    figure: Any = given.figure.figure
     titles = [figure.get_suptitle(), *(ax.get_title() for ax in figure.axes)]
     with _SETTINGS, mpl.rc_context({"pdf.fonttype": 42}):
         png, pdf = (_saved(figure, kind, bbox_inches="tight") for kind in ("png", "pdf"))

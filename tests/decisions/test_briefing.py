@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 import pytest
 import xarray as xr
+from matplotlib.figure import Figure
 from scipy import stats
 
 import pmdecide as dec
@@ -91,7 +92,8 @@ def test_a_tornado_that_cannot_be_drawn_says_why():
     found = dec.decide(draws, utility=lambda d, a: gain(d, a) - cost[0] * len(a), actions=actions)
     cost[0] = 0.1
     assert "no longer gives what it gave" in words(found)
-    assert found.briefing.tornado is None
+    with pytest.raises(dec.InputError, match=r"has no tornado\. The utility no longer"):
+        found.plot(kind="tornado")
     assert "has a criterion" in words(dec.decide(draws, gain, actions, criterion=dec.cvar(0.9)))
 
 
@@ -105,6 +107,7 @@ def test_a_study_that_pays_leads_and_no_sentence_comes_twice(tmp_path):
     sentences = Counter(s for s in re.split(r"(?<=\.)\s+|\n", page) if s.endswith("."))
     assert [sentence for sentence, count in sentences.items() if count > 1] == []
     loaded = [dec.load(result.save(tmp_path / f"{i}.nc")) for i, result in enumerate(results)]
+    assert loaded[0].plot(Figure().subplots(), kind="tornado").patches
     options = {"labels": {"new": "Fresh"}, "utility": "profit", "units": "$"}
     assert dec.report(*loaded, **options).to_html() == dec.report(*results, **options).to_html()
 

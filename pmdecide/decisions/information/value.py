@@ -90,7 +90,7 @@ class ValueOfInformation(Result):
     table: pd.DataFrame
     _tied_labels: tuple[Any, ...]
     _after: tuple[After | None, ...]
-    _decision: str = ""
+    _decision: str
 
     @property
     def rule(self) -> str | None:
@@ -186,13 +186,12 @@ class ValueOfInformation(Result):
 
     def _advice(self) -> Advice:
         net = float(self.table["net_value"].iloc[self._top])
-        verdict = f"Run {self._subject} before deciding." if self._is_sized else ""
-        verdict = verdict or f"Before deciding, pay for {self._subject}."
+        verdict = f"{'Run a study' if self._is_sized else 'Learn more'} before deciding."
         is_tied = 0 in self._tied_labels
         reasons = self._worth(f"{self._subject[0].upper()}{self._subject[1:]}")
         if self.tied and not is_tied:
             names = listed(map(self._name, self._tied_labels), 4, str)
-            reasons.append(f" It is too close to call between {names}.")
+            reasons.append(f" Between {names}, it is too close to call.")
         return Advice(self._decision, verdict, reasons, net, is_tied)
 
     @property
@@ -518,6 +517,7 @@ def _joined(each: list[Any], sweep: Sweep, is_labelled: bool) -> InformationCurv
         tied=gathered(lambda one: bool(one.tied), False),
         _tied_labels=(),
         _after=(),
+        _decision="",
         perfect=Estimate(
             gathered(lambda one: one.perfect.value), gathered(lambda one: one.perfect.mcse), True
         ),
