@@ -15,11 +15,12 @@ from functools import partial
 from typing import Any, cast
 
 import numpy as np
-from scipy.special import betaln, expit, logit, softmax
+from scipy.special import expit, softmax
 
-from pmdecide.batches import batches_of, map_jobs, serial_blas
+from pmdecide.batches import Workers, batches_of, serial_blas
 from pmdecide.errors import ConvergenceError
-from pmdecide.hypotheses.whitening import Included, Spikes, SubModels, Whitening
+from pmdecide.hypotheses.inclusion_prior import Included, InclusionPrior
+from pmdecide.hypotheses.whitening import Spikes, SubModels, Whitening
 from pmdecide.inference.bridge import (
     LEAST_OVERLAP,
     Estimate,
@@ -62,35 +63,16 @@ MAX_BRIDGE_ROUNDS = 8
 
 
 @dataclass(frozen=True)
-class InclusionPrior:
-    """`log_odds` is each element's own. A sub-model adds `tilt` by element and `by_size`."""
-
-    log_odds: Array
-    tilt: Array
-    by_size: Array
-
-    @classmethod
-    def independent(cls, probabilities: Array) -> "InclusionPrior":
-        by_size = np.full(len(probabilities) + 1, np.log1p(-probabilities).sum())
-        return cls(logit(probabilities), logit(probabilities), by_size)
-
-    @classmethod
-    def beta_binomial(cls, count: int, a: float, b: float) -> "InclusionPrior":
-        sizes = np.arange(count + 1)
-        by_size = betaln(a + sizes, b + count - sizes) - betaln(a, b)
-        return cls(np.full(count, np.log(a / b)), np.zeros(count), by_size)
-
-    def log_probability(self, included: Included) -> Array:
-        return included @ self.tilt + self.by_size[included.sum(axis=-1)]
-
-
-def every_submodel(count: int) -> Included:
-    return (np.arange(2**count)[:, None] >> np.arange(count)) % 2 == 1
-
-
-@dataclass(frozen=True)
 class SubmodelPosterior:
-    """The posterior over sub-models. `models` are the most probable ones, in that order."""
+    """The posterior over sub-models. `models` are the most probable ones, in that order.
+
+    Attributes
+    ----------
+    matched
+        Under a hierarchy, the log odds of each switch where it can flip, and then their errors.
+    against_empty
+        The log odds of each of `models` against the empty one and their errors, if that was fitted.
+    """
 
     probability: Array
     mcse: Array
@@ -99,11 +81,14 @@ class SubmodelPosterior:
     models: Included
     model_probability: Array
     model_mcse: Array
+    matched: Array | None = None
+    against_empty: Array | None = None
 
 
 @dataclass(frozen=True)
 class _Sweep:
-    """The chains after a sweep. `chances` are of inclusion and of exclusion, given the rest."""
+    """The chains after a sweep. `chances` are of inclusion and of exclusion given the rest, and
+    then the same again where the switch can flip and 0 elsewhere."""
 
     included: Included
     states: Array
@@ -189,7 +174,7 @@ class _Walk:
         """A Gibbs step for each switch, and then some for pairs that stand in for each other."""
         chains, count = self.included.shape
         log_densities, rows = self.log_density(self.included, self.states), np.arange(chains)
-        chances = np.stack([self.included, ~self.included]).astype(float)
+        chances = np.stack([self.included, ~self.included] * 2).astype(float)
         free = np.setdiff1d(np.arange(count), self.held)
 
         def attempt(*columns: Array | int) -> Array:
@@ -206,10 +191,12 @@ class _Walk:
         for column in rng.permutation(free):
             sign = np.where(self.included[:, column], -1.0, 1.0)
             log_odds = sign * attempt(column)
-            chances[:, :, column] = expit(log_odds), expit(-log_odds)
+            chances[:, :, column] = (expit(log_odds), expit(-log_odds)) * 2
+            if self.prior.is_linked[column]:
+                chances[2:, :, column] *= self.prior.can_flip(self.included)[:, column]
         if len(free) > 1:
-            precision = self.whitening.precision[np.ix_(free, free)]
-            partial_r2 = precision**2 / np.outer(*[np.diag(precision)] * 2)
+            precision, owns = self.whitening.precision, self.whitening.spikes.owner == free[:, None]
+            partial_r2 = owns @ (precision**2 / np.outer(*[np.diag(precision)] * 2)) @ owns.T
             weights = np.triu(partial_r2**2 + 1e-4, 1).ravel()
             pairs = rng.choice(
                 len(weights), (1 + len(free) // 3, chains), p=weights / weights.sum()
@@ -284,8 +271,7 @@ def reversible_jump(
     executor: Executor | None,
 ) -> tuple[SubmodelPosterior, Array]:
     """From draws of the full model. Also returns points shaped (chain, draw, size)."""
-    count = len(spikes.columns)
-    listed = every_submodel(count) if enumerate_all else None
+    listed = prior.submodels() if enumerate_all else None
     advance("warming up", 0.1)
     walk = _started(spikes, points, prior, rng)
     if not walk.warm_up(rng, listed):
@@ -296,10 +282,10 @@ def reversible_jump(
         listed = _worth_listing(walk, listed, rng)
     earlier = np.vstack([walk.sweep(rng).included for _ in range(SWEEPS // 2)])
     # The jobs are fixed copies of the chains, so that the number of workers changes nothing.
-    walks, runs = [walk] * COPIES, list[_Run]()
+    walks, runs, workers = [walk] * COPIES, list[_Run](), Workers(executor, [spikes.target])
     for round_ in range(MAX_ROUNDS):
         jobs, more = zip(walks, rng.spawn(COPIES), strict=True), []
-        for run in map_jobs(partial(_carry_on, listed), jobs, executor):
+        for run in workers.map(partial(_carry_on, listed), jobs):
             more.append(run)
             done = 0.7 - 0.4 / (1 + round_ + len(more) / COPIES)
             advance("enumerating" if enumerate_all else "searching", done)
@@ -318,10 +304,12 @@ def reversible_jump(
         )
         held = [(int(j), bool(found.probability[j] < 0.5)) for j in np.flatnonzero(rare)]
         jobs_held = zip(held, rng.spawn(len(held)), strict=True)
-        for i, part in enumerate(map_jobs(partial(_held_evidence, walk), jobs_held, executor)):
+        for i, part in enumerate(workers.map(partial(_held_evidence, walk), jobs_held)):
             advance("integrating the rare sub-models", 0.7 + 0.3 * i / len(held))
             _put_rare(found, *held[i], part, whole, describe)
-    return found, np.stack([_points(run) for run in runs])
+    # The copies of a chain lie side by side, so that their shared past shows as autocorrelation.
+    points = np.stack([_points(run) for run in runs], axis=1)
+    return found, points.reshape(COPIES, -1, points.shape[-1])
 
 
 def _started(
@@ -330,10 +318,11 @@ def _started(
     """Chains start from the full model, the empty one and all between, so that traps show."""
     whitening, states = Whitening.begin(spikes, points)
     states = states[rng.choice(len(states), CHAINS, replace=len(states) < CHAINS)]
-    included = np.ones((CHAINS, len(spikes.columns)), bool)
+    included = np.ones((CHAINS, spikes.count), bool)
     whitening, states = whitening.refitted(included, states)
     walk = _Walk(whitening, prior, included, states)
     tried = rng.random(included.shape) < np.linspace(0, 2, CHAINS)[:, None]
+    tried &= ~prior.lacking(tried)
     # A start that is hopeless would only spoil the first fits.
     loss = walk.log_density(included, states) - walk.log_density(tried, states)
     walk.included = np.where(loss[:, None] < 10 + included.shape[1], tried, included)
@@ -375,7 +364,7 @@ def _estimates(runs: list[_Run], listed: Included | None) -> tuple[SubmodelPoste
     visited = np.array([included for run in runs for included in run.visited])
     rounds = len(visited) // SWEEPS
     chances = np.sum([run.chances for run in runs], axis=0) / rounds
-    (probability, mcse), (rest, rest_mcse) = map(_mean_and_error, chances)
+    (probability, mcse), (rest, rest_mcse) = map(_mean_and_error, chances[:2])
     mcse = np.where(probability < 0.5, mcse, rest_mcse)
     stuck = visited.mean(axis=0).var(axis=0) * FEWEST_DRAWS_A_CHAIN * 2 - probability * rest
     stuck[np.minimum(probability, rest) < RARE_EXCLUSION] = 0
@@ -401,14 +390,25 @@ def _estimates(runs: list[_Run], listed: Included | None) -> tuple[SubmodelPoste
     found = SubmodelPosterior(
         probability, mcse, log_odds, log_odds_mcse, listed[top], shares[top], errors[top]
     )
+    if runs[0].walk.prior.is_linked.any():
+        found = replace(found, matched=_matched_log_odds(*chances[2:]))
     return found, int(stuck.argmax()) if stuck.max() > 0 else None
 
 
+def _matched_log_odds(on: Array, off: Array) -> Array:
+    """From each chain's chances. NaN where the matched sub-models were visited too seldom."""
+    with np.errstate(all="ignore"):
+        means = on.mean(axis=0), off.mean(axis=0)
+        error = _mean_and_error(on / means[0] - off / means[1])[1]
+        is_seen = (error < LOOSE_LOG_ODDS) & (means[1] > RARE_EXCLUSION)
+        return np.where(is_seen, [np.log(means[0] / means[1]), error], np.nan)
+
+
 def _points(run: _Run) -> Array:
-    """One chain of draws: the copy's chains laid end to end, at sweeps spread over its run."""
+    """Shaped (chain, draw, size), at sweeps that are spread over the copy's run."""
     chosen = run.kept[-SWEEPS:]
     points = [SubModels(run.walk.whitening, s.included).points(s.states) for s in chosen]
-    return np.stack(points, axis=1).reshape(CHAINS * len(chosen), -1)
+    return np.stack(points, axis=1)
 
 
 @serial_blas()
@@ -419,7 +419,7 @@ def _held_evidence(
     (column, value), rng = job
     chains = HELD_CHAINS if walk.structure is None else CHAINS
     walk = walk.copy(slice(chains))
-    walk.held, walk.included[:, column] = (column,), value
+    walk.held, walk.included = (column,), walk.prior.holding(walk.included, column, value)
     if not walk.warm_up(rng):
         return None
     earlier = np.vstack([walk.sweep(rng).included for _ in range(SWEEPS // 2)])
@@ -507,9 +507,9 @@ class _Joint:
         return work_of(self.walk.whitening.spikes.target)
 
     def log_density(self, points: Array) -> Array:
-        count = self.walk.included.shape[1]
+        count, precision = self.walk.included.shape[1], self.walk.whitening.precision
         # Each point has a sub-model of its own, and so a matrix to factorise.
-        parts = [points[rows] for rows in batches_of(len(points), count**2)]
+        parts = [points[rows] for rows in batches_of(len(points), precision.size)]
         return np.concatenate(
             [self.walk.log_density(x[:, :count] > 0, x[:, count:]) for x in parts]
         )

@@ -1,11 +1,13 @@
 """Variable selection with a spike-and-slab prior (Mitchell and Beauchamp 1988).
 
-Each element gets an exact atom, and its written prior is the slab. The user's model has no
-indicators: `submodels` derives the sub-models from it and averages over them.
+Each element, or each whole term, gets an exact atom, and its written prior is the slab. The user's
+model has no indicators: `submodels` derives the sub-models from it and averages over them.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,15 +21,26 @@ from pmdecide.batches import serial_blas
 from pmdecide.display.charts import Intervals
 from pmdecide.display.content import Check, Content, Methods
 from pmdecide.display.progress import progress
-from pmdecide.errors import InputError, LimitError
-from pmdecide.evidence.points import doubt_about, model_of, posterior_points
+from pmdecide.draws import SAMPLE_DIMS
+from pmdecide.errors import DrawsError, InputError, LimitError, ModelError
+from pmdecide.evidence.points import model_of
 from pmdecide.hypotheses import spike_slab_display as display
-from pmdecide.hypotheses.averaging import as_container, names_to_keep
-from pmdecide.hypotheses.family import ModelFamily, Settings
+from pmdecide.hypotheses.averaging import as_container
+from pmdecide.hypotheses.closed_form import DefaultModel
+from pmdecide.hypotheses.estimates import estimates
+from pmdecide.hypotheses.family import Settings, check_atom, labels_of
+from pmdecide.hypotheses.inclusion_prior import InclusionPrior
 from pmdecide.hypotheses.reversible_jump import SubmodelPosterior
-from pmdecide.hypotheses.submodels import Averaged, Elements, Selection, average_submodels
+from pmdecide.hypotheses.submodels import Averaged, Selection
+from pmdecide.hypotheses.switches import Switches, hierarchy_of, names_in
 from pmdecide.inference.hmc import CHAINS_RETURNED
+from pmdecide.model.audit.audited import Audited
+from pmdecide.model.derived import IN_G_PRIOR, refuse_other_roles
+from pmdecide.model.elements import shape_of
+from pmdecide.model.resolve import given_or_context, pymc_model
 from pmdecide.model.specification import specification
+from pmdecide.model.terms import FormulaTerm, formula_terms, vanishing_with
+from pmdecide.model.variables import Labels
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
 
@@ -35,48 +48,67 @@ METHODS = ("auto", "enumerate", "search")
 # The defaults of the two limits, which keep a call to minutes.
 MAX_SUBMODELS, MAX_ATOMS = 2**12, 200
 
+DEFAULT_PRIORS = (
+    "The priors are the Jeffreys-Zellner-Siow defaults. The improper ones are shared by all "
+    "sub-models, and cancel."
+)
+NEEDS_DRAWS = (
+    "idata is None, but only the whole terms of an unchanged default model, in up to max_submodels "
+    "sub-models, can be weighed without draws, and only if its design is well conditioned. Sample "
+    "the model, and pass its draws."
+)
+
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class SpikeAndSlab(Result):
-    """Which elements differ from their spike, and the posterior averaged over sub-models.
+    """Which elements or terms differ from their spike, and the posterior averaged over sub-models.
 
     Attributes
     ----------
     inclusion, mcse
-        The posterior probability that each element is not at its spike, and its Monte Carlo error.
+        The posterior probability that each is not at its spike, and its Monte Carlo error.
     log_inclusion_bf10, log_inclusion_bf10_mcse, inclusion_bf10
-        Each element's posterior odds of inclusion over its prior odds.
+        Each one's posterior odds of inclusion over its prior odds.
+    log_matched_bf10, log_matched_bf10_mcse, matched_bf10
+        The same among matched sub-models: the pairs that differ in that term alone.
     top_models
         The most probable sub-models: what each includes, its probability and the error of that.
+        With whole terms, also its prior probability and its log Bayes factor against the empty one.
+    estimates, conditional_estimates
+        Each tested element's mean, the error of that, its sd and its 95% interval: over all
+        sub-models, and over those that include it.
     idata
-        Model-averaged draws, in which an excluded element is exactly at its spike.
+        Model-averaged draws, in which what is excluded is exactly at its spike.
     method
-        ``"enumeration"``, ``"search"``, ``"one by one"`` if each sub-model had its own fit, or
-        ``"sampled"`` if a sample of them had.
+        ``"closed form"`` for a default model, ``"enumeration"``, ``"search"``, ``"one by one"`` if
+        each sub-model had its own fit, or ``"sampled"`` if a sample of them had.
     """
 
     idata: Any
     method: str
     assumptions: tuple[str, ...]
-    elements: Elements = field(repr=False)
+    estimates: pd.DataFrame
+    conditional_estimates: pd.DataFrame
+    switches: Switches = field(repr=False)
+    prior: InclusionPrior = field(repr=False)
     submodels: SubmodelPosterior = field(repr=False)
-    log_prior_odds: Any = field(repr=False)
+    origin: Selection = field(repr=False)
 
     @property
     def inclusion(self) -> xr.Dataset:
-        return self.elements.dataset(self.submodels.probability)
+        return self._labelled("inclusion")
 
     @property
     def mcse(self) -> xr.Dataset:
-        return self.elements.dataset(self.submodels.mcse)
+        return self._labelled("mcse")
 
     @property
     def log_inclusion_bf10(self) -> xr.Dataset:
-        return self.elements.dataset(self.submodels.log_odds - self.log_prior_odds)
+        return self._labelled("log_inclusion_bf10")
 
     @property
     def log_inclusion_bf10_mcse(self) -> xr.Dataset:
-        return self.elements.dataset(self.submodels.log_odds_mcse)
+        return self._labelled("log_inclusion_bf10_mcse")
 
     @property
     def inclusion_bf10(self) -> xr.Dataset:
@@ -84,22 +116,57 @@ class SpikeAndSlab(Result):
             return self.log_inclusion_bf10.map(np.exp)
 
     @property
+    def log_matched_bf10(self) -> xr.Dataset:
+        return self._labelled("log_matched_bf10")
+
+    @property
+    def log_matched_bf10_mcse(self) -> xr.Dataset:
+        return self._labelled("log_matched_bf10_mcse")
+
+    @property
+    def matched_bf10(self) -> xr.Dataset:
+        with np.errstate(over="ignore"):
+            return self.log_matched_bf10.map(np.exp)
+
+    @property
     def top_models(self) -> pd.DataFrame:
-        names, submodels = np.array(self.elements.names), self.submodels
-        included = [tuple(names[row].tolist()) for row in submodels.models]
-        columns = {"probability": submodels.model_probability, "mcse": submodels.model_mcse}
+        names, found = np.array(self.switches.names), self.submodels
+        included = [tuple(names[row].tolist()) for row in found.models]
+        columns = {"probability": found.model_probability, "mcse": found.model_mcse}
+        if self.switches.whole:
+            log_prior = self.prior.log_probability(found.models)
+            empty = self.prior.log_probability(np.zeros((1, len(names)), bool))
+            unknown = np.full((2, len(included)), np.nan)
+            log_odds, error = unknown if found.against_empty is None else found.against_empty
+            columns["prior"] = np.exp(log_prior)
+            columns |= {"log_bf10": log_odds - (log_prior - empty), "log_bf10_mcse": error}
         return pd.DataFrame({"included": included, **columns})
 
-    def summary(self) -> pd.DataFrame:
-        submodels = self.submodels
-        columns = {
-            "inclusion": submodels.probability,
-            "mcse": submodels.mcse,
-            "prior_inclusion": expit(self.log_prior_odds),
-            "log_inclusion_bf10": submodels.log_odds - self.log_prior_odds,
-            "log_inclusion_bf10_mcse": submodels.log_odds_mcse,
+    def _columns(self) -> dict[str, Any]:
+        found, prior = self.submodels, self.prior
+        matched = np.stack([found.log_odds, found.log_odds_mcse])
+        if found.matched is not None:
+            matched = np.where(prior.is_linked, found.matched, matched)
+        return {
+            "inclusion": found.probability,
+            "mcse": found.mcse,
+            "prior_inclusion": expit(prior.log_odds),
+            "log_inclusion_bf10": found.log_odds - prior.log_odds,
+            "log_inclusion_bf10_mcse": found.log_odds_mcse,
+            "log_matched_bf10": matched[0] - prior.matched_log_odds,
+            "log_matched_bf10_mcse": matched[1],
         }
-        return pd.DataFrame(columns, pd.Index(self.elements.names, name="element"))
+
+    def _labelled(self, column: str) -> xr.Dataset:
+        return self.switches.dataset(self._columns()[column])
+
+    def summary(self) -> pd.DataFrame:
+        table = pd.DataFrame(
+            self._columns(), pd.Index(self.switches.names, name=self.switches.noun)
+        )
+        if self.switches.whole or self.prior.is_linked.any():
+            return table
+        return table.drop(columns=["log_matched_bf10", "log_matched_bf10_mcse"])
 
     def content(self) -> Content:
         return display.selection_content(self)
@@ -108,20 +175,22 @@ class SpikeAndSlab(Result):
         return display.selection_chart(self)
 
     def datasets(self) -> dict[str, xr.Dataset]:
-        names = ["inclusion", "mcse", "log_inclusion_bf10", "log_inclusion_bf10_mcse"]
-        models = {
-            "included": (("rank", "element"), self.submodels.models),
-            "probability": ("rank", self.submodels.model_probability),
-            "mcse": ("rank", self.submodels.model_mcse),
+        names, noun = self.summary().columns.drop("prior_inclusion"), self.switches.noun
+        models = {n: ("rank", x.to_numpy()) for n, x in self.top_models.iloc[:, 1:].items()}
+        included = {"included": (("rank", noun), self.submodels.models)}
+        return {name: self._labelled(name) for name in names} | {
+            "top_models": xr.Dataset({**included, **models}, {noun: self.switches.names}),
+            "estimates": xr.Dataset(self.estimates),
+            "conditional_estimates": xr.Dataset(self.conditional_estimates),
         }
-        top = xr.Dataset(models, {"element": self.elements.names})
-        return {name: getattr(self, name) for name in names} | {"top_models": top}
 
 
 def spike_and_slab(
     idata: Any,
-    var_names: str | Sequence[str],
+    var_names: str | Sequence[str] | None = None,
     *,
+    whole: bool = False,
+    requires: Mapping[str, str | Sequence[str]] | None = None,
     prior_inclusion: Any = 0.5,
     spike: Any = 0,
     method: str = "auto",
@@ -135,17 +204,25 @@ def spike_and_slab(
     progressbar: bool = True,
     backend: str | None = None,
 ) -> SpikeAndSlab:
-    """Give each element of some variables an atom, and average over the sub-models.
+    """Give each element or each whole term an atom, and average over the sub-models.
 
     Parameters
     ----------
     idata
-        Posterior draws of the ordinary, continuous model. Its priors are the slabs.
+        Posterior draws of the ordinary, continuous model. Its priors are the slabs. A model from
+        `default_model` needs none, and takes None.
     var_names
-        Free variables, or elements such as ``"beta[age]"``.
+        Free variables, or elements such as ``"beta[age]"``. By default, the whole terms of a Bambi
+        or default model's formula, but for its random effects.
+    whole
+        Whether each of `var_names` goes in and out as one. It may then be a zero-sum variable, or a
+        Deterministic such as a non-centred group effect.
+    requires
+        What each may not be included without, as in ``{"AB": ["A", "B"]}``. By default, a whole
+        interaction in a formula requires its main effects. ``{}`` allows every sub-model.
     prior_inclusion
-        The prior probability that an element is not at its spike: a number, or one for each
-        element by variable and label, as in ``{"beta": {"age": 0.9, "dose": 0.2}}``.
+        The prior probability that each is not at its spike: a number, or one for each by variable
+        and label, as in ``{"beta": {"age": 0.9, "dose": 0.2}}``.
         ``scipy.stats.beta(a, b)`` gives a beta-binomial prior, as does ``"beta-binomial"``, with
         a = b = 1.
     spike
@@ -156,7 +233,7 @@ def spike_and_slab(
     target_mcse
         The Monte Carlo error of each inclusion probability to work towards.
     max_submodels, max_atoms
-        The most sub-models to enumerate, and the most elements to search.
+        The most sub-models to enumerate, and the most elements or terms to search.
     executor
         A `concurrent.futures.Executor` to spread the work over. It does not change the result.
     potentials, model, random_seed, progressbar, backend
@@ -171,72 +248,171 @@ def spike_and_slab(
     LimitError
         If there are more sub-models or elements than the limits allow.
     ModelError
-        If a slab is improper, or a variable is a Deterministic.
+        If a slab is improper, or a variable has no atom of its own.
     ConvergenceError
         If the chains do not move freely between sub-models, and there are too many to fit each.
     """
     check_positive(max_submodels=max_submodels, max_atoms=max_atoms)
     if method not in METHODS:
         raise InputError(f"method is {method!r}. Use one of {METHODS}.")
-    settings = Settings(potentials, backend, target_mcse)
+    settings = Settings(deepcopy(potentials), backend, target_mcse)
     seed = resolve_seed(random_seed)
     rng = stream(seed, "spike and slab")
     with progress("Spike and slab", progressbar) as advance, serial_blas():
         advance("checking the model and its draws", 0.0)
-        full = settings.audit(model_of(idata, model))
-        elements = Elements.read(full, var_names, spike)
-        _check_limits(elements.count, method, max_submodels, max_atoms)
-        prior, stated_prior = elements.prior(prior_inclusion)
-        family = ModelFamily(full, posterior_points(full, idata), settings, doubt_about(idata))
-        selection = Selection(family, elements, prior, names_to_keep(full, idata))
-        found = average_submodels(selection, method, max_submodels, rng, advance, executor)
-        draws = full.labelled(found.values, CHAINS_RETURNED)
-    slab = (
-        "Each spike replaces the prior of its element, and the written prior is the slab. Every "
-        "other prior stays as it is written."
-    )
+        model = given_or_context(model)
+        terms, whole = formula_terms(model), bool(whole) or var_names is None
+        names = _tested(var_names, terms, whole)
+        if default := _default_model(model, idata, names, whole, spike):
+            switches = Switches.read(names, default.labels, spike, whole, {})
+        else:
+            switches = _switches(settings.audit(model_of(idata, model)), names, spike, whole)
+        if requires is None:
+            requires = hierarchy_of(terms, names) if whole else {}
+        _check_size(switches, max_atoms)
+        needs = switches.needs(requires, pymc_model(model).named_vars.__contains__)
+        prior, stated_prior = switches.prior(prior_inclusion, needs)
+        _check_enumerable(switches, prior, method, max_submodels)
+        origin = Selection(model, idata, settings, switches, prior, method, max_submodels, default)
+        if default and (found := origin.in_closed_form(rng, advance, executor=executor)):
+            draws, notes = _as_draws(found.values, default.labels), (DEFAULT_PRIORS,)
+        else:
+            if idata is None and terms:
+                raise DrawsError(NEEDS_DRAWS)
+            family = origin.family()
+            found = origin.average(family, rng, advance, executor)
+            draws, notes = family.full.labelled(found.values, CHAINS_RETURNED), family.full.notes
+        averaged, conditional = _estimates(found, switches, pymc_model(model))
     return SpikeAndSlab(
         idata=as_container(draws, "sub-models", {"included": found.included.sum(1)}, idata),
         method=found.method,
-        assumptions=(slab, stated_prior, *full.notes),
-        elements=elements,
+        assumptions=(_slab_note(switches, pymc_model(model)), stated_prior, *notes),
+        estimates=averaged,
+        conditional_estimates=conditional,
+        switches=switches,
+        prior=prior,
         submodels=found.submodels,
-        log_prior_odds=prior.log_odds,
-        methods=Methods(_estimator(found.method), specification(full.bambi or full.model)),
-        checks=_checks(found, elements.names, target_mcse),
+        origin=origin,
+        checks=_checks(found, switches, prior, target_mcse),
+        methods=Methods(_estimator(found.method, switches, prior), specification(model)),
         random_seed=seed,
     )
 
 
-def _estimator(method: str) -> str:
+def _tested(var_names: Any, terms: Mapping[str, FormulaTerm], whole: bool) -> list[str]:
+    if var_names is None:
+        var_names = [name for name, t in terms.items() if t.is_of_mean and not t.is_random]
+    if not (names := names_in("var_names", var_names)):
+        raise InputError(
+            "var_names is empty, and the model has no formula with fixed terms to take them from. "
+            "Pass the name of a variable, or a list."
+        )
+    if not whole and (groups := [n for n in names if n in terms and terms[n].is_random]):
+        raise InputError(f"{groups[0]!r} is a group effect. Pass whole=True to test all of it.")
+    return names
+
+
+def _default_model(
+    model: Any, idata: Any, names: list[str], whole: bool, spike: Any
+) -> DefaultModel | None:
+    """If the model is one, and each of its sub-models is the default model of some terms."""
+    default = DefaultModel.of(model, idata)
+    if not (default and {*names} <= {*default.terms} and np.isscalar(spike) and spike == 0):
+        return None
+    return default if whole or not any(shape_of(n, default.labels) for n in names) else None
+
+
+def _switches(full: Audited, names: list[str], spike: Any, whole: bool) -> Switches:
+    computed = {variable.name for variable in full.model.deterministics} if whole else ()
+    stand_ins = {name: vanishing_with(full, name) for name in names if name in computed}
+    refuse_other_roles(full.model, dict.fromkeys(n for n in names if n not in stand_ins))
+    switches = Switches.read(names, labels_of(full), spike, whole, stand_ins)
+    if improper := [name for name in switches.spikes if name in full.findings.improper]:
+        raise ModelError(
+            f"The prior of {improper[0]!r} is improper, so as a slab it gives arbitrary inclusion "
+            "probabilities. Give it a proper prior that states what sizes are plausible."
+        )
+    check_atom(full, switches.spikes)
+    return switches
+
+
+def _check_size(switches: Switches, max_atoms: int) -> None:
+    if (count := switches.count) > max_atoms:
+        raise LimitError(
+            f"var_names has {count:,} {switches.noun}s, which make 2^{count} sub-models, and "
+            f"max_atoms is {max_atoms:,}. Name fewer, or raise max_atoms: the time grows with at "
+            "least the cube of their number."
+        )
+
+
+def _check_enumerable(switches: Switches, prior: InclusionPrior, method: str, most: int) -> None:
+    if method == "enumerate" and prior.count > most:
+        size = f"{prior.count:,}" if prior.is_linked.any() else f"2^{switches.count}"
+        raise LimitError(
+            f"{switches.count} {switches.noun}s make {size} sub-models, and max_submodels is "
+            f"{most:,}. Use method='search', or raise max_submodels."
+        )
+
+
+def _as_draws(values: Mapping[str, Any], labels: Labels) -> xr.Dataset:
+    arrays = {name: x.reshape(CHAINS_RETURNED, -1, *x.shape[1:]) for name, x in values.items()}
+    sizes = dict(zip(SAMPLE_DIMS, next(iter(arrays.values())).shape, strict=False))
+    coords = {dim: np.arange(size) for dim, size in sizes.items()}
+    return labels.dataset(arrays, sizes).assign_coords(coords).copy(deep=True)
+
+
+def _estimates(found: Averaged, switches: Switches, model: Any) -> list[pd.DataFrame]:
+    """Averaged, and conditional. A Deterministic is shown in place of its stand-ins."""
+    owners = switches.owners
+    if switches.whole:
+        owners = {}
+        for switch, term in enumerate(switches.names):
+            if term in found.values:
+                owners[term] = np.full(found.values[term].shape[1:], switch)
+            else:
+                owners |= {n: own for n, own in switches.owners.items() if (own == switch).any()}
+    labels = Labels.of(model, {name: found.values[name][0] for name in owners})
+    return [
+        estimates(found.sample, owners, labels, conditional=False),
+        estimates(found.stratified or found.sample, owners, labels, conditional=True),
+    ]
+
+
+def _slab_note(switches: Switches, model: Any) -> str:
+    others = "Every other prior stays as it is written."
+    if any(IN_G_PRIOR.format(name) in model.named_vars for name in switches.spikes):
+        others = "The slopes that remain have the default prior of their own sub-model."
+    return (
+        f"Each spike replaces the prior of its {switches.noun}, and the written prior is the slab. "
+        + others
+    )
+
+
+def _estimator(method: str, switches: Switches, prior: InclusionPrior) -> str:
     how = "Sub-models were weighed by reversible jump (Green 1995)."
     if method in ("one by one", "sampled"):
         how = "Sub-models were fitted one by one, with bridge sampling (Meng and Wong 1996)."
-    return f"The tested elements have spike-and-slab priors (Mitchell and Beauchamp 1988). {how}"
-
-
-def _check_limits(count: int, method: str, max_submodels: int, max_atoms: int) -> None:
-    if count > max_atoms:
-        raise LimitError(
-            f"var_names has {count:,} elements, which make 2^{count} sub-models, and max_atoms is "
-            f"{max_atoms:,}. Name fewer elements, or raise max_atoms: the time grows with at least "
-            "the cube of their number."
+    elif method == "closed form":
+        how = (
+            "Under default priors (Rouder et al. 2012), each sub-model was integrated exactly but "
+            "for its scales g, and over those by quasi-Monte Carlo importance sampling."
         )
-    if method == "enumerate" and 2**count > max_submodels:
-        raise LimitError(
-            f"{count} elements make 2^{count} sub-models, and max_submodels is {max_submodels:,}. "
-            "Use method='search', or raise max_submodels."
-        )
+    rule = ", subject to their hierarchy" * bool(prior.is_linked.any())
+    priors = f"spike-and-slab priors (Mitchell and Beauchamp 1988){rule}"
+    return f"The tested {switches.noun}s have {priors}. {how}"
 
 
-def _checks(found: Averaged, names: list[str], target_mcse: float) -> tuple[Check, ...]:
-    worst, count = float(found.submodels.mcse.max()), len(names)
-    size = f"{2**count:,}" if count < 20 else f"2^{count}"
+def _checks(
+    found: Averaged, switches: Switches, prior: InclusionPrior, target_mcse: float
+) -> tuple[Check, ...]:
+    worst, names, noun = float(found.submodels.mcse.max()), np.array(switches.names), switches.noun
+    size = f"{prior.count:,}" if prior.count < 2**20 else f"2^{math.log2(prior.count):.3g}"
     covered = {
+        "closed form": f"each of the {size} was integrated from the design, without your draws",
         "one by one": f"each of the {size} was sampled and integrated",
         "sampled": f"they have separate modes, so a sample of the {size} was fitted one by one",
-        "enumeration": f"all {size} were weighed, and chains agree about every element",
-        "search": f"{size} were searched, and chains agree about every element",
+        "enumeration": f"all {size} were weighed, and chains agree about every {noun}",
+        "search": f"{size} were searched, and chains agree about every {noun}",
     }
     checks = [
         Check(
@@ -245,9 +421,12 @@ def _checks(found: Averaged, names: list[str], target_mcse: float) -> tuple[Chec
         Check("Sub-models", True, covered[found.method]),
         *(replace(c, name="Modes, full model") for c in found.checks if c.name == "Modes"),
     ]
-    if lost := [
-        name for name, x in zip(names, found.submodels.log_odds, strict=True) if np.isnan(x)
-    ]:
+    if lost := names[np.isnan(found.submodels.log_odds)].tolist():
         detail = f"too extreme to estimate for {display.some_of(lost)}; test each with bayes_factor"
         checks.append(Check("Inclusion Bayes factors", False, detail))
+    if (matched := found.submodels.matched) is not None and (
+        lost := names[np.isnan(matched[0]) & prior.is_linked].tolist()
+    ):
+        detail = f"too seldom visited for {display.some_of(lost)}; use method='enumerate'"
+        checks.append(Check("Matched sub-models", False, detail))
     return tuple(checks)

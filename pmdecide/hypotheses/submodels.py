@@ -1,61 +1,53 @@
-"""The sub-models of a spike-and-slab prior: which they are, and how they are averaged over.
+"""How the sub-models of a spike-and-slab prior are averaged over.
 
-A few are fitted one by one. More are visited by reversible jump, in one density that has a switch
-for each element. Where no such density exists, or the chains don't mix, each is fitted after all.
-So it is where sub-models have separate modes, of which a chain would count one. If they are then
-too many, a sample of them is fitted.
+Those of a default model are integrated from its design. Otherwise a few are fitted one by one, and
+more are visited by reversible jump, in one density that holds the switches. Where no such density
+exists, or the chains don't mix, each is fitted after all. So it is where sub-models have separate
+modes, of which a chain would count one. If they are then too many, a sample of them is fitted.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import xarray as xr
-from scipy.special import logsumexp, softmax
+from scipy.special import log_softmax, logsumexp, softmax
 
-from pmdecide.batches import map_jobs, serial_blas
+from pmdecide.batches import Workers, serial_blas
 from pmdecide.display.content import Check
-from pmdecide.errors import ConvergenceError, InputError, ModelError
+from pmdecide.errors import ConvergenceError, ModelError
+from pmdecide.evidence.points import doubt_about, model_of, posterior_points
 from pmdecide.evidence.prior import prior_points
-from pmdecide.hypotheses.averaging import allot, mixture_values, probability_errors
+from pmdecide.hypotheses.averaging import allot, mixture_values, names_to_keep, probability_errors
+from pmdecide.hypotheses.closed_form import ClosedForm, DefaultModel
+from pmdecide.hypotheses.estimates import Sample
 from pmdecide.hypotheses.family import (
     At,
-    Atom,
     Fit,
     ImpossibleError,
     ModelFamily,
     Neighbour,
+    Settings,
     SharedDensity,
     as_points,
-    check_atom,
     check_improper_cancel,
-    labels_of,
     pooled,
     reader,
 )
-from pmdecide.hypotheses.reversible_jump import (
-    TOP_MODELS,
-    InclusionPrior,
-    SubmodelPosterior,
-    every_submodel,
-    reversible_jump,
-)
+from pmdecide.hypotheses.inclusion_prior import Included, InclusionPrior
+from pmdecide.hypotheses.reversible_jump import TOP_MODELS, SubmodelPosterior, reversible_jump
 from pmdecide.hypotheses.submodel_sampling import sample_submodels
-from pmdecide.hypotheses.whitening import Included, Spikes
+from pmdecide.hypotheses.switches import Switches
+from pmdecide.hypotheses.whitening import Spikes
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.model.audit.audited import Audited
-from pmdecide.model.derived import refuse_other_roles
-from pmdecide.model.elements import element_names, read_values
 from pmdecide.model.masking import Masked
-from pmdecide.model.variables import Labels
 from pmdecide.target import Advance, Array, Indices
 
-BETA_BINOMIAL = "beta-binomial"
-# Up to the first, sub-models are fitted one by one by choice. Up to the second, if need be.
+# Up to the first, sub-models are fitted one by one by choice. Up to the second, if need be, or
+# under a hierarchy, where the matched sub-models of a main effect may be too rare to be visited.
 FEW_SUBMODELS, MAX_ONE_BY_ONE = 8, 256
 # Listing all sub-models is affordable while their number times the model's size is below this.
 AFFORDABLE = 4_000_000
@@ -64,134 +56,11 @@ MAX_SEARCHED = 8
 
 
 @dataclass(frozen=True)
-class Elements:
-    """The elements with a spike, in one flat order. `spikes` are masked where there is none."""
-
-    spikes: dict[str, np.ma.MaskedArray]
-    labels: Labels
-
-    @classmethod
-    def read(cls, full: Audited, var_names: str | Sequence[str], spike: Any) -> "Elements":
-        names = [var_names] if isinstance(var_names, str) else var_names
-        if not np.iterable(names) or not len(names) or not all(isinstance(n, str) for n in names):
-            raise InputError(f"var_names is {var_names!r}. Pass the name of a variable, or a list.")
-        refuse_other_roles(full.model, dict.fromkeys(names))
-        labels = labels_of(full)
-        chosen = cls(read_values(dict.fromkeys(names, 0.0), labels), labels)
-        if improper := [name for name in chosen.spikes if name in full.findings.improper]:
-            raise ModelError(
-                f"The prior of {improper[0]!r} is improper, so as a slab it gives arbitrary "
-                "inclusion probabilities. Give it a proper prior that states what sizes are "
-                "plausible."
-            )
-        elements = cls(chosen.spread(chosen.flat("spike", spike)), labels)
-        check_atom(full, elements.spikes)
-        return elements
-
-    @property
-    def count(self) -> int:
-        return sum(int(value.count()) for value in self.spikes.values())
-
-    @property
-    def values(self) -> Array:
-        return np.concatenate([value.compressed() for value in self.spikes.values()])
-
-    @property
-    def names(self) -> list[str]:
-        everything = {name: np.array(element_names(name, self.labels)) for name in self.spikes}
-        return [str(x) for name, own in self._chosen.items() for x in everything[name][own.ravel()]]
-
-    @property
-    def _chosen(self) -> dict[str, Any]:
-        return {name: ~np.ma.getmaskarray(value) for name, value in self.spikes.items()}
-
-    def flat(self, option: str, given: Any) -> Array:
-        """A value for each element: from one for all, or from some by variable or by label."""
-        if isinstance(given, xr.Dataset):
-            given = dict(given)
-        keys = list(given.keys()) if isinstance(given, Mapping | pd.Series) else []
-        by_name = bool(keys) and all(str(key).partition("[")[0] in self.labels.dims for key in keys)
-        arrays = read_values(
-            dict(given) if by_name else dict.fromkeys(self.spikes, given), self.labels
-        )
-        if stray := [name for name in arrays if name not in self.spikes]:
-            raise InputError(f"{option} names {stray[0]!r}, which is not in var_names.")
-        parts = [arrays.get(n, np.ma.masked_all(own.shape))[own] for n, own in self._chosen.items()]
-        flat = np.ma.concatenate(parts)
-        if (missing := np.ma.getmaskarray(flat)).any():
-            raise InputError(
-                f"{option} has no value for {self.names[missing.argmax()]}. Give one for every "
-                "element in var_names, or one number for all."
-            )
-        return np.asarray(flat)
-
-    def spread(self, flat: Any) -> dict[str, np.ma.MaskedArray]:
-        """The inverse of `flat`. Masked values stay masked."""
-        arrays, start = {}, 0
-        for name, chosen in self._chosen.items():
-            arrays[name] = np.ma.masked_all(chosen.shape)
-            arrays[name][chosen] = flat[start : start + chosen.sum()]
-            start += chosen.sum()
-        return arrays
-
-    def atom(self, included: Included) -> Atom:
-        """The values that a sub-model fixes."""
-        values = self.spread(np.ma.array(self.values, mask=included))
-        return {name: value for name, value in values.items() if value.count()}
-
-    def included(self, atom: Atom) -> Included:
-        """The inverse of `atom`."""
-        return np.concatenate(
-            [
-                np.ma.getmaskarray(atom.get(name, np.ma.masked_all(own.shape)))[own]
-                for name, own in self._chosen.items()
-            ]
-        )
-
-    def dataset(self, flat: Array) -> xr.Dataset:
-        """Labelled as the variables are, with NaN for an element that has no spike."""
-        arrays = {name: value.filled(np.nan) for name, value in self.spread(flat).items()}
-        return self.labels.dataset(arrays, {}).copy(deep=True)
-
-    def prior(self, given: Any) -> tuple[InclusionPrior, str]:
-        """The prior over sub-models, and a sentence that states it."""
-        if (shapes := _beta_shapes(given)) is not None:
-            told = "Elements are included at one rate, with the prior Beta({:g}, {:g}).".format(
-                *shapes
-            )
-            return InclusionPrior.beta_binomial(self.count, *shapes), told
-        chances = self.flat("prior_inclusion", given)
-        if (bad := ~((chances > 0) & (chances < 1))).any():
-            raise InputError(
-                f"prior_inclusion is {chances[bad][0]:g} for {self.names[bad.argmax()]}. Pass "
-                "probabilities above 0 and below 1, or scipy.stats.beta(a, b) for a beta-binomial "
-                "prior. To keep an element in every model, leave it out of var_names."
-            )
-        chance = f"{chances[0]:g}" if (chances == chances[0]).all() else "as given"
-        told = f"Elements are included independently, with prior probability {chance}."
-        return InclusionPrior.independent(chances), told
-
-
-def _beta_shapes(given: Any) -> tuple[float, float] | None:
-    if not isinstance(given, str) and not hasattr(given, "dist"):
-        return None
-    if isinstance(given, str) and given == BETA_BINOMIAL:
-        return 1.0, 1.0
-    if getattr(getattr(given, "dist", None), "name", "") == "beta":
-        shapes = dict(zip("ab", given.args, strict=False)) | given.kwds
-        if np.ndim(given.mean()) == 0 and given.support() == (0, 1):
-            return float(shapes["a"]), float(shapes["b"])
-    raise InputError(
-        f"prior_inclusion is {given!r}. Pass probabilities, {BETA_BINOMIAL!r}, or "
-        "scipy.stats.beta(a, b) with a and b above 0."
-    )
-
-
-@dataclass(frozen=True)
 class Averaged:
     """The posterior over sub-models, and model-averaged values shaped (chains * draws, ...).
 
-    `checks` are those of the full model.
+    `checks` are those of the full model. `stratified` has many draws with each switch on, however
+    improbable that is.
     """
 
     submodels: SubmodelPosterior
@@ -199,95 +68,189 @@ class Averaged:
     included: Included
     method: str
     checks: tuple[Check, ...] = ()
+    stratified: Sample | None = None
+
+    @property
+    def sample(self) -> Sample:
+        return Sample(self.values, self.included, np.zeros(len(self.included)))
 
 
 @dataclass(frozen=True)
 class Selection:
-    """A spike-and-slab problem. `names` are the variables whose averaged draws are wanted."""
+    """A spike-and-slab problem, which can be solved again under other priors.
 
-    family: ModelFamily
-    elements: Elements
+    `default` describes the model, if its sub-models can be integrated in closed form.
+    """
+
+    model: Any
+    idata: Any
+    settings: Settings
+    switches: Switches
     prior: InclusionPrior
-    names: list[str]
+    method: str
+    max_submodels: int
+    default: DefaultModel | None
 
+    def family(self) -> ModelFamily:
+        full = self.settings.audit(model_of(self.idata, self.model))
+        points = posterior_points(full, self.idata)
+        return ModelFamily(full, points, self.settings, doubt_about(self.idata))
 
-def average_submodels(
-    selection: Selection,
-    method: str,
-    max_submodels: int,
-    rng: np.random.Generator,
-    advance: Advance,
-    executor: Executor | None,
-) -> Averaged:
-    """By the cheapest route that is sound."""
-    full, count = selection.family.full, 2**selection.elements.count
-    masked = Masked(full, selection.elements.spikes, selection.family.settings.backend)
-    most = min(MAX_ONE_BY_ONE, max_submodels)
-    remedy = (
-        f"Each sub-model then needs a fit of its own, and there are more than {most}. Name fewer "
-        "elements, or reparameterise the model: non-centre its scales, and centre its predictors."
-    )
-    if masked.obstacle and count > most:
-        raise ModelError(f"The sub-models can't share one density, as {masked.obstacle}. {remedy}")
-    fits = _Fits(selection, masked, rng, advance, executor)
-    is_few = count <= min(FEW_SUBMODELS, max_submodels) and method != "search"
-    if not (is_few or masked.obstacle or fits.has_modes_that_count(fits.whole)):
-        is_cheap = count <= min(
-            max_submodels, AFFORDABLE // (full.observed.count + full.layout.size)
-        )
-        enumerate_all = method == "enumerate" or (method == "auto" and is_cheap)
-        settled = replace(selection, family=replace(selection.family, points=fits.whole.points))
+    def in_closed_form(
+        self,
+        rng: np.random.Generator,
+        advance: Advance,
+        values: Mapping[str, Any] | None = None,
+        factors: Mapping[str, float] | None = None,
+        executor: Executor | None = None,
+    ) -> Averaged | None:
+        """With other `values` of `pm.Data`, or priors that are wider by some `factors`.
+
+        None if there is no closed form, or its integrals fail a check.
+        """
+        default, values, factors = self.default, values or {}, factors or {}
+        if default is None or self.method == "search" or self.prior.count > self.max_submodels:
+            return None
+        if {*values} - {f"r_{kind}" for kind in default.scales} or {*factors} - {*default.terms}:
+            return None
+        scales = {kind: float(values.get(f"r_{kind}", r)) for kind, r in default.scales.items()}
+        default, mcse = replace(default, scales=scales, factors=factors), self.settings.target_mcse
         try:
-            found = _by_jumps(settled, masked, enumerate_all, rng, advance, executor)
-        except ConvergenceError as error:
-            if count > most:
-                raise ConvergenceError(f"{error} {remedy}") from None
-        else:
-            if not any(map(fits.finds_modes_in, _telling(found.submodels))):
-                return replace(found, checks=fits.whole.checks)
-    if count <= most or method == "enumerate":
-        return _one_by_one(selection, fits, rng)
-    return _by_sampling(selection, fits, rng)
+            fits = ClosedForm(default, self.switches.names, mcse, rng, advance, executor)
+            return _over_all(fits, self.prior, rng)
+        except ConvergenceError:
+            return None
+
+    def average(
+        self,
+        family: ModelFamily,
+        rng: np.random.Generator,
+        advance: Advance,
+        executor: Executor | None,
+    ) -> Averaged:
+        """By the cheapest route that is sound."""
+        full, switches, prior, count = family.full, self.switches, self.prior, self.prior.count
+        masked = Masked(full, switches.spikes, switches.owners, family.settings.backend)
+        most = min(MAX_ONE_BY_ONE, self.max_submodels)
+        remedy = (
+            f"Each sub-model then needs a fit of its own, and there are more than {most}. Name "
+            f"fewer {switches.noun}s, or reparameterise the model: non-centre its scales, and "
+            "centre its predictors."
+        )
+        if masked.obstacle and count > most:
+            raise ModelError(
+                f"The sub-models can't share one density, as {masked.obstacle}. {remedy}"
+            )
+        fits = _Fits(
+            family, switches, masked, names_to_keep(full, self.idata), rng, advance, executor
+        )
+        has_hierarchy = prior.is_linked.any()
+        few = most if has_hierarchy else min(FEW_SUBMODELS, most)
+        is_few = (count <= few and self.method != "search") or (
+            has_hierarchy and self.method == "enumerate"
+        )
+        if not (is_few or masked.obstacle or fits.has_modes_that_count(fits.whole)):
+            settled = replace(family, points=fits.whole.points)
+            try:
+                found = self._by_jumps(settled, masked, fits.names, rng, advance, executor)
+            except ConvergenceError as error:
+                if count > most:
+                    raise ConvergenceError(f"{error} {remedy}") from None
+            else:
+                if not any(map(fits.finds_modes_in, _telling(found.submodels, prior))):
+                    return replace(found, checks=fits.checks)
+        if count <= most or self.method == "enumerate":
+            return _over_all(fits, prior, rng)
+        if has_hierarchy or not switches.are_single:
+            raise ConvergenceError(f"The sub-models have separate modes. {remedy}")
+        return self._by_sampling(fits, rng)
+
+    def _by_jumps(
+        self,
+        family: ModelFamily,
+        masked: Masked,
+        names: list[str],
+        rng: np.random.Generator,
+        advance: Advance,
+        executor: Executor | None,
+    ) -> Averaged:
+        size = family.full.observed.count + family.full.layout.size
+        is_cheap = self.prior.count <= min(self.max_submodels, AFFORDABLE // size)
+        enumerate_all = self.method == "enumerate" or (self.method == "auto" and is_cheap)
+        found, points = reversible_jump(
+            _spikes(family, self.switches, masked, rng),
+            pooled(family.points),
+            self.prior,
+            rng,
+            enumerate_all=enumerate_all,
+            target_mcse=family.settings.target_mcse,
+            describe=self.switches.names.__getitem__,
+            advance=advance,
+            executor=executor,
+        )
+        points = pooled(points)
+        values = reader(masked.audited, names)(points, rng, False)
+        method = "enumeration" if enumerate_all else "search"
+        return Averaged(found, values, points[:, -self.switches.count :] > 0.5, method)
+
+    def _by_sampling(self, fits: "_Fits", rng: np.random.Generator) -> Averaged:
+        draws, switches = fits.whole.neighbour(rng).values, self.switches
+        offsets = np.empty((len(draws[next(iter(switches.spikes))]), switches.count))
+        for name, spike in switches.spikes.items():
+            chosen = ~np.ma.getmaskarray(spike)
+            offsets[:, switches.owners[name][chosen]] = draws[name][:, chosen] - spike.compressed()
+        found, models, weights = sample_submodels(
+            fits.evidences, self.prior, offsets, rng, self.settings.target_mcse
+        )
+        models, which = np.unique(models, axis=0, return_inverse=True)
+        chosen = allot(np.bincount(which.ravel(), weights), DRAWS, rng)
+        return Averaged(found, fits.values(models, chosen), models[chosen], "sampled", fits.checks)
 
 
 class _Fits:
     """Each sub-model sampled and integrated on its own, once, in `masked` if that can serve."""
 
+    method = "one by one"
+
     def __init__(
         self,
-        selection: Selection,
+        family: ModelFamily,
+        switches: Switches,
         masked: Masked,
+        names: list[str],
         rng: np.random.Generator,
         advance: Advance,
         executor: Executor | None,
     ) -> None:
-        self._elements, self._rng = selection.elements, rng
-        self._advance, self._executor = advance, executor
+        """`names` are the variables whose averaged draws are wanted."""
+        self._switches, self.names, self._rng, self._advance = switches, names, rng, advance
         # A probability moves by at most a quarter of the change in its log odds.
-        settings = selection.family.settings
-        family = replace(
-            selection.family, settings=replace(settings, target_mcse=3 * settings.target_mcse)
-        )
+        settings = replace(family.settings, target_mcse=3 * family.settings.target_mcse)
+        family = replace(family, settings=settings)
         self.whole = family.fit({}, rng)
-        self._shared = None
+        self.checks, resident = self.whole.checks, [family.full]
         if not masked.obstacle and not _folds(self.whole):
-            self._shared = _Switched(masked.audited, family.full, masked, self._elements)
+            family = replace(
+                family, shared=_Switched(masked.audited, family.full, masked, switches)
+            )
+            resident.append(masked.audited)
         near = replace(self.whole.neighbour(rng), proposal=None)
-        family = replace(family, shared=self._shared)
-        self._job = partial(_fit_submodel, family, self._elements, near)
-        self._known = {np.ones(self._elements.count, bool).tobytes(): self.whole}
+        self._job = partial(_fit_submodel, family, switches, near)
+        self._workers = Workers(executor, [self._job, *resident])
+        self._known = {np.ones(switches.count, bool).tobytes(): self.whole}
 
     def of(self, models: Included) -> list[Fit]:
         new = {key: model for model in models if (key := model.tobytes()) not in self._known}
         jobs = zip(new.values(), self._rng.spawn(len(new)), strict=True)
-        for key, fit in zip(new, map_jobs(self._job, jobs, self._executor), strict=True):
-            # A worker returns a copy of the shared density, which would be compiled again.
-            if self._shared and fit.audited.pinned:
-                fit = replace(fit, audited=self._shared.audited)
+        for done, (key, fit) in enumerate(
+            zip(new, self._workers.map(self._job, jobs), strict=True), 1
+        ):
             self._known[key] = fit
-            expected = min(2**self._elements.count, len(self._known) + MAX_ONE_BY_ONE)
-            self._advance("fitting sub-models", len(self._known) / expected)
+            self._advance("fitting sub-models", done / (len(new) + 1))
         return [self._known[model.tobytes()] for model in models]
+
+    def values(self, models: Included, chosen: Indices) -> dict[str, Any]:
+        return mixture_values(self.of(models), chosen, self.names, self._rng)
 
     def evidences(self, models: Included) -> tuple[Array, Array]:
         values, errors = np.array([(fit.log_evidence, fit.mcse) for fit in self.of(models)]).T
@@ -304,7 +267,7 @@ class _Fits:
         if fit.largest_mode is not None or (fit.has_moved and fit is not self.whole):
             return True
         own, shared = ([each.note for each in _folds(x)] for x in (fit, self.whole))
-        is_tested = any(name in self._elements.spikes for s in _folds(fit) for name in s.names)
+        is_tested = any(name in self._switches.spikes for s in _folds(fit) for name in s.names)
         return own != shared or is_tested or not all(each.exact for each in _folds(fit))
 
 
@@ -312,131 +275,118 @@ def _folds(fit: Fit) -> list[Any]:
     return [fold.symmetry for fold in fit.evidence.fit.folds] if fit.evidence else []
 
 
-def _telling(found: SubmodelPosterior) -> Included:
-    """The best sub-model, and that without each of its surest elements, to look for modes in."""
+def _telling(found: SubmodelPosterior, prior: InclusionPrior) -> Included:
+    """The best sub-model, and that without each of its surest switches, to look for modes in."""
     best = found.models[0]
     surest = np.argsort(-found.probability * best, kind="stable")[: min(best.sum(), MAX_SEARCHED)]
-    return np.vstack([best, best & ~np.eye(len(best), dtype=bool)[surest]])
+    return np.vstack([best, *(prior.holding(best, switch, False) for switch in surest)])
 
 
-def _one_by_one(selection: Selection, fits: _Fits, rng: np.random.Generator) -> Averaged:
-    models = every_submodel(selection.elements.count)
+def _over_all(
+    fits: _Fits | ClosedForm, prior: InclusionPrior, rng: np.random.Generator
+) -> Averaged:
+    models = prior.submodels()
     log_evidence, errors = fits.evidences(models)
-    log_posterior = log_evidence + selection.prior.log_probability(models)
-    chosen = allot(softmax(log_posterior), DRAWS, rng)
-    values = mixture_values(fits.of(models), chosen, selection.names, rng)
-    found = _summed(models, log_posterior, errors)
-    return Averaged(found, values, models[chosen], "one by one", fits.whole.checks)
-
-
-def _by_sampling(selection: Selection, fits: _Fits, rng: np.random.Generator) -> Averaged:
-    elements, draws = selection.elements, fits.whole.neighbour(rng).values
-    offsets = np.hstack(
-        [draws[n][:, ~np.ma.getmaskarray(x)] - x.compressed() for n, x in elements.spikes.items()]
+    log_posterior = log_softmax(log_evidence + prior.log_probability(models))
+    chosen = allot(np.exp(log_posterior), DRAWS, rng)
+    given_on = softmax(np.where(models, log_posterior[:, None], -np.inf), axis=0).max(axis=1)
+    more = allot(given_on, DRAWS, rng)
+    log_weights = log_posterior[more] - np.log(given_on[more])
+    return Averaged(
+        _summed(models, log_posterior, errors, prior),
+        fits.values(models, chosen),
+        models[chosen],
+        fits.method,
+        fits.checks,
+        Sample(fits.values(models, more), models[more], log_weights),
     )
-    target_mcse = selection.family.settings.target_mcse
-    found, models, weights = sample_submodels(
-        fits.evidences, selection.prior, offsets, rng, target_mcse
-    )
-    models, which = np.unique(models, axis=0, return_inverse=True)
-    chosen = allot(np.bincount(which.ravel(), weights), DRAWS, rng)
-    values = mixture_values(fits.of(models), chosen, selection.names, rng)
-    return Averaged(found, values, models[chosen], "sampled", fits.whole.checks)
 
 
-@serial_blas()
-def _fit_submodel(
-    family: ModelFamily,
-    elements: Elements,
-    near: Neighbour,
-    job: tuple[Included, np.random.Generator],
-) -> Fit:
-    included, rng = job
-    fit = family.fit(elements.atom(included), rng, near)
-    check_improper_cancel([family.full, fit.audited])
-    return fit
+def _summed(
+    models: Included, log_posterior: Array, errors: Array, prior: InclusionPrior
+) -> SubmodelPosterior:
+    """From the log posterior of every sub-model, the empty one first, with independent errors."""
 
+    def log_odds_among(counted: Any) -> Array:
+        on, off = (
+            np.where(own & counted, log_posterior[:, None], -np.inf) for own in (models, ~models)
+        )
+        influence = softmax(on, axis=0) - softmax(off, axis=0)
+        error = np.linalg.norm(influence * errors[:, None], axis=0)
+        return np.stack([logsumexp(on, axis=0) - logsumexp(off, axis=0), error])
 
-@dataclass(frozen=True)
-class _Switched(SharedDensity):
-    """The full model with a switch for each element, as its last coordinates."""
-
-    full: Audited
-    masked: Masked
-    elements: Elements
-
-    def start(self, at: At, values: Mapping[str, Any]) -> Array:
-        points, included = as_points(self.full, values), self.elements.included(at)
-        return np.hstack([points, np.broadcast_to(included, (len(points), len(included)))])
-
-    def held(self, at: At) -> Indices:
-        is_idle = self.masked.is_ignored & ~self.elements.included(at)
-        return np.append(self.masked.columns[is_idle], super().held(at))
-
-
-def _summed(models: Included, log_posterior: Array, errors: Array) -> SubmodelPosterior:
-    """From the log posterior of every sub-model, up to a constant, with independent errors."""
-    sides = [np.where(own, log_posterior[:, None], -np.inf) for own in (models, ~models)]
-    log_odds = logsumexp(sides[0], axis=0) - logsumexp(sides[1], axis=0)
-    influence = softmax(sides[0], axis=0) - softmax(sides[1], axis=0)
-    log_odds_mcse = np.linalg.norm(influence * errors[:, None], axis=0)
-    shares = softmax(log_posterior)
+    (log_odds, log_odds_mcse), shares = log_odds_among(True), np.exp(log_posterior)
     probability, rest = shares @ models, shares @ ~models
     top = np.argsort(-log_posterior, kind="stable")[:TOP_MODELS]
+    against_empty = (
+        log_posterior[top] - log_posterior[0],
+        np.hypot(errors[top], errors[0]) * (top > 0),
+    )
     return SubmodelPosterior(
-        probability,
+        probability.clip(max=1),
         probability * rest * log_odds_mcse,
         log_odds,
         log_odds_mcse,
         models[top],
         shares[top],
         probability_errors(shares, errors)[top],
+        matched=log_odds_among(prior.can_flip(models)),
+        against_empty=np.stack(against_empty),
     )
 
 
-def _by_jumps(
-    selection: Selection,
-    masked: Masked,
-    enumerate_all: bool,
-    rng: np.random.Generator,
-    advance: Advance,
-    executor: Executor | None,
-) -> Averaged:
-    family, elements = selection.family, selection.elements
-    found, points = reversible_jump(
-        _spikes(selection, masked, rng),
-        pooled(family.points),
-        selection.prior,
-        rng,
-        enumerate_all=enumerate_all,
-        target_mcse=family.settings.target_mcse,
-        describe=elements.names.__getitem__,
-        advance=advance,
-        executor=executor,
-    )
-    points = pooled(points)
-    values = reader(masked.audited, selection.names)(points, rng, False)
-    method = "enumeration" if enumerate_all else "search"
-    return Averaged(found, values, points[:, -elements.count :] > 0.5, method)
+@serial_blas()
+def _fit_submodel(
+    family: ModelFamily,
+    switches: Switches,
+    near: Neighbour,
+    job: tuple[Included, np.random.Generator],
+) -> Fit:
+    included, rng = job
+    fit = family.fit(switches.atom(included), rng, near)
+    check_improper_cancel([family.full, fit.audited])
+    return fit
 
 
-def _spikes(selection: Selection, masked: Masked, rng: np.random.Generator) -> Spikes:
+@dataclass(frozen=True)
+class _Switched(SharedDensity):
+    """The full model with the switches as its last coordinates."""
+
+    full: Audited
+    masked: Masked
+    switches: Switches
+
+    def start(self, at: At, values: Mapping[str, Any]) -> Array:
+        points, included = as_points(self.full, values), self.switches.included(at)
+        return np.hstack([points, np.broadcast_to(included, (len(points), len(included)))])
+
+    def held(self, at: At) -> Indices:
+        is_idle = self.masked.is_ignored & ~self.switches.included(at)[self.masked.owner]
+        return np.append(self.masked.columns[is_idle], super().held(at))
+
+
+def _spikes(
+    family: ModelFamily, switches: Switches, masked: Masked, rng: np.random.Generator
+) -> Spikes:
     """Where the spikes are in the sampler's coordinates, and where an excluded element idles."""
-    full, columns = selection.family.full, masked.columns
-    middle = np.median(pooled(selection.family.points), axis=0)
+    full, columns = family.full, masked.columns
+    middle = np.median(pooled(family.points), axis=0)
     typical = {name: value[0] for name, value in full.constrain(middle[None]).items()}
-    at = np.empty(0)
-    for name, spike in selection.elements.spikes.items():
-        chosen = ~np.ma.getmaskarray(spike)
-        values = typical | {name: np.where(chosen, spike.filled(0.0), typical[name])}
-        point = full.unconstrain({n: np.asarray(x)[None] for n, x in values.items()})
-        own = point[0, full.columns([name])][chosen.ravel()]
+    at = middle.copy()
+    for name, spike in switches.spikes.items():
+        value, own = (
+            np.where(np.ma.getmaskarray(spike), typical[name], spike.data),
+            full.columns([name]),
+        )
+        point = full.unconstrain(
+            {n: np.asarray(x)[None] for n, x in (typical | {name: value}).items()}
+        )
         # A spike beyond the slab's bounds is approached as the nearer bound is.
-        beyond = np.where((spike.filled(0.0) < typical[name])[chosen], -np.inf, np.inf)
-        at = np.append(at, np.where(np.isnan(own), beyond, own))
+        beyond = np.where(value < typical[name], -np.inf, np.inf).ravel()[: len(own)]
+        at[own] = np.where(np.isnan(point[0, own]), beyond, point[0, own])
     centre, scale = middle[columns], np.zeros(len(columns))
     if not masked.is_ignored.all():
-        idle = prior_points(full, rng, 1000, middle, only=selection.elements.spikes)[..., columns]
+        idle = prior_points(full, rng, 1000, middle, only=switches.spikes)[..., columns]
         low, centre, high = np.quantile(idle, [0.16, 0.5, 0.84], axis=(0, 1))
         scale = np.where(masked.is_ignored, 0.0, (high - low) / 2)
-    return Spikes(masked.audited.target, columns, at, centre, scale)
+    return Spikes(masked.audited.target, columns, masked.owner, at[columns], centre, scale)

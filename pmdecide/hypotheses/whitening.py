@@ -13,11 +13,9 @@ import numpy as np
 from scipy.special import expit, log_expit
 
 from pmdecide.caching import cached_property
+from pmdecide.hypotheses.inclusion_prior import Included
 from pmdecide.stats.regression import clear_slopes
 from pmdecide.target import Array, Indices, Target, work_of
-
-Included = Any
-"""Booleans shaped (sub-models, elements)."""
 
 # The curvature costs two gradients for each element, so it is averaged over only this many draws.
 CURVATURE_POINTS = 24
@@ -32,7 +30,7 @@ FARTHEST_OFFSET = 10.0
 
 @dataclass(frozen=True)
 class Spikes:
-    """A target whose last coordinates are switches, one for each of its `columns`.
+    """A target whose last coordinates are switches. `owner` is the switch of each of `columns`.
 
     Attributes
     ----------
@@ -45,13 +43,22 @@ class Spikes:
 
     target: Target
     columns: Indices
+    owner: Indices
     at: Array
     idle_centre: Array
     idle_scale: Array
 
+    @property
+    def count(self) -> int:
+        return int(self.owner.max()) + 1
+
+    @property
+    def all_on(self) -> Included:
+        return np.ones((1, self.count), bool)
+
     @cached_property
     def others(self) -> Indices:
-        return np.setdiff1d(np.arange(len(self.target.blocks) - len(self.columns)), self.columns)
+        return np.setdiff1d(np.arange(len(self.target.blocks) - self.count), self.columns)
 
     @property
     def side(self) -> Array:
@@ -101,7 +108,7 @@ class Whitening:
         coefficient, are lost in the noise of a regression, but not in that of the curvature.
         """
         count, rest = len(self.scale), others - offsets @ self.shear
-        states, full = np.hstack([offsets, rest]), SubModels(self, np.ones((1, count), bool))
+        states, full = np.hstack([offsets, rest]), SubModels(self, self.spikes.all_on)
         slopes = full.value_and_gradient(states)[1]
         slopes = slopes[np.isfinite(slopes).all(axis=1)]
         if len(slopes) < CURVATURE_POINTS:
@@ -119,8 +126,8 @@ class Whitening:
         count = len(self.scale)
         offsets = SubModels(self, included).offsets(states[:, :count])
         plain = replace(self, pull=np.zeros(count), precision=np.eye(count))
-        full = SubModels(plain, np.ones((1, count), bool))
-        centres = np.hstack([offsets * included, states[:, count:]])
+        full = SubModels(plain, self.spikes.all_on)
+        centres = np.hstack([offsets * included[:, self.spikes.owner], states[:, count:]])
         mean = _curvatures(full, centres)[:, :count]
         values, vectors = np.linalg.eigh((mean + mean.T) / 2)
         precision = (vectors * np.maximum(np.abs(values), FARTHEST_OFFSET**-2)) @ vectors.T
@@ -134,7 +141,10 @@ class Whitening:
         )
 
     def coordinates(self, offsets: Array, included: Included) -> tuple[Array, Array, Array, Array]:
-        """The target's coordinates with their slopes, and the log volume with its slopes."""
+        """The target's coordinates with their slopes, and the log volume with its slopes.
+
+        Here `included` has a value for each column.
+        """
         spikes, side = self.spikes, self.spikes.side
         values = np.where(side, 0.0, spikes.at) + self.scale * offsets
         slopes = np.broadcast_to(self.scale, offsets.shape)
@@ -174,12 +184,14 @@ def _curvatures(full: "SubModels", states: Array) -> Array:
 class SubModels:
     """A target on states: whitened offsets, then the sheared other coordinates.
 
-    `included` has one row for all states, or a row for each. `log_density` also takes states
+    `switches` has one row for all states, or a row for each. `log_density` also takes states
     shaped (states, 1, size), and then evaluates every row at each.
     """
 
-    def __init__(self, whitening: Whitening, included: Included) -> None:
-        self._whitening, self.included, self._count = whitening, included, included.shape[1]
+    def __init__(self, whitening: Whitening, switches: Included) -> None:
+        self._whitening, self._switches = whitening, switches
+        self.included = included = switches[:, whitening.spikes.owner]
+        self._count = included.shape[1]
         # Only as many columns are factorised as the largest sub-model has.
         width = max(1, included.sum(axis=1).max())
         self._order = np.argsort(~included, axis=1, kind="stable")[:, :width]
@@ -204,8 +216,8 @@ class SubModels:
         return work_of(self._whitening.spikes.target)
 
     def for_rows(self, rows: slice) -> "SubModels":
-        """The target of some of the chains, each of which has a row of `included`."""
-        own = self.included[rows]
+        """The target of some of the chains, each of which has a row of `switches`."""
+        own = self._switches[rows]
         return self if len(own) == len(self.included) else SubModels(self._whitening, own)
 
     def _on_included(self, change: Any, values: Array) -> Array:
@@ -237,7 +249,7 @@ class SubModels:
         with np.errstate(all="ignore"):
             values, slopes, volume, tilt = whitening.coordinates(offsets, self.included)
         points = np.empty((*offsets.shape[:-1], len(spikes.target.blocks)))
-        points[..., spikes.columns], points[..., -count:] = values, self.included
+        points[..., spikes.columns], points[..., -spikes.count :] = values, self._switches
         points[..., spikes.others] = (
             states[..., count:] + (offsets * self.included) @ whitening.shear
         )

@@ -21,6 +21,10 @@ def element_names(name: str, labels: Labels) -> list[str]:
     return [f"{name}[{', '.join(map(str, cell))}]" for cell in product(*axes)]
 
 
+def shape_of(name: str, labels: Labels) -> tuple[int, ...]:
+    return tuple(len(labels.coords[dim]) for dim in labels.dims[name])
+
+
 def read_values(values: Mapping[str, Any], labels: Labels) -> dict[str, np.ma.MaskedArray]:
     """An array of each variable's shape, masked where no value was given.
 
@@ -30,7 +34,7 @@ def read_values(values: Mapping[str, Any], labels: Labels) -> dict[str, np.ma.Ma
     arrays: dict[str, np.ma.MaskedArray] = {}
     for key, given in values.items():
         name = key if key in labels.dims else variable_of(key, labels)
-        shape = tuple(len(labels.coords[dim]) for dim in labels.dims[name])
+        shape = shape_of(name, labels)
         array = arrays.setdefault(name, np.ma.masked_all(shape))
         if key == name:
             cells = _cells(name, given, labels)

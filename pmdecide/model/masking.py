@@ -1,4 +1,4 @@
-"""One model that holds all sub-models: a switch puts each of some elements at its spike."""
+"""One model that holds all sub-models: each switch puts some elements at their spikes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,13 @@ import pytensor.tensor as pt
 from pmdecide.errors import ModelError
 from pmdecide.model.audit.audited import Audited, audit
 from pmdecide.model.collapse import find_collapses
-from pmdecide.model.derived import ELEMENTWISE_TRANSFORMS, Builder, typical_values, unused_name
+from pmdecide.model.derived import (
+    ELEMENTWISE_TRANSFORMS,
+    IN_G_PRIOR,
+    Builder,
+    typical_values,
+    unused_name,
+)
 from pmdecide.model.graph.rewriting import GRAPH_LOCK
 from pmdecide.target import Indices
 
@@ -20,25 +26,37 @@ class Masked:
 
     Attributes
     ----------
-    columns
-        The coordinate of each switched element.
+    columns, owner
+        The coordinates that the switches govern, and the switch of each.
     is_ignored
         Whether the density ignores that coordinate while the element is at its spike. Under a
-        multivariate prior it does not: the others keep their marginal prior by integrating over it.
+        multivariate prior it does not, unless all of the variable goes with it: the others keep
+        their marginal prior by integrating over it.
     obstacle
         Why switches can't stand for these sub-models, or "" if they can.
     """
 
     def __init__(
-        self, full: Audited, spikes: Mapping[str, np.ma.MaskedArray], backend: str | None
+        self,
+        full: Audited,
+        spikes: Mapping[str, np.ma.MaskedArray],
+        owners: Mapping[str, Any],
+        backend: str | None,
     ) -> None:
+        """`owners` give the switch of each element that has a spike."""
         self._chosen = {name: ~np.ma.getmaskarray(value) for name, value in spikes.items()}
-        self.obstacle = _obstacle(full, spikes)
+        self._owners = owners
+        self.obstacle = _obstacle(full, spikes, owners)
         if self.obstacle:
             return
-        self.columns: Indices = np.concatenate(
-            [full.columns([name])[chosen.ravel()] for name, chosen in self._chosen.items()]
-        )
+        columns, owner = [], []
+        for name, chosen in self._chosen.items():
+            own = full.columns([name])
+            # A constrained variable has fewer coordinates than elements.
+            columns.append(own if _is_whole(owners[name]) else own[chosen.ravel()])
+            owner.append(np.resize(owners[name][chosen], len(columns[-1])))
+        self.columns: Indices = np.concatenate(columns)
+        self.owner: Indices = np.concatenate(owner)
         self._slabs = {name: unused_name(full.model, f"{name}_slab") for name in spikes}
         self._switches = unused_name(full.model, "included")
         with GRAPH_LOCK:
@@ -56,12 +74,16 @@ class Masked:
     def _built(
         self, full: Audited, spikes: Mapping[str, np.ma.MaskedArray]
     ) -> tuple[Any, dict[str, Any]]:
-        builder, is_free, start = Builder(full.model, {}), {}, 0
-        switches = pm.Data(self._switches, np.ones(len(self.columns)), model=builder.model)
+        builder, is_free = _Switching(full.model, {}), {}
+        switches = pm.Data(self._switches, np.ones(self.owner.max() + 1), model=builder.model)
         for name, chosen in self._chosen.items():
-            positions = np.maximum(np.cumsum(chosen).reshape(chosen.shape) - 1, 0) + start
-            is_free[name] = pt.or_(switches[positions] > 0.5, ~chosen)
-            start += int(chosen.sum())
+            own = self._owners[name]
+            if _is_whole(own):
+                is_free[name] = switches[own.flat[0]] > 0.5
+                if (flag := full.model.named_vars.get(IN_G_PRIOR.format(name))) is not None:
+                    builder.read_as(flag, is_free[name])
+            else:
+                is_free[name] = pt.or_(switches[own] > 0.5, ~chosen)
         for rv in full.model.free_RVs:
             if rv.name in spikes:
                 spike = spikes[rv.name].filled(0.0)
@@ -72,26 +94,46 @@ class Masked:
         return builder.model, is_free
 
     def _drop_idle_prior(self, name: str, is_free: Any) -> Any:
-        """An independent element needs no prior while it is at its spike."""
+        """A whole variable, or an independent element, needs no prior while it is at its spike."""
         space, chosen = self.audited.space, self._chosen[name]
         terms = self.audited.findings.terms[self._slabs[name]]
-        (height,) = space.function(terms[:1])(space.start)
-        is_independent = len(terms) == 1 and height.shape[1:] == chosen.shape
-        if is_independent:
-            terms[0] = pt.where(space.on_inputs([is_free])[0], terms[0], 0.0)
-        return np.full(chosen.sum(), is_independent)
+        if is_dropped := _is_whole(self._owners[name]):
+            count = len(self.audited.columns([self._slabs[name]]))
+        else:
+            (height,) = space.function(terms[:1])(space.start)
+            is_dropped, count = len(terms) == 1 and height.shape[1:] == chosen.shape, chosen.sum()
+        if is_dropped:
+            terms[:] = [pt.where(space.on_inputs([is_free])[0], term, 0.0) for term in terms]
+        return np.full(count, is_dropped)
 
 
-def _obstacle(full: Audited, spikes: Mapping[str, np.ma.MaskedArray]) -> str:
+class _Switching(Builder):
+    def read_as(self, data: Any, value: Any) -> None:
+        """The variables that are added from now on read `value` in place of this `pm.Data`."""
+        self._memo[data] = value.astype(data.type.dtype)
+
+
+def _is_whole(owners: Any) -> bool:
+    """Whether one switch governs all of a variable."""
+    return bool(np.ptp(owners) == 0)
+
+
+def _obstacle(
+    full: Audited, spikes: Mapping[str, np.ma.MaskedArray], owners: Mapping[str, Any]
+) -> str:
     findings = full.findings
     for name in spikes:
         transform = full.model.rvs_to_transforms[full.model[name]]
+        is_constrained = transform is not None and transform.name not in ELEMENTWISE_TRANSFORMS
+        if is_constrained and not _is_whole(owners[name]):
+            raise ModelError(
+                f"The elements of {name!r} constrain each other ({transform.name}), so they can't "
+                "go out one at a time. Pass whole=True to take all of it in and out."
+            )
         if name in full.discrete or name in findings.circular:
             return f"{name!r} is discrete or circular"
         if name in findings.weighted:
             return f"the mass of the prior depends on {name!r}"
-        if transform is not None and transform.name not in ELEMENTWISE_TRANSFORMS:
-            return f"the elements of {name!r} constrain each other"
     with GRAPH_LOCK:
         typical = typical_values(full.model)
         for name, value in spikes.items():

@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from scipy.special import logit
@@ -15,7 +16,7 @@ from pmdecide.hypotheses.curve import Grid, Point, find_flips
 from pmdecide.hypotheses.display import Picture
 from pmdecide.hypotheses.reversible_jump import SubmodelPosterior
 from pmdecide.hypotheses.sensitivity_display import SensitivityDisplay
-from pmdecide.hypotheses.submodels import Elements
+from pmdecide.hypotheses.switches import Switches
 from pmdecide.model.variables import Labels
 from tests.hypotheses import common
 from tests.models.normal_mean import normal_log_bf10
@@ -43,13 +44,18 @@ def selection(count=3):
         np.full(2, 0.004),
     )
     labels = Labels({"beta": ("x",)}, {"x": np.array([f"x{i}" for i in range(count)])})
+    switches = Switches.read(["beta"], labels, 0, False, {})
+    estimates = pd.DataFrame({"mean": chances}, pd.Index(switches.names, name="element"))
     return dec.SpikeAndSlab(
         idata=None,
         method="enumeration",
         assumptions=("Elements are included independently, with prior probability 0.5.",),
-        elements=Elements({"beta": np.ma.zeros(count)}, labels),
+        estimates=estimates,
+        conditional_estimates=estimates,
+        switches=switches,
+        prior=switches.prior(0.5, np.zeros((count, count), bool))[0],
+        origin=None,
         submodels=submodels,
-        log_prior_odds=np.zeros(count),
         checks=CHECKS,
     )
 

@@ -7,7 +7,7 @@ from scipy import special, stats
 
 import pmdecide as dec
 from pmdecide.draws import posterior
-from pmdecide.hypotheses.reversible_jump import InclusionPrior, every_submodel
+from pmdecide.hypotheses.inclusion_prior import InclusionPrior, every_submodel
 from pmdecide.hypotheses.submodel_sampling import sample_submodels
 from tests.evidence.common import as_draws
 from tests.harness import assert_calibrated, assert_near
@@ -139,7 +139,7 @@ def sampled_submodels(problem, seed):
     x = problem.x - problem.x.mean(axis=0)
     covariance = np.linalg.inv(x.T @ x + np.eye(count) / problem.slab**2)
     offsets = rng.multivariate_normal(covariance @ x.T @ problem.y, covariance, 1000)
-    prior = InclusionPrior.independent(np.full(count, 0.5))
+    prior = InclusionPrior.independent(np.full(count, 0.5), np.zeros((count, count), bool))
     return sample_submodels(evidences, prior, offsets, rng, 0.005)[0], len(known)
 
 
