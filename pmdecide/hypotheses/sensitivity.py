@@ -23,6 +23,7 @@ from pmdecide.decisions.decide import Decision
 from pmdecide.display.charts import Curves
 from pmdecide.display.content import Check, Content, Methods
 from pmdecide.display.progress import progress
+from pmdecide.draws import posterior
 from pmdecide.errors import DrawsError, InputError, LimitError
 from pmdecide.evidence.points import model_of, posterior_points
 from pmdecide.hypotheses.averaging import MIXTURE_ATTRIBUTE
@@ -30,8 +31,15 @@ from pmdecide.hypotheses.curve import Anchors, Flip, Point, bisected, find_flips
 from pmdecide.hypotheses.factor import BayesFactor
 from pmdecide.hypotheses.family import ModelFamily, Setting, Settings
 from pmdecide.hypotheses.grid import Grid
-from pmdecide.hypotheses.sensitivity_display import SensitivityDisplay
-from pmdecide.hypotheses.subjects import DecisionSubject, FactorSubject, PosteriorSubject
+from pmdecide.hypotheses.sensitivity_display import SelectionCurveDisplay, SensitivityDisplay
+from pmdecide.hypotheses.spike_slab import SpikeAndSlab
+from pmdecide.hypotheses.subjects import (
+    DecisionSubject,
+    FactorSubject,
+    PosteriorSubject,
+    SelectionStudy,
+    SelectionSubject,
+)
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.resolve import pymc_model
 from pmdecide.model.specification import specification
@@ -60,11 +68,13 @@ class PriorSensitivity(Result):
         A Dataset with a dimension for each name in `values` and in `scale`. For a Bayes factor it
         holds ``log_bf10``, ``mcse``, ``bf10``, ``bf01`` and ``posterior_null``. For a decision it
         holds ``action``, ``expected_loss`` or ``expected_utility``, ``mcse`` and ``tied``.
+        For a selection it holds the columns of its `summary`, over its elements or terms too.
         ``method`` says whether a point was ``"reweighted"`` or ``"refitted"``.
     flips
         Where the conclusion changes along the first dimension: `at` about this value, between
         `lower` and `upper`, from `before` to `after`. For a Bayes factor the conclusion is the more
-        probable hypothesis. An action that varies continuously has no flips.
+        probable hypothesis. For a selection it is whether each element is more probably in or out.
+        An action that varies continuously has no flips.
     log_bf10_bound
         The greatest log BF10 that any prior on the tested number gives, or None if no single
         bound applies.
@@ -94,11 +104,11 @@ class PriorSensitivity(Result):
 
 
 def prior_sensitivity(
-    result: BayesFactor | Decision,
+    result: BayesFactor | SpikeAndSlab | Decision,
     values: Mapping[str, Sequence[Any]] | None = None,
     *,
     scale: Mapping[Key, Sequence[float]] | None = None,
-    averaged_over: BayesFactor | None = None,
+    averaged_over: BayesFactor | SpikeAndSlab | None = None,
     bound: bool = True,
     target_mcse: float = 0.01,
     potentials: Mapping[str, str] | None = None,
@@ -109,14 +119,14 @@ def prior_sensitivity(
     progressbar: bool = True,
     backend: str | None = None,
 ) -> PriorSensitivity:
-    """Repeat a Bayes factor or a decision under other priors.
+    """Repeat a Bayes factor, a variable selection or a decision under other priors.
 
     Draws are reweighted where their diagnostics allow it, and the model is refitted where not.
 
     Parameters
     ----------
     result
-        A result of `bayes_factor` or `decide`.
+        A result of `bayes_factor`, `spike_and_slab` or `decide`.
     values
         For each `pm.Data` to vary, the values to try.
     scale
@@ -125,13 +135,13 @@ def prior_sensitivity(
         names that one factor widens together. Several keys, here and in `values`, give every
         combination.
     averaged_over
-        For a decision that was made on the `idata` of a Bayes factor: that Bayes factor.
+        For a decision that was made on the `idata` of a Bayes factor or a selection: that result.
     bound
         Whether to find the greatest BF10 under any prior too, which takes a few small fits.
     target_mcse
-        The Monte Carlo error of each log Bayes factor to work towards.
+        The Monte Carlo error of each log Bayes factor to work towards. A selection keeps its own.
     potentials, model, backend
-        For a decision, as in `bayes_factor`. A Bayes factor brings its own.
+        For a decision, as in `bayes_factor`. The other results bring their own.
     max_points
         The most combinations of values to accept.
     executor
@@ -166,9 +176,8 @@ def prior_sensitivity(
     curve = grid.stacked([point.numbers for point in found.points])
     flips = table_of(found.flips, grid)
     prior_null = result.prior_null if isinstance(result, BayesFactor) else None
-    shown = SensitivityDisplay(
-        grid, curve, found.points, flips, found.log_bound, prior_null, wide.notes
-    )
+    kind = SelectionCurveDisplay if isinstance(result, SpikeAndSlab) else SensitivityDisplay
+    shown = kind(grid, curve, found.points, flips, found.log_bound, prior_null, wide.notes)
     # A variable that is named like something in the curve leaves its axis the longer name.
     taken = {*curve.variables, *curve.dims}
     dims = {n: label_of(key) for key, n in wide.data_names.items() if label_of(key) not in taken}
@@ -231,16 +240,20 @@ def _source_of(result: Any, averaged_over: Any) -> Any:
     """The result that has the model and its fits. None for a decision on plain draws."""
     is_decision = isinstance(result, Decision)
     source = averaged_over if is_decision else result
-    if not isinstance(source, BayesFactor) and not (is_decision and source is None):
+    if not isinstance(source, BayesFactor | SpikeAndSlab) and not (is_decision and source is None):
         raise InputError(
             f"{'averaged_over' if is_decision else 'result'} is a {type(source).__name__}. Pass "
-            "the result of bayes_factor, or that of decide as the first argument."
+            "the result of bayes_factor or spike_and_slab, or that of decide as the first argument."
         )
-    is_averaged = is_decision and MIXTURE_ATTRIBUTE in result.solved.problem.stored.attrs
-    if is_averaged != (averaged_over is not None):
+    mixed = result.solved.problem.stored.attrs.get(MIXTURE_ATTRIBUTE) if is_decision else None
+    is_result = isinstance(averaged_over, BayesFactor | SpikeAndSlab)
+    expected = (
+        posterior(averaged_over.idata).attrs[MIXTURE_ATTRIBUTE] if is_result else averaged_over
+    )
+    if mixed != expected:
         raise InputError(
-            "averaged_over= goes with a decision on the idata of a Bayes factor, and only with "
-            "that. Pass the result of bayes_factor there. Other averaged draws can't be refitted."
+            "averaged_over= goes with a decision on the idata of bayes_factor or spike_and_slab, "
+            "and only with that. Pass that result there. Other averaged draws can't be refitted."
         )
     if is_decision and result.solved.problem.weights is not None:
         raise InputError(
@@ -262,29 +275,40 @@ def _plan(
     problem = result.solved.problem if isinstance(result, Decision) else None
     if model is None and problem and problem.outcomes:
         model = problem.outcomes.model
-    if source is None:
-        written = options.audit(model_of(result.solved.problem.stored, model))
-        family = ModelFamily(
-            written, posterior_points(written, result.solved.problem.stored), options
-        )
-    else:
-        family = source.origin.hypotheses[0].family
-        family = replace(family, settings=replace(family.settings, target_mcse=options.target_mcse))
-    written = family.full
-    widen = partial(
-        widened, largest={k: max(x) for k, x in scale.items()}, is_bambi=bool(written.bambi)
-    )
+    family, has_draws = _family_of(result, source, model, options)
+    written, largest = family.full, {key: max(factors) for key, factors in scale.items()}
+    widen = partial(widened, largest=largest, is_bambi=bool(written.bambi))
     # The audit's own model has no variables that were added since.
     wide = widen(written.space.model)
     family = replace(family, full=family.settings.audit(wide.model))
     _check_unchanged(written.space.data, family.full.space.data)
     grid = Grid.read(family.full, values | {wide.data_names[key]: x for key, x in scale.items()})
-    subject: Any = FactorSubject(source, family, grid) if source else PosteriorSubject(family, grid)
+    subject: Any
+    if isinstance(source, SpikeAndSlab):
+        study = SelectionStudy(source.origin, family if has_draws else None, grid, wide)
+        subject = SelectionSubject(source, study)
+    else:
+        subject = FactorSubject(source, family, grid) if source else PosteriorSubject(family, grid)
     if problem:
         predicts = problem.outcomes and not written.bambi
         predicting = widen(pymc_model(model)).model if predicts else None
         subject = DecisionSubject(result, subject, written, predicting)
     return subject, grid, wide, written
+
+
+def _family_of(result: Any, source: Any, model: Any, options: Settings) -> tuple[ModelFamily, bool]:
+    """The model as written, and whether it has draws: a default model may have needed none."""
+    if isinstance(source, BayesFactor):
+        family = source.origin.hypotheses[0].family
+        settings = replace(family.settings, target_mcse=options.target_mcse)
+        return replace(family, settings=settings), True
+    if source is None:
+        full = options.audit(model_of(stored := result.solved.problem.stored, model))
+        return ModelFamily(full, posterior_points(full, stored), options), True
+    if (origin := source.origin).idata is None and origin.default:
+        full = origin.settings.audit(origin.model)
+        return ModelFamily(full, full.start[None], origin.settings), False
+    return origin.family(), True
 
 
 def _check_unchanged(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
@@ -335,6 +359,8 @@ def _trace(
         refits += stretch.refits
         advance("following the curve", 0.9 * len(placed) / len(settings))
     points = [placed[position] for position in range(len(settings))]
+    if isinstance(subject, SelectionSubject):
+        return _Traced(points, list(subject.flips(grid, points)), None, refits)
     flips = list(find_flips(grid, points))
     bisections = [
         partial(_bisect, subject, grid, flip, [anchors[end] for end in flip.positions], seed)
@@ -384,7 +410,7 @@ def _is_bounded(point: Point, log_bound: float) -> bool:
 def _checks(curve: xr.Dataset, refits: int, target_mcse: float) -> list[Check]:
     count = int((curve["method"] == "reweighted").sum())
     detail = f"safe at {count} of {curve['method'].size} points; refits: {refits}"
-    checks = [Check("Reweighting", True, detail)]
+    checks = [Check("Reweighting", True, detail)] * ("inclusion" not in curve)
     if "log_bf10" in curve:
         worst = float(curve["mcse"].max())
         detail = f"largest error {worst:.2g} in log BF10, target {target_mcse:g}"

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # Beyond this range of log Bayes factors, a figure shows the logs themselves.
 WIDEST_LOG = 25.0
 # These keep a printout on one screen.
-SHOWN_ROWS, SHOWN_FLIPS = 12, 3
+SHOWN_ROWS, SHOWN_FLIPS, SHOWN_ELEMENTS = 12, 3, 5
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,11 @@ class SensitivityDisplay:
         if "action_mcse" in numbers:
             return Estimate(float(numbers["action"]), float(numbers["action_mcse"]))
         return str(numbers["action"].item()) + " (a tie)" * bool(numbers["tied"])
+
+    def _headings(self) -> list[str]:
+        if self.prior_null is None:
+            return ["Action", self._score.replace("_", " ").capitalize()]
+        return ["BF10", "P(H0)"]
 
     def _cells(self, numbers: xr.Dataset) -> list[Cell]:
         mcse = float(numbers["mcse"])
@@ -124,9 +129,6 @@ class SensitivityDisplay:
             [*(float(f"{x:.3g}") for x in values), *self._cells(self.points[position].numbers)]
             for position, *values in zip(positions, *axes, strict=True)
         ]
-        headings = ["BF10", "P(H0)"]
-        if self.prior_null is None:
-            headings = ["Action", self._score.replace("_", " ").capitalize()]
         would_change: list[Sentence] = ["Values beyond those tried, or a prior of another shape."]
         if self.log_bound is not None:
             bound = factor(self.log_bound, 0.01)
@@ -135,7 +137,7 @@ class SensitivityDisplay:
         return Content(
             title="Prior sensitivity",
             conclusion=self._conclusion(),
-            tables=[Table([*self.grid.values, *headings], rows, title)],
+            tables=[Table([*self.grid.values, *self._headings()], rows, title)],
             assumptions=[
                 f"The model as written has {describe_setting(self.grid.current)}.",
                 *self.notes,
@@ -156,6 +158,9 @@ class SensitivityDisplay:
             "x_marks": x_marks,
             "log_x": self.grid.is_logarithmic(name),
         }
+        return self._chart(common)
+
+    def _chart(self, common: dict[str, Any]) -> Curves:
         if self.prior_null is not None:
             return self._factor_chart(log_odds_of("prior_null", self.prior_null), common)
         if "action_mcse" in self.curve:
@@ -171,7 +176,7 @@ class SensitivityDisplay:
             curves += [
                 Curve(
                     f"Best: {a}",
-                    self.grid.axis(name)[actions == a],
+                    self.grid.axis(self._name)[actions == a],
                     scores[actions == a],
                     style="points",
                 )
@@ -204,3 +209,41 @@ class SensitivityDisplay:
                 Curve(name or label, axis[order], scale(y), scale(y - reach), scale(y + reach))
             )
         return curves
+
+
+class SelectionCurveDisplay(SensitivityDisplay):
+    """The inclusion probabilities that move most, in the model's order."""
+
+    @property
+    def _noun(self) -> str:
+        return str(self.curve["inclusion"].dims[-1])
+
+    @property
+    def _moves(self) -> Any:
+        chances = self.curve["inclusion"].values
+        return np.ptp(chances.reshape(-1, chances.shape[-1]), axis=0)
+
+    def _shown(self, numbers: xr.Dataset) -> xr.Dataset:
+        most = np.argsort(-self._moves, kind="stable")[:SHOWN_ELEMENTS]
+        return numbers.isel({self._noun: np.sort(most)})
+
+    def _headings(self) -> list[str]:
+        return [f"P({name})" for name in self._shown(self.curve)[self._noun].values]
+
+    def _cells(self, numbers: xr.Dataset) -> list[Cell]:
+        shown = self._shown(numbers)
+        return list(
+            map(Estimate, shown["inclusion"].values.tolist(), shown["mcse"].values.tolist())
+        )
+
+    def _conclusion(self) -> list[Cell]:
+        name = self.curve[self._noun].values[self._moves.argmax()]
+        moved = f"The probability of inclusion moves most for {name}, by {self._moves.max():.2f}."
+        if len(self.flips):
+            return [f"{moved} What is more probably in than out {self._verdicts()}."]
+        return [f"{moved} None clearly passes a half along {self._name}."]
+
+    def _chart(self, common: dict[str, Any]) -> Curves:
+        shown, label = self._shown(self.curve), "Probability of inclusion"
+        curves = self._curves(label, shown["inclusion"], shown["mcse"], lambda y: np.clip(y, 0, 1))
+        return Curves(curves, y_label=label, y_marks=[Mark("As likely in as out", 0.5)], **common)

@@ -4,29 +4,35 @@ Each has a `study`, which fits it at any setting, and a `point`, which turns tho
 numbers that are reported. Those that a decision can rest on also give their `draws`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
-from scipy.special import softmax
+from scipy.special import logit, softmax
 
 from pmdecide.arguments import log_odds_of
 from pmdecide.decisions.decide import Decision
-from pmdecide.errors import PmdecideError
+from pmdecide.display.content import Check
+from pmdecide.errors import DrawsError, PmdecideError
 from pmdecide.hypotheses import display
 from pmdecide.hypotheses.averaging import allot, mixture_values
-from pmdecide.hypotheses.curve import Point, Study
+from pmdecide.hypotheses.curve import Anchors, Flip, Point, Study, between, find_flips, naming
 from pmdecide.hypotheses.factor import BayesFactor, Hypothesis, log_bayes_factor
 from pmdecide.hypotheses.family import Fit, Member, ModelFamily, Setting, pooled, reader
 from pmdecide.hypotheses.grid import Grid
 from pmdecide.hypotheses.likelihood import IntegratedLikelihood
 from pmdecide.hypotheses.reweighting import priors_that_read
+from pmdecide.hypotheses.spike_slab import SpikeAndSlab
+from pmdecide.hypotheses.submodels import Averaged, Selection
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.derived import fix
+from pmdecide.model.widening import Widened
 
 # A decision's own error allows for weights. Leaving it half its ESS widens that error by 40%.
 LEAST_RELATIVE_ESS = 0.5
@@ -79,7 +85,7 @@ class FactorSubject:
         """The greatest log BF10 under any prior on the tested number."""
         try:
             likelihood = IntegratedLikelihood(self._family, self._null)
-            likelihood.explore(rng, lambda stage, done: None, None, whole=False)
+            likelihood.explore(rng, _silently, None, whole=False)
         except PmdecideError:
             # The null is not one number, or its likelihood has no peak: there is no bound to show.
             return None
@@ -91,6 +97,90 @@ def _in_family(hypothesis: Hypothesis, family: ModelFamily) -> Hypothesis:
     """The same hypothesis about a model that has the same variables."""
     member = Member.of(family.full, hypothesis.member.atom, family.settings)
     return Hypothesis(family, member, hypothesis.region and hypothesis.region.on(member.audited))
+
+
+class SelectionStudy:
+    """As `Study`, but all sub-models are weighed afresh at each setting.
+
+    Weights could not bring in a sub-model that the draws lack, nor give an inclusion Bayes factor
+    far from 1. `family` is None for a default model that was never sampled.
+    """
+
+    reach = 1
+
+    def __init__(
+        self, origin: Selection, family: ModelFamily | None, grid: Grid, wide: Widened
+    ) -> None:
+        self.origin, self._family, self._grid = replace(origin, model=None), family, grid
+        self._carriers = wide.carriers
+        self.refits, self.anchors, self.resident = 0, Anchors(), list[object]()
+
+    def branch(self, *known: Anchors) -> "SelectionStudy":
+        return copy(self)
+
+    def fits(
+        self, settings: Sequence[Setting], rng: np.random.Generator
+    ) -> Iterator[tuple[int, Averaged, str]]:
+        for position, setting in enumerate(settings):
+            with naming(setting):
+                found = self._in_closed_form(setting, rng) or self._sampled(setting, rng)
+            self.refits += 1
+            yield position, found, "refitted"
+
+    def _in_closed_form(self, setting: Setting, rng: np.random.Generator) -> Averaged | None:
+        values = {name: x for name, x in setting.items() if name not in self._carriers}
+        factors: dict[str, float] = {}
+        for name, carriers in self._carriers.items():
+            factors |= {each: factors.get(each, 1.0) * float(setting[name]) for each in carriers}
+        if any((x <= 0).any() for x in values.values()):
+            return None
+        return self.origin.in_closed_form(rng, _silently, values, factors)
+
+    def _sampled(self, setting: Setting, rng: np.random.Generator) -> Averaged:
+        if (family := self._family) is None:
+            raise DrawsError(
+                "This prior has no closed form, and spike_and_slab was given no draws. Sample the "
+                "model and pass it those, or vary only the widths of whole terms, above zero."
+            )
+        if self._grid.distance(setting, self._grid.current):
+            fit = replace(family, needs_evidence=False).fit(setting, rng)
+            family = ModelFamily(fit.audited, fit.points, family.settings)
+        return self.origin.average(family, rng, _silently, None)
+
+
+class SelectionSubject:
+    """A variable selection. Each element has a verdict of its own: see `flips`."""
+
+    def __init__(self, result: SpikeAndSlab, study: SelectionStudy) -> None:
+        self._result, self.study = replace(result, idata=None, origin=study.origin), study
+
+    def point(self, setting: Setting, found: Averaged, rng: np.random.Generator) -> Point:
+        table = replace(self._result, submodels=found.submodels).summary()
+        worst, target = table["mcse"].max(), self._result.origin.settings.target_mcse
+        detail = f"error {worst:.2g} at {display.describe_setting(setting)}, target {target:g}"
+        checks = (Check("Precision along the curve", worst <= target, detail), *found.checks)
+        failed = tuple(check for check in checks if not check.passed)
+        return Point(xr.Dataset(table.drop(columns="prior_inclusion")), None, False, failed)
+
+    def draws(self, found: Averaged, names: Sequence[str], rng: np.random.Generator) -> Drawn:
+        return Drawn({name: found.values[name] for name in names}, CHAINS_RETURNED)
+
+    def flips(self, grid: Grid, points: Sequence[Point]) -> Iterator[Flip]:
+        """Where each inclusion probability passes a half, by interpolation of its log odds."""
+        chances, errors = (np.array([p.numbers[n] for p in points]) for n in ("inclusion", "mcse"))
+        for name, own, error in zip(self._result.switches.names, chances.T, errors.T, strict=True):
+            is_tied = abs(own - 0.5) <= display.TIE * error
+            verdicts = [f"{name} {'in' if chance > 0.5 else 'out'}" for chance in own]
+            for flip in find_flips(
+                grid, list(map(partial(Point, xr.Dataset()), verdicts, is_tied))
+            ):
+                low, high = abs(logit(own[list(flip.positions)]))
+                share = low / (low + high) if np.isfinite(low + high) else 0.5
+                yield flip._replace(at=between(flip.lower, flip.upper, share))
+
+
+def _silently(stage: str, done: float) -> None:
+    """Progress is shown by the point, since a point may be found in another process."""
 
 
 class PosteriorSubject:

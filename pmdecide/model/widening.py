@@ -59,10 +59,14 @@ _USE_DATA = "Write the parameter that you mean to vary as pm.Data, and pass valu
 
 @dataclass(frozen=True)
 class Widened:
-    """A PyMC model, the name of each key's `pm.Data` in it, and what each factor does, in words."""
+    """A PyMC model, the name of each key's `pm.Data` in it, and what each factor does, in words.
+
+    `carriers` has, for each such `pm.Data`, the variables or elements whose priors it multiplies.
+    """
 
     model: Any
     data_names: dict[Key, str]
+    carriers: dict[str, set[str]]
     notes: tuple[str, ...]
 
 
@@ -73,10 +77,10 @@ def label_of(key: Key) -> str:
 def widened(model: Any, largest: Mapping[Key, float], *, is_bambi: bool = False) -> Widened:
     """`largest` has the largest factor that each key's priors will be asked to take."""
     if not largest:
-        return Widened(model, {}, ())
+        return Widened(model, {}, {}, ())
     with GRAPH_LOCK:
         labels, builder = Labels.of(model, typical_values(model)), _Widening(model, {})
-        factors, data_names, notes = dict[str, Any](), {}, []
+        factors, data_names, carriers, notes = dict[str, Any](), {}, {}, []
         slopes = [v.name for v in model.free_RVs if IN_G_PRIOR.format(v.name) in model.named_vars]
         for key, most in largest.items():
             data_names[key] = unused_name(model, f"scale factor of {label_of(key)}")
@@ -85,6 +89,7 @@ def widened(model: Any, largest: Mapping[Key, float], *, is_bambi: bool = False)
             names = [_carrier(model, name, is_bambi) for name in given]
             # Zellner's prior is written one slope after another, and has one width for them all.
             names += slopes * any(name.partition("[")[0] in slopes for name in names)
+            carriers[data_names[key]] = set(names)
             for name, chosen in read_values(dict.fromkeys(names, 1.0), labels).items():
                 rv, left_out = model[name], np.ma.getmaskarray(chosen)
                 part = "some elements of " * bool(left_out.any())
@@ -98,7 +103,7 @@ def widened(model: Any, largest: Mapping[Key, float], *, is_bambi: bool = False)
             else:
                 builder.add_free(rv, None, None, None)
         builder.add_others({})
-    return Widened(builder.model, data_names, tuple(dict.fromkeys(notes)))
+    return Widened(builder.model, data_names, carriers, tuple(dict.fromkeys(notes)))
 
 
 def _carrier(model: Any, name: str, is_bambi: bool) -> str:

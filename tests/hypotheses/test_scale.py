@@ -1,12 +1,14 @@
 """Curves over the width of any prior, with no pm.Data in the model."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+import xarray as xr
 from scipy import special, stats
 
 import pmdecide as dec
@@ -15,6 +17,7 @@ from tests.hypotheses import common
 from tests.hypotheses.common import factor, fit, normal_mean
 from tests.hypotheses.test_sensitivity import assert_curve, ship
 from tests.models.normal_mean import normal_log_bf10, normal_posterior
+from tests.models.variable_selection import Regression
 
 slow = pytest.mark.slow
 FACTORS = np.array([0.5, 1, 2])
@@ -167,3 +170,89 @@ def test_refusals():
             widen(test, scale)
     with pytest.raises(dec.InputError, match="scale="):
         dec.prior_sensitivity(test, {"delta": [1]})
+
+
+@cache
+def orthogonal():
+    """Independent elements, so that each inclusion Bayes factor is that of a normal mean."""
+    z = np.array([2.5, 0.5])
+    with pm.Model(coords={"g": ["a", "b"]}) as model:
+        pm.Normal("y", pm.Normal("beta", dims="g"), observed=z)
+    values = normal_posterior(z, 1).rvs((4, 1000, 2), random_state=0)
+    draws = xr.Dataset({"beta": (("chain", "draw", "g"), values)}, {"g": ["a", "b"]})
+    return z, dec.spike_and_slab(draws, "beta", model=model, **common.QUIET)
+
+
+def test_a_selection():
+    (z, selection), factors = orthogonal(), np.array([1.0, 10, 40])
+    result = widen(selection, {"beta": factors})
+    curve, exact = result.curve, normal_log_bf10(z, factors[:, None])
+    assert curve["element"].values.tolist() == ["beta[a]", "beta[b]"]
+    assert_near(curve["inclusion"], curve["mcse"], special.expit(exact), cap=0.005, known_to=1e-5)
+    (flip,) = result.flips.itertuples()
+    assert (flip.before, flip.after, flip.lower, flip.upper) == (
+        "beta[a] in",
+        "beta[a] out",
+        10,
+        40,
+    )
+    assert normal_log_bf10(2.5, flip.at) == pytest.approx(0, abs=0.03)
+    assert "from beta[a] in to beta[a] out" in " ".join(repr(result).split())
+    assert result.plot().lines
+
+
+def test_a_decision_on_the_draws_of_a_selection():
+    z, selection = orthogonal()
+    decision = dec.decide(selection.idata, dec.losses.squared("beta"))
+    curve = widen(decision, {"beta[a]": [20]}, averaged_over=selection).curve
+    widths = np.array([[20, 1]])
+    mean = special.expit(normal_log_bf10(z, widths)) * normal_posterior(z, widths).mean()
+    assert_near(curve["action"], curve["action_mcse"], mean, cap=0.05)
+    for other in (None, factor(normal_mean(2.5), {"delta": 0})):
+        with pytest.raises(dec.InputError, match="averaged_over="):
+            widen(decision, {"beta": [2]}, averaged_over=other)
+
+
+def test_the_terms_of_a_default_model_that_was_never_sampled(tmp_path):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"a": list("pqr") * 10, "b": np.repeat(["u", "v"], 15)})
+    data["y"] = 1.2 * (data["a"] == "p") + rng.normal(size=30)
+
+    def table(**options):
+        model = dec.default_model("y ~ a * b", data, **options)
+        return dec.spike_and_slab(None, model=model, **common.QUIET)
+
+    written, expected = table(), table(r_fixed=2.0).summary()
+    for request in ({"scale": {("a", "b", "a:b"): [4]}}, {"values": {"r_fixed": [2]}}):
+        result = dec.prior_sensitivity(written, **request, **common.QUIET)
+        found = result.curve.squeeze()
+        error = np.hypot(found["log_matched_bf10_mcse"], expected["log_matched_bf10_mcse"].values)
+        assert_near(found["log_matched_bf10"], error, expected["log_matched_bf10"].values, cap=0.03)
+    assert repr(dec.load(result.save(tmp_path / "curve.nc"))) == repr(result)
+    with pytest.raises(dec.DrawsError, match="At r_fixed = -1"):
+        dec.prior_sensitivity(written, {"r_fixed": [-1]}, **common.QUIET)
+    decision = dec.decide(written.idata, dec.losses.squared("a"))
+    curve = widen(decision, {"a": [0.01, 1]}, averaged_over=written).curve
+    assert abs(curve["action"][0]).max() < abs(curve["action"][1]).max()
+
+
+@slow
+def test_a_selection_by_reversible_jump():
+    problem = Regression.simulated(5, 1.0)
+    model = problem.model()
+    selection = dec.spike_and_slab(common.sampled(model), "beta", model=model, **common.QUIET)
+    curve = widen(selection, {"beta": [0.3, 5]}).curve
+    exact = [special.expit(replace(problem, slab=k).exact()[0]) for k in (0.3, 5)]
+    assert_near(curve["inclusion"], curve["mcse"], np.array(exact), cap=0.005, known_to=1e-5)
+
+
+@slow
+def test_the_terms_of_bambi_on_workers():
+    (model, draws), exact = mixed_model()
+    selection = dec.spike_and_slab(draws, ["x", "1|g"], whole=True, model=model, **common.QUIET)
+    with ThreadPoolExecutor(1) as executor:
+        found = widen(selection, {"1|g": [3]}, executor=executor).curve.squeeze()
+    evidence = np.array([[exact(slope, group) for group in (0, 3)] for slope in (0, 1)])
+    shares = special.softmax(evidence)
+    inclusion = np.array([shares[1].sum(), shares[:, 1].sum()])
+    assert_near(found["inclusion"], found["mcse"], inclusion, cap=0.005, known_to=1e-5)
