@@ -12,8 +12,9 @@ from scipy.special import logit
 
 import pmdecide as dec
 from pmdecide.display.content import Check
-from pmdecide.hypotheses.curve import Grid, Point, find_flips
+from pmdecide.hypotheses.curve import Point, bisected, find_flips, table_of
 from pmdecide.hypotheses.display import Picture
+from pmdecide.hypotheses.grid import Grid
 from pmdecide.hypotheses.reversible_jump import SubmodelPosterior
 from pmdecide.hypotheses.sensitivity_display import SensitivityDisplay
 from pmdecide.hypotheses.switches import Switches
@@ -68,8 +69,9 @@ def sensitivity():
 
     grid = Grid({"width": np.array(1.0)}, {"width": list(np.geomspace(0.1, 100, 4))}, frozenset())
     points = list(map(point, grid.settings))
-    curve, flips = grid.stacked([p.numbers for p in points]), find_flips(grid, points, point)
-    shown = SensitivityDisplay(grid, curve, points, flips, 3.125, 0.5)
+    curve = grid.stacked([p.numbers for p in points])
+    flips = table_of([bisected(grid, flip, point) for flip in find_flips(grid, points)], grid)
+    shown = SensitivityDisplay(grid, curve, points, flips, 3.125, 0.5, ())
     return dec.PriorSensitivity(
         curve=curve, flips=flips, log_bf10_bound=3.125, refits=2, shown=shown, checks=CHECKS
     )
@@ -83,7 +85,8 @@ def probabilities():
         log_probability=np.log(by_model(0.2, 0.8)),
         prior=by_model(0.5, 0.5),
         log_marginal_likelihood=np.log(by_model(1, 4)) - 30,
-        log_marginal_likelihood_mcse=by_model(0.004, 0.003),
+        errors=np.diag([0.004, 0.003]),
+        loose_errors=np.zeros(2),
         idata=None,
         assumptions=("One of these models is true.",),
     )
