@@ -159,7 +159,10 @@ def regression():
     return model, common.sampled(model)
 
 
-@pytest.mark.parametrize(("slope", "log_bf10"), [("complaints", 3.7693), pytest.param("critical", -1.1725, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("slope", "log_bf10"),
+    [("complaints", 3.7693), pytest.param("critical", -1.1725, marks=pytest.mark.slow)],
+)
 def test_the_other_slopes_have_their_own_prior_under_an_atom(slope, log_bf10):
     common.assert_log_bf10(common.factor(regression(), {slope: 0}), log_bf10, known_to=1e-4)
 
