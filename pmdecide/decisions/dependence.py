@@ -22,6 +22,7 @@ MOST_OPERATIONS = 20_000
 """About a second's worth. Plain NumPy code takes one for each element."""
 
 SEVERAL = -1.0
+"""In place of the number of the one component that an element reads."""
 
 MOVES = {"broadcast_to", "concatenate", "copy", "expand_dims", "moveaxis", "ravel"}
 MOVES |= {"reshape", "roll", "squeeze", "stack", "swapaxes", "take", "transpose"}

@@ -22,9 +22,11 @@ from pmdecide.optimize.allocation import Allocation, allocate, at
 from pmdecide.stats.mcse import average, replicates, weighted
 from pmdecide.target import Array, Indices, Mask
 
+# Points that stand for a line. It halves twice, which shows what the grid misses.
 GRID = 129
 # The losses that stand for all in choosing a regression's terms or a study's summaries.
 PROBES = 200
+# Of the bootstrap. Many units average out its noise, and so need few.
 FEWEST_REPLICATES, MOST_REPLICATES, REPLICATE_CELLS = 8, 256, 2**21
 
 

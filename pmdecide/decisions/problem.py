@@ -29,6 +29,8 @@ from pmdecide.target import Array
 from pmdecide.wording import listed
 
 MAX_CELLS = 10**9
+"""Of draws x units x actions: some ten seconds of the simplest loss."""
+
 CELLS_OF_A_PAIR = (250, 10)
 """Without and with `per`. By default they allow 2,000 and 10,000 components: hours of search."""
 

@@ -22,6 +22,8 @@ RESIDENT_BYTES = 2**26
 """Draws larger than this are read a block at a time."""
 
 BLOCK_BYTES = 2**25
+"""A loss makes several copies of its block, which together must still be small."""
+
 FAR = 1000
 """A draw is moved by this many times its own size, to lie past any threshold."""
 

@@ -14,7 +14,11 @@ from pmdecide.optimize.polynomial import Function, Polynomial, is_linear
 from pmdecide.target import Array
 
 TOLERANCE = 1e-9
+"""The share of its size by which a point may miss a constraint, as one that was typed does."""
+
 RESTORING_STEPS = 24
+"""Broyden's method takes a handful where it converges at all."""
+
 DUST = (1e-6, 1e-9, 1e-12)
 """Shares of its range by which a search may fall short of a bound, in the order to try them."""
 

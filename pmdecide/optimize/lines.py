@@ -29,9 +29,20 @@ Score = Callable[[Array, bool], Array]
 """From points (count, unit), and whether NaN is an error, to (chain, batch, ..., unit, count)."""
 
 PRECISION = 1e-9
+"""The share of its size to which an action is found. Rounding hides any gain from more."""
+
 FARTHEST = 1e30
+"""Times the first grid's range. A line that still falls there is taken to be unbounded."""
+
+LARGEST_WHOLE = 2.0**53
+"""Beyond it, floats skip whole numbers."""
+
 KNAPSACK_STEPS = 3e8
+"""Of dynamic programming: about a second."""
+
 FINEST_LATTICE = 2000
+"""Steps of a total, which tell one valley from another. Corridors then find its floor."""
+
 MARGIN = 1e-5
 """The share of a typical amount over which a marginal gain is taken."""
 
@@ -189,7 +200,7 @@ def _cover(lines: Lines, hints: Array, effort: int) -> None:
             pending &= (last.min(axis=1) <= costs.min(axis=1)) & np.isfinite(costs.min(axis=1))
             if region.total is not None:
                 pending &= ~_is_out_of_reach(lines, 0 if direction < 0 else -1)
-            beyond = step > (2.0**53 if region.integer else FARTHEST * (high - low))
+            beyond = step > (LARGEST_WHOLE if region.integer else FARTHEST * (high - low))
             if len(endless := np.flatnonzero(pending & beyond | np.isneginf(costs).any(axis=1))):
                 raise UnboundedError(int(endless[0]), direction)
 

@@ -20,6 +20,7 @@ ROUNDING = 1e-9
 """The share of a function's size by which it may differ from its polynomial."""
 
 TRIALS = 8
+"""Points at which a guess at a function's form is tested. Nearly any one would show it wrong."""
 
 
 @dataclass(frozen=True, eq=False)

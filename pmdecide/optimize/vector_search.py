@@ -12,7 +12,7 @@ import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 from pmdecide.optimize.constrained import DUST, Cost, Region, Slacks, Units, descend, quadratic
-from pmdecide.optimize.lines import UnboundedError, search
+from pmdecide.optimize.lines import LARGEST_WHOLE, UnboundedError, search
 from pmdecide.target import Array
 
 FEW = 12
@@ -25,6 +25,8 @@ MOST_PAIRS, MOST_SINGLES = 3000, 200
 """Of the moves of whole numbers that are tried at each step: the likeliest, if there are more."""
 
 FIRST_TRIED = 16
+"""Of the best neighbours, against the constraints. One of them is nearly always allowed."""
+
 TENURE = (2, 8)
 """The range of the steps for which a whole number that has moved is left alone."""
 
@@ -37,8 +39,14 @@ SMOOTHING = 1e-3
 STEP_GRID, STEP_HALVINGS = 32, 22
 """Gaps along an axis in which a jump is looked for, and bisections: to 1e-8 of the range."""
 
-FARTHEST = 1e15
-LARGEST_WHOLE = 2.0**53
+NEAR = 0.02
+"""Of a coordinate's scale: a move that passes a small kink or plateau, and stays in its valley."""
+
+SETTLED = 0.01
+"""A quick descent ends once a step gains this share of all. It is then a tenth of its way off."""
+
+HORIZON = 1e15
+"""Times a coordinate's range. Further out, a move within that range is lost in rounding."""
 
 
 @dataclass
@@ -67,7 +75,7 @@ class Search:
     def __post_init__(self) -> None:
         if self.horizon is None:
             most = LARGEST_WHOLE if self.region.integer else np.inf
-            self.horizon = np.minimum(FARTHEST * self.width.clip(min=1e-300), most)
+            self.horizon = np.minimum(HORIZON * self.width.clip(min=1e-300), most)
 
     def offer(self, points: Sequence[Array | None]) -> float:
         """Move to the best of some feasible points if it is better, and return the gain."""
@@ -415,11 +423,11 @@ class Search:
         if self.region.integer:
             self._polish_whole_numbers(thorough=False)
         elif (
-            not self.descend(tolerance, rescale, share=0.003)
+            not self.descend(tolerance, rescale, share=SETTLED)
             and self.region.size <= FEW
             and not self.slacks.is_smoothed.any()
         ):
-            self.near_moves(0.02)  # There may be no slope to follow.
+            self.near_moves(NEAR)  # There may be no slope to follow.
 
     def polish(self, tolerance: float) -> bool:
         """Alternate descent and moves until none gains. Returns whether that came about."""
@@ -433,13 +441,15 @@ class Search:
             if self.slacks.is_smoothed.any():
                 return True
             if self.region.size > FEW:
-                gain, enough = self.near_moves(0.02, 5 * enough), 5 * enough
+                # Where descent did the job, some of the coordinates are enough to show it.
+                some, enough = self.rng.permutation(self.region.size) < 2 * FEW, 5 * enough
+                gain = self.exchange(np.outer([NEAR, -NEAR], self.units.scale * some))
+                if gain > enough * some.mean():
+                    gain += self.near_moves(NEAR, enough)
                 if self._is_rough(enough):
                     gain += self.smoothed(enough) + (0.0 if turn else self.scan())
             else:
-                leaps = self.onto_steps()
-                gain = sum(self.near_moves(radius) for radius in (0.3, 0.03, 1e-3))
-                gain += self.far_moves() + self.scan()
+                leaps, gain = self.onto_steps(), self.scan()
                 # Where descent did the job, a few random directions are enough to show it.
                 if self.wander(1e-4, 2, 0.0) + gain > enough or self._is_rough(enough):
                     gain += self.wander(0.1, 60 + 20 * self.region.size, enough / 100)
@@ -485,14 +495,13 @@ class Search:
             self.tabu()
             return True
         for _ in range(50):
-            radius = (0.25 if thorough else 0.02) * 2
+            radius = (0.25 if thorough else NEAR) * 2
             while (radius := radius / 2) * self.width.max() > 1:
                 self.near_moves(radius)
             self.near_moves(1e-300)
             if not thorough:
                 return True
             origin = self.point
-            gain = self.far_moves() + self.tabu()
-            if gain + self.follow_ray(origin) <= self._rounding:
+            if self.tabu() + self.follow_ray(origin) <= self._rounding:
                 return True
         return False

@@ -20,7 +20,7 @@ from pmdecide.errors import ActionError, ConvergenceError
 from pmdecide.optimize.allocation import at
 from pmdecide.optimize.constrained import Region
 from pmdecide.optimize.knapsack import Assigned, Knapsack, Risk, assign, values_at
-from pmdecide.optimize.lines import FARTHEST, PRECISION, Lines, UnboundedError
+from pmdecide.optimize.lines import FARTHEST, LARGEST_WHOLE, PRECISION, Lines, UnboundedError
 from pmdecide.stats.comparison import Scores, picked
 from pmdecide.stats.mcse import Batches, average
 from pmdecide.target import Array
@@ -29,6 +29,8 @@ BESIDE = 4
 """Whole numbers on either side of a relaxed solution, among which rounding finds its trades."""
 
 MOST_TURNS = 60
+"""Each narrows a gap threefold, which passes the precision of floats."""
+
 HOPELESS_TURNS = 8
 """By then the gaps are under a thousandth of the grid's, and units that share a bound give up."""
 
@@ -181,7 +183,7 @@ def refine(tables: Tables) -> Assigned | None:
     """Split the gaps beside the solution, or if there is none, beside what comes closest."""
     lines, region, prices, values = tables.losses, tables.region, None, [np.inf] * 3
     splits = 9 if region.size == 1 else 3
-    farthest = 2.0**53 if region.integer else FARTHEST * np.ptp(lines.points, axis=1)
+    farthest = LARGEST_WHOLE if region.integer else FARTHEST * np.ptp(lines.points, axis=1)
     smallest = PRECISION**2 * np.ptp(lines.points, axis=1) + region.integer
     for turn in range(MOST_TURNS):
         found = tables.knapsack(lines.costs, tables.means).relaxed(prices)

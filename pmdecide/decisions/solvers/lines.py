@@ -16,6 +16,7 @@ from pmdecide.stats.mcse import Batches, average, replicates
 from pmdecide.target import Array
 
 GRID_CELLS = 2**23
+"""Values that the loss may work on for a first grid: about a tenth of a second."""
 
 
 def grid_size(goal: Goal) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 
 from pmdecide.decisions.solvers.conflicts import feasible_corners, least_broken, refuse_creases
 from pmdecide.errors import ConvergenceError
+from pmdecide.optimize.constrained import Units
 from pmdecide.optimize.lines import UnboundedError
 from pmdecide.optimize.vector_search import COARSE, FEW, FINE, Search
 from pmdecide.target import Array
@@ -33,7 +34,6 @@ def multistart(whole: Search, parts: list[Search], hints: Array, has_limits: boo
         starts = [start]
     if len(scattered) < 0.9 * tries:
         refuse_creases(scout, starts[-1])
-    starts += _all_on_one(scout) if is_small else []
     values = scout.cost.at(np.array(starts))
     found = []
     for start in _spread_out(np.array(starts), values, scout.width, 4 if is_small else 2):
@@ -41,8 +41,8 @@ def multistart(whole: Search, parts: list[Search], hints: Array, has_limits: boo
         found[-1].far_moves()
         found[-1].settle(COARSE, rescale=True)
     best = min(found, key=lambda search: whole.cost(search.point))
-    if not is_small:
-        best.settle(COARSE, rescale=True)
+    if not is_small and not whole.region.integer:
+        best.units = Units.at(best.cost, best.region, best.point, best.width)
     whole.width, whole.units = best.width, best.units
     whole.offer([best.point, *starts[:1]])
     for _ in range(3):
@@ -54,7 +54,7 @@ def multistart(whole: Search, parts: list[Search], hints: Array, has_limits: boo
         chance, before = _optimism(whole, parts), whole.value
         if has_limits and not whole.region.integer:
             chance += np.nan_to_num(whole.cost.at(np.array(ends)).std() / np.sqrt(len(ends)))
-        whole.noise = chance * (1e-4 if is_small else 1e-3)
+        whole.noise = chance * (1e-4 if is_small else 1e-2)
         _verify(whole)
         if not before - whole.value > len(parts) * chance + 1e-12 * abs(before):
             break
@@ -111,12 +111,3 @@ def _spread_out(points: Array, values: Array, width: Array, count: int) -> list[
         if len(chosen) == count:
             break
     return chosen
-
-
-def _all_on_one(search: Search) -> list[Array]:
-    """Each component alone at its most. Fixed costs favour these, and no random point is one."""
-    lower, upper = search.region.lower, search.region.upper
-    if not np.isfinite(upper - lower).all():
-        return []
-    points = map(search.feasible, lower + np.diag(upper - lower))
-    return [point for point in points if point is not None]

@@ -29,6 +29,7 @@ MOST_CALLS = 5000
 """The same, for one that takes one action at a time."""
 
 SCENARIO_CELLS = 2**25
+"""Slopes of every draw's loss, which then take 256 MB."""
 
 GRADIENTS = 15
 """What a search of real numbers spends. A quadratic must cost fewer calls to be worth finding."""
