@@ -55,8 +55,7 @@ class Search:
 
     `width` is the range over which each coordinate may matter, and `noise` a gain that does not.
     A search that still gains beyond the `horizon` has found the problem unbounded. `patience` is
-    for how many steps a search of whole numbers goes on without a gain. `trail` holds the best
-    points of each generation of the evolution strategy.
+    for how many steps a search of whole numbers goes on without a gain.
     """
 
     cost: Cost
@@ -70,7 +69,6 @@ class Search:
     noise: float = 0.0
     horizon: Array | None = None
     patience: int = 0
-    trail: Sequence[Array] = ()
 
     def __post_init__(self) -> None:
         if self.horizon is None:
@@ -350,7 +348,6 @@ class Search:
             points = np.array(found)
             values = self.cost.at(points)
             elite = points[np.argsort(values)[: len(points) // 4]]
-            self.trail = [*self.trail, *elite]
             if values.min() < self.value:
                 self.point, self.value = elite[0], float(values.min())
             spread = np.vstack([0.7 * shape, 0.85 * (elite - centre) / np.sqrt(len(elite))])

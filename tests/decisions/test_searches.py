@@ -420,4 +420,4 @@ def test_an_edge_without_a_slope_leaves_the_action_its_error(room):
         for limit in (room, lambda a: 8 - a.values.sum())
     )
     np.testing.assert_allclose(blind.action, plain.action, atol=0.01)
-    np.testing.assert_allclose(blind.action_mcse, plain.action_mcse, rtol=0.5)
+    np.testing.assert_allclose(blind.action_mcse, plain.action_mcse, rtol=0.2)

@@ -10,9 +10,10 @@ import numpy as np
 
 from pmdecide.decisions.solvers.conflicts import feasible_corners, least_broken, refuse_creases
 from pmdecide.errors import ConvergenceError
-from pmdecide.optimize.constrained import Units
+from pmdecide.optimize.constrained import Constraint, Slacks, Units, quadratic
 from pmdecide.optimize.lines import UnboundedError
-from pmdecide.optimize.vector_search import COARSE, FEW, FINE, Search
+from pmdecide.optimize.polynomial import Polynomial
+from pmdecide.optimize.vector_search import COARSE, FEW, FINE, NEAR, Search
 from pmdecide.target import Array
 
 
@@ -59,11 +60,8 @@ def multistart(whole: Search, parts: list[Search], hints: Array, has_limits: boo
         if not before - whole.value > len(parts) * chance + 1e-12 * abs(before):
             break
     whole.refuse_endless()
-    if whole.trail and not whole.slacks.has_slope.all():
-        # No section can follow an edge that has no slope, but the whole has left points along it.
-        trail = np.array(whole.trail)
-        for part in parts:
-            part.offer(list(trail[part.slacks.allow(trail)] if has_limits else trail))
+    if not (whole.region.integer or whole.slacks.has_slope.all()):
+        _along_blind_edge(whole, parts)
     return [search.point for search in found] + starts[:1] * bool(whole.slacks.is_smoothed.any())
 
 
@@ -77,6 +75,29 @@ def settle_section(part: Search, whole: Search, others: list[Array]) -> None:
     if np.isfinite(part.value):
         with suppress(UnboundedError):  # A section may be so by chance, and widens the error.
             part.settle(COARSE)
+
+
+def _along_blind_edge(whole: Search, parts: list[Search]) -> None:
+    """Move each section along a constraint that has no slope, which it can't follow by itself.
+
+    At the whole's optimum that edge is level with the cost, whose slope so gives its tangent.
+    """
+    point, region, scale = whole.point, whole.region, whole.scale
+    is_free = (point > region.lower) & (point < region.upper)
+    slope = quadratic(whole.cost, region, point, NEAR * scale)[0] * is_free
+    plane = Polynomial(point, np.zeros(1), slope[:, None])
+    tangent = Constraint("tangent", lambda x: plane(x[None])[0], many=plane)
+    inward = slope * scale**2 / (np.linalg.norm(slope * scale) or 1.0)
+    for part in parts:
+        constraints = part.region.constraints
+        sloped = [c for c in constraints if not c.is_stepped and c.slack(point).dtype != bool]
+        flat = replace(region, constraints=[*sloped, tangent])
+        guide = replace(part, region=flat, slacks=Slacks(flat, part.width), point=point)
+        guide.value = guide.cost(point)
+        guide.descend(COARSE, rescale=False)
+        # Where the edge curves, the tangent leads outside it.
+        depths = np.r_[0, np.geomspace(COARSE, 1, 20)]
+        part.offer([part.feasible(guide.point + depth * inward) for depth in depths])
 
 
 def _optimism(whole: Search, parts: list[Search]) -> float:
