@@ -10,9 +10,11 @@ import io
 import sys
 import tempfile
 from contextlib import chdir, redirect_stdout
+from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import pymc as pm
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
@@ -55,6 +57,8 @@ def refresh(page):
 
 if __name__ == "__main__":
     plt.switch_backend("agg")
+    # A progress bar would land in the page.
+    pm.sample = partial(pm.sample, progressbar=False)
     for page in [Path(name).resolve() for name in sys.argv[1:]]:
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             refresh(page)
