@@ -8,8 +8,8 @@ An element that is almost always in, or out, is switched too seldom for its odds
 chains are held on its rare side, and the evidence of that side is found by bridge sampling.
 """
 
+import operator
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
@@ -268,9 +268,12 @@ def reversible_jump(
     target_mcse: float,
     describe: Callable[[int], str],
     advance: Advance,
-    executor: Executor | None,
+    workers: Workers,
 ) -> tuple[SubmodelPosterior, Array]:
-    """From draws of the full model. Also returns points shaped (chain, draw, size)."""
+    """From draws of the full model. Also returns points shaped (chain, draw, size).
+
+    The target should be resident on the `workers`.
+    """
     listed = prior.submodels() if enumerate_all else None
     advance("warming up", 0.1)
     walk = _started(spikes, points, prior, rng)
@@ -282,7 +285,7 @@ def reversible_jump(
         listed = _worth_listing(walk, listed, rng)
     earlier = np.vstack([walk.sweep(rng).included for _ in range(SWEEPS // 2)])
     # The jobs are fixed copies of the chains, so that the number of workers changes nothing.
-    walks, runs, workers = [walk] * COPIES, list[_Run](), Workers(executor, [spikes.target])
+    walks, runs = [walk] * COPIES, list[_Run]()
     for round_ in range(MAX_ROUNDS):
         jobs, more = zip(walks, rng.spawn(COPIES), strict=True), []
         for run in workers.map(partial(_carry_on, listed), jobs):
@@ -299,12 +302,13 @@ def reversible_jump(
         raise ConvergenceError(f"Chains disagree about {describe(slowest)}, and rarely switch it.")
     rare = (found.probability > 1 - RARE_EXCLUSION) | ~(found.log_odds_mcse < LOOSE_LOG_ODDS)
     if rare.any():
-        whole = _log_evidence(
-            walk.copy(), earlier, [s for run in runs for s in run.kept[:SWEEPS]], rng
-        )
+        sweeps = [sweep for run in runs for sweep in run.kept[:SWEEPS]]
         held = [(int(j), bool(found.probability[j] < 0.5)) for j in np.flatnonzero(rare)]
-        jobs_held = zip(held, rng.spawn(len(held)), strict=True)
-        for i, part in enumerate(workers.map(partial(_held_evidence, walk), jobs_held)):
+        bridges: list[Any] = [partial(_log_evidence, walk.copy(), earlier, sweeps, *rng.spawn(1))]
+        bridges += [partial(_held_evidence, walk, *each, *rng.spawn(1)) for each in held]
+        parts = workers.map(operator.call, bridges)
+        whole = next(parts)
+        for i, part in enumerate(parts):
             advance("integrating the rare sub-models", 0.7 + 0.3 * i / len(held))
             _put_rare(found, *held[i], part, whole, describe)
     # The copies of a chain lie side by side, so that their shared past shows as autocorrelation.
@@ -413,10 +417,9 @@ def _points(run: _Run) -> Array:
 
 @serial_blas()
 def _held_evidence(
-    walk: _Walk, job: tuple[tuple[int, bool], np.random.Generator]
+    walk: _Walk, column: int, value: bool, rng: np.random.Generator
 ) -> Estimate | None:
     """The evidence of all sub-models with one switch held, or None if the chains never settle."""
-    (column, value), rng = job
     chains = HELD_CHAINS if walk.structure is None else CHAINS
     walk = walk.copy(slice(chains))
     walk.held, walk.included = (column,), walk.prior.holding(walk.included, column, value)
@@ -515,6 +518,7 @@ class _Joint:
         )
 
 
+@serial_blas()
 def _log_evidence(
     walk: _Walk, earlier: Included, sweeps: Sequence[_Sweep], rng: np.random.Generator
 ) -> Estimate:

@@ -53,9 +53,9 @@ DEFAULT_PRIORS = (
     "sub-models, and cancel."
 )
 NEEDS_DRAWS = (
-    "idata is None, but only the whole terms of an unchanged default model, in up to max_submodels "
-    "sub-models, can be weighed without draws, and only if its design is well conditioned. Sample "
-    "the model, and pass its draws."
+    "idata is None, but only the terms of an unchanged default model can be weighed without draws: "
+    "with whole=True, in up to max_submodels sub-models, and if the design is well conditioned. "
+    "Otherwise sample the model, and pass its draws."
 )
 
 

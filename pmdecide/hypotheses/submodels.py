@@ -152,12 +152,12 @@ class Selection:
         if not (is_few or masked.obstacle or fits.has_modes_that_count(fits.whole)):
             settled = replace(family, points=fits.whole.points)
             try:
-                found = self._by_jumps(settled, masked, fits.names, rng, advance, executor)
+                found = self._by_jumps(settled, masked, fits, rng, advance)
             except ConvergenceError as error:
                 if count > most:
                     raise ConvergenceError(f"{error} {remedy}") from None
             else:
-                if not any(map(fits.finds_modes_in, _telling(found.submodels, prior))):
+                if not fits.finds_modes_in(_telling(found.submodels, prior)):
                     return replace(found, checks=fits.checks)
         if count <= most or self.method == "enumerate":
             return _over_all(fits, prior, rng)
@@ -169,10 +169,9 @@ class Selection:
         self,
         family: ModelFamily,
         masked: Masked,
-        names: list[str],
+        fits: "_Fits",
         rng: np.random.Generator,
         advance: Advance,
-        executor: Executor | None,
     ) -> Averaged:
         size = family.full.observed.count + family.full.layout.size
         is_cheap = self.prior.count <= min(self.max_submodels, AFFORDABLE // size)
@@ -186,10 +185,10 @@ class Selection:
             target_mcse=family.settings.target_mcse,
             describe=self.switches.names.__getitem__,
             advance=advance,
-            executor=executor,
+            workers=fits.workers,
         )
         points = pooled(points)
-        values = reader(masked.audited, names)(points, rng, False)
+        values = reader(masked.audited, fits.names)(points, rng, False)
         method = "enumeration" if enumerate_all else "search"
         return Averaged(found, values, points[:, -self.switches.count :] > 0.5, method)
 
@@ -228,22 +227,22 @@ class _Fits:
         settings = replace(family.settings, target_mcse=3 * family.settings.target_mcse)
         family = replace(family, settings=settings)
         self.whole = family.fit({}, rng)
-        self.checks, resident = self.whole.checks, [family.full]
-        if not masked.obstacle and not _folds(self.whole):
-            family = replace(
-                family, shared=_Switched(masked.audited, family.full, masked, switches)
-            )
-            resident.append(masked.audited)
+        self.checks, resident = self.whole.checks, list[object]([family.full])
+        if not masked.obstacle:
+            resident += [masked.audited, masked.audited.target]
+            if not _folds(self.whole):
+                shared = _Switched(masked.audited, family.full, masked, switches)
+                family = replace(family, shared=shared)
         near = replace(self.whole.neighbour(rng), proposal=None)
         self._job = partial(_fit_submodel, family, switches, near)
-        self._workers = Workers(executor, [self._job, *resident])
+        self.workers = Workers(executor, [self._job, *resident])
         self._known = {np.ones(switches.count, bool).tobytes(): self.whole}
 
     def of(self, models: Included) -> list[Fit]:
         new = {key: model for model in models if (key := model.tobytes()) not in self._known}
         jobs = zip(new.values(), self._rng.spawn(len(new)), strict=True)
         for done, (key, fit) in enumerate(
-            zip(new, self._workers.map(self._job, jobs), strict=True), 1
+            zip(new, self.workers.map(self._job, jobs), strict=True), 1
         ):
             self._known[key] = fit
             self._advance("fitting sub-models", done / (len(new) + 1))
@@ -256,11 +255,11 @@ class _Fits:
         values, errors = np.array([(fit.log_evidence, fit.mcse) for fit in self.of(models)]).T
         return values, errors
 
-    def finds_modes_in(self, model: Included) -> bool:
+    def finds_modes_in(self, models: Included) -> bool:
         try:
-            return self.has_modes_that_count(*self.of(model[None]))
+            return any(map(self.has_modes_that_count, self.of(models)))
         except ImpossibleError:
-            return False
+            return len(models) > 1 and any(map(self.finds_modes_in, models[:, None]))
 
     def has_modes_that_count(self, fit: Fit) -> bool:
         """Equal modes cancel, if every sub-model has the same and no tested element moves."""
