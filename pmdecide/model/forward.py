@@ -1,19 +1,19 @@
 """Draw one variable given its parents, for many rows at once and with no compiler."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.custom import CustomDistRV
-from pymc.distributions.multivariate import CARRV
+from pymc.distributions.multivariate import CARRV, LKJCorrRV, _LKJCholeskyCovRV
 from pymc.distributions.simulator import SimulatorRV
 from pymc.pytensorf import compile as compile_function
 from pymc.pytensorf import find_rng_nodes, replace_rng_nodes, reseed_rngs
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import Assert
-from pytensor.tensor.random.basic import NormalRV
+from pytensor.tensor.random.basic import GammaRV, NormalRV
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 
@@ -182,9 +182,20 @@ def _inlined(output: Any) -> Any:
 
 
 def _with_right_samplers(output: Any) -> Any:
-    while node := next((n for n in _random_nodes(output) if isinstance(n.op, CARRV)), None):
-        (output,) = substituted([output], dict(zip(node.outputs, _car(node), strict=True)))
+    """Ours in the place of those of PyMC's that do not draw from their own density."""
+    while found := [(n, own) for n in _random_nodes(output) if (own := _sampler_for(n.op))]:
+        node, own = found[0]
+        (output,) = substituted([output], dict(zip(node.outputs, own(node), strict=True)))
     return output
+
+
+def _sampler_for(op: Any) -> Callable[[Any], list[Any]] | None:
+    if isinstance(op, CARRV):
+        return _car
+    # PyMC 5 gives an LKJCorr as a vector, and draws it rightly.
+    if isinstance(op, LKJCorrRV) and op.ndim_supp == 2:
+        return _lkj_correlation
+    return _lkj_covariance if isinstance(op, _LKJCholeskyCovRV) else None
 
 
 def _car(node: Any) -> list[Any]:
@@ -201,3 +212,28 @@ def _car(node: Any) -> list[Any]:
     valid = Assert("-1 < alpha < 1, tau > 0, and W is a symmetric adjacency matrix")
     drawn = valid(drawn, pt.all(is_valid), pt.all(abs(alpha) < 1), pt.all(tau > 0))
     return [next_rng, drawn.astype(node.outputs[1].dtype)]
+
+
+def _lkj_correlation(node: Any) -> list[Any]:
+    rng, size, n, eta = node.inputs
+    next_rng, factor = _lkj_factor(rng, [*size] if is_array(size) else [], n.squeeze(), eta)
+    return [next_rng, factor.astype(node.outputs[1].dtype)]
+
+
+def _lkj_covariance(node: Any) -> list[Any]:
+    rng, n, eta, sds = node.inputs
+    next_rng, factor = _lkj_factor(rng, [*sds.shape][:-1], n, eta)
+    packed = (sds[..., None] * factor)[(..., *pt.tril_indices(n))]
+    return [next_rng, packed.astype(node.outputs[1].dtype)]
+
+
+def _lkj_factor(rng: Any, size: list[Any], n: Any, eta: Any) -> tuple[Any, Any]:
+    """That of a Wishart's correlations, by Bartlett's decomposition.
+
+    PyMC 6.3's own sampler takes eta + 1/2 for eta from the third row on.
+    """
+    halves = eta.squeeze().astype("float64") + (n - 1 - pt.arange(n)) / 2
+    rng, below = NormalRV().make_node(rng, pt.stack([*size, n, n]), 0.0, 1.0).outputs
+    rng, squares = GammaRV().make_node(rng, pt.stack([*size, n]), halves, 2.0).outputs
+    rows = below * pt.tri(n, k=-1) + pt.sqrt(squares)[..., None] * pt.eye(n)
+    return rng, rows / pt.sqrt((rows**2).sum(axis=-1, keepdims=True))

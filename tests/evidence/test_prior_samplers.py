@@ -6,11 +6,13 @@ import pytensor.sparse
 import pytensor.tensor as pt
 import pytest
 from pymc.distributions.continuous import WaldRV
+from pymc.distributions.multivariate import _LKJCholeskyCov
 from pytensor.tensor.random.op import RandomVariable
 from scipy import sparse, stats
 
 import pmdecide as dec
 from pmdecide.model.audit.audited import audit
+from pmdecide.model.predict import draw_distribution
 from tests.evidence.common import as_draws, build, sampled
 from tests.harness import assert_near
 
@@ -108,3 +110,25 @@ def test_a_risk_is_averaged_only_over_draws_of_the_stated_prior(power):
     else:
         with pytest.raises(dec.ModelError, match="sampler of 'theta' does not draw from its log"):
             risk()
+
+
+@pytest.mark.parametrize("size", [None, (2,)])
+@pytest.mark.parametrize("kind", ["covariance", "correlation"])
+def test_every_correlation_of_an_lkj_draw_has_its_beta_distribution(kind, size):
+    n, eta, count = 4, 0.7, 20_000
+    if kind == "covariance":
+        prior = _LKJCholeskyCov.dist(n, eta, pm.LogNormal.dist(shape=n), size=size)
+    else:
+        prior = pm.LKJCorr.dist(n, eta, size=size)
+    drawn = draw_distribution(prior, (count,), np.random.default_rng(0))
+    if kind == "covariance":
+        packed, drawn = drawn, np.zeros((*drawn.shape[:-1], n, n))
+        drawn[(..., *np.tril_indices(n))] = packed
+        sds = np.linalg.norm(drawn, axis=-1, keepdims=True)
+        assert stats.kstest(np.log(sds).ravel(), "norm").pvalue > 1e-4
+        drawn /= sds
+    if drawn.shape[-1] == n:
+        drawn = (drawn @ drawn.mT)[(..., *np.triu_indices(n, 1))]
+    assert drawn.shape == (count, *(size or ()), n * (n - 1) // 2)
+    exact = stats.beta(eta - 1 + n / 2, eta - 1 + n / 2, -1, 2)
+    assert stats.kstest(drawn, exact.cdf, axis=0).pvalue.min() > 1e-4
