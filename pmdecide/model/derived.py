@@ -25,7 +25,7 @@ from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, cloned, typed_
 from pmdecide.model.resolve import given_or_context, is_bambi, pymc_model
 from pmdecide.model.snapshot import kept
 from pmdecide.model.space import Space
-from pmdecide.model.variables import Labels, parents
+from pmdecide.model.variables import Labels, lost_in, parents
 from pmdecide.streams import fixed_stream
 
 ELEMENTWISE_TRANSFORMS = ("log", "logodds", "interval", "log_exp_m1", "circular")
@@ -329,8 +329,8 @@ class Builder:
 
 
 def _holding(data: Any, value: Any) -> Any:
-    """``pm.Data("width", 1)`` holds integers, and has to be remade if it is to hold 0.5."""
-    if data.type.dtype.startswith("float") or not (value % 1).any():
+    """``pm.Data("width", 1)`` holds integers, and has to be remade to hold 0.5 or 1e10."""
+    if not len(lost_in(data.type.dtype, value)):
         data.set_value(value.astype(data.type.dtype))
         return data
     remade = data.type.clone(dtype="float64")

@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from pmdecide.errors import InputError
+from pmdecide.model.variables import lost_in
 from pmdecide.wording import listed
 
 
@@ -155,9 +156,9 @@ def _filled(
         for dim, length in zip(axes_of(model, name), old.shape, strict=True)
     }
     values = array.variable.set_dims(sizes).values
-    if _may_index(model, name) and (values != np.round(values)).any():
+    if len(lost := lost_in(old.dtype, values)):
         raise InputError(
-            f"{name!r} holds whole numbers in the model, and would round {values.flat[0]:g}. "
-            "Create it from floats, as in pm.Data(name, 10.0)."
+            f"{name!r} holds whole numbers in the model, and would round or overflow at "
+            f"{lost[0]:g}. Create it from floats, as in pm.Data(name, 10.0)."
         )
     return values.astype(old.dtype)

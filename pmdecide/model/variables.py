@@ -101,6 +101,13 @@ def _index(labels: Sequence[Any]) -> Any:
     return np.asarray(labels)
 
 
+def lost_in(dtype: Any, values: Any) -> Any:
+    """The values that a type of whole numbers would round or wrap round. PyMC's have 32 bits."""
+    values = np.ravel(values)
+    with np.errstate(invalid="ignore"):
+        return values[(values.astype(dtype) != values) & (np.dtype(dtype).kind != "f")]
+
+
 def columns_of(layout: Layout, names: Collection[str]) -> Indices:
     """The coordinates of those of these variables that the layout holds, in its own order."""
     return np.flatnonzero(np.array([name in names for name in layout.shapes], bool)[layout.blocks])

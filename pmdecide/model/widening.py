@@ -20,7 +20,7 @@ from pmdecide.model.derived import IN_G_PRIOR, Builder, typical_values, unused_n
 from pmdecide.model.elements import read_values
 from pmdecide.model.graph.function import evaluate
 from pmdecide.model.graph.rewriting import GRAPH_LOCK
-from pmdecide.model.variables import Labels, parents
+from pmdecide.model.variables import Labels, lost_in, parents
 from pmdecide.wording import listed
 
 Key = str | tuple[str, ...]
@@ -235,10 +235,9 @@ def with_ranges(model: Any, values: Mapping[str, Sequence[Any]]) -> Any:
     Integers become floats. Data that stay positive are read by their size, so that an audit, which
     tries them at any number, does not take ``width * tau`` for a scale that can be negative.
     """
-    integers = [name for name in values if not model[name].type.dtype.startswith("float")]
-    fractions = {name: x for name in integers for x in values[name] if (x % 1).any()}
+    floats = {n: x for n in values for x in values[n] if len(lost_in(model[n].type.dtype, x))}
     with GRAPH_LOCK:
-        builder = _Ranging(model, fractions)
+        builder = _Ranging(model, floats)
         for name, own in values.items():
             if np.min(own) > 0:
                 builder.read_as_positive(model[name])

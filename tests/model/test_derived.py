@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -8,7 +10,9 @@ from scipy import stats
 from pmdecide.errors import InputError, ModelError
 from pmdecide.model.density import Density
 from pmdecide.model.derived import fix
+from pmdecide.model.new_data import read_new_data
 from pmdecide.model.space import Space
+from pmdecide.model.widening import with_ranges
 
 Y = np.array([1.0, -2.0, 0.5])
 COORDS = {"g": ["a", "b", "c"]}
@@ -188,3 +192,15 @@ def test_walks_of_which_only_some_lose_their_steps_are_refused():
         pm.GaussianRandomWalk("walk", 0, step, init_dist=start, steps=4)
     with pytest.raises(ModelError, match=r"'walk'.*non-centred"):
         fix(model, {"step[0]": 0})
+
+
+@pytest.mark.parametrize("value", [0.5, 3e9, 2**40])
+def test_integer_data_are_never_rounded_or_wrapped_round(value):
+    with pm.Model() as model:
+        pm.Normal("x", pm.Data("flags", np.array([True, False])), pm.Data("width", np.array(3)))
+    assert fix(model, {"width": value}).model["width"].get_value() == value
+    ranged = with_ranges(model, {"width": [np.array(1), np.array(value)]})
+    assert ranged["width"].dtype == "float64"
+    for data in ({"width": value}, {"flags": [1, value]}):
+        with pytest.raises(InputError, match=re.escape(f"round or overflow at {value:g}")):
+            read_new_data(model, data, {})
