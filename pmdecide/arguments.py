@@ -14,6 +14,13 @@ def check_positive(**numbers: Any) -> None:
             raise InputError(f"{name} is {value!r}. Pass a finite number above 0.")
 
 
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """A count, which may be written as a float such as 1e6."""
+    if not isinstance(value, Real) or not least <= float(value) < np.inf or float(value) % 1:
+        raise InputError(f"{name} is {value!r}. Pass a whole number of at least {least:,}.")
+    return int(float(value))
+
+
 def log_odds_of(name: str, probability: Any) -> float:
     """The log odds of a prior probability that the user gave."""
     if not isinstance(probability, Real) or not 0 < float(probability) < 1:

@@ -203,10 +203,16 @@ class Deferred:
                 f"{self.max_values:,}. {remedy} max_values."
             )
 
+    @property
+    def _source(self) -> Solution:
+        """Of the draws. A guided solution's need not wait for the bridge."""
+        better = None if self.solution.is_guided else self.height.of_all_modes
+        return better or self.solution
+
     def _latent(self, draws: int) -> Array:
         rng = stream(self.seed, "latent values")
         with limited("drawing the latent values", self.hyperparameters.max_evaluations):
-            return self.solution.draw(CHAINS_RETURNED * draws, rng)[:, :draws]
+            return self._source.draw(CHAINS_RETURNED * draws, rng)[:, :draws]
 
     @cached_property
     def _plug_in(self) -> xr.Dataset:
@@ -222,7 +228,7 @@ class Deferred:
             advance("drawing with uncertainty", 0.8)
             with limited("drawing with uncertainty", self.hyperparameters.max_evaluations):
                 points = with_uncertainty(
-                    self.solution, profiles, CHAINS_RETURNED * self._for_tables, rng
+                    self._source, profiles, CHAINS_RETURNED * self._for_tables, rng
                 )
             values = self.hyperparameters.values(*points, rng)
             return self.hyperparameters.audited.labelled(values, CHAINS_RETURNED)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -16,7 +16,7 @@ import pandas as pd
 import xarray as xr
 
 from pmdecide import wording
-from pmdecide.arguments import check_positive
+from pmdecide.arguments import check_positive, whole_number
 from pmdecide.caching import cached_property
 from pmdecide.display.charts import Chart
 from pmdecide.display.content import Check, Content, Methods
@@ -337,7 +337,9 @@ def empirical_bayes(
     LimitError
         If `max_evaluations` is reached.
     """
-    _check_options(draws, level, target_mcse, reml)
+    _check_options(level, target_mcse, reml)
+    draws = whole_number("draws", draws, FEWEST_DRAWS)
+    max_values = whole_number("max_values", max_values)
     if max_evaluations is not None:
         check_positive(max_evaluations=max_evaluations)
     seed = resolve_seed(random_seed)
@@ -407,11 +409,9 @@ def _column(deferred: Deferred, table: pd.DataFrame, name: str, reml: bool) -> x
     return deferred.fixed_effects.get(name, xr.Dataset()).merge(named) if reml else named
 
 
-def _check_options(draws: Any, level: Any, target_mcse: Any, reml: Any) -> None:
+def _check_options(level: Any, target_mcse: Any, reml: Any) -> None:
     if not isinstance(reml, bool | np.bool_):
         raise InputError(f"reml is {reml!r}. Pass True or False.")
-    if not isinstance(draws, Integral) or not int(draws) >= FEWEST_DRAWS:
-        raise InputError(f"draws is {draws!r}. Pass a whole number of at least {FEWEST_DRAWS}.")
     if not isinstance(level, Real) or not 0 < float(level) <= 0.999:
         raise InputError(f"level is {level!r}. Pass a probability up to 0.999, such as 0.95.")
     check_positive(target_mcse=target_mcse)
@@ -445,9 +445,15 @@ def _checks(fit: EmpiricalBayes) -> tuple[Check, ...]:
     maxima = f"{len(others)} more found, {close} within {CLOSE:g} of it in the log"
     coverage = deferred.solution.optimum.coverage
     maxima = (maxima if len(others) else "no other was found") + _COVERAGES[coverage]
+    missed = deferred.height.missed_share
+    modes = (
+        f"the draws and the shrinkage miss {missed:.0%} of the posterior, in other modes. Make the "
+        "model identifiable with an ordered or a tighter prior"
+    )
     return (
         Check("Precision", bool(max(worst, in_log) <= OVER_TARGET * target), precision),
         Check("One maximum", not close and coverage != "unfinished", maxima),
+        *([Check("Modes", False, modes)] if missed else []),
         *([Check("Shrinkage", False, fit._refusal)] if fit._refusal else []),
     )
 

@@ -4,7 +4,7 @@ A Monte Carlo likelihood knows only ratios, so its value comes from bridge sampl
 a model with label switching, or with other modes of the latent values.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -12,8 +12,10 @@ import numpy as np
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.empirical.improper import check_proper
 from pmdecide.empirical.joint import Joint
+from pmdecide.empirical.likelihood import Evaluation
+from pmdecide.empirical.monte_carlo import MonteCarloLikelihood
 from pmdecide.empirical.quadrature import MAX_WIDTH
-from pmdecide.empirical.solution import Solution
+from pmdecide.empirical.solution import GivenDraws, Solution
 from pmdecide.errors import ModelError
 from pmdecide.evidence.marginal import terrain_of
 from pmdecide.inference.budget import Budget
@@ -31,11 +33,17 @@ from pmdecide.target import Array
 
 @dataclass(frozen=True)
 class Height:
-    """The log maximum with all of its constants, its error, and notes on how they were found."""
+    """The log maximum with all of its constants, its error, and notes on how they were found.
+
+    If the solution's draws miss some modes, `of_all_modes` takes its place for drawing. Where that
+    can't be done, `missed_share` is the part of the posterior that they leave out.
+    """
 
     log_value: float
     mcse: float
     notes: tuple[str, ...] = ()
+    of_all_modes: Solution | None = None
+    missed_share: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +65,7 @@ class Maximum:
     def height(self) -> Height:
         own = self._own_height(stream(self.seed, "height"))
         error = float(np.hypot(own.mcse, self.mass_error))
-        return Height(own.log_value - self.log_mass, error, own.notes)
+        return replace(own, log_value=own.log_value - self.log_mass, mcse=error)
 
     def _own_height(self, rng: np.random.Generator) -> Height:
         """By the bridge, unless the integral is exact and has no other modes to miss."""
@@ -81,22 +89,33 @@ class Maximum:
         if is_exact and not Search(whole, terrain, budget, rng).share_beyond(latent, None):
             return Height(found.log_value, found.value_error)
         modes = integral_over_modes(whole, integrate, draws, terrain, budget, rng)
-        notes = fit.notes
-        if modes.is_missed:
-            filled = Pinned(fit.target, points[0], free).filled
-            _check_same_slope(hyperparameters.audited, fit, filled(modes.whole.points))
-            notes.append(
-                "Given the estimates, the other variables have separate modes. The log marginal "
-                f"likelihood counts all, but the draws and shrinkage miss {modes.missed_share:.0%} "
-                "of their posterior."
-            )
-        integral = modes.whole
-        log_value = integral.log_value
+        log_value = modes.whole.log_value
         if fit.folds:
             # The audited density lacks any mass that `joint` divides out.
             log_value += joint.log_density(hyper, latent[:1])[0]
             log_value -= hyperparameters.joint.log_density(hyper, latent[:1])[0]
-        return Height(float(log_value), integral.mcse, (*notes,))
+        own = Height(float(log_value), modes.whole.mcse, (*fit.notes,))
+        if not modes.is_missed:
+            return own
+        everywhere = Pinned(fit.target, points[0], free).filled(modes.whole.points)
+        _check_same_slope(hyperparameters.audited, fit, everywhere)
+        better = self._drawing_from(fit.restored(everywhere, rng, every=False)[..., free])
+        note = "Given the estimates, the other variables have separate modes, and all are counted."
+        missed = 0.0 if better else modes.missed_share
+        return replace(own, notes=(*own.notes, note), of_all_modes=better, missed_share=missed)
+
+    def _drawing_from(self, latent: Array) -> Solution | None:
+        """If weights can carry these draws two standard errors along each direction.
+
+        The draws of a guided solution may be asked for before the bridge, so they can't rest on it.
+        """
+        optimum = self.solution.optimum
+        if self.solution.is_guided or optimum.approach:
+            return None
+        anchor = Evaluation(optimum.hyper, np.nan)
+        given = MonteCarloLikelihood.from_draws(self.joint, None, anchor, latent)
+        holds = np.isfinite([given.beside(given.anchor, 2 * move) for move in optimum.basis.T])
+        return replace(self.solution, latent=GivenDraws(given)) if holds.all() else None
 
 
 def _check_same_slope(audited: Audited, fit: Fitted, of_all_modes: Array) -> None:

@@ -8,10 +8,12 @@ from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.empirical.likelihood import TOLERANCE
 from pmdecide.errors import ModelError
 from pmdecide.streams import fixed_stream
-from pmdecide.target import Array
+from pmdecide.target import Array, affordable
 
 # A larger variable with a flat prior holds groups' own effects, and not a regression's.
 MAX_FIXED_EFFECTS = 200
+# The check of so many takes a gradient for each, and a decomposition of about a second.
+MOST_CHECKED = 1200
 # Moves of such effects: one too small to saturate a link, and one that any data would feel.
 NUDGE, FAR = 0.01, 1e4
 
@@ -20,7 +22,8 @@ def check_proper(hyperparameters: Hyperparameters, hyper: Array, latent: Array) 
     """Under a flat prior, a direction in which the density never changes has no finite integral."""
     joint, improper = hyperparameters.joint, hyperparameters.audited.findings.improper
     owners = np.array(joint.names)[joint.blocks]
-    if not 0 < len(columns := np.flatnonzero(np.isin(owners, improper))) <= MAX_FIXED_EFFECTS:
+    columns = np.flatnonzero(np.isin(owners, improper))
+    if not 0 < len(columns) <= affordable(joint.whole, MAX_FIXED_EFFECTS, MOST_CHECKED):  # type: ignore[arg-type]
         return
     points = np.tile(latent[0], (len(columns) + 2, 1))
     points[:, columns] += fixed_stream().normal(0, NUDGE, (len(points), len(columns)))

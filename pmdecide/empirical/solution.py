@@ -27,6 +27,7 @@ from pmdecide.empirical.barrier import EXTRAPOLATION_ERROR, off_boundary
 from pmdecide.empirical.joint import IndependentGroups, Joint
 from pmdecide.empirical.likelihood import DirectLikelihood, Evaluation, Integral
 from pmdecide.empirical.maximum import first_ascent, refined, search
+from pmdecide.empirical.monte_carlo import MonteCarloLikelihood
 from pmdecide.empirical.monte_carlo_search import FinalDraws, MonteCarloSearch
 from pmdecide.empirical.quadrature import MAX_WIDTH, SPACINGS, QuadratureLikelihood, Rule
 from pmdecide.errors import ConvergenceError
@@ -91,6 +92,18 @@ class ExactDraws:
 
 
 @dataclass(frozen=True)
+class GivenDraws:
+    """Those of the `likelihood` at its anchor."""
+
+    likelihood: MonteCarloLikelihood
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        length = -(-count // CHAINS_RETURNED)
+        rows = self.likelihood.draw(self.likelihood.anchor, CHAINS_RETURNED * length, rng)
+        return rows.reshape(CHAINS_RETURNED, length, -1)
+
+
+@dataclass(frozen=True)
 class Solution:
     """A maximum, and the way to draw the latent values there.
 
@@ -115,7 +128,7 @@ class Solution:
     log_value: float
     errors: Array
     value_error: float
-    latent: ExactDraws | FinalDraws
+    latent: ExactDraws | FinalDraws | GivenDraws
     others: Sequence[Evaluation]
     laplace: LaplaceLikelihood | None
     effort: int

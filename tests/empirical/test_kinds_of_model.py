@@ -8,6 +8,7 @@ from scipy import stats
 from scipy.special import log_ndtr, logsumexp
 
 import pmdecide as dec
+from pmdecide.empirical.height import Maximum
 from tests.empirical.common import assert_matches, fit
 from tests.harness import assert_calibrated
 from tests.models.marginal_likelihoods import maximum_of, normal_marginal
@@ -294,12 +295,17 @@ def test_a_correlation_matrix():
     assert result.summary().eval("lower <= estimate <= upper").all()
 
 
-def test_a_second_phase_that_fits_as_well_is_counted():
+def two_phases():
     times = np.linspace(0, 12, 40)
     y = 2 * np.sin(times + 1) + np.random.default_rng(0).normal(0, 0.3, 40)
     with pm.Model() as model:
         wave = pm.math.sin(times + pm.Uniform("phase", 0, 2 * np.pi))
         pm.Normal("y", pm.Normal("a", 0, 3, initval=1) * wave, pm.HalfNormal("sigma"), observed=y)
+    return model, times, y
+
+
+def test_a_second_phase_that_fits_as_well_is_counted():
+    model, times, y = two_phases()
     waves = np.sin(times + np.linspace(0, 2 * np.pi, 1000, endpoint=False)[:, None])
 
     def log_marginal(sigma):
@@ -307,9 +313,22 @@ def test_a_second_phase_that_fits_as_well_is_counted():
         gain = ((waves @ y / sigma**2) ** 2 / precision - np.log(9 * precision)) / 2
         return logsumexp(gain) - np.log(1000) + stats.norm.logpdf(y, 0, sigma).sum()
 
-    result = fit(model, "sigma")
+    result = fit(model, "sigma", draws=500)
     assert_matches(result, *maximum_of(log_marginal, sigma=0.3))
     assert "separate modes" in str(result)
+    assert all(check.passed for check in result.checks)
+    # The two signs of the amplitude are equally likely.
+    for draws in (result.idata, result.idata_with_uncertainty):
+        assert abs((draws["posterior"]["a"] > 0).mean() - 0.5) < 0.05
+    spread = result.idata_with_uncertainty["posterior"]["sigma"].std()
+    assert float(spread / result.standard_error["sigma"]) == pytest.approx(1, abs=0.2)
+
+
+def test_modes_that_the_draws_still_miss_fail_a_check(monkeypatch):
+    monkeypatch.setattr(Maximum, "_drawing_from", lambda *_: None)
+    (check,) = (check for check in fit(two_phases()[0], "sigma").checks if not check.passed)
+    assert check.name == "Modes"
+    assert "miss 50%" in check.detail
 
 
 @slow

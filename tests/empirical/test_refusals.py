@@ -48,6 +48,7 @@ def test_names(model, names, error, message):
     ("options", "error", "message"),
     [
         ({"draws": 3}, dec.InputError, "draws is 3"),
+        ({"max_values": None}, dec.InputError, "max_values is None"),
         ({"level": 95}, dec.InputError, "level is 95"),
         ({"target_mcse": 0}, dec.InputError, "target_mcse is 0"),
         ({"max_evaluations": 0}, dec.InputError, "max_evaluations is 0"),
@@ -90,3 +91,13 @@ def test_an_integral_that_diverges_is_refused():
         pm.Normal("y", mean.sum(), pm.HalfNormal("sigma"), observed=[1.0, 2.0, 4.0])
     with pytest.raises(dec.ModelError, match="prior of 'mean' is improper"):
         fit(model, "sigma", max_evaluations=100)
+
+
+def test_a_redundant_intercept_beside_hundreds_of_flat_effects_is_named():
+    groups = np.repeat(np.arange(250), 3)
+    with pm.Model() as model:
+        mean = pm.Flat("intercept") + pm.Flat("effect", shape=250)[groups]
+        y = np.random.default_rng(0).normal(size=750)
+        pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=y)
+    with pytest.raises(dec.ModelError, match="'intercept' and 'effect' is improper"):
+        fit(model, "sigma")

@@ -6,13 +6,14 @@ It is what R's ashr and ebnm do, for any likelihood that a model gives element b
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.arguments import whole_number
 from pmdecide.caching import cached_property
 from pmdecide.decisions.losses.selection import FalseDiscovery
 from pmdecide.display.charts import Chart
@@ -221,7 +222,9 @@ def empirical_prior(
     LimitError
         If a table of likelihoods would pass `max_values`.
     """
-    _check_options(family, mode, null_weight, draws)
+    _check_options(family, mode, null_weight)
+    draws = None if draws is None else whole_number("draws", draws, FEWEST_DRAWS)
+    max_values = whole_number("max_values", max_values)
     seed = resolve_seed(random_seed)
     # The likelihood is probed where it can't be evaluated, and counts as zero there.
     with progress("Empirical prior", progressbar) as advance, np.errstate(all="ignore"):
@@ -239,7 +242,9 @@ def empirical_prior(
         best, used, posteriors = _fit(family, likelihoods, centre, null_weight)
         advance("summarising", 0.8)
         found = posteriors.summaries()
-        checks = _checks(family, best, likelihoods, posteriors, found.log_marginal, source)
+        checks = _checks(
+            family, best, likelihoods, posteriors, found.log_marginal, source, not notes
+        )
 
     value = float(likelihoods.counts @ found.log_marginal)
     shortfall = 0.0 if used is best else max(best.value - value, 0.0)
@@ -278,7 +283,7 @@ def empirical_prior(
     )
 
 
-def _check_options(family: Any, mode: Any, null_weight: Any, draws: Any) -> None:
+def _check_options(family: Any, mode: Any, null_weight: Any) -> None:
     if not isinstance(family, str) or family not in KINDS:
         raise InputError(f"family is {family!r}. Choose from {listed(KINDS)}.")
     is_number = isinstance(mode, Real) and np.isfinite(float(mode))
@@ -290,8 +295,6 @@ def _check_options(family: Any, mode: Any, null_weight: Any, draws: Any) -> None
         raise InputError(
             f"null_weight is {null_weight!r}. Pass a number from 1, which is no penalty."
         )
-    if draws is not None and (not isinstance(draws, Integral) or int(draws) < FEWEST_DRAWS):
-        raise InputError(f"draws is {draws!r}. Pass a whole number of at least {FEWEST_DRAWS}.")
 
 
 def _mode_of(
@@ -340,6 +343,7 @@ def _checks(
     posteriors: Posteriors,
     log_marginal: Any,
     source: ElementLikelihood,
+    is_mode_fixed: bool,
 ) -> tuple[Check, ...]:
     if len(bad := np.flatnonzero(~np.isfinite(log_marginal[likelihoods.rows]))):
         raise ConvergenceError(
@@ -364,10 +368,9 @@ def _checks(
     if family != "nonparametric":
         gain = evidence_against(likelihoods, log_marginal)
         fits = gain < np.log(ODDS_AGAINST)
+        remedy = "mode='estimate', or " * is_mode_fixed + "a wider family"
         detail = "a freer prior predicts held-out elements " + (
-            "no better"
-            if fits
-            else f"better, by {gain:.0f} in the log. Try mode='estimate', or a wider family"
+            "no better" if fits else f"better, by {gain:.0f} in the log. Try {remedy}"
         )
         checks.append(Check("Family", bool(fits), detail))
     return tuple(checks)
