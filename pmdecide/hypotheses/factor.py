@@ -43,11 +43,10 @@ from pmdecide.hypotheses.regions import Region, fit_regions
 from pmdecide.inference.budget import MAX_EVALUATIONS, equal_share, remaining_share
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.sampler import DRAWS
-from pmdecide.model import bambi
 from pmdecide.model.audit.audited import Audited
-from pmdecide.model.bambi import terms
 from pmdecide.model.elements import element_names
 from pmdecide.model.specification import specification
+from pmdecide.model.terms import notes_on_tests
 from pmdecide.model.variables import Labels
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
@@ -543,15 +542,10 @@ def _hypothesis(family: ModelFamily, side: str, given: Any, rng: np.random.Gener
 
 def _assumptions(hypotheses: Sequence[Hypothesis], fits: Sequence[Fit]) -> tuple[str, ...]:
     """Those of the fits. What is said of a Bambi model's terms is said of the tested ones."""
-    full = hypotheses[0].family.full
-    notes = [note for fit in fits for note in fit.notes if note != bambi.DEFAULT_PRIORS]
-    if full.bambi:
-        tested = [name for own in hypotheses for name in own.member.atom]
-        tested += [name for own in hypotheses if own.region for name in own.region.reads]
-        notes = [*terms.conditional_effects(full.bambi, tested), *notes]
-        if full.findings.above(tested) & terms.with_default_priors(full.bambi):
-            notes.append(bambi.DEFAULT_PRIORS)
-    return tuple(dict.fromkeys(notes))
+    tested = [name for own in hypotheses for name in own.member.atom]
+    tested += [name for own in hypotheses if own.region for name in own.region.reads]
+    notes = [note for fit in fits for note in fit.notes]
+    return notes_on_tests(hypotheses[0].family.full, notes, [tested])
 
 
 def _mixture(

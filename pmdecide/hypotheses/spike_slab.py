@@ -39,7 +39,7 @@ from pmdecide.model.derived import IN_G_PRIOR, refuse_other_roles
 from pmdecide.model.elements import shape_of
 from pmdecide.model.resolve import given_or_context, pymc_model
 from pmdecide.model.specification import specification
-from pmdecide.model.terms import FormulaTerm, formula_terms, vanishing_with
+from pmdecide.model.terms import FormulaTerm, formula_terms, notes_on_tests, vanishing_with
 from pmdecide.model.variables import Labels
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
@@ -275,13 +275,17 @@ def spike_and_slab(
         _check_enumerable(switches, prior, method, max_submodels)
         origin = Selection(model, idata, settings, switches, prior, method, max_submodels, default)
         if default and (found := origin.in_closed_form(rng, advance, executor=executor)):
-            draws, notes = _as_draws(found.values, default.labels), (DEFAULT_PRIORS,)
+            draws = _as_draws(found.values, default.labels)
+            notes: tuple[str, ...] = (DEFAULT_PRIORS,)
         else:
             if idata is None and terms:
                 raise DrawsError(NEEDS_DRAWS)
             family = origin.family()
             found = origin.average(family, rng, advance, executor)
-            draws, notes = family.full.labelled(found.values, CHAINS_RETURNED), family.full.notes
+            draws = family.full.labelled(found.values, CHAINS_RETURNED)
+            # What leaves the model with each switch: its own elements, and those that require it.
+            gone = prior.needs.T | np.eye(switches.count, dtype=bool)
+            notes = notes_on_tests(family.full, family.full.notes, map(switches.atom, ~gone))
         averaged, conditional = _estimates(found, switches, pymc_model(model))
     return SpikeAndSlab(
         idata=as_container(draws, "sub-models", {"included": found.included.sum(1)}, idata),

@@ -1,5 +1,6 @@
 """The terms of a model: those that its formula names, and the variables that take one out."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,9 @@ from pytensor.graph.traversal import ancestors
 
 from pmdecide.errors import ModelError
 from pmdecide.model.audit.audited import Audited
+from pmdecide.model.bambi import DEFAULT_PRIORS
 from pmdecide.model.bambi.draws import name_of, regressions
+from pmdecide.model.bambi.terms import conditional_effects, with_default_priors
 from pmdecide.model.default import INTERCEPT, design_of
 from pmdecide.model.derived import ELEMENTWISE_TRANSFORMS, typical_values
 from pmdecide.model.resolve import is_bambi
@@ -40,6 +43,21 @@ def formula_terms(model: Any) -> dict[str, FormulaTerm]:
             parts = frozenset((parameter, name) for name in [*names, f"|{term.term.factor.name}"])
             terms[name_of(term)] = FormulaTerm(parts, True, is_of_mean)
     return terms
+
+
+def notes_on_tests(
+    full: Audited, notes: Iterable[str], tests: Iterable[Collection[str]]
+) -> tuple[str, ...]:
+    """`notes`, with what is said of a Bambi model's terms said only of those that are tested.
+
+    Each of `tests` names the variables that are tested together.
+    """
+    notes = [note for note in notes if note != DEFAULT_PRIORS]
+    for tested in tests if full.bambi else ():
+        notes = [*conditional_effects(full.bambi, tested), *notes]
+        if full.findings.above(tested) & with_default_priors(full.bambi):
+            notes.append(DEFAULT_PRIORS)
+    return tuple(dict.fromkeys(notes))
 
 
 def vanishing_with(full: Audited, name: str) -> list[str]:

@@ -153,12 +153,24 @@ def test_bambi_gives_the_terms_and_their_hierarchy(noncentered):
 
     top = result.top_models
     assert len(top) == 6
+    assert not any("reference level" in x or "left to Bambi" in x for x in result.assumptions)
     log_bf10 = [log_evidence(included) - log_evidence(()) for included in top["included"]]
     assert_near(top["log_bf10"], top["log_bf10_mcse"], log_bf10, cap=0.02, known_to=1e-3)
     with pytest.raises(dec.InputError, match="'a' can't leave the model while 'a:b' stays"):
         dec.spike_and_slab(draws, "a", whole=True, model=model)
     with pytest.raises(dec.InputError, match="Pass whole=True"):
         dec.spike_and_slab(draws, "1|g", model=model)
+
+
+@pytest.mark.slow
+def test_a_main_effect_that_leaves_alone_is_said_to_be_at_the_reference_level():
+    bmb = pytest.importorskip("bambi")
+    data = pd.DataFrame({"y": Y, "a": A.astype(str), "b": B.astype(str)})
+    model = bmb.Model("y ~ a * b", data, priors={"b": bmb.Prior("Normal", mu=0, sigma=0.5)})
+    model.build()
+    result = dec.spike_and_slab(common.sampled(model), "b", model=model, **common.QUIET)
+    assert any("a is at its reference level, 0" in note for note in result.assumptions)
+    assert not any("left to Bambi" in note for note in result.assumptions)
 
 
 @pytest.mark.parametrize(
