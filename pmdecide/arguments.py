@@ -21,6 +21,13 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     return int(float(value))
 
 
+def check_limit(**limits: Any) -> None:
+    """Infinity lifts a limit."""
+    for name, value in limits.items():
+        if not isinstance(value, Real) or not float(value) > 0:
+            raise InputError(f"{name} is {value!r}. Pass a number above 0, or np.inf for no limit.")
+
+
 def log_odds_of(name: str, probability: Any) -> float:
     """The log odds of a prior probability that the user gave."""
     if not isinstance(probability, Real) or not 0 < float(probability) < 1:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -12,6 +12,8 @@ import xarray as xr
 from pmdecide.errors import DrawsError
 
 SAMPLE_DIMS = ("chain", "draw")
+
+Labelled = TypeVar("Labelled", xr.Dataset, xr.DataArray)
 
 
 def group(idata: Any, name: str) -> xr.Dataset | None:
@@ -30,6 +32,8 @@ def posterior(idata: Any) -> xr.Dataset:
 
 
 def posterior_as_given(idata: Any) -> xr.Dataset:
+    if isinstance(idata, xr.DataArray) and idata.name is not None:
+        idata = idata.to_dataset()
     draws = idata if isinstance(idata, xr.Dataset) else group(idata, "posterior")
     if draws is None and isinstance(idata, xr.DataTree) and idata.name == "posterior":
         draws = idata.to_dataset()
@@ -38,7 +42,14 @@ def posterior_as_given(idata: Any) -> xr.Dataset:
             f"This {type(idata).__name__} has no posterior draws. Pass the result of pm.sample(), "
             "or an xarray Dataset with dimensions 'chain' and 'draw'."
         )
-    return draws
+    return stacked_as_sample(draws)
+
+
+def stacked_as_sample(values: Labelled) -> Labelled:
+    """Chains and draws that were stacked under another name, under the one that ArviZ gives."""
+    along = values["draw"].dims if "draw" in values.coords else ()
+    is_renamed = len(along) == 1 and along[0] != "draw" and "sample" not in values.dims
+    return values.rename({along[0]: "sample"}) if is_renamed else values
 
 
 def in_sampling_order(draws: xr.Dataset) -> xr.Dataset:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
+import pmdecide as dec
 from pmdecide.draws import Guarded
 
 
@@ -53,3 +54,17 @@ def test_whole_numbers_still_index():
     assert by_draws(counts(np.int8), np.array(10**6))[0, 2] == pytest.approx(1e24)
     by_action = Guarded(lambda d, a: table[a] * d["k"] ** 11, float_scalars=True)
     assert by_action(counts(), 2)[0, 2] == pytest.approx(2e22)
+
+
+@pytest.mark.parametrize("name", ["sample", "draws"])
+@pytest.mark.parametrize("is_one_variable", [False, True])
+def test_draws_and_weights_may_be_stacked_under_any_name(name, is_one_variable):
+    values = np.random.default_rng(0).normal(size=(2, 200))
+    draws = xr.Dataset({"x": (("chain", "draw"), values)}, {"chain": [0, 1], "draw": range(200)})
+    stacked = draws.stack({name: ("chain", "draw")}).sortby("x")
+    found = dec.decide(
+        stacked["x"] if is_one_variable else stacked,
+        dec.losses.squared("x"),
+        weights=np.exp(stacked["x"] / 4),
+    )
+    assert found.action == pytest.approx(np.average(values, weights=np.exp(values / 4)))

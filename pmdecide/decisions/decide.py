@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.arguments import check_limit
 from pmdecide.caching import cached_property
 from pmdecide.decisions import charts, display, printout
 from pmdecide.decisions.briefing import briefing
@@ -339,6 +340,7 @@ def decide(
     >>> decide(draws, utility=lambda d, ship: ship * d["lift"], actions=[0, 1]).action
     1
     """
+    check_limit(max_cells=max_cells)
     stored, parameters = read_draws(idata), dict(parameters or {})
     if criterion is not None and not isinstance(criterion, Criterion):
         raise InputError(

@@ -79,6 +79,8 @@ def as_container(idata: Any) -> Any:
 
 def read_table(table: Any) -> Rows | None:
     """None if it is no table."""
+    if isinstance(table, xr.DataArray):
+        return None
     if isinstance(table, xr.Dataset):
         if set(table.dims) != {"index"}:
             return None

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from pmdecide.decisions.tables import Rows, as_container, read_table
-from pmdecide.draws import SAMPLE_DIMS, in_sampling_order, posterior_as_given
+from pmdecide.draws import SAMPLE_DIMS, in_sampling_order, posterior_as_given, stacked_as_sample
 from pmdecide.errors import DrawsError, InputError
 from pmdecide.target import Array
 from pmdecide.wording import listed
@@ -67,6 +67,7 @@ class DrawOrder:
             weights = xr.DataArray(weights, dims="sample")
         if not isinstance(weights, xr.DataArray):
             return normalised(self._by_position(np.asarray(weights, float), is_named=False))
+        weights = stacked_as_sample(weights)
         if self._is_subset and weights.sizes == {"chain": 1, "draw": self.given.size}:
             return normalised(in_sampling_order(weights.to_dataset(name="w"))["w"].values)
         names = _label_names(self.given)

@@ -551,7 +551,14 @@ def read_sets(var_names: Any) -> dict[str, list[Any]]:
     """The sets of variables to learn, by their labels."""
 
     def sources(given: Any) -> list[Any]:
-        return [given] if isinstance(given, str) or callable(given) else list(given)
+        is_one = isinstance(given, str) or not isinstance(given, Iterable)
+        found = [given] if is_one else list(given)
+        if wrong := [x for x in found if not isinstance(x, str) and not callable(x)]:
+            raise InputError(
+                f"var_names holds a {type(wrong[0]).__name__}. Pass names of variables, or "
+                "functions of the draws."
+            )
+        return found
 
     if not isinstance(var_names, Mapping):
         names = (x if isinstance(x, str) else "a function of the draws" for x in sources(var_names))
