@@ -44,6 +44,7 @@ from pmdecide.inference.budget import MAX_EVALUATIONS, equal_share, remaining_sh
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.model.audit.audited import Audited
+from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
 from pmdecide.model.elements import element_names
 from pmdecide.model.specification import specification
 from pmdecide.model.terms import notes_on_tests
@@ -314,6 +315,7 @@ def bayes_factor(
     potentials: Mapping[str, str] | None = None,
     model: Any = None,
     max_evaluations: int = MAX_EVALUATIONS,
+    max_discrete_terms: int = MAX_DISCRETE_TERMS,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
     backend: str | None = None,
@@ -339,7 +341,7 @@ def bayes_factor(
         The Monte Carlo standard error of `log_bf10` to work towards.
     max_evaluations
         The most evaluations of the density to spend on any one integral.
-    potentials, model, random_seed, progressbar, backend
+    potentials, model, max_discrete_terms, random_seed, progressbar, backend
         As in `marginal_likelihood`.
 
     Returns
@@ -355,7 +357,9 @@ def bayes_factor(
     ConvergenceError
         If no estimate passes its checks.
     """
-    settings = Settings(deepcopy(potentials), backend, target_mcse, max_evaluations)
+    settings = Settings(
+        deepcopy(potentials), backend, target_mcse, max_evaluations, max_discrete_terms
+    )
     log_odds_of("prior_null", prior_null)
     seed = resolve_seed(random_seed)
     rng = stream(seed, "Bayes factor")

@@ -37,6 +37,7 @@ from pmdecide.inference.weights import systematic_rows
 from pmdecide.model.audit.audited import Audited, audit
 from pmdecide.model.collapse import nudged
 from pmdecide.model.derived import IN_G_PRIOR, Fixed, fix, typical_values
+from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
 from pmdecide.model.elements import element_names
 from pmdecide.model.resolve import pymc_model
 from pmdecide.model.rough_prior import rough_prior_draws
@@ -71,13 +72,23 @@ class Settings:
     backend: str | None
     target_mcse: float
     max_evaluations: int = MAX_EVALUATIONS
+    max_discrete_terms: int = MAX_DISCRETE_TERMS
 
     def __post_init__(self) -> None:
-        check_positive(target_mcse=self.target_mcse, max_evaluations=self.max_evaluations)
+        check_positive(
+            target_mcse=self.target_mcse,
+            max_evaluations=self.max_evaluations,
+            max_discrete_terms=self.max_discrete_terms,
+        )
 
     def audit(self, model: Any, **options: Any) -> Audited:
         """Improper priors pass here. Whoever compares two models checks that they cancel."""
-        options = {"potentials": self.potentials, "backend": self.backend} | options
+        options = {
+            "potentials": self.potentials,
+            "backend": self.backend,
+            "max_discrete_terms": self.max_discrete_terms,
+            **options,
+        }
         return audit(model, improper=[rv.name for rv in pymc_model(model).free_RVs], **options)
 
     @property

@@ -155,3 +155,10 @@ def test_a_sum_past_the_limit_is_refused(size):
     model = build(lambda: N("y", pm.Bernoulli("z", 0.5, shape=size).sum() + N("m"), observed=1.0))
     with pytest.raises(dec.LimitError, match=r"'z'.*max_discrete_terms.*spike_and_slab"):
         _ = audit(model).target
+
+
+def test_a_bayes_factor_takes_the_limit_too():
+    model = build(lambda: N("y", pm.Bernoulli("z", 0.5, shape=4).sum() + N("m"), observed=1.0))
+    draws = as_draws(m=np.zeros((2, 50)), z=np.zeros((2, 50, 4)))
+    with pytest.raises(dec.LimitError, match="max_discrete_terms=8"):
+        dec.bayes_factor(draws, {"m": 0}, model=model, max_discrete_terms=8)
