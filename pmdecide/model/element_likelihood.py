@@ -43,8 +43,9 @@ from pmdecide.streams import fixed_stream
 from pmdecide.target import Array, Indices, Mask
 from pmdecide.wording import listed
 
-# The sizes of the probes. An observation shows its element at any size that changes it.
-PROBE_SIZES = (1.0, -1.0, 1e3, -1e3, 1e-3, 1e7, 1e-7)
+# The sizes of the probes. An observation shows its element at any size that changes it, and one
+# that none changes counts as a constant. So the last are beyond any units, yet fit a float32.
+PROBE_SIZES = (1.0, -1.0, 1e3, -1e3, 1e-3, 1e7, 1e-7, 1e18, -1e18, 1e36)
 # Where those leave an observation impossible, this many values across the data's range are tried.
 LANDMARKS = 257
 # Observations are picked out of the graph if that leaves at most this share of them to compute.

@@ -485,3 +485,11 @@ def test_a_mixture_with_a_spike_gives_empirical_bayes_the_same_maximum(slab):
     assert found.estimate["null"] == pytest.approx(expected.null_probability, abs=2e-3)
     zeros = (posterior(found.idata)["effect"] == 0).mean(["chain", "draw"])
     np.testing.assert_allclose(zeros, expected.posterior["lfdr"], atol=0.04)
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e11, 1e22])
+def test_every_observation_is_read_in_any_units(unit):
+    plain, scaled = (fit(estimates(u * X, u * ERRORS)) for u in (1.0, unit))
+    expected = plain.log_marginal_likelihood - SIZE * np.log(unit)
+    assert scaled.log_marginal_likelihood == pytest.approx(expected, abs=1e-4)
+    np.testing.assert_allclose(scaled.posterior["lfdr"], plain.posterior["lfdr"], atol=1e-4)
