@@ -73,7 +73,7 @@ class Planned:
     def hold(self, observations: Mapping[str, Any]) -> None:
         """Set one data set, given by the names of its holders."""
         for holder, values in observations.items():
-            self.model[holder].set_value(np.array(values, float))
+            self.model[holder].set_value(np.array(values, self.model[holder].dtype))
 
 
 def _design(

@@ -9,6 +9,7 @@ import numpy as np
 from pmdecide.batches import batch_counts, fitting
 from pmdecide.decisions.predict import Predict
 from pmdecide.errors import InputError, ModelError
+from pmdecide.hypotheses.conditions import Condition
 from pmdecide.hypotheses.factor import Hypothesis, hypotheses_of
 from pmdecide.hypotheses.family import ModelFamily, Settings, as_points
 from pmdecide.hypotheses.regions import Region
@@ -30,6 +31,8 @@ JITTER = 0.3
 """In unconstrained space, since values that `at` fixes have no spread to start from."""
 MAX_REJECTIONS = 10_000
 """For each draw of a region's prior."""
+ROUNDINGS = 32
+"""In units of the last place, what a few dozen sums may leave."""
 SHIFTS = (1.0, 2.0)
 """The range of the moves that show whether an improper variable's true value matters."""
 
@@ -121,6 +124,7 @@ class PlannedStudy:
         rng, count = fixed_stream(), min(TRIAL_DRAWS, fitting(self.width))
         trials = [self._parameters(i, count, rng, self.held) for i in range(len(self.grid))]
         self._planned.hold(take(self._observations(take(trials[0], [0]), 1, rng), 0))
+        self._rounding = {name: _rounding([each[name] for each in trials]) for name in trials[0]}
         self.hypotheses = self._hypotheses(trials, rng)
         self.truths = [self._truth(trial) for trial in trials]
         self.factors = Factors(self.hypotheses, list(self._planned.holders.values()))
@@ -181,19 +185,25 @@ class PlannedStudy:
         """In which draws of the true values a hypothesis is true."""
         own, count = self.hypotheses[i], count_of(values)
         parts = [
-            np.isclose(values[name], value.data) | np.ma.getmaskarray(value)
+            (abs(values[name] - value.data) <= self._rounding[name]) | np.ma.getmaskarray(value)
             for name, value in own.member.atom.items()
         ]
         if condition := own.region:
             self._simulator.require(condition.reads)
             read = {name: values[name] for name in condition.reads}
-            draws = self._simulator.labels.dataset(read, {"chain": 1, "draw": count})
-            answers = condition.answers(condition.function, draws)
+            answers = self._answers(condition, read)
             if isinstance(condition, Region):
                 parts.append(answers != condition.is_complement)
             else:
-                parts.append(np.isclose(answers, condition.value))
+                rng = fixed_stream()
+                rounded = {n: rng.normal(x, self._rounding[n]) for n, x in read.items()}
+                slack = abs(self._answers(condition, rounded) - answers).max(axis=0)
+                parts.append(abs(answers - condition.value) <= slack)
         return np.all([np.ones(count, bool), *(x.reshape(count, -1).all(1) for x in parts)], axis=0)
+
+    def _answers(self, condition: Condition, read: Values) -> Any:
+        draws = self._simulator.labels.dataset(read, {"chain": 1, "draw": count_of(read)})
+        return condition.answers(condition.function, draws)
 
     def _truth(self, trial: Values) -> str:
         """Where `at` leaves it open, only the draws in which H1 holds are used."""
@@ -208,6 +218,13 @@ class PlannedStudy:
         if self._simulator.sources(tested):
             raise _undrawable(own.name)
         return "neither"
+
+
+def _rounding(values: list[Any]) -> Any:
+    """Of each element of the true values: a grid from `np.arange` misses its zero by this much."""
+    dtype = values[0].dtype
+    precision = np.finfo(dtype).eps if dtype.kind == "f" else 0.0
+    return ROUNDINGS * precision * abs(np.concatenate(values).astype(float)).max(axis=0)
 
 
 def _simulator(model: Any, fixed: Collection[str], backend: str | None) -> Simulator:

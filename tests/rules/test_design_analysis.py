@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor
 import pytest
 from scipy import stats
 from scipy.special import betaln, expit, logsumexp
@@ -284,3 +285,27 @@ def test_under_the_null_no_stopping_rule_reaches_k_more_than_once_in_k():
     assert (reached <= np.exp(-cuts)).all()
     assert (reached > np.exp(-cuts) / 10).all()
     assert (least_p < 0.1).mean() > 0.2
+
+
+def in_units(centre, unit):
+    with pm.Model(coords={"obs": range(3)}) as model:
+        mu = pm.Normal("mu", centre, unit)
+        pm.Normal("y", mu, unit, observed=np.full(3, centre), dims="obs")
+    return model
+
+
+@pytest.mark.parametrize(("centre", "unit"), [(0.0, 1e-12), (1e6, 1e-3)])
+@pytest.mark.parametrize("is_equality", [False, True])
+def test_only_rounding_counts_as_the_null_in_any_units(centre, unit, is_equality):
+    null = dec.Equal(lambda d: d["mu"], centre) if is_equality else {"mu": centre}
+    at = {"mu": centre + unit * np.arange(-0.3, 0.15, 0.1)}
+    plan = Plan(null, None, ROWS, at, in_units(centre, unit), Settings(None, None, 0.03))
+    assert PlannedStudy(plan, 10, ()).truths == ["H1", "H1", "H1", "H0", "H1"]
+
+
+def test_a_model_in_single_precision():
+    with pytensor.config.change_flags(floatX="float32"):
+        found = analyse({"mu": 0.1}, in_units(0.1, 1.0), [40], at={"mu": [0.1, 0.6]})
+    assert found.truth.values.tolist() == [["H0", "H1"]]
+    power, _ = exact_chances(normal_log_bf10, 40, 0.5, 0, 10)
+    assert_near(found.power[0, 1], found.mcse[0, 1], power, cap=0.01)
