@@ -24,7 +24,7 @@ KINDS = {
     "decisions.decide": ("Decision",),
     "decisions.sweep": ("Sweep",),
     "decisions.cost_effectiveness": ("CostEffectiveness",),
-    "decisions.information.value": ("ValueOfInformation",),
+    "decisions.information.value": ("ValueOfInformation", "InformationCurve"),
     "decisions.information.stopping": ("OptimalStopping",),
     "evidence.marginal": ("MarginalLikelihood",),
     "empirical.fit": ("EmpiricalBayes",),
@@ -95,16 +95,24 @@ def _read(whole: xr.DataTree, group: str | None, path: Path) -> xr.DataTree:
 
 def _from_tree(tree: xr.DataTree, path: Path) -> Result:
     version = tree.attrs.pop(FORMAT_ATTRIBUTE, 1)
+    written = f"{path} was written by pmdecide {tree.attrs['pmdecide_version']}"
     if version > FORMAT:
         raise InputError(
-            f"{path} was written by pmdecide {tree.attrs['pmdecide_version']}, in format "
-            f"{version}. This release reads formats up to {FORMAT}. Upgrade pmdecide."
+            f"{written}, in format {version}. This release reads formats up to {FORMAT}. "
+            "Upgrade pmdecide."
         )
     if version == 1:
         return Exported.of(tree)
     arrays = {str(name): array.to_numpy() for name, array in tree[GROUP].data_vars.items()}
     description = json.loads(arrays.pop(DESCRIPTION).tobytes())
-    return _restored(description, arrays, tree.drop_nodes(GROUP))
+    try:
+        result = _restored(description, arrays, tree.drop_nodes(GROUP))
+        result.content(), result.chart(), result.summary()
+    except (LookupError, TypeError) as error:  # Its checksums held, so it is not damaged.
+        raise InputError(
+            f"{written}, and holds something that this release does not know. Upgrade pmdecide."
+        ) from error
+    return result
 
 
 def _restored(description: dict[str, Any], arrays: Mapping[str, Any], tree: xr.DataTree) -> Result:

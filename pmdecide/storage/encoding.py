@@ -6,7 +6,8 @@ names in `RECORDS` and the fields of those records are the file format; their mo
 
 import datetime
 from collections.abc import Callable, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
+from enum import Enum
 from importlib import import_module
 from math import prod
 from typing import Any
@@ -25,6 +26,7 @@ RECORDS = {
     ),
     "display.charts": ("Series", "Mark", "Intervals", "Curve", "Curves"),
     "display.document": ("Briefing",),
+    "decisions.information.stopping": ("Continue",),
     "model.snapshot": ("Fingerprint",),
     "empirical.prior.components": ("Mixture", "Component"),
     "rules.risk_table": ("RiskTable",),
@@ -41,7 +43,7 @@ class NotDataError(Exception):
 
 
 def class_named(name: str, by_module: Mapping[str, tuple[str, ...]]) -> Any:
-    (module,) = [module for module, names in by_module.items() if name in names]
+    module = {own: module for module, names in by_module.items() for own in names}[name]
     return getattr(import_module(f"pmdecide.{module}"), name)
 
 
@@ -88,8 +90,9 @@ def _parts(value: Any) -> tuple[Any, ...]:
     """A tag, and what `_BUILDERS` makes the value from."""
     kind = type(value)
     package, _, module = kind.__module__.partition(".")
-    if package == "pmdecide" and is_dataclass(value) and kind.__name__ in RECORDS.get(module, ()):
-        return "record", kind.__name__, {f.name: getattr(value, f.name) for f in fields(value)}
+    if package == "pmdecide" and kind.__name__ in RECORDS.get(module, ()):
+        names = ["value"] if isinstance(value, Enum) else [field.name for field in fields(value)]
+        return "record", kind.__name__, {name: getattr(value, name) for name in names}
     match value:
         case xr.Variable():
             if value.chunks:

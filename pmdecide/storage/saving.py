@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.caching import cached_property
-from pmdecide.errors import PmdecideError
+from pmdecide.errors import InputError, PmdecideError
 from pmdecide.files import replacing
 from pmdecide.storage.encoding import Encoder, NotDataError
 
@@ -21,6 +21,17 @@ FORMAT_ATTRIBUTE, GROUP, DESCRIPTION = "pmdecide_format", "pmdecide_result", "de
 # What the user passed in is theirs to keep, and may be far larger than the result.
 INPUTS = {"draws", "model"}
 
+FILTERS = {"fletcher32": True, "zlib": True, "complevel": 1}
+"""A checksum, and the quickest compression, which takes out most of the zeros of a spike."""
+
+OTHER_FORMATS = {
+    **dict.fromkeys([".html", ".htm", ".md", ".tex"], "report(result).save(path)"),
+    **dict.fromkeys([".png", ".pdf", ".svg"], "result.plot().figure.savefig(path)"),
+    **dict.fromkeys([".csv", ".xlsx", ".json", ".parquet"], "the DataFrame of result.summary()"),
+    **dict.fromkeys([".pkl", ".pickle"], "pickle.dump"),
+}
+"""Suffixes under which NetCDF would be a surprise, and what writes each."""
+
 
 def save(result: Any, path: str | os.PathLike[str]) -> Path:
     tree, encoder = result.to_datatree(), Encoder()
@@ -28,15 +39,27 @@ def save(result: Any, path: str | os.PathLike[str]) -> Path:
     arrays = encoder.arrays() | {DESCRIPTION: np.frombuffer(description, np.uint8)}
     tree.attrs[FORMAT_ATTRIBUTE] = FORMAT
     tree[GROUP] = xr.Dataset({name: (f"{name}_item", array) for name, array in arrays.items()})
-    checksums = {name: {"fletcher32": True} for name, array in arrays.items() if array.size}
-    return write(tree, path, encoding={f"/{GROUP}": checksums})
+    return write(tree, path)
 
 
-def write(tree: xr.DataTree, path: str | os.PathLike[str], **options: Any) -> Path:
+def write(tree: xr.DataTree, path: str | os.PathLike[str]) -> Path:
     path = Path(path).expanduser()
+    if (suffix := path.suffix.lower()) in OTHER_FORMATS:
+        raise InputError(
+            f"A result is saved as NetCDF, for load(), so name the file {path.stem + '.nc'!r}. "
+            f"For a {suffix} file, use {OTHER_FORMATS[suffix]}."
+        )
+    encoding = {
+        node.path: {name: FILTERS for name, x in node.data_vars.items() if _takes_filters(x)}
+        for node in tree.subtree
+    }
     with replacing(path) as partial:
-        tree.to_netcdf(partial, engine="h5netcdf", **options)
+        tree.to_netcdf(partial, engine="h5netcdf", encoding=encoding)
     return path
+
+
+def _takes_filters(array: xr.DataArray) -> bool:
+    return bool(array.ndim and array.size) and array.dtype.kind in "biuf"
 
 
 def _description(result: Any, encoder: Encoder) -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """Results that are saved, pickled or were exported by an earlier release open as they were."""
 
-import dataclasses
 import datetime
 import json
 import pickle
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -21,6 +21,7 @@ import pmdecide as dec
 from pmdecide.draws import posterior
 from pmdecide.loading import KINDS, Exported
 from pmdecide.results import Result
+from pmdecide.storage import saving
 from pmdecide.storage.encoding import RECORDS, Encoder, class_named, decode
 from tests.display.test_export import awkward
 from tests.jobs import JOBS, Shops
@@ -39,6 +40,7 @@ def swept(case):
 
 ALL = {name: job for name, job in JOBS.items() if "far region" not in name} | {
     "a sweep": swept,
+    "information along a sweep": lambda _: dec.value_of_information(result_of("a sweep")),
     "a Bayes test": lambda _: result_of("bayes_factor, an atom").decide(19, 1),
     "dominance": lambda _: result_of("risk").dominance(),
 }
@@ -90,11 +92,14 @@ def test_a_pickled_result_still_has_its_loss():
 def test_every_kind_of_result_can_be_loaded():
     for name in dec.__all__:
         getattr(dec, name)
-    ours = {kind for kind in Result.__subclasses__() if kind.__module__.startswith("pmdecide.")}
+    kinds = [Result]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    ours = {kind for kind in kinds[1:] if vars(sys.modules[kind.__module__]).get(kind.__name__)}
+    ours = {kind for kind in ours if kind.__module__.startswith("pmdecide.")}
     named = {class_named(name, KINDS) for names in KINDS.values() for name in names}
     assert named == ours - {Exported} == {type(result_of(name)) for name in ALL}
-    records = [class_named(name, RECORDS) for names in RECORDS.values() for name in names]
-    assert all(map(dataclasses.is_dataclass, records))
+    assert all(class_named(name, RECORDS) for names in RECORDS.values() for name in names)
 
 
 def test_what_needs_only_numbers_works_once_loaded(tmp_path):
@@ -115,6 +120,9 @@ def test_what_needs_only_numbers_works_once_loaded(tmp_path):
     pd.testing.assert_frame_equal(new.shrinkage("level"), old.shrinkage("level"))
     new, old = both("decide, per shop with a total")
     xr.testing.assert_identical(new.action, old.action)
+    assert round_trip(dec.CONTINUE) is dec.CONTINUE
+    new, old = both("optimal_stopping")
+    assert new.action == old.action
 
 
 @pytest.mark.parametrize(
@@ -233,11 +241,14 @@ def test_a_file_that_is_cut_short_is_refused(share, tmp_path):
         dec.load(path)
 
 
-def test_a_changed_number_is_refused(tmp_path):
-    result = result_of("bayes_factor, an atom")
-    whole = (path := result.save(tmp_path / "result.nc")).read_bytes()
-    number = posterior(result.idata)["tau"].values[0, 5].tobytes()
-    path.write_bytes(whole.replace(number, bytes(8)))
+@pytest.mark.parametrize("array", [f"{saving.GROUP}/int64", "actions/expected_utility"])
+def test_a_changed_number_is_refused(array, tmp_path):
+    path = result_of("decide, a list").save(tmp_path / "result.nc")
+    with h5py.File(path) as file:
+        chunk = file[array].id.get_chunk_info(0)
+    with path.open("r+b") as file:
+        file.seek(chunk.byte_offset + chunk.size // 2)
+        file.write(b"damage")
     with pytest.raises(dec.InputError, match="damaged"):
         dec.load(path)
 
@@ -256,8 +267,33 @@ def test_foreign_and_newer_files_are_refused(tmp_path):
         dec.load(path)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda description: description.update(kind="Forecast"),
+        lambda description: description["content"][2].append(["tuple", "footnote", ""]),
+    ],
+    ids=["kind", "field"],
+)
+def test_what_a_later_release_added_asks_for_an_upgrade(change, tmp_path, monkeypatch):
+    def later(*arguments, today=saving._description):
+        change(description := today(*arguments))
+        return description
+
+    monkeypatch.setattr(saving, "_description", later)
+    with pytest.raises(dec.InputError, match=r"does not know\. Upgrade pmdecide"):
+        reloaded("a sweep", tmp_path)
+
+
+@pytest.mark.parametrize(("name", "remedy"), [("a.html", "report"), ("a.CSV", "summary")])
+def test_netcdf_is_not_written_under_the_name_of_another_format(name, remedy, tmp_path):
+    with pytest.raises(dec.InputError, match=rf"name the file 'a\.nc'.*{remedy}"):
+        result_of("a sweep").save(tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_file_can_name_no_other_class():
-    with pytest.raises(ValueError, match="unpack"):
+    with pytest.raises(KeyError, match="Popen"):
         decode(["record", "Popen", ["dict"]], {})
 
 
