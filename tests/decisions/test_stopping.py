@@ -162,12 +162,48 @@ def test_results_are_matched_by_label(arms):
     assert arms.policy(pd.DataFrame({"B": [9, 9], "A": [0, 0]})) == 1
 
 
+def test_a_table_of_results_may_lie_either_way(arms):
+    days, lead = pd.DataFrame({"B": [7, 6], "A": [1, 3]}), arms.policy.lead([[1, 7], [3, 6]])
+    unlabelled = xr.DataArray(days[["A", "B"]].to_numpy(), dims=["day", "arm"])
+    for table in (days, xr.DataArray(days, dims=["day", "group"]), unlabelled):
+        assert arms.policy.lead(table) == arms.policy.lead(table.T) == lead
+
+
+@pytest.mark.parametrize("labels", [[2, 1], [1, 0]])
+def test_whole_numbers_are_labels_too(labels):
+    draws = ARMS.decision(shape=(2, 500)).draws.assign_coords(arm=labels)
+    decision = dec.decide(draws, utility=lambda d, a: d["rate"].sel(arm=a), actions=labels)
+    policy, (high, low) = ARMS.plan(decision, sizes=[10]).policy, labels
+    result = {low: 9, high: 0}
+    for results in ([result], [pd.Series(result)], pd.DataFrame([result])):
+        assert policy(results) == low
+    with pytest.raises(dec.InputError, match="match no dimension"):
+        policy([{low - 1: 9, low: 0}])
+
+
+def test_costs_are_matched_to_sizes_by_label():
+    by_size = pd.Series({2: 0.002, 1: 0.001})
+    for cost in (by_size, by_size.to_xarray(), pd.Series([0.001, 0.002], ["May", "June"])):
+        found = SHORT.plan(SHORT.decision(shape=(2, 200)), sizes=[1, 2], cost=cost)
+        assert found.expected_cost.value == pytest.approx(found.expected_size / 1000)
+
+
+def test_an_experiment_without_noise_needs_one_batch():
+    plan = SHORT.plan(experiment=lambda draws, size, rng: draws["theta"], sizes=[1, 1])
+    perfect = stats.norm.pdf(0.3) - 0.3 * stats.norm.sf(0.3)
+    assert_near(plan.value, plan.mcse, perfect - 0.03, cap=0.01)
+    assert plan.expected_size == pytest.approx(1, abs=0.01)
+
+
 @pytest.mark.parametrize(
     ("results", "message"),
     [
         ([[1, 2, 3]], "shape"),
         ([[1, 2]] * 6, "ends after 5"),
         ([[0.1, 0.7]], "whole numbers"),
+        ([[3.1, 3.6]], "whole numbers"),
+        ([[1, -2]], "holds -2"),
+        ([[4, 5], [8, 11], [13, 16]], "batch 3 holds 16.*no total"),
         ([[1, np.nan]], "holds nan"),
         ([[1, 7000]], "same units"),
         ([{"A": 1, "C": 2}], "labels"),
@@ -185,6 +221,12 @@ def test_results_that_the_experiment_could_not_give_are_refused(arms, results, m
         ({"sizes": range(1, 10**9)}, dec.LimitError, "max_looks"),
         ({"max_work": 1000}, dec.LimitError, "max_work"),
         ({"max_cells": 1000}, dec.LimitError, "max_cells"),
+        ({"sizes": 28}, dec.InputError, "size of each batch"),
+        (
+            {"experiment": lambda d, size, rng: np.random.default_rng(0).normal(d["theta"])},
+            dec.InputError,
+            "same random numbers in every call",
+        ),
         ({"sizes": [1, 0]}, dec.InputError, "size 0"),
         ({"cost": [1, 2]}, dec.InputError, "each of the 6"),
         ({"cost": None}, dec.InputError, "each of the 6"),
@@ -223,6 +265,16 @@ def test_a_rule_on_counts_is_exact():
     found = study(Binomial(((2, 3),), (), 0), sizes=10)
     assert found.rule == "Choose 1 if the result exceeds 5, and otherwise 0."
     assert (found.policy(5), found.policy(6)) == (0, 1)
+
+
+def test_a_rule_names_the_values_that_it_compares():
+    def by_name(draws, size, rng):
+        return {arm: rng.binomial(size, draws["rate"].sel(arm=arm)) for arm in "BA"}
+
+    problem = Binomial(((3, 7), (4.5, 5.5)), (), 0)
+    assert study(problem, experiment=by_name, sizes=10).rule == (
+        "Choose 0 if the result for 'A' minus the result for 'B' exceeds about 1, and otherwise 1."
+    )
 
 
 def test_a_policy_reads_raw_observations_and_gives_numbers():

@@ -20,7 +20,7 @@ from pmdecide.display import rounding
 from pmdecide.stats.mcse import average, error, replicates
 from pmdecide.stats.regression import Splines
 from pmdecide.target import Array
-from pmdecide.wording import ACTION_NAME, Phrase
+from pmdecide.wording import ACTION_NAME, Phrase, plain
 
 REPLICATES, REPLICATED_CELLS = 32, 2**17
 """Shifts of the expected losses that show the error of a threshold, and the losses shifted."""
@@ -33,6 +33,8 @@ MOST_WRONG = 0.03
 
 RAREST = 0.001
 """A range that fewer studies fall in is a wiggle of the regression's tail."""
+
+ORDINALS = "the first", "the second value"
 
 THRESHOLD_ERROR = 1 / 30
 """A threshold is written to this share of the result's spread, which is about its error."""
@@ -132,7 +134,7 @@ def after_study(
     moved = _threshold_error(policy, statistics, now) * np.hypot(1, tail)
     mcse = np.linalg.norm([error(series)[0], moved, 1 / goal.sample.size])
     parts = [part.values for part in studies.parts]
-    rule = None if goal.units.dims else _in_words(goal.space, parts, chosen[:, 0])
+    rule = None if goal.units.dims else _in_words(goal.space, parts, reading.pair, chosen[:, 0])
     return After(solved.solution.action, light, chance, float(mcse), rule)
 
 
@@ -155,9 +157,11 @@ def _threshold_error(policy: StudyPolicy, statistics: Array, now: np.ndarray) ->
     return float(np.std(chances))
 
 
-def _in_words(space: Choices, parts: list[Array], chosen: np.ndarray) -> str | None:
+def _in_words(
+    space: Choices, parts: list[Array], pair: tuple[Any, ...], chosen: np.ndarray
+) -> str | None:
     """From simulated studies and their actions. None unless thresholds tell those."""
-    subject, values = _one_number(parts)
+    subject, values = _one_number(parts, pair)
     if values is None:
         return None
     order = np.argsort(values, kind="stable")
@@ -182,13 +186,14 @@ def _in_words(space: Choices, parts: list[Array], chosen: np.ndarray) -> str | N
     return reduce(add, ["Choose ", *steps, ", and otherwise ", named(space, actions[0]), "."])
 
 
-def _one_number(parts: list[Array]) -> tuple[str, Array | None]:
+def _one_number(parts: list[Array], pair: tuple[Any, ...]) -> tuple[str, Array | None]:
     """What a person would read off the result, and its name."""
     values = np.hstack([part.reshape(len(part), -1) for part in parts])
     if values.shape[1] == 1:
         return "the result", values[:, 0]
     if values.shape[1] == 2:
-        return "the second value less the first", values[:, 1] - values[:, 0]
+        first, second = [f"the result for {plain(x)!r}" for x in pair] or ORDINALS
+        return f"{second} minus {first}", values[:, 1] - values[:, 0]
     if len(parts) == 1 and values.size:
         return "the mean of the observations", values.mean(axis=1)
     return "", None

@@ -20,8 +20,8 @@ ROWS_PER_INPUT = 15
 MOST_MISSED = 0.1
 """The share of a study's information that its summary may leave out, and the error then count."""
 
-FAR_RANGES = 10
-"""A result this many times the simulated range beyond that range is in other units."""
+BEYOND_RANGE = 0.5
+"""A result this share of the simulated range beyond it, about 7 normal sds out, is a mistake."""
 
 
 def too_many(what: str, inputs: int, draws: int) -> ConvergenceError:
@@ -43,7 +43,7 @@ class Span:
     @classmethod
     def of(cls, values: Array) -> "Span":
         least, most = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
-        return cls(values.shape[1:], least, most, bool((values[:1000] % 1 == 0).all()))
+        return cls(values.shape[1:], least, most, bool((values % 1 == 0).all()))
 
     def checked(self, given: Any, what: str) -> Array:
         try:
@@ -55,16 +55,17 @@ class Span:
                 f"{what} has shape {values.shape}, but the experiment gives {self.shape} for each "
                 "draw. Pass what it would return for one draw, at the size that was planned."
             )
-        reach = FAR_RANGES * max(self.most - self.least, self.is_whole, 1e-9 * abs(self.most))
+        reach = max(BEYOND_RANGE * (self.most - self.least), self.is_whole, 1e-8 * abs(self.most))
         is_odd = ~((values >= self.least - reach) & (values <= self.most + reach))
-        if self.is_whole and self.least >= 0 and self.most > 1:  # A rate, in place of a count.
-            is_odd |= (values > 0) & (values < 1)
+        if self.is_whole and 0 <= self.least < self.most:  # Counts.
+            is_odd |= (values < 0) | ~np.isclose(values, values.round())
         if is_odd.any():
             kind = "whole numbers" if self.is_whole else "numbers"
             raise InputError(
                 f"{what} holds {values[is_odd].flat[0]:g}, but the experiment gave {kind} from "
-                f"{self.least:.4g} to {self.most:.4g}. Pass what it simulates, in the same units. "
-                "If that is so, the model does not describe the study: fit it again."
+                f"{self.least:.4g} to {self.most:.4g}. Pass what it simulates: in the same units, "
+                "and no total of several studies or batches. If that is so, the model does not "
+                "describe the study: fit it again."
             )
         return values.reshape(1, *self.shape)
 
@@ -95,6 +96,32 @@ class Reading:
         sufficient = None if self.likelihood is None else self.likelihood(parts)
         return self.reduction(parts, sufficient, only)
 
+    def each_study(self, table: pd.DataFrame | xr.DataArray) -> list[Any]:
+        """The results of several studies, along the first axis that one result does not have."""
+        if isinstance(table, pd.DataFrame):
+            is_turned = self._has_axis(table.index) and not self._has_axis(table.columns)
+            return [row for _, row in (table.T if is_turned else table).iterrows()]
+        dims = sorted(table.dims, key=lambda dim: self._has_axis(table.get_index(dim)))
+        return list(table.transpose(*dims))
+
+    def _has_axis(self, axis: pd.Index) -> bool:
+        if isinstance(self.example, Mapping) and set(axis) == set(self.example):
+            return True
+        known = {**self.labels, **getattr(self.example, "indexes", {})}
+        return any(len(axis) in span.shape for span in self.spans) and any(
+            axis.name == dim or (set(axis) == set(own) and not _only_counts(axis, known))
+            for dim, own in known.items()
+        )
+
+    @property
+    def pair(self) -> tuple[Any, ...]:
+        """The names of a result's two values, if the experiment gives them."""
+        names: Any = self.example if isinstance(self.example, Mapping) else ()
+        if isinstance(self.example, xr.DataArray):
+            indexes = self.example.indexes.items()
+            names = [x for dim, own in indexes if dim not in SAMPLE_DIMS for x in own]
+        return tuple(names) if len(names) == 2 else ()
+
     def parts(self, result: Any, what: str) -> list[Array]:
         """A real result, as if it were the only study that was simulated."""
         pieces = self._matched(result, self.example, what)
@@ -121,22 +148,24 @@ class Reading:
 
     def _ordered(self, given: Any, example: Any, what: str) -> Any:
         """Labelled values in the order of the experiment's own."""
-        given = pd.Series(given) if isinstance(given, Mapping) else given
-        if isinstance(given, pd.Series | pd.DataFrame):
-            given = _labelled(given)
-        if not isinstance(given, xr.DataArray):
-            return given
-        given = given.squeeze([dim for dim in SAMPLE_DIMS if given.sizes.get(dim) == 1], drop=True)
         if isinstance(example, xr.DataArray):
             known = {d: example.get_index(d) for d in example.dims if d not in SAMPLE_DIMS}
         else:  # NumPy's generators drop the labels, but keep the order of the draws'.
             known = dict(self.labels)
-        for dim in set(given.indexes) - set(known):
+        if isinstance(given, Mapping):
+            given = pd.Series(given.values(), pd.Index(list(given)))
+        if isinstance(given, pd.Series | pd.DataFrame):
+            given = _labelled(given, known)
+        if not isinstance(given, xr.DataArray):
+            return given
+        given = given.squeeze([dim for dim in SAMPLE_DIMS if given.sizes.get(dim) == 1], drop=True)
+        named = [len(own) for own in known.values() if not _only_counts(own, {})]
+        for dim in [dim for dim in given.indexes if dim not in known]:
             own = set(given.get_index(dim))
             same = [d for d, labels in known.items() if set(labels) == own and d not in given.dims]
             if same:
                 given = given.rename({dim: same[0]})
-            elif given.get_index(dim).dtype.kind == "O" and given.sizes[dim] > 1:
+            elif len(own) > 1 and (given.get_index(dim).dtype.kind == "O" or len(own) in named):
                 raise InputError(
                     f"{what} has the labels {listed(given.get_index(dim))}, which match no "
                     "dimension of the experiment's result. Use its labels, or pass a list."
@@ -149,11 +178,16 @@ class Reading:
         return given
 
 
-def _labelled(table: pd.Series | pd.DataFrame) -> xr.DataArray:
-    """pandas' default index only counts the rows."""
+def _only_counts(axis: pd.Index, known: Mapping[Any, pd.Index]) -> bool:
+    """Whether it is pandas' default index, and not some known labels in another order."""
+    is_default = isinstance(axis, pd.RangeIndex) and axis.equals(pd.RangeIndex(len(axis)))
+    return is_default and all(axis.equals(own) or set(axis) != set(own) for own in known.values())
+
+
+def _labelled(table: pd.Series | pd.DataFrame, known: Mapping[Any, pd.Index]) -> xr.DataArray:
     dims = [axis.name or f"axis {i}" for i, axis in enumerate(table.axes)]
     pairs = zip(dims, table.axes, strict=True)
-    coords = {dim: list(axis) for dim, axis in pairs if not isinstance(axis, pd.RangeIndex)}
+    coords = {dim: list(axis) for dim, axis in pairs if not _only_counts(axis, known)}
     return xr.DataArray(table.to_numpy(), coords, dims)
 
 

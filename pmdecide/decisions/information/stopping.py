@@ -24,7 +24,13 @@ from pmdecide.decisions.information.policy import action_at
 from pmdecide.decisions.information.reading import ROWS_PER_INPUT, pulled_in, too_many
 from pmdecide.decisions.information.regression import MOST_ROWS, rows_per_independent
 from pmdecide.decisions.information.running import RunningStatistic, running_statistic
-from pmdecide.decisions.information.studies import Experiment, for_each_draw, label, read_sizes
+from pmdecide.decisions.information.studies import (
+    Experiment,
+    for_each_draw,
+    is_many,
+    label,
+    read_sizes,
+)
 from pmdecide.decisions.information.value import MAX_CELLS, expected_loss_problem
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.mistakes import check_arguments, explained
@@ -102,8 +108,8 @@ class StoppingPolicy:
         return float(lead(look.outlook(state), look.ruled_out)[0])
 
     def _listed(self, results: Any) -> list[Any]:
-        if isinstance(results, pd.DataFrame):
-            results = [row for _, row in results.iterrows()]
+        if isinstance(results, pd.DataFrame | xr.DataArray) and results.ndim:
+            results = self.statistic.batches[0].reading.each_study(results)
         if isinstance(results, Mapping | str) or not np.iterable(results):
             raise InputError(
                 "results must be a list with the result of each batch so far, such as [first]."
@@ -240,7 +246,7 @@ def optimal_stopping(
         The size or design of each batch, in order, such as ``[2000] * 28``.
     cost
         Of one batch, in the units of the loss: ``cost(size)``, or ``cost(draws, size)`` if it
-        depends on the draws. Or a number, or one for each batch.
+        depends on the draws. Or a number, one for each batch, or a dict or Series by size.
     population
         How many times the decision will be made. It multiplies the gains, and no cost.
     model, backend
@@ -275,6 +281,7 @@ def optimal_stopping(
     experiment, draws = Experiment(experiment, model, backend), problem.draws
     widths = [experiment.width(draws, design) for design in designs]
     work = _checked_work(options, [widths[kind] for kind in order], max_work, max_cells)
+    experiment.refuse_repeated_noise(draws, designs[0])
     costs = _read_costs(cost, draws, designs, order)
     with progress("Planning when to stop", progressbar) as advance:
         regrets = population * np.concatenate([block for _, block in options.regrets()])
@@ -327,6 +334,10 @@ def _options(decision: Any, max_cells: float) -> Options:
 
 
 def _read_batches(sizes: Any, max_looks: int) -> list[Any]:
+    if not is_many(sizes):
+        raise InputError(
+            f"sizes is {sizes!r}. Pass a list with the size of each batch, such as [1000] * 28."
+        )
     try:
         batches = read_sizes(sizes, max_looks)
     except LimitError:
@@ -375,6 +386,11 @@ def _checked_work(options: Options, widths: list[int], max_work: float, max_cell
 def _read_costs(cost: Any, draws: xr.Dataset, designs: list[Any], order: list[int]) -> Array:
     """Shaped (draw, batch)."""
     count = draws.sizes["chain"] * draws.sizes["draw"]
+    cost = cost.to_series() if isinstance(cost, xr.DataArray) and cost.ndim == 1 else cost
+    if isinstance(cost, pd.Series) and (
+        len(cost) != len(order) or set(cost.index) == set(map(label, designs))
+    ):
+        cost = cost.to_dict()
     try:
         if callable(cost):
             each = [_cost_of(cost, draws, design) for design in designs]

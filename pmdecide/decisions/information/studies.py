@@ -33,6 +33,9 @@ SIMULATED_ROWS = 24_000
 MOST_SIMULATIONS = 6
 TRIAL_DRAWS = 200
 TWIN_DRAWS = 4000
+MANY_VALUES = 30
+"""Where this many values differ between two calls, two others do not agree in all by chance."""
+
 ANCHORS, ANCHORS_PER_PARAMETER, MOST_ANCHORS = 32, 6, 384
 """The draws at which each study's likelihood is evaluated."""
 
@@ -304,8 +307,7 @@ class Experiment:
         """For each part, pairs of studies that have the same random numbers and different draws."""
         step = max(1, draws.sizes["chain"] * draws.sizes["draw"] // TWIN_DRAWS)
         some = draws.isel(draw=slice(None, None, step))
-        others = some.isel(dict.fromkeys(SAMPLE_DIMS, slice(None, None, -1)))
-        others = others.assign_coords({dim: some.get_index(dim) for dim in SAMPLE_DIMS})
+        others = _reversed(some)
 
         def run(own: xr.Dataset, kind: type[np.random.Generator]) -> list[Array]:
             rng = kind(stream(seed, "twin studies").bit_generator)
@@ -329,6 +331,24 @@ class Experiment:
                 "study and not one for each. Give each draw numbers of its own, as "
                 "rng.normal(draws[name], sd) and rng.normal(0, sd, draws[name].shape) do."
             )
+
+    def refuse_repeated_noise(self, draws: xr.Dataset, design: Any) -> None:
+        """Noise that repeats stays in its place when the draws are reversed. A signal does not."""
+        if self._outcomes is not None:
+            return
+        some, rng = _spaced(draws, TRIAL_DRAWS), fixed_stream()
+        calls = (
+            _arrays(self(own, design, rng), own, result_of(design))
+            for own in (some, some, _reversed(some))
+        )
+        for first, again, turned in zip(*calls, strict=True):
+            moved = ~np.isclose(first, turned[::-1, ::-1], atol=0)
+            if np.array_equal(first, again) and moved.sum() >= MANY_VALUES:
+                raise InputError(
+                    "The experiment uses the same random numbers in every call, so each batch "
+                    "would repeat the first. Draw them from the rng that it is given, and seed no "
+                    "generator inside it."
+                )
 
     def _shapes(self, few: xr.Dataset, design: Any) -> list[tuple[int, ...]]:
         found = self(few, design, fixed_stream())
@@ -368,6 +388,11 @@ class Experiment:
 
 def result_of(design: Any) -> str:
     return "The experiment's result" + ("" if design is None else f" for size {label(design)}")
+
+
+def _reversed(draws: xr.Dataset) -> xr.Dataset:
+    turned = draws.isel(dict.fromkeys(SAMPLE_DIMS, slice(None, None, -1)))
+    return turned.assign_coords({dim: draws.get_index(dim) for dim in SAMPLE_DIMS})
 
 
 def _spaced(draws: xr.Dataset, count: int) -> xr.Dataset:
