@@ -48,6 +48,11 @@ class Planned:
 
             return cls.of(on_other_rows(model, data), names, None, {})
         observed = [rv.name for rv in model.observed_RVs]
+        if partial := [name for name in names if f"{name}_observed" in observed]:
+            raise ModelError(
+                f"{partial[0]!r} has missing values, so PyMC has split it in two. Its values only "
+                "give it its form here: build the model on rows that have none."
+            )
         if not names or not set(names) <= set(observed):
             raise InputError(
                 f"The experiment names {list(names)}, but a study yields observed variables. "

@@ -31,7 +31,7 @@ from pmdecide.model.specification import sampling_model
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.rules.factors import CHECKED, Z, disagree, least_work
 from pmdecide.rules.grid import describe, grid_names
-from pmdecide.rules.planned_study import Plan, PlannedStudy
+from pmdecide.rules.planned_study import MAX_ROWS, Plan, PlannedStudy
 from pmdecide.streams import stream
 from pmdecide.target import Advance, Array
 
@@ -199,6 +199,7 @@ def design_analysis(
     alternative: Any = None,
     target_mcse: float = 0.01,
     max_minutes: float = 60,
+    max_rows: int = MAX_ROWS,
     potentials: Mapping[str, str] | None = None,
     model: Any = None,
     executor: Executor | None = None,
@@ -224,8 +225,8 @@ def design_analysis(
         The Bayes factor, for either hypothesis, that counts as compelling.
     target_mcse
         The Monte Carlo error of each chance to work towards. Half of it takes four times as long.
-    max_minutes
-        The most work to accept, in estimated minutes of one core.
+    max_minutes, max_rows
+        The most work to accept, in estimated minutes of one core, and values in one data set.
     model
         A PyMC or Bambi model, or a function that builds one for a size.
     executor
@@ -240,7 +241,7 @@ def design_analysis(
     Raises
     ------
     LimitError
-        If the work is past `max_minutes`.
+        If the work is past `max_minutes`, or a data set past `max_rows`.
     ModelError
         If the model can't be resized or simulated, or the answer depends on the true value of a
         variable that has an improper prior and is not in `at`.
@@ -248,6 +249,7 @@ def design_analysis(
         If too many simulated data sets have no Bayes factor that passes its checks.
     """
     check_positive(threshold=threshold, target_mcse=target_mcse, max_minutes=max_minutes)
+    check_positive(max_rows=max_rows)
     if threshold <= 1:
         raise InputError(f"threshold is {threshold!r}. Pass a Bayes factor above 1, such as 10.")
     sizes, at = _read_sizes(sizes), {name: at[name] for name in grid_names(at or {})}  # type: ignore[index]
@@ -255,10 +257,8 @@ def design_analysis(
     _check_experiment(experiment, model)
     tolerance = min(TOLERANCE * target_mcse, WIDEST_TOLERANCE)
     settings, seed = Settings(deepcopy(potentials), backend, tolerance), resolve_seed(random_seed)
-    plan, cuts = (
-        Plan(null, alternative, experiment, at, model, settings),
-        np.log(threshold) * np.array([-1, 1]),
-    )
+    plan = Plan(null, alternative, experiment, at, model, settings, max_rows)
+    cuts = np.log(threshold) * np.array([-1, 1])
     with progress("Design analysis", progressbar) as advance, serial_blas():
         studies, check = _prepare(plan, sizes, cuts, target_mcse, max_minutes, seed, advance)
         tallies, shares = [], np.cumsum([0, *(study.factors.work for study in studies)])
@@ -315,6 +315,7 @@ def _prepare(
             )
 
     check_work()
+    plan.check_rows(sizes[-1], plan.rows(sizes[-1]))
     improper = plan.settings.audit(plan.model_for(sizes[0])).findings.improper
     for size in sizes:
         advance(f"preparing size {size:,}", 0.0)

@@ -47,6 +47,8 @@ FIT_EVALUATIONS, FIT_WORK = 40_000, 5e8
 """About what a warm-started fit costs: evaluations of the density, and the work beside them."""
 OWN_MODEL_WORK = 5e8
 """A region or an equality is fitted in a model that is derived anew for each data set."""
+MOST_CARRIED = 1000
+"""Each draw of a shared density carries the observations, so more get a model of their own."""
 NODE_WORK = 150
 """Of placing and weighing one node, beside its density and the square of its size."""
 FEWEST_NODES, FEW_PARAMETERS = 64, 3
@@ -376,8 +378,11 @@ class Factors:
         return _sum(offset, *parts)
 
     def _fitted(self, setting: Values, rng: np.random.Generator) -> list[Fit] | None:
+        hypotheses = self._hypotheses
+        if sum(map(np.size, setting.values())) > MOST_CARRIED:
+            hypotheses = [replace(h, family=replace(h.family, shared=None)) for h in hypotheses]
         try:
-            return fit_hypotheses(self._hypotheses, rng, setting=dict(setting), near=self._near)
+            return fit_hypotheses(hypotheses, rng, setting=dict(setting), near=self._near)
         except ConvergenceError:
             return None
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pmdecide.batches import batch_counts, fitting
 from pmdecide.decisions.predict import Predict
-from pmdecide.errors import InputError, ModelError
+from pmdecide.errors import InputError, LimitError, ModelError
 from pmdecide.hypotheses.conditions import Condition
 from pmdecide.hypotheses.factor import Hypothesis, hypotheses_of
 from pmdecide.hypotheses.family import ModelFamily, Settings, as_points
@@ -27,6 +27,8 @@ TRIAL_DRAWS = 256
 """Of the true values: they show which hypothesis holds, and are where fits start."""
 MAX_TRUTHS = 1000
 """Rows of the grid, each of which has its trial draws."""
+MAX_ROWS, ROW_BYTES = 250_000, 4000
+"""The values in one data set, and the memory that each takes while its model is audited."""
 JITTER = 0.3
 """In unconstrained space, since values that `at` fixes have no spread to start from."""
 MAX_REJECTIONS = 10_000
@@ -47,6 +49,7 @@ class Plan:
     at: Mapping[str, Any]
     model: Any
     settings: Settings
+    max_rows: int = MAX_ROWS
 
     def model_for(self, size: int) -> Any:
         return given_or_context(self.model(size) if callable(self.model) else self.model)
@@ -60,7 +63,15 @@ class Plan:
         """A first idea of how many values a data set has, with no model built."""
         data, coords = self._design(size)
         columns = [data[name] for name in data] if hasattr(data, "keys") else []
-        return max([1, *map(len, coords.values()), *map(np.size, columns)])
+        return max([1, *map(len, coords.values()), *(len(x) for x in columns if np.ndim(x))])
+
+    def check_rows(self, size: int, rows: int) -> None:
+        if rows > self.max_rows:
+            raise LimitError(
+                f"At a size of {size:,} a data set has {rows:,} values, which take about "
+                f"{rows * ROW_BYTES / 1e9:,.1f} GB. That is past max_rows={self.max_rows:,}. "
+                "Observe their count or their mean, with the size as pm.Data, or raise max_rows."
+            )
 
     def _design(self, size: int) -> tuple[Any, Mapping[str, Any]]:
         given = self.experiment.data, self.experiment.coords or {}
@@ -106,6 +117,8 @@ class PlannedStudy:
     def __init__(self, plan: Plan, size: int, improper: Collection[str]) -> None:
         self.size, self._plan, self._planned = size, plan, plan.planned(size)
         supposed = plan.supposed(model := self._planned.model)
+        holders = self._planned.holders.values()
+        plan.check_rows(size, sum(model[name].get_value().size for name in holders))
         by_label = {
             key: value
             for key, value in supposed.items()
@@ -127,7 +140,7 @@ class PlannedStudy:
         self._rounding = {name: _rounding([each[name] for each in trials]) for name in trials[0]}
         self.hypotheses = self._hypotheses(trials, rng)
         self.truths = [self._truth(trial) for trial in trials]
-        self.factors = Factors(self.hypotheses, list(self._planned.holders.values()))
+        self.factors = Factors(self.hypotheses, list(holders))
 
     @property
     def moved(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Design analyses against the exact sampling distributions of their Bayes factors."""
 
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -230,6 +231,29 @@ def test_an_improper_variable_that_matters_needs_a_true_value():
         pm.Normal("y", pm.Normal("mu"), sigma, observed=[0, 1, 3], dims="obs")
     with pytest.raises(dec.ModelError, match=r"true value of \['log_sigma'\]"):
         analyse({"mu": 0}, model, [20], at={"mu": 0.5})
+
+
+@pytest.mark.slow
+def test_memory_does_not_grow_as_draws_times_rows():
+    tracemalloc.start()
+    found = analyse({"mu": 0}, known_noise(), [20_000], at={"mu": 0.03}, target_mcse=0.05)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 250e6
+    assert_chances(found, [exact_chances(normal_log_bf10, 20_000, 0.03, 0, 10)], cap=0.05)
+
+
+def test_data_sets_too_large_for_memory_are_refused():
+    with pytest.raises(dec.LimitError, match=r"4\.0 GB.*max_rows"):
+        analyse({"mu": 0}, known_noise(), [10**6])
+    with pytest.raises(dec.LimitError, match="max_rows=5"):
+        analyse({"mu": 0}, lambda n: known_noise(np.zeros(n)), [6], dec.Predict("y"), max_rows=5)
+
+
+@pytest.mark.filterwarnings("ignore:Data in y contains missing")
+def test_missing_values_are_refused_with_their_remedy():
+    with pytest.raises(dec.ModelError, match="rows that have none"):
+        analyse({"mu": 0}, known_noise(np.array([0, np.nan, 1])), [10])
 
 
 def test_observations_that_the_model_reads_are_refused():
