@@ -22,7 +22,7 @@ from pmdecide.display.charts import Intervals
 from pmdecide.display.content import Check, Content, Methods
 from pmdecide.display.progress import progress
 from pmdecide.draws import SAMPLE_DIMS
-from pmdecide.errors import DrawsError, InputError, LimitError, ModelError
+from pmdecide.errors import InputError, LimitError, ModelError
 from pmdecide.evidence.points import model_of
 from pmdecide.hypotheses import spike_slab_display as display
 from pmdecide.hypotheses.averaging import as_container
@@ -31,10 +31,11 @@ from pmdecide.hypotheses.estimates import estimates
 from pmdecide.hypotheses.family import Settings, check_atom, labels_of
 from pmdecide.hypotheses.inclusion_prior import InclusionPrior
 from pmdecide.hypotheses.reversible_jump import SubmodelPosterior
-from pmdecide.hypotheses.submodels import Averaged, Selection
+from pmdecide.hypotheses.submodels import Averaged, Selection, require_draws
 from pmdecide.hypotheses.switches import Switches, hierarchy_of, names_in
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.model.audit.audited import Audited
+from pmdecide.model.default import notes_on_priors
 from pmdecide.model.derived import IN_G_PRIOR, refuse_other_roles
 from pmdecide.model.elements import shape_of
 from pmdecide.model.resolve import given_or_context, pymc_model
@@ -43,20 +44,11 @@ from pmdecide.model.terms import FormulaTerm, formula_terms, notes_on_tests, van
 from pmdecide.model.variables import Labels
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
+from pmdecide.wording import listed
 
 METHODS = ("auto", "enumerate", "search")
 # The defaults of the two limits, which keep a call to minutes.
 MAX_SUBMODELS, MAX_ATOMS = 2**12, 200
-
-DEFAULT_PRIORS = (
-    "The priors are the Jeffreys-Zellner-Siow defaults. The improper ones are shared by all "
-    "sub-models, and cancel."
-)
-NEEDS_DRAWS = (
-    "idata is None, but only the terms of an unchanged default model can be weighed without draws: "
-    "with whole=True, in up to max_submodels sub-models, and if the design is well conditioned. "
-    "Otherwise sample the model, and pass its draws."
-)
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -275,11 +267,8 @@ def spike_and_slab(
         _check_enumerable(switches, prior, method, max_submodels)
         origin = Selection(model, idata, settings, switches, prior, method, max_submodels, default)
         if default and (found := origin.in_closed_form(rng, advance, executor=executor)):
-            draws = _as_draws(found.values, default.labels)
-            notes: tuple[str, ...] = (DEFAULT_PRIORS,)
+            draws, notes = _as_draws(found.values, default.labels), tuple[str, ...]()
         else:
-            if idata is None and terms:
-                raise DrawsError(NEEDS_DRAWS)
             family = origin.family()
             found = origin.average(family, rng, advance, executor)
             draws = family.full.labelled(found.values, CHAINS_RETURNED)
@@ -290,7 +279,12 @@ def spike_and_slab(
     return SpikeAndSlab(
         idata=as_container(draws, "sub-models", {"included": found.included.sum(1)}, idata),
         method=found.method,
-        assumptions=(_slab_note(switches, pymc_model(model)), stated_prior, *notes),
+        assumptions=(
+            _slab_note(switches, pymc_model(model)),
+            stated_prior + _untested_note(terms, switches),
+            *notes_on_priors(model),
+            *notes,
+        ),
         estimates=averaged,
         conditional_estimates=conditional,
         switches=switches,
@@ -320,10 +314,18 @@ def _default_model(
     model: Any, idata: Any, names: list[str], whole: bool, spike: Any
 ) -> DefaultModel | None:
     """If the model is one, and each of its sub-models is the default model of some terms."""
-    default = DefaultModel.of(model, idata)
-    if not (default and {*names} <= {*default.terms} and np.isscalar(spike) and spike == 0):
-        return None
-    return default if whole or not any(shape_of(n, default.labels) for n in names) else None
+    if (default := DefaultModel.of(model, idata)) is None:
+        obstacle = "This is not a model from default_model, or it was since changed or copied."
+    elif strays := [name for name in names if name not in default.terms]:
+        obstacle = f"{strays[0]!r} is not one of the terms, {listed(default.terms, 12)}."
+    elif not (np.isscalar(spike) and spike == 0):
+        obstacle = "The spike is not 0."
+    elif not whole and any(shape_of(name, default.labels) for name in names):
+        obstacle = "The effects of a factor go in and out together only with whole=True."
+    else:
+        return default
+    require_draws(idata, obstacle)
+    return None
 
 
 def _switches(full: Audited, names: list[str], spike: Any, whole: bool) -> Switches:
@@ -376,10 +378,8 @@ def _estimates(found: Averaged, switches: Switches, model: Any) -> list[pd.DataF
             else:
                 owners |= {n: own for n, own in switches.owners.items() if (own == switch).any()}
     labels = Labels.of(model, {name: found.values[name][0] for name in owners})
-    return [
-        estimates(found.sample, owners, labels, conditional=False),
-        estimates(found.stratified or found.sample, owners, labels, conditional=True),
-    ]
+    sample = found.stratified or found.sample
+    return [estimates(sample, owners, labels, conditional=x) for x in (False, True)]
 
 
 def _slab_note(switches: Switches, model: Any) -> str:
@@ -390,6 +390,13 @@ def _slab_note(switches: Switches, model: Any) -> str:
         f"Each spike replaces the prior of its {switches.noun}, and the written prior is the slab. "
         + others
     )
+
+
+def _untested_note(terms: Mapping[str, FormulaTerm], switches: Switches) -> str:
+    kept = [name for name in terms if name not in switches.names]
+    if not (kept and terms.keys() >= {*switches.names}):
+        return ""
+    return f" Every sub-model also has {display.some_of(kept)}."
 
 
 def _estimator(method: str, switches: Switches, prior: InclusionPrior) -> str:

@@ -17,7 +17,7 @@ from scipy.special import log_softmax, logsumexp, softmax
 
 from pmdecide.batches import Workers, serial_blas
 from pmdecide.display.content import Check
-from pmdecide.errors import ConvergenceError, ModelError
+from pmdecide.errors import ConvergenceError, DrawsError, ModelError
 from pmdecide.evidence.points import doubt_about, model_of, posterior_points
 from pmdecide.evidence.prior import prior_points
 from pmdecide.hypotheses.averaging import allot, mixture_values, names_to_keep, probability_errors
@@ -37,7 +37,12 @@ from pmdecide.hypotheses.family import (
     reader,
 )
 from pmdecide.hypotheses.inclusion_prior import Included, InclusionPrior
-from pmdecide.hypotheses.reversible_jump import TOP_MODELS, SubmodelPosterior, reversible_jump
+from pmdecide.hypotheses.reversible_jump import (
+    LOOSE_LOG_ODDS,
+    TOP_MODELS,
+    SubmodelPosterior,
+    reversible_jump,
+)
 from pmdecide.hypotheses.submodel_sampling import sample_submodels
 from pmdecide.hypotheses.switches import Switches
 from pmdecide.hypotheses.whitening import Spikes
@@ -59,8 +64,8 @@ MAX_SEARCHED = 8
 class Averaged:
     """The posterior over sub-models, and model-averaged values shaped (chains * draws, ...).
 
-    `checks` are those of the full model. `stratified` has many draws with each switch on, however
-    improbable that is.
+    `checks` are those of the full model. `stratified` is a weighted sample of the same posterior,
+    with many draws in which each switch is on, however improbable that is.
     """
 
     submodels: SubmodelPosterior
@@ -73,6 +78,15 @@ class Averaged:
     @property
     def sample(self) -> Sample:
         return Sample(self.values, self.included, np.zeros(len(self.included)))
+
+
+def require_draws(idata: Any, obstacle: str) -> None:
+    """`obstacle` says why there is no closed form."""
+    if idata is None:
+        raise DrawsError(
+            f"idata is None, and these sub-models can't be weighed without draws. {obstacle} "
+            "Change that, or sample the model and pass its draws."
+        )
 
 
 @dataclass(frozen=True)
@@ -109,16 +123,23 @@ class Selection:
         None if there is no closed form, or its integrals fail a check.
         """
         default, values, factors = self.default, values or {}, factors or {}
-        if default is None or self.method == "search" or self.prior.count > self.max_submodels:
+        if default is None:
             return None
         if {*values} - {f"r_{kind}" for kind in default.scales} or {*factors} - {*default.terms}:
+            return None
+        if self.method == "search":
+            require_draws(self.idata, "method is 'search', which starts from draws.")
+            return None
+        if (count := self.prior.count) > self.max_submodels:
+            require_draws(self.idata, f"There are {count:,}, which is over max_submodels.")
             return None
         scales = {kind: float(values.get(f"r_{kind}", r)) for kind, r in default.scales.items()}
         default, mcse = replace(default, scales=scales, factors=factors), self.settings.target_mcse
         try:
             fits = ClosedForm(default, self.switches.names, mcse, rng, advance, executor)
             return _over_all(fits, self.prior, rng)
-        except ConvergenceError:
+        except ConvergenceError as error:
+            require_draws(self.idata, str(error))
             return None
 
     def average(
@@ -158,7 +179,10 @@ class Selection:
                     raise ConvergenceError(f"{error} {remedy}") from None
             else:
                 if not fits.finds_modes_in(_telling(found.submodels, prior)):
-                    return replace(found, checks=fits.checks)
+                    submodels = found.submodels
+                    if switches.whole:
+                        submodels = _against_empty(submodels, fits, prior)
+                    return replace(found, submodels=submodels, checks=fits.checks)
         if count <= most or self.method == "enumerate":
             return _over_all(fits, prior, rng)
         if has_hierarchy or not switches.are_single:
@@ -281,6 +305,26 @@ def _telling(found: SubmodelPosterior, prior: InclusionPrior) -> Included:
     return np.vstack([best, *(prior.holding(best, switch, False) for switch in surest)])
 
 
+def _against_empty(
+    found: SubmodelPosterior, fits: _Fits, prior: InclusionPrior
+) -> SubmodelPosterior:
+    """Chains may never visit the empty sub-model, so it and the best are fitted to link them."""
+    ends = np.stack([found.models[0], np.zeros_like(found.models[0])])
+    try:
+        log_evidence, errors = fits.evidences(ends)
+    except (ConvergenceError, ImpossibleError):
+        return found
+    best, empty = log_evidence + prior.log_probability(ends)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        logs, spread = np.log(found.model_probability), found.model_mcse / found.model_probability
+    # The shares of two sub-models can move against each other, so their errors add.
+    spread[1:], spread[0] = spread[1:] + spread[0], 0
+    linked = np.stack([logs - logs[0] + best - empty, np.hypot(spread, np.hypot(*errors))])
+    linked[:, ~(spread < LOOSE_LOG_ODDS)] = np.nan
+    linked[:, ~found.models.any(axis=1)] = 0
+    return replace(found, against_empty=linked)
+
+
 def _over_all(
     fits: _Fits | ClosedForm, prior: InclusionPrior, rng: np.random.Generator
 ) -> Averaged:
@@ -289,8 +333,9 @@ def _over_all(
     log_posterior = log_softmax(log_evidence + prior.log_probability(models))
     chosen = allot(np.exp(log_posterior), DRAWS, rng)
     given_on = softmax(np.where(models, log_posterior[:, None], -np.inf), axis=0).max(axis=1)
-    more = allot(given_on, DRAWS, rng)
-    log_weights = log_posterior[more] - np.log(given_on[more])
+    shares = np.maximum(given_on, np.exp(log_posterior))
+    more = allot(shares, DRAWS, rng)
+    log_weights = log_posterior[more] - np.log(shares[more])
     return Averaged(
         _summed(models, log_posterior, errors, prior),
         fits.values(models, chosen),

@@ -74,7 +74,10 @@ class CrossProducts:
         is_diagonal = _mutually_orthogonal(gram, ~is_zellner)
         own, rest = np.flatnonzero(is_diagonal), np.flatnonzero(~is_diagonal)
         if len(rest) > MAX_DENSE_COLUMNS:
-            raise ConvergenceError(f"{len(rest):,} columns are not orthogonal to the others.")
+            raise ConvergenceError(
+                f"The design has {len(rest):,} columns that are not orthogonal to the others, and "
+                f"the limit is {MAX_DENSE_COLUMNS}."
+            )
         with_y = design.T @ y
         products = np.column_stack([gram[:, rest].toarray(), with_y])
         dense = np.vstack([products[rest], np.append(with_y[rest], y @ y)])
@@ -152,7 +155,7 @@ class Collapsed:
             raise ConvergenceError("The design is singular to rounding.") from None
         lost = np.finfo(float).eps * self._dense[-1, -1] / factors[:, -1, -1].min() ** 2
         if not self._degrees * lost < MAX_ROUNDING:
-            raise ConvergenceError("The residuals are lost in rounding.")
+            raise ConvergenceError("Beside the effects, the residuals are lost in rounding.")
         return prior, diagonal, factors
 
     def log_density(self, log_g: Array) -> Array:

@@ -19,8 +19,10 @@ from pmdecide.errors import InputError
 from pmdecide.model.derived import IN_G_PRIOR
 from pmdecide.model.formula import Design, Factor, Term, read_design
 from pmdecide.model.snapshot import state_of
+from pmdecide.wording import listed
 
 INTERCEPT, ROWS = "Intercept", "observation"
+NOUNS = {"fixed": "factor", "continuous": "covariate", "random": "random effect"}
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,8 @@ def default_model(
     InputError
         If a value is missing, or a cell of an interaction is empty.
     ModelError
-        If the data can't tell a term from the others, or from the noise.
+        If the data can't tell a term from the others or from the noise, or if an interaction
+        lacks its main effects.
     LimitError
         If the fixed terms have more than 1,000 coefficients.
     """
@@ -100,6 +103,33 @@ def is_unchanged(model: Any) -> bool:
 def scales_of(model: Any) -> dict[str, float]:
     """The present scale of each kind of prior."""
     return {v.name.removeprefix("r_"): float(v.get_value()) for v in _scale_data(model)}
+
+
+def notes_on_priors(model: Any) -> list[str]:
+    """How each column was read, and its scale. Only a default model has any."""
+    if (design := design_of(model)) is None:
+        return []
+    scales = scales_of(model)
+    stated = [] if design.terms else [f"{scales['mean']:.3g} for the mean"]
+    for kind, noun in NOUNS.items():
+        names = [
+            term.name
+            for term in design.terms
+            if term.kind == kind and (kind == "random" or len(term.parts) == 1)
+        ]
+        if names:
+            plural = "s" * (len(names) > 1)
+            stated.append(f"{scales[kind]:.3g} for the {noun}{plural} {listed(names, show=str)}")
+    notes = [
+        f"The priors are Jeffreys-Zellner-Siow, with the scale {'; '.join(stated)}. The improper "
+        "ones are shared by all sub-models, and cancel."
+    ]
+    if slopes := [term.name for term in design.terms if term.factors and term.covariates]:
+        notes.append(
+            f"The effects of {listed(slopes, show=str)} are departures from the average slope. "
+            "That of a factor's last level is minus the sum of the others, and is not shown."
+        )
+    return notes
 
 
 def g_name(term: Term) -> str:

@@ -4,8 +4,8 @@
 default prior treats all levels alike.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import reduce
 from math import prod
 from typing import Any
@@ -30,6 +30,10 @@ FUNCTIONS = {"np": np, "log": np.log, "exp": np.exp, "sqrt": np.sqrt, "abs": np.
 MAX_FIXED_COLUMNS = 1000
 # A column that the others explain but for this share of its length is aliased with them.
 ALIASED = 1e-7
+SYNTAX = (
+    "Write it as in 'y ~ a * C(dose) + log(x) + (1|subject)', with ** for a power, and `backticks` "
+    "about a name that has spaces."
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Factor:
 
 @dataclass(frozen=True)
 class Term:
-    """The product of some factors, the random ones first, and of some covariates."""
+    """The product of some factors, a random one first, and of some covariates."""
 
     name: str
     factors: tuple[Factor, ...]
@@ -120,29 +124,34 @@ def read_design(formula: str, data: Any, environment: Environment) -> Design:
     if isinstance(y, Factor):
         raise InputError(f"The response {y.name!r} is not numeric. Default priors need numbers.")
     terms = [
-        columns.term(term.name, term.components, [])
+        columns.term(_name(term), term.components, None)
         for term in description.common_terms
         if not isinstance(term, Intercept)
     ]
     for term in description.group_terms:
         within = [] if isinstance(term.expr, Intercept) else term.expr.components
-        terms.append(columns.term(term.name, within, term.factor.components))
+        terms.append(columns.term(_name(term), within, term.factor))
     distinct = {term.parts: term for term in reversed(terms)}
-    design = Design(response.name, y, tuple(t for t in terms if distinct[t.parts] is t))
+    design = Design(_name(response), y, tuple(t for t in terms if distinct[t.parts] is t))
     for term in design.terms:
+        _check_margins(term, distinct)
         _check_cells(term)
     _check_rank(design)
     return design
 
 
+def _name(part: Any) -> str:
+    """PyMC allows no slash in the name of a variable."""
+    return str(part.name).replace("/", "÷")
+
+
 def _parsed(formula: str) -> Any:
+    if not isinstance(formula, str):
+        raise InputError(f"formula is a {type(formula).__name__}. {SYNTAX}")
     try:
         description = model_description(formula)
     except Exception as error:
-        raise InputError(
-            f"The formula {formula!r} can't be read: {error}. Write it as in "
-            "'y ~ a * b + x + (1|subject)', with `backticks` about a name that has spaces."
-        ) from error
+        raise InputError(f"The formula {formula!r} can't be read: {error}. {SYNTAX}") from error
     if description.response is None:
         raise InputError(f"The formula {formula!r} has no response. Write it as in 'y ~ x'.")
     if not any(isinstance(term, Intercept) for term in description.common_terms):
@@ -161,12 +170,12 @@ class _Columns:
         own = Environment([{**TRANSFORMS, **ENCODINGS}]).with_outer_namespace(environment.namespace)
         self._environment = own.with_outer_namespace(FUNCTIONS)
 
-    def term(self, name: str, components: list[Any], groups: list[Any]) -> Term:
-        values = {c.name: self.read(c) for c in components}
-        factors = [_factor(c.name, self._values(c)[0], is_random=True) for c in groups]
+    def term(self, name: str, components: list[Any], group: Any) -> Term:
+        values = {_name(c): self.read(c) for c in components}
+        factors = [] if group is None else [self._random_factor(group)]
         factors += [value for value in values.values() if isinstance(value, Factor)]
         covariates = {n: value for n, value in values.items() if not isinstance(value, Factor)}
-        if groups and covariates:
+        if group is not None and covariates:
             covariate = next(iter(covariates))
             raise ModelError(
                 f"({name}) is a random slope of the covariate {covariate!r}, which has no default "
@@ -177,8 +186,15 @@ class _Columns:
     def read(self, component: Any) -> Factor | Array:
         values, is_factor = self._values(component)
         if is_factor or is_bool_dtype(values) or not is_numeric_dtype(values):
-            return _factor(component.name, values)
+            return _factor(_name(component), values)
         return values.to_numpy(dtype=float, copy=True)
+
+    def _random_factor(self, group: Any) -> Factor:
+        """The levels of ``school:pupil`` are the combinations that occur."""
+        first, *others = (self._values(each)[0] for each in group.components)
+        if others:
+            first = pd.Series(zip(first, *others, strict=True))
+        return replace(_factor(_name(group), first), is_random=True)
 
     def _values(self, component: Any) -> tuple[pd.Series, bool]:
         """Also whether the formula calls it a factor."""
@@ -194,6 +210,8 @@ class _Columns:
             try:
                 with np.errstate(all="ignore"):
                     values = component.call.eval(data, self._environment)
+            except KeyError as error:
+                raise InputError(f"{name} reads {error}, which is not defined. {SYNTAX}") from error
             except Exception as error:
                 raise InputError(f"{name} can't be computed from the data: {error!r}.") from error
             if is_factor := isinstance(values, CategoricalBox):
@@ -207,10 +225,15 @@ class _Columns:
         return values, is_factor
 
 
-def _factor(name: str, values: pd.Series, *, is_random: bool = False) -> Factor:
+def _factor(name: str, values: pd.Series) -> Factor:
     categorical = pd.Categorical(values).remove_unused_categories()
-    levels = [x if isinstance(x, str | int | float) else str(x) for x in categorical.categories]
-    return Factor(name, levels, categorical.codes.astype(np.intp), is_random)
+    return Factor(name, [*map(_label, categorical.categories)], categorical.codes.astype(np.intp))
+
+
+def _label(level: Any) -> str | int | float:
+    if isinstance(level, tuple):
+        return ":".join(map(str, level))
+    return level if isinstance(level, str | int | float) else str(level)
 
 
 def _check_complete(name: str, values: pd.Series | pd.DataFrame) -> None:
@@ -222,6 +245,20 @@ def _check_complete(name: str, values: pd.Series | pd.DataFrame) -> None:
             raise InputError(
                 f"{name!r} is {what} in row{'s' * (len(rows) > 1)} {listed(rows)}. Fill in or drop "
                 "such rows: every model must be fitted to the same ones."
+            )
+
+
+def _check_margins(term: Term, present: Collection[frozenset[str]]) -> None:
+    """Elsewhere a formula lets a term take up its missing margins. Centred effects can't."""
+    group = [part for part in term.parts if part.startswith("|")]
+    crossed = sorted(term.parts.difference(group))
+    for part in crossed if len(term.parts) > 1 else ():
+        if term.parts - {part} not in present:
+            margin = ":".join(each for each in crossed if each != part) or "1"
+            raise ModelError(
+                f"{term.name!r} lacks its margin {''.join([margin, *group])!r}, and under default "
+                "priors it can't stand in for that. Add it, as 'a * b' and '(a|id)' do. To weigh "
+                "sub-models without it, pass requires={} to spike_and_slab."
             )
 
 

@@ -173,7 +173,8 @@ def assert_same_table(one, other):
         assert_near(one.summary()[column], error, other.summary()[column], cap=0.15)
 
 
-@pytest.mark.parametrize("method", ["auto", pytest.param("search", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["auto", "search"])
 def test_the_model_itself_gives_the_table_and_the_draws_of_its_design(method):
     model = dec.default_model("mpg ~ C(cyl) * wt + (1|gear)", data("mtcars"))
     fast = table(model)
@@ -204,10 +205,60 @@ def test_changed_data_and_scales_count():
     pd.testing.assert_frame_equal(table(model).summary(), wide.summary())
     changed = plants.assign(weight=plants["weight"] + (plants["group"] == "trt1"))
     pm.set_data({"weight_data": changed["weight"].to_numpy()}, model=model)
-    with pytest.raises(dec.DrawsError, match="unchanged default model"):
+    with pytest.raises(dec.DrawsError, match="since changed"):
         table(model)
     expected = table(dec.default_model("weight ~ group", changed, r_fixed=1))
     assert_same_table(table(model, common.sampled(model)), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"max_submodels": 4}, "There are 5, which is over max_submodels"),
+        ({"method": "search"}, "method is 'search'"),
+        ({"var_names": "supp"}, "only with whole=True"),
+        ({"var_names": "sup", "whole": True}, "'sup' is not one of the terms, 'supp', "),
+        ({"spike": 1}, "spike is not 0"),
+    ],
+)
+def test_a_table_that_needs_draws_says_why(options, cause):
+    with pytest.raises(dec.DrawsError, match=cause):
+        table(dec.default_model(TEETH, data("ToothGrowth")), **options)
+
+
+def test_residuals_that_rounding_loses_are_refused():
+    with pytest.raises(dec.DrawsError, match="lost in rounding"):
+        table(dec.default_model("y ~ 1", {"y": 1e7 + np.linspace(0, 1, 30)}))
+
+
+def test_the_printout_says_how_the_columns_were_read():
+    model = dec.default_model("mpg ~ C(cyl) * wt + am + (1|gear)", data("mtcars"), r_fixed=0.7)
+    told = " ".join(table(model).assumptions)
+    assert "0.7 for the factor C(cyl); 0.354 for the covariates wt and am; 1 for the random" in told
+    assert "Every sub-model also has 1|gear." in told
+    assert "C(cyl):wt are departures from the average slope" in told
+
+
+def test_a_term_that_is_surely_in_has_one_estimate():
+    result = table(dec.default_model(TEETH, data("ToothGrowth")))
+    averaged, given = (
+        x.loc["C(dose)[2.0]"] for x in (result.estimates, result.conditional_estimates)
+    )
+    pd.testing.assert_series_equal(averaged, given)
+
+
+def test_a_formula_may_divide():
+    cars = data("mtcars")
+    divided = table(dec.default_model("I(1 / mpg) ~ I(hp / wt)", cars))
+    expected = table(dec.default_model("y ~ x", {"y": 1 / cars.mpg, "x": cars.hp / cars.wt}))
+    assert divided.log_matched_bf10["I(hp ÷ wt)"].item() == expected.log_matched_bf10["x"].item()
+
+
+def test_nested_groups_have_an_effect_for_each_combination_that_occurs():
+    frame = nested(2)
+    crossed = table(dec.default_model("y ~ w + (1|a/s)", frame))
+    assert list(posterior(crossed.idata)["a:s_dim"]) == ["False:1", "False:3", "True:0", "True:2"]
+    assert_same_table(crossed, table(dec.default_model("y ~ w + (1|a) + (1|s)", frame)))
 
 
 def test_draws_of_other_data_are_refused():
@@ -256,6 +307,11 @@ def test_workers_and_files_change_nothing(tmp_path):
         ("len ~ log(dose - 0.5)", None, dec.InputError, "is infinite in rows"),
         ("len ~ age", None, dec.InputError, "no column 'age'"),
         ("len ~ (", None, dec.InputError, "can't be read"),
+        ("len ~ factor(dose)", None, dec.InputError, "reads 'factor', which is not defined"),
+        (pd.DataFrame(), None, dec.InputError, "formula is a DataFrame"),
+        ("len ~ supp / C(dose)", None, dec.ModelError, r"lacks its margin 'C\(dose\)'"),
+        ("len ~ supp + supp:dose", None, dec.ModelError, "lacks its margin 'dose'"),
+        ("len ~ (0 + supp|dose)", None, dec.ModelError, r"lacks its margin '1\|dose'"),
         ("supp", None, dec.InputError, "no response"),
         ("len ~ 0 + supp", None, dec.InputError, "no intercept"),
         ("supp ~ len", None, dec.InputError, "not numeric"),

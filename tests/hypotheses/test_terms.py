@@ -79,6 +79,9 @@ def test_main_effects_stay_under_their_interaction(method):
     result = select(requires=REQUIRES, method=method)
     assert result.method == {"auto": "one by one", "search": "search"}[method]
     models, logs = assert_table(result, TERMS, lambda a, b, ab: not ab or (a and b), ["u"])
+    top = result.top_models
+    log_bf10 = [logs[tuple(t in own for t in TERMS)] - logs[models[0]] for own in top["included"]]
+    assert_near(top["log_bf10"], top["log_bf10_mcse"], log_bf10, cap=0.15, known_to=1e-3)
     draws = posterior(result.idata)
     is_in = {t: (draws[t] != 0).any(draws[t].dims[2:]) for t in TERMS}
     assert not (is_in["AB"] & ~(is_in["A"] & is_in["B"])).any()
