@@ -35,7 +35,7 @@ from pmdecide.hypotheses.submodels import Averaged, Selection, require_draws
 from pmdecide.hypotheses.switches import Switches, hierarchy_of, names_in
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.model.audit.audited import Audited
-from pmdecide.model.default import notes_on_priors
+from pmdecide.model.default import design_of, notes_on_priors
 from pmdecide.model.derived import IN_G_PRIOR, refuse_other_roles
 from pmdecide.model.elements import shape_of
 from pmdecide.model.resolve import given_or_context, pymc_model
@@ -269,6 +269,7 @@ def spike_and_slab(
         if default and (found := origin.in_closed_form(rng, advance, executor=executor)):
             draws, notes = _as_draws(found.values, default.labels), tuple[str, ...]()
         else:
+            require_draws(idata, "The model is not from default_model.")
             family = origin.family()
             found = origin.average(family, rng, advance, executor)
             draws = family.full.labelled(found.values, CHAINS_RETURNED)
@@ -314,8 +315,10 @@ def _default_model(
     model: Any, idata: Any, names: list[str], whole: bool, spike: Any
 ) -> DefaultModel | None:
     """If the model is one, and each of its sub-models is the default model of some terms."""
+    if design_of(model) is None:
+        return None
     if (default := DefaultModel.of(model, idata)) is None:
-        obstacle = "This is not a model from default_model, or it was since changed or copied."
+        obstacle = "The model was changed or copied after default_model built it."
     elif strays := [name for name in names if name not in default.terms]:
         obstacle = f"{strays[0]!r} is not one of the terms, {listed(default.terms, 12)}."
     elif not (np.isscalar(spike) and spike == 0):

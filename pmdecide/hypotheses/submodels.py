@@ -220,8 +220,8 @@ class Selection:
         draws, switches = fits.whole.neighbour(rng).values, self.switches
         offsets = np.empty((len(draws[next(iter(switches.spikes))]), switches.count))
         for name, spike in switches.spikes.items():
-            chosen = ~np.ma.getmaskarray(spike)
-            offsets[:, switches.owners[name][chosen]] = draws[name][:, chosen] - spike.compressed()
+            tested = ~np.ma.getmaskarray(spike)
+            offsets[:, switches.owners[name][tested]] = draws[name][:, tested] - spike.compressed()
         found, models, weights = sample_submodels(
             fits.evidences, self.prior, offsets, rng, self.settings.target_mcse
         )

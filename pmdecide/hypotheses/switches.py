@@ -228,7 +228,7 @@ def _beta_shapes(given: Any) -> tuple[float, float] | None:
         return None
     if isinstance(given, str) and given == BETA_BINOMIAL:
         return 1.0, 1.0
-    if getattr(getattr(given, "dist", None), "name", "") == "beta":
+    if not isinstance(given, str) and getattr(given.dist, "name", "") == "beta":
         shapes = dict(zip("ab", given.args, strict=False)) | given.kwds
         if np.ndim(given.mean()) == 0 and given.support() == (0, 1):
             return float(shapes["a"]), float(shapes["b"])

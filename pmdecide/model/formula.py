@@ -93,7 +93,7 @@ class Term:
     def sum_coding(self) -> Array:
         """For each cell, what a slope's effects are multiplied by."""
         codings = [np.vstack([np.eye(size), -np.ones(size)]) for size in self.shape]
-        return reduce(np.kron, codings, np.ones((1, 1)))
+        return np.asarray(reduce(np.kron, [np.eye(1), *codings]))
 
     def columns(self) -> sparse.csr_array:
         """Its part of the design matrix. Covariates are centred before they are multiplied."""

@@ -101,7 +101,8 @@ class Masked:
             count = len(self.audited.columns([self._slabs[name]]))
         else:
             (height,) = space.function(terms[:1])(space.start)
-            is_dropped, count = len(terms) == 1 and height.shape[1:] == chosen.shape, chosen.sum()
+            is_dropped = len(terms) == 1 and height.shape[1:] == chosen.shape
+            count = int(chosen.sum())
         if is_dropped:
             terms[:] = [pt.where(space.on_inputs([is_free])[0], term, 0.0) for term in terms]
         return np.full(count, is_dropped)

@@ -205,7 +205,7 @@ def test_changed_data_and_scales_count():
     pd.testing.assert_frame_equal(table(model).summary(), wide.summary())
     changed = plants.assign(weight=plants["weight"] + (plants["group"] == "trt1"))
     pm.set_data({"weight_data": changed["weight"].to_numpy()}, model=model)
-    with pytest.raises(dec.DrawsError, match="since changed"):
+    with pytest.raises(dec.DrawsError, match="changed or copied"):
         table(model)
     expected = table(dec.default_model("weight ~ group", changed, r_fixed=1))
     assert_same_table(table(model, common.sampled(model)), expected)
