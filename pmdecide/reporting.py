@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,9 @@ from pmdecide.decisions.display import name_of
 from pmdecide.display import html, latex, markdown, pictures, text
 from pmdecide.display.content import Methods, Specification
 from pmdecide.display.document import Block, Briefing, Picture, Prose
+from pmdecide.display.frames import table_of
 from pmdecide.display.labels import printable
-from pmdecide.display.outline import Section, outline, table_of
+from pmdecide.display.outline import Section, outline
 from pmdecide.display.style import Style
 from pmdecide.errors import InputError
 from pmdecide.files import write_together
@@ -97,9 +99,8 @@ class Report:
         source = write(printable(self.title), self._blocks, file_of)
         old = path.read_text("utf-8", "replace") if path.is_file() else ""
         write_together(path, source.encode(), figures)
-        for name in set(re.findall(rf"{stem}-figure-\d+-[0-9a-f]{{8}}\.{kind}", old)) - set(
-            figures
-        ):
+        named_before = re.findall(rf"{stem}-figure-\d+-[0-9a-f]{{8}}\.{kind}", old)
+        for name in set(named_before) - set(figures):
             with suppress(OSError):
                 path.resolve().with_name(name).unlink()
         return path
@@ -160,7 +161,7 @@ def report(
     """
     if not parts:
         raise InputError("There is nothing to report. Pass at least one result.")
-    if not isinstance(max_rows, int) or max_rows < 1:
+    if not isinstance(max_rows, Integral) or max_rows < 1:
         raise InputError(f"max_rows is {max_rows!r}. Pass a whole number of at least 1.")
     if labels is not None and not isinstance(labels, Mapping):
         raise InputError("labels must be a dict from actions to names, as in {'A': 'Old page'}.")

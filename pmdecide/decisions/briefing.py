@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy.special import chdtri
 
 from pmdecide.decisions import charts, printout
 from pmdecide.decisions.consequences import Consequences
@@ -22,7 +23,10 @@ from pmdecide.wording import ACTION_NAME, LABEL, Phrase, with_noun
 
 MOST_GROUPS, MOST_TRAITS, EXAMPLES, BINS = 6, 5, 5, 20
 TELLING = 0.02
-"""The share of a trait's variance that the actions must explain, beyond chance, to be named."""
+"""The share of the actions' variance that a trait must explain, beyond chance, to be named."""
+
+BY_CHANCE = 0.01
+"""How often a trait that has nothing to do with the actions may seem to explain some."""
 
 
 def briefing(consequences: Consequences) -> Briefing:
@@ -31,9 +35,11 @@ def briefing(consequences: Consequences) -> Briefing:
     chart: Chart = replace(charts.chart(consequences), remark="")
     if is_list(solved) or isinstance(chart, Curves):
         chart = replace(chart, title="")
-    if solved.problem.ready_made is not None:
-        return Briefing(content, chart, no_tornado="A ready-made loss has none.")
     frame, (actions, *others) = summary(consequences), content.tables
+    if solved.problem.ready_made is not None:
+        if "prob_null" in frame and len(frame) > MOST_ROWS:
+            content = replace(content, tables=[*_tests(frame, actions), *others])
+        return Briefing(content, chart, no_tornado="A ready-made loss has none.")
     tables, remarks = [actions], list[Sentence]()
     if not is_list(solved) and frame.index.names[0]:
         if solved.solution.units.dims and len(frame) > MOST_ROWS and _has_groups(frame):
@@ -51,6 +57,19 @@ def briefing(consequences: Consequences) -> Briefing:
     kept = [] if is_list(solved) and not solved.solution.tied else content.would_change
     content = replace(content, tables=[*tables, *others], would_change=[*sentences, *kept])
     return Briefing(content, chart, remarks, figure, ESTIMATOR * (figure is not None), why_not)
+
+
+def _tests(frame: pd.DataFrame, actions: Table) -> list[Table]:
+    """Many tests are told apart by the probability of the null."""
+    groups = {name_of(name): frame["action"].to_numpy() == name for name in ("reject", "accept")}
+    groups = {name: own for name, own in groups.items() if own.any()}
+    table = _groups(frame, groups)
+    spans = (frame["prob_null"][own].agg(["min", "max"]) for own in groups.values())
+    rows = [[*row, "{:.3f} to {:.3f}".format(*x)] for row, x in zip(table.rows, spans, strict=True)]
+    return [
+        replace(table, columns=[*table.columns, "P(null)"], rows=rows),
+        Table(actions.columns, actions.rows[:EXAMPLES], "The least probable nulls"),
+    ]
 
 
 def _changes(consequences: Consequences, frame: pd.DataFrame) -> Table:
@@ -101,7 +120,7 @@ def _has_groups(frame: pd.DataFrame) -> bool:
 
 @dataclass(frozen=True)
 class Trait:
-    """Something known of each unit, and the share of its variance that the actions explain."""
+    """Something known of each unit, and the share of the actions' variance that it explains."""
 
     name: str
     values: pd.Series
@@ -185,7 +204,7 @@ def _traits(solved: Solved, codes: np.ndarray) -> Iterator[Trait]:
         columns = values.transpose(*others, *units.dims).values.reshape(-1, units.size)
         for label, column in zip(element_names(values, others), columns, strict=True):
             own = pd.Series(column.astype(float if column.dtype.kind in "iuf" else str))
-            if (strength := _explained(own, codes)) > TELLING + 4 * codes.max() / len(codes):
+            if (strength := _explained(own, codes)) > TELLING:
                 yield Trait(label, own, strength)
 
 
@@ -196,14 +215,22 @@ def _posterior_mean(values: xr.DataArray, weights: np.ndarray | None) -> xr.Data
 
 
 def _explained(values: pd.Series, codes: np.ndarray) -> float:
-    """The correlation ratio, of ranks or of a few categories' indicators."""
-    if values.nunique() < 2 or values.isna().any():
+    """The correlation ratio of the actions' indicators, less what its bins may give by chance."""
+    if values.isna().any() or (values.dtype.kind != "f" and values.nunique() > FEW):
         return 0.0
-    if values.dtype.kind != "f" and values.nunique() > FEW:
+    bins, chosen = _bins(values), pd.get_dummies(codes, dtype=float)
+    if bins.nunique() < 2 or not codes.any():
         return 0.0
-    table = values.rank().to_frame() if values.dtype.kind == "f" else pd.get_dummies(values)
-    table = table.astype(float)
-    return float(table.groupby(codes).transform("mean").var().sum() / table.var().sum())
+    ratio = chosen.groupby(bins).transform("mean").var().sum() / chosen.var().sum()
+    return float(ratio - chdtri(bins.nunique() - 1, BY_CHANCE) / len(codes))
+
+
+def _bins(values: pd.Series) -> pd.Series:
+    """Categories and a few numbers as they are, and other numbers by their quantiles."""
+    count = min(BINS, len(values) // 10)
+    if values.dtype.kind != "f" or values.nunique() <= count:
+        return values
+    return (values.rank() * count / (len(values) + 1)).astype(int)
 
 
 def _profiles(traits: list[Trait], groups: dict[str, np.ndarray]) -> Table:
@@ -219,9 +246,7 @@ def _profiles(traits: list[Trait], groups: dict[str, np.ndarray]) -> Table:
 
 def _shares(trait: Trait, groups: dict[str, np.ndarray]) -> Chart:
     values, axis = trait.values, "Share that gets each action (%)"
-    bins = values
-    if trait.is_number and values.nunique() > BINS:
-        bins = pd.qcut(values, min(BINS, len(values) // 10), labels=False, duplicates="drop")
+    bins = _bins(values)
     shares = {name: 100 * pd.Series(own).groupby(bins).mean() for name, own in groups.items()}
     title = "Who is chosen, by " + trait.name
     if trait.is_number:

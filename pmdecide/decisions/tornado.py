@@ -325,7 +325,9 @@ def _sentences(solved: Solved, contest: Contest, bars: list[Bar]) -> list[Senten
     found: list[Sentence] = []
     if contest.amounts is not None:
         for bar in bars[:MOST_SENTENCES]:
-            low, high = map(amount, bar.measures, bar.errors * (contest.amounts % 1).any())
+            # Whole numbers get no decimals, which an error below 3 would give them.
+            is_rounded = (contest.amounts % 1).any() | (bar.errors >= 3)
+            low, high = map(amount, bar.measures, bar.errors * is_rounded)
             span = f" ranges over its {INTERVAL}, {interval(*bar.ends)}"
             found.append(
                 [

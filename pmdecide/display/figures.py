@@ -490,6 +490,7 @@ def draw_on(chart: Chart, ax: Axes, style: Style, legend_below: bool = True) -> 
     remark = "".join(map(str, sentence(chart.remark, style)))
     chart = _reworded(chart, style)
     width, height = size_in_points(ax)
+    outcomes: Axis
     if isinstance(chart, Intervals):
         entries = draw_intervals(chart, ax)
         x_label, outcomes = chart.value_label, ax.xaxis

@@ -99,6 +99,7 @@ def _breakable(word: re.Match[str]) -> str:
 
 def _latin(text: str) -> str:
     """Doubled hyphens and commas would join into other characters."""
+    text = re.sub(r"(?<=[^\W\d_])'(?=[^\W\d_])", "’", text)  # An apostrophe, not a quote.
     return re.sub(r"([-,])(?=\1)", r"\1\\kern0pt", "".join(_SPECIAL.get(c, c) for c in text))
 
 
@@ -162,9 +163,11 @@ def _block(block: doc.Block, file_of: Callable[[doc.Picture], str]) -> str:
         case doc.Bullets():
             return _items([f" {_sentence(pieces)}" for pieces in block.sentences])
         case doc.Checks():
-            marks = {True: "ok", False: r"\textbf{!!}"}
-            items = [f"[{marks[check.passed]}] {escaped(str(check))}" for check in block.checks]
-            return _heading(f"Checks: {block.verdict}", 3) + "\n" + _items(items)
+            # A page can't fold away those that passed, so they run on in small type.
+            failed = [rf"[\textbf{{!!}}] {escaped(str(c))}" for c in block.checks if not c.passed]
+            passed = " ".join(f"{escaped(str(c))}." for c in block.checks if c.passed)
+            heading = _heading(f"Checks: {block.verdict}", 3)
+            return "\n".join([heading, _items(failed), rf"{{\small {passed}\par}}"])
         case doc.Listing():
             return _listing(block.lines)
         case doc.Prose():
@@ -195,14 +198,17 @@ def _table(rows: list[list[tuple[str, str]]], aligns_right: list[bool], title: s
         for width, column in zip(least, columns, strict=True)
     ]
     gaps = 2 * len(columns)
-    size = next((name for name, room in SIZES.items() if sum(least) + gaps <= room), r"\tiny")
-    room = SIZES.get(size, sum(least) + gaps) - gaps
+    size = next((name for name, room in SIZES.items() if sum(least) + gaps <= room), None)
+    if size is None and len(columns) > 2:
+        return _in_two(rows, aligns_right, title)
+    size = size or min(SIZES, key=SIZES.__getitem__)
+    room = SIZES[size] - gaps
     formats = ["r" if is_right else "l" for is_right in aligns_right]
     if sum(wanted) > room:
         widths = _shared(least, wanted, room)
         formats = [
             rf">{{\ragged{'left' if is_right else 'right'}\arraybackslash\hspace{{0pt}}}}"
-            rf"p{{{width / sum(widths):.3f}\dimexpr\linewidth-{gaps}\tabcolsep\relax}}"
+            rf"p{{{1000 * width // sum(widths) / 1000}\dimexpr\linewidth-{gaps}\tabcolsep\relax}}"
             for width, is_right in zip(widths, aligns_right, strict=True)
         ]
     head, *body = (" & ".join(latex for _, latex in row) + r" \\" for row in rows)
@@ -213,6 +219,14 @@ def _table(rows: list[list[tuple[str, str]]], aligns_right: list[bool], title: s
     start = rf"\begin{{{name}}}{place}{{{''.join(formats)}}}"
     table = "\n".join([caption + start, *lines, rf"\end{{{name}}}"])
     return f"\\smallskip{{{size}\\setlength{{\\tabcolsep}}{{4pt}}\n{table}\\par}}\\smallskip"
+
+
+def _in_two(rows: list[list[tuple[str, str]]], aligns_right: list[bool], title: str) -> str:
+    """A table that is too wide for the page goes on below, with its first column again."""
+    middle = 1 + len(aligns_right) // 2
+    left = _table([row[:middle] for row in rows], aligns_right[:middle], title)
+    rest = [row[:1] + row[middle:] for row in rows]
+    return left + "\n\n" + _table(rest, aligns_right[:1] + aligns_right[middle:], "(continued)")
 
 
 def _shared(least: list[int], wanted: list[int], room: int) -> list[int]:

@@ -26,7 +26,7 @@ MAX_COLUMNS = 9
 MAX_ASIDE = 16
 
 T = TypeVar("T")
-_ROUNDED = re.compile(r"[-+<>]?([\d,]*\.?\d+(e-?\d+|%)?|inf)")
+_ROUNDED = re.compile(r"[-+<>]?[$€£¥]?([\d,]*\.?\d+(e-?\d+|%)?|inf)")
 """A number that its result has already rounded, and so has given as text."""
 
 

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
-
 from pmdecide.display import document as doc
 from pmdecide.display.charts import Chart, Curves
 from pmdecide.display.content import (
@@ -18,17 +16,13 @@ from pmdecide.display.content import (
     Rounded,
     Sentence,
     Specification,
-    Table,
 )
 from pmdecide.display.html import LABEL_WIDTH
 from pmdecide.display.labels import printable
-from pmdecide.display.layout import Grid, Piece, grid, lay_out, sentence
+from pmdecide.display.layout import Piece, lay_out, sentence
 from pmdecide.display.references import cited_in
-from pmdecide.display.style import PLAIN, Style
+from pmdecide.display.style import Style
 from pmdecide.wording import listed, uncapitalised
-
-MOST_COLUMNS = 14
-"""Of an author's table: about as many as a printed page can hold."""
 
 MONTE_CARLO = (
     "A number after ± is a Monte Carlo standard error: how much the figure would move if the "
@@ -95,13 +89,15 @@ def _quoted(heading: str) -> str:
 
 
 def _by_decision(sections: Sequence[Section]) -> list[list[Section]]:
-    """Each decision, followed by the studies of it. Those made by `decide` come first."""
+    """Each decision, followed by the studies of it."""
     groups: dict[Any, list[Section]] = {}
     advising = [section for section in sections if section.content.is_recommendation]
     for section in sorted(advising, key=lambda s: s.advice.waiting is not None):
         is_second = section.advice.waiting is None and section.advice.decision in groups
         groups.setdefault(section if is_second else section.advice.decision, []).append(section)
-    return sorted(groups.values(), key=lambda group: group[0].content.advice is None)
+    # Beside a decision, a conclusion such as a cost-effectiveness analysis's is a finding.
+    decisions = [group for group in groups.values() if group[0].content.advice is not None]
+    return decisions or list(groups.values())
 
 
 def _recommendation(group: list[Section]) -> tuple[doc.Callout, dict[Section, list[doc.Block]]]:
@@ -170,8 +166,9 @@ def _section(
         new = [pieces for pieces in sentences if is_new(doc.joined(pieces))]
         earlier = Counter(said[doc.joined(pieces)] for pieces in sentences if pieces not in new)
         for heading, count in earlier.items():
-            more = f"{count} more" if new else f"These {count}" if count > 1 else "One"
-            new.append([Piece(f"{more}, as under {_quoted(heading)}.")])
+            points = f"{count} points" if count > 1 else "One point"
+            holds = "hold" if count > 1 else "holds"
+            new.append([Piece(f"{points} under {_quoted(heading)} {holds} here too.")])
         return [doc.Bullets(new)] if new else []
 
     yield doc.Heading(section.heading)
@@ -248,32 +245,3 @@ def _model(model: Specification) -> Iterator[doc.Block]:
         if lines:
             yield doc.Paragraph([Piece(f"{heading}:")])
             yield doc.Listing([*map(printable, lines)])
-
-
-def table_of(frame: pd.DataFrame, max_rows: int) -> Grid:
-    """An author's table. An index that only counts the rows is left out."""
-    shown = frame.head(max_rows + 1)
-    has_index = any(frame.index.names) or frame.index.dtype.kind not in "iu"
-    levels = range(frame.index.nlevels * has_index)
-    columns = [(frame.index.names[i], shown.index.get_level_values(i)) for i in levels]
-    columns += list(shown.items())
-    names = [
-        " ".join(map(str, name)).strip()
-        if isinstance(name, tuple)
-        else ""
-        if name is None
-        else str(name)
-        for name, _ in columns
-    ]
-    rows = list(zip(*(map(_cell, values) for _, values in columns), strict=True))
-    rows = rows if len(frame) <= max_rows + 1 else rows[:max_rows]
-    return grid(
-        Table(names, rows, "", len(frame) - len(rows)), LABEL_WIDTH, PLAIN, max_rows, MOST_COLUMNS
-    )
-
-
-def _cell(value: Any) -> Cell:
-    if pd.api.types.is_scalar(value) and pd.isna(value):
-        return None
-    is_date = isinstance(value, pd.Timestamp) and value == value.normalize()
-    return value.date().isoformat() if is_date else value

@@ -389,7 +389,7 @@ def empirical_bayes(
             f"The marginal likelihood was maximised in {wording.listed(names, show=str)} (Morris "
             "1983), so any prior of theirs plays no part. Standard errors are from the observed "
             "information.",
-            specification(given),
+            specification(given, dict.fromkeys(names, "estimated, with no prior")),
         ),
         _target_mcse=target_mcse,
         random_seed=seed,

@@ -41,7 +41,10 @@ COMPARED_DRAWS = 500
 
 
 class _Evidences(NamedTuple):
-    """For each model, as in `ModelProbabilities`. A model's `draws` may be None."""
+    """For each model, as in `ModelProbabilities`. A model's `draws` may be None.
+
+    `hypotheses` says what each name stands for, where they come from Bayes factors.
+    """
 
     names: list[Hashable]
     log_values: Array
@@ -49,6 +52,7 @@ class _Evidences(NamedTuple):
     loose_errors: Array
     draws: list[Any]
     shared: Hashable = None
+    hypotheses: tuple[str, ...] = ()
 
 
 def model_probabilities(
@@ -108,7 +112,7 @@ def model_probabilities(
         idata=idata,
         assumptions=("One of these models is true.", *told, *notes),
         checks=tuple(checks),
-        methods=_methods(models),
+        methods=_methods(models, found),
         random_seed=seed,
     )
 
@@ -221,7 +225,8 @@ def _of_factors(tests: Mapping[Any, Any], shared: Hashable, rng: np.random.Gener
             column[i] += sign * fit.mcse
     errors = np.reshape(list(columns.values()), (len(columns), len(loose))).T
     draws = [side.draws(rng) for side in (*sides, common[0])]
-    return _Evidences([*tests, shared], np.array([*values, 0.0]), errors, loose, draws, shared)
+    names, stated = [*tests, shared], tuple(side.name for side in (*sides, common[0]))
+    return _Evidences(names, np.array([*values, 0.0]), errors, loose, draws, shared, stated)
 
 
 def _common_sides(tests: Mapping[Any, BayesFactor]) -> list[_Side]:
@@ -239,19 +244,25 @@ def _common_sides(tests: Mapping[Any, BayesFactor]) -> list[_Side]:
     )
 
 
-def _methods(models: Mapping[Any, Any]) -> Methods:
-    """Each line of a specification is headed by the name of its model."""
+def _methods(models: Mapping[Any, Any], found: _Evidences) -> Methods:
+    """Where the written models differ, each line is headed by the name of its own."""
     written = {name: one.methods.model for name, one in models.items() if one.methods}
 
     def lines(role: str) -> tuple[str, ...]:
         return tuple(f"{n}: {line}" for n, own in written.items() for line in getattr(own, role))
 
     count = max((own.observations for own in written.values()), default=0)
+    model = Specification(lines("likelihood"), lines("priors"), lines("definitions"), count)
+    if len(distinct := set(written.values())) == 1:
+        (model,) = distinct
+    meanings = [f"“{n}” is {own}" for n, own in zip(found.names, found.hypotheses, strict=False)]
     return Methods(
         "Each model's posterior probability is in proportion to its prior probability times its "
         "marginal likelihood (Kass and Raftery 1995), which was estimated by bridge sampling (Meng "
-        "and Wong 1996) unless it could be summed exactly.",
-        Specification(lines("likelihood"), lines("priors"), lines("definitions"), count),
+        "and Wong 1996) unless it could be summed exactly."
+        + f" Of the models, {'; '.join(meanings)}."
+        * bool(meanings),
+        model,
     )
 
 

@@ -6,9 +6,8 @@ which prior was used.
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ from pmdecide.model.graph.function import evaluate
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor
 from pmdecide.model.resolve import given_or_context, is_bambi, pymc_model
 
-MOST_LINES, MOST_NUMBERS, LONGEST, DEEPEST = 40, 8, 160, 12
+MOST_LINES, MOST_NUMBERS, LONGEST, DEEPEST = 40, 9, 160, 12
 """What a reader can take in. A longer expression is given as a function of what it reads."""
 
 _SUM, _PRODUCT, _POWER, _ATOM = range(4)
@@ -51,11 +50,14 @@ _UNSEEN = {
 }
 
 
-def specification(given: Any) -> Specification:
-    """Of a PyMC or Bambi model, with its data as they are now."""
+def specification(given: Any, instead: Mapping[str, str] | None = None) -> Specification:
+    """Of a PyMC or Bambi model, with its data as they are now.
+
+    `instead` says what became of each variable whose written prior or value played no part.
+    """
     model = pymc_model(given := given_or_context(given))
     with GRAPH_LOCK:
-        writer = _Writer(model)
+        writer = _Writer(model, instead or {})
         data = [_value(model.rvs_to_values[rv]) for rv in model.observed_RVs]
         sizes = [values.size for values in data if values is not None]
         likelihood = _lines(model.observed_RVs, writer.distribution)
@@ -68,9 +70,10 @@ def specification(given: Any) -> Specification:
     return Specification(likelihood, priors, (*potentials, *definitions), int(sum(sizes)))
 
 
-def sampling_model(model: Any) -> Specification:
+def sampling_model(model: Any, fixed: Iterable[str] = ()) -> Specification:
     """Of a model whose data are all simulated, so that it has no observations."""
-    return replace(specification(model), observations=0)
+    instead = dict.fromkeys(fixed, "fixed at each point of the grid")
+    return replace(specification(model, instead), observations=0)
 
 
 def _lines(variables: list[Any], write: Any) -> tuple[str, ...]:
@@ -78,7 +81,6 @@ def _lines(variables: list[Any], write: Any) -> tuple[str, ...]:
     return (*map(write, variables[:MOST_LINES]), *[f"… and {hidden:,} more"] * (hidden > 0))
 
 
-@cache
 def _parameter_names(kind: type) -> tuple[str, ...]:
     """Those of the distribution's `logp`, which are the ones in the graph: a Gamma has a scale."""
     for family in vars(pm.distributions).values():
@@ -101,22 +103,28 @@ def _numbers(values: Any) -> str:
     flat = np.ravel(values).astype(float)
     if flat.size and (flat == flat[0]).all():
         return f"{flat[0]:.6g}"
-    if flat.size <= MOST_NUMBERS and np.squeeze(values).ndim == 1:
-        return f"[{', '.join(f'{value:.6g}' for value in flat)}]"
+    if flat.size <= MOST_NUMBERS:
+        return _nested(np.squeeze(values).astype(float))
     return f"<{' × '.join(f'{size:,}' for size in np.shape(values))} values>"
+
+
+def _nested(values: np.ndarray) -> str:
+    return f"[{', '.join(map(_nested, values))}]" if values.ndim else f"{values:.6g}"
 
 
 class _Writer:
     """Writes expressions down to the model's named variables, and remembers those that it met."""
 
-    def __init__(self, model: Any) -> None:
-        self._model, self._named = model, set(model.named_vars.values())
+    def __init__(self, model: Any, instead: Mapping[str, str]) -> None:
+        self._model, self._named, self._instead = model, set(model.named_vars.values()), instead
         self._met: list[Any] = []
         self._written: dict[Any, tuple[str, int]] = {}
 
     def distribution(self, rv: Any) -> str:
         dims = self._model.named_vars_to_dims.get(rv.name) or ()
         index = f"[{', '.join(map(str, dims))}]" if dims and all(dims) else ""
+        if rv.name in self._instead:
+            return f"{rv.name}{index}: {self._instead[rv.name]}"
         transform = self._model.rvs_to_transforms.get(rv)
         steps = getattr(transform, "transform_list", [transform])
         is_ordered = any(isinstance(step, Ordered) for step in steps)
@@ -131,7 +139,10 @@ class _Writer:
             if position == MOST_LINES:
                 yield "… and more"
                 return
-            yield f"{variable.name} = {self._body(variable, 0)[0]}"
+            if variable.name in self._instead:
+                yield f"{variable.name}: {self._instead[variable.name]}"
+            else:
+                yield f"{variable.name} = {self._body(variable, 0)[0]}"
 
     def _name(self, variable: Any) -> str:
         if variable not in self._met and variable not in self._model.basic_RVs:
@@ -193,8 +204,19 @@ class _Writer:
         if name == "Neg":
             return "-" + self._text(inputs[0], depth, _PRODUCT), _SUM
         if name in ("Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1") and _has_no_slice(node):
-            return f"{self._text(inputs[0], depth, _ATOM)}[{self._each(inputs[1:], depth)}]", _ATOM
+            return self._indexed(inputs[0], inputs[1:], depth), _ATOM
+        if name == "MakeVector":
+            return f"[{self._each(inputs, depth)}]", _ATOM
         return (f"{name.lower()}({self._each(inputs, depth)})", _ATOM) if is_elementwise else None
+
+    def _indexed(self, variable: Any, indices: list[Any], depth: int) -> str:
+        """An unnamed array of positions is called after the dimension that it picks from."""
+        texts = [self._text(index, depth) for index in indices]
+        dims = self._model.named_vars_to_dims.get(variable.name, ())
+        for i, dim in enumerate(dims[: len(texts)]):
+            if dim and texts[i].startswith("<"):
+                texts[i] = dim
+        return f"{self._text(variable, depth, _ATOM)}[{', '.join(texts)}]"
 
     def _is_just(self, variable: Any, number: str) -> bool:
         has_source = any(map(self._is_source, ancestors([variable], self._named)))

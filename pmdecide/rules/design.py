@@ -490,7 +490,7 @@ def _result(
         methods=Methods(
             "Data sets of each size were simulated, and the shares whose Bayes factor passed the "
             "threshold were counted (Schönbrodt and Wagenmakers 2018). The Bayes factors were "
-            f"found {check.detail}.",
+            f"found {check.detail}. The model is shown at a size of {first.size}.",
             sampling_model(first.hypotheses[0].family.full.model),
         ),
         checks=(Check("Precision", worst <= target_mcse, detail), check),

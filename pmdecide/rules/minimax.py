@@ -204,7 +204,7 @@ def minimax(
         methods=Methods(
             "The minimax rule and the least favourable prior were found together, as the solution "
             "of a zero-sum game against nature (Berger 1985).",
-            sampling_model(model),
+            sampling_model(model, grid.values),
         ),
     )
 

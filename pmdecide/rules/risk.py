@@ -158,7 +158,7 @@ def risk(
         methods=Methods(
             "A rule's risk is its loss, averaged over the data at a fixed value of the parameters "
             "(Berger 1985).",
-            sampling_model(model),
+            sampling_model(model, grid.values),
         ),
         random_seed=used_seed,
     )

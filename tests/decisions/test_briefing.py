@@ -176,3 +176,39 @@ def test_many_units_are_grouped_by_what_sets_them_apart():
     assert (name, [mean.value for mean in means]) == ("spend", [750, 1750])
     assert [row[0] for row in examples.rows] == [str(i) for i in np.argsort(-spend)[:5]]
     assert "What most sets the groups apart is spend." in words(found)
+
+
+def test_one_segment_of_several_can_be_what_sets_the_groups_apart():
+    rng, count = np.random.default_rng(0), 1000
+    segment = rng.choice(list("abcde"), count)
+    draws = xr.Dataset(
+        {"lift": (SAMPLE, rng.normal(1, 0.01, (2, 100)))},
+        {"unit": range(count), "segment": ("unit", segment)},
+    )
+    draws.coords["age"] = "unit", (segment == "c") + rng.normal(0, 0.5, count)
+
+    def value(d, a):
+        return a * (d["lift"] * xr.DataArray(segment == "c", {"unit": d["unit"]}) - 0.5)
+
+    found = dec.decide(draws, utility=value, actions=[0, 1], per="unit")
+    assert [row[0] for row in found.briefing.content.tables[1].rows] == ["segment", "age"]
+
+
+def test_many_tests_are_counted_and_not_listed():
+    below = np.arange(200)[:, None] % 4 < np.repeat([0, 3], [60, 40])
+    draws = xr.Dataset({"x": ((*SAMPLE, "gene"), np.where(below, -1.0, 1.0)[None])})
+    said = words(dec.decide(draws, dec.losses.hypothesis(lambda d: d["x"] < 0, 1, 1)))
+    assert "reject 60 60.0% 0.000 to 0.000 accept 40 40.0% 0.750 to 0.750" in said
+    assert "more rows" not in said
+
+
+def test_an_analysis_beside_its_decision_is_no_second_recommendation():
+    analysis = dec.cost_effectiveness(
+        launch().draws,
+        cost=lambda d, a: a * d["y"],
+        effect=lambda d, a: a * d["x"],
+        actions=[0, 1],
+        willingness_to_pay=[0, 2],
+    )
+    assert "Recommendation" in words(analysis)
+    assert not re.search("Recommendation|See also", words(analysis, analysis.at(2)))

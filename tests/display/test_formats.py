@@ -211,3 +211,59 @@ def test_the_methods_are_those_of_the_day_of_the_call_even_once_stored(tmp_path)
     assert "bridge sampling (Meng and Wong 1996)" in said
     assert "Meng, X.-L. and Wong, W. H. (1996)" in said
     assert "width = 7" in repr(dec.report(dec.decide(draws, dec.losses.squared("mu")), model=model))
+
+
+def test_a_prior_that_played_no_part_is_not_given_as_one():
+    with pm.Model(coords={"g": range(4)}) as model:
+        theta = pm.Normal("theta", pm.Normal("mu", 250, 100), 1, dims="g")
+        pm.Normal("y", theta[np.arange(12) % 4], 1, observed=np.arange(12.0))
+    with pm.Model() as coin:
+        pm.Binomial("x", 3, pm.Beta("p", 1, 1), observed=0)
+    rules, at = {"x/n": lambda data: data["x"] / 3}, {"p": [0.2, 0.5]}
+    fit = dec.empirical_bayes("mu", model=model, random_seed=0, progressbar=False).methods.model
+    assert fit.priors == ("mu: estimated, with no prior", "theta[g] ~ Normal(mu=mu, sigma=1)")
+    assert fit.likelihood == ("y ~ Normal(mu=theta[g], sigma=1)",)
+    risk = dec.risk(rules, dec.losses.squared("p"), at=at, model=coin).methods.model
+    assert risk.priors == ("p: fixed at each point of the grid",)
+
+
+def test_a_small_covariance_is_written_out():
+    with pm.Model() as model:
+        pm.MvNormal("b", [0, 1], [[1, 0.3], [0.3, 2]])
+    assert "mu=[0, 1], cov=[[1, 0.3], [0.3, 2]]" in specification(model).priors[0]
+
+
+def test_models_that_are_hypotheses_are_named_as_such():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu"), 1, observed=[0.5, 1.0, 1.5])
+    mu = np.random.default_rng(0).normal(0.75, 0.5, (4, 500))
+    draws, options = xr.Dataset({"mu": (("chain", "draw"), mu)}), {"model": model, "random_seed": 0}
+    tests = {k: dec.bayes_factor(draws, {"mu": x}, **options) for k, x in [("nil", 0), ("one", 1)]}
+    methods = dec.model_probabilities(tests, shared="free").methods
+    assert methods.model == specification(model)
+    assert "“nil” is mu = 0; “one” is mu = 1; “free” is the model as written" in methods.estimator
+
+
+@pytest.mark.parametrize(
+    ("frame", "shown"),
+    [
+        (pd.DataFrame({"a": [1.5, 2.25]}, [2024, 94110]), "2024 1.50 94110 2.25"),
+        (pd.DataFrame({"a": [1_203_400.55, -0.0]}, [1, 0]), "1,203,400.55 0.00"),
+        (pd.DataFrame({"a": [2024, np.nan, 2026]}), "2024 2026"),
+        (pd.DataFrame({"a": [1 / 3, 1e-7, np.inf]}), "0.333333 1e-7 inf"),
+        (pd.DataFrame({"a": pd.array([0.25, None], "Float32")}), "0.25"),
+    ],
+)
+def test_an_authors_table_keeps_its_labels_and_its_decimals(frame, shown):
+    assert repr(dec.report(frame)).rpartition("--\n")[2].split() == shown.split()
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="no pdflatex on PATH")
+def test_a_table_too_wide_for_the_page_is_continued(tmp_path):
+    names = [f"measurement_{i}" for i in range(14)]
+    wide = pd.DataFrame(-12345.6, ["first", "second"], names)
+    path = dec.report(wide).save(tmp_path / "a.tex")
+    assert "Overfull" not in compiled(path, "pdflatex")
+    source = path.read_text("utf-8")
+    assert re.findall(r"measurement\\_(\d+)", source) == [str(i) for i in range(14)]
+    assert source.count("second") == source.count("(continued)") + 1

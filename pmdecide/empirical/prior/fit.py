@@ -276,7 +276,7 @@ def empirical_prior(
         methods=Methods(
             f"The prior of {source.name} was estimated by maximum marginal likelihood, in place of "
             "the one that is written. Local false sign rates are as in Stephens 2017.",
-            specification(model),
+            specification(model, {source.name: f"a prior estimated in the family {family}"}),
         ),
         _mixture=used.prior,
         _draw=partial(_idata, posteriors, source.labels, source.derived, draws, max_values, seed),
