@@ -30,7 +30,8 @@ class Predict:
         like the one that was fitted. All actions share their random numbers.
     coords
         New labels for dimensions. Parameters keep their draws for the labels that they have, and
-        for any others are drawn given those and their parents.
+        for any others are drawn given those and their parents. It may be a function too, as of a
+        study's size.
 
     Examples
     --------
@@ -41,7 +42,7 @@ class Predict:
     var_names: str | Sequence[str]
     _: KW_ONLY
     data: Any = None
-    coords: Mapping[str, Any] | None = None
+    coords: Mapping[str, Any] | Callable[[Any], Mapping[str, Any]] | None = None
 
 
 class Outcomes:
@@ -55,12 +56,13 @@ class Outcomes:
             request = Predict(request)
         if not isinstance(request, Predict):
             raise InputError(f"predict must be a dec.Predict(...), not {request!r}.")
-        if callable(request.data):
-            check_arguments(request.data, "data function of Predict", "action")
+        for name in ("data", "coords"):
+            if callable(given := getattr(request, name)):
+                check_arguments(given, f"{name} function of Predict", "action")
         self.request, self.backend, resolved = request, backend, given_or_context(model)
         self.model = model if is_marketing_mix(model) else resolved
         self._known_labels = getattr(resolved, "coords", None)
-        self.coords = dict(request.coords or {})
+        self.coords = {} if callable(request.coords) else dict(request.coords or {})
         names = [request.var_names] if isinstance(request.var_names, str) else request.var_names
         kind: Any = Predictor
         if is_bambi(self.model):
@@ -75,7 +77,13 @@ class Outcomes:
 
     @property
     def depend_on_action(self) -> bool:
-        return callable(self.request.data)
+        return callable(self.request.data) or callable(self.request.coords)
+
+    def design(self, action: Any) -> tuple[Any, Mapping[str, Any]]:
+        """The new data and labels under this action."""
+        data, coords = self.request.data, self.request.coords
+        data = data(action) if callable(data) else data
+        return data, coords(action) if callable(coords) else self.coords
 
     @property
     def assumptions(self) -> list[str]:
@@ -108,8 +116,7 @@ class Outcomes:
         def streams(name: str) -> np.random.Generator:
             return kind(stream(seed, "prediction", name, first).bit_generator)
 
-        data = self.request.data(action) if self.depend_on_action else self.request.data
-        return self._predictor(draws, data, self.coords, streams)
+        return self._predictor(draws, *self.design(action), streams)
 
     def added(self, draws: xr.Dataset, seed: int, action: Any = None) -> xr.Dataset:
         found, stale = self.predicted(draws, seed, action)

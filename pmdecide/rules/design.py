@@ -159,7 +159,7 @@ class DesignAnalysis(Result):
             curves,
             x_label="Size",
             y_label="Chance",
-            title=f"A Bayes factor of {self.threshold:g}: right (solid) or misleading (dashed)",
+            title=f"Evidence of {self.threshold:g} to 1: right, or misleading (dashed)",
             y_marks=[Mark(f"{USUAL_POWER:.0%}", USUAL_POWER)],
         )
 

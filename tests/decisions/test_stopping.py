@@ -1,3 +1,4 @@
+import cloudpickle
 import numpy as np
 import pandas as pd
 import pytest
@@ -126,8 +127,20 @@ def test_the_model_can_simulate_the_batches():
     predict = dec.Predict("y", data=lambda size: {"x": np.zeros(size)})
     assert_optimal(problem, plan := problem.plan(experiment=predict, model=model))
     assert plan.statistics[0] == "likelihood"
-    assert plan.policy([np.full(4, -9.0)]) == 0
+    assert cloudpickle.loads(cloudpickle.dumps(plan.policy))([np.full(4, -9.0)]) == 0
     assert plan.policy([{"y": np.full(4, -1.0)}]) is dec.CONTINUE
+
+
+def test_the_size_may_be_the_length_of_a_dimension():
+    import pymc as pm
+
+    with pm.Model(coords={"obs": range(3)}) as model:
+        pm.Normal("y", pm.Normal("theta"), 4, observed=np.zeros(3), dims="obs")
+    problem, predict = Normal(0.3, 4, (8,), 0), dec.Predict("y", coords=lambda n: {"obs": range(n)})
+    found = study(problem, experiment=predict, sizes=8, model=model)
+    assert_near(found.value, found.mcse, problem.exact(), cap=0.01)
+    assert found.statistics[0] == "likelihood"
+    assert found.policy(pd.Series(-2.0, pd.date_range("2020", periods=8))) == 0
 
 
 def test_units_each_get_an_action():

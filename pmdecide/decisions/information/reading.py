@@ -159,7 +159,8 @@ class Reading:
         if not isinstance(given, xr.DataArray):
             return given
         given = given.squeeze([dim for dim in SAMPLE_DIMS if given.sizes.get(dim) == 1], drop=True)
-        named = [len(own) for own in known.values() if not _only_counts(own, {})]
+        # Observations may bear any numbers or dates, but arms must bear those of the draws.
+        named = [len(own) for dim, own in known.items() if dim in self.labels]
         for dim in [dim for dim in given.indexes if dim not in known]:
             own = set(given.get_index(dim))
             same = [d for d, labels in known.items() if set(labels) == own and d not in given.dims]

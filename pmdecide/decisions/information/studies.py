@@ -372,12 +372,11 @@ class Experiment:
             return None
         from pmdecide.model.study_likelihood import study_likelihood
 
-        data = outcomes.request.data
-        data = data(deepcopy(design)) if outcomes.depend_on_action else data
+        data, coords = outcomes.design(deepcopy(design))
         anchors = _spaced(draws, MOST_ANCHORS)
         study = self(anchors.isel(chain=[0], draw=slice(8)), design, fixed_stream())
         likelihood = study_likelihood(
-            outcomes.model, anchors, study, data, outcomes.coords, outcomes.backend
+            outcomes.model, anchors, study, data, coords, outcomes.backend
         )
         if likelihood is None or width <= (size := likelihood.anchors.shape[1]):
             return None

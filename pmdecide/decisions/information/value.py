@@ -385,7 +385,8 @@ def value_of_information(
         such sets values each one. With neither this nor `experiment`, everything is learnt.
     experiment
         A function ``experiment(draws, size, rng)`` that simulates a study's data, or a
-        summary of them, for each draw. Or a `Predict`, whose ``data`` is a function of the size.
+        summary of them, for each draw. Or a `Predict`, whose ``data`` or ``coords`` is a
+        function of the size.
     sizes
         The sizes of study to value: numbers, or designs such as tuples and dicts. The experiment
         and the cost get each as it is.
