@@ -25,7 +25,7 @@ from pmdecide.model.audit.audited import Audited
 from pmdecide.results import Result
 from pmdecide.streams import stream
 from pmdecide.target import Array, Indices
-from pmdecide.wording import listed
+from pmdecide.wording import listed, plain
 
 MIXTURE_ATTRIBUTE = "pmdecide_mixture_of"
 # A Deterministic that the user left out of their draws is left out again if it is larger than this.
@@ -96,7 +96,8 @@ class ModelProbabilities(Result):
             ``bf10``, ``log_bf10`` and ``log_bf10_mcse``.
         """
         names = self.prior.get_index("model").tolist()
-        given = list(models) if isinstance(models, list | set) or models not in names else [models]
+        is_one = np.isscalar(models) or (isinstance(models, tuple) and models in names)
+        given = [models] if is_one else list(map(plain, models))
         if not given or not {*given} < {*names}:
             raise InputError(f"models is {models!r}. Pass some but not all of {listed(names)}.")
         chosen = np.array([name in given for name in names])

@@ -68,6 +68,8 @@ from pmdecide.wording import listed
 PRIOR_DRAWS = 20 * STARTS
 # What the function depends on is found at this many points.
 PROBES = 16
+# An equality holds to within this many posterior standard deviations of its function.
+TOLERANCE = 1e-3
 # Rounding may hide this share of the level set from a chart. It counts as error.
 MAX_MISSED = 0.002
 # Far out in a wide prior, rounding may make a smooth function look rough at this share of points.
@@ -169,9 +171,13 @@ def split_atom(full: Audited, given: Mapping[str, Any]) -> tuple[dict[str, Any],
 
 @dataclass(frozen=True)
 class Equality(Condition):
-    """An `Equal` in a model. `labels` name the elements of its function, and of `value`."""
+    """An `Equal` in a model. `labels` name the elements of its function, and of `value`.
+
+    It holds where each element is within its `tolerance` of the value.
+    """
 
     value: Array = field(default_factory=partial(np.zeros, 1))
+    tolerance: Array = field(default_factory=partial(np.zeros, 1))
     labels: tuple[str, ...] = ()
 
     NOUN = "function of Equal"
@@ -183,8 +189,9 @@ class Equality(Condition):
         for part in answer if isinstance(answer, list | tuple) else [answer]:
             if isinstance(part, xr.DataArray) and {*SAMPLE_DIMS} <= {*part.dims}:
                 part = part.variable.transpose(*SAMPLE_DIMS, ...).to_numpy()
-            is_array = isinstance(part, np.ndarray) and part.size
-            if not is_array or part.shape[:2] != (1, count) or part.dtype.kind not in "fiu":
+            is_array = isinstance(part, np.ndarray)
+            has_shape = is_array and part.size and part.shape[:2] == (1, count)
+            if not has_shape or part.dtype.kind not in "fiu":
                 found = f"{part.dtype} shaped {part.shape}" if is_array else type(part).__name__
                 raise InputError(
                     "The function of Equal must return numbers for each chain and draw, as "
@@ -199,24 +206,30 @@ class Equality(Condition):
         cls, audited: Audited, equal: Equal, points: Array, rng: np.random.Generator
     ) -> "Equality":
         own = cls.of(audited, equal.function, points, rng)
-        value = own._value_of(equal.value, pooled(points)[:1])
+        flat = pooled(points)
+        value, places = own._elements(equal.value, flat[:1])
+        own = replace(own, value=value)
+        usual = np.nan_to_num(own.values(flat[:: -(-len(flat) // STARTS)]))
+        own = replace(own, tolerance=TOLERANCE * usual.std(axis=0) + ROUNDING * abs(usual).mean())
         if isinstance(equal.function, _Elements):
-            return replace(own, name=equal.function.name, value=value, labels=equal.function.labels)
-        phrase = phrase_of(equal.function)
-        what = phrase.within(SUM) if phrase else f"a function of {listed(own.reads, 3, str)}"
+            return replace(own, name=equal.function.name, labels=equal.function.labels)
+        what = f"a function of {listed(own.reads, 3, str)}"
+        if (phrase := phrase_of(equal.function)) is not None:
+            what = phrase.within(SUM)
         shown = f"({', '.join(map(rounding.exact, value))})"
         if not np.ptp(value) or len(value) > MAX_NAMED:
             shown = "the given values" if np.ptp(value) else rounding.exact(value[0])
-        labels = [f"{what}[{i}]" for i in range(len(value))] if len(value) > 1 else [what]
-        return replace(own, name=f"{what} = {shown}", value=value, labels=tuple(labels))
+        labels = [f"{what} at {place}" for place in places] if len(value) > 1 else [what]
+        return replace(own, name=f"{what} = {shown}", labels=tuple(labels))
 
-    def _value_of(self, given: Any, point: Array) -> Array:
-        """One number for each element of the function."""
+    def _elements(self, given: Any, point: Array) -> tuple[Array, list[str]]:
+        """For each element of the function, the given number, and its label or its position."""
         draws = self._labelled(self.read(point, fixed_stream(), False))
         answer, count = Guarded(self.function)(draws), self.answers(self.function, draws).shape[1]
         try:
             if not isinstance(answer, xr.DataArray):
-                return np.array(np.broadcast_to(np.ravel(given), count), float)
+                value = np.array(np.broadcast_to(np.ravel(given), count), float)
+                return value, [f"#{i}" for i in range(count)]
             like = answer.isel(chain=0, draw=0, drop=True)
             if hasattr(given, "index") and hasattr(given, "to_xarray") and like.ndim == 1:
                 given = given.rename_axis(like.dims[0]).to_xarray()
@@ -230,7 +243,8 @@ class Equality(Condition):
                 f"The function of Equal gives {count} numbers for each draw, and the value does "
                 "not match their shape or their labels. Pass one number, or one for each."
             )
-        return value
+        cells = product(*(like.get_index(dim) for dim in like.dims))
+        return value, [", ".join(map(str, cell)) for cell in cells]
 
     def values(self, points: Array) -> Array:
         """Of the function, shaped (points, elements)."""
@@ -249,6 +263,10 @@ class Equality(Condition):
         is_finite = np.isfinite(points).all(axis=1, keepdims=True)
         found = self.values(np.where(is_finite, points, self.audited.start)) - self.value
         return np.where(is_finite, found[:, rows], np.nan)
+
+    def holds(self, points: Array) -> Any:
+        """By the user's own function, with any rows that follow from the others."""
+        return (np.abs(self.residuals(points)) <= self.tolerance).all(axis=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -351,7 +369,7 @@ def fit_equality(
         )
     points = folded.restored(after.points, rng, every=False)
     check_computable(audited, points)
-    _check_satisfied(equality, pooled(points), draws)
+    _check_satisfied(equality, pooled(points))
     detail = (
         f"{equations.at(centre[None]).size} independent of {len(equality.value)}, "
         f"{'linear' if equations.is_linear else 'solved for'}; overlap {before.overlap:.0%} under "
@@ -492,7 +510,7 @@ def _best_chart(
             "Test a scale at zero as an atom on the free variable, and a distance at zero by the "
             "differences that it is made of."
         )
-    _check_satisfied(equality, witnesses, draws)
+    _check_satisfied(equality, witnesses)
     centre = _central(found[1] if len(found[1]) else found[0])
     # Other pairings of the coordinates show where a chart's curves meet no level set at all.
     cloud = rng.permuted(witnesses, axis=0)
@@ -515,11 +533,8 @@ def _best_chart(
     return chart, float(missed)
 
 
-def _check_satisfied(equality: Equality, points: Array, draws: Array) -> None:
-    """The user's own function, with the rows that were dropped as redundant."""
-    usual = np.nan_to_num(equality.values(draws))
-    allowed = 1e-3 * usual.std(axis=0) + ROUNDING * (np.abs(usual).mean(axis=0) + 1e-3)
-    if (~(np.abs(equality.residuals(points)) <= allowed).all(axis=1)).mean() > MAX_IRREGULAR:
+def _check_satisfied(equality: Equality, points: Array) -> None:
+    if (~equality.holds(points)).mean() > MAX_IRREGULAR:
         raise ModelError(
             f"The equations in {equality.name} contradict each other, or a constraint of the "
             "model: where some of them hold, the others do not. Check the values."

@@ -11,6 +11,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from pmdecide.display import rounding
@@ -33,12 +34,14 @@ OPERATORS = {
     "subtract": (" - ", SUM),
     "multiply": (" * ", PRODUCT),
     "divide": (" / ", PRODUCT),
+    "matmul": (" @ ", PRODUCT),
     "power": ("^", POWER),
 }
 OPPOSITES = {" < ": " >= ", " > ": " <= ", " = ": " != "}
 OPPOSITES |= {second: first for first, second in OPPOSITES.items()}
 # Methods that are shown as functions, of the array and of any dimension that they are given.
 METHODS = {"all", "any", "diff", "max", "mean", "median", "min", "prod", "std", "sum", "var"}
+METHODS |= {"argmax", "argmin", "idxmax", "idxmin"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,13 +58,25 @@ class Phrase(NDArrayOperatorsMixin):
     def __iter__(self) -> Any:
         raise TypeError("A phrase has no length.")
 
+    def __array__(self, *given: Any, **options: Any) -> Any:
+        # In an array of objects, `np.max` would pick one phrase and lose the others.
+        raise TypeError("A phrase has no values.")
+
+    def __bool__(self) -> bool:
+        raise TypeError("A phrase is neither true nor false.")
+
+    @property
+    def values(self) -> "Phrase":
+        return self
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *given: Any, **options: Any) -> Any:
         if method != "__call__" or options:
             return NotImplemented
         name, parts = ufunc.__name__, [_phrase(x) for x in given]
         if name in OPERATORS:
             sign, binding = OPERATORS[name]
-            left, right = parts[0].within(binding + (name == "power")), parts[1].within(binding + 1)
+            left = parts[0].within(binding + (binding in (COMPARISON, POWER)))
+            right = parts[1].within(binding + 1)
             negation = f"{left}{OPPOSITES[sign]}{right}" if sign in OPPOSITES else ""
             return Phrase(f"{left}{sign}{right}", binding, negation)
         if name in ("invert", "logical_not"):
@@ -97,6 +112,8 @@ class Phrase(NDArrayOperatorsMixin):
             raise AttributeError(name)
 
         def method(dim: Any = None) -> Phrase:
+            if isinstance(dim, Real):
+                raise TypeError("An axis has no name.")
             is_said = dim is None or name in ("all", "any")
             return Phrase(f"{name}({self.text}{'' if is_said else f' over {dim}'})")
 
@@ -106,11 +123,19 @@ class Phrase(NDArrayOperatorsMixin):
 def _phrase(value: Any) -> Phrase:
     if isinstance(value, Phrase):
         return value
+    if isinstance(value, xr.DataArray) and value.ndim == 1 and value.indexes:
+        # These are matched by label, so their order says nothing.
+        pairs = value.to_series().items()
+        return Phrase(f"({', '.join(f'{label}: {_phrase(x).text}' for label, x in pairs)})")
+    if isinstance(value, np.ndarray | xr.DataArray) and value.size <= MAX_LENGTH:
+        return _phrase(np.asarray(value).tolist())
     if isinstance(value, Real):
         return Phrase(rounding.exact(float(value)), SIGN if value < 0 else ATOM)
     if isinstance(value, list | tuple):
         return Phrase(f"({', '.join(_phrase(each).text for each in value)})")
-    raise TypeError("An array has no short name.")
+    if isinstance(value, str):
+        return Phrase(value)
+    raise TypeError("This has no short name.")
 
 
 class _Draws:

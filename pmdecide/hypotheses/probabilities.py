@@ -25,10 +25,10 @@ from pmdecide.hypotheses.averaging import (
     mixture_values,
     names_to_keep,
 )
-from pmdecide.hypotheses.equalities import Equality
+from pmdecide.hypotheses.equalities import EqualityFit
 from pmdecide.hypotheses.factor import BayesFactor
 from pmdecide.hypotheses.family import Fit, pooled
-from pmdecide.hypotheses.regions import MAX_DISAGREEMENT
+from pmdecide.hypotheses.regions import MAX_DISAGREEMENT, RegionFit
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.results import RandomSeed, resolve_seed
@@ -171,28 +171,30 @@ class _Side(NamedTuple):
         heights = ours.periodic.log_density(points), theirs.periodic.log_density(drawn)
         region = self.test.origin.hypotheses[self.position].region
         return bool(np.allclose(*heights, rtol=0, atol=1e-4)) and (
-            region is None or _contains(region, points)
+            region is None or bool(region.holds(points).all())
         )
 
+    @property
+    def signature(self) -> float:
+        """What tells apart two conditions that hold at each other's draws.
+
+        Regions may hold different shares of the prior. Equalities may weight one level set
+        differently, whereas a multiple of the function changes its density and nothing else.
+        """
+        if isinstance(self.fit, EqualityFit):
+            return self.fit.log_evidence
+        return self.fit.log_prior if isinstance(self.fit, RegionFit) else 0.0
+
     def is_same_as(self, other: "_Side") -> bool:
-        # Two regions can hold the same draws and yet different shares of the prior.
-        one, two = (getattr(side.fit, "log_prior", 0.0) for side in (self, other))
-        is_as_probable = abs(one - two) <= MAX_DISAGREEMENT * np.hypot(
-            self.test.mcse, other.test.mcse
-        )
-        return is_as_probable and self.holds_at(other) and other.holds_at(self)
+        allowed = MAX_DISAGREEMENT * np.hypot(self.test.mcse, other.test.mcse)
+        is_alike = abs(self.signature - other.signature) <= allowed
+        return is_alike and self.holds_at(other) and other.holds_at(self)
 
     def draws(self, rng: np.random.Generator) -> xr.Dataset:
         full = self.test.origin.hypotheses[0].family.full
         names = names_to_keep(full, self.test.origin.idata)
         values = mixture_values([self.fit], np.zeros(DRAWS, int), names, rng)
         return full.labelled(values, CHAINS_RETURNED)
-
-
-def _contains(region: Any, points: Array) -> bool:
-    if isinstance(region, Equality):
-        return bool(np.allclose(region.values(points), region.value, atol=1e-6))
-    return bool(region.holds(points).all())
 
 
 def _of_factors(tests: Mapping[Any, Any], shared: Hashable, rng: np.random.Generator) -> _Evidences:

@@ -96,13 +96,13 @@ class Region(Condition):
     ) -> "Region":
         region = cls.of(audited, function, points, rng)
         phrase = phrase_of(function)
-        name = phrase.text if phrase else f"a region of {listed(region.reads, 3, str)}"
+        name = f"a region of {listed(region.reads, 3, str)}" if phrase is None else phrase.text
         return replace(region, name=name)
 
     def complement(self) -> "Region":
         phrase = phrase_of(self.function)
-        name = phrase.negation if phrase and phrase.negation else f"the complement of {self.name}"
-        return replace(self, name=name, is_complement=True)
+        name = "" if phrase is None else phrase.negation
+        return replace(self, name=name or f"the complement of {self.name}", is_complement=True)
 
     def whole_space(self, name: str) -> "Region":
         """As a region beside this one, so that the evidence of the whole model cancels."""

@@ -56,6 +56,8 @@ MAX_BISECTED = 4
 PRECISION_SLACK = 1.5
 # The bound has an error of its own, about 0.005 in logs, so a curve may pass it by this much.
 BOUND_SLACK = 0.02
+# So many draws of each chain show which mixture a decision was made on.
+COMPARED_DRAWS = 100
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -219,7 +221,10 @@ def _read_request(
             f"The values make {count:,} combinations, and max_points is {max_points:,}. Try "
             "fewer values, or raise max_points."
         )
-    return dict(given[0]), {key: _factors(key, own) for key, own in given[1].items()}
+    factors = {key: _factors(key, own) for key, own in given[1].items()}
+    if len({*map(label_of, factors)}) < len(factors):
+        raise InputError(f"Two keys of scale name the same variables: {[*factors]}. Keep one.")
+    return dict(given[0]), factors
 
 
 def _factors(key: Any, given: Any) -> list[float]:
@@ -255,12 +260,24 @@ def _source_of(result: Any, averaged_over: Any) -> Any:
             "averaged_over= goes with a decision on the idata of bayes_factor or spike_and_slab, "
             "and only with that. Pass that result there. Other averaged draws can't be refitted."
         )
+    if is_result and not _is_drawn_from(result.solved.problem.stored, averaged_over.idata):
+        raise InputError(
+            "This decision was not made on the idata of averaged_over, so it would be repeated on "
+            "another mixture. Pass the result whose idata you gave to decide."
+        )
     if is_decision and result.solved.problem.weights is not None:
         raise InputError(
             "This decision has weights, which new draws would not have. Put what they stand "
             "for in the model, and decide on its draws."
         )
     return source
+
+
+def _is_drawn_from(stored: xr.Dataset, idata: Any) -> bool:
+    """By value, since the draws may have been thinned or reordered."""
+    some, every = stored.isel(draw=slice(COMPARED_DRAWS)), posterior(idata)
+    shared = [name for name in some if name in every]
+    return all(np.all(np.isin(some[n], every[n]) | some[n].isnull()) for n in shared)
 
 
 def _plan(

@@ -13,7 +13,7 @@ from pymc.pytensorf import find_rng_nodes, replace_rng_nodes, reseed_rngs
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import Assert
-from pytensor.tensor.random.basic import GammaRV, NormalRV
+from pytensor.tensor.random.basic import GammaRV, NormalRV, StudentTRV
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 
@@ -23,6 +23,9 @@ from pmdecide.model.graph.function import BatchedFunction, ShapeError, check_sha
 from pmdecide.model.graph.reference import is_array
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, inlined, rewritten, stand_in, substituted
 from pmdecide.streams import fixed_stream
+
+# Its square is still finite in single precision.
+FAR_BOUND = 1e18
 
 
 class Forward:
@@ -192,10 +195,19 @@ def _with_right_samplers(output: Any) -> Any:
 def _sampler_for(op: Any) -> Callable[[Any], list[Any]] | None:
     if isinstance(op, CARRV):
         return _car
+    if isinstance(getattr(op, "base_rv_op", None), StudentTRV):
+        return _truncated_t
     # PyMC 5 gives an LKJCorr as a vector, and draws it rightly.
     if isinstance(op, LKJCorrRV) and op.ndim_supp == 2:
         return _lkj_correlation
     return _lkj_covariance if isinstance(op, _LKJCholeskyCovRV) else None
+
+
+def _truncated_t(node: Any) -> list[Any]:
+    """PyMC's own draws are NaN, as is its CDF of Student's t at an infinite bound."""
+    bounds = [pt.clip(x, -FAR_BOUND, FAR_BOUND).astype(x.dtype) for x in node.inputs[-2:]]
+    finite = node.op.make_node(*node.inputs[:-2], *bounds)
+    return inlined(finite.outputs, lambda each: each.op is node.op)
 
 
 def _car(node: Any) -> list[Any]:

@@ -16,6 +16,7 @@ from pmdecide.model.default import INTERCEPT, design_of
 from pmdecide.model.derived import ELEMENTWISE_TRANSFORMS, typical_values
 from pmdecide.model.resolve import is_bambi
 from pmdecide.model.variables import parents
+from pmdecide.wording import listed
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,15 @@ def notes_on_tests(
 
     Each of `tests` names the variables that are tested together.
     """
-    notes = [note for note in notes if note != DEFAULT_PRIORS]
+    notes, wide = [note for note in notes if note != DEFAULT_PRIORS], set[str]()
     for tested in tests if full.bambi else ():
         notes = [*conditional_effects(full.bambi, tested), *notes]
-        if full.findings.above(tested) & with_default_priors(full.bambi):
-            notes.append(DEFAULT_PRIORS)
+        wide |= full.findings.above(tested) & with_default_priors(full.bambi)
+    if wide:
+        notes.append(
+            f"The prior of {listed(sorted(wide))} was left to Bambi, so it is wide, and scaled to "
+            "the data. The wider an effect's prior, the more the data seem to favour no effect."
+        )
     return tuple(dict.fromkeys(notes))
 
 

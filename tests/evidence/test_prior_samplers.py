@@ -132,3 +132,12 @@ def test_every_correlation_of_an_lkj_draw_has_its_beta_distribution(kind, size):
     assert drawn.shape == (count, *(size or ()), n * (n - 1) // 2)
     exact = stats.beta(eta - 1 + n / 2, eta - 1 + n / 2, -1, 2)
     assert stats.kstest(drawn, exact.cdf, axis=0).pvalue.min() > 1e-4
+
+
+@pytest.mark.parametrize("bound", [{"lower": 0}, {"upper": 0.5}])
+def test_students_t_is_drawn_when_it_is_cut_on_one_side(bound):
+    prior = pm.Truncated.dist(pm.StudentT.dist(3, mu=0.35, sigma=0.5), **bound)
+    drawn = draw_distribution(prior, (20_000,), np.random.default_rng(0))
+    cdf = stats.t(3, 0.35, 0.5).cdf
+    low, high = cdf([bound.get("lower", -np.inf), bound.get("upper", np.inf)])
+    assert stats.kstest((cdf(drawn) - low) / (high - low), "uniform").pvalue > 1e-4

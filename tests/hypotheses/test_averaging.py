@@ -122,6 +122,9 @@ def test_a_model_averaged_meta_analysis_against_quadrature(meta_analysis):
     effect = result.inclusion(["fixed", "both"])
     log_bf10 = np.log(exact[[1, 3]].sum() / exact[[0, 2]].sum())
     assert_near(effect["log_bf10"], effect["log_bf10_mcse"], log_bf10, cap=0.01, known_to=1e-5)
+    names = result.summary().index[[1, 3]]
+    assert result.inclusion(names).equals(effect)
+    assert result.inclusion(names.to_numpy()).equals(effect)
     draws = posterior(result.idata)
     assert (draws["mu"] == 0).mean() == pytest.approx(exact[0] + exact[2], abs=0.003)
     mean = ((mu * fixed).sum() + (mu * both).sum()) / evidence.sum()
@@ -193,3 +196,20 @@ def test_an_atom_and_a_region_each_against_the_unconstrained_model():
     result = dec.model_probabilities(tests)
     exact = [-normal_log_bf10(2.5), np.log(2 * normal_posterior(2.5, 1).sf(0)), 0]
     assert_near(result.probability, result.mcse, softmax(exact), cap=0.003, known_to=1e-5)
+
+
+@pytest.mark.parametrize("unit", [1.0, 1e-9])
+def test_equalities_are_told_apart_in_any_units(unit):
+    y = np.array([2.0, -1.0, 0.5])
+    fitted = common.fit(
+        lambda: pm.Normal("y", pm.Normal("m", 0, unit, shape=3), unit, observed=y * unit)
+    )
+
+    def equal(i, times=1):
+        return common.factor(fitted, dec.Equal(lambda d: times * (d.m[..., i] - d.m[..., 0])))
+
+    result = dec.model_probabilities({"second": equal(1), "third": equal(2)})
+    exact = [*-normal_log_bf10((y[1:] - y[0]) / np.sqrt(2)), 0]
+    assert_near(result.probability, result.mcse, softmax(exact), cap=0.003, known_to=1e-5)
+    with pytest.raises(dec.InputError, match="twice"):
+        dec.model_probabilities({"second": equal(1), "doubled": equal(1, 2)})

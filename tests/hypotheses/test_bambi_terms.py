@@ -77,7 +77,7 @@ def test_the_notes_are_about_the_tested_terms():
     fitted = model, sampled(model)
     main, slope = (" ".join(factor(fitted, {name: 0}).assumptions) for name in ("supp", "x"))
     assert "'supp' is the effect where dose is at its reference level, a," in main
-    assert "left to Bambi" in main
+    assert "The prior of 'supp' was left to Bambi" in main
     assert "reference level" not in slope
     assert "left to Bambi" not in slope
 

@@ -82,6 +82,7 @@ def test_values_are_matched_by_label():
     for given in (value, value.to_series()):
         result = factor((model, draws), Equal(lambda d: d["m"], given))
         assert_log_bf10(result, linear_log_bf10(*exact, np.eye(3), [0.1, 0.3, 0.7]))
+    assert result.picture.labels == ["m at low", "m at mid", "m at high"]
     with pytest.raises(dec.InputError, match="does not match their shape or their labels"):
         factor((model, draws), Equal(lambda d: d["m"], value[:2]))
 

@@ -12,6 +12,7 @@ import xarray as xr
 from scipy import special, stats
 
 import pmdecide as dec
+from pmdecide.draws import posterior
 from tests.harness import assert_near
 from tests.hypotheses import common
 from tests.hypotheses.common import factor, fit, normal_mean
@@ -256,3 +257,18 @@ def test_the_terms_of_bambi_on_workers():
     shares = special.softmax(evidence)
     inclusion = np.array([shares[1].sum(), shares[:, 1].sum()])
     assert_near(found["inclusion"], found["mcse"], inclusion, cap=0.005, known_to=1e-5)
+
+
+def test_a_decision_is_averaged_only_over_the_result_that_it_was_made_on():
+    own, other = (factor(normal_mean(2.5), {"delta": value}) for value in (0, 1))
+    decision = ship(posterior(own.idata).isel(draw=slice(None, None, -2)))
+    curve = widen(decision, {"delta": [1]}, averaged_over=own).curve
+    gain = normal_posterior(2.5, 1).mean() * special.expit(normal_log_bf10(2.5)) - 1
+    assert abs(curve["expected_utility"][0] - max(gain, 0)) <= 4 * curve["mcse"][0]
+    with pytest.raises(dec.InputError, match="not made on the idata of averaged_over"):
+        widen(decision, {"delta": [1]}, averaged_over=other)
+
+
+def test_a_variable_has_one_key():
+    with pytest.raises(dec.InputError, match="name the same variables"):
+        widen(factor(normal_mean(2.5), {"delta": 0}), {"delta": [2], ("delta",): [3]})
