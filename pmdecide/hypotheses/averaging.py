@@ -151,7 +151,7 @@ def averaged_draws(
     if not shared:
         return None, told
     sizes = np.array([draws.sizes["chain"] * draws.sizes["draw"] for draws in sources])
-    chains = sources[probabilities.argmax()].sizes["chain"]
+    chains = sources[int(probabilities.argmax())].sizes["chain"]
     length = max(1, int(min(sizes.max(), (sizes / (probabilities + 1e-12)).min()) + 1e-6) // chains)
     chosen = allot(probabilities, chains * length, rng)
     variables = {}

@@ -113,7 +113,7 @@ class Equal:
                 f"{self.function!r}. For a variable's own value, pass {{'name': value}}."
             )
         try:
-            is_finite = np.isfinite(np.asarray(self.value, float)).all()
+            is_finite = bool(np.isfinite(np.asarray(self.value, float)).all())
         except (TypeError, ValueError):
             is_finite = False
         if not is_finite:
@@ -423,7 +423,8 @@ def _check_proper(equality: Equality, centre: Array) -> None:
             point[columns] += shift * np.linspace(1, 2, len(columns))
             points = prior_points(audited, fixed_stream(), 400, point, only=equality.needed)
             values.append(equality.values(pooled(points)))
-        if not np.allclose(*values, atol=1e-6 * spread_of(values[0]), equal_nan=True):
+        before, after = values
+        if not np.allclose(before, after, atol=1e-6 * spread_of(before), equal_nan=True):
             raise ModelError(
                 f"{equality.name} depends on {name!r}, whose prior is improper, so it has no "
                 f"prior density and no Bayes factor. Give {name!r} a proper prior, or test a "
@@ -585,7 +586,7 @@ def _check_settled(equality: Equality, points: Array, witnesses: Array) -> None:
     audited = equality.audited
     beyond = np.maximum(witnesses.min(axis=0) - points, points - witnesses.max(axis=0))
     for column in np.flatnonzero((beyond > EDGES[0]).mean(axis=0) > MAX_IRREGULAR):
-        if audited.images(name := audited.layout.name_of(column)):
+        if audited.images(name := audited.layout.name_of(int(column))):
             raise _infinite(equality, name)
 
 

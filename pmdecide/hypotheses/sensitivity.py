@@ -204,7 +204,7 @@ def _read_request(
     values: Any, scale: Any, max_points: int
 ) -> tuple[dict[str, Any], dict[Key, Any]]:
     check_positive(max_points=max_points)
-    given = [{} if own is None else own for own in (values, scale)]
+    given: list[Any] = [{} if own is None else own for own in (values, scale)]
     if not all(isinstance(own, Mapping) for own in given) or not any(given):
         raise InputError(
             f"values is {values!r} and scale is {scale!r}. Pass a dict from a variable to factors "
@@ -233,7 +233,7 @@ def _factors(key: Any, given: Any) -> list[float]:
     ):
         raise InputError(f"scale has the key {key!r}. Give a variable's name, or a tuple of names.")
     factors = np.array(list(given), dtype=object).tolist()
-    if not all(isinstance(x, Real) and 0 < x < np.inf for x in factors):
+    if not all(isinstance(x, Real) and 0 < float(x) < np.inf for x in factors):
         raise InputError(
             f"The factors for {key!r} are {given!r}. Pass finite numbers above 0, where 1 is the "
             "prior as written."
@@ -361,13 +361,15 @@ def _trace(
     """Two rounds of jobs: the bound and the stretches of the curve, and then the flips."""
     workers, settings = Workers(executor, [subject, *subject.study.resident]), grid.settings
     stretches = grid.stretches(subject.study.reach)
-    jobs = [
+    jobs: list[partial[Any]] = [
         partial(_follow, subject, [settings[position] for position in own], seed)
         for own, seed in zip(stretches, rng.spawn(len(stretches)), strict=True)
     ]
     bound_seed, *flip_seeds = rng.spawn(1 + MAX_BISECTED)
     has_bound = bound and isinstance(subject, FactorSubject) and subject.may_have_bound
-    outcomes = workers.map(call, [partial(_bound, subject, bound_seed)] * bool(has_bound) + jobs)
+    if has_bound:
+        jobs.insert(0, partial(_bound, subject, bound_seed))
+    outcomes = workers.map(call, jobs)
     log_bound = next(outcomes) if has_bound else None
     placed, anchors, refits = dict[int, Point](), dict[int, Anchors](), 0
     for own, stretch in zip(stretches, outcomes, strict=True):

@@ -85,7 +85,7 @@ class Equations:
         """The rows that are neither constant nor functions of earlier ones, at typical points."""
         best: list[int] = []
         for slopes, values in zip(self.slopes(points), self.at(points), strict=True):
-            rows, basis = [], np.empty((0, len(self.columns)))
+            rows, basis = list[int](), np.empty((0, len(self.columns)))
             for i, (row, value) in enumerate(zip(slopes, values, strict=True)):
                 rest = row - (basis @ row) @ basis
                 size = np.linalg.norm(rest)
