@@ -17,6 +17,7 @@ from pmdecide.model import bambi
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.audit.distribution import kinds
 from pmdecide.model.derived import fix
+from pmdecide.model.discrete.summed import SummedOut
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.linear import LinearArrays
 from pmdecide.model.graph.reference import stored_value
@@ -240,15 +241,16 @@ class Conditioned:
 
     def elements(self, hyper: Array, latent: Array) -> Array:
         """The terms that add up to the log density, shaped (points, elements)."""
-        if hasattr(self._whole, "elements"):
+        if isinstance(self._whole, SummedOut):
             return self._whole.elements(self.filled(hyper, latent))
         return self.log_density(hyper, latent)[:, None]
 
     def slopes(self, hyper: Array, latent: Array, weights: Array | None = None) -> Array:
         """At each point, the gradient in the hyperparameters of the weighted elements' sum."""
-        if weights is not None and weights.shape[1] > 1:
-            return np.full((len(latent), self.outer.size), np.nan)
-        slopes = self._whole.value_and_gradient(self.filled(hyper, latent))[1][:, self.held]
+        points = self.filled(hyper, latent)
+        if weights is not None and isinstance(self._whole, SummedOut):
+            return self._whole.weighted_gradient(points, weights)[:, self.held]
+        slopes = self._whole.value_and_gradient(points)[1][:, self.held]
         return slopes if weights is None else slopes * weights
 
 

@@ -101,3 +101,19 @@ def test_a_value_does_not_depend_on_earlier_calls():
         first = likelihood.at(HYPER)
         likelihood.gradient(likelihood.at(HYPER + 0.1, first))
         assert likelihood.at(HYPER).value == first.value
+
+
+def test_groups_have_their_own_slopes_with_discrete_variables_summed_out():
+    with pm.Model() as model:
+        share, scale = pm.Beta("share", 1, 1), pm.HalfNormal("scale")
+        first = pm.Bernoulli("first", share, shape=3)
+        second = pm.Bernoulli("second", share * (0.5 + first / 2))
+        pm.Normal("y", second * pm.Normal("z", 0, scale, shape=3), scale, observed=[0.2, 3, -1])
+    names, rng = ["share", "scale"], np.random.default_rng(0)
+    joint = Hyperparameters(audit(model, without=set(names)), names, None).joint
+    hyper, latent = rng.normal(size=2), rng.normal(size=(5, 3))
+    weights = rng.random(joint.elements(hyper, latent).shape)
+    moves = 1e-5 * np.eye(2)
+    rises = [joint.elements(hyper + m, latent) - joint.elements(hyper - m, latent) for m in moves]
+    expected = (weights * rises).sum(axis=2).T / 2e-5
+    np.testing.assert_allclose(joint.slopes(hyper, latent, weights), expected, rtol=1e-6)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from pmdecide.caching import cached_property
 from pmdecide.target import Array, Indices
 
 
@@ -88,6 +89,17 @@ class JunctionTree:
             colour[element] = min(free, key=lambda c: (sizes[c] < count, abs(sizes[c] - count)))
             sizes[colour[element]] = max(sizes[colour[element]], count)
         return colour
+
+    @cached_property
+    def part(self) -> Indices:
+        """For each term, the row that holds it among the parts that `upward` gives."""
+        roots = np.concatenate([elements for elements, _, are_roots in self._groups if are_roots])
+        of_element = np.empty(len(self._parent), dtype=np.intp)
+        of_element[roots] = self._constant.sum() + np.arange(len(roots))
+        for elements, _, are_roots in reversed(self._groups):
+            if not are_roots:
+                of_element[elements] = of_element[self._parent[elements]]
+        return np.where(self._constant, np.cumsum(self._constant) - 1, of_element[self.home])
 
     def shape(self, counts: Indices) -> tuple[int, ...]:
         """The number of states along each colour."""

@@ -4,7 +4,7 @@ Each element's range is read from its distribution. A count with no upper end ge
 widens until its last term is negligible.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -102,6 +102,7 @@ class StateSum:
     ) -> None:
         self._space, self._names, self._backend, self._limit = space, names, backend, limit
         self._columns = columns_of(space.layout, names)
+        self._discrete_size = len(columns_of(space.layout, space.discrete_names))
         self._low, high = bounds(space, names)
         for name in names:
             lowest = self._low[np.isin(self._columns, columns_of(space.layout, [name]))]
@@ -243,16 +244,22 @@ class StateSum:
         rows, _, parts, _ = zip(*self._solved(points), strict=True)
         return np.hstack(parts).T[np.argsort(np.concatenate(rows))]
 
-    def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
-        """The gradient is that of the terms, averaged over the states."""
-        value = np.empty(len(points))
-        gradient = np.empty((len(points), self._weighted_gradient[1]))
+    def value_and_gradient(
+        self, points: Array, factors: Array | None = None
+    ) -> tuple[Array, Array]:
+        """The gradient is that of the terms, averaged over the states.
+
+        With `factors`, it is that of the sum of `elements` times them.
+        """
+        value, layout = np.empty(len(points)), self._space.layout
+        gradient = np.empty((len(points), layout.size - self._discrete_size))
         for rows, counts, parts, conditionals in self._solved(points):
             weights = np.exp(self._tree.downward(conditionals))[self._tree.home]
-            values = self._space.layout.split(self._rows(points[rows], self._states(counts)))
-            (slopes,) = self._weighted_gradient[0](
-                *values.values(), weights.reshape(self._width, -1).T
-            )
+            weights = weights.reshape(self._width, -1, len(rows))
+            if factors is not None:
+                weights *= factors[rows].T[self._tree.part, None]
+            values = layout.split(self._rows(points[rows], self._states(counts))).values()
+            (slopes,) = self._weighted_gradient(*values, weights.reshape(self._width, -1).T)
             value[rows] = parts.sum(axis=0)
             gradient[rows] = slopes.reshape(-1, len(rows), slopes.shape[1]).sum(axis=0)
         return value, gradient
@@ -264,19 +271,20 @@ class StateSum:
         return drawn
 
     @cached_property
-    def _weighted_gradient(self) -> tuple[Callable[..., list[Any]], int]:
-        space, weights = self._space, pt.tensor(dtype="float64", shape=(self._width,))
-        smooth = [x for name, x in space.inputs.items() if name not in space.discrete_names]
-        with GRAPH_LOCK:
-            slopes = gradients(None, smooth, known_grads={self._flat: weights})
-            joined = _zero_times_anything_is_zero(
-                pt.concatenate([s.ravel() for s in slopes]), weights
-            )
-        examples = [*(x[0] for x in space.layout.split(space.start).values()), np.ones(self._width)]
-        function = BatchedFunction(
-            [*space.inputs.values(), weights], [joined], examples, self._backend, tolerant=True
-        )
-        return function, sum(prod(x.type.shape) for x in smooth)
+    def _weighted_gradient(self) -> BatchedFunction:
+        return weighted_gradient(self._space, self._flat, self._width, self._backend)
+
+
+def weighted_gradient(space: Space, flat: Any, width: int, backend: str | None) -> BatchedFunction:
+    """From the values of `space` and `width` weights, to the gradient of `weights @ flat`."""
+    weights = pt.tensor(dtype="float64", shape=(width,))
+    smooth = [x for name, x in space.inputs.items() if name not in space.discrete_names]
+    with GRAPH_LOCK:
+        slopes = gradients(None, smooth, known_grads={flat: weights})
+        joined = _zero_times_anything_is_zero(pt.concatenate([s.ravel() for s in slopes]), weights)
+    examples = [*(x[0] for x in space.layout.split(space.start).values()), np.ones(width)]
+    inputs = [*space.inputs.values(), weights]
+    return BatchedFunction(inputs, [joined], examples, backend, tolerant=True)
 
 
 def _zero_times_anything_is_zero(gradient: Any, weights: Any) -> Any:

@@ -4,12 +4,15 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
+import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
 
 from pmdecide.caching import cached_property
 from pmdecide.model.density import Density, or_by_differences
 from pmdecide.model.discrete.scopes import summands
-from pmdecide.model.discrete.states import StateSum
+from pmdecide.model.discrete.states import StateSum, weighted_gradient
+from pmdecide.model.graph.function import BatchedFunction
+from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, rewritten
 from pmdecide.model.space import Space, SpaceFunction
 from pmdecide.model.variables import Layout, columns_of
 from pmdecide.target import Array, Indices
@@ -30,6 +33,9 @@ class SummedOut:
     limit
         The most term elements that one point may cost.
     """
+
+    # `or_by_differences` finds that out.
+    _lacks_gradient = False
 
     def __init__(
         self,
@@ -92,6 +98,24 @@ class SummedOut:
         value, gradient = self._rest.value_and_gradient(full)
         more, slope = self._sum.value_and_gradient(full) if self._sum else (0.0, 0.0)
         return value + more, gradient[:, self._columns] + slope
+
+    def weighted_gradient(self, points: Array, weights: Array) -> Array:
+        """That of the sum of `elements` times these weights, or NaN if PyTensor has none."""
+        if self._lacks_gradient:
+            return np.full(points.shape, np.nan)
+        full, (function, width) = self._filled(points), self._other_gradient
+        (gradient,) = function(*self._space.layout.split(full).values(), weights[:, :width])
+        if self._sum is None:
+            return gradient
+        return gradient + self._sum.value_and_gradient(full, weights[:, width:])[1]
+
+    @cached_property
+    def _other_gradient(self) -> tuple[BatchedFunction, int]:
+        """With the number of its weights."""
+        width = sum(x.size for x in self._other_elements(self._space.start))
+        terms = [term.astype("float64").ravel() for term in self._others]
+        (flat,) = rewritten([pt.concatenate([pt.zeros(0), *terms])], BEFORE_GRADIENT)
+        return weighted_gradient(self._space, flat, width, self._backend), width
 
     def draw(self, points: Array, rng: np.random.Generator) -> Array:
         """Points of the whole space, with all but the `dropped` variables drawn."""
