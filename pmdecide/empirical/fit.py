@@ -34,10 +34,12 @@ from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.model import bambi
 from pmdecide.model.audit import improper_variables
 from pmdecide.model.audit.audited import Audited, audit
+from pmdecide.model.audit.findings import IMPROPER_NOTE
 from pmdecide.model.audit.refusals import roles_of
+from pmdecide.model.bambi.terms import with_default_priors
 from pmdecide.model.conditioned import detached_audit, estimable, mixed_model
 from pmdecide.model.discrete.summed import MAX_DISCRETE_TERMS
-from pmdecide.model.resolve import given_or_context, pymc_model
+from pmdecide.model.resolve import given_or_context, is_bambi, pymc_model
 from pmdecide.model.specification import specification
 from pmdecide.model.spikes import with_indicators
 from pmdecide.results import RandomSeed, Result, resolve_seed
@@ -347,8 +349,6 @@ def empirical_bayes(
     with working(progressbar) as advance:
         advance("checking the model", 0.0)
         full = given_or_context(model_of(idata, model))
-        # Where Bambi's fixed effects and scales are all estimated, their priors play no part.
-        unused = [bambi.DEFAULT_PRIORS] if var_names is None else []
         given, var_names = mixed_model(with_indicators(full), var_names, reml)
         built = pymc_model(given)
         names = estimable(built, var_names, roles_of(built, potentials))
@@ -394,7 +394,7 @@ def empirical_bayes(
         _target_mcse=target_mcse,
         random_seed=seed,
         _notes=(
-            *(note for note in audited.notes if note not in unused),
+            *_model_notes(audited, full, names, reml),
             *hyperparameters.notes,
             *estimates.notes,
             *notes,
@@ -407,6 +407,24 @@ def empirical_bayes(
 def _column(deferred: Deferred, table: pd.DataFrame, name: str, reml: bool) -> xr.Dataset:
     named = deferred.hyperparameters.dataset(table[name].to_numpy())
     return deferred.fixed_effects.get(name, xr.Dataset()).merge(named) if reml else named
+
+
+def _model_notes(audited: Audited, full: Any, names: Sequence[str], reml: bool) -> list[str]:
+    """The audit's, and for a Bambi model the priors that still play a part."""
+    if not is_bambi(full):
+        return list(audited.notes)
+    flat = bambi.fixed_effects(full) if reml else []
+    replaced = [bambi.DEFAULT_PRIORS, *map(IMPROPER_NOTE.format, flat)]
+    notes = [note for note in audited.notes if note not in replaced]
+    if flat:
+        notes.append(
+            "By REML: the fixed effects are integrated out under flat priors, so the log maximum "
+            "compares only models that have the same ones."
+        )
+    defaults = with_default_priors(full) - {*names, *flat}
+    if left := [name for name in bambi.hyperparameters(full) if name in defaults]:
+        notes.append(f"The answer rests on the prior that Bambi chose for {wording.listed(left)}.")
+    return notes
 
 
 def _check_options(level: Any, target_mcse: Any, reml: Any) -> None:

@@ -19,11 +19,12 @@ from pmdecide.empirical.joint import Joint
 from pmdecide.empirical.likelihood import Evaluation, Likelihood
 from pmdecide.empirical.monte_carlo_search import WORST_ERROR
 from pmdecide.empirical.solution import Method, choose_method, solve
-from pmdecide.errors import ModelError
+from pmdecide.errors import ConvergenceError, ModelError
 from pmdecide.evidence.prior import log_prior_mass
 from pmdecide.inference.budget import minor_share, remaining_share
 from pmdecide.inference.weights import log_mean
 from pmdecide.model.conditioned import Conditioned
+from pmdecide.model.impossible import refuse_impossible_data
 from pmdecide.target import Advance, Array
 
 # Of a prior's mass. Sobol's sequence is balanced at a power of two.
@@ -43,7 +44,11 @@ def maximise(
     check_proper(hyperparameters, starts[0], hyperparameters.joint.start[None])
 
     def solved(joint: Joint, mass_error: float) -> Maximum:
-        found = solve(joint, starts, rng, draws=draws, target_mcse=target_mcse, advance=advance)
+        try:
+            found = solve(joint, starts, rng, draws=draws, target_mcse=target_mcse, advance=advance)
+        except ConvergenceError:
+            refuse_impossible_data(audited.space, audited.findings.terms)
+            raise
         allowed = remaining_share(target_mcse, mass_error)
         return Maximum(hyperparameters, joint, found, draws, int(rng.integers(2**31)), allowed)
 

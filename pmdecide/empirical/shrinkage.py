@@ -21,7 +21,7 @@ from pmdecide.model.conditioned import Elementwise, effects_of
 from pmdecide.model.density import Density
 from pmdecide.model.derived import Fixed, fix, with_data_freed
 from pmdecide.model.space import Space
-from pmdecide.model.variables import Labels, columns_of
+from pmdecide.model.variables import Labels, columns_of, parents
 from pmdecide.stats.location import quantile_with_error
 from pmdecide.stats.mcse import mean_error
 from pmdecide.streams import fixed_stream
@@ -132,7 +132,10 @@ def as_idata(audited: Audited, draws: xr.Dataset) -> Any:
 
 
 def effect_names(hyperparameters: Hyperparameters, size: Mapping[str, int]) -> list[str]:
-    """The most telling first: a group effect comes before the standard normal that it scales."""
+    """The most telling first: a group effect comes before the standard normal that it scales.
+
+    Last is what holds data, as does an observed variable with its missing values imputed.
+    """
     model = hyperparameters.audited.space.model
     latent = [rv.name for rv in model.free_RVs if rv.name not in hyperparameters.names]
     scaled = {
@@ -140,8 +143,11 @@ def effect_names(hyperparameters: Hyperparameters, size: Mapping[str, int]) -> l
         for name, read in effects_of(model, latent).items()
         if name in size and (same := [n for n in read if size[n] == size[name]])
     }
-    behind = {name for same in scaled.values() for name in same}
-    return sorted([*scaled, *latent], key=lambda name: (size[name] == 1, name in behind))
+    with_data = {
+        name for name in scaled if {*parents(model[name], model.basic_RVs)} & {*model.observed_RVs}
+    }
+    behind = {name for each in scaled.keys() - with_data for name in scaled[each]}
+    return sorted([*scaled, *latent], key=lambda n: (n in with_data, size[n] == 1, n in behind))
 
 
 def effect(

@@ -1,4 +1,4 @@
-"""Name a parameter that leaves a model no density anywhere, as a standard error of 0 does."""
+"""Name what leaves a model no density anywhere: a standard error of 0, or data out of range."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -37,6 +37,20 @@ def refuse_invalid_parameters(space: Space, terms: Mapping[str, Sequence[Any]]) 
                         "the model has no density. A standard error of 0 in the data does that, as "
                         "does a missing one. Correct the value, or leave that observation out."
                     )
+
+
+def refuse_impossible_data(space: Space, terms: Mapping[str, Sequence[Any]]) -> None:
+    """Raise if an observation has no density at any point tried. It explains a failed search."""
+    points = scattered(space, fixed_stream(), len(SPREADS), SPREADS[:, None])
+    for name in [name for name in terms if name in space.observed]:
+        (densities,) = space.function(terms[name][:1])(points)
+        if (fails := ~np.isfinite(densities).any(axis=0)).any():
+            raise ModelError(
+                f"{name!r} has no density{_where(space.model, name, fails, fails.shape)} at any "
+                "values of the variables that were tried. Data outside a distribution's range do "
+                "that, as a 0 does for a gamma. Correct them or leave them out, or give the "
+                "variables an initval at which they are possible."
+            )
 
 
 def _parts(condition: Any) -> Iterator[Any]:

@@ -43,7 +43,13 @@ def test_reml_shows_the_fixed_effects_and_outlasts_edits_of_the_model(bambi):
     np.testing.assert_allclose(errors, [9.7467, 0.80422], rtol=1e-4)
     assert result.idata["posterior"]["Intercept"].mean() == pytest.approx(251.4051, abs=1e-3)
     assert "Intercept" in repr(result)
-    assert not any("left to Bambi" in note for note in result.assumptions)
+    (note,) = result.assumptions
+    assert note.startswith("By REML")
+
+
+def test_only_the_default_priors_that_play_a_part_are_noted(bambi):
+    (note,) = fit(sleep(bambi), ["Days", "sigma", "1|Subject_sigma"]).assumptions
+    assert note == "The answer rests on the prior that Bambi chose for 'Intercept'."
 
 
 def test_reml_with_a_factor_and_no_random_effect_is_least_squares(bambi):

@@ -101,3 +101,11 @@ def test_a_redundant_intercept_beside_hundreds_of_flat_effects_is_named():
         pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=y)
     with pytest.raises(dec.ModelError, match="'intercept' and 'effect' is improper"):
         fit(model, "sigma")
+
+
+def test_an_observation_out_of_range_is_named():
+    with pm.Model(coords={"gene": list("ABC")}) as model:
+        rate = pm.Gamma("rate", 2, pm.HalfNormal("scale"), dims="gene")
+        pm.Gamma("variance", 2.5, rate, observed=[0.3, 0.0, 1.2], dims="gene")
+    with pytest.raises(dec.ModelError, match=r"'variance' has no density for variance\[B\]"):
+        fit(model, "scale")

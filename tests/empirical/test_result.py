@@ -206,3 +206,14 @@ def test_the_model_is_left_as_it_was():
     assert model["mu"].get_value() == 1
     assert [rv.name for rv in model.free_RVs] == ["tau", "theta"]
     assert result.model["mu"].get_value() == result.estimate["mu"]
+
+
+@pytest.mark.filterwarnings("ignore:Data in y contains missing values")
+def test_imputed_data_are_not_the_effects_that_are_shown():
+    with pm.Model() as model:
+        theta = pm.Normal("theta", 0, pm.HalfNormal("tau"), shape=4)
+        pm.Normal("y", theta, observed=np.array([3.0, np.nan, -2.0, 1.0]))
+    result = fit(model, "tau")
+    assert "Shrinkage of theta" in str(result)
+    pulled = (1 - 3 / 14) * np.array([3, 0, -2, 1])
+    np.testing.assert_allclose(result.shrinkage()["shrunken"], pulled, atol=1e-3)

@@ -16,6 +16,8 @@ from pmdecide.model.audit.refusals import likelihood_note
 from pmdecide.model.snapshot import FrozenSpace
 from pmdecide.model.variables import parents
 
+IMPROPER_NOTE = "The prior of {!r} is improper, and is taken as it is written."
+
 
 class Findings:
     """The terms of a model's log density, corrected where a closed form allows it.
@@ -182,7 +184,7 @@ class Findings:
             if name not in allowed:
                 raise _improper_error(name, "prior of")
             self.unnormalised.remove(name)
-            self.notes.append(f"The prior of {name!r} is improper, and is taken as it is written.")
+            self.notes.append(IMPROPER_NOTE.format(name))
         held = found | self._pinned
         self.potentials = [name for name in self.potentials if not self._parents(name) <= held]
         return improper
