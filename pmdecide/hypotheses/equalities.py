@@ -76,6 +76,9 @@ MAX_MISSED = 0.002
 MAX_IRREGULAR = 0.05
 # A gradient of a nonlinear equality evaluates it twice for each equation and each coordinate.
 MAX_SLOPES = 500
+# Any equality is first differenced in each coordinate that it may read, which takes their square in
+# memory. Its equations are then factorised, which takes their cube in time.
+MAX_COLUMNS, MAX_EQUATIONS = 5000, 1000
 # A prior's mass on the level set is compared at these distances towards the edge of a variable's
 # support, on the log scale, for so many of its coordinates. It is infinite if it falls by less.
 EDGES, MAX_EDGES, LEAST_FALL = (10.0, 18.0), 32, 0.05
@@ -455,6 +458,12 @@ def _equations(
     scale = np.where(np.ptp(draws, axis=0) > 0, spread_of(draws), spread_of(prior))
     probes = np.vstack([draws[:: -(-len(draws) // PROBES)], prior[:PROBES]])
     columns = audited.columns(equality.sources)
+    if len(columns) > MAX_COLUMNS or len(equality.value) > MAX_EQUATIONS:
+        raise LimitError(
+            f"{equality.name} has {len(equality.value):,} equations, on variables of "
+            f"{len(columns):,} elements. The limits are {MAX_EQUATIONS:,} and {MAX_COLUMNS:,}. "
+            "Test fewer at once, give the tested elements a variable of their own, or test an atom."
+        )
     every = Equations(equality.residuals, columns, scale[columns], equality.size)
     rows = np.empty(0, np.intp)
     if len(columns):

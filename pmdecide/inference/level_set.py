@@ -16,6 +16,7 @@ from scipy.special import gammaln
 from scipy.stats import iqr
 
 from pmdecide.batches import batches_of
+from pmdecide.caching import cached_property
 from pmdecide.inference.targets import Wrapper
 from pmdecide.target import Array, Indices, Mask, work_of
 
@@ -54,13 +55,19 @@ class Equations:
         The coordinates that it depends on, and a standard deviation of each of those.
     work
         Of the function at one point.
+    matrix
+        Of a linear function, shaped (equations, columns). It saves all differences.
     """
 
     function: Callable[[Array], Array]
     columns: Indices
     scale: Array
     work: int = 1
-    is_linear: bool = False
+    matrix: Array | None = None
+
+    @property
+    def is_linear(self) -> bool:
+        return self.matrix is not None
 
     def at(self, points: Array, own: Array | None = None) -> Array:
         """`own` replaces the `columns`. It may have more axes after its first."""
@@ -75,6 +82,8 @@ class Equations:
 
     def slopes(self, points: Array, steps: tuple[float, float] = (-STEP, STEP)) -> Array:
         """For each standard deviation, shaped (points, equations, columns)."""
+        if self.matrix is not None:
+            return np.broadcast_to(self.matrix * self.scale, (len(points), *self.matrix.shape))
         own, parts = points[:, None, None, self.columns], []
         moves = np.multiply.outer(steps, np.diag(self.scale))
         for rows in batches_of(len(points), moves.size):
@@ -91,7 +100,8 @@ class Equations:
                 size = np.linalg.norm(rest)
                 if size > REDUNDANT * np.linalg.norm(row) + ROUNDING * abs(value):
                     rows, basis = [*rows, i], np.vstack([basis, rest / size])
-            best = max(best, rows, key=len)
+            if len(best := max(best, rows, key=len)) == min(slopes.shape):
+                break
         return np.array(best, np.intp)
 
     def simplified(self, points: Array, rng: np.random.Generator) -> "Equations":
@@ -108,11 +118,16 @@ class Equations:
         if not (error <= ROUNDING * (np.abs(tried) @ np.abs(matrix.T) + np.abs(offset))).all():
             return self
         function = _Linear(self.columns, matrix, offset)
-        return replace(self, function=function, work=matrix.size, is_linear=True)
+        return replace(self, function=function, work=matrix.size, matrix=matrix)
 
     def projected(self, points: Array, spread: Array) -> Array:
         """On the level set by the shortest steps, in units of `spread`. NaN where they fail."""
-        start = points[:, self.columns]
+        start, found = points[:, self.columns], np.array(points)
+        if self.matrix is not None and spread.ndim == 1:
+            units = spread[self.columns]
+            moves = _shortest((self.matrix * units)[None], self.at(points).T[None])[0].T
+            found[:, self.columns] -= units * moves
+            return found
         units = np.broadcast_to(spread[..., self.columns], start.shape)
 
         def residual(rows: Indices, moves: Array) -> Array:
@@ -123,13 +138,14 @@ class Equations:
             moved[:, self.columns] += moves * units[rows]
             return self.at(moved), self.slopes(moved) * (units[rows, None] / self.scale)
 
-        found = np.array(points)
         moves = _newton(residual, linearised, np.zeros(start.shape), MAX_ITERATIONS)
         found[:, self.columns] += units * moves
         return found
 
     def is_regular(self, points: Array) -> Mask:
         """Whether the slopes have full rank, and are the same on both sides and at two steps."""
+        if self.is_linear:
+            return np.ones(len(points), bool)
         ahead, behind = (self.slopes(points, steps) for steps in ((0, STEP), (-10 * STEP, 0)))
         ratio = _solved(ahead @ ahead.mT, ahead @ behind.mT)
         return (np.abs(np.linalg.eigvals(np.nan_to_num(ratio, posinf=0, neginf=0)) - 1) < 0.1).all(
@@ -353,6 +369,15 @@ class Shift(Chart):
     def log_volume(self, distance: Array) -> Array:
         return np.full(len(distance), np.log(self.equations.scale[self.solved]).sum())
 
+    def log_slope(self, bases: Array, distance: Array) -> Array:
+        if self.equations.is_linear:
+            return np.full(len(bases), self._linear_log_slope)
+        return super().log_slope(bases, distance)
+
+    @cached_property
+    def _linear_log_slope(self) -> float:
+        return float(np.linalg.slogdet(self.directions @ np.transpose(self.equations.matrix))[1])
+
     def pulled_back(self, slope: Array, own: Array, distance: Array) -> tuple[Array, Array]:
         return slope, slope @ self.directions.T
 
@@ -405,7 +430,7 @@ class Stretch(Chart):
 
 def charts(equations: Equations, centre: Array, rng: np.random.Generator) -> Iterator[Chart]:
     """Candidates, given a typical point of the level set. The simplest come first."""
-    slopes = equations.slopes(centre[None], (-1, 1) if equations.is_linear else (-STEP, STEP))[0]
+    slopes = equations.slopes(centre[None])[0]
     slopes = slopes / np.linalg.norm(slopes, axis=1, keepdims=True)
     count, size = slopes.shape
     weights, tried = np.ones(size), set()
@@ -471,7 +496,7 @@ class OnLevelSet(Wrapper):
         """log|det dg/dt|, and the slopes of the distance and of that in each column of the base."""
         chart, equations = self.chart, self.chart.equations
         if equations.is_linear and isinstance(chart, Shift):
-            return chart.log_slope(bases[:1], distance[:1]), -chart.normals, np.zeros(1)
+            return chart.log_slope(bases, distance), -chart.normals, np.zeros(1)
         steps, own = STEP * equations.scale, bases[:, None, equations.columns]
         distance, beside = distance[:, None], own + np.diag(steps)
         turns = STEP * np.eye(distance.shape[2])

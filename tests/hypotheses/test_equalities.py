@@ -417,3 +417,20 @@ def test_the_error_is_honest():
     runs = [over_seeds(name) for name in CURVED]
     rows = [(r.log_bf10, r.mcse, exact) for results, exact in runs for r in results]
     assert_calibrated(*np.transpose(rows))
+
+
+def all_equal(count):
+    with pm.Model(coords={"group": range(count)}) as model:
+        pm.Normal("y", pm.Normal("m", dims="group"), 1, observed=np.zeros(count))
+    exact = np.random.default_rng(0).normal(0, 0.5**0.5, (4, 250, count))
+    draws = xr.Dataset({"m": (("chain", "draw", "group"), exact)})
+    return factor((model, draws), Equal(lambda d: d["m"].diff("group")))
+
+
+def test_a_hundred_equal_means():
+    assert_log_bf10(all_equal(100), -99 / 2 * np.log(2))
+
+
+def test_too_many_linear_equations_are_refused():
+    with pytest.raises(dec.LimitError, match="1,001 equations"):
+        all_equal(1002)
