@@ -177,7 +177,8 @@ def report(
     sections, seen = {}, Counter[str]()
     for result, briefing in briefings.items():
         chosen = {name: _chosen(by, result, briefings) for name, by in options.items()}
-        style = Style(chosen.pop("units"), chosen.pop("action_units"), names, chosen, abbreviate)
+        own_units = chosen.pop("units"), chosen.pop("action_units")
+        style = Style(*own_units, names, chosen, abbreviate, briefing.listed)
         seen[heading := titles.get(result) or printable(briefing.content.title)] += 1
         heading += f" ({seen[heading]})" * (seen[heading] > 1)
         methods = _with_model(result.methods, described)

@@ -44,8 +44,17 @@ def parts_of(text: object) -> tuple[tuple[str, str], ...]:
 
 def uncapitalised(sentence: str) -> str:
     """One of our sentences, to follow other words."""
-    (role, first), *rest = parts_of(sentence)
-    return Phrase((role, first if role else first[:1].lower() + first[1:]), *rest)
+    return _recased(sentence, str.lower)
+
+
+def capitalised(words: str) -> str:
+    return _recased(words, str.upper)
+
+
+def _recased(text: str, case: Callable[[str], str]) -> str:
+    """A user's name for something keeps its own case."""
+    (role, first), *rest = parts_of(text)
+    return Phrase((role, first if role else case(first[:1]) + first[1:]), *rest)
 
 
 def with_noun(text: str) -> Phrase:

@@ -9,6 +9,7 @@ import xarray as xr
 from scipy.special import chdtri
 
 from pmdecide.decisions import charts, printout
+from pmdecide.decisions.actions import ACTION
 from pmdecide.decisions.consequences import Consequences
 from pmdecide.decisions.display import is_list, name_of, row_labels, summary
 from pmdecide.decisions.printout import MOST_ROWS, amount, is_mean
@@ -36,12 +37,16 @@ def briefing(consequences: Consequences) -> Briefing:
     if is_list(solved) or isinstance(chart, Curves):
         chart = replace(chart, title="")
     frame, (actions, *others) = summary(consequences), content.tables
+    listed = None
+    if not is_list(solved) and frame.index.names[0]:
+        items = solved.solution.table.indexes.get(ACTION, ())
+        listed = [*map(name_of, items)]
     if solved.problem.ready_made is not None:
         if "prob_null" in frame and len(frame) > MOST_ROWS:
             content = replace(content, tables=[*_tests(frame, actions), *others])
-        return Briefing(content, chart, no_tornado="A ready-made loss has none.")
+        return Briefing(content, chart, no_tornado="A ready-made loss has none.", listed=listed)
     tables, remarks = [actions], list[Sentence]()
-    if not is_list(solved) and frame.index.names[0]:
+    if listed is not None:
         if solved.solution.units.dims and len(frame) > MOST_ROWS and _has_groups(frame):
             tables, remarks, shares = _who_is_chosen(consequences, frame)
             chart = shares or chart
@@ -56,7 +61,8 @@ def briefing(consequences: Consequences) -> Briefing:
     # How far behind the runner-up is, the table says.
     kept = [] if is_list(solved) and not solved.solution.tied else content.would_change
     content = replace(content, tables=[*tables, *others], would_change=[*sentences, *kept])
-    return Briefing(content, chart, remarks, figure, ESTIMATOR * (figure is not None), why_not)
+    estimator = ESTIMATOR * (figure is not None)
+    return Briefing(content, chart, remarks, figure, estimator, why_not, listed)
 
 
 def _tests(frame: pd.DataFrame, actions: Table) -> list[Table]:
@@ -79,6 +85,7 @@ def _changes(consequences: Consequences, frame: pd.DataFrame) -> Table:
     if len(frame) > FEW:
         order = np.argsort(-np.abs(chosen - current), kind="stable")[:MOST_ROWS]
     errors = np.asarray(frame.get("action_mcse", 0 * chosen), float)[order]
+    errors *= frame["action"].dtype.kind == "f"  # A whole number gets no decimals.
     labels, recommended, _, *rest = printout.vector_columns(consequences, frame, frame.iloc[order])
     before: list[Cell] = [*map(amount, current[order])]
     moves: list[Cell] = [*map(_signed, (chosen - current)[order], errors)]

@@ -21,6 +21,9 @@ class Briefing:
         The figure of what would change the answer, or why there can be none.
     estimator
         What the methods section adds about these.
+    listed
+        For a decision with units or components, the names in its list of actions, if it has one.
+        Any other number that the author names is then a unit's label.
     """
 
     content: Content
@@ -29,6 +32,7 @@ class Briefing:
     tornado: Chart | None = None
     estimator: str = ""
     no_tornado: str = ""
+    listed: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)

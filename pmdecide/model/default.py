@@ -23,6 +23,8 @@ from pmdecide.wording import listed
 
 INTERCEPT, ROWS = "Intercept", "observation"
 NOUNS = {"fixed": "factor", "continuous": "covariate", "random": "random effect"}
+ZELLNER = "jointly Normal(mu=0, cov=n * g_continuous * sigma^2 * inv(X'X)), for centred columns X"
+"""For a methods section. The graph has this prior as a chain of conditionals."""
 
 
 @dataclass(frozen=True)
@@ -203,12 +205,16 @@ class _Writer:
         columns, widths = np.hstack(blocks), [block.shape[1] for block in blocks]
         correlation = np.atleast_2d(np.corrcoef(columns, rowvar=False))
         root = self._root(terms, widths, correlation) * columns.std(axis=0)
-        slopes, fitted = list[Any](), 0.0
+        slopes: list[Any] = []
+        fitted: Any = 0.0
         for term, block, end in zip(terms, blocks, np.cumsum(widths).tolist(), strict=True):
             start = end - block.shape[1]
             pull = root[start:end, :start] @ pt.concatenate(slopes) if slopes else np.zeros(end)
-            slopes.append(self._slopes(term, root[start:end, start:end], pull, spread).ravel())
+            own = self._slopes(term, root[start:end, start:end], pull, spread)
+            own.tag.described = ZELLNER
+            slopes.append(own.ravel())
             fitted += ((self._columns(term) - block.mean(axis=0)) * slopes[-1]).sum(axis=1)
+        fitted.tag.described = f"X @ [{', '.join(term.name for term in terms)}]"
         return fitted
 
     def _root(self, terms: Sequence[Term], widths: list[int], correlation: Any) -> Any:

@@ -162,6 +162,8 @@ class _Writer:
         return self._written[variable]
 
     def _write(self, variable: Any, depth: int) -> tuple[str, int]:
+        if hasattr(variable.tag, "described"):  # By the code of ours that built it.
+            return variable.tag.described, _ATOM
         node = variable.owner
         if node is None:
             is_constant = isinstance(variable, Constant)

@@ -212,3 +212,32 @@ def test_an_analysis_beside_its_decision_is_no_second_recommendation():
     )
     assert "Recommendation" in words(analysis)
     assert not re.search("Recommendation|See also", words(analysis, analysis.at(2)))
+
+
+def test_the_name_of_a_numbered_unit_is_not_that_of_an_amount_or_an_item():
+    draws = normals(x=(0, 0.1)) + xr.DataArray([1.0, 0.0, 2.0], {"store": range(3)})
+    options = {"per": "store", "baseline": 1}
+    stock = dec.decide(draws, lambda d, a: (d["x"] - a) ** 2, dec.Integer(0, 5), **options)
+    said = words(stock, labels={0: "North", 1: "South", 2: "East"})
+    assert "Choose 1 for North, 0 for South and 2 for East." in said
+    assert "the baseline (1)" in said
+    assert "East 1 2 +1 " in said
+    mail = dec.decide(draws, lambda d, a: a * (0.5 - d["x"]), [0, 1], **options)
+    said = words(mail, labels={0: "Skip", 1: "Mail"})
+    assert "Choose 2 of 3 (store): 0 and 2." in said
+    assert "1 Skip Mail" in said
+
+
+def test_an_input_is_named_as_a_whole_or_in_parts():
+    draws = launch().draws[["x", "y"]].to_dataarray("part").to_dataset(name="v")
+    found = dec.decide(
+        draws, utility=lambda d, a: gain(d["v"].to_dataset("part"), a), actions=["old", "new"]
+    )
+    said = words(
+        found,
+        dec.value_of_information(found, {"all": "v"}, random_seed=0),
+        labels={"v[x]": "Demand", "v": "rate", "y": "returns", "all": "the market"},
+    )
+    assert "if Demand were below" in said
+    assert "if rate[returns] were above" in said
+    assert "Learning the market is worth" in said

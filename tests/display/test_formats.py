@@ -267,3 +267,10 @@ def test_a_table_too_wide_for_the_page_is_continued(tmp_path):
     source = path.read_text("utf-8")
     assert re.findall(r"measurement\\_(\d+)", source) == [str(i) for i in range(14)]
     assert source.count("second") == source.count("(continued)") + 1
+
+
+def test_a_default_regression_states_zellners_prior():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(20, 3)), columns=["y", "a", "b"])
+    found = dec.spike_and_slab(None, model=dec.default_model("y ~ a + b", frame)).methods.model
+    assert "Normal(mu=Intercept + X @ [a, b], sigma=sigma)" in found.likelihood[0]
+    assert found.priors[-1].startswith("b ~ jointly Normal(mu=0, cov=n * g_continuous * sigma^2")

@@ -39,7 +39,7 @@ from pmdecide.errors import InputError
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.stats.summary_statistics import LIKELIHOOD, RAW
 from pmdecide.target import Advance
-from pmdecide.wording import listed, plain, uncapitalised
+from pmdecide.wording import LABEL, Phrase, capitalised, listed, plain, uncapitalised
 
 MAX_CELLS = 10**8
 COLUMNS = ("value", "mcse", "cost", "net_value", "prob_change", "prob_change_mcse")
@@ -157,13 +157,13 @@ class ValueOfInformation(Result):
 
     def _name(self, label: Any) -> str:
         if not self._is_sized:
-            return f"learning {label}"
-        return f"size {label:,g}" if self._is_numbered else f"design {label}"
+            return "learning " + _labelled(label)
+        return f"size {label:,g}" if self._is_numbered else "design " + _labelled(label)
 
     def content(self) -> Content:
         table, has_cost = self.table, self.cost is not None
         order = range(len(table)) if self._is_sized else np.argsort(-table["value"].to_numpy())
-        labels = list(table.index if self._is_numbered else map(str, table.index))
+        labels = list(table.index if self._is_numbered else map(_labelled, table.index))
         rows: list[list[Cell]] = [[labels[i], self._estimate(i)] for i in order]
         for row, i in zip(rows, order if has_cost else (), strict=False):
             row += [Estimate(table["cost"].iloc[i], 0, True), self._estimate(i, "net_value")]
@@ -188,10 +188,10 @@ class ValueOfInformation(Result):
         net = float(self.table["net_value"].iloc[self._top])
         verdict = f"{'Run a study' if self._is_sized else 'Learn more'} before deciding."
         is_tied = 0 in self._tied_labels
-        reasons = self._worth(f"{self._subject[0].upper()}{self._subject[1:]}")
+        reasons = self._worth(capitalised(self._subject))
         if self.tied and not is_tied:
-            names = listed(map(self._name, self._tied_labels), 4, str)
-            reasons.append(f" Between {names}, it is too close to call.")
+            names = listed(self._tied_labels, 4, self._name)
+            reasons += [" Between ", names, ", it is too close to call."]
         return Advice(self._decision, verdict, reasons, net, is_tied)
 
     @property
@@ -216,7 +216,7 @@ class ValueOfInformation(Result):
         return [f"The observations are read through summaries: {others}."] if others else []
 
     def _conclusion(self) -> list[Cell]:
-        subject = f"{self._subject[0].upper()}{self._subject[1:]}"
+        subject = capitalised(self._subject)
         if self.cost is None:
             return self._worth(subject)
         if self.tied:
@@ -229,7 +229,7 @@ class ValueOfInformation(Result):
         return ["It pays to learn more. ", *self._worth(subject)]
 
     def _worth(self, subject: str) -> list[Cell]:
-        words: list[Cell] = [f"{subject} is worth ", self._estimate(self._top)]
+        words: list[Cell] = [subject, " is worth ", self._estimate(self._top)]
         if self.cost is not None:
             words += [", or ", self._estimate(self._top, "net_value"), " after its cost"]
         words += [".", *self._afterwards()]
@@ -265,7 +265,7 @@ class ValueOfInformation(Result):
             series += [Series("Cost", table["cost"])] if self.cost is not None else []
             marks = [Mark("", 0.0), *ceiling]
             return Intervals(
-                list(map(str, table.index)),
+                list(map(_labelled, table.index)),
                 series,
                 f"Value{BARS}",
                 "Value of information",
@@ -613,3 +613,8 @@ def read_costs(
             "observation, pass a function such as lambda size: 200 + 5 * size."
         )
     return np.array([np.asarray(one, float).item() for one in costs])
+
+
+def _labelled(label: Any) -> str:
+    """A set of variables or a design, which a report may rename."""
+    return Phrase((LABEL, str(label)))
