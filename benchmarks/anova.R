@@ -8,7 +8,10 @@ parts <- function(term) paste(sort(strsplit(term, ":")[[1]]), collapse = ":")
 for (seed in seq_len(as.integer(given[3]))) {
   set.seed(seed)
   time <- system.time(
-    found <- anovaBF(formula, data, whichRandom = if (length(random)) random, progress = FALSE)
+    found <- anovaBF(
+      formula, data, whichRandom = if (length(random)) random,
+      iterations = as.integer(given[4]), progress = FALSE
+    )
   )
   table <- extractBF(found, logbf = TRUE)
   models <- lapply(strsplit(rownames(table), " + ", fixed = TRUE), function(x) sapply(x, parts))

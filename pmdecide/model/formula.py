@@ -92,8 +92,8 @@ class Term:
     @property
     def sum_coding(self) -> Array:
         """For each cell, what a slope's effects are multiplied by."""
-        codings = [np.vstack([np.eye(size), -np.ones(size)]) for size in self.shape]
-        return np.asarray(reduce(np.kron, [np.eye(1), *codings]))
+        codings: list[Any] = [np.vstack([np.eye(size), -np.ones(size)]) for size in self.shape]
+        return reduce(np.kron, codings, np.ones((1, 1)))
 
     def columns(self) -> sparse.csr_array:
         """Its part of the design matrix. Covariates are centred before they are multiplied."""
