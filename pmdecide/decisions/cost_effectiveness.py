@@ -5,8 +5,9 @@ linear in the willingness to pay, so every curve follows from those two tables.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from inspect import Parameter, Signature
 from typing import Any, Literal
 
 import numpy as np
@@ -17,9 +18,9 @@ from pmdecide.caching import cached_property
 from pmdecide.decisions.actions import ACTION, Choices, action_space
 from pmdecide.decisions.calling import spaced
 from pmdecide.decisions.consequences import paired, summarise
-from pmdecide.decisions.decide import Decision, decide
+from pmdecide.decisions.decide import Decision, decide, decision_of
 from pmdecide.decisions.display import name_of
-from pmdecide.decisions.parameters import bound
+from pmdecide.decisions.parameters import bound, keywords
 from pmdecide.decisions.predict import Predict
 from pmdecide.decisions.printout import INTERVAL, chance, chance_in_words
 from pmdecide.decisions.sweep import Sweep, worst_checks
@@ -57,20 +58,33 @@ OVERHANG = np.array([-0.1, 0.1])
 
 @dataclass(frozen=True, eq=False)
 class NetBenefit:
-    """Cost and effect are always computed together, so that any noise in them stays the same."""
+    """The net benefit, or one `part` of it, as a function with the keywords of both parts.
+
+    Cost and effect are always computed together, so that any noise in them stays the same.
+    """
 
     cost: Callable[..., Any]
     effect: Callable[..., Any]
+    part: Literal["cost", "effect"] | None = None
 
-    def __call__(self, draws: xr.Dataset, action: Any, willingness_to_pay: float) -> Any:
-        cost, effect = self.both(draws, action)
-        return willingness_to_pay * effect - cost
+    @property
+    def __signature__(self) -> Signature:
+        """By this `decide` passes parameters, and `sweep` finds those that it may vary."""
+        given = [Parameter(name, Parameter.POSITIONAL_ONLY) for name in ("_draws", "_action")]
+        names = dict.fromkeys([WILLINGNESS, *keywords(self.cost), *keywords(self.effect)])
+        return Signature(given + [Parameter(n, Parameter.KEYWORD_ONLY, default=0) for n in names])
 
-    def both(self, draws: xr.Dataset, action: Any) -> tuple[Any, Any]:
-        return self.cost(draws, action), self.effect(draws, action)
-
-    def part(self, which: int, draws: xr.Dataset, action: Any) -> Any:
-        return self.both(draws, action)[which]
+    def __call__(self, draws: xr.Dataset, action: Any, /, **parameters: Any) -> Any:
+        willingness = parameters.pop(WILLINGNESS)
+        cost, effect = (
+            function(
+                draws, action, **{k: parameters[k] for k in parameters.keys() & keywords(function)}
+            )
+            for function in (self.cost, self.effect)
+        )
+        if self.part is None:
+            return willingness * effect - cost
+        return cost if self.part == "cost" else effect
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -174,7 +188,9 @@ class CostEffectiveness(Result):
         peak = self.curves.isel({WILLINGNESS: int(self.evpi.values.argmax())})
         if self.evpi.size > 1 and not self.evpi.any():
             return [*words, " No draw would choose otherwise at the prices that were given."]
-        lead, link = (" Doubt costs most at ", ", where") if self.evpi.size > 1 else (" At ", ",")
+        lead, link = " Of the prices given, doubt costs most at ", ", where"
+        if self.evpi.size == 1:
+            lead, link = " At ", ","
         return [
             *words,
             lead,
@@ -276,6 +292,7 @@ class CostEffectiveness(Result):
             "Probability of being best",
             "Cost-effectiveness acceptability",
             x_marks=self._switches(),
+            x_in_units=True,
         )
 
     def _information(self) -> Curves:
@@ -286,6 +303,7 @@ class CostEffectiveness(Result):
             "Expected value of perfect information",
             x_marks=self._switches(),
             in_units=True,
+            x_in_units=True,
         )
 
     def _plane(self) -> Curves:
@@ -388,19 +406,21 @@ def cost_effectiveness(
                 f"{name} must be a function of the draws and the action, such as "
                 f'lambda draws, action: draws[f"{name}_{{action}}"], not {function!r}.'
             )
-    benefit = NetBenefit(bound(cost, parameters, "cost"), bound(effect, parameters, "effect"))
-    decided = partial(
-        decide,
-        utility=benefit,
+        bound(function, parameters, name)  # Refuses one that needs a parameter which is not given.
+    first = decide(
+        idata,
+        utility=NetBenefit(cost, effect),
         actions=choices.items,
         baseline=baseline,
-        metrics={"cost": partial(benefit.part, 0), "effect": partial(benefit.part, 1)},
+        metrics={part: NetBenefit(cost, effect, part) for part in ("cost", "effect")},
+        parameters={**parameters, WILLINGNESS: values[len(values) // 2].item()},
         predict=predict,
+        weights=weights,
+        model=model,
+        random_seed=random_seed,
         progressbar=progressbar,
         backend=backend,
     )
-    middle = {**parameters, WILLINGNESS: values[len(values) // 2].item()}
-    first = decided(idata, parameters=middle, weights=weights, model=model, random_seed=random_seed)
     outcomes, problem = _outcomes(first, choices), first.solved.problem
     table = _incremental_table(outcomes, problem.weights)
     curves = _curves(outcomes, problem.weights, values)
@@ -412,13 +432,7 @@ def cost_effectiveness(
         curves=curves,
         outcomes=outcomes,
         _reference=cheapest if baseline is None else choices.position(baseline, "The baseline"),
-        _decide=partial(
-            decided,
-            problem.stored,
-            weights=outcomes.coords.get("weights"),
-            model=problem.outcomes and problem.outcomes.model,
-            random_seed=problem.seed,
-        ),
+        _decide=partial(_decided_again, first, progressbar),
         _parameters=parameters,
         methods=Methods(
             "Actions were compared by their expected net monetary benefit (Stinnett and Mullahy "
@@ -427,6 +441,13 @@ def cost_effectiveness(
         checks=worst_checks([first.checks, *(_checks_of(own) for own in outcomes.values())]),
         random_seed=first.random_seed,
     )
+
+
+def _decided_again(first: Decision, progressbar: bool, parameters: Mapping[str, Any]) -> Decision:
+    """With the predictions and the noise that made the curves."""
+    problem = first.solved.problem.changed(parameters=parameters)
+    found = decision_of(problem, first.consequences.metrics, progressbar)
+    return replace(found, methods=first.methods)
 
 
 def _read_willingness(given: Any) -> Array:
@@ -512,7 +533,10 @@ def _incremental_table(outcomes: xr.Dataset, weights: Array | None) -> xr.Datase
         own = summarise(values, weights)[["mean", "mcse", "lower", "upper"]]
         own.loc[~is_compared & name.startswith("incremental")] = np.nan
         frame[[name, f"{name}_mcse", f"{name}_lower", f"{name}_upper"]] = own
-    again = np.stack([dominance(*means)[0] for means in replicates(series, RESAMPLES)])
+    # Costs or effects that are equal in every draw must stay so, to the last digit.
+    distinct, place = np.unique(series.reshape(*series.shape[:2], -1), axis=2, return_inverse=True)
+    copies = replicates(distinct, RESAMPLES)[:, place.reshape(2, count)]
+    again = np.stack([dominance(*means)[0] for means in copies])
     frame["too_close"] = (again != status).mean(axis=0) > LEVEL
     return xr.Dataset({k: (ACTION, v.to_numpy()) for k, v in frame.items()}, {ACTION: labels})
 

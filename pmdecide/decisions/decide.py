@@ -200,7 +200,7 @@ class Decision(Result):
         outcomes = problem.outcomes
         if outcomes is not None and model is not None:
             outcomes = Outcomes(outcomes.request, model, outcomes.backend)
-        return _decision(replace(problem, outcomes=outcomes), self.consequences.metrics, False)
+        return decision_of(replace(problem, outcomes=outcomes), self.consequences.metrics, False)
 
     def sweep(self, *, progressbar: bool = True, **values: Iterable[float]) -> Sweep:
         """Decide again at each value of one input, or of two.
@@ -364,7 +364,7 @@ def decide(
         seed=resolve_seed(random_seed),
         max_cells=max_cells,
     )
-    found = _decision(problem, read_metrics(metrics), progressbar)
+    found = decision_of(problem, read_metrics(metrics), progressbar)
     return replace(found, methods=printout.methods(found.solved, _specification(idata, model)))
 
 
@@ -396,7 +396,7 @@ def _candidates(loss: Any, utility: Any) -> dict[str, Callable[..., Any]]:
     return candidates
 
 
-def _decision(problem: Problem, metrics: Mapping[str, Any], progressbar: bool) -> Decision:
+def decision_of(problem: Problem, metrics: Mapping[str, Any], progressbar: bool) -> Decision:
     with progress("Deciding", progressbar) as advance:
         solved = solve(problem, advance)
         consequences = Consequences(solved, metrics)

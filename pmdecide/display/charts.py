@@ -75,7 +75,8 @@ class Curves:
     """Curves over one numeric axis. `in_units` says that y is in the units of the user's loss.
 
     Put the most important first: only the first few get a colour and a line in the legend.
-    Curves of one name share both. `in_action_units` says that x is an action.
+    Curves of one name share both. `in_action_units` says that x is an action, and `x_in_units`
+    that x is in the units of the loss.
     """
 
     curves: Sequence[Curve]
@@ -89,6 +90,7 @@ class Curves:
     log_y: bool = False
     remark: Sentence = ""
     in_action_units: bool = False
+    x_in_units: bool = False
 
 
 Chart = Intervals | Curves

@@ -121,18 +121,22 @@ def bounds(
 def draw_marks(ax: Axes, marks: Sequence[Mark], axis: Literal["x", "y"]) -> list[Entry]:
     """Lines and bands across the axes. An unbounded band runs to the edge of the data.
 
-    Marks of one name share their dashes, and one line of the legend.
+    Marks of one name share their dashes, and one line of the legend. Bands of any name but the
+    first are hatched.
     """
     line, band = (ax.axvline, ax.axvspan) if axis == "x" else (ax.axhline, ax.axhspan)
     limits = ax.get_xlim() if axis == "x" else ax.get_ylim()
     named: dict[str, Artist] = {}
     dashes: dict[str, str] = {}
+    first_band = next((m.name for m in marks if m.until is not None and m.until != m.at), "")
     taken = len({line.get_linestyle() for line in ax.lines if line.get_gid() == "mark"})
     for mark in marks:
         artist: Artist
         if mark.until is not None and mark.until != mark.at:
             low, high = np.nan_to_num([mark.at, mark.until], neginf=limits[0], posinf=limits[1])
             artist = band(low, high, color=GREY, alpha=0.22, linewidth=0.8, zorder=0.9)
+            if mark.name != first_band:
+                artist.set(facecolor="none", hatch="///", alpha=0.5)
         elif np.isfinite(mark.at):
             style = dashes.setdefault(mark.name, _DASHES[(taken + len(dashes)) % len(_DASHES)])
             artist = line(mark.at, color=GREY, linestyle=style, linewidth=1.2, gid="mark")
@@ -469,7 +473,9 @@ def _reworded(chart: Chart, style: Style) -> Chart:
             chart,
             title=style.words(chart.title),
             curves=named(chart.curves),
-            x_label=with_units(style.words(chart.x_label), action_units),
+            x_label=with_units(
+                style.words(chart.x_label), style.units * chart.x_in_units or action_units
+            ),
             y_label=with_units(style.words(chart.y_label), units),
             x_marks=named(chart.x_marks),
             y_marks=named(chart.y_marks),

@@ -151,3 +151,37 @@ def test_a_cost_without_a_mean_is_refused_though_the_effect_hides_it():
             actions=[0, 1],
             willingness_to_pay=30_000,
         )
+
+
+@pytest.mark.parametrize("parameters", [{}, {"price": 50}])
+def test_a_keyword_of_the_cost_can_be_swept(parameters):
+    def cost(d, a, price=50):
+        return d[f"cost {a}"] + price * (a == "patch")
+
+    table = samples()
+    found = analysis(table, ["none", "patch"], cost=cost, parameters=parameters).at(600)
+    assert "willingness_to_pay = 600" in repr(found)
+    swept, means = found.sweep(price=[0, 400]), table.mean()
+    gain = 600 * (means["effect patch"] - means["effect none"])
+    gain -= means["cost patch"] - means["cost none"]
+    assert swept.flips["value"].item() == pytest.approx(gain, abs=0.1)
+    assert swept.frontier["cost"][0] == pytest.approx(means["cost patch"])
+
+
+def test_the_decision_at_one_price_meets_the_noise_that_made_the_curves():
+    rng = np.random.default_rng(0)
+    found = analysis(samples(), cost=lambda d, a: d[f"cost {a}"] + rng.normal(0, 99, (1, 4000)))
+    benefit = found.curves["net_benefit"].sel(willingness_to_pay=300)
+    np.testing.assert_allclose(found.at(300).table["expected_utility"], benefit)
+
+
+def test_more_draws_would_not_part_two_actions_that_are_the_same():
+    table = samples().eval("x = `cost none`").eval("y = `effect none`")
+    table = table.rename(columns={"x": "cost copy", "y": "effect copy"})
+    assert not analysis(table, ["none", "copy", "patch"]).table["too_close"].any()
+
+
+@pytest.mark.parametrize("kind", ["acceptability", "evpi"])
+def test_the_willingness_to_pay_has_units(kind):
+    ax = analysis(samples(count=200)).plot(Figure().subplots(), kind=kind, units="£")
+    assert ax.get_xlabel() == "Willingness to pay (£)"
