@@ -166,3 +166,9 @@ def test_an_estimate_keeps_a_baseline_only_where_it_is_as_good():
     found = dec.decide(draws, losses.squared("x"), baseline=0.0)
     assert found.tied.values.tolist() == [True, False]
     assert (found.action == 0).values.tolist() == [True, False]
+
+
+@pytest.mark.parametrize("name", ["power", "pinball", "linex", "zero_one", "false_discovery"])
+def test_an_argument_that_is_text_is_refused(name):
+    with pytest.raises(dec.InputError, match="not '5%'"):
+        getattr(dec.losses, name)("x", "5%")

@@ -40,9 +40,9 @@ def quantity(draws: xr.Dataset, source: Any) -> xr.DataArray:
     return values if isinstance(values, xr.DataArray) else xr.DataArray(values)
 
 
-def require(condition: Any, name: str, value: Any, needs: str) -> None:
+def require(name: str, value: Any, holds: Callable[[Any], Any], needs: str) -> None:
     """Refuse an argument of a loss."""
-    if not np.all(condition):
+    if np.asarray(value).dtype.kind not in "biuf" or not np.all(holds(value)):
         raise InputError(f"{name} must be {needs}, not {value!r}.")
 
 

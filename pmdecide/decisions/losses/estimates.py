@@ -17,7 +17,7 @@ class Power(Loss):
     exponent: float
 
     def __post_init__(self) -> None:
-        require(0 < self.exponent < np.inf, "exponent", self.exponent, "a positive number")
+        require("exponent", self.exponent, lambda x: 0 < x < np.inf, "a positive number")
 
     @property
     def description(self) -> str:
@@ -71,7 +71,7 @@ class Pinball(Loss):
     quantile: float
 
     def __post_init__(self) -> None:
-        require(0 < self.quantile < 1, "quantile", self.quantile, "between 0 and 1")
+        require("quantile", self.quantile, lambda x: 0 < x < 1, "between 0 and 1")
 
     @property
     def description(self) -> str:
@@ -95,7 +95,7 @@ class Linex(Loss):
     asymmetry: float
 
     def __post_init__(self) -> None:
-        require(0 < abs(self.asymmetry) < np.inf, "asymmetry", self.asymmetry, "finite and not 0")
+        require("asymmetry", self.asymmetry, lambda x: 0 < abs(x) < np.inf, "finite and not 0")
 
     @property
     def description(self) -> str:
@@ -185,7 +185,7 @@ class ZeroOne(Loss):
     half_width: float
 
     def __post_init__(self) -> None:
-        require(0 <= self.half_width < np.inf, "half_width", self.half_width, "at least 0")
+        require("half_width", self.half_width, lambda x: 0 <= x < np.inf, "at least 0")
 
     @property
     def description(self) -> str:
@@ -208,7 +208,7 @@ class Interval(Loss):
     part_dim = "bound"
 
     def __post_init__(self) -> None:
-        require(0 < self.prob < 1, "prob", self.prob, "between 0 and 1")
+        require("prob", self.prob, lambda x: 0 < x < 1, "between 0 and 1")
 
     @property
     def description(self) -> str:

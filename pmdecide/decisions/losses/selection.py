@@ -53,7 +53,7 @@ class Hypothesis(Test):
         for name in ("false_rejection", "false_acceptance"):
             cost = getattr(self, name)
             if not callable(cost) and not isinstance(cost, str):
-                require((cost >= 0) & (cost < np.inf), name, cost, "a finite cost, at least 0")
+                require(name, cost, lambda x: (x >= 0) & (x < np.inf), "a finite cost, at least 0")
 
     @property
     def description(self) -> str:
@@ -90,11 +90,13 @@ class FalseDiscovery(Test):
     is_joint = True
 
     def __post_init__(self) -> None:
-        require(0 < self.rate < 1, "rate", self.rate, "between 0 and 1")
+        require("rate", self.rate, lambda x: 0 < x < 1, "between 0 and 1")
 
     @property
     def description(self) -> str:
-        return f"the most rejections with a posterior false discovery rate of at most {self.rate:g}"
+        return (
+            f"the missed discoveries, at a posterior false discovery rate of at most {self.rate:g}"
+        )
 
     def pointwise(self, values: Any, action: Any) -> Any:
         return (1 - values) * (1 - action)
