@@ -295,31 +295,55 @@ def _constraint(name: str, item: Any, as_action: Callable[[np.ndarray], Any]) ->
 
         return values
 
+    def stated(function: Callable[..., Any], *args: Any, equality: bool = False) -> Constraint:
+        return Constraint(
+            name,
+            on_points(function, *args),
+            equality,
+            stated=lambda action: function(action, *args),
+            names=lambda point: _row_names(name, function(as_action(point.copy()), *args)),
+        )
+
     if callable(item):
-        return [Constraint(name, on_points(item), stated=item)]
+        return [stated(item)]
     if isinstance(item, Mapping) and item.get("type") in ("eq", "ineq"):
-        function, args = item["fun"], item.get("args", ())
-        slack, is_equality = on_points(function, *args), item["type"] == "eq"
-        return [Constraint(name, slack, is_equality, stated=lambda a: function(a, *args))]
+        return [stated(item["fun"], *item.get("args", ()), equality=item["type"] == "eq")]
     if hasattr(item, "lb"):
-        values = on_points(item.fun) if hasattr(item, "fun") else lambda point: item.A @ point
-        sides = _between(name, values, *np.broadcast_arrays(np.ravel(item.lb), np.ravel(item.ub)))
-        return [replace(side, stated=getattr(item, "fun", None)) for side in sides]
+        levels = stated(item.fun) if hasattr(item, "fun") else _by_matrix(name, item.A)
+        return _between(levels, *np.broadcast_arrays(np.ravel(item.lb), np.ravel(item.ub)))
     raise InputError(
         f"{name!r} is a {type(item).__name__}. Give a function of the action that is at least "
         "zero where the action is allowed, or one of SciPy's constraints."
     )
 
 
-def _between(
-    name: str, values: Callable[[np.ndarray], np.ndarray], lower: np.ndarray, upper: np.ndarray
-) -> list[Constraint]:
-    def side(limit: np.ndarray, sign: int, rows: np.ndarray, equality: bool) -> list[Constraint]:
-        def slack(point: np.ndarray) -> np.ndarray:
-            gap = sign * (limit - values(point))
-            return gap[np.broadcast_to(rows, gap.shape)]
+def _row_names(name: str, result: Any) -> list[str]:
+    """By the labels of a constraint's result, or else by position."""
+    if np.size(result) == 1:
+        return [name]
+    is_labelled = isinstance(result, xr.DataArray | pd.Series)
+    labelled = xr.DataArray(result if is_labelled else np.ravel(result))
+    return Layout.of(labelled, labelled.dims).names(name)
 
-        return [Constraint(name, slack, equality)] if rows.any() else []
+
+def _by_matrix(name: str, matrix: Any) -> Constraint:
+    return Constraint(name, lambda x: matrix @ x, names=lambda x: _row_names(name, matrix @ x))
+
+
+def _between(levels: Constraint, lower: np.ndarray, upper: np.ndarray) -> list[Constraint]:
+    """`levels` gives the values that the bounds are on. Each row keeps its name."""
+
+    def side(limit: np.ndarray, sign: int, rows: np.ndarray, equality: bool) -> list[Constraint]:
+        def own(values: np.ndarray) -> np.ndarray:
+            return values[np.broadcast_to(rows, values.shape)]
+
+        found = replace(
+            levels,
+            slack=lambda point: own(sign * (limit - levels.slack(point))),
+            equality=equality,
+            names=lambda point: own(np.array(levels.row_names(point))).tolist(),
+        )
+        return [found] if rows.any() else []
 
     equal = lower == upper
     return [

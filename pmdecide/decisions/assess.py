@@ -116,7 +116,10 @@ class Judge(Scorer):
         total = _summed(series, overall, drift, jump)
         optimism = float((standing.optimism * ~kept).sum() + luck.sum())
         # Only its sum is known well. A unit that keeps the baseline or has a clear winner has none.
-        shares = mcse * ~kept * (standing.tied | (luck > 0) if standing.comparison else 1)
+        # Nor has one whose loss is known, however much its constraints leave in doubt.
+        shares = (
+            errors * widening * ~kept * (standing.tied | (luck > 0) if standing.comparison else 1)
+        )
         bias, overstated = shared_out(material(optimism, total.mcse), shares), 0.0
         if self.problem.baseline is not None:
             gaps = differences(theirs[..., None], series)[..., 0]

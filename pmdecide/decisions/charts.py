@@ -17,9 +17,11 @@ from pmdecide.decisions.display import (
     table,
 )
 from pmdecide.decisions.printout import (
-    chance,
+    action_in_words,
+    best_chance,
     gain_chance,
     gain_in_words,
+    is_about,
     is_mean,
     is_selection,
     leaves_baseline,
@@ -53,6 +55,8 @@ def _remark(consequences: Consequences) -> Sentence:
 
 
 def _title(solved: Solved, chosen: str) -> str:
+    if is_about(solved):
+        return "Choose about " + chosen
     if solved.solution.tied:
         return "Too close to call"
     baseline = solved.problem.baseline
@@ -97,7 +101,7 @@ def _items(consequences: Consequences) -> Intervals:
     if "prob_gain" in frame:
         notes = "P(gain)", [gain_chance(row) for row in frame.to_dict("records")]
     elif "prob_best" in frame:
-        notes = "P(best)", [chance(value) for value in frame["prob_best"]]
+        notes = "P(best)", [best_chance(row) for row in frame.to_dict("records")]
     labels = [name_of(label) for label in frame.index]
     if "feasible" in frame:
         pairs = zip(labels, frame["feasible"], strict=True)
@@ -149,7 +153,7 @@ def _curve(consequences: Consequences) -> Curves:
         curves,
         "Action",
         _axis(solved),
-        _title(solved, f"{solution.action:.4g}"),
+        _title(solved, action_in_words(solution.action, solution.action_mcse or 0.0)),
         x_marks=marks,
         in_action_units=True,
         in_units=True,

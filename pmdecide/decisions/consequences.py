@@ -248,7 +248,7 @@ class Consequences:
 
     def metrics_of_choice(self) -> dict[str, float]:
         """Each metric's mean, with its `PARTS`."""
-        found = {}
+        found: dict[str, float] = {}
         for name, spread in self._metric_spreads(self._cases(np.zeros(0, int))).items():
             own = spread.level.iloc[CHOSEN]
             found |= {name: own["mean"]} | {f"{name}_{part}": own[part] for part in PARTS}

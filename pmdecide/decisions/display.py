@@ -55,7 +55,12 @@ def is_list(solved: Solved) -> bool:
 
 
 def name_of(action: Any) -> str:
-    return Phrase((ACTION_NAME, Choices([plain(action)]).label(np.zeros(1))))
+    return Phrase((ACTION_NAME, _shown(Choices([plain(action)]).label(np.zeros(1)))))
+
+
+def _shown(label: str) -> str:
+    """A date without its midnight."""
+    return label.removesuffix(" 00:00:00")
 
 
 def numbers(solved: Solved) -> xr.Dataset:
@@ -184,6 +189,8 @@ def _baseline(solved: Solved) -> xr.DataArray:
 def row_labels(frame: pd.DataFrame) -> list[str]:
     def label(row: Any) -> str:
         levels = row if isinstance(row, tuple) else (row,)
-        return Phrase(*[part for x in levels for part in ((OURS, ", "), (LABEL, str(x)))][1:])
+        return Phrase(
+            *[part for x in levels for part in ((OURS, ", "), (LABEL, _shown(str(x))))][1:]
+        )
 
     return [*map(label, frame.index)]

@@ -163,12 +163,14 @@ def _by_limit(limits: Sequence[Limit], prices: Sequence[Price]) -> list[Sequence
 
 def merged(prices: Sequence[Price]) -> list[Price]:
     """Of a constraint's two sides, the one that has the price, or else the nearer."""
+
+    def standing(price: Price) -> tuple[float, bool, float]:
+        return -abs(price.value), not price.binding, abs(price.level - price.bound)
+
     found: dict[str, Price] = {}
     for price in prices:
-        other = found.setdefault(price.name, price)
-        if not np.isnan(price.level):
-            found[price.name] = min(other, price, key=lambda p: (-p.value, abs(p.level - p.bound)))
-    return list(found.values()) if any(not np.isnan(p.level) for p in prices) else list(prices)
+        found[price.name] = min(found.get(price.name, price), price, key=standing)
+    return list(found.values())
 
 
 def _check(prices: Sequence[Price], is_smooth: bool) -> Check:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -53,6 +54,12 @@ class Layout:
     def label(self, position: int) -> str:
         where = np.unravel_index(position, self.shape)
         return ", ".join(str(ix[i]) for ix, i in zip(self.indexes.values(), where, strict=True))
+
+    def names(self, name: str) -> list[str]:
+        """One for each element, as in "budget [north]"."""
+        if not self.dims:
+            return [name]
+        return [f"{name} [{', '.join(map(str, row))}]" for row in product(*self.indexes.values())]
 
     def where(self, position: int) -> str:
         """Words that name an element in a message, with a space before them."""

@@ -64,10 +64,7 @@ class Limit:
 
     @property
     def names(self) -> list[str]:
-        if not self.rows.dims:
-            return [self.name]
-        labels = pd.MultiIndex.from_product(list(self.rows.indexes.values()))
-        return [f"{self.name} [{', '.join(map(str, label))}]" for label in labels]
+        return self.rows.names(self.name)
 
     def summed(self, values: Array) -> Array:
         """From (..., unit, point) to (..., row, point)."""

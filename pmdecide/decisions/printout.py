@@ -50,6 +50,9 @@ MOST_ROWS = 40
 MOST_NAMED = 12
 """Labels that one sentence can hold."""
 
+NEIGHBOURLY = 0.2
+"""The share of a number within which those that tie with it are much the same advice."""
+
 MOST_PRICES = 3
 CHANCE_STEP = 0.01
 INTERVAL = f"{PROB:.0%} interval"
@@ -249,10 +252,12 @@ def _chosen_number(solved: Solved, row: pd.Series) -> list[Cell]:
     if "lower" in row:
         lower, upper = (amount(row[side], row[f"{side}_mcse"]) for side in ("lower", "upper"))
         return ["Choose the interval from " + lower + " to " + upper + "."]
-    chosen = _action(solution.action, row.get("action_mcse", 0.0))
+    chosen = action_in_words(solution.action, row.get("action_mcse", 0.0))
     words: list[Cell] = ["Choose " + chosen + "."]
     if solution.kept_baseline:
         words = ["Too close to call. Keep the baseline, " + name_of(solution.action) + "."]
+    elif is_about(solved):
+        words[0] = "Choose about " + chosen + "."
     elif solution.tied:
         words[0] = "Too close to call. The best so far is " + chosen + "."
     if solution.tied and " to " in (as_good := _as_good(row, isinstance(solution.action, int))):
@@ -263,7 +268,15 @@ def _chosen_number(solved: Solved, row: pd.Series) -> list[Cell]:
     return words
 
 
-def _action(value: Any, mcse: float = 0.0) -> str:
+def is_about(solved: Solved) -> bool:
+    """Whether a number ties only with its neighbours, so that the advice stands."""
+    solution = solved.solution
+    if solution.as_good is None or solution.kept_baseline or not solution.tied:
+        return False
+    return bool(np.ptp(solution.as_good.values) <= NEIGHBOURLY * abs(solution.action))
+
+
+def action_in_words(value: Any, mcse: float = 0.0) -> str:
     if isinstance(value, float):
         return amount(value, mcse)
     is_whole = isinstance(value, int | np.integer)
@@ -405,11 +418,11 @@ def _ties(solved: Solved, frame: pd.DataFrame) -> list[Cell]:
     if is_list(solved) or not frame.index.names[0] or not ties:
         return []
     verdict = "it is too close to call" + ", so the baseline is kept" * solution.kept_baseline
+    if not solution.units.dims:
+        return [f" Against another action, {verdict}."]
     if _is_whole(solved, frame) and not solution.kept_baseline and not is_selection(solved, frame):
         verdict = "a neighbouring number is tied, within Monte Carlo error"
-    if solution.units.dims:
-        return [f" For {ties:,} of {len(frame):,} {verdict}."]
-    return [f" Against another action, {verdict}."]
+    return [f" For {ties:,} of {len(frame):,} {verdict}."]
 
 
 def _table(title: str, columns: Columns, omitted: int = 0) -> Table:
@@ -447,6 +460,11 @@ def gain_chance(row: Any) -> str:
     return "" if is_same else chance(row["prob_gain"])
 
 
+def best_chance(row: Any) -> str:
+    """Nothing for an action that is not feasible."""
+    return chance(row["prob_best"]) if row.get("feasible", True) else ""
+
+
 def _list_table(consequences: Consequences, frame: pd.DataFrame) -> Table:
     solved, shown = consequences.solved, frame.head(MOST_ROWS)
     rows, has_baseline = shown.to_dict("records"), solved.problem.baseline is not None
@@ -457,9 +475,7 @@ def _list_table(consequences: Consequences, frame: pd.DataFrame) -> Table:
             cells[i] = None
         columns[1][1][i] = "ruled out"
     if "prob_best" in shown:
-        columns.append(
-            ("P(best)", [chance(row["prob_best"]) * row.get("feasible", True) for row in rows])
-        )
+        columns.append(("P(best)", [best_chance(row) for row in rows]))
     if "feasible" in shown:
         columns.append(("Feasible", [bool(row["feasible"]) for row in rows]))
     if solved.solution.tied:
@@ -502,7 +518,9 @@ def vector_columns(consequences: Consequences, frame: pd.DataFrame, shown: pd.Da
     for key in ("action", "lower", "upper", "baseline"):
         if key in shown:
             error = f"{key.replace('baseline', 'action')}_mcse"
-            cells = [_action(row[key], row.get(error, 0.0) * (key != "baseline")) for row in rows]
+            cells = [
+                action_in_words(row[key], row.get(error, 0.0) * (key != "baseline")) for row in rows
+            ]
             columns.append((key.capitalize(), [*cells]))
     for key, heading in [("prob_null", "P(null)"), ("expected_rank", "Expected rank")]:
         if key in shown:
@@ -627,6 +645,8 @@ def _assumptions(solved: Solved) -> list[Sentence]:
         found.append(
             with_noun(f"The {problem.noun} is one of ") + f"{listed(problem.candidates, 4, str)}."
         )
+    if fixed := [(name, x) for name, x in problem.parameters.items() if isinstance(x, int | float)]:
+        found.append(f"With {listed(fixed, 4, lambda pair: f'{pair[0]} = {exact(pair[1])}')}.")
     if uncertain := [name for name, value in problem.parameters.items() if is_uncertain(value)]:
         found.append(f"Averaged over the uncertain {listed(uncertain, 4, str)}.")
     if problem.outcomes is not None:
@@ -647,7 +667,7 @@ def _monte_carlo_error(consequences: Consequences, frame: pd.DataFrame) -> Sente
             words += ["; its chance ", Estimate(row["above"], row["above_mcse"])]
     has_errors = len(frame) > 1 and "action_mcse" in frame and frame["action"].dtype.kind == "f"
     if has_errors and (most := frame["action_mcse"].max()):
-        words.append(f"; each action at most ± {float(f'{most:.2g}'):,g}")
+        words.append(f"; each action at most ± {exact(float(f'{most:.2g}'))}")
     return [*words, "."]
 
 
@@ -675,12 +695,15 @@ def _slack(solved: Solved) -> list[Sentence]:
 
 
 def _worth(price: Price) -> Sentence:
-    """A whole unit of a chance is more than there is."""
-    step, eased = 1.0, f"One more unit of {price.name}"
+    """A price is a rate. Returns diminish, and another constraint may get in the way."""
+    is_total = price.name in ("total", "max_total")
+    step, eased = 1.0, f"One more unit of {'slack in ' * (not is_total)}{price.name}"
     if not np.isnan(price.bound):
-        step = CHANCE_STEP if price.is_chance else 1.0
-        eased = (
-            f"{'Raising' if price.is_upper else 'Lowering'} the bound of {price.name} by {step:g}"
-        )
+        if price.is_chance:
+            step = CHANCE_STEP
+        elif 0 < abs(price.bound) < 1:  # A whole unit of a rate is more than there is.
+            step = 10 ** np.floor(np.log10(abs(price.bound)) - 1)
+        way = "Raising" if price.is_upper else "Lowering"
+        eased = f"{way} the bound of {price.name} by {exact(step)}"
     worth = Rounded(abs(price.value) * step, price.mcse * step, True)
-    return [f"{eased} would {'gain' if price.value > 0 else 'lose'} ", worth, "."]
+    return [f"{eased} would {'gain up to' if price.value > 0 else 'lose'} ", worth, "."]

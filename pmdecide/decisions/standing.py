@@ -31,6 +31,7 @@ from pmdecide.decisions.selection_bias import (
 from pmdecide.display.content import Check
 from pmdecide.optimize.allocation import at, exchanges
 from pmdecide.optimize.lines import PRECISION
+from pmdecide.optimize.vector_search import FEW
 from pmdecide.stats.comparison import (
     ROUNDING,
     Comparison,
@@ -264,7 +265,9 @@ def _among_vectors(
         spread = np.maximum(spread, feasibility.reach(extremes.points.T, point, both))
         price_errors = np.maximum(price_errors, feasibility.reach(extremes.prices.T, prices, both))
     as_good = points[is_close | among]
-    if not is_whole and not all(limit.is_known for limit in scorer.limits):
+    # No rivals were scored beyond an uncertain bound, nor along each of many components.
+    is_unsure = not is_whole and not all(limit.is_known for limit in scorer.limits)
+    if is_unsure or box.region.size > FEW:
         as_good = np.vstack(
             [as_good, box.region.clip(point + np.outer([-1, 1], feasibility.DOUBT * spread))]
         )

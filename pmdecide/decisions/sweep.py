@@ -231,9 +231,7 @@ def _on_grid(
 
 
 def _totals(metrics: Mapping[str, Callable[..., Any]], solved: Solved) -> xr.Dataset:
-    # The two sides of a constraint share its name, and the one that binds speaks for both.
-    ordered = [*solved.solution.prices, *(p for p in solved.solution.prices if p.binding)]
-    whole, prices = total(solved), list({price.name: price for price in ordered}.values())
+    whole, prices = total(solved), solved.solution.prices
     scores = {"feasible": True, score_key(solved): whole.value, "mcse": whole.mcse}
     consequences = Consequences(solved, metrics)
     risk = outcome_columns(consequences.of_choice(), "outcome").iloc[CHOSEN]

@@ -13,9 +13,10 @@ import xarray as xr
 from pmdecide.decisions.actions import ACTION
 from pmdecide.decisions.calling import spaced
 from pmdecide.decisions.display import BARS, WIDTH, name_of
-from pmdecide.decisions.printout import INTERVAL, gain_chance
+from pmdecide.decisions.printout import INTERVAL, action_in_words, gain_chance
 from pmdecide.display.charts import Curve, Curves, Mark
 from pmdecide.display.content import Cell, Content, Estimate, Interval, Rounded, Table
+from pmdecide.display.rounding import exact
 from pmdecide.target import Array
 from pmdecide.wording import with_noun
 
@@ -58,7 +59,10 @@ def _conclusion(sweep: "Sweep", flips: list[list[Any]]) -> list[Cell]:
         is_all = len(flips) <= FLIPS_IN_WORDS
         return [*words, ", then " + flips[-1][2] + "." if is_all else ", and more flips follow."]
     grid = sweep.frontier["feasible"].where(sweep.frontier["feasible"], drop=True)
-    span = " and ".join(f"{n} from {grid[n][0]:g} to {grid[n][-1]:g}" for n in sweep.names)
+    span = " and ".join(
+        f"{name} from {exact(grid[name][0].item())} to {exact(grid[name][-1].item())}"
+        for name in sweep.names
+    )
     actions, (key, heading) = _feasible(sweep, sweep.action), sweep.score
     moves = (actions != actions[0]).any(axis=0)
     if not moves.any():
@@ -67,34 +71,41 @@ def _conclusion(sweep: "Sweep", flips: list[list[Any]]) -> list[Cell]:
     if moves.ndim:
         change = f"{int(moves.sum()):,} of {moves.size:,} actions change"
     elif len(sweep.names) == 1:
-        ends = (f"{x:.4g}" if isinstance(x, float) else x for x in actions[[0, -1]].tolist())
-        change = "the action moves from {} to {}".format(*ends)
+        start, end = (_roughly(action) for action in actions[[0, -1]].tolist())
+        change = "the action moves from " + start + " to " + end
     elif sweep.acceptability is None:
-        change = f"the action lies between {actions.min():.4g} and {actions.max():.4g}"
+        start, end = _roughly(actions.min().item()), _roughly(actions.max().item())
+        change = "the action lies between " + start + " and " + end
     else:
         counts = pd.Series(actions).value_counts()[:FLIPS_IN_WORDS]
         change = ", ".join(f"{name_of(name)} is best in {n:,}" for name, n in counts.items())
         change += f" of the {len(actions):,} cases"
     if not sweep.bounds:
-        return [f"For {span}, {change}."]
+        return [f"For {span}, " + change + "."]
     values, errors = (_feasible(sweep, sweep.frontier[name]) for name in (key, "mcse"))
     shown = [0, -1] if len(sweep.names) == 1 else [values.argmin(), values.argmax()]
-    start, end = (Rounded(values[i], errors[i], True) for i in shown)
+    scores = [Rounded(values[i], errors[i], True) for i in shown]
     return [
         f"For {span}, ",
         with_noun(f"the {heading} goes from "),
-        start,
+        scores[0],
         " to ",
-        end,
-        f", and {change}.",
+        scores[1],
+        ", and " + change + ".",
     ]
+
+
+def _roughly(action: Any) -> str:
+    return action_in_words(float(f"{action:.4g}") if isinstance(action, float) else action)
 
 
 def _caveats(sweep: "Sweep") -> list[str]:
     feasible = sweep.frontier["feasible"]
     tied = _feasible(sweep, sweep.decisions["tied"])
+    is_list = sweep.acceptability is not None
+    tie = "it is too close to call" if is_list else "another action ties, within Monte Carlo error"
     counts = {
-        "it is too close to call": int(tied.reshape(len(tied), -1).any(axis=1).sum()),
+        tie: int(tied.reshape(len(tied), -1).any(axis=1).sum()),
         "no action is feasible": int((~feasible).sum()),
     }
     cases = f"{feasible.size:,} {'values' if feasible.ndim == 1 else 'cases'}"
@@ -166,7 +177,7 @@ def _two_way(sweep: "Sweep", title: str, read: Callable[[dict[str, int]], Cell])
         [frontier[first][i].item(), *(cell({first: i, second: j}) for j in across)]
         for i in spaced(np.arange(frontier.sizes[first]), MOST_ROWS).tolist()
     ]
-    columns = [first, *(f"{second} = {frontier[second][j]:g}" for j in across)]
+    columns = [first, *(f"{second} = {exact(frontier[second][j].item())}" for j in across)]
     return Table(columns, rows, title, frontier.sizes[first] - len(rows))
 
 

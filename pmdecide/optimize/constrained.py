@@ -37,6 +37,8 @@ class Constraint:
         Whether it is flat between jumps, as a cost of whole packs is, and so has no slope.
     stated
         The user's own function of the labelled action, unless it was a matrix.
+    names
+        Of its rows at a point, if it may have several.
     """
 
     name: str
@@ -46,6 +48,10 @@ class Constraint:
     is_smoothed: bool = False
     is_stepped: bool = False
     stated: Callable[..., object] | None = None
+    names: Callable[[Array], Sequence[str]] | None = None
+
+    def row_names(self, point: Array) -> Sequence[str]:
+        return [self.name] if self.names is None else self.names(point)
 
     def at(self, points: Array) -> Array:
         """Shaped (count, row). True and False are a half above and below zero."""

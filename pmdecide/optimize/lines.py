@@ -4,7 +4,7 @@ No step uses a derivative or a unit of measurement: a grid covers each line, and
 its lowest points are split until nothing is left to gain.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import cycle
 
@@ -45,6 +45,10 @@ FINEST_LATTICE = 2000
 
 MARGIN = 1e-5
 """The share of a typical amount over which a marginal gain is taken."""
+
+ROUGH_MARGIN, MOST_BENDS = 0.02, 12
+"""The same for a line that bends to and fro more often than this, as a mean of counts or of events
+does. Its slope shows only across many of its small steps."""
 
 
 class UnboundedError(Exception):
@@ -100,16 +104,25 @@ class Lines:
 
     def is_convex(self) -> bool:
         """Whether no point lies above the chord of its neighbours, beyond rounding."""
+        return not any(has_hole or (bends < 0).any() for bends, has_hole in self._bends())
+
+    def _bends(self) -> Iterator[tuple[Array, bool]]:
+        """For each line, the signs of its curvature, and whether points between are ruled out."""
         rows = self.costs.reshape(-1, self.points.shape[1])
         for x, f in zip(cycle(self.points), rows):
             x, first = np.unique(x, return_index=True)
             finite = np.flatnonzero(np.isfinite(f[first]))
             x, f = x[finite], f[first][finite]
-            chord = f[:-2] + (f[2:] - f[:-2]) * (x[1:-1] - x[:-2]) / (x[2:] - x[:-2])
-            above = f[1:-1] - chord > 1e-11 * (np.abs(f[1:-1]) + np.median(np.abs(f)))
-            if above.any() or (np.diff(finite) > 1).any():
-                return False
-        return True
+            below = f[:-2] + (f[2:] - f[:-2]) * (x[1:-1] - x[:-2]) / (x[2:] - x[:-2]) - f[1:-1]
+            is_clear = np.abs(below) > 1e-11 * (np.abs(f[1:-1]) + np.median(np.abs(f)))
+            yield np.sign(below[is_clear]), bool((np.diff(finite) > 1).any())
+
+    def marginal_step(self, point: Array) -> float:
+        """The "little more" over which a marginal gain is taken."""
+        if self.region.integer:
+            return 1.0
+        is_rough = any(np.diff(bends).astype(bool).sum() > MOST_BENDS for bends, _ in self._bends())
+        return (ROUGH_MARGIN if is_rough else MARGIN) * (np.abs(point).mean() or 1.0)
 
     def beside(self, position: np.ndarray, direction: int) -> np.ndarray:
         """The position of the next different point, or the same one at the end of the line."""
@@ -156,7 +169,7 @@ def search(
         return found
     # The price that met the total is the slope of a convex hull, and not that of the lines.
     if not lines.is_complete:
-        lines.add(found.point[None] + marginal_step(region, found.point))
+        lines.add(found.point[None] + lines.marginal_step(found.point))
     return replace(found, price=float(_marginal_gain(lines, lines.costs, found.point)))
 
 
@@ -308,14 +321,9 @@ def _bridge_gap(found: Found, precision: float) -> Found:
     return replace(found, point=point[0], is_exact=bool(is_whole))
 
 
-def marginal_step(region: Region, point: Array) -> float:
-    """The "little more" over which a marginal gain is taken."""
-    return 1.0 if region.integer else MARGIN * (np.abs(point).mean() or 1.0)
-
-
 def _marginal_gain(lines: Lines, costs: Array, point: Array) -> Array:
     """The most that any unit gains from a little more, for each unit of it."""
-    step = marginal_step(lines.region, point)
+    step = lines.marginal_step(point)
     here, more = np.moveaxis(interpolated(lines.points, costs, point[..., None] + [0, step]), -1, 0)
     with np.errstate(invalid="ignore"):
         return np.nan_to_num((here - more).max(axis=-1) / step, posinf=0, neginf=0)

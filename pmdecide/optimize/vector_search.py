@@ -11,7 +11,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from pmdecide.optimize.constrained import DUST, Cost, Region, Slacks, Units, descend, quadratic
+from pmdecide.optimize.constrained import (
+    DUST,
+    TOLERANCE,
+    Cost,
+    Region,
+    Slacks,
+    Units,
+    descend,
+    quadratic,
+)
 from pmdecide.optimize.lines import LARGEST_WHOLE, UnboundedError, search
 from pmdecide.target import Array
 
@@ -147,7 +156,7 @@ class Search:
             return slacks.changes(point, targets)[..., slacks.is_stepped]
 
         ends = self.region.clip(point + np.outer([-1, 1], self.width))
-        grid = np.linspace(*ends, STEP_GRID + 1)
+        grid = np.linspace(ends[0], ends[1], STEP_GRID + 1)
         on_grid = levels(grid)
         has_jump = (on_grid[1:] != on_grid[:-1]).any(axis=2)
         low, high = (np.where(has_jump, side, point) for side in (grid[:-1], grid[1:]))
@@ -328,9 +337,9 @@ class Search:
             near = self.slacks.restored(point, self.width * is_free)
             if (point == self.point).all():
                 return
-            if near is not None and (
-                value := self.cost(near)
-            ) <= self.value + self._rounding + 1e-12 * abs(self.value):
+            # The search may have gained from breaking a constraint by a rounding error.
+            most = self.value + self._rounding + TOLERANCE * abs(self.value)
+            if near is not None and (value := self.cost(near)) <= most:
                 self.point, self.value = near, value
                 return
 

@@ -453,3 +453,92 @@ def test_a_sweep_follows_the_metrics():
         assert float(own["short_mcse"]) == pytest.approx(float(short.std()) / 4000**0.5, rel=0.2)
         assert float(own["short_upper"]) == pytest.approx(float(short.quantile(0.975)), abs=0.5)
     assert np.isnan(frontier["short"].sel(service=1))
+
+
+def counts(rate):
+    """Poisson counts on common random numbers, so that their mean is a fine staircase."""
+    arrivals = np.random.default_rng(0).exponential(size=(2, 250, 3, 60)).cumsum(axis=-1)
+    return (xr.DataArray(arrivals, UNITS, (*SAMPLES, *UNITS, "k")) < rate).sum("k")
+
+
+@pytest.mark.parametrize("is_total", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_the_price_of_a_total_is_the_slope_across_the_steps_of_counts(is_total):
+    slopes = THREE["x"].mean(SAMPLES) / 10
+
+    def leads(d, a):
+        return counts(slopes * np.sqrt(a)).sel(chain=d["chain"], draw=d["draw"])
+
+    draws, squares = THREE.assign_coords(chain=[0, 1], draw=range(250)), (slopes**2).sum().item()
+    options = {"utility": leads, "actions": dec.Continuous(0, 50, total=50)}
+    if not is_total:
+        options = {"utility": lambda d, a: 0 * d["x"] - a, "actions": dec.Continuous(0, 50)}
+        options["subject_to"] = dec.expected(leads, at_least=np.sqrt(50 * squares))
+    price = dec.decide(draws, per=next(iter(UNITS)), **options).constraints.iloc[0]
+    slope = np.sqrt(squares / 50) / 2
+    truth = slope if is_total else 1 / slope
+    assert_within_error(price["shadow_price"], price["mcse"], truth, truth / 5)
+
+
+def test_a_chance_binds_though_a_rough_loss_is_least_just_short_of_its_edge():
+    def rough(d, a):
+        return holding(d, a) + 0.05 * np.cos(1e4 * a)
+
+    found = dec.decide(DEMAND, rough, dec.Continuous(0, 300), subject_to=SERVICE)
+    price, truth = found.constraints.iloc[0], stats.lognorm(0.3, scale=np.exp(4))
+    assert price["binding"]
+    assert_within_error(price["shadow_price"], price["mcse"], 1 / truth.pdf(truth.ppf(0.95)), 50)
+
+
+def test_an_equality_on_a_mean_passes_its_error_to_the_action():
+    aim = dec.expected(lambda d, a: d["x"] * a, at_least=10, at_most=10)
+    found = dec.decide(normal(0, 2, 0.1), holding, dec.Continuous(0, 9), subject_to=aim)
+    assert found.action_mcse == pytest.approx(10 / 2**2 * 0.1 / np.sqrt(4000), rel=0.35)
+
+
+def test_units_that_a_budget_leaves_out_get_exactly_nothing():
+    rng, groups = np.random.default_rng(5), {"group": list("ABCDE")}
+    gains = rng.normal([0.5, 0.3, 0.2, 0.1, 0.05], 0.05, (4, 500, 5))
+    draws = dataset(groups, gain=gains, cost=rng.normal(5000, 500, gains.shape))
+    size = xr.DataArray([100, 300, 200, 800, 2000], groups)
+    found = dec.decide(
+        draws,
+        utility=lambda d, a: a * size * d["gain"],
+        actions=dec.Continuous(0, 1),
+        per="group",
+        subject_to=dec.expected(lambda d, a: a * size * d["cost"], at_most=2.5e6),
+    )
+    assert found.action.values[[0, 1, 3, 4]].tolist() == [1, 1, 0, 0]
+
+
+@pytest.mark.slow
+def test_a_known_loss_is_not_corrected_for_the_luck_of_its_constraints():
+    days = {"day": range(7)}
+    needs = np.random.default_rng(17).poisson([17, 13, 15, 19, 14, 16, 11], (4, 500, 7))
+    cover = dec.chance(lambda d, a: sum(a.roll(day=k) for k in range(5)) >= d["x"], at_least=0.9)
+    found = dec.decide(
+        dataset(days, x=needs),
+        lambda _, a: a.sum("day"),
+        dec.Integer(0, 30, coords=days),
+        subject_to=cover,
+    )
+    assert found.expected_loss == found.action.sum() == 29
+
+
+@pytest.mark.parametrize("is_matrix", [True, False])
+def test_each_row_of_a_constraint_is_listed_once_under_its_own_name(is_matrix):
+    parts, slopes = {"part": ["x", "y", "z"]}, [3, -1, 2]
+    draws = dataset(parts, m=np.random.default_rng(0).normal(slopes, 0.1, (*SHAPE, 3)))
+    ends = [1, 2, -np.inf], [4, 9, 5]
+    rules = optimize.NonlinearConstraint(lambda a: a, *ends)
+    rules = optimize.LinearConstraint(np.eye(3), *ends) if is_matrix else rules
+    actions = dec.Continuous(0, 10, coords=parts, constraints={"rule": rules})
+    found = dec.decide(draws, utility=lambda d, a: (d["m"] * a).sum("part"), actions=actions)
+    prices = found.constraints
+    assert list(prices.index) == [f"rule [{row}]" for row in ("012" if is_matrix else "xyz")]
+    assert_within_error(prices["shadow_price"], prices["mcse"], np.abs(slopes), 0.01)
+
+
+def test_the_worth_of_a_bound_on_a_rate_is_given_for_a_step_that_it_can_take():
+    fill = {"fill": dec.expected(lambda d, a: np.minimum(a / d["x"], 1), at_least=0.98)}
+    found = dec.decide(DEMAND, holding, dec.Continuous(0, None), subject_to=fill)
+    assert "Lowering the bound of fill by 0.01 would gain up to" in repr(found)

@@ -94,3 +94,10 @@ def test_units_that_choose_among_objects_show_their_baseline():
 
 if __name__ == "__main__":
     PRINTOUTS.write_text(printouts(), "utf-8")
+
+
+def test_a_number_that_ties_only_with_its_neighbours_is_still_advice():
+    found = dec.decide(normal(0, 1400, 300), squared, dec.Integer(0, 4000))
+    assert found.tied
+    assert found.chart().title == f"Choose about {found.action}"
+    assert f"Choose about {found.action}. Within Monte Carlo error" in repr(found)

@@ -18,7 +18,7 @@ from pmdecide.decisions.objective import Goal, Objective
 from pmdecide.decisions.solvers.lists import table_of
 from pmdecide.errors import ActionError, ConvergenceError
 from pmdecide.optimize.allocation import at
-from pmdecide.optimize.constrained import Region
+from pmdecide.optimize.constrained import DUST, Region
 from pmdecide.optimize.knapsack import Assigned, Knapsack, Risk, assign, values_at
 from pmdecide.optimize.lines import FARTHEST, LARGEST_WHOLE, PRECISION, Lines, UnboundedError
 from pmdecide.stats.comparison import Scores, picked
@@ -118,6 +118,16 @@ class Tables:
             if rows.is_own and (among is None or i in among):
                 allowed = allowed & (level <= rows.bounds[..., None]).all(axis=0)
         return allowed
+
+    def excess(self, levels: Sequence[Array]) -> Array:
+        """By how much each option breaks the worst of its unit's own rows, for that row's size."""
+        found = np.where(self.allowed(levels, among=()), 0.0, np.inf)
+        for rows, level in zip(self.rows, levels, strict=True):
+            if rows.is_own:
+                bounds = rows.bounds[..., None]
+                shares = (level - bounds) / np.where(bounds, np.abs(bounds), 1)
+                found = np.fmax(found, shares.max(axis=0))
+        return found
 
     @property
     def means(self) -> list[Array]:
@@ -317,6 +327,12 @@ def best_real(tables: Tables) -> Assigned:
                     points.append(centre := _kept(tables, near))
             tables.window = np.stack([tables.region.lower, tables.region.upper])
     point = min(points, key=lambda point: _cost(tables, point))
+    # Points just short of a bound were scored, and rounding makes them as good as the bound itself.
+    span = np.minimum(np.ptp(tables.points, axis=1), np.abs(point).max())
+    on_bounds = tables.region.onto_bounds(point, DUST[1] * span)
+    if (on_bounds != point).any():
+        tables.add(on_bounds[None])
+        point = on_bounds if _cost(tables, on_bounds) <= _cost(tables, point) + rounding else point
     if _cost(tables, point) == np.inf:
         raise ConvergenceError(
             "The constraints can be met by mixing actions, but no single action was found that "

@@ -152,5 +152,6 @@ def _by_halves(
     keep = keep.reshape(rounds, 1, -1)[keep.any(axis=(1, 2))]
     keep = np.concatenate([np.ones_like(keep[:1]), keep])
     # As weights, the whole and its halves share one sort.
-    action, *again = loss.minimise(values[None], keep * (1.0 if weights is None else weights))
+    masks: Array = keep.astype(float)
+    action, *again = loss.minimise(values[None], masks if weights is None else masks * weights)
     return action, np.sqrt(np.nanmean((again - action) ** 2, axis=0))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from pmdecide.decisions.actions import Box
-from pmdecide.decisions.objective import Goal
+from pmdecide.decisions.objective import Goal, Objective
 from pmdecide.decisions.proposal import Price, Proposal, Replicas, Table
 from pmdecide.errors import InfeasibleError
 from pmdecide.optimize import lines
@@ -46,7 +46,7 @@ def propose_numbers(goal: Goal, box: Box, hints: Array) -> Proposal:
             f"No feasible action with a finite loss was found{where}. Widen the bounds or the "
             "total, or use a finite penalty."
         )
-    is_convex, beyond = found.lines.is_convex(), _gain_beyond(goal, box, found.point, batches)
+    is_convex, beyond = found.lines.is_convex(), _gain_beyond(goal, box, found, batches)
     if beyond is not None and average(beyond) > found.price:
         found = replace(found, price=float(average(beyond)))
 
@@ -60,19 +60,19 @@ def propose_numbers(goal: Goal, box: Box, hints: Array) -> Proposal:
         point=found.point,
         space=box,
         optimum="exact" if found.is_exact and (found.lines.is_complete or is_convex) else "local",
-        method=_method(found.lines, is_convex),
+        method=_method(goal, found.lines, is_convex),
         table=Table(found.lines.points, Scores(found.lines.series()), best, choose),
         prices=_prices(found),
     )
 
 
-def _gain_beyond(goal: Goal, box: Box, point: Array, batches: Batches) -> Array | None:
+def _gain_beyond(goal: Goal, box: Box, found: lines.Found, batches: Batches) -> Array | None:
     """As a series, what a unit that takes the whole total gains from more. Its line ends there."""
-    region = box.region
+    region, point = box.region, found.point
     is_full = (point == region.upper) & (point < box.stated_upper)
     if not is_full.any():
         return None
-    step = lines.marginal_step(region, point)
+    step = found.lines.marginal_step(point)
     with suppress(Exception):  # The loss need not be defined beyond the total.
         series = goal.series(np.stack([point, point + step * is_full]), batches)
         gains = (series[..., 0] - series[..., 1])[..., is_full] / step
@@ -80,11 +80,13 @@ def _gain_beyond(goal: Goal, box: Box, point: Array, batches: Batches) -> Array 
     return None
 
 
-def _method(searched: lines.Lines, is_convex: bool) -> str:
+def _method(goal: Goal, searched: lines.Lines, is_convex: bool) -> str:
     if searched.is_complete:
         return "Every whole number within the bounds was scored."
     points = f"the {searched.points.shape[1]:,} points that were searched"
-    return f"The loss is convex over {points}." if is_convex else f"It is the best of {points}."
+    is_utility = isinstance(goal, Objective) and goal.sign < 0
+    shape = "utility is concave" if is_utility else "loss is convex"
+    return f"The {shape} over {points}." if is_convex else f"It is the best of {points}."
 
 
 def _prices(found: lines.Found) -> list[Price]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from pmdecide.decisions.solvers.conflicts import feasible_corners, least_broken, refuse_creases
 from pmdecide.errors import ConvergenceError
-from pmdecide.optimize.constrained import Constraint, Slacks, Units, quadratic
+from pmdecide.optimize.constrained import Constraint, Region, Slacks, Units, quadratic
 from pmdecide.optimize.lines import UnboundedError
 from pmdecide.optimize.polynomial import Polynomial
 from pmdecide.optimize.vector_search import COARSE, FEW, FINE, NEAR, Search
@@ -22,7 +22,8 @@ def multistart(whole: Search, parts: list[Search], hints: Array, has_limits: boo
     is_small = whole.region.size <= FEW
     # Many components are explored on one section, which costs a fraction of the whole.
     scout = whole if is_small else replace(parts[0], region=whole.region, slacks=whole.slacks)
-    starts = [p for p in map(scout.feasible, [*hints, scout.point]) if p is not None]
+    given = [*hints, scout.point, *(_one_alone(whole.region) if is_small else ())]
+    starts = [p for p in map(scout.feasible, given) if p is not None]
     tries = 40 * whole.region.size if is_small and whole.slacks.is_linear else 16
     scattered = scout.scattered(tries)
     starts = starts + scattered or feasible_corners(scout)
@@ -63,6 +64,12 @@ def multistart(whole: Search, parts: list[Search], hints: Array, has_limits: boo
     if not (whole.region.integer or whole.slacks.has_slope.all()):
         _along_blind_edge(whole, parts)
     return [search.point for search in found] + starts[:1] * bool(whole.slacks.is_smoothed.any())
+
+
+def _one_alone(region: Region) -> Array:
+    """Each component at its most and the rest at their least, which may save a fixed cost."""
+    points = np.where(np.eye(region.size, dtype=bool), region.upper, region.lower)
+    return points[np.isfinite(points).all(axis=1)]
 
 
 def settle_section(part: Search, whole: Search, others: list[Array]) -> None:

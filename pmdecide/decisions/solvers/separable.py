@@ -35,7 +35,7 @@ from pmdecide.decisions.solvers.lists import chances_of_being_best
 from pmdecide.optimize.allocation import at
 from pmdecide.optimize.constrained import Region
 from pmdecide.optimize.knapsack import Assigned, Knapsack, Risk
-from pmdecide.optimize.lines import MARGIN, PRECISION, marginal_step
+from pmdecide.optimize.lines import MARGIN, PRECISION
 from pmdecide.optimize.programmes import SLIVER
 from pmdecide.stats.comparison import Scores, picked
 from pmdecide.stats.mcse import Batches, average, error, replicates
@@ -168,10 +168,11 @@ def _marginal_prices(tables: Tables, box: Box, points: Array) -> Array:
     The first of the `points` is the solution, and each other is priced on its own resampled draws.
     """
     region, middle = replace(tables.region, upper=box.stated_upper), np.ones(points.shape[1], int)
-    steps = marginal_step(region, points[0]) * np.array([[-1], [0], [1]])
+    step = max(lines.marginal_step(points[0]) for lines in (tables.losses, *tables.levels))
+    steps = step * np.array([[-1], [0], [1]])
     around = region.clip(points[:, None] + steps).reshape(-1, region.size)
     scores = [lines.score(around, False) for lines in (tables.losses, *tables.levels)]
-    are_own, found = [True, *(rows.is_own for rows in tables.rows)], []
+    are_own, found = [True, *(rows.is_own for rows in tables.rows)], list[Array]()
     for k in range(len(points)):
         costs, *levels = (
             _resampled(series[..., 3 * k : 3 * k + 3], middle, is_own)[k]
@@ -221,6 +222,9 @@ def _again(
             return tables.mixed(found.shares), found.prices
     prices = knapsack.bisected(prices, steps=20)
     net = knapsack.net(prices)
+    if not tables.region.integer:
+        # No point that was scored meets an equality on other draws, but the nearest stands for it.
+        net = np.where(np.isinf(net).all(axis=1, keepdims=True), tables.excess(levels), net)
     # Among equals the proposal wins, as it does where noise leaves a unit no option.
     stays = at(net, best) <= net.min(axis=1)
     return np.where(stays, point, at(tables.points, net.argmin(axis=1))), prices
@@ -366,9 +370,10 @@ def _own_prices(
             here = at(points, best)[:, None]
             distance = np.abs(points - here)
             beside = [tables.losses.beside(best, way) for way in (-1, 1)]
-            is_denied = (
-                is_denied & (picked(is_broken, beside[0]) | picked(is_broken, beside[1]))[..., None]
-            )
+            is_at_edge = picked(is_broken, beside[0]) | picked(is_broken, beside[1])
+            # A loss of simulated counts is rough, so its best point may lie just short of the edge.
+            is_at_edge |= rows.bounds - picked(levels[0], best) < error(picked(series, best))
+            is_denied = is_denied & is_at_edge[..., None]
             is_clear = np.isfinite(gains) & (
                 distance >= MARGIN * np.maximum(np.abs(here), MARGIN * np.ptp(points))
             )

@@ -33,8 +33,11 @@ MOST_LISTED = 20_000
 """Whole-number actions that are all scored, which up to here takes about as long as a search."""
 
 
-MOST_DIRECTIONS, MOST_NEIGHBOURS = 100, 48
-"""Rivals of a vector are each scored on all the draws, so they are limited to these."""
+MOST_NEIGHBOURS = 48
+"""Rivals of whole numbers are each scored on all the draws, so they are limited to these."""
+
+LENGTHS = np.array([1, 2, 3, 3.6, 4.5])
+"""Of the moves to a few components' rivals, in errors. A smooth loss can be told apart at 4."""
 
 CALL_CELLS = 200_000
 """The overhead of one call of a loss through xarray, as values that it could have worked on."""
@@ -107,6 +110,7 @@ def _proposal(views: Views, limits: Sequence[Limit], hints: Array, probe: Probe)
         if not np.isfinite(whole.value):  # It lost its way, where there is hardly any room.
             whole.offer([point for point in others if not whole.region.broken(point)])
         for part in parts:
+            part.onto_bounds()
             part.meet_exactly(attempts=1)
         if is_exact := _is_convex(views, whole):
             method = "Probing found it to be a convex quadratic programme, which has one optimum."
@@ -118,7 +122,8 @@ def _proposal(views: Views, limits: Sequence[Limit], hints: Array, probe: Probe)
         prices = np.vstack([prices, *(prices[0] if own is None else own for _, own in shifted)])
     extremes = [search for search, _ in shifted]
     binding, prices = shadow_prices(views, limits, searches, extremes, prices)
-    names = zip(_names(whole, limits), binding.tolist(), prices[0].tolist(), strict=True)
+    names = [name for own in region.all_constraints for name in own.row_names(whole.point)]
+    names += [name for limit in limits for name in limit.names]
     return Proposal(
         point=whole.point,
         space=box,
@@ -130,7 +135,9 @@ def _proposal(views: Views, limits: Sequence[Limit], hints: Array, probe: Probe)
             np.reshape([search.point for search in extremes], (-1, region.size)),
             prices[len(searches) :],
         ),
-        prices=[Price(*own) for own in names],
+        prices=[
+            Price(*own) for own in zip(names, binding.tolist(), prices[0].tolist(), strict=True)
+        ],
         bound=None if bound is None else min(bound, whole.value),
     )
 
@@ -194,25 +201,13 @@ def _sections_by_programme(views: Views, searches: list[Search]) -> Array | None
     return None if prices[0] is None else np.array(prices)
 
 
-def _names(search: Search, limits: Sequence[Limit]) -> list[str]:
-    """Of each row."""
-    constraints, counts = search.region.all_constraints, np.bincount(search.slacks.owner).tolist()
-    stated = zip(constraints[: len(constraints) - len(limits)], counts, strict=False)
-    names = [c.name + f" [{row}]" * (count > 1) for c, count in stated for row in range(count)]
-    return names + [name for limit in limits for name in limit.names]
-
-
 def _rivals(search: Search, moves: Array, others: Array) -> Rivals:
     """`moves` lead to the sections' optima. `others` are the ends of other searches."""
     point, size, spread = search.point, search.region.size, section_error(moves)
-    if size <= FEW:
-        # Each component moves, and the others follow as they do from section to section.
-        squares = (moves**2).sum(axis=0).clip(min=1e-300)
-        directions, lengths = moves.T @ moves * (spread / squares)[:, None], [1, 2, 3, 3.6, 4.5]
-    else:
-        groups = np.arange(size) % MOST_DIRECTIONS == np.arange(min(size, MOST_DIRECTIONS))[:, None]
-        directions, lengths = groups * spread / np.sqrt(groups.sum(axis=1))[:, None], [3]
-    steps = np.multiply.outer(np.r_[lengths, np.negative(lengths)], directions[directions.any(1)])
+    # Each of a few components moves, and the others follow as they do from section to section.
+    squares = (moves**2).sum(axis=0).clip(min=1e-300)
+    directions = moves.T @ moves * (spread / squares)[:, None] if size <= FEW else moves[:0]
+    steps = np.multiply.outer(np.r_[LENGTHS, -LENGTHS], directions[directions.any(axis=1)])
     found = [p for p in map(search.feasible, point + steps.reshape(-1, size)) if p is not None]
     nearby = np.reshape(found, (-1, size))
     if search.region.integer:
