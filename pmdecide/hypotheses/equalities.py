@@ -13,6 +13,7 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pmdecide.batches import batches_of, fitting
@@ -98,7 +99,8 @@ class Equal:
         Takes the draws, as a region does, and returns a number for each. For several equalities
         at once it returns a vector for each draw, or a list. Some may follow from the others.
     value
-        One number for all of them, or one for each. A DataArray is matched by its labels.
+        One number for all of them, or one for each. A DataArray, Series or DataFrame is matched
+        by its labels.
 
     Examples
     --------
@@ -199,7 +201,8 @@ class Equality(Condition):
                 raise InputError(
                     "The function of Equal must return numbers for each chain and draw, as "
                     f"lambda d: d['a'] - d['b'] does. For 1 chain of {count} draws it returned "
-                    f"{found}. Give the value that it should equal as the second argument."
+                    f"{found}. Reduce only over named dimensions, as in .sum('dose'), and give "
+                    "the value that it should equal as the second argument."
                 )
             parts.append(part.reshape(count, -1))
         return np.hstack(parts, dtype=float)
@@ -229,13 +232,21 @@ class Equality(Condition):
         """For each element of the function, the given number, and its label or its position."""
         draws = self._labelled(self.read(point, fixed_stream(), False))
         answer, count = Guarded(self.function)(draws), self.answers(self.function, draws).shape[1]
+        is_labelled = isinstance(given, pd.Series | pd.DataFrame) or bool(
+            getattr(given, "indexes", ())
+        )
+        if is_labelled and not isinstance(answer, xr.DataArray):
+            raise InputError(
+                "The value of Equal has labels, and what its function returns has none to match "
+                "them with. Return a DataArray, or pass the values as a list in the same order."
+            )
         try:
             if not isinstance(answer, xr.DataArray):
                 value = np.array(np.broadcast_to(np.ravel(given), count), float)
                 return value, [f"#{i}" for i in range(count)]
             like = answer.isel(chain=0, draw=0, drop=True)
-            if hasattr(given, "index") and hasattr(given, "to_xarray") and like.ndim == 1:
-                given = given.rename_axis(like.dims[0]).to_xarray()
+            if isinstance(given, pd.Series | pd.DataFrame):
+                given = xr.DataArray(given, dims=like.dims)
             if isinstance(given, xr.DataArray):
                 given = given.reindex_like(like).broadcast_like(like).transpose(*like.dims)
             value = np.array(np.broadcast_to(given, like.shape), float).ravel()

@@ -4,6 +4,7 @@ The function is called once on draws that have no values, and only record what i
 the numbers that it closes over are shown, and no source code is needed.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -39,6 +40,8 @@ OPERATORS = {
 }
 OPPOSITES = {" < ": " >= ", " > ": " <= ", " = ": " != "}
 OPPOSITES |= {second: first for first, second in OPPOSITES.items()}
+# Where one of these is NaN, a comparison and its opposite are both false.
+MAY_BE_NAN = re.compile(r"\b(log(2|10|1p)?|logit|sqrt|arc\w+)\(|\^(?!\d+\b(?!\.))")
 # Methods that are shown as functions, of the array and of any dimension that they are given.
 METHODS = {"all", "any", "diff", "max", "mean", "median", "min", "prod", "std", "sum", "var"}
 METHODS |= {"argmax", "argmin", "idxmax", "idxmin"}
@@ -77,7 +80,8 @@ class Phrase(NDArrayOperatorsMixin):
             sign, binding = OPERATORS[name]
             left = parts[0].within(binding + (binding in (COMPARISON, POWER)))
             right = parts[1].within(binding + 1)
-            negation = f"{left}{OPPOSITES[sign]}{right}" if sign in OPPOSITES else ""
+            has_opposite = sign in OPPOSITES and not MAY_BE_NAN.search(f"{left} {right}")
+            negation = f"{left}{OPPOSITES[sign]}{right}" if has_opposite else ""
             return Phrase(f"{left}{sign}{right}", binding, negation)
         if name in ("invert", "logical_not"):
             return Phrase(f"not {parts[0].within(ATOM)}", COMPARISON, parts[0].text)

@@ -3,6 +3,7 @@
 from functools import cache
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
@@ -85,6 +86,20 @@ def test_values_are_matched_by_label():
     assert result.picture.labels == ["m at low", "m at mid", "m at high"]
     with pytest.raises(dec.InputError, match="does not match their shape or their labels"):
         factor((model, draws), Equal(lambda d: d["m"], value[:2]))
+    for given in (value, value.to_series()):
+        with pytest.raises(dec.InputError, match="has none to match them with"):
+            factor((model, draws), Equal(lambda d: d["m"].values, given))
+
+
+def test_a_table_of_values_is_matched_by_its_rows_and_columns():
+    y = np.array([[0.0, 1.0], [2.0, 3.0]])
+    fitted = fit(
+        lambda: pm.Normal("y", pm.Normal("m", dims=("row", "column")), observed=y),
+        coords={"row": ["a", "b"], "column": ["c", "d"]},
+    )
+    table = pd.DataFrame(y, ["a", "b"], ["c", "d"]).iloc[::-1, ::-1]
+    exact = stats.norm.logpdf(y) - stats.norm.logpdf(y, y / 2, np.sqrt(0.5))
+    assert_log_bf10(factor(fitted, Equal(lambda d: d["m"], table)), exact.sum())
 
 
 def test_an_atom_on_a_deterministic_is_an_equality_alone_or_beside_a_free_one():
