@@ -117,12 +117,17 @@ class Lines:
             is_clear = np.abs(below) > 1e-11 * (np.abs(f[1:-1]) + np.median(np.abs(f)))
             yield np.sign(below[is_clear]), bool((np.diff(finite) > 1).any())
 
+    def margin(self) -> float:
+        """The share of an amount over which a slope is taken."""
+        is_rough = any(np.diff(bends).astype(bool).sum() > MOST_BENDS for bends, _ in self._bends())
+        return ROUGH_MARGIN if is_rough else MARGIN
+
     def marginal_step(self, point: Array) -> float:
         """The "little more" over which a marginal gain is taken."""
         if self.region.integer:
             return 1.0
-        is_rough = any(np.diff(bends).astype(bool).sum() > MOST_BENDS for bends, _ in self._bends())
-        return (ROUGH_MARGIN if is_rough else MARGIN) * (np.abs(point).mean() or 1.0)
+        amounts = np.minimum(np.abs(point), np.ptp(self.points, axis=1))
+        return self.margin() * (amounts.mean() or 1.0)
 
     def beside(self, position: np.ndarray, direction: int) -> np.ndarray:
         """The position of the next different point, or the same one at the end of the line."""

@@ -542,3 +542,24 @@ def test_the_worth_of_a_bound_on_a_rate_is_given_for_a_step_that_it_can_take():
     fill = {"fill": dec.expected(lambda d, a: np.minimum(a / d["x"], 1), at_least=0.98)}
     found = dec.decide(DEMAND, holding, dec.Continuous(0, None), subject_to=fill)
     assert "Lowering the bound of fill by 0.01 would gain up to" in repr(found)
+
+
+def test_a_known_cap_binds_on_a_loss_that_is_flat_between_the_draws():
+    cap = dec.expected(lambda _, a: a, at_most=1)
+    found = dec.decide(normal(), lambda d, a: d["x"] > a, dec.Continuous(-5, 5), subject_to=cap)
+    price = found.constraints.iloc[0]
+    assert price["binding"]
+    assert_within_error(price["shadow_price"], price["mcse"], stats.norm.pdf(1), 0.06)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_equality_on_a_vector_has_its_price_whichever_side_binds(sign):
+    level = 300 * sign
+    aim = dec.expected(
+        lambda d, a: sign * (a * d["x"]).sum(list(UNITS)), at_least=level, at_most=level
+    )
+    box = dec.Continuous(0, 9, coords=UNITS)
+    found = dec.decide(THREE, lambda _, a: (a**2).sum(list(UNITS)) ** 1.5, box, subject_to=aim)
+    price, least = found.constraints.iloc[0], (300 / np.linalg.norm([40, 50, 60])) ** 3
+    assert_within_error(price["shadow_price"], price["mcse"], 3 * least / 300, 0.03)
+    assert_within_error(found.expected_loss, found.mcse, least, 2)

@@ -45,7 +45,8 @@ def shadow_prices(
             return _prices_of_steps(own, scale if region.integer else scale / 500)
         slopes = own.slacks.slopes(own.point, 1e-7 * scale) if has_limits else whole_slopes
         held = binding | own.binding() if has_limits else binding
-        return _multipliers(own, scale, _easing_moves(slopes, scale * is_free, held))
+        moves = _easing_moves(slopes, scale * is_free, held, slacks.is_equality)
+        return _multipliers(own, scale, moves)
 
     each = np.array([prices(search) for search in searches]) if known is None else known
     if region.integer and known is None:
@@ -73,16 +74,23 @@ def _rates(views: Views, limits: Sequence[Limit], searches: list[Search], cuts: 
     return rates
 
 
-def _easing_moves(slopes: Array, scale: Array, binding: np.ndarray) -> Array:
+def _easing_moves(
+    slopes: Array, scale: Array, binding: np.ndarray, is_equality: np.ndarray
+) -> Array:
     """For each constraint, a move of the free components that changes only its slack, by one.
 
     Only they have a `scale`. A constraint that repeats an earlier one gets no move, or price.
     """
     normals = slopes * scale
     lengths = np.linalg.norm(normals, axis=1, keepdims=True).clip(min=1e-300)
-    rows = binding & independent(normals / lengths, binding)
+    normals = normals / lengths
+    rows = binding & independent(normals, binding)
     moves = np.zeros(slopes.shape)
-    moves[rows] = np.linalg.pinv((normals / lengths)[rows]).T * scale / lengths[rows]
+    moves[rows] = np.linalg.pinv(normals[rows]).T * scale / lengths[rows]
+    # Two bounds that face each other make an equality, and its price may belong to either.
+    faces = np.isclose(normals @ normals.T, -1) & np.outer(binding & ~rows, rows & ~is_equality)
+    second, first = np.nonzero(faces)
+    moves[second] = -moves[first] * lengths[first] / lengths[second]
     return moves
 
 

@@ -370,13 +370,13 @@ def _own_prices(
             here = at(points, best)[:, None]
             distance = np.abs(points - here)
             beside = [tables.losses.beside(best, way) for way in (-1, 1)]
+            size = np.clip(np.abs(here), MARGIN * np.ptp(points), np.ptp(points))
+            step = size * (MARGIN if tables.region.integer else tables.losses.margin())
+            # A rough loss may be least just short of the edge.
             is_at_edge = picked(is_broken, beside[0]) | picked(is_broken, beside[1])
-            # A loss of simulated counts is rough, so its best point may lie just short of the edge.
-            is_at_edge |= rows.bounds - picked(levels[0], best) < error(picked(series, best))
+            is_at_edge |= (is_broken & (distance < step)).any(axis=2)
             is_denied = is_denied & is_at_edge[..., None]
-            is_clear = np.isfinite(gains) & (
-                distance >= MARGIN * np.maximum(np.abs(here), MARGIN * np.ptp(points))
-            )
+            is_clear = np.isfinite(gains) & (distance >= step)
             far, inner = (
                 np.where(
                     side.any(axis=2), np.where(side, distance, np.inf).argmin(axis=2), fallback
