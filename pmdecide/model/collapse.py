@@ -18,6 +18,7 @@ from pymc.pytensorf import find_rng_nodes, replace_rng_nodes, reseed_rngs
 from pmdecide.errors import ModelError
 from pmdecide.model.graph.function import BatchedFunction, evaluate
 from pmdecide.model.graph.rewriting import rewritten, substituted
+from pmdecide.model.imputed import is_tied_to_data
 from pmdecide.model.variables import on_stand_ins, parents
 
 # How far from the fixed values each probe is, as a share of the way to a typical value.
@@ -57,7 +58,9 @@ def find_collapses(
         name, sources = rv.name, parents(rv, model.free_RVs)
         given = fixed.get(name, np.ma.masked_all(typical[name].shape))
         is_free = np.ma.getmaskarray(given)
-        if is_free.any() and rv.type.dtype.startswith("float") and moved.intersection(sources):
+        # Imputed values that share a node with their data have no density apart from those.
+        has_own_density = rv.type.dtype.startswith("float") and not is_tied_to_data(rv)
+        if is_free.any() and has_own_density and moved.intersection(sources):
             inputs, own = _on_plain_tensors(rv, sources, typical)
             centres, mask = _probe(own, inputs, [probes[v.name] for v in [*sources, rv]], name)
             if (mask := mask & is_free).any():

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.logprob import conditional_logp
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from scipy import sparse
@@ -37,6 +36,7 @@ from pmdecide.model.graph.rewriting import (
     substituted,
     typed_like,
 )
+from pmdecide.model.imputed import log_density_of_data
 from pmdecide.model.resolve import pymc_model
 from pmdecide.model.variables import Labels, parents
 from pmdecide.streams import fixed_stream
@@ -369,7 +369,7 @@ def _terms(model: Any, potentials: Sequence[Any], known: dict[Any, Any]) -> list
     for rv in model.observed_RVs:
         (cut,) = substituted([rv], {v: value for v, value in known.items() if v is not rv})
         try:
-            (term,) = conditional_logp({cut: known[rv]}).values()
+            term = log_density_of_data(cut, known[rv])
         except (NotImplementedError, RuntimeError) as error:
             raise ModelError(
                 f"The observed variable {rv.name!r} has no likelihood that PyMC can evaluate. "

@@ -19,6 +19,7 @@ from pmdecide.model.dependencies import Dependencies
 from pmdecide.model.derived import Builder, unused_name
 from pmdecide.model.graph.function import evaluate
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, substituted, typed_like
+from pmdecide.model.imputed import is_tied_to_data, places_of, whole_of
 from pmdecide.model.new_data import axes_of, data_value, dims_of, model_labels, read_new_data
 from pmdecide.model.predict import without_size
 from pmdecide.model.resolve import is_bambi
@@ -174,7 +175,11 @@ class FirstRows:
     @classmethod
     def of(cls, model: Any, dim: str, potentials: Mapping[str, str]) -> "FirstRows":
         scores = [term for term in model.potentials if potentials[term.name] == "likelihood"]
-        axes = {v.name: axes_of(model, v.name) for v in [*model.observed_RVs, *scores]}
+        wholes = {v.name: whole_of(model, v) for v in model.observed_RVs}
+        axes = {
+            v.name: axes_of(model, getattr(wholes.get(v.name), "name", v.name))
+            for v in [*model.observed_RVs, *scores]
+        }
         terms = [name for name in axes if dim in axes[name]]
         if not terms:
             known = dict.fromkeys(axis for own in axes.values() for axis in own)
@@ -204,9 +209,17 @@ class _Masking(Builder):
         variable = self.original[name]
         log_density = as_tensor(self._copy(variable))
         if variable in self.original.observed_RVs:
+            if is_tied_to_data(variable):
+                raise ModelError(
+                    f"PyMC gives {name!r} one density with its missing values, so its first rows "
+                    "have none of their own. Leave the incomplete rows out of the model."
+                )
             data = self._copy(self.original.rvs_to_values[variable])
             log_density = _log_density(self._copy(variable), data, self.model.free_RVs)
             self._memo[variable] = data
+            if whole_of(self.original, variable) is not None:
+                has_data = places_of(self.original, variable)
+                log_density = pt.zeros(has_data.shape)[has_data].set(log_density)
         if axis >= log_density.ndim:
             raise ModelError(
                 f"{name!r} has one joint density along that dimension, as a series or a "

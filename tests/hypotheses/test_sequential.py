@@ -7,6 +7,7 @@ from scipy import stats
 from scipy.special import logsumexp
 
 import pmdecide as dec
+from tests.evidence.common import as_draws
 from tests.harness import assert_calibrated, assert_near
 from tests.hypotheses.common import sampled, scalar_draws
 from tests.models.designs import (
@@ -173,3 +174,25 @@ def test_under_the_null_a_curve_reaches_k_at_most_once_in_k():
     assert 0 < np.mean(np.max(curves, axis=1) >= k) <= 1 / k
     p_values = 2 * stats.norm.sf(abs(paths.cumsum(axis=1)) / np.sqrt(looks))
     assert np.mean(p_values.min(axis=1) <= 1 / k) > 2 / k
+
+
+@pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+def test_missing_values_keep_their_rows_beside_a_complete_variable():
+    table, other = Y[:14].reshape(2, 7).copy(), Y[14:21]
+    table[0, 1] = table[1, 4] = np.nan
+    with pm.Model(coords={"site": ["a", "b"], "day": range(7)}) as model:
+        mu = pm.Normal("mu")
+        pm.Normal("y", mu, observed=table, dims=("site", "day"))
+        pm.Normal("other", mu, observed=other, dims="day")
+
+    def seen(days):
+        values = np.append(table[:, :days], other[:days])
+        return values[~np.isnan(values)]
+
+    rng = np.random.default_rng(0)
+    mu = rng.normal(seen(7).sum() / 20, 20**-0.5, (4, 500))
+    draws = as_draws(mu=mu, y_unobserved=rng.normal(mu[..., None], 1, (4, 500, 2)))
+    found = dec.bayes_factor(draws, {"mu": 0}, model=model, **QUIET).sequential(
+        "day", [1, 3, 6], **QUIET
+    )
+    assert_curve(found, lambda n: normal_log_bf10(seen(n).mean(), len(seen(n))))
