@@ -12,7 +12,7 @@ import xarray as xr
 
 from pmdecide.arguments import check_positive
 from pmdecide.decisions.calling import spaced
-from pmdecide.decisions.cost_effectiveness import CostEffectiveness
+from pmdecide.decisions.cost_effectiveness import WILLINGNESS, CostEffectiveness
 from pmdecide.decisions.decide import Decision
 from pmdecide.decisions.display import BARS, WIDTH
 from pmdecide.decisions.information.policy import After
@@ -352,8 +352,15 @@ class InformationCurve(ValueOfInformation):
         x, perfect = y[name].values, self.perfect.value
         if len(self.names) == 1 and self.table.index[0][-1] != EVERYTHING:
             curves.append(Curve("Perfect information", x, perfect, style="dashed"))
-        title = "Value of information"
-        return Curves(curves, name, label + BARS, title, log_x=is_geometric(x), in_units=True)
+        return Curves(
+            curves,
+            "Willingness to pay" if name == WILLINGNESS else name,
+            label + BARS,
+            "Value of information",
+            log_x=is_geometric(x),
+            in_units=True,
+            x_in_units=name == WILLINGNESS,
+        )
 
 
 def value_of_information(
