@@ -3,6 +3,7 @@
 import argparse
 import logging
 import multiprocessing
+import os
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 
@@ -10,7 +11,7 @@ import numpy as np
 import pymc as pm
 
 import pmdecide as dec
-from benchmarks.common import show, timed
+from benchmarks.common import ON_CPU, show, timed
 from pmdecide.model.simulate import Simulator
 from tests.models.conjugate_families import (
     binomial,
@@ -93,7 +94,6 @@ def growth():
 
 
 def executors():
-
     from tests.rules.test_executors import local_cluster
 
     def row(label, executor):
@@ -163,7 +163,8 @@ def main():
         against_the_loop(stride),
     )
     show("Growth and memory", ["Points", "Data sets", "Means", "Time", "Peak memory"], growth())
-    show("Executors", ["Executor", "Time", "Speed-up", "Same result"], executors())
+    if not os.environ.get(ON_CPU):  # The caller's CPU time leaves out the workers'.
+        show("Executors", ["Executor", "Time", "Speed-up", "Same result"], executors())
     show(
         "Minimax",
         ["Minimax problem", "Relative error", "Gap between bounds", "Time"],

@@ -35,7 +35,7 @@ def honesty(count=100):
 
 def speed():
     header("Four arms", "Looks", "Seconds", "Gain", "Over the best fixed size")
-    for looks in (3, 6, 30, 60):
+    for looks in (3, 30, 300):
         problem = Binomial(((30, 970),) * 4, (15_000 // looks,) * looks, 5e-8)
         plan, seconds = timed(problem.plan, problem.decision())
         ahead = f"{plan.advantage.value:.6f} ± {plan.advantage.mcse:.6f}"
