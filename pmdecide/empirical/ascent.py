@@ -62,6 +62,12 @@ class Point:
         """The standard error of each coordinate, which is zero if it is not free."""
         return np.linalg.norm(self.basis, axis=1)
 
+    @property
+    def conditional_errors(self) -> Array:
+        """The standard error of each coordinate given the others, if all are free."""
+        scaled = self.basis / self.errors[:, None]
+        return self.errors / np.linalg.norm(np.linalg.pinv(scaled), axis=0)
+
     def units(self, logarithmic: Mask) -> Array:
         """A move in each coordinate that matters, without being huge."""
         return np.where(logarithmic | (self.errors == 0), 1.0, self.errors)

@@ -278,13 +278,13 @@ def centred_barrier(likelihood: Likelihood, top: Point) -> tuple[Barrier, Point]
     if likelihood.spare < 2 * len(chart):
         # One probe of all directions at once shows a plateau, though not a kink among many.
         together = top.basis.sum(axis=1) / np.sqrt(len(chart))
-        if (errors * logarithmic).max() < 1 and _is_parabola(likelihood, top, together):
+        if (errors * logarithmic).max() < 1 and is_parabola(likelihood, top, together):
             return None
     here, firm, weak = top.here, top.basis, {}
     for j in np.argsort(-errors * logarithmic, kind="stable").tolist():
         move = ridge(firm, chart[j])
         reach = float(likelihood.reach(move, 1.0))
-        if reach > 1 or not _is_parabola(likelihood, top, move):
+        if reach > 1 or not is_parabola(likelihood, top, move):
             weak[j], firm = move / reach, holding(firm, chart[j])
             here = _where_it_falls(likelihood, Point(here, firm), weak[j])
     if not weak:
@@ -297,7 +297,7 @@ def centred_barrier(likelihood: Likelihood, top: Point) -> tuple[Barrier, Point]
     return barrier, Point(here, np.hstack([firm, moves / barrier.reach(moves)]))
 
 
-def _is_parabola(likelihood: Likelihood, top: Point, move: Array) -> bool:
+def is_parabola(likelihood: Likelihood, top: Point, move: Array) -> bool:
     falls = top.value - likelihood.beside(top.here, move)
     return bool(PARABOLA[0] < falls.min() < PARABOLA[1])
 

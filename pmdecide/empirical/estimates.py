@@ -154,6 +154,8 @@ class Estimates:
         extrapolated = self.near + still_to_come(path)
         slack = np.abs(move) + AS_GOOD_AS_ZERO * errors + 1e-9 * np.abs(self.near)
         is_straight = np.abs(np.array(ends) - extrapolated) <= slack
+        # A difference of two that run, such as Bambi's intercept, only drifts along it.
+        is_straight &= ~(np.abs(ends[0] - further) > np.abs(further - far) + 1e-9 * np.abs(start))
         # Moves that have yet to shrink can't be extrapolated, and may even pass the end of a range.
         is_early = (move / before > KEEPS_MOVING) & (2 * np.abs(move) > AS_GOOD_AS_ZERO * errors)
         is_straight |= is_early & np.isfinite(ends) & ((ends - self.near) * move > 0)
@@ -171,7 +173,7 @@ class Estimates:
 
         # What is 0 / 0 has a limit only if it is the same by way of each boundary alone.
         apart = self._elements(hyper + np.array(list(approach.directions.values()))) - self.near
-        is_undefined = np.isnan(ends[1]) & (np.abs(apart).max(axis=0) > 3 * np.abs(move) + 1e-9)
+        is_undefined = np.isnan(ends[1]) & (np.abs(apart).max(axis=0) > 3 * slack)
         value[is_undefined & ~self._is_named] = np.nan
         value[runs], sides[runs] = np.copysign(np.inf, move[runs]), np.sign(move[runs])
         return value, np.nan_to_num(sides).astype(int)

@@ -26,7 +26,12 @@ def check_proper(hyperparameters: Hyperparameters, hyper: Array, latent: Array) 
     if not 0 < len(columns) <= affordable(joint.whole, MAX_FIXED_EFFECTS, MOST_CHECKED):  # type: ignore[arg-type]
         return
     points = np.tile(latent[0], (len(columns) + 2, 1))
-    points[:, columns] += fixed_stream().normal(0, NUDGE, (len(points), len(columns)))
+    nudges = fixed_stream().normal(0, NUDGE, (len(points), len(columns)))
+    points[:2, columns] += nudges[:2]
+    # Effects on a response in the billions are in billions too, as their slight slopes show.
+    slopes = np.abs(joint.value_and_gradient(hyper, points[:2])[1][:, columns]).max(axis=0)
+    units = 1 / np.where((slopes > 0) & (slopes < 1), slopes, 1)
+    points[:, columns] = latent[0, columns] + nudges * units
     values, gradients = joint.value_and_gradient(hyper, points)
     if not np.isfinite(gradients := gradients[:, columns]).all():
         return
@@ -35,7 +40,7 @@ def check_proper(hyperparameters: Hyperparameters, hyper: Array, latent: Array) 
     weakest = np.linalg.svd(gradients / sizes)[2][-1]
     # Gradients only point it out, since they also line up where a link saturates.
     move = np.zeros(len(owners))
-    move[columns] = weakest / sizes / np.abs(weakest / sizes).max()
+    move[columns] = weakest / sizes / np.abs(weakest / sizes / units).max()
     changes = joint.log_density(hyper, points[0] + np.outer([-FAR, FAR], move)) - values[0]
     if np.abs(changes).max() + ROUNDING * abs(values[0]) < TOLERANCE:
         names = wording.listed(dict.fromkeys(owners[columns][np.abs(weakest) > NUDGE].tolist()))

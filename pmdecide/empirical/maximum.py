@@ -36,6 +36,7 @@ from pmdecide.empirical.barrier import (
     flat_move,
     held_inside,
     holding_idle,
+    is_parabola,
     likeliest_across,
     limit_of,
     running,
@@ -50,6 +51,8 @@ from pmdecide.target import Array, Mask
 # Of one round. Once several maxima are known, there are FINER times the restarts and the points.
 RESTARTS, MAX_SCANNED, MAX_PEAKS, FINER = 4, 12, 6, 3
 MAX_ROUNDS = 6
+# The spread of the restarts: a factor of 4.5 in a scale, and in standard errors in a location.
+LOG_JUMP, JUMP = 1.5, 3.0
 # About how many evaluations a scan or a restart takes.
 USUAL_COST = 25
 # Of a scan: on each side at first, and in all once it is refined.
@@ -60,11 +63,15 @@ DEEPEST_VALLEY, SHALLOWEST_VALLEY = 1000.0, 0.01
 SLIGHT = 5
 # In a basis of supposed standard errors, a smaller curvature is measured again in a better one.
 REGULAR = 0.02
+# A ridge is long if it is this many times its width. Five rounds follow one of up to 10 ** 9 times.
+LONG_RIDGE, RIDGE_ROUNDS = 30.0, 5
 # The range of a smooth top's curvature over a fifth of a standard error, as a share of its own.
 SMOOTH = (0.7, 2.0)
 # In tolerances, the first weights of the barrier: the usual one, one that keeps near the top in
 # case that slid to a lower maximum, and one that ends further inside in case rounding set in.
 USUAL_WEIGHT, LIGHT_WEIGHT, HEAVY_WEIGHT = 500.0, 50.0, 5000.0
+# In a log. The first of these that changes a smooth value at all changes only its last digits.
+NUDGES = (1e-9, 1e-7, 1e-5, 1e-3)
 # A log that is this far out and still rising has no end. Twice as far, only rounding stops it.
 FAR_OUT = 12.0
 
@@ -140,14 +147,15 @@ def _explore(
     penalised, base = held_inside(likelihood, optimum)
     is_inside = ~np.isin(np.arange(len(logarithmic)), list(optimum.limits))
     axes = np.lexsort([~logarithmic, is_inside])[: int(min(MAX_SCANNED, spare))]
-    # Each coordinate's standard error given the others.
-    errors = base.errors / np.linalg.norm(np.linalg.pinv(base.basis / base.errors[:, None]), axis=0)
+    errors = base.conditional_errors
     scans = [_scan(likelihood, unpenalised(base.here), j, errors[j], fineness) for j in axes]
     hypers = [peak for peaks, _ in scans for peak in peaks]
     coverage: Coverage = "whole" if all(is_done for _, is_done in scans) else "unfinished"
     if spare >= len(axes) + RESTARTS:
-        widths = np.where(logarithmic, 1.5, 3 * fineness * penalised.barrier.scales)
-        jumps = widths * rng.standard_normal((fineness * RESTARTS // 2, len(widths)))
+        normals = rng.standard_normal((fineness * RESTARTS // 2, len(logarithmic)))
+        # Locations keep their correlation, since a long ridge has no likelihood beside it.
+        along = normals @ base.basis.T / base.errors * penalised.barrier.scales
+        jumps = np.where(logarithmic, LOG_JUMP * normals, JUMP * fineness * along)
         hypers += [*starts, *(base.hyper + np.vstack([jumps, -jumps]))]
     elif coverage == "whole":
         coverage = "brief"
@@ -234,9 +242,11 @@ def _is_near(here: Evaluation, found: Sequence[Point]) -> bool:
 
 
 def _is_rounding(likelihood: Likelihood, top: Point) -> bool:
-    """Far out, rounding makes tops of its own. A nudge that is too small to matter moves those."""
-    changes = likelihood.beside(top.here, np.where(likelihood.logarithmic, 1e-9, 0.0)) - top.value
-    return not (np.abs(changes) < likelihood.tolerance).all()
+    """Far out, rounding makes tops of its own. Their value changes by jumps, or not at all."""
+    for move in np.outer(NUDGES, likelihood.logarithmic):
+        if (changes := likelihood.beside(top.here, move) - top.value).any():
+            return not (np.abs(changes) < likelihood.tolerance).all()
+    return bool(likelihood.logarithmic.any())
 
 
 def _has_valley_between(likelihood: Likelihood, one: Point, other: Point) -> bool:
@@ -285,6 +295,8 @@ def _settled(likelihood: Likelihood, start: Evaluation, basis: Array) -> Optimum
     if likelihood.reach(start.hyper) > FURTHEST_LOG or not np.isfinite(start.value):
         raise _no_maximum(likelihood, start)
     top, is_regular = _converged(likelihood, Point(start, basis))
+    if not is_regular and (further := _along_a_long_ridge(likelihood, top)):
+        top, is_regular = _converged(likelihood, further)
     if (found := centred_barrier(likelihood, top)) is None:
         if not is_regular:
             raise _no_maximum(likelihood, top.here)
@@ -311,6 +323,28 @@ def _settled(likelihood: Likelihood, start: Evaluation, basis: Array) -> Optimum
             if is_regular and end.value > floor and _is_smooth(likelihood, end):
                 return _interior(likelihood, end)
     raise _no_maximum(likelihood, top.here)
+
+
+def _along_a_long_ridge(likelihood: Likelihood, top: Point) -> Point | None:
+    """The top, if what seems flat is a parabola, as it is for the slopes of a year and its square.
+
+    Each measurement lengthens the basis along such a ridge at most a hundredfold.
+    """
+    is_linear, errors = ~likelihood.logarithmic, top.conditional_errors
+    if not (top.errors > LONG_RIDGE * errors)[is_linear].any():
+        return None
+    point = Point(top.here, np.diag(errors)[:, is_linear])
+    for _ in range(RIDGE_ROUNDS):
+        point, least = with_covariance(likelihood, point)
+        point = bfgs(likelihood, point, likelihood.tolerance)
+        if least > REGULAR:
+            break
+    else:
+        return None
+    if not all(is_parabola(likelihood, point, move) for move in point.basis.T):
+        return None
+    basis = np.hstack([point.basis, with_axes(likelihood, point).basis[:, ~is_linear]])
+    return bfgs(likelihood, Point(point.here, basis), likelihood.tolerance)
 
 
 def _is_nearing_a_boundary(stages: Sequence[tuple[Barrier, Point]]) -> bool:

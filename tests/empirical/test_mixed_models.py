@@ -148,3 +148,38 @@ def test_crossed_binary_effects_with_a_scale_at_zero_or_just_off_it(shift):
         assert result.log_marginal_likelihood > top
     else:
         assert_matches(result, estimate | {"columns_sd": 0}, top)
+
+
+@pytest.mark.parametrize("spread", [0, 1])
+def test_a_year_and_its_square_are_no_boundary_and_no_flat_ridge(spread):
+    rng, time = np.random.default_rng(0), np.arange(1.0, 5)
+    noise = rng.normal(size=(30, 4))
+    y = time + noise + (2 * spread - 0.7) * noise.mean(axis=1, keepdims=True)
+    with pm.Model() as model:
+        trend = np.vander(2000 + time, 3) @ pm.Flat("b", shape=3)
+        subjects = pm.HalfNormal("sd") * pm.Normal("z", shape=(30, 1))
+        pm.Normal("y", trend + subjects, pm.HalfNormal("sigma"), observed=y)
+    # The design is balanced, so the analysis of variance gives the maximum.
+    slopes = np.polyfit(time, y.mean(axis=0), 2)
+    residuals = y - np.polyval(slopes, time)
+    between = 4 * residuals.mean(axis=1).var()
+    within = residuals.var(axis=1, ddof=1).mean()
+    if not spread:
+        between = within = residuals.var()
+    top = -15 * (np.log(between) + 3 * np.log(within) + 4 * np.log(2 * np.pi * np.e))
+    estimate = {"b[0]": slopes[0], "sd": np.sqrt((between - within) / 4), "sigma": np.sqrt(within)}
+    assert_matches(fit(model, ["b", "sd", "sigma"]), estimate, top)
+
+
+def test_reml_takes_a_response_in_the_billions():
+    y = 1e9 * np.array([1.0, 2.0, 4.0, 9.0])
+    with pm.Model() as model:
+        pm.Normal("y", pm.Flat("mean"), pm.HalfNormal("sigma", 1e9), observed=y)
+    assert fit(model, "sigma").estimate["sigma"] == pytest.approx(y.std(ddof=1), rel=1e-4)
+
+
+def test_the_intercept_beside_a_separating_predictor_is_that_of_the_other_rows(bambi):
+    table = pd.DataFrame({"y": [1, 1, 1, 0, 0, 1, 0, 0, 0, 1, 0], "x": [1] * 3 + [0] * 8})
+    result = fit(bambi.Model("y ~ x", table, family="bernoulli"), None)
+    top = 2 * np.log(1 / 4) + 6 * np.log(3 / 4)
+    assert_matches(result, {"x": np.inf, "Intercept": -np.log(3)}, top, rounding=1e-4)
