@@ -21,7 +21,7 @@ from pmdecide.hypotheses.factor import Hypothesis, fit_hypotheses, log_bayes_fac
 from pmdecide.hypotheses.family import Fit, Neighbour, SharedDensity, pooled
 from pmdecide.hypotheses.regions import Region, prior_probabilities
 from pmdecide.inference.budget import GRADIENT_COST
-from pmdecide.inference.level_set import OnLevelSet
+from pmdecide.inference.level_set import OnLevelSet, Shift
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.variables import Layout, Values, take
 from pmdecide.rules.bayes import MAX_LAPLACE_SIZE, MAX_SCALES, POOL
@@ -155,7 +155,7 @@ class _Term:
     signed
         One hypothesis or two regions, each after its sign in log BF10.
     level
-        For a linear equality, its fit to any one data set.
+        For an equality, its fit to any one data set.
 
     Attributes
     ----------
@@ -174,7 +174,7 @@ class _Term:
         self._regions = [(sign, h.region) for sign, h in signed if isinstance(h.region, Region)]
         pool = own.member.start(family.full.constrain(pooled(family.points)[:POOL], rng))
         if isinstance(level, EqualityFit):
-            target, pivots = OnLevelSet(target, level.chart), level.chart.pivots
+            target, pivots = OnLevelSet(target, _beside_data(level.chart, pool)), level.chart.pivots
             pool, value, error = level.chart.bases(pool, rng), level.log_prior, level.mcse
         else:
             mass, pivots = log_prior_mass(audited, rng), np.empty(0, np.intp)
@@ -260,6 +260,16 @@ class _Term:
         return _sum(*terms, *([np.sum(shares, axis=0)] if shares else []))
 
 
+def _beside_data(chart: Any, pool: Array) -> Any:
+    """The same chart, of points that have the observations after the coordinates of `pool`."""
+    function = partial(_of_leading, chart.equations.function, pool.shape[1])
+    return replace(chart, equations=replace(chart.equations, function=function))
+
+
+def _of_leading(function: Any, size: int, points: Array) -> Array:
+    return function(points[:, :size])
+
+
 def fit_work(work: float) -> float:
     return FIT_WORK + FIT_EVALUATIONS * work
 
@@ -316,7 +326,7 @@ class Factors:
         if self._has_nodes and any(isinstance(own.region, Equality) for own in self._hypotheses):
             levels = self._fitted(take(data, 0), rng)
             charts = [fit.chart for fit in levels or () if isinstance(fit, EqualityFit)]
-            self._has_nodes = bool(charts) and all(chart.equations.is_linear for chart in charts)
+            self._has_nodes = bool(charts) and all(isinstance(chart, Shift) for chart in charts)
         if self._has_nodes:
             groups = enumerate(self._groups)
             self._terms = [_Term(group, self._holders, levels and levels[i]) for i, group in groups]

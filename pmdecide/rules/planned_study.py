@@ -29,8 +29,11 @@ MAX_TRUTHS = 1000
 """Rows of the grid, each of which has its trial draws."""
 MAX_ROWS, ROW_BYTES = 250_000, 4000
 """The values in one data set, and the memory that each takes while its model is audited."""
-JITTER = 0.3
-"""In unconstrained space, since values that `at` fixes have no spread to start from."""
+JITTER, JITTER_SHARE = 0.3, 1e-3
+"""In unconstrained space, since values that `at` fixes have no spread to start from.
+
+A large value gets that share of itself, as rounding would swallow steps within less.
+"""
 MAX_REJECTIONS = 10_000
 """For each draw of a region's prior."""
 ROUNDINGS = 32
@@ -190,7 +193,9 @@ class PlannedStudy:
             else x[None]
             for name, x in full.space.constrained_start.items()
         }
-        points = as_points(full, values) + JITTER * rng.normal(size=(TRIAL_DRAWS, full.layout.size))
+        points = as_points(full, values)
+        spread = np.maximum(JITTER, JITTER_SHARE * abs(np.median(points, axis=0)))
+        points = points + spread * rng.normal(size=(TRIAL_DRAWS, full.layout.size))
         chains = points.reshape(CHAINS_RETURNED, TRIAL_DRAWS // CHAINS_RETURNED, full.layout.size)
         return hypotheses_of(ModelFamily(full, chains, settings), plan.null, plan.alternative, rng)
 

@@ -140,6 +140,22 @@ def test_an_equality_of_two_binomial_rates():
     assert "importance sampling" in found.checks[1].detail
 
 
+@pytest.mark.slow
+def test_an_equality_that_is_curved_for_the_sampler_needs_no_fit_of_each_data_set():
+    with pm.Model(coords={"arm": ["a", "b"]}) as model:
+        rate = pm.Beta("rate", 2, 2, dims="arm")
+        pm.Binomial("y", pm.Data("n", 5), rate, observed=[1, 2], dims="arm")
+    same = dec.Equal(lambda d: d["rate"].diff("arm"))
+    trials = dec.Predict("y", data=lambda n: {"n": n})
+    found = analyse(same, model, [300], trials, at={"rate": [0.1, 0.2]}, target_mcse=0.02)
+    counts = np.arange(301)
+    each, both = betaln(2 + counts, 302 - counts) - betaln(2, 2), counts[:, None] + counts
+    bf10 = np.exp(each[:, None] + each - betaln(3 + both, 603 - both) + betaln(3, 3))
+    chance = np.outer(*stats.binom.pmf(counts, 300, [[0.1], [0.2]]))
+    assert_chances(found, np.array([[chance[bf10 >= 10].sum(), chance[bf10 <= 0.1].sum()]]), 0.02)
+    assert "importance sampling" in found.checks[1].detail
+
+
 def test_counts_whose_number_of_trials_is_the_size_on_any_executor():
     with pm.Model() as model:
         pm.Binomial("y", pm.Data("n", 10), pm.Beta("p", 1, 1), observed=3)
@@ -333,3 +349,8 @@ def test_a_model_in_single_precision():
     assert found.truth.values.tolist() == [["H0", "H1"]]
     power, _ = exact_chances(normal_log_bf10, 40, 0.5, 0, 10)
     assert_near(found.power[0, 1], found.mcse[0, 1], power, cap=0.01)
+
+
+def test_a_region_in_huge_units_needs_no_fit_of_each_data_set():
+    study = study_of(lambda d: d["mu"] < 0, in_units(0.0, 1e13), 10, {"mu": 5e12})
+    assert "importance sampling" in study.factors.methods[0]
