@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.arguments import check_limit
 from pmdecide.caching import cached_property
 from pmdecide.decisions.actions import ACTION, Choices, action_space
 from pmdecide.decisions.calling import spaced
@@ -23,7 +24,9 @@ from pmdecide.decisions.display import name_of
 from pmdecide.decisions.parameters import bound, keywords
 from pmdecide.decisions.predict import Predict
 from pmdecide.decisions.printout import INTERVAL, chance, chance_in_words
-from pmdecide.decisions.sweep import Sweep, worst_checks
+from pmdecide.decisions.problem import MAX_CELLS
+from pmdecide.decisions.sample import read_draws
+from pmdecide.decisions.sweep import MAX_DECISIONS, Sweep, worst_checks
 from pmdecide.display.charts import Chart, Curve, Curves, Mark
 from pmdecide.display.content import (
     Cell,
@@ -36,12 +39,13 @@ from pmdecide.display.content import (
     Table,
 )
 from pmdecide.display.layout import MAX_ROWS
+from pmdecide.display.progress import progress
 from pmdecide.draws import SAMPLE_DIMS
-from pmdecide.errors import ActionError, InputError, LossError
+from pmdecide.errors import ActionError, InputError, LimitError, LossError
 from pmdecide.results import RandomSeed, Result
 from pmdecide.stats.comparison import LEVEL
 from pmdecide.stats.mcse import Batches, average, error, replicates
-from pmdecide.target import Array
+from pmdecide.target import Advance, Array
 from pmdecide.wording import listed
 
 WILLINGNESS = "willingness_to_pay"
@@ -49,6 +53,9 @@ EFFICIENT, DOMINATED, EXTENDED = "efficient", "dominated", "extendedly dominated
 
 RESAMPLES = 200
 """Of the mean costs and effects, enough to see a status that changes one time in forty."""
+
+TABLES_HELD = 10
+"""Of draws by actions, whatever the prices. Fewer prices count as so many towards `max_cells`."""
 
 CLOUD_POINTS = 1000
 
@@ -361,6 +368,7 @@ def cost_effectiveness(
     random_seed: RandomSeed = None,
     progressbar: bool = True,
     backend: str | None = None,
+    max_cells: float = MAX_CELLS,
 ) -> CostEffectiveness:
     """Compare actions by their costs and effects, at each willingness to pay.
 
@@ -378,6 +386,8 @@ def cost_effectiveness(
         The origin of the plane, by default the cheapest action, and the baseline of ``at``.
     predict, parameters, weights, model, random_seed, progressbar, backend
         As in `decide`.
+    max_cells
+        The most draws times actions times prices to accept.
 
     Returns
     -------
@@ -407,23 +417,28 @@ def cost_effectiveness(
                 f'lambda draws, action: draws[f"{name}_{{action}}"], not {function!r}.'
             )
         bound(function, parameters, name)  # Refuses one that needs a parameter which is not given.
-    first = decide(
-        idata,
-        utility=NetBenefit(cost, effect),
-        actions=choices.items,
-        baseline=baseline,
-        metrics={part: NetBenefit(cost, effect, part) for part in ("cost", "effect")},
-        parameters={**parameters, WILLINGNESS: values[len(values) // 2].item()},
-        predict=predict,
-        weights=weights,
-        model=model,
-        random_seed=random_seed,
-        progressbar=progressbar,
-        backend=backend,
-    )
-    outcomes, problem = _outcomes(first, choices), first.solved.problem
-    table = _incremental_table(outcomes, problem.weights)
-    curves = _curves(outcomes, problem.weights, values)
+    _check_size(read_draws(idata), len(choices.items), len(values), max_cells)
+    with progress("Cost-effectiveness", progressbar) as advance:
+        advance("deciding", 0.0)
+        first = decide(
+            idata,
+            utility=NetBenefit(cost, effect),
+            actions=choices.items,
+            baseline=baseline,
+            metrics={part: NetBenefit(cost, effect, part) for part in ("cost", "effect")},
+            parameters={**parameters, WILLINGNESS: values[len(values) // 2].item()},
+            predict=predict,
+            weights=weights,
+            model=model,
+            random_seed=random_seed,
+            progressbar=False,
+            backend=backend,
+            max_cells=max_cells,
+        )
+        outcomes, problem = _outcomes(first, choices, advance), first.solved.problem
+        table = _incremental_table(outcomes, problem.weights)
+        curves = _curves(outcomes, problem.weights, values, advance)
+        checks = worst_checks([first.checks, *(_checks_of(own) for own in outcomes.values())])
     cheapest = int(np.lexsort([-table["effect"], table["cost"]])[0])
     return CostEffectiveness(
         icer=table["icer"],
@@ -438,7 +453,7 @@ def cost_effectiveness(
             "Actions were compared by their expected net monetary benefit (Stinnett and Mullahy "
             "1998), with the cost and the effect of every action taken from the same draws."
         ),
-        checks=worst_checks([first.checks, *(_checks_of(own) for own in outcomes.values())]),
+        checks=checks,
         random_seed=first.random_seed,
     )
 
@@ -461,8 +476,26 @@ def _read_willingness(given: Any) -> Array:
     return np.unique(values).astype(float)
 
 
-def _outcomes(decision: Decision, choices: Choices) -> xr.Dataset:
-    each = [decision.outcomes(action)[["cost", "effect"]] for action in choices.items]
+def _check_size(draws: xr.Dataset, actions: int, prices: int, max_cells: float) -> None:
+    check_limit(max_cells=max_cells)
+    if prices > MAX_DECISIONS:
+        raise LimitError(
+            f"willingness_to_pay has {prices:,} values, and the limit is {MAX_DECISIONS:,}. Use "
+            "fewer: the ratios do not depend on them."
+        )
+    count = draws.sizes["chain"] * draws.sizes["draw"]
+    if (cells := count * actions * max(prices, TABLES_HELD)) > max_cells:
+        raise LimitError(
+            f"{count:,} draws of {actions:,} actions at {prices:,} prices make {cells:.3g} cells, "
+            f"and the limit is {max_cells:.3g}. Use fewer of them, or raise max_cells."
+        )
+
+
+def _outcomes(decision: Decision, choices: Choices, advance: Advance) -> xr.Dataset:
+    each = []
+    for i, action in enumerate(choices.items):
+        advance("costs and effects", i / len(choices.items) / 2)
+        each.append(decision.outcomes(action)[["cost", "effect"]])
     outcomes = xr.concat(each, pd.Index(choices.index, name=ACTION)).transpose(..., ACTION)
     if "weights" in outcomes.coords:
         outcomes = outcomes.where(outcomes["weights"] > 0, 0.0)
@@ -541,12 +574,15 @@ def _incremental_table(outcomes: xr.Dataset, weights: Array | None) -> xr.Datase
     return xr.Dataset({k: (ACTION, v.to_numpy()) for k, v in frame.items()}, {ACTION: labels})
 
 
-def _curves(outcomes: xr.Dataset, weights: Array | None, values: Array) -> xr.Dataset:
+def _curves(
+    outcomes: xr.Dataset, weights: Array | None, values: Array, advance: Advance
+) -> xr.Dataset:
     costs, effects = outcomes["cost"].values, outcomes["effect"].values
     count = costs.shape[2]
     batches = Batches.of(costs.shape[0], costs.shape[1], (2 * count + 1) * len(values), weights)
     rows, best = [], []
-    for value in values:
+    for i, value in enumerate(values):
+        advance("curves", (1 + i / len(values)) / 2)
         benefit = value * effects - costs
         level, most = batches.series(benefit), benefit.max(axis=2, keepdims=True)
         best.append(average(level).argmax())

@@ -129,6 +129,8 @@ def test_figures_and_export(kind, prices, tmp_path):
     [
         ({"willingness_to_pay": [-1, 5]}, "at least zero"),
         ({"willingness_to_pay": []}, "finite numbers"),
+        ({"willingness_to_pay": range(20_000)}, "20,000 values, and the limit is 10,000"),
+        ({"willingness_to_pay": range(100), "max_cells": 10_000}, "at 100 prices .* max_cells"),
         ({"actions": dec.Continuous(0, 1)}, "needs a list"),
         ({"actions": ["none", "none"]}, "each action once"),
         ({"cost": "cost"}, "cost must be a function"),
