@@ -376,7 +376,8 @@ class Shift(Chart):
 
     @cached_property
     def _linear_log_slope(self) -> float:
-        return float(np.linalg.slogdet(self.directions @ np.transpose(self.equations.matrix))[1])
+        assert self.equations.matrix is not None
+        return float(np.linalg.slogdet(self.equations.matrix @ self.directions.T)[1])
 
     def pulled_back(self, slope: Array, own: Array, distance: Array) -> tuple[Array, Array]:
         return slope, slope @ self.directions.T
