@@ -42,6 +42,11 @@ def parts_of(text: object) -> tuple[tuple[str, str], ...]:
     return text.parts if isinstance(text, Phrase) else ((OURS, str(text)),)
 
 
+def labelled(name: object) -> str:
+    """A user's name for something other than an action, which a report may replace."""
+    return Phrase((LABEL, str(name)))
+
+
 def uncapitalised(sentence: str) -> str:
     """One of our sentences, to follow other words."""
     return _recased(sentence, str.lower)

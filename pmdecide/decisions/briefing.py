@@ -20,7 +20,7 @@ from pmdecide.display.content import Cell, Rounded, Sentence, Table
 from pmdecide.display.document import Briefing
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import PmdecideError
-from pmdecide.wording import ACTION_NAME, LABEL, Phrase, with_noun
+from pmdecide.wording import ACTION_NAME, Phrase, labelled, with_noun
 
 MOST_GROUPS, MOST_TRAITS, EXAMPLES, BINS = 6, 5, 5, 20
 TELLING = 0.02
@@ -174,8 +174,8 @@ def _rule(solved: Solved, dims: str) -> list[Sentence]:
     price, *others = binding
     if others or price.is_chance or not price.is_upper or price.value <= 0:
         return ["The actions are those that do best in total, within the constraints. "]
-    charge = Rounded(price.value, price.mcse, True)
-    return [[best, " after a charge of about ", charge, f" for each unit of {price.name}. "]]
+    charge, name = Rounded(price.value, price.mcse, True), labelled(price.name)
+    return [[best, " after a charge of about ", charge, " for each unit of ", name, ". "]]
 
 
 def _groups(frame: pd.DataFrame, groups: dict[str, np.ndarray]) -> Table:
@@ -245,7 +245,7 @@ def _profiles(traits: list[Trait], groups: dict[str, np.ndarray]) -> Table:
         if trait.is_number:
             return Rounded(trait.values[own].mean(), trait.values.std() / BINS)
         shares = trait.values[own].value_counts(normalize=True)
-        return f"{shares.iloc[0]:.0%} " + Phrase((LABEL, shares.index[0]))
+        return f"{shares.iloc[0]:.0%} " + labelled(shares.index[0])
 
     rows = [[trait.name, *(typical(trait, own) for own in groups.values())] for trait in traits]
     return Table(["On average", *groups], rows, "How the groups differ")
@@ -259,5 +259,5 @@ def _shares(trait: Trait, groups: dict[str, np.ndarray]) -> Chart:
     if trait.is_number:
         x = values.groupby(bins).median()
         return Curves([Curve(name, x, y) for name, y in shares.items()], trait.name, axis, title)
-    labels = [Phrase((LABEL, label)) for label in next(iter(shares.values())).index]
+    labels = [*map(labelled, next(iter(shares.values())).index)]
     return Intervals(labels, [Series(*pair) for pair in shares.items()], axis, title, origin=0.0)

@@ -42,7 +42,7 @@ from pmdecide.display.content import (
 )
 from pmdecide.display.layout import MAX_ROWS
 from pmdecide.display.rounding import exact, rounded, whole
-from pmdecide.wording import ACTION_NAME, Phrase, listed, parts_of, with_noun
+from pmdecide.wording import ACTION_NAME, Phrase, labelled, listed, parts_of, with_noun
 
 MOST_ROWS = 40
 """More than a report shows by default."""
@@ -543,7 +543,7 @@ def _spread_table(title: str, spreads: dict[str, Spread], change: str, in_units:
     """The chosen action, beside any baseline."""
     levels = [spread.level.iloc[CHOSEN] for spread in spreads.values()]
     changes = [s.change.iloc[CHOSEN] for s in spreads.values() if s.change is not None]
-    columns: Columns = [(title, list(spreads))]
+    columns: Columns = [(title, [*map(labelled, spreads)])]
     for heading, rows in [("Expected", levels), (change, changes)]:
         if rows and heading == change:
             before = [spread.level.iloc[BASELINE] for spread in spreads.values()]
@@ -569,7 +569,8 @@ def _metrics(consequences: Consequences) -> Table:
     rows = shown.to_dict("records")
     columns: Columns = [("Action", [name_of(label) for label in shown.index])]
     for name in spreads:
-        columns.append((name, [Rounded(row[name], row[f"{name}_mcse"]) for row in rows]))
+        means: list[Cell] = [Rounded(row[name], row[f"{name}_mcse"]) for row in rows]
+        columns.append((labelled(name), means))
         if not shown[f"{name}_lower"].equals(shown[f"{name}_upper"]):
             columns.append((INTERVAL, [_interval(row, f"{name}_", False) for row in rows]))
     return _table("Metrics", columns, len(frame) - len(shown))
@@ -581,7 +582,7 @@ def _constraints(solved: Solved) -> Table:
     if len(prices) > MAX_ROWS + 1:
         prices.sort(key=lambda p: (not p.too_close, not p.binding, -abs(p.value)))
     shown = prices[:MOST_ROWS]
-    columns: Columns = [("Constraint", [p.name for p in shown])]
+    columns: Columns = [("Constraint", [labelled(p.name) for p in shown])]
     if solved.problem.subject_to:
         levels = [None if np.isnan(p.level) else Estimate(p.level, p.level_mcse) for p in shown]
         columns += [("Level", [*levels]), ("Bound", [_bound(p) for p in shown])]
@@ -602,7 +603,7 @@ def _levels(solved: Solved, frame: pd.DataFrame) -> Table:
     for i, name in enumerate(found["constraint"].values):
         own = found.isel({"constraint": i, ACTION: order})
         pairs = zip(own["level"].values, own["level_mcse"].values, strict=True)
-        columns.append((str(name), [Estimate(*pair) for pair in pairs]))
+        columns.append((labelled(name), [Estimate(*pair) for pair in pairs]))
     return _table("Levels", columns, len(frame) - len(order))
 
 
@@ -628,7 +629,7 @@ def _limits(solved: Solved, frame: pd.DataFrame) -> list[Cell]:
     is_doubted = any(c.name == "Constraints" and not c.passed for c in solved.solution.checks)
     if close := [price.name for price in solved.solution.prices if price.too_close and is_doubted]:
         are = "are" if len(close) > 1 else "is"
-        words.append(f" Against its bound, {listed(close, 3, str)} {are} too close to call.")
+        words += [" Against its bound, ", listed(close, 3, labelled), f" {are} too close to call."]
     return words
 
 
@@ -697,13 +698,13 @@ def _slack(solved: Solved) -> list[Sentence]:
 def _worth(price: Price) -> Sentence:
     """A price is a rate. Returns diminish, and another constraint may get in the way."""
     is_total = price.name in ("total", "max_total")
-    step, eased = 1.0, f"One more unit of {'slack in ' * (not is_total)}{price.name}"
+    step, eased = 1.0, f"One more unit of {'slack in ' * (not is_total)}" + labelled(price.name)
     if not np.isnan(price.bound):
         if price.is_chance:
             step = CHANCE_STEP
         elif 0 < abs(price.bound) < 1:  # A whole unit of a rate is more than there is.
             step = 10 ** np.floor(np.log10(abs(price.bound)) - 1)
         way = "Raising" if price.is_upper else "Lowering"
-        eased = f"{way} the bound of {price.name} by {exact(step)}"
+        eased = f"{way} the bound of " + labelled(price.name) + f" by {exact(step)}"
     worth = Rounded(abs(price.value) * step, price.mcse * step, True)
-    return [f"{eased} would {'gain up to' if price.value > 0 else 'lose'} ", worth, "."]
+    return [eased + f" would {'gain up to' if price.value > 0 else 'lose'} ", worth, "."]

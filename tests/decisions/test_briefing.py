@@ -241,3 +241,20 @@ def test_an_input_is_named_as_a_whole_or_in_parts():
     assert "if Demand were below" in said
     assert "if rate[returns] were above" in said
     assert "Learning the market is worth" in said
+
+
+def test_metrics_and_constraints_take_the_authors_names():
+    def churn(d, a):
+        return a * d["y"]
+
+    found = dec.decide(
+        launch().draws,
+        utility=lambda d, a: a * d["x"],
+        actions=dec.Continuous(0, 5),
+        metrics={"churn": churn},
+        subject_to={"ceiling": dec.expected(churn, at_most=2)},
+    )
+    said = words(found, labels={"churn": "Leavers", "ceiling": "the cap"}).split("Assumptions")[0]
+    assert not re.search("churn|ceiling", said)
+    assert "Leavers" in said
+    assert "the bound of the cap" in said

@@ -39,7 +39,7 @@ from pmdecide.errors import InputError
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.stats.summary_statistics import LIKELIHOOD, RAW
 from pmdecide.target import Advance
-from pmdecide.wording import LABEL, Phrase, capitalised, listed, plain, uncapitalised
+from pmdecide.wording import capitalised, labelled, listed, plain, uncapitalised
 
 MAX_CELLS = 10**8
 COLUMNS = ("value", "mcse", "cost", "net_value", "prob_change", "prob_change_mcse")
@@ -157,13 +157,13 @@ class ValueOfInformation(Result):
 
     def _name(self, label: Any) -> str:
         if not self._is_sized:
-            return "learning " + _labelled(label)
-        return f"size {label:,g}" if self._is_numbered else "design " + _labelled(label)
+            return "learning " + labelled(label)
+        return f"size {label:,g}" if self._is_numbered else "design " + labelled(label)
 
     def content(self) -> Content:
         table, has_cost = self.table, self.cost is not None
         order = range(len(table)) if self._is_sized else np.argsort(-table["value"].to_numpy())
-        labels = list(table.index if self._is_numbered else map(_labelled, table.index))
+        labels = list(table.index if self._is_numbered else map(labelled, table.index))
         rows: list[list[Cell]] = [[labels[i], self._estimate(i)] for i in order]
         for row, i in zip(rows, order if has_cost else (), strict=False):
             row += [Estimate(table["cost"].iloc[i], 0, True), self._estimate(i, "net_value")]
@@ -265,7 +265,7 @@ class ValueOfInformation(Result):
             series += [Series("Cost", table["cost"])] if self.cost is not None else []
             marks = [Mark("", 0.0), *ceiling]
             return Intervals(
-                list(map(_labelled, table.index)),
+                list(map(labelled, table.index)),
                 series,
                 f"Value{BARS}",
                 "Value of information",
@@ -620,8 +620,3 @@ def read_costs(
             "observation, pass a function such as lambda size: 200 + 5 * size."
         )
     return np.array([np.asarray(one, float).item() for one in costs])
-
-
-def _labelled(label: Any) -> str:
-    """A set of variables or a design, which a report may rename."""
-    return Phrase((LABEL, str(label)))
