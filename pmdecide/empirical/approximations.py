@@ -20,7 +20,7 @@ from pmdecide.empirical.likelihood import Evaluation, Integral
 from pmdecide.inference.block_arrow import LOG_ROOT_TWO_PI, Gaussian
 from pmdecide.inference.laplace import GaussianFit, Laplace
 from pmdecide.streams import fixed_stream
-from pmdecide.target import SPARE_WORK, Array
+from pmdecide.target import SPARE_WORK, Array, Indices
 
 # The antithetic pairs of normals on which the variational bound is estimated, and about how many
 # steps maximise it from a warm start.
@@ -108,16 +108,25 @@ class LaplaceLikelihood(Approximation):
         # A log scale is felt as much again through the determinant.
         gains = np.where(self.logarithmic & self._design.predictors.scaling, np.sqrt(2), 1.0)
         matrix *= np.outer(gains, gains)
-        # A dispersion is in no predictor, so it gets the curvature of the joint density.
-        for j in np.flatnonzero(np.diag(matrix) == 0):
-            moved = here.hyper + np.outer([0, steps[j]], np.arange(len(steps)) == j)
-            slopes = self.joint.slopes(moved, np.tile(gaussian.mean, (2, 1)))[:, j]
-            matrix[j, j] = abs(slopes[0] - slopes[1]) / steps[j]
+        if len(rest := np.flatnonzero(np.diag(matrix) == 0)):
+            matrix[np.ix_(rest, rest)] = self._profiled_curvature(here.hyper, gaussian, rest, steps)
         if not np.isfinite(matrix).all():
             return None
         units = np.abs(np.diag(matrix)) ** 0.5 + 1e-100
         values, vectors = np.linalg.eigh(matrix / np.outer(units, units))
         return (vectors * np.abs(values)) @ vectors.T * np.outer(units, units)
+
+    def _profiled_curvature(
+        self, hyper: Array, gaussian: Gaussian, rest: Indices, steps: Array
+    ) -> Array:
+        """Of the joint density at its mode, for what is in no predictor, such as a dispersion."""
+        moved = np.vstack([hyper, hyper + np.diag(steps)[rest]])
+        points = np.tile(gaussian.mean, (len(moved), 1))
+        slopes = self.joint.slopes(moved, points)[:, rest]
+        gradients = self.joint.value_and_gradient(moved, points)[1]
+        own = (slopes[0] - slopes[1:]) / steps[rest, None]
+        pulled = gaussian.factor.pulled((gradients[1:] - gradients[0]).T / steps[rest])
+        return (own + own.T) / 2 - pulled.T @ pulled
 
     def information(self, here: Evaluation, basis: Array) -> Array:
         """With a design, in a basis turned so that most moves leave a normal's precision alone."""

@@ -175,7 +175,9 @@ def bfgs(
     slope, least = likelihood.slope(here, basis), FLAT
     for _ in range(steps or 25 + 3 * len(slope)):
         if SCORING_RANGE < slope @ slope < np.inf:
-            basis, slope = _scored(likelihood, here, basis, slope, least)
+            scored = _scored(likelihood, here, basis, slope, least)
+            # A stand-in that is blind to a long ridge must not end the ascent.
+            basis, slope = scored if scored[1] @ scored[1] / 2 > precision else (basis, slope)
         if not precision < slope @ slope / 2 < np.inf:
             break
         length, here = _line_search(likelihood, here, basis @ slope, float(slope @ slope))
