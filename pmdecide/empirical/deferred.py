@@ -35,6 +35,7 @@ from pmdecide.model.variables import Labels
 from pmdecide.streams import fixed_stream, stream
 from pmdecide.target import Advance, Array
 
+# Of each chain. Four such chains put ten draws beyond each end of a 95% interval.
 FEWEST_DRAWS = 100
 # If a whole set of draws is over the limit, tables come from one that holds this share of it.
 SHARE_FOR_TABLES = 1 / 6

@@ -13,6 +13,7 @@ from pmdecide.display.content import Cell, Content, Estimate, Sentence, Table
 if TYPE_CHECKING:
     from pmdecide.empirical.fit import EmpiricalBayes
 
+# The estimates that a sentence can hold, and the groups that leave a printout on one screen.
 MAX_IN_HEADLINE = 4
 MAX_ROWS = 12
 

@@ -27,7 +27,7 @@ from pmdecide.empirical.estimates import Estimates
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.empirical.normalising import maximise
 from pmdecide.empirical.profiles import requested
-from pmdecide.empirical.work import limited
+from pmdecide.empirical.work import MAX_VALUES, limited
 from pmdecide.errors import DrawsError, InputError, ModelError, PmdecideError
 from pmdecide.evidence.points import model_of, posterior_points
 from pmdecide.inference.hmc import CHAINS_RETURNED
@@ -46,8 +46,6 @@ from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import fixed_stream, stream
 from pmdecide.target import Array
 
-# 2.4 GB for each set of draws.
-MAX_VALUES = 300_000_000
 # A maximum within this of the highest is a rival explanation of the data.
 CLOSE = 2.0
 # An error is itself estimated, so one that is this many times its target still passes.

@@ -7,6 +7,7 @@ from pmdecide.empirical.approximations import ROUNDING
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.empirical.likelihood import TOLERANCE
 from pmdecide.errors import ModelError
+from pmdecide.inference.laplace import Given
 from pmdecide.streams import fixed_stream
 from pmdecide.target import Array, affordable
 
@@ -23,7 +24,7 @@ def check_proper(hyperparameters: Hyperparameters, hyper: Array, latent: Array) 
     joint, improper = hyperparameters.joint, hyperparameters.audited.findings.improper
     owners = np.array(joint.names)[joint.blocks]
     columns = np.flatnonzero(np.isin(owners, improper))
-    if not 0 < len(columns) <= affordable(joint.whole, MAX_FIXED_EFFECTS, MOST_CHECKED):  # type: ignore[arg-type]
+    if not 0 < len(columns) <= affordable(Given(joint, hyper), MAX_FIXED_EFFECTS, MOST_CHECKED):
         return
     points = np.tile(latent[0], (len(columns) + 2, 1))
     nudges = fixed_stream().normal(0, NUDGE, (len(points), len(columns)))

@@ -50,6 +50,7 @@ from pmdecide.target import Array, Mask
 
 # Of one round. Once several maxima are known, there are FINER times the restarts and the points.
 RESTARTS, MAX_SCANNED, MAX_PEAKS, FINER = 4, 12, 6, 3
+# Another round follows only a higher or a second maximum, so more of them mean countless ripples.
 MAX_ROUNDS = 6
 # The spread of the restarts: a factor of 4.5 in a scale, and in standard errors in a location.
 LOG_JUMP, JUMP = 1.5, 3.0

@@ -38,9 +38,14 @@ PILOT_DRAWS, BATCH_DRAWS = 768, 4000
 FEW_DRAWS = 200
 # The likelihood at the optimum also serves the profiles and the bridge, however few are returned.
 MIN_FINAL_DRAWS = 2000
+# Each is many times what a maximum that exists takes. The draws give 0.008 from a noise of 6.
 MAX_ROUNDS, MAX_NEWTON_STEPS, MAX_DRAWS = 40, 5, 100_000
 # A round that gains more nats than this, or ends with less efficient weights, is not the last.
 LAST_GAIN, LAST_EFFICIENCY = 0.3, 0.6
+# In nats: a round's climb stops this near its top, and a failed search that gains less is stuck.
+ROUND_PRECISION, STUCK = 2e-3, 0.02
+# An error is itself estimated, so draws are planned for this share of its target, with a margin.
+AIM, EXTRA = 0.9, 1.1
 # The variance of a draw's score, per standard error, beyond which another transport is worth a try.
 NOISY = 1.0
 # In standard errors: a larger Monte Carlo error is refused, and a smaller Newton step is the last.
@@ -185,7 +190,7 @@ class MonteCarloSearch:
                 optimum = settle(recorded, top.here, top.basis)
             except (ConvergenceError, ModelError) as error:
                 start, basis = recorded.records[-1], None
-                if start.value < top.value + 0.02 and count >= PILOT_DRAWS * min(self.noise, 5):
+                if start.value < top.value + STUCK and count >= PILOT_DRAWS * min(self.noise, 5):
                     # A transport that jumps between modes puts kinks where the likelihood has none.
                     if isinstance(error, ModelError) or self.transport not in self.candidates:
                         raise
@@ -225,7 +230,7 @@ class MonteCarloSearch:
                 "in a way that its transform does not follow. State the bounds in its "
                 "distribution, and keep the default transform."
             )
-        return likelihood, bfgs(likelihood, Point(likelihood.anchor, basis), 2e-3)
+        return likelihood, bfgs(likelihood, Point(likelihood.anchor, basis), ROUND_PRECISION)
 
     def _rivals(self, hyper: Array, draws: Array) -> Iterator[Approximation | None]:
         """Other ways to move the draws, for as long as the best so far is noisy."""
@@ -250,12 +255,12 @@ class MonteCarloSearch:
         for steps_left in range(MAX_NEWTON_STEPS if free.any() else 0, 0, -1):
             slopes, covariances, error = list[Array](), list[Array](), np.inf
             counts: list[int] = []
-            while not slopes or (error > 0.9 * target_mcse and used < MAX_DRAWS):
+            while not slopes or (error > AIM * target_mcse and used < MAX_DRAWS):
                 self.advance("refining by Monte Carlo", 0.4 + 0.2 * used / (used + 2 * BATCH_DRAWS))
                 if first is None:
                     wanted = 2 * self.noise / target_mcse**2
                     if slopes:
-                        wanted = sum(counts) * (1.1 * (error / (0.9 * target_mcse)) ** 2 - 1)
+                        wanted = sum(counts) * (EXTRA * (error / (AIM * target_mcse)) ** 2 - 1)
                     points = self._draw(here, int(np.clip(wanted, FEW_DRAWS, BATCH_DRAWS)))
                     likelihood = self._likelihood(self.transport, here, points)
                     first = likelihood.controlled(likelihood.scores(basis), basis)

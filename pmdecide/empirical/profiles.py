@@ -47,6 +47,7 @@ PATH_DRAWS = 500
 STRIDE, FURTHEST_ROOT = 0.8, 3.8
 # In the signed root: a point this near an interval's end leaves interpolation little to get wrong.
 NEAR_THE_CUT = 0.03
+# A parabola takes five. The rest are for plateaus, which are crossed a unit of the log at a time.
 MAX_STEPS = 70
 # The points of a profile's curve between each two of its path.
 SUBDIVISIONS = 16

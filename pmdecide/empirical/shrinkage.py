@@ -213,7 +213,10 @@ def _spread(draws: xr.DataArray, level: float, prefix: str) -> dict[str, xr.Data
 
 
 def _batch_error(rows: Array) -> Array:
-    """Of each row's mean, by batch means, since neighbouring draws share their hyperparameters."""
+    """Of each row's mean, by batch means, since neighbouring draws share their hyperparameters.
+
+    Those are quasi-random, and only long batches show the error that this cancels.
+    """
     means = np.array([batch.mean(axis=1) for batch in np.array_split(rows, BATCHES, axis=1)])
     return means.std(axis=0, ddof=1) / np.sqrt(BATCHES)
 

@@ -16,6 +16,8 @@ from pmdecide.errors import LimitError
 # By default: about two minutes of one core, but no fewer evaluations than a large model needs, and
 # no more than a small one can have any use for.
 MAX_WORK, FEWEST_EVALUATIONS, MOST_EVALUATIONS = 4e10, 200_000, 20_000_000
+# The limit on memory: 2.4 GB for a set of draws, or for a table of likelihoods.
+MAX_VALUES = 300_000_000
 
 
 @dataclass

@@ -11,6 +11,7 @@ from pmdecide.errors import ModelError
 from pmdecide.model.audit.distribution import kinds
 from pmdecide.model.audit.transforms import scattered
 from pmdecide.model.elements import element_names
+from pmdecide.model.snapshot import FrozenSpace
 from pmdecide.model.space import Space
 from pmdecide.model.variables import Labels
 from pmdecide.streams import fixed_stream
@@ -39,7 +40,7 @@ def refuse_invalid_parameters(space: Space, terms: Mapping[str, Sequence[Any]]) 
                     )
 
 
-def refuse_impossible_data(space: Space, terms: Mapping[str, Sequence[Any]]) -> None:
+def refuse_impossible_data(space: FrozenSpace, terms: Mapping[str, Sequence[Any]]) -> None:
     """Raise if an observation has no density at any point tried. It explains a failed search."""
     points = scattered(space, fixed_stream(), len(SPREADS), SPREADS[:, None])
     for name in [name for name in terms if name in space.observed]:

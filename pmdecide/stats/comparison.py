@@ -15,7 +15,9 @@ from pmdecide.target import Array
 LEVEL = 0.025
 """The chance that the truly best option is declared worse than some other."""
 
+# The chance that sound chains are said to disagree. Every decision is checked, so it is small.
 FALSE_ALARM = 1e-4
+# The relative error of a mean of many draws: a few hundred times that of one float.
 ROUNDING = 1e-13
 
 LOPSIDED = 4

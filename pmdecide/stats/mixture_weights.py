@@ -13,7 +13,9 @@ from pmdecide.batches import CACHE_ELEMENTS, fitting
 from pmdecide.errors import ConvergenceError
 from pmdecide.target import Array
 
+# Cheap steps that raise any density which the start has left too low for Newton's method.
 EM_STEPS = 3
+# Far more than Newton's method takes, so reaching it is a refusal.
 MAX_ITERATIONS = 300
 # The search ends when Newton's step promises less than this, in the log likelihood.
 CONVERGED = 1e-5

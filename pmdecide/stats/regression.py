@@ -17,16 +17,21 @@ from scipy.spatial import KDTree
 from pmdecide.streams import fixed_stream
 from pmdecide.target import Array
 
+# A search for neighbours grows faster than the rows, and these give a variance to about 1%.
 NEIGHBOUR_ROWS = 20_000
 
+# With fewer, least squares would add over a tenth to the noise that it is meant to remove.
 FEWEST_DRAWS_A_COVARIATE = 10
 # A slope counts if its R² passes four times what chance gives by this much.
 LEAST_EXPLAINED = 0.02
+# They bound the search's cost: its terms, those scored exactly in a step, and the factors of one.
 MOST_TERMS = 60
 SHORTLIST = 48
 HIGHEST_DEGREE = 5
+# Likewise, the combinations of outputs that choose the terms, and the inputs that may bend.
 COMPONENTS = 4
 BENT_INPUTS = 24
+# Ranks are interpolated between this many quantiles, so they are right to 0.4%.
 RANK_KNOTS = 256
 HEAVY = 1.5
 """Tails are heavy where the standard deviation is this many times what the deciles imply."""

@@ -5,8 +5,11 @@ from scipy import stats
 
 from pmdecide.target import Array
 
+# Enough that a dozen rows which rank the calls alike pass the limit below.
 CALLS = 12
+# A false alarm refuses a sound function, and true sharing grows plainer with every row.
 FALSE_ALARM = 1e-10
+# The values of a row that are tested one by one. The others count through their mean.
 MOST_COLUMNS = 32
 
 

@@ -14,10 +14,12 @@ from pmdecide.target import Array
 if TYPE_CHECKING:
     from pmdecide.empirical.prior.fit import EmpiricalPrior
 
+# Two tables of this many rows leave a printout on one screen.
 MAX_ROWS = 8
 RATE = 0.05
 """The false discovery rate of the headline and the figure."""
 
+# More dots would only cover each other, and a curve needs about a point for each pixel.
 MOST_POINTS, CURVE_POINTS = 5000, 801
 NAMES = {
     "point_normal": "a spike and a normal slab",

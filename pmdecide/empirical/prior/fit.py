@@ -34,6 +34,7 @@ from pmdecide.empirical.prior.families import (
 from pmdecide.empirical.prior.normal import as_normal
 from pmdecide.empirical.prior.posteriors import Posteriors, evidence_against
 from pmdecide.empirical.prior.quadrature import as_any
+from pmdecide.empirical.work import MAX_VALUES
 from pmdecide.errors import ConvergenceError, InputError, LimitError, ModelError
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.model.element_likelihood import Derived, ElementLikelihood
@@ -43,8 +44,6 @@ from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
 from pmdecide.wording import listed
 
-# 2.4 GB for the draws, or for a table of likelihoods.
-MAX_VALUES = 300_000_000
 # By default a chain has the most draws, unless all would hold more than 400 MB.
 MOST_DRAWS, FEWEST_DRAWS, USUAL_VALUES = 1000, 25, 50_000_000
 # The coarser quadrature rule may miss a marginal likelihood by this share. The finer one, which is

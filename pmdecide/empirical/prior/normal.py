@@ -18,6 +18,7 @@ from pmdecide.target import Array, Indices, Mask
 TRIED = (-1000.0, -7.3, -0.4, 2.6, 55.0)
 # The share of a log likelihood that rounding may take, and that a quadratic may miss.
 ROUNDING, MISFIT = 1e-11, 1e-7
+# A refit can stretch the width 300,000 times, so these reach data in any likely units.
 MAX_REFITS = 6
 # An element with no data gets a standard error this many times the range of the others.
 NO_DATA = 1e9

@@ -45,6 +45,7 @@ CELLS = 32
 
 # Peaks are bracketed by powers of 8 from 1e-12 to 1e12.
 OFFSETS = 8.0 ** np.arange(-13, 14)
+# They narrow a peak's bracket 30 million times, and the log of a distance to it 16,000 times.
 GOLDEN_STEPS, BISECTIONS = 36, 14
 # The bisections leave a distance too long by up to this share.
 BISECTED = 2 * np.log(OFFSETS[-1]) / 2**BISECTIONS
