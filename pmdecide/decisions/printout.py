@@ -638,8 +638,7 @@ def _assumptions(solved: Solved) -> list[Sentence]:
     chains, draws = (problem.stored.sizes[dim] for dim in ("chain", "draw"))
     weighted = " weighted" * (problem.weights is not None)
     found = [f"From {chains * draws:,}{weighted} draws in {chains:,} chain{'s' * (chains > 1)}."]
-    method = solution.method if problem.is_utility else with_noun(solution.method)
-    found.append(f"The optimum is {solution.optimum}. " + method)
+    found.append(f"The optimum is {solution.optimum}. " + with_noun(solution.method))
     if solution.is_corrected:
         found.append("The best of close rivals gains by chance on these draws. That is taken out.")
     if len(problem.candidates) > 1:

@@ -150,6 +150,7 @@ def test_an_allocation_shows_current_against_recommended():
     assert "Television $600k $200k -$400k" in said
     assert "web $400k $800k +$400k" in said
     assert "Total $1M $1M $0" in said
+    assert "utility" not in words(found, utility="sales")
 
 
 def test_many_units_are_grouped_by_what_sets_them_apart():
