@@ -96,10 +96,12 @@ class IntegratedLikelihood:
         wanted = []
         for end, inner in ((0, 1), (-1, -2)):
             gap, noise = nodes[end] - nodes[inner], 3 * errors[[end, inner]].max()
+            if not drops[end] < depth:
+                continue
             is_level = (
                 abs(drops[end] - drops[inner]) < TOLERANCE + noise and abs(gap) > np.ptp(nodes) / 4
             )
-            if drops[end] < depth and not (is_level and len(nodes) > len(WHOLE_NODES)):
+            if not (is_level and len(nodes) > len(WHOLE_NODES)):
                 wanted.append(float(nodes[end] + 2 * gap))
         return wanted
 
@@ -176,7 +178,8 @@ class _Scalar:
         if others or self._atom.count() != 1 or not is_free or not is_line:
             raise InputError(
                 f"A bound needs a null on one number that can vary along a line, and this one is "
-                f"{null.name}. Name one continuous scalar, or one element: {{'beta[age]': 0}}."
+                f"{null.name}. Name one continuous scalar that is not an angle, or one element: "
+                "{'beta[age]': 0}."
             )
         self._element = int(np.flatnonzero(~np.ma.getmaskarray(self._atom))[0])
         self._column = full.columns([self.name])[self._element]

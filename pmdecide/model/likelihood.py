@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
-from pymc.logprob import conditional_logp
 from pytensor.tensor.random.op import RandomVariable
 
 from pmdecide.batches import fitting
 from pmdecide.errors import ModelError
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, stand_in, substituted
+from pmdecide.model.imputed import log_density_of_data
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values, parents
 
@@ -95,7 +95,7 @@ def _log_density(rv: Any, typed: dict[Any, Any], new_shape: tuple[int, ...] | No
     if new_shape is not None and isinstance(cut.owner.op, RandomVariable):
         cut = change_dist_size(cut, new_shape[: len(new_shape) - cut.owner.op.ndim_supp])
     try:
-        (term,) = conditional_logp({cut: typed[rv]}).values()
+        term = log_density_of_data(cut, typed[rv])
     except (NotImplementedError, RuntimeError) as error:
         raise ModelError(
             f"The observed variable {rv.name!r} has no likelihood that PyMC can evaluate. Give "

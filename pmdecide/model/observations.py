@@ -12,14 +12,13 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
-from pymc.logprob import conditional_logp
 
 from pmdecide.errors import InputError, ModelError
 from pmdecide.model.dependencies import Dependencies
 from pmdecide.model.derived import Builder, unused_name
 from pmdecide.model.graph.function import evaluate
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, substituted, typed_like
-from pmdecide.model.imputed import is_tied_to_data, places_of, whole_of
+from pmdecide.model.imputed import is_tied_to_data, log_density_of_data, places_of, whole_of
 from pmdecide.model.new_data import axes_of, data_value, dims_of, model_labels, read_new_data
 from pmdecide.model.predict import without_size
 from pmdecide.model.resolve import is_bambi
@@ -241,6 +240,6 @@ class _Masking(Builder):
 def _log_density(rv: Any, data: Any, free: Sequence[Any]) -> Any:
     """PyMC's rewrites would clone the parents, so those are cut off meanwhile."""
     stand_ins, value = {parent: parent.type() for parent in parents(rv, free)}, data.type()
-    (term,) = conditional_logp({substituted([rv], stand_ins)[0]: value}).values()
+    term = log_density_of_data(substituted([rv], stand_ins)[0], value)
     restored = {value: data} | {stand_in: parent for parent, stand_in in stand_ins.items()}
     return as_tensor(substituted([term], restored)[0])

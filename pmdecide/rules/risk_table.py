@@ -340,5 +340,6 @@ def _with_rows(value: Array, count: int) -> Array:
 def _infinite_risk(caller: RuleCaller, where: str) -> LossError:
     return caller.refusal(
         f"seems to have an infinite risk{' at ' * bool(where)}{where}: ever rarer data give ever "
-        "larger losses, and their average does not settle. Use a bounded loss, or temper the rule"
+        "larger losses, and their average does not settle. Use a bounded loss, or temper the "
+        "rule. A simulated loss that is only skewed needs more draws"
     )

@@ -35,3 +35,14 @@ def test_an_empirical_prior_under_mixed_noise_with_a_missing_value():
 
     x = np.random.default_rng(0).normal(0, 3, 40)
     assert height(np.insert(x, 3, np.nan)) == pytest.approx(height(x), abs=1e-4)
+
+
+def test_a_bayes_rule_under_mixed_noise_with_a_missing_value():
+    with pm.Model() as model:
+        means = pm.Normal("mu") * np.ones(2)
+        pm.NormalMixture("y", [0.7, 0.3], means, [1, 2], observed=[0.9, np.nan, 1.6])
+    rule = dec.rules.bayes(dec.losses.squared("mu"), model=model, **QUIET)
+    mu, y = np.linspace(-8, 8, 1601), np.array([[0.5], [2.0]])
+    likelihood = (0.7 * stats.norm.pdf(y, mu) + 0.3 * stats.norm.pdf(y, mu, 2)).prod(axis=0)
+    exact = np.average(mu, weights=likelihood * stats.norm.pdf(mu))
+    assert float(rule({"y_observed": y[:, 0]})) == pytest.approx(exact, abs=1e-3)
