@@ -92,8 +92,10 @@ class Term:
     @property
     def sum_coding(self) -> Array:
         """For each cell, what a slope's effects are multiplied by."""
-        codings: list[Any] = [np.vstack([np.eye(size), -np.ones(size)]) for size in self.shape]
-        return reduce(np.kron, codings, np.ones((1, 1)))
+        coding: Any = np.ones((1, 1))
+        for size in self.shape:
+            coding = np.kron(coding, np.vstack([np.eye(size), -np.ones(size)]))
+        return coding
 
     def columns(self) -> sparse.csr_array:
         """Its part of the design matrix. Covariates are centred before they are multiplied."""
