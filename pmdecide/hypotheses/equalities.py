@@ -327,13 +327,17 @@ def fit_equality(
         equations = _equations(equality, draws, prior, rng)
         nearest = prior[np.argsort(_distances(equations.at(prior)))[:STARTS]]
         found = [
-            _witnesses(equality, equations, own, spread_of(every), prior_target)
+            _witnesses(equations, own, spread_of(every), prior_target)
             for own, every in ((nearest, prior), (draws, draws))
         ]
-        if len(found[0]):
+        regular = [x[equations.is_regular(x)] if len(x) else x for x in found]
+        # An infinite density draws points to an edge, where rounding passes for a kink.
+        if len(regular[0]):
             _check_finite(
-                equality, equations, names, prior_target, _central(found[0]), spread_of(prior)
+                equality, equations, names, prior_target, _central(regular[0]), spread_of(prior)
             )
+        if any(len(r) < (1 - MAX_IRREGULAR) * len(x) for r, x in zip(regular, found, strict=True)):
+            raise _kinked(equality)
         chart, missed = _best_chart(equality, equations, found, draws, rng)
 
     folded = fitted(audited, draws)
@@ -499,21 +503,20 @@ def _equations(
     return equations
 
 
-def _witnesses(
-    equality: Equality, equations: Equations, points: Array, spread: Array, prior: Target
-) -> Array:
+def _witnesses(equations: Equations, points: Array, spread: Array, prior: Target) -> Array:
     """Points of the level set near these, at which the prior has some density."""
     found = equations.projected(points, spread)
     found = found[np.isfinite(found).all(axis=1)]
-    found = found[np.isfinite(prior.log_density(found))] if len(found) else found
-    if len(found) and (~equations.is_regular(found)).mean() > MAX_IRREGULAR:
-        raise ModelError(
-            f"The function in {equality.name} has a kink at that value, or a slope that is zero or "
-            "infinite, so its prior density there is zero, infinite or undefined. State the same "
-            "hypothesis by a smooth function that crosses the value: a - b, and not abs(a - b) or "
-            "(a - b)**2. A value at the edge of its range needs an atom on a free variable."
-        )
-    return found
+    return found[np.isfinite(prior.log_density(found))] if len(found) else found
+
+
+def _kinked(equality: Equality) -> ModelError:
+    return ModelError(
+        f"The function in {equality.name} has a kink at that value, or a slope that is zero or "
+        "infinite, so its prior density there is zero, infinite or undefined. State the same "
+        "hypothesis by a smooth function that crosses the value: a - b, and not abs(a - b) or "
+        "(a - b)**2. A value at the edge of its range needs an atom on a free variable."
+    )
 
 
 def _best_chart(
