@@ -23,6 +23,7 @@ from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark
 from pmdecide.display.labels import shorten
 from pmdecide.display.layout import sentence
 from pmdecide.display.style import PLAIN, Style
+from pmdecide.errors import InputError
 
 Entry = tuple[Artist | tuple[Artist, ...], str]
 """A line of the legend."""
@@ -445,8 +446,13 @@ def _name_rows(ax: Axes, labels: list[str], highlighted: NDArray[np.bool_], room
 
 def draw(chart: Chart, ax: Axes | None = None, units: str = "") -> Axes:
     """Draw on `ax`, or on a new pyplot figure, and return the axes."""
-    if ax is not None:
+    if isinstance(ax, Axes):
         return draw_on(chart, ax, Style(units), legend_below=False)
+    if ax is not None:
+        raise InputError(
+            f"The first argument of plot() is a {type(ax).__name__}. Pass one matplotlib Axes, "
+            "and any option by its name, as in kind= or units=."
+        )
     import matplotlib.pyplot as plt
 
     size = figure_size(chart, *mpl.rcParams["figure.figsize"])

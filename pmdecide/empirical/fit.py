@@ -477,7 +477,7 @@ def _checks(fit: EmpiricalBayes) -> tuple[Check, ...]:
 def _chosen(name: str | None, options: Mapping[str, Any], kind: str) -> str:
     if name is None and options:
         return next(iter(options))
-    if name is None or name not in options:
+    if not isinstance(name, str) or name not in options:
         remedy = " Ask for it with empirical_bayes(..., profile=)." * (kind == "profile")
         which = f"no {kind}" + (f" {name!r}" if name else "")
         raise InputError(f"This fit has {which}. It has {list(options)}.{remedy}")

@@ -166,7 +166,9 @@ def are_logs(model: Any, names: Sequence[str]) -> set[str]:
         scalar_op = getattr(getattr(variable.owner, "op", None), "scalar_op", None)
         if type(scalar_op).__name__ in _LINKS and len(read := parents(variable, sources)) == 1:
             between = ancestors([variable], blockers=read)
-            if all(v in read or v.owner or all(v.type.broadcastable) for v in between):
+            leaves = (v for v in between if v not in read and not v.owner)
+            # The constants of an index are not tensors.
+            if all(all(getattr(v.type, "broadcastable", ())) for v in leaves):
                 found.add(read[0].name)
     return found & set(names)
 

@@ -340,3 +340,18 @@ def test_latent_modes_that_would_move_the_estimate_are_refused():
         pm.Normal("y", mean[:, None], 0.3, observed=y)
     with pytest.raises(dec.ModelError, match=r"separate modes, whose shares change with 'centre'"):
         fit(model, "centre")
+
+
+def test_an_ordered_probit():
+    y, cuts = np.array([0, 1, 2, 2, 1, 2, 0, 2]), np.array([-0.5, 0.7])
+    with pm.Model() as model:
+        pm.OrderedProbit("y", pm.Normal("eta"), cuts, observed=y, compute_p=False)
+    eta = np.linspace(-2, 2, 40_001)
+    chances = np.diff(stats.norm.cdf(np.r_[-np.inf, cuts, np.inf][:, None] - eta), axis=0)
+    found = dec.empirical_bayes("eta", model=model, random_seed=1)
+    best = eta[np.log(chances[y]).sum(axis=0).argmax()]
+    assert float(found.estimate["eta"]) == pytest.approx(best, abs=1e-3)
+    with pytest.raises(dec.InputError, match="no profile"):
+        found.profile(["eta"])
+    with pytest.raises(dec.InputError, match="matplotlib Axes"):
+        found.plot("profile")
