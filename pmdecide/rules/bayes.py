@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmdecide.arguments import check_positive
 from pmdecide.decisions.losses.estimates import ZeroOne
 from pmdecide.display.content import Check
 from pmdecide.display.progress import progress
@@ -160,6 +161,7 @@ def bayes(
     BayesRule
         A rule, with `expected_loss(data)` and `checks`.
     """
+    check_positive(max_draws=max_draws)
     if tolerance is not None and not 0 < tolerance <= MAX_ERROR:
         raise InputError(f"tolerance must be above 0 and at most {MAX_ERROR}, not {tolerance}.")
     simulator = Simulator(model, (), backend)

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.arguments import check_limit
 from pmdecide.errors import InputError, LimitError
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Labels
@@ -181,6 +182,7 @@ def check_draws(draws: Any, name: str = "draws", least: int = MIN_DRAWS) -> int:
 
 
 def check_work(data_sets: int, width: int, max_values: float) -> None:
+    check_limit(max_values=max_values)
     if (values := data_sets * width) > max_values:
         raise LimitError(
             f"{data_sets:,} data sets of {width:,} values each make {values:.2g} values, past "

@@ -14,6 +14,7 @@ import pandas as pd
 import xarray as xr
 from scipy import stats
 
+from pmdecide.arguments import check_limit
 from pmdecide.caching import cached_property
 from pmdecide.display.charts import Chart
 from pmdecide.display.content import Check, Content, Estimate, Methods, Sentence
@@ -150,6 +151,7 @@ def minimax(
     Minimax
         The rule, the least favourable prior, and bounds that certify both.
     """
+    check_limit(max_cells=max_cells)
     simulator = Simulator(model, grid_names(at), backend)
     grid = read_grid(at, simulator, max_cells)
     if loose := sample_space.unfixed(simulator):

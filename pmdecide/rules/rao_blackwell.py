@@ -119,6 +119,11 @@ def rao_blackwell(
     InputError
         If the statistic is not sufficient.
     """
+    if not callable(statistic):
+        raise InputError(
+            f"statistic is {statistic!r}. Pass a function of the data, such as "
+            "lambda data: data['y'].sum('obs')."
+        )
     at, draws, seed = {} if at is None else at, check_draws(draws), resolve_seed(random_seed)
     simulator = Simulator(model, grid_names(at), backend)
     check_work(draws, simulator.width, max_values)

@@ -13,6 +13,7 @@ from typing import Any, Literal
 import pandas as pd
 import xarray as xr
 
+from pmdecide.arguments import check_limit
 from pmdecide.display.charts import Chart
 from pmdecide.display.content import Content, Methods
 from pmdecide.display.progress import progress
@@ -134,6 +135,7 @@ def risk(
     -------
     Risk
     """
+    check_limit(max_points=max_points)
     rules, draws, seed = named_rules(rules), check_draws(draws), resolve_seed(random_seed)
     if method not in METHODS:
         raise InputError(f"method={method!r} is unknown. Use one of {METHODS}.")

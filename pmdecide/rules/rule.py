@@ -28,6 +28,7 @@ from pmdecide.rules.grid import Rows, describe, read_data
 from pmdecide.rules.sample_space import layout_of
 from pmdecide.stats.shared_noise import CALLS, shares_noise
 from pmdecide.streams import stream
+from pmdecide.wording import listed
 
 AnyRule = Callable[..., Any]
 Choices = list[tuple[Any, Any]]
@@ -86,6 +87,7 @@ class ModelRule(Rule):
 
     def __init__(self, simulator: Simulator, action_coords: Mapping[Any, Any]) -> None:
         self._observed, self._labels = simulator.observed, simulator.labels
+        self._discrete = [n for n in self._observed if "int" in simulator.model[n].type.dtype]
         self._action_coords = action_coords
 
     @abstractmethod
@@ -121,10 +123,18 @@ class ModelRule(Rule):
         )
 
     def _read(self, data: Any) -> Rows:
+        if not hasattr(data, "keys"):
+            raise InputError(
+                f"The data are a {type(data).__name__}. Pass a dict or a Dataset that holds "
+                f"{listed(self._observed)}."
+            )
         ours, theirs = self._labels, self.designs.labels
         labels = Labels({**theirs.dims, **ours.dims}, {**theirs.coords, **ours.coords})
         given = [name for name in self.designs.values if name in data]
-        return read_data(data, [*self._observed, *given], labels)
+        rows = read_data(data, [*self._observed, *given], labels)
+        if broken := [name for name in self._discrete if (rows.values[name] % 1).any()]:
+            raise InputError(f"{broken[0]!r} is discrete. Give it whole numbers.")
+        return rows
 
     def _by_design(self, rows: Rows) -> Iterator[tuple[Any, Self, Values]]:
         """The rows of each design, with its rule and their observations."""

@@ -159,3 +159,17 @@ def test_requests_past_a_limit_allocate_nothing():
         assert tracemalloc.get_traced_memory()[1] < 50e6
     finally:
         tracemalloc.stop()
+
+
+def test_slips_in_the_arguments_of_a_ready_made_rule():
+    with pm.Model() as model:
+        pm.Binomial("x", 8, pm.Beta("theta", 1, 1), observed=3)
+    rule = dec.rules.bayes(SQUARED, model=model, random_seed=1)
+    for slip, message in [
+        (lambda: rule(3), "a dict or a Dataset that holds 'x'"),
+        (lambda: rule({"x": 2.5}), "'x' is discrete"),
+        (lambda: dec.rules.rao_blackwell(rule, "x", model=model), "function of the data"),
+        (lambda: dec.minimax(SQUARED, at={"theta": [0.5]}, model=model, max_cells=None), "above 0"),
+    ]:
+        with pytest.raises(dec.InputError, match=message):
+            slip()

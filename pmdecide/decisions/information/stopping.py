@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.arguments import check_positive
+from pmdecide.arguments import check_limit, check_positive
 from pmdecide.decisions.actions import Choices
 from pmdecide.decisions.checks import judge_tails
 from pmdecide.decisions.decide import Decision
@@ -272,6 +272,7 @@ def optimal_stopping(
     >>> plan.policy([[61, 70], [58, 66]])  # doctest: +SKIP
     CONTINUE
     """
+    check_limit(max_cells=max_cells, max_work=max_work)
     check_positive(population=population, max_looks=max_looks)
     options = _options(decision, max_cells)
     problem, seed = decision.solved.problem, resolve_seed(random_seed)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.arguments import check_positive
+from pmdecide.arguments import check_limit, check_positive
 from pmdecide.decisions.calling import spaced
 from pmdecide.decisions.cost_effectiveness import WILLINGNESS, CostEffectiveness
 from pmdecide.decisions.decide import Decision
@@ -422,9 +422,10 @@ def value_of_information(
     >>> value_of_information(launch, experiment=trial, sizes=[10, 100], cost=lambda n: n / 1e3)
     ... # doctest: +SKIP
     """
+    check_limit(max_cells=max_cells)
     decision = decision.sweep if isinstance(decision, CostEffectiveness) else decision
     problem = expected_loss_problem(decision)
-    check_positive(population=population)
+    check_positive(population=population, max_sizes=max_sizes)
     if (sizes if experiment is None else var_names) is not None:
         raise InputError("Give var_names, or an experiment with its sizes, but not a mixture.")
     sets = {} if var_names is None else read_sets(var_names)
