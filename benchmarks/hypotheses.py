@@ -88,7 +88,7 @@ def cold_case(name):
     result, atom = timed(lambda: dec.bayes_factor(idata, null, model=model, **QUIET))
     found, curve = timed(lambda: dec.prior_sensitivity(result, {varied: WIDTHS}, **QUIET))
     error = f"{abs(found.curve['log_bf10'] - exact(WIDTHS)).max().item():.3f}"
-    estimate = f"{result.log_bf10:.3f} ± {result.mcse:.3f}"
+    estimate = f"{result.log_bf10:.4f} ± {result.mcse:.4f}"
     return (
         [name, f"{fit:.1f}", f"{atom:.1f}", f"{atom / fit:.2f}", estimate],
         [name, f"{curve:.1f}", f"{curve / fit:.2f}", found.refits, error],
