@@ -78,6 +78,10 @@ TUNED = {
         lambda: simulated(crossed(20_000, a=2000), 3, family="binomial", sd=1.2),
         [PLAIN],
     ),
+    "binary_two_slopes": (
+        lambda: simulated(crossed(6000, a=150, b=40), 2, TWO_SLOPES, "binomial", seed=6),
+        [PLAIN],
+    ),
 }
 UNTUNED = {
     "three_crossed": (
@@ -99,10 +103,6 @@ UNTUNED = {
     "crossed_binary": (
         lambda: simulated(crossed(12_000, a=800, b=40), 4, family="binomial", sd=0.9, seed=5),
         [CENTRED],
-    ),
-    "binary_two_slopes": (
-        lambda: simulated(crossed(6000, a=150, b=40), 2, TWO_SLOPES, "binomial", seed=6),
-        [PLAIN],
     ),
 }
 LARGE = TUNED | UNTUNED
