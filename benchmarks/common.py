@@ -9,8 +9,11 @@ from multiprocessing import get_context
 ON_CPU = "PMDECIDE_BENCHMARK_CPU"
 
 
+def clock():
+    return time.process_time() if os.environ.get(ON_CPU) else time.perf_counter()
+
+
 def timed(function, *arguments, **options):
-    clock = time.process_time if os.environ.get(ON_CPU) else time.perf_counter
     start = clock()
     return function(*arguments, **options), clock() - start
 

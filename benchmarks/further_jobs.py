@@ -1,9 +1,10 @@
 """The public calls that `tests.jobs` leaves out, for the sweep."""
 
 import numpy as np
+import pandas as pd
 
 import pmdecide as dec
-from tests.jobs import JOBS, QUIET, decide_list, risk
+from tests.jobs import JOBS, QUIET, bayes_factor, decide_list, risk
 
 
 def every_loss(case):
@@ -82,7 +83,45 @@ def rao_blackwell(case):
     return dec.risk(rule, dec.losses.squared("p"), at=at, model=case.coin, **QUIET)
 
 
+def service_level(case):
+    def demand(draws):
+        return 20 * np.exp(draws["level"] / 2)
+
+    served = dec.chance(lambda draws, stock: demand(draws) <= stock, at_least=0.9)
+    return dec.decide(
+        case.posterior,
+        lambda draws, stock: np.maximum(stock - demand(draws), 0),
+        dec.Integer(0, 200),
+        per="shop",
+        subject_to={"served": served},
+        **QUIET,
+    )
+
+
+def contrast(case):
+    def difference(draws):
+        return draws["beta"].sel(predictor="x1") - draws["beta"].sel(predictor="x2")
+
+    return dec.bayes_factor(case.posterior, dec.Equal(difference), model=case.model, **QUIET)
+
+
+def widths(case):
+    scale = {"beta": np.geomspace(0.3, 10, 8)}
+    return dec.prior_sensitivity(bayes_factor(case), scale=scale, bound=False, **QUIET)
+
+
+def default_ancova(case):
+    shop, x, y = case.data
+    table = pd.DataFrame({"y": y, "x": x[:, 0], "a": x[:, 1] > 0, "b": x[:, 2] > 0, "shop": shop})
+    model = dec.default_model("y ~ x + a * b + (1|shop)", table)
+    return dec.spike_and_slab(None, model=model, **QUIET)
+
+
 FURTHER_JOBS = {
+    "decide, per shop with a service level": service_level,
+    "bayes_factor, a contrast": contrast,
+    "prior_sensitivity, by scale": widths,
+    "spike_and_slab of a default model": default_ancova,
     "decide, nine more ready-made losses": every_loss,
     "decide, a vector under CVaR": portfolio,
     "decide, then evaluate, repeat and sweep": follow_ups,
