@@ -180,17 +180,17 @@ def test_meta_analysis_averaged(run):
 
 def test_repeated_measures(run):
     anova, by_width = run("repeated_measures.py")
-    # From anovaBF of BayesFactor 0.9.12, with the errors that it gave.
-    in_r = {
-        ("Sex",): (2.0767, 0.0092),
-        ("age",): (28.1563, 0.011),
-        ("Sex", "age"): (30.2441, 0.0062),
-        ("Sex", "age", "Sex:age"): (30.3533, 0.0735),
+    # By quadrature over every g. anovaBF is up to five of its own errors away.
+    exact = {
+        ("Sex",): 2.0877,
+        ("age",): 28.1562,
+        ("Sex", "age"): 30.2764,
+        ("Sex", "age", "Sex:age"): 30.3052,
     }
     found = {row.included: row for row in anova.top_models.itertuples()}
-    for terms, (log_bf10, error) in in_r.items():
+    for terms, log_bf10 in exact.items():
         row = found[terms]
-        assert_close(row.log_bf10, np.hypot(row.log_bf10_mcse, error), log_bf10, cap=0.08)
+        assert_near(row.log_bf10, row.log_bf10_mcse, log_bf10, cap=0.008, known_to=1e-3)
     interaction = by_width.summary()["log_matched_bf10"].xs("Sex:age", level="term")
     assert interaction[0.2] > 0 > interaction[1]
 
