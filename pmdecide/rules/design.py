@@ -471,7 +471,7 @@ def _result(
         rows.append(xr.Dataset({name: study.grid.label(x) for name, x in numbers.items()}))
     stacked = xr.concat(rows, pd.Index([study.size for study in studies], name="size"))
     null, other = first.hypotheses
-    fixed = "are those of at=, and any others are" if first.has_fixed else "are"
+    fixed = f"are {describe(first.at)}. Any others are" if first.at else "are"
     notes = [
         f"H0 is {null.name}. H1 is {other.name}.",
         f"The true values {fixed} drawn from the prior, afresh for each data set.",

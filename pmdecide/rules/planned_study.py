@@ -134,7 +134,7 @@ class PlannedStudy:
         held = [rv.name for rv in model.free_RVs if rv.name in improper and rv.name not in whole]
         self._simulator = simulator = _simulator(model, [*whole, *held], plan.settings.backend)
         self.grid, self.width = read_grid(whole, simulator, MAX_TRUTHS), simulator.width
-        self.has_fixed = bool(plan.at)
+        self.at = plan.at
         self.held = {name: simulator.examples[name][None] for name in held}
         simulator.check_transforms(self.grid.values | self.held)
         rng, count = fixed_stream(), min(TRIAL_DRAWS, fitting(self.width))
@@ -229,7 +229,7 @@ class PlannedStudy:
         own, is_unconstrained = self.hypotheses[1], isinstance(self._plan.null, str)
         tested = [*own.member.atom, *(own.region.reads if own.region else ())]
         is_open = isinstance(own.region, Region) and self._simulator.sources(tested)
-        if self.has_fixed and null.all() and not (is_unconstrained and (other.any() or is_open)):
+        if self.at and null.all() and not (is_unconstrained and (other.any() or is_open)):
             return "H0"
         if other.all() or is_open:
             return "H1"

@@ -67,6 +67,10 @@ def test_the_t_test_has_its_exact_power(planned):
     assert "bridge sampling differs" in planned.checks[1].detail
 
 
+def test_the_true_values_are_stated(planned):
+    assert "The true values are delta = 0.5" in " ".join(planned.assumptions)
+
+
 def test_the_size_for_a_power_has_that_power(planned):
     assert t_test_chances(planned.size_for(0.85), 0.5, 10)[0] == pytest.approx(0.85, abs=0.03)
     for power, remedy in [(0.999, "Add larger"), (0.1, "Add smaller"), (1, "below 1")]:
