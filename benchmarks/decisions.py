@@ -452,7 +452,9 @@ def streaming():
         for name in ("draws.zarr", "draws.nc"):
             command = [sys.executable, "-m", __spec__.name, "--capped", str(Path(folder) / name)]
             command += ["--cpu"] * (clock is time.process_time)
-            done = subprocess.run(command, capture_output=True, text=True)
+            # Arrow's own allocator reserves a gigabyte that it does not use, which the cap counts.
+            plain = os.environ | {"ARROW_DEFAULT_MEMORY_POOL": "system"}
+            done = subprocess.run(command, capture_output=True, text=True, env=plain)
             assert done.returncode == 0, done.stderr
             rows += [line.split("|") for line in done.stdout.splitlines()]
     columns = ["Store", "Call", "Seconds", "Peak resident MB so far"]
