@@ -399,7 +399,7 @@ def _flat(
     moves = np.abs(barrier.chart @ move) > 0.01 * np.minimum(scales, barrier.scales)
     partners = [k for k in np.flatnonzero(moves).tolist() if k != j]
     given = f"With {listed(optimum.limits)} on a boundary, the" if optimum.limits else "The"
-    along = f", if {listed(partners)} moves with it" if partners else ""
+    along = f", together with {listed(partners)}" if partners else ""
     return ModelError(
         f"{given} marginal likelihood is flat in {listed([j])}{along}, so the "
         "data do not identify it and there is no one maximum. Redundant variables do that, and so "

@@ -100,14 +100,14 @@ def test_two_variances_that_only_add_are_flat():
     with pm.Model() as model:
         theta = pm.Normal("theta", 0, pm.HalfNormal("tau"), shape=6)
         pm.Normal("y", theta, pm.HalfNormal("sigma"), observed=[1.0, -2, 0.5, 3, -1, 0.1])
-    with pytest.raises(dec.ModelError, match=r"flat in '(tau|sigma)', if '(tau|sigma)' moves"):
+    with pytest.raises(dec.ModelError, match=r"flat in '(tau|sigma)', together with '(tau|sigma)'"):
         fit(model, ["tau", "sigma"])
 
 
 def test_two_means_that_only_add_are_flat():
     with pm.Model() as model:
         pm.Normal("y", pm.Normal("a") + pm.Normal("b"), 1, observed=[1.0, 2.0, 4.0])
-    with pytest.raises(dec.ModelError, match=r"flat in '[ab]', if '[ab]' moves"):
+    with pytest.raises(dec.ModelError, match=r"flat in '[ab]', together with '[ab]'"):
         fit(model, ["a", "b"])
 
 
