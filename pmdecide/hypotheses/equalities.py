@@ -71,6 +71,8 @@ PRIOR_DRAWS = 20 * STARTS
 PROBES = 16
 # An equality holds to within this many posterior standard deviations of its function.
 TOLERANCE = 1e-3
+# An element that moves by less than this share of its size is a constant.
+LAST_DIGITS = 1e-13
 # Rounding may hide this share of the level set from a chart. It counts as error.
 MAX_MISSED = 0.002
 # Far out in a wide prior, rounding may make a smooth function look rough at this share of points.
@@ -479,13 +481,17 @@ def _equations(
             f"{len(columns):,} elements. The limits are {MAX_EQUATIONS:,} and {MAX_COLUMNS:,}. "
             "Test fewer at once, give the tested elements a variable of their own, or test an atom."
         )
-    every = Equations(equality.residuals, columns, scale[columns], equality.size)
+    # Rounding gives a slope even to a constant, such as the diagonal of a correlation matrix.
+    values = equality.values(probes)
+    varying = np.flatnonzero(~(np.ptp(values, axis=0) < LAST_DIGITS * abs(values).min(axis=0)))
+    residuals = partial(equality.residuals, rows=varying)
+    every = Equations(residuals, columns, scale[columns], equality.size)
     rows = np.empty(0, np.intp)
-    if len(columns):
+    if len(columns) and len(varying):
         columns = columns[np.nan_to_num(every.slopes(probes, (0.0, 1.0))).any(axis=(0, 1))]
         every = replace(every, columns=columns, scale=scale[columns])
-    if len(columns):
-        rows = every.independent(probes[:PROBES])
+    if len(columns) and len(varying):
+        rows = varying[every.independent(probes[:PROBES])]
     equations = replace(every, function=partial(equality.residuals, rows=rows))
     if not len(rows) or (equations.at(prior) == 0).any(axis=1).mean() > MAX_MISSED:
         raise ModelError(

@@ -77,6 +77,12 @@ def test_all_equal_in_any_spelling(function):
     assert_log_bf10(result, linear_log_bf10(*exact, [[-1, 1, 0], [0, -1, 1]]))
 
 
+def test_an_element_that_only_rounding_moves_is_no_equation():
+    model, draws, *exact = means(0.0, 0.443, 0.5)
+    equal = Equal(lambda d: [np.sin(mean(d, 2)) ** 2 + np.cos(mean(d, 2)) ** 2, gap(d)], [1, 0])
+    assert_log_bf10(factor((model, draws), equal), linear_log_bf10(*exact, [-1, 1, 0]))
+
+
 def test_values_are_matched_by_label():
     model, draws, *exact = means(0.0, 0.443, 0.5)
     value = xr.DataArray([0.7, 0.1, 0.3], {"dose": ["high", "low", "mid"]})
