@@ -1,5 +1,6 @@
-"""Checks on the numbers that users pass."""
+"""Checks on the numbers, names and labels that users pass."""
 
+from collections.abc import Iterable, Mapping, Sized
 from numbers import Real
 from typing import Any
 
@@ -36,3 +37,29 @@ def log_odds_of(name: str, probability: Any) -> float:
             "change one of exactly 0 or 1."
         )
     return float(np.log(float(probability)) - np.log1p(-float(probability)))
+
+
+def as_names(name: str, value: Any) -> list[str]:
+    """One name, or any collection of them."""
+    # A PyMC variable claims to be iterable.
+    is_one = isinstance(value, str) or not isinstance(value, Iterable) or hasattr(value, "owner")
+    names = [value] if is_one else list(value)
+    if wrong := [each for each in names if not isinstance(each, str)]:
+        raise InputError(f"{name} holds a {type(wrong[0]).__name__}. Pass names, as text.")
+    return names
+
+
+def as_dict(name: str, value: Any) -> dict[Any, Any]:
+    if value is not None and not hasattr(value, "keys"):
+        raise InputError(f"{name} is a {type(value).__name__}. Pass a dict.")
+    return {} if value is None else dict(value)
+
+
+def as_coords(coords: Any) -> dict[Any, Any]:
+    """The labels of each dimension."""
+    given = {} if coords is None else coords
+    if not isinstance(given, Mapping) or not all(isinstance(x, Sized) for x in given.values()):
+        raise InputError(
+            "coords must give the labels of each dimension, as {'obs': range(10)} does."
+        )
+    return dict(given)

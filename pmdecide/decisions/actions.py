@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.arguments import as_coords
 from pmdecide.caching import cached_property
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.mistakes import check_arguments
@@ -32,6 +33,13 @@ class Bounded:
     max_total: float | None = None
     constraints: Sequence[Any] | Mapping[str, Any] | Callable[..., Any] = ()
     integer: ClassVar[bool]
+
+    def __post_init__(self) -> None:
+        as_coords(self.coords)
+        for name in ("total", "max_total"):
+            given = getattr(self, name)
+            if given is not None and (np.size(given) != 1 or isinstance(given, str)):
+                raise InputError(f"{name} is {given!r}. Pass one number.")
 
 
 class Continuous(Bounded):
@@ -266,7 +274,7 @@ def _read_constraints(given: Any, as_action: Callable[[np.ndarray], Any]) -> lis
     """Read functions, SciPy's dicts and constraint classes, alone, in a list or named in a dict."""
     if given is None:
         return []
-    if callable(given) or hasattr(given, "lb") or (isinstance(given, Mapping) and "fun" in given):
+    if not isinstance(given, Iterable) or (isinstance(given, Mapping) and "fun" in given):
         given = [given]
     if not isinstance(given, Mapping):
         given = {f"constraint {i + 1}": item for i, item in enumerate(given)}

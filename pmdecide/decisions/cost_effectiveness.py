@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.arguments import check_limit
+from pmdecide.arguments import as_dict, check_limit
 from pmdecide.caching import cached_property
 from pmdecide.decisions.actions import ACTION, Choices, action_space
 from pmdecide.decisions.calling import spaced
@@ -406,7 +406,7 @@ def cost_effectiveness(
     >>> found.best.values.tolist()
     [0, 1]
     """
-    values, parameters = _read_willingness(willingness_to_pay), dict(parameters or {})
+    values, parameters = _read_willingness(willingness_to_pay), as_dict("parameters", parameters)
     choices = action_space(actions)
     if not isinstance(choices, Choices) or not pd.Index(choices.index).is_unique:
         raise ActionError("A cost-effectiveness analysis needs a list that names each action once.")

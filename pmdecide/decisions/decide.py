@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.arguments import check_limit
+from pmdecide.arguments import as_dict, as_names, check_limit
 from pmdecide.caching import cached_property
 from pmdecide.decisions import charts, display, printout
 from pmdecide.decisions.briefing import briefing
@@ -341,7 +341,7 @@ def decide(
     1
     """
     check_limit(max_cells=max_cells)
-    stored, parameters = read_draws(idata), dict(parameters or {})
+    stored, parameters = read_draws(idata), as_dict("parameters", parameters)
     if criterion is not None and not isinstance(criterion, Criterion):
         raise InputError(
             f"criterion must be dec.cvar(...) or dec.quantile(...), not {criterion!r}."
@@ -355,7 +355,7 @@ def decide(
         candidates=_candidates(loss, utility),
         is_utility=utility is not None,
         actions=actions,
-        per=None if per is None else (per,) if isinstance(per, str) else tuple(per),
+        per=None if per is None else tuple(as_names("per", per)),
         outcomes=None if predict is None else Outcomes(predict, model, backend),
         criterion=criterion,
         subject_to=read_requirements(subject_to),

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmdecide.arguments import as_coords, as_names
 from pmdecide.decisions.calling import LossFunction
 from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.draws import SAMPLE_DIMS
@@ -62,8 +63,8 @@ class Outcomes:
         self.request, self.backend, resolved = request, backend, given_or_context(model)
         self.model = model if is_marketing_mix(model) else resolved
         self._known_labels = getattr(resolved, "coords", None)
-        self.coords = {} if callable(request.coords) else dict(request.coords or {})
-        names = [request.var_names] if isinstance(request.var_names, str) else request.var_names
+        self.coords = {} if callable(request.coords) else as_coords(request.coords)
+        names = as_names("var_names", request.var_names)
         kind: Any = Predictor
         if is_bambi(self.model):
             from pmdecide.model.bambi.predict import BambiPredictor
@@ -73,7 +74,7 @@ class Outcomes:
             from pmdecide.model.marketing import MarketingPredictor
 
             kind = MarketingPredictor
-        self._predictor = kind(self.model, list(names), backend)
+        self._predictor = kind(self.model, names, backend)
 
     @property
     def depend_on_action(self) -> bool:
@@ -83,7 +84,7 @@ class Outcomes:
         """The new data and labels under this action."""
         data, coords = self.request.data, self.request.coords
         data = data(action) if callable(data) else data
-        return data, coords(action) if callable(coords) else self.coords
+        return data, as_coords(coords(action)) if callable(coords) else self.coords
 
     @property
     def assumptions(self) -> list[str]:

@@ -219,6 +219,8 @@ def read_draws(idata: Any) -> xr.Dataset:
 def elements(loss: Loss, sample: Sample) -> Layout:
     """The labels of what the loss is about."""
     values = loss.values(sample.few())
+    if not values.size:
+        raise LossError(f"The loss is about {loss.subject}, which has no elements. Give it some.")
     if not set(SAMPLE_DIMS) <= set(values.dims):
         raise LossError(
             f"The loss is about {loss.subject}, which has dimensions {values.dims}: it is "

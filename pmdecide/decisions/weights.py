@@ -63,6 +63,11 @@ class DrawOrder:
         is_by_draw = set(getattr(weights, "dims", ())) & set(SAMPLE_DIMS) or np.ndim(weights) > 1
         if self.rows is not None and not is_by_draw:
             return normalised(self.rows.by_draw(weights))
+        if isinstance(weights, str):
+            raise InputError(
+                f"weights is the name {weights!r}, which only a table has a column for. Pass the "
+                "weights themselves, with one for each chain and draw."
+            )
         if isinstance(weights, pd.Series) and set(weights.index.names) == set(SAMPLE_DIMS):
             weights = xr.DataArray(weights, dims="sample")
         if not isinstance(weights, xr.DataArray):

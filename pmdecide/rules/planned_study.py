@@ -1,11 +1,12 @@
 """A planned study of one size: its model, its hypotheses, and data sets from the supposed truth."""
 
-from collections.abc import Collection, Mapping, Sized
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from pmdecide.arguments import as_coords, as_names
 from pmdecide.batches import batch_counts, fitting
 from pmdecide.decisions.predict import Predict
 from pmdecide.errors import InputError, LimitError, ModelError
@@ -59,7 +60,7 @@ class Plan:
 
     def planned(self, size: int) -> Planned:
         asked = self.experiment
-        names = [asked.var_names] if isinstance(asked.var_names, str) else list(asked.var_names)
+        names = as_names("var_names", asked.var_names)
         return Planned.of(self.model_for(size), names, *self._design(size))
 
     def rows(self, size: int) -> int:
@@ -79,14 +80,7 @@ class Plan:
     def _design(self, size: int) -> tuple[Any, Mapping[str, Any]]:
         given = self.experiment.data, self.experiment.coords or {}
         data, coords = (own(size) if callable(own) else own for own in given)
-        if not isinstance(coords, Mapping) or not all(
-            isinstance(c, Sized) for c in coords.values()
-        ):
-            raise InputError(
-                "The experiment's coords must give the labels of each dimension, as "
-                "lambda n: {'obs': range(n)} does."
-            )
-        return data, coords
+        return data, as_coords(coords)
 
     def supposed(self, model: Any) -> dict[str, Any]:
         """`at`, and an atom of H1 on free variables unless `at` names a variable that is tested."""

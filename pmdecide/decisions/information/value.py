@@ -615,7 +615,8 @@ def read_costs(
             keys = given if index.dtype.kind in "iuf" else index
             cost = dict(zip(keys, each, strict=True)) if len(each) == len(keys) else {}
         costs = [cost.get(key, np.nan) for key in index]
-    if any(np.size(one) != 1 or not np.isfinite(np.asarray(one, float)).all() for one in costs):
+    is_each_a_number = all(np.size(one) == 1 and not isinstance(one, str) for one in costs)
+    if not is_each_a_number or not all(np.isfinite(np.asarray(x, float)).all() for x in costs):
         raise InputError(
             f"cost must give one finite number for each of {listed(index)}. For a cost for each "
             "observation, pass a function such as lambda size: 200 + 5 * size."
