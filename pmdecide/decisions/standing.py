@@ -30,7 +30,7 @@ from pmdecide.decisions.selection_bias import (
 )
 from pmdecide.display.content import Check
 from pmdecide.optimize.allocation import at, exchanges
-from pmdecide.optimize.lines import PRECISION
+from pmdecide.optimize.lines import PRECISION, found_to
 from pmdecide.optimize.vector_search import FEW
 from pmdecide.stats.comparison import (
     ROUNDING,
@@ -163,7 +163,9 @@ def _along_lines(
     comparison = scores.compared(best, limit, widening, own, floor)
     replicas = proposal.replicas or table.choose(_resampled(scorer, table, gaps, comparison))
     resolution = _resolution(points, point, gaps, own)
-    spread = _action_error(replicas, point, resolution)
+    is_near = np.abs(points - point[:, None]) <= PRECISION * np.abs(point[:, None])
+    rise = np.where(is_near, np.abs(comparison.regret), 0).max(axis=1)
+    spread = _action_error(replicas, point, resolution, found_to(rise, np.abs(average(own)).sum()))
     curve = {"tried": points, "loss": (table.losses or table.scores).means()}
     curve |= {"regret": comparison.regret, "regret_mcse": comparison.error}
     if table.is_joint:
@@ -393,11 +395,13 @@ def _resolution(points: Array, point: Array, gaps: Array, own: Array) -> Array:
     return np.where(is_slight & is_near, distance, 0).max(axis=1)
 
 
-def _action_error(replicas: Replicas, point: Array, resolution: Array | float) -> Array:
+def _action_error(
+    replicas: Replicas, point: Array, resolution: Array | float, share: Array | float = PRECISION
+) -> Array:
     moves = replicas.points - point
     spread = section_error(moves) if replicas.are_sections else np.sqrt((moves**2).mean(axis=0))
     # A search of vectors stops further from its optimum than one along a line.
-    dust = (100 if replicas.are_sections else 1) * PRECISION * np.abs(point)
+    dust = (100 if replicas.are_sections else 1) * share * np.abs(point)
     return np.where(spread > np.maximum(resolution, dust), spread, 0.0)
 
 

@@ -31,6 +31,9 @@ Score = Callable[[Array, bool], Array]
 PRECISION = 1e-9
 """The share of its size to which an action is found. Rounding hides any gain from more."""
 
+FLOAT_STEP = 1e-15
+"""A few times the relative gap between neighbouring floats."""
+
 FARTHEST = 1e30
 """Times the first grid's range. A line that still falls there is taken to be unbounded."""
 
@@ -262,12 +265,23 @@ def _refine(lines: Lines, splits: int, precision: float = PRECISION) -> None:
                 rise = sum(
                     at(costs, lines.beside(centre, way)) - at(costs, centre) for way in (-1, 1)
                 )
-            wide = np.abs(there - here) > np.maximum(precision * np.abs(here), smallest)
-            steep = rise > 1e-15 * np.abs(at(lines.costs, centre))
+            level = np.abs(at(lines.costs, centre))
+            share = found_to(rise, level, precision)
+            wide = np.abs(there - here) > np.maximum(share * np.abs(here), smallest)
+            steep = rise > FLOAT_STEP * level
             is_open |= bool((wide & (steep | (turn < 3))).any())
         if not is_open:
             return
         lines.add(np.vstack(fresh))
+
+
+def found_to(rise: Array, level: Array, precision: float = PRECISION) -> Array:
+    """The share of its size to which an action is found, given the cost's `rise` that near to it.
+
+    A valley that lies far from zero, as one of dates does, is narrow for its size.
+    """
+    is_narrow = np.isfinite(rise) & (rise > np.sqrt(precision) * level)
+    return np.where(is_narrow, max(precision**2, FLOAT_STEP), precision)
 
 
 def _other_dips(lines: Lines, costs: Array, most: int = 3) -> list[np.ndarray]:

@@ -421,3 +421,13 @@ def test_an_edge_without_a_slope_leaves_the_action_its_error(room):
     )
     np.testing.assert_allclose(blind.action, plain.action, atol=0.01)
     np.testing.assert_allclose(blind.action_mcse, plain.action_mcse, rtol=0.2)
+
+
+@pytest.mark.parametrize(("power", "best", "error"), [(2, np.mean, 1), (1, np.median, 1.253)])
+@pytest.mark.parametrize("bounds", [(-np.inf, np.inf), (1.7e9 - 100, 1.7e9 + 130)])
+def test_a_time_stamp_is_found_with_its_error(power, best, error, bounds):
+    draws = normal(mean=1.7e9, shape=(4, 1000))
+    found = dec.decide(draws, lambda d, a: abs(d["x"] - a) ** power, dec.Continuous(*bounds))
+    error /= np.sqrt(4000)
+    assert abs(found.action - best(draws["x"].values)) < error / 10
+    assert float(found.action_mcse) == pytest.approx(error, rel=0.35)
