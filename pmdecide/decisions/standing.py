@@ -165,7 +165,8 @@ def _along_lines(
     resolution = _resolution(points, point, gaps, own)
     is_near = np.abs(points - point[:, None]) <= PRECISION * np.abs(point[:, None])
     rise = np.where(is_near, np.abs(comparison.regret), 0).max(axis=1)
-    spread = _action_error(replicas, point, resolution, found_to(rise, np.abs(average(own)).sum()))
+    dust = found_to(point, points, rise, np.abs(average(own)).sum())
+    spread = _action_error(replicas, point, resolution, dust)
     curve = {"tried": points, "loss": (table.losses or table.scores).means()}
     curve |= {"regret": comparison.regret, "regret_mcse": comparison.error}
     if table.is_joint:
@@ -259,7 +260,8 @@ def _among_vectors(
     is_tied = (moves[optima][(is_close | among)[optima]] != 0).any(axis=0)
     # A section's optimum loses on all the draws as many times more as there are sections.
     optimism = 2 * np.median(regrets) / max(count - 1, 1)
-    spread = np.maximum(_action_error(replicas, point, 0.0), jumps.max(axis=0))
+    dust = PRECISION * np.minimum(np.abs(point), box.region.upper - box.region.lower)
+    spread = np.maximum(_action_error(replicas, point, 0.0, dust), jumps.max(axis=0))
     spread = np.maximum(spread, feasibility.reach(points.T, point, among))
     price_errors, extremes = _price_errors(replicas, proposal.prices), proposal.extremes
     if extremes is not None and extremes.prices is not None and len(extremes.points):
@@ -396,12 +398,12 @@ def _resolution(points: Array, point: Array, gaps: Array, own: Array) -> Array:
 
 
 def _action_error(
-    replicas: Replicas, point: Array, resolution: Array | float, share: Array | float = PRECISION
+    replicas: Replicas, point: Array, resolution: Array | float, dust: Array
 ) -> Array:
     moves = replicas.points - point
     spread = section_error(moves) if replicas.are_sections else np.sqrt((moves**2).mean(axis=0))
     # A search of vectors stops further from its optimum than one along a line.
-    dust = (100 if replicas.are_sections else 1) * share * np.abs(point)
+    dust = (100 if replicas.are_sections else 1) * dust
     return np.where(spread > np.maximum(resolution, dust), spread, 0.0)
 
 

@@ -262,12 +262,11 @@ def _refine(lines: Lines, splits: int, precision: float = PRECISION) -> None:
             on_bound = lines.beside(centre, -direction) == centre
             fresh.append(here + np.where(on_bound, shares**3, shares) * (there - here))
             with np.errstate(invalid="ignore"):
-                rise = sum(
-                    at(costs, lines.beside(centre, way)) - at(costs, centre) for way in (-1, 1)
-                )
+                left, right = (at(costs, lines.beside(centre, way)) for way in (-1, 1))
+                rise = (left - at(costs, centre)) + (right - at(costs, centre))
             level = np.abs(at(lines.costs, centre))
-            share = found_to(rise, level, precision)
-            wide = np.abs(there - here) > np.maximum(share * np.abs(here), smallest)
+            close = found_to(here, lines.points, rise, level, precision)
+            wide = np.abs(there - here) > np.maximum(close, smallest)
             steep = rise > FLOAT_STEP * level
             is_open |= bool((wide & (steep | (turn < 3))).any())
         if not is_open:
@@ -275,13 +274,16 @@ def _refine(lines: Lines, splits: int, precision: float = PRECISION) -> None:
         lines.add(np.vstack(fresh))
 
 
-def found_to(rise: Array, level: Array, precision: float = PRECISION) -> Array:
-    """The share of its size to which an action is found, given the cost's `rise` that near to it.
+def found_to(
+    point: Array, points: Array, rise: Array, level: Array, precision: float = PRECISION
+) -> Array:
+    """The distance to which each unit's action is found, given the cost's `rise` that near to it.
 
-    A valley that lies far from zero, as one of dates does, is narrow for its size.
+    A line or a valley that lies far from zero, as one of dates does, is narrow for its size.
     """
     is_narrow = np.isfinite(rise) & (rise > np.sqrt(precision) * level)
-    return np.where(is_narrow, max(precision**2, FLOAT_STEP), precision)
+    size = np.minimum(np.abs(point), np.ptp(points, axis=1))
+    return np.maximum(np.where(is_narrow, precision**2, precision) * size, FLOAT_STEP * abs(point))
 
 
 def _other_dips(lines: Lines, costs: Array, most: int = 3) -> list[np.ndarray]:

@@ -431,3 +431,13 @@ def test_a_time_stamp_is_found_with_its_error(power, best, error, bounds):
     error /= np.sqrt(4000)
     assert abs(found.action - best(draws["x"].values)) < error / 10
     assert float(found.action_mcse) == pytest.approx(error, rel=0.35)
+
+
+@pytest.mark.parametrize("chance", [0.1, 0.9])
+def test_a_time_stamp_is_found_under_a_constraint(chance):
+    draws = normal(mean=1.7e9, shape=(4, 1000))
+    in_time = dec.chance(lambda d, a: d["x"] <= a, at_least=chance)
+    times = dec.Continuous(1.7e9 - 100, 1.7e9 + 130)
+    found = dec.decide(draws, squared, times, subject_to={"in time": in_time})
+    truth = 1.7e9 + max(stats.norm.ppf(chance), 0)
+    assert_within_error(found.action, found.action_mcse, truth, cap=0.04)

@@ -20,7 +20,14 @@ from pmdecide.errors import ActionError, ConvergenceError
 from pmdecide.optimize.allocation import at
 from pmdecide.optimize.constrained import DUST, Region
 from pmdecide.optimize.knapsack import Assigned, Knapsack, Risk, assign, values_at
-from pmdecide.optimize.lines import FARTHEST, LARGEST_WHOLE, PRECISION, Lines, UnboundedError
+from pmdecide.optimize.lines import (
+    FARTHEST,
+    LARGEST_WHOLE,
+    PRECISION,
+    Lines,
+    UnboundedError,
+    found_to,
+)
 from pmdecide.stats.comparison import Scores, picked
 from pmdecide.stats.mcse import Batches, average
 from pmdecide.target import Array
@@ -215,7 +222,10 @@ def refine(tables: Tables) -> Assigned | None:
             outward = way * np.maximum(np.abs(here), 1) * 16.0 ** (k + 1)
             fresh.append(here + np.where(is_end, outward, share * (there - here)))
             is_endless |= bool((is_end & (np.abs(here) <= farthest)).any())
-            is_open |= (np.abs(there - here) > np.maximum(PRECISION * np.abs(here), smallest)).any()
+            cost, next_cost = (at(lines.costs, x) for x in (centre, lines.beside(centre, way)))
+            with np.errstate(invalid="ignore"):
+                close = found_to(here, lines.points, np.abs(next_cost - cost), np.abs(cost))
+            is_open |= (np.abs(there - here) > np.maximum(close, smallest)).any()
         # Prices settle no closer than HiGHS finds them, so then it is the gain that tells.
         has_settled = found is not None and found.prices.any() and len(values) > 7
         has_settled = has_settled and values[-4] - values[-1] <= PRECISION / 10 * abs(values[-1])
