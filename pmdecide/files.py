@@ -11,6 +11,15 @@ from pathlib import Path
 from pmdecide.errors import InputError
 
 
+def as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(
+            f"path is a {type(path).__name__}. Pass the name of a file, as a string or a Path. "
+            "For a stream or for bytes, go through a temporary file."
+        )
+    return Path(path).expanduser()
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write beside `path`, which then takes its name and keeps its permissions."""

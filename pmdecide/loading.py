@@ -15,6 +15,7 @@ from pmdecide import errors
 from pmdecide.display.charts import Chart
 from pmdecide.display.content import Check, Content, Table
 from pmdecide.errors import InputError
+from pmdecide.files import as_path
 from pmdecide.results import Result
 from pmdecide.storage.encoding import class_named, decode
 from pmdecide.storage.saving import DESCRIPTION, FORMAT, FORMAT_ATTRIBUTE, GROUP, INPUTS, write
@@ -64,7 +65,7 @@ def load(path: str | os.PathLike[str], group: str | None = None) -> Any:
     InputError
         If the file is cut short, damaged, not a result, or from a later release.
     """
-    path = Path(path).expanduser()
+    path = as_path(path)
     with path.open("rb") as file:
         try:
             with xr.open_datatree(file, engine="h5netcdf") as whole:

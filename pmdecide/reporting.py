@@ -25,7 +25,7 @@ from pmdecide.display.labels import printable
 from pmdecide.display.outline import Section, outline
 from pmdecide.display.style import Style
 from pmdecide.errors import InputError
-from pmdecide.files import write_together
+from pmdecide.files import as_path, write_together
 from pmdecide.results import Result
 
 PACKAGES = ("pmdecide", "pymc", "pytensor", "arviz-stats", "numpy", "scipy", "xarray", "numba")
@@ -74,7 +74,7 @@ class Report:
         pathlib.Path
             The file that was written.
         """
-        path = Path(path).expanduser()
+        path = as_path(path)
         if (suffix := path.suffix.lower()) in PAGES:
             write_together(path, self.to_html().encode(), {})
             return path

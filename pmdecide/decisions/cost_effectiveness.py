@@ -21,7 +21,7 @@ from pmdecide.decisions.calling import spaced
 from pmdecide.decisions.consequences import paired, summarise
 from pmdecide.decisions.decide import Decision, decide, decision_of
 from pmdecide.decisions.display import name_of
-from pmdecide.decisions.parameters import bound, keywords
+from pmdecide.decisions.parameters import WILLINGNESS, bound, keywords
 from pmdecide.decisions.predict import Predict
 from pmdecide.decisions.printout import INTERVAL, chance, chance_in_words
 from pmdecide.decisions.problem import MAX_CELLS
@@ -48,7 +48,6 @@ from pmdecide.stats.mcse import Batches, average, error, replicates
 from pmdecide.target import Advance, Array
 from pmdecide.wording import listed
 
-WILLINGNESS = "willingness_to_pay"
 EFFICIENT, DOMINATED, EXTENDED = "efficient", "dominated", "extendedly dominated"
 
 RESAMPLES = 200

@@ -13,6 +13,9 @@ from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError
 from pmdecide.streams import stream
 
+WILLINGNESS = "willingness_to_pay"
+"""The parameter of a net benefit, without which a verdict on it means nothing."""
+
 
 def with_parameters(draws: xr.Dataset, parameters: Mapping[str, Any], seed: int) -> xr.Dataset:
     """Each uncertain parameter has a value of its own in each draw, independent of the rest."""

@@ -25,7 +25,7 @@ from pmdecide.decisions.display import (
     total,
 )
 from pmdecide.decisions.losses.selection import Test
-from pmdecide.decisions.parameters import is_uncertain
+from pmdecide.decisions.parameters import WILLINGNESS, is_uncertain
 from pmdecide.decisions.proposal import Price
 from pmdecide.decisions.solving import Solved
 from pmdecide.display.content import (
@@ -42,7 +42,15 @@ from pmdecide.display.content import (
 )
 from pmdecide.display.layout import MAX_ROWS
 from pmdecide.display.rounding import exact, rounded, whole
-from pmdecide.wording import ACTION_NAME, Phrase, labelled, listed, parts_of, with_noun
+from pmdecide.wording import (
+    ACTION_NAME,
+    Phrase,
+    labelled,
+    listed,
+    parts_of,
+    uncapitalised,
+    with_noun,
+)
 
 MOST_ROWS = 40
 """More than a report shows by default."""
@@ -68,15 +76,16 @@ def content(consequences: Consequences) -> Content:
         choice, rows = _chosen_vector(solved, frame), _vector_table(consequences, frame)
     else:
         choice, rows = _chosen_number(solved, frame.iloc[0]), Table([], [])
-    verdict, *reasons = (
+    first, *reasons = (
         *choice,
         *_risk(consequences),
         *_limits(solved, frame),
         *_ties(solved, frame),
     )
+    verdict = _at_price(solved, first)
     return Content(
         title="Decision",
-        conclusion=[verdict, *reasons],
+        conclusion=[*verdict, *reasons],
         tables=[
             rows,
             _candidates(consequences),
@@ -88,8 +97,15 @@ def content(consequences: Consequences) -> Content:
         checks=solved.solution.checks,
         would_change=_rivals(solved, frame) if is_list(solved) else _slack(solved),
         is_recommendation=True,
-        advice=Advice(key_of(solved), [verdict], _unindented(reasons)),
+        advice=Advice(key_of(solved), verdict, _unindented(reasons)),
     )
+
+
+def _at_price(solved: Solved, verdict: Cell) -> list[Cell]:
+    price = solved.problem.parameters.get(WILLINGNESS)
+    if not isinstance(price, int | float) or not isinstance(verdict, str):
+        return [verdict]
+    return ["At a willingness to pay of ", Rounded(price, 0, True), ", ", uncapitalised(verdict)]
 
 
 def _unindented(words: list[Cell]) -> list[Cell]:
@@ -633,6 +649,13 @@ def _limits(solved: Solved, frame: pd.DataFrame) -> list[Cell]:
     return words
 
 
+def fixed_parameters(solved: Solved) -> tuple[str, ...]:
+    """An assumption of the decision, and so of any study of it."""
+    given = solved.problem.parameters.items()
+    fixed = [f"{name} = {exact(x)}" for name, x in given if isinstance(x, int | float)]
+    return (f"With {listed(fixed, 4, str)}.",) if fixed else ()
+
+
 def _assumptions(solved: Solved) -> list[Sentence]:
     problem, solution = solved.problem, solved.solution
     chains, draws = (problem.stored.sizes[dim] for dim in ("chain", "draw"))
@@ -645,8 +668,7 @@ def _assumptions(solved: Solved) -> list[Sentence]:
         found.append(
             with_noun(f"The {problem.noun} is one of ") + f"{listed(problem.candidates, 4, str)}."
         )
-    if fixed := [(name, x) for name, x in problem.parameters.items() if isinstance(x, int | float)]:
-        found.append(f"With {listed(fixed, 4, lambda pair: f'{pair[0]} = {exact(pair[1])}')}.")
+    found += fixed_parameters(solved)
     if uncertain := [name for name, value in problem.parameters.items() if is_uncertain(value)]:
         found.append(f"Averaged over the uncertain {listed(uncertain, 4, str)}.")
     if problem.outcomes is not None:

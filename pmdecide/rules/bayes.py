@@ -60,6 +60,8 @@ MAX_SCALES, MISFIT_ROWS, FUNNEL = 4, 100, 3.0
 """The scales tried for slicing, on how many data sets, and the misfit that shows a funnel."""
 VALUES_PER_DRAW = 32
 """A wider model gets fewer than `max_draws` prior draws, which bounds their memory."""
+NODES_FOR_LOSS = 3000
+"""A few dozen nodes can settle an action, and leave its expected loss some percent off."""
 POOL = 12
 """Prior draws that Newton's method may start from."""
 SATURATED = 25
@@ -80,16 +82,19 @@ class BayesRule(ModelRule):
     def expected_loss(self, data: Any) -> xr.DataArray:
         """The posterior expected loss of the action taken, for each data set."""
         rows = self._read(data)
-        found = [(where, rule._solve(own).expected) for where, rule, own in self._by_design(rows)]
+        found = [
+            (where, rule._solve(own, fewest=NODES_FOR_LOSS).expected)
+            for where, rule, own in self._by_design(rows)
+        ]
         return rows.label(in_order(*zip(*found, strict=True)))
 
-    def _solve(self, data: Values, least: float = 1.0) -> BayesActions:
+    def _solve(self, data: Values, least: float = 1.0, fewest: int = 0) -> BayesActions:
         """Solve each distinct data set once, and refuse if less than a share `least` can be."""
         _, pending, copies = np.unique(layout_of(data).join(data), True, True, axis=0)
         firsts = pending[copies]
         parts: list[BayesActions] = []
         for kind in self._kinds:
-            parts += refine(kind, data, pending, partial(kind.decide, self._best))
+            parts += refine(kind, data, pending, partial(kind.decide, self._best), fewest)
             pending = np.setdiff1d(pending, np.concatenate([pending[:0], *(p.rows for p in parts)]))
         rows = np.flatnonzero(~np.isin(firsts, pending))
         if len(rows) < least * len(firsts):

@@ -46,6 +46,10 @@ ROW_WORK = 5
 """Of the log density of one normal observation."""
 FIRST_SETS = 4
 """Over `target_mcse`, the data sets of the first round. They suffice for a power of 97%."""
+ROUGH_SIZE = 0.2
+"""A size whose error is a larger share of it is no number to plan a study by."""
+STEPS = 50
+"""Of the curve that is drawn between two sizes."""
 MAX_ROUNDS = 4
 """Of more data sets at one size. The second is nearly always the last."""
 
@@ -75,6 +79,7 @@ class DesignAnalysis(Result):
     data_sets: xr.DataArray
     threshold: float
     assumptions: tuple[str, ...]
+    _names: tuple[str, ...]
 
     def size_for(self, power: float) -> int | xr.DataArray:
         """The least size with this power, interpolated between the two sizes about it.
@@ -92,19 +97,25 @@ class DesignAnalysis(Result):
         Raises
         ------
         InputError
-            If the sizes that were simulated do not lie on both sides of it.
+            If the sizes that were simulated do not lie on both sides of it, or lie too far apart.
         """
         check_positive(power=power)
         if power >= 1:
             raise InputError(f"power is {power!r}. Pass a chance below 1, such as 0.8.")
         sizes = []
         for name, own in self._curves():
+            where = f" at {name}" * bool(name)
             if (found := _size_for(own, power)) is None:
-                where = f" at {name}" * bool(name)
                 raise InputError(
                     f"The power{where} goes from {float(own['power'][0]):.2f} to "
                     f"{float(own['power'][-1]):.2f} over these sizes, and does not rise through "
                     f"{power:g}. Add {'larger' if own['power'][-1] < power else 'smaller'} sizes."
+                )
+            if found.mcse > ROUGH_SIZE * found.value:
+                raise InputError(
+                    f"These sizes put that of a power of {power:g}{where} only at "
+                    f"{found.value:,.0f} ± {found.mcse:,.0f}. Add sizes about that one and below "
+                    "it, or lower target_mcse."
                 )
             sizes.append(int(np.ceil(found.value)))
         frame = self.power.isel(size=0, drop=True).rename("size")
@@ -116,7 +127,7 @@ class DesignAnalysis(Result):
         parts = (
             numbers.isel(dict(zip(dims, i, strict=True))) for i in np.ndindex(self.power.shape[1:])
         )
-        return [(describe({dim: own[dim].values[()] for dim in dims}), own) for own in parts]
+        return list(zip(self._names, parts, strict=True))
 
     def content(self) -> Content:
         tables, conclusion = [], list[Cell]()
@@ -141,17 +152,11 @@ class DesignAnalysis(Result):
     def chart(self) -> Curves:
         curves, sizes = [], self.power["size"].to_numpy()
         for name, own in self._curves():
+            if len(sizes) > 1:
+                curves.append(Curve(name or "Power", *_between_sizes(own)))
             power, reach = own["power"].to_numpy(), 2 * own["mcse"].to_numpy()
             band = (power - reach).clip(0), (power + reach).clip(None, 1)
-            curves.append(
-                Curve(
-                    name or "Power",
-                    sizes,
-                    power,
-                    *band,
-                    style="line" if len(sizes) > 1 else "points",
-                )
-            )
+            curves.append(Curve(name or "Power", sizes, power, *band, style="points"))
             curves.append(
                 Curve(name or "Misleading", sizes, own["misleading"].to_numpy(), style="dashed")
             )
@@ -172,21 +177,36 @@ class DesignAnalysis(Result):
         return {"design_analysis": xr.Dataset(numbers, attrs={"threshold": self.threshold})}
 
 
+def _probits(curve: xr.Dataset, wanted: float = USUAL_POWER) -> Array:
+    """Of the power. They are near linear in the root of the size, for a fixed effect."""
+    edge = np.minimum(0.5 / curve["data_sets"].to_numpy(), min(wanted, 1 - wanted) / 2)
+    return ndtri(curve["power"].to_numpy().clip(edge, 1 - edge))
+
+
+def _between_sizes(curve: xr.Dataset) -> tuple[Array, Array]:
+    """Sizes and their power, interpolated as in `_size_for`."""
+    roots = np.sqrt(curve["size"].to_numpy())
+    fine = np.unique(np.linspace(roots[:-1], roots[1:], STEPS))
+    return fine**2, ndtr(np.interp(fine, roots, _probits(curve)))
+
+
 def _size_for(curve: xr.Dataset, wanted: float) -> Estimate | None:
-    """At the last rise through `wanted`. The probit of power is near linear in the size's root."""
+    """At the last rise through `wanted`.
+
+    Under H0, or an effect from the prior, the probit of power is nearer linear in the log of the
+    size than in its root. The share by which the two differ midway counts as error.
+    """
     short = np.flatnonzero(curve["power"] < wanted)
     if not len(short) or short[-1] == curve.sizes["size"] - 1:
         return None
     ends = curve.isel(size=slice(short[-1], short[-1] + 2))
-    edge = np.minimum(0.5 / ends["data_sets"].to_numpy(), min(wanted, 1 - wanted) / 2)
-    probits, roots = (
-        ndtri(ends["power"].to_numpy().clip(edge, 1 - edge)),
-        np.sqrt(ends["size"].values),
-    )
+    probits, roots = _probits(ends, wanted), np.sqrt(ends["size"].to_numpy())
     share = (ndtri(wanted) - probits[0]) / np.ptp(probits)
     errors = ends["mcse"].to_numpy() * np.sqrt(2 * np.pi) * np.exp(probits**2 / 2)
     root, error = roots[0] + share * np.ptp(roots), np.hypot(*errors * [1 - share, share])
-    return Estimate(float(root**2), float(2 * root * error * np.ptp(roots) / np.ptp(probits)))
+    noise = 2 * root * error * np.ptp(roots) / np.ptp(probits)
+    bend = (root * np.ptp(roots) / roots.sum()) ** 2
+    return Estimate(float(root**2), float(np.hypot(noise, bend)))
 
 
 def design_analysis(
@@ -326,6 +346,7 @@ def _prepare(
         drawn = [study.simulate(int(point), 1, rng) for point in points]
         pilot = {name: np.concatenate([each[name] for each in drawn]) for name in drawn[0]}
         study.factors.prepare(pilot, rng)
+        study.check_possible(pilot)
         check_work()
         differences.append(study.factors.check(pilot, cuts, rng))
         check_work()
@@ -374,7 +395,8 @@ class _Tally:
         margin = value - cuts[:, None]
         with np.errstate(all="ignore"):
             errors = np.where(margin > 0, value - lower, upper - value) / Z
-            doubt = np.where(errors == 0, 0.0, np.nan_to_num(ndtr(-abs(margin) / errors), nan=1.0))
+            doubt = np.nan_to_num(ndtr(-abs(margin) / errors), nan=1.0)
+        doubt[:, lower == upper] = 0.0
         passed = np.array([margin[0] <= 0, margin[1] >= 0]).sum(axis=1)
         return cls(len(value), passed, doubt.sum(axis=1), int(np.isnan(value).sum()))
 
@@ -470,7 +492,7 @@ def _result(
         }
         rows.append(xr.Dataset({name: study.grid.label(x) for name, x in numbers.items()}))
     stacked = xr.concat(rows, pd.Index([study.size for study in studies], name="size"))
-    null, other = first.hypotheses
+    (null, other), grid = first.hypotheses, first.grid
     fixed = f"are {describe(first.at)}. Any others are" if first.at else "are"
     notes = [
         f"H0 is {null.name}. H1 is {other.name}.",
@@ -487,6 +509,7 @@ def _result(
         **{str(name): array for name, array in stacked.items()},
         threshold=threshold,
         assumptions=tuple(notes),
+        _names=tuple(map(grid.describe, range(len(grid)))) if grid.frame.ndim else ("",),
         methods=Methods(
             "Data sets of each size were simulated, and the shares whose Bayes factor passed the "
             "threshold were counted (Schönbrodt and Wagenmakers 2018). The Bayes factors were "

@@ -23,6 +23,7 @@ from pmdecide.hypotheses.regions import Region, prior_probabilities
 from pmdecide.inference.budget import GRADIENT_COST
 from pmdecide.inference.level_set import OnLevelSet, Shift
 from pmdecide.model.audit.audited import Audited
+from pmdecide.model.rough_prior import rough_prior_draws
 from pmdecide.model.variables import Layout, Values, take
 from pmdecide.rules.bayes import MAX_LAPLACE_SIZE, MAX_SCALES, POOL
 from pmdecide.rules.laplace import LogJoint
@@ -72,7 +73,8 @@ def bounds_of(value: Any, error: Any) -> Array:
 def error_of(bounds: Array) -> Array:
     """Infinite where there is no estimate."""
     with np.errstate(invalid="ignore"):
-        return np.nan_to_num((bounds[2] - bounds[0]) / (2 * Z), nan=np.inf, posinf=np.inf)
+        width = np.where(bounds[0] == bounds[2], 0.0, bounds[2] - bounds[0])
+    return np.nan_to_num(width / (2 * Z), nan=np.inf, posinf=np.inf)
 
 
 def _sum(*terms: Array) -> Array:
@@ -80,7 +82,7 @@ def _sum(*terms: Array) -> Array:
     with np.errstate(invalid="ignore"):
         value = sum(term[1] for term in terms)
         below, _, above = np.sqrt(sum((term - term[1]) ** 2 for term in terms))
-        return np.stack([value - below, value, value + above])
+        return np.where(np.isinf(value), value, np.stack([value - below, value, value + above]))
 
 
 def _signed(sign: int, bounds: Array) -> Array:
@@ -173,12 +175,14 @@ class _Term:
         self._sign = sum(sign for sign, _ in signed)
         self._regions = [(sign, h.region) for sign, h in signed if isinstance(h.region, Region)]
         pool = own.member.start(family.full.constrain(pooled(family.points)[:POOL], rng))
+        self._probes = np.empty((0, pool.shape[1]))
         if isinstance(level, EqualityFit):
             target, pivots = OnLevelSet(target, _beside_data(level.chart, pool)), level.chart.pivots
             pool, value, error = level.chart.bases(pool, rng), level.log_prior, level.mcse
         else:
             mass, pivots = log_prior_mass(audited, rng), np.empty(0, np.intp)
             value, error = mass.log_value, mass.mcse
+            self._probes = _probes(own) if self._sign else self._probes
         value, error = -self._sign * value, abs(self._sign) * error
         if self._regions:
             signs, regions = zip(*self._regions, strict=True)
@@ -230,9 +234,13 @@ class _Term:
 
     def improve(self, data: Values, rows: Indices, found: Array, is_enough: Any) -> None:
         """Write ever better bounds for these rows into `found`, until they are enough."""
+        if len(impossible := self.impossible(data, rows)):
+            found[:, impossible] = -self._sign * np.inf
+            if not len(rows := np.setdiff1d(rows, impossible)):
+                return
         if self.kind is None:
             value = self.joint.evaluate(np.empty((1, len(rows), 0)), take(data, rows))[1][0]
-            found[:, rows] = bounds_of(self._sign * value, 0.0)
+            found[:, rows] = bounds_of(self._sign * np.where(value > -np.inf, value, np.nan), 0.0)
             return
 
         def settle(nodes: Nodes) -> Nodes:
@@ -242,6 +250,17 @@ class _Term:
         with np.errstate(all="ignore"):
             for _ in refine(self.kind, data, rows, settle):
                 pass
+
+    def impossible(self, data: Values, rows: Indices) -> Indices:
+        """The data sets that have no density at any probe. The first clears nearly all."""
+        if not len(self._probes):
+            return rows[:0]
+        for probes in np.split(self._probes, [1]):
+            if len(probes) and len(rows):
+                points = np.broadcast_to(probes[:, None], (len(probes), len(rows), self.joint.size))
+                density = self.joint.evaluate(points, take(data, rows))[1]
+                rows = rows[np.isneginf(density).all(axis=0)]
+        return rows
 
     def _bounds(self, nodes: Nodes) -> Array:
         log_weights, terms = nodes.log_weights, []
@@ -258,6 +277,18 @@ class _Term:
             shares.append(_signed(sign, _log_share((weights * inside).sum(axis=0), nodes.ess)))
         # One region gains what the other loses, so their errors add.
         return _sum(*terms, *([np.sum(shares, axis=0)] if shares else []))
+
+
+def _probes(own: Hypothesis) -> Array:
+    """Points about the truth and from the prior, where the prior has density."""
+    family, audited, rng = own.family, own.member.audited, fixed_stream()
+    near = own.member.start(family.full.constrain(pooled(family.points), rng))
+    if not audited.layout.size:
+        points = near[:1]
+    else:
+        drawn = rough_prior_draws(audited, near, rng)
+        points = np.vstack([near, np.where(np.isnan(drawn), near, drawn)])
+    return points[np.isfinite(audited.prior.log_density(points))]
 
 
 def _beside_data(chart: Any, pool: Array) -> Any:
@@ -334,6 +365,11 @@ class Factors:
         if not self._has_nodes or self.work > self._fit_work > 0:
             self._terms, self.work = [], self._fit_work
 
+    def ruled_out(self, data: Values) -> list[int]:
+        """The hypotheses under which all of these data sets are impossible."""
+        rows, terms = np.arange(count_of(data)), enumerate(self._terms)
+        return [i for i, term in terms if len(term.impossible(data, rows)) == len(rows)]
+
     def check(self, data: Values, cuts: Array, rng: np.random.Generator) -> Array:
         """Fit the data sets that are nearest a cut, and give nodes up if they disagree.
 
@@ -345,7 +381,9 @@ class Factors:
         if self._terms:
             data = take(data, np.argsort(_distance(self._by_nodes(data, cuts), cuts))[:CHECKED])
             ours = self._by_nodes(data, None)
-        for row in range(CHECKED):
+        if np.isinf(ours[1]).all():
+            return np.empty(0)
+        for row in np.flatnonzero(~np.isinf(ours[1])):
             if fits := self._fitted(take(data, row), rng):
                 theirs[:, row] = bounds_of(*log_bayes_factor(fits))
                 # A region's draws are a poor start for the whole model, which is what is fitted.

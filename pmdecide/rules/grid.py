@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from pandas.api.types import is_numeric_dtype
 
 from pmdecide.arguments import check_limit
 from pmdecide.errors import InputError, LimitError
@@ -46,7 +47,10 @@ class Rows:
     def describe(self, row: int) -> str:
         """By its values, or by the frame's labels where those stand for whole vectors."""
         values, indexes = self.take(row), self.frame.indexes
-        if not any(map(np.ndim, values.values())) or not indexes or len(indexes) < self.frame.ndim:
+        vectors = [name for name, value in values.items() if np.ndim(value)]
+        # In "theta = 0", the number of a row would pass for the value.
+        is_unclear = any(name in indexes and is_numeric_dtype(indexes[name]) for name in vectors)
+        if not vectors or not indexes or len(indexes) < self.frame.ndim or is_unclear:
             return describe(values)
         places = zip(self.frame.dims, np.unravel_index(row, self.frame.shape), strict=True)
         return describe({dim: indexes[dim][place] for dim, place in places})

@@ -1,9 +1,10 @@
 """James-Stein estimators of several normal means: plain, positive-part and empirical Bayes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pmdecide.draws import SAMPLE_DIMS
@@ -19,7 +20,7 @@ def james_stein(
     towards: Any = 0.0,
     form: Literal["positive_part", "plain", "maximum_likelihood"] = "positive_part",
     dim: str | None = None,
-) -> Callable[[xr.Dataset], xr.DataArray]:
+) -> Callable[[Mapping[Any, Any]], xr.DataArray]:
     """A rule that shrinks p normal estimates towards a point, or towards their mean.
 
     With S the sum of squared standardised distances from the centre, each distance is multiplied
@@ -55,8 +56,10 @@ def james_stein(
     if not (np.isfinite(np.asarray(sigma)) & (np.asarray(sigma) > 0)).all():
         raise InputError("sigma must be positive and finite.")
 
-    def rule(data: xr.Dataset) -> xr.DataArray:
+    def rule(data: Mapping[Any, Any]) -> xr.DataArray:
         x = _estimates(data, estimate)
+        if dim and dim not in x.dims:
+            raise InputError(f"dim is {dim!r}. Pass one of the estimates' dimensions: {x.dims}.")
         dims = [dim] if dim else [d for d in x.dims if d not in SAMPLE_DIMS]
         count = int(np.prod([x.sizes[d] for d in dims]))
         constant = count if form == "maximum_likelihood" else count - 2 - to_mean
@@ -83,13 +86,24 @@ def james_stein(
     return rule
 
 
-def _estimates(data: xr.Dataset, estimate: Any) -> xr.DataArray:
-    if callable(estimate):
-        return estimate(data)
-    names = list(data.data_vars)
-    if estimate in names or (estimate is None and len(names) == 1):
-        return data[estimate or names[0]]
-    raise InputError(f"Tell james_stein which observed variable to shrink: one of {names}.")
+def _estimates(data: Mapping[Any, Any], estimate: Any) -> xr.DataArray:
+    if not hasattr(data, "keys") or isinstance(data, pd.Series):
+        raise InputError(
+            f"The data are a {type(data).__name__}. Pass a Dataset, or a dict: {{'x': values}}."
+        )
+    names = list(data)
+    if not (callable(estimate) or estimate in names or (estimate is None and len(names) == 1)):
+        raise InputError(f"Tell james_stein which observed variable to shrink: one of {names}.")
+    given = estimate(data) if callable(estimate) else data[estimate or names[0]]
+    if np.ndim(given) > 1 and not isinstance(given, xr.DataArray):
+        raise InputError(
+            "A plain table of estimates may be one data set or several. Pass a DataArray, with "
+            "any data sets along 'draw'."
+        )
+    x = xr.DataArray(given)
+    if x.dtype.kind not in "fiub" or not np.isfinite(x.values).all():
+        raise InputError("The estimates must be finite numbers. Leave out any that are missing.")
+    return x
 
 
 def _like(value: Any, name: str, x: xr.DataArray, dims: list[Any]) -> xr.Variable:

@@ -1,6 +1,7 @@
 """A planned study of one size: its model, its hypotheses, and data sets from the supposed truth."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -163,6 +164,22 @@ class PlannedStudy:
                 return self._observations(values, count, rng)
         raise _undrawable(region.name)
 
+    def check_possible(self, pilot: Values) -> None:
+        """Data that a hypothesis rules out refute it, unless it rules out its own data too."""
+        for i in self.factors.ruled_out(pilot):
+            audited, holders = self.hypotheses[i].member.audited, self._planned.holders
+            given = audited.constrain(audited.start)
+            with suppress(ModelError):
+                simulator = Simulator(audited.model, given, self._plan.settings.backend)
+                drawn = simulator.draw(given, 1, fixed_stream(), holders)
+                data = {holders[name]: np.asarray(x, float) for name, x in drawn.items()}
+                if i not in self.factors.ruled_out(data):
+                    continue
+            raise ModelError(
+                f"With {self.hypotheses[i].name} a distribution has an invalid parameter, so no "
+                "data are possible. Test a value under which data could be observed."
+            )
+
     def _parameters(
         self, point: int, count: int, rng: np.random.Generator, held: Values
     ) -> dict[str, Any]:
@@ -225,11 +242,32 @@ class PlannedStudy:
         is_open = isinstance(own.region, Region) and self._simulator.sources(tested)
         if self.at and null.all() and not (is_unconstrained and (other.any() or is_open)):
             return "H0"
+        if other.all() and self._is_beyond_prior(trial):
+            return "neither"
         if other.all() or is_open:
             return "H1"
         if self._simulator.sources(tested):
             raise _undrawable(own.name)
         return "neither"
+
+    def _is_beyond_prior(self, trial: Values) -> bool:
+        """Whether a tested variable has a true value that H1's prior for it rules out."""
+        space, tested = self.hypotheses[1].family.full.space, set[str]()
+        for own in self.hypotheses:
+            tested.update(own.member.atom, own.region.reads if own.region else ())
+        tested = tested.intersection(space.constrained_start) - {*self.hypotheses[1].member.atom}
+        if not (names := sorted(tested)):
+            return False
+        values = {n: trial.get(n, x[None]) for n, x in space.constrained_start.items()}
+        points = space.unconstrain(values)
+        terms = space.function([space.log_terms[name] for name in names])(points)
+        parts, is_beyond = space.layout.split(points), np.zeros(len(points), bool)
+        for name, term in zip(names, terms, strict=True):
+            part, term = (np.reshape(x, (len(x), -1)) for x in (parts[name], term))
+            # A transform takes a value on the boundary to infinity, and one beyond it to NaN.
+            is_beyond |= np.isnan(part).any(axis=1)
+            is_beyond |= np.isfinite(part).all(axis=1) & np.isneginf(term).any(axis=1)
+        return bool(is_beyond.all())
 
 
 def _rounding(values: list[Any]) -> Any:

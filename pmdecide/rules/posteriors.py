@@ -132,9 +132,9 @@ Settled = TypeVar("Settled", Nodes, BayesActions)
 
 
 def refine(
-    kind: NodeKind, data: Values, rows: Indices, settle: Callable[[Nodes], Settled]
+    kind: NodeKind, data: Values, rows: Indices, settle: Callable[[Nodes], Settled], fewest: int = 0
 ) -> Iterator[Settled]:
-    """Give `settle` ever more nodes for each row, until its answer includes that row.
+    """Give `settle` ever more nodes for each row, from `fewest`, until its answer includes it.
 
     Rows that the last round leaves unsettled are left out.
     """
@@ -147,7 +147,7 @@ def refine(
                 values, log_weights = kind.weigh(take(data, own), own_fit, count)
                 weights, ess = _normalised(log_weights)
                 unsettled = np.ones(len(own), bool)
-                if (ok := kind.is_adequate(weights, ess)).any():
+                if (ok := kind.is_adequate(weights, ess) & (is_last or count >= fewest)).any():
                     values, log_weights = of_data_sets(values, ok), log_weights[:, ok]
                     nodes = Nodes(own[ok], own_fit[ok], values, log_weights, ess[ok], is_last)
                     yield (found := settle(nodes))

@@ -12,7 +12,7 @@ import xarray as xr
 
 from pmdecide.caching import cached_property
 from pmdecide.errors import InputError, PmdecideError
-from pmdecide.files import replacing
+from pmdecide.files import as_path, replacing
 from pmdecide.storage.encoding import Encoder, NotDataError
 
 FORMAT = 2
@@ -43,7 +43,7 @@ def save(result: Any, path: str | os.PathLike[str]) -> Path:
 
 
 def write(tree: xr.DataTree, path: str | os.PathLike[str]) -> Path:
-    path = Path(path).expanduser()
+    path = as_path(path)
     if (suffix := path.suffix.lower()) in OTHER_FORMATS:
         raise InputError(
             f"A result is saved as NetCDF, for load(), so name the file {path.stem + '.nc'!r}. "

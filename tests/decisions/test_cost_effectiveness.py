@@ -187,3 +187,18 @@ def test_more_draws_would_not_part_two_actions_that_are_the_same():
 def test_the_willingness_to_pay_has_units(kind):
     ax = analysis(samples(count=200)).plot(Figure().subplots(), kind=kind, units="£")
     assert ax.get_xlabel() == "Willingness to pay (£)"
+
+
+def test_a_decision_and_its_studies_name_their_price():
+    decision = analysis(samples(count=400)).at(20_000)
+    assert "\nAt a willingness to pay of 20,000, choose both." in repr(decision)
+    assert "At a willingness to pay of £20,000, choose" in repr(dec.report(decision, units="£"))
+    plan = dec.optimal_stopping(
+        decision,
+        experiment=lambda d, size, rng: rng.normal(d["effect both"], 1),
+        sizes=[1],
+        cost=1,
+        random_seed=1,
+    )
+    for study in (dec.value_of_information(decision), plan):
+        assert "With willingness_to_pay = 20,000." in repr(study)

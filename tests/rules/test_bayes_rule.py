@@ -167,3 +167,17 @@ def test_impossible_data_are_refused():
     rule = dec.rules.bayes(dec.losses.squared("p"), model=binomial(), random_seed=13)
     with pytest.raises(dec.ConvergenceError, match="x = 11"):
         rule(data(x=[3, 11]))
+
+
+def test_the_expected_loss_is_precise_where_the_action_is_clear():
+    with pm.Model() as model:
+        pm.Normal("x", pm.Normal("iq", 100, 15), 10, observed=115.0)
+
+    def loss(truth, action):
+        return np.maximum((truth["iq"] - 110) * (1 if action == "average" else -1), 0)
+
+    rule = dec.rules.bayes(loss, ["average", "high"], model=model, random_seed=1)
+    x, sd = np.array([90.0, 115, 130]), (900 / 13) ** 0.5
+    z = abs(100 + 9 / 13 * (x - 100) - 110) / sd
+    exact = sd * (stats.norm.pdf(z) - z * stats.norm.sf(z))
+    assert rule.expected_loss({"x": x}).values == pytest.approx(exact, rel=1e-3)

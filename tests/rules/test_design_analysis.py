@@ -358,3 +358,58 @@ def test_a_model_in_single_precision():
 def test_a_region_in_huge_units_needs_no_fit_of_each_data_set():
     study = study_of(lambda d: d["mu"] < 0, in_units(0.0, 1e13), 10, {"mu": 5e12})
     assert "importance sampling" in study.factors.methods[0]
+
+
+TRIALS = dec.Predict("y", data=lambda n: {"trials": n})
+
+
+def events(lower=0.0):
+    with pm.Model() as model:
+        pm.Binomial("y", pm.Data("trials", 5), pm.Uniform("p", lower, 1), observed=3)
+    return model
+
+
+def test_a_true_value_beyond_the_prior_is_neither_hypothesis():
+    study = study_of({"p": 0.5}, events(0.5), 20, {"p": [0.4, 0.5, 0.7, 1.0]}, TRIALS)
+    assert study.truths == ["neither", "H0", "H1", "H1"]
+    with pm.Model() as model:
+        pm.Binomial("y", pm.Data("trials", 5), pm.DiscreteUniform("k", 1, 5) / 10, observed=3)
+    assert study_of({"k": 1}, model, 20, {"k": [3, 7]}, TRIALS).truths == ["H1", "neither"]
+
+
+def test_one_event_refutes_a_rate_of_zero():
+    found = analyse({"p": 0}, events(), [5, 200], TRIALS, at={"p": 0.1}, target_mcse=0.02)
+    assert_chances(found, np.array([[1 - 0.9**5, 0], [1, 0]]), cap=0.02)
+
+
+def test_data_are_impossible_only_if_they_are_so_whatever_the_other_parameters():
+    with pm.Model(coords={"obs": range(2)}) as model:
+        start, width = pm.Normal("start", 0, 5), pm.Exponential("width", 0.1)
+        pm.Uniform("y", start, start + width, observed=[1.0, 2.0], dims="obs")
+    factors = study_of({"start": 0}, model, 2, {"start": 8, "width": 1}).factors
+    assert factors.ruled_out({"y_simulated": np.array([[8.2, 8.9]])}) == []
+    assert factors.ruled_out({"y_simulated": np.array([[-0.1, 0.5]])}) == [0]
+
+
+def test_a_hypothesis_under_which_no_data_are_possible_is_refused():
+    with pytest.raises(dec.ModelError, match="no data are possible"):
+        analyse({"p": 50}, events(), [20], TRIALS, at={"p": 0.6})
+
+
+@pytest.fixture(scope="module")
+def far_apart():
+    return analyse({"mu": 0}, known_noise(), [4, 100], at={"mu": 0}, threshold=3, target_mcse=0.02)
+
+
+def test_the_error_of_a_size_counts_its_interpolation(far_apart):
+    exact = next(n for n in range(10, 100) if exact_chances(normal_log_bf10, n, 0, 0, 3)[1] > 0.8)
+    size = next(cell for cell in far_apart.content().conclusion if hasattr(cell, "mcse"))
+    assert abs(size.value - exact) < 2 * size.mcse
+    with pytest.raises(dec.InputError, match="Add sizes about"):
+        far_apart.size_for(0.8)
+
+
+def test_the_figure_crosses_the_usual_power_at_the_size_in_the_headline(far_apart):
+    size = next(cell for cell in far_apart.content().conclusion if hasattr(cell, "mcse"))
+    line = far_apart.chart().curves[0]
+    assert np.interp(0.8, line.y, line.x) == pytest.approx(size.value, rel=1e-3)

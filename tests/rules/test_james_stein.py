@@ -60,3 +60,17 @@ def test_one_data_set_with_a_labelled_centre_and_errors():
 def test_too_few_means_are_refused():
     with pytest.raises(dec.PmdecideError, match="at least 3"):
         dec.risk(dec.rules.james_stein(), SQUARED, at={"theta": 0}, model=normal_means(2))
+
+
+def test_it_is_called_on_a_dict_as_the_other_rules_are():
+    x, rule = pd.Series([1.0, 9, 3, -4], list("dcba")), dec.rules.james_stein(sigma=3)
+    exact = x * (1 - 2 * 9 / (x**2).sum())
+    assert rule({"x": x}).to_series().to_dict() == pytest.approx(exact.to_dict())
+    assert rule({"x": list(x)}).values == pytest.approx(exact.values)
+    for data, words in [
+        (x, "or a dict"),
+        ({"x": [x, x]}, "or several"),
+        ({"x": [1, np.nan, 2, 3]}, "finite"),
+    ]:
+        with pytest.raises(dec.InputError, match=words):
+            rule(data)

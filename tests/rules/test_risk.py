@@ -220,3 +220,11 @@ def test_a_constant_vector_as_long_as_the_list_of_outcomes():
     guess = np.array([0.5, 0.3, 0.2])
     result = dec.risk(lambda d: guess, SQUARED_P, at={"p": guess}, model=model)
     assert result.value.item() == 0
+
+
+def test_the_number_of_a_row_is_not_shown_as_the_value_of_a_vector():
+    with pm.Model(coords={"arm": ["a", "b"]}) as model:
+        pm.Binomial("x", 4, pm.Beta("p", 1, 1, dims="arm"), observed=[0, 0], dims="arm")
+    grid = {"p": pd.DataFrame({"b": [0.5, 0.0], "a": [0.4, 1.0]})}
+    found = dec.risk(lambda data: data["x"] / 4, dec.losses.squared("p"), at=grid, model=model)
+    assert "100% at p = [0.4, 0.5]" in " ".join(repr(found.minimax()).split())

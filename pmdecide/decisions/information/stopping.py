@@ -316,7 +316,10 @@ def _stage(advance: Advance, start: float, end: float) -> Advance:
 
 def _options(decision: Any, max_cells: float) -> Options:
     if not isinstance(decision, Decision):
-        raise InputError(f"Pass the result of dec.decide, not a {type(decision).__name__}.")
+        raise InputError(
+            f"Pass the result of dec.decide, not a {type(decision).__name__}. For a "
+            "cost-effectiveness analysis, pass its at(willingness_to_pay)."
+        )
     problem = expected_loss_problem(decision)
     if problem.subject_to:
         raise InputError(

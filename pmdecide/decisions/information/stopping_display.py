@@ -9,7 +9,7 @@ from pmdecide.decisions.actions import Choices
 from pmdecide.decisions.calling import spaced
 from pmdecide.decisions.decide import Decision
 from pmdecide.decisions.information.policy import named
-from pmdecide.decisions.printout import chance, chance_in_words, key_of
+from pmdecide.decisions.printout import chance, chance_in_words, fixed_parameters, key_of
 from pmdecide.display.charts import Chart, Curve, Curves, Mark
 from pmdecide.display.content import Advice, Cell, Content, Estimate, Rounded, Sentence, Table
 from pmdecide.stats.summary_statistics import LIKELIHOOD
@@ -48,18 +48,19 @@ class Words:
     noun: str
     is_numbered: bool
     decision: str
+    parameters: tuple[str, ...]
     population: float = 1
     inputs: int = 1
 
     @classmethod
     def of(cls, decision: Decision, space: Choices, ruled_out: Mask, is_numbered: bool) -> "Words":
         noun, point = decision.solved.problem.noun, decision.solved.solution.point
-        key = key_of(decision.solved)
+        key, fixed = key_of(decision.solved), fixed_parameters(decision.solved)
         if len(ruled_out) > 1:
-            return cls(UNIT_ENDINGS, (), "as the decision says", noun, is_numbered, key)
+            return cls(UNIT_ENDINGS, (), "as the decision says", noun, is_numbered, key, fixed)
         pair = (named(space, 0), named(space, 1)) if ruled_out.shape == (1, 2) else ()
         today = named(space, int(np.ravel(point)[0]))
-        return cls(space.index, pair, today, noun, is_numbered, key)
+        return cls(space.index, pair, today, noun, is_numbered, key, fixed)
 
     def size(self, size: Cell) -> list[Cell]:
         return ["a size of ", size] if self.is_numbered else [size, " batches"]
@@ -174,7 +175,7 @@ def _assumptions(plan: "OptimalStopping", words: Words) -> list[Sentence]:
     if plan.statistics:
         names = ("the model's likelihood" if n == LIKELIHOOD else n for n in plan.statistics)
         found.append(f"The batches are read through running sums of: {', '.join(names)}.")
-    return found
+    return [*found, *words.parameters]
 
 
 def _would_change(plan: "OptimalStopping") -> list[Sentence]:

@@ -12,7 +12,7 @@ import xarray as xr
 
 from pmdecide.arguments import check_limit, check_positive
 from pmdecide.decisions.calling import spaced
-from pmdecide.decisions.cost_effectiveness import WILLINGNESS, CostEffectiveness
+from pmdecide.decisions.cost_effectiveness import CostEffectiveness
 from pmdecide.decisions.decide import Decision
 from pmdecide.decisions.display import BARS, WIDTH
 from pmdecide.decisions.information.policy import After
@@ -27,7 +27,8 @@ from pmdecide.decisions.information.studies import (
 )
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.mistakes import check_arguments
-from pmdecide.decisions.printout import chance, chance_in_words, key_of
+from pmdecide.decisions.parameters import WILLINGNESS
+from pmdecide.decisions.printout import chance, chance_in_words, fixed_parameters, key_of
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.solving import Solved
 from pmdecide.decisions.sweep import Sweep, worst_checks
@@ -91,6 +92,7 @@ class ValueOfInformation(Result):
     _tied_labels: tuple[Any, ...]
     _after: tuple[After | None, ...]
     _decision: str
+    _parameters: tuple[str, ...]
 
     @property
     def rule(self) -> str | None:
@@ -177,7 +179,7 @@ class ValueOfInformation(Result):
             title="Value of information",
             conclusion=self._conclusion(),
             tables=[Table(columns, rows if len(rows) > 1 or has_cost else [])],
-            assumptions=self._assumptions(),
+            assumptions=[*self._assumptions(), *self._parameters],
             checks=self.checks,
             would_change=self._would_change(),
             is_recommendation=has_cost,
@@ -464,6 +466,7 @@ def value_of_information(
             _tied_labels=tied,
             _after=values.after,
             _decision=key_of(solved),
+            _parameters=fixed_parameters(solved),
             methods=_methods(bool(sets), experiment is not None),
             perfect=values.perfect,
             statistics=() if values.statistics == (RAW,) else values.statistics,
@@ -527,6 +530,7 @@ def _joined(each: list[Any], sweep: Sweep, is_labelled: bool) -> InformationCurv
         _tied_labels=(),
         _after=(),
         _decision="",
+        _parameters=(),
         perfect=Estimate(
             gathered(lambda one: one.perfect.value), gathered(lambda one: one.perfect.mcse), True
         ),
