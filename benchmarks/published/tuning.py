@@ -212,7 +212,7 @@ def lsat():
     d = posteriordb("lsat_data")
     y = np.repeat(d["response"], np.diff(d["culm"], prepend=0), axis=0)
     with pm.Model() as model:
-        ability = effects("ability", pm.HalfNormal("sd", 100), 1000)
+        ability = effects("ability", pm.HalfNormal("sd", 100, initval=1.0), 1000)
         difficulty = pm.Normal("difficulty", 0, 100, shape=5)
         pm.Bernoulli("y", logit_p=ability[:, None] - difficulty, observed=y)
 
