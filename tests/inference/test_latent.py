@@ -277,5 +277,31 @@ def test_a_change_of_coordinates_has_the_right_volume_inverse_and_gradient(layer
 def test_a_cholesky_factor_is_told_from_another_vector_of_its_length():
     state = np.random.default_rng(0).normal(size=(6, 500))
     PartialCorrelations.of(np.arange(3), 2).forward(state)
-    found = cholesky_factors(state, np.arange(6), np.repeat([0, 1], 3))
+    found = cholesky_factors(state, None, np.arange(6), np.repeat([0, 1], 3))
     assert [own.tolist() for own, _ in found] == [[0, 1, 2]]
+
+
+def test_gradients_reveal_a_cholesky_factor_of_a_strong_correlation():
+    """The first vector has an LKJ prior, and data on each entry. The second is normal."""
+    rng, layer = np.random.default_rng(0), PartialCorrelations.of(np.arange(3), 2)
+
+    def log_likelihood(points):
+        return -(((points[1] + 0.07) / 0.025) ** 2 + (np.exp(points[2]) / 0.05) ** 2) / 2
+
+    def log_density(points):
+        log_prior = 4 * (points[2] - np.log(np.hypot(points[1], np.exp(points[2]))))
+        normal = stats.norm.logpdf(points[[0, 3, 4, 5]]).sum(axis=0)
+        return normal + log_prior + log_likelihood(points)
+
+    prior = rng.normal(size=(6, 100_000))
+    prior[1] = np.arctanh(2 * rng.beta(2, 2, 100_000) - 1)
+    prior[2] = np.log(rng.uniform(0, 0.25, 100_000))
+    layer.forward(prior)
+    state = prior[:, rng.choice(100_000, 2000, p=special.softmax(log_likelihood(prior)))]
+    steps = 1e-9 * np.eye(6)[..., None]
+    gradient = np.array([log_density(state + h) - log_density(state - h) for h in steps]) / 2e-9
+    rows, blocks = np.arange(6), np.repeat([0, 1], 3)
+    assert not cholesky_factors(state, None, rows, blocks)
+    assert [own.tolist() for own, _ in cholesky_factors(state, gradient, rows, blocks)] == [
+        [0, 1, 2]
+    ]

@@ -92,16 +92,21 @@ def _log_cosh(values: Array) -> Array:
 
 
 def cholesky_factors(
-    state: Array, rows: Indices, blocks: Indices
+    state: Array, gradient: Array | None, rows: Indices, blocks: Indices
 ) -> list[tuple[Indices, PartialCorrelations]]:
-    """The variables among the rows whose size and draws are those of one, each with its layer."""
+    """The variables among the rows whose size and draws are those of one, each with its layer.
+
+    A strong correlation hides its funnel from the draws' covariance, but not from the gradients'.
+    """
     found = []
     for block in np.unique(blocks[rows]):
         own = np.flatnonzero(blocks == block)
         order = isqrt(2 * len(own))
-        if 1 < order <= MAX_ORDER and order * (order + 1) == 2 * len(own):
+        is_triangle = 1 < order <= MAX_ORDER and order * (order + 1) == 2 * len(own)
+        if is_triangle and np.isin(own, rows).all():
             layer = PartialCorrelations.of(np.arange(len(own)), order)
-            if np.isin(own, rows).all() and _gain(layer, state[own]) > LEAST_GAIN:
+            slopes = None if gradient is None else gradient[own]
+            if _gain(layer, state[own], slopes) > LEAST_GAIN:
                 found.append((own, PartialCorrelations.of(own, order)))
     return found
 
@@ -124,8 +129,16 @@ def fit_tails(state: Array, rows: Indices) -> list[Layer]:
 
 
 @np.errstate(all="ignore")
-def _gain(layer: Layer, state: Array) -> float:
+def _gain(layer: Layer, state: Array, gradient: Array | None = None) -> float:
+    """For the best normal: that of the draws' covariance, or that of the gradients'."""
     moved = state.copy()
     log_volume = np.mean(layer.inverse(moved))
-    before, after = (np.linalg.slogdet(np.atleast_2d(np.cov(x)))[1] for x in (state, moved))
-    return float(np.nan_to_num((before - after) / 2 - log_volume, nan=-np.inf, posinf=-np.inf))
+    gain = _log_spread(state) - _log_spread(moved) - log_volume
+    if gradient is not None:
+        layer.forward(moved)[1](pulled := gradient.copy())
+        gain = np.fmax(gain, _log_spread(gradient) - _log_spread(pulled) + log_volume)
+    return float(np.nan_to_num(gain, nan=-np.inf, posinf=-np.inf))
+
+
+def _log_spread(rows: Array) -> float:
+    return float(np.linalg.slogdet(np.atleast_2d(np.cov(rows)))[1] / 2)

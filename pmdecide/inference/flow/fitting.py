@@ -73,7 +73,7 @@ def fit_to_draws(draws: Draws, structure: Structure | None) -> Proposal:
         return raw.standardised(everything).whitened(everything).proposal()
     if structure.latent:
         return _given_latent(raw, structure.latent, structure.blocks).proposal()
-    factors = cholesky_factors(raw.seen[0], structure.core, structure.blocks)
+    factors = cholesky_factors(*raw.seen, structure.core, structure.blocks)
     start = raw.then_all([layer for _, layer in factors]).standardised(everything)
     # A dense fit of many coordinates is slow, so it is tried first only when there are few.
     tried = [start.whitened(everything)] if len(everything) <= 100 or not structure.families else []
@@ -250,7 +250,7 @@ def _given_latent(raw: _Progress, layer: LatentNormal, blocks: Indices) -> _Prog
     """The hyperparameters' marginal, and whatever the latent values have beyond their normal."""
     progress = (raw.then(layer.rotation) if layer.rotation else raw).then(layer, LAPLACE)
     progress = replace(progress, gradient=np.nan_to_num(progress.gradient, posinf=0, neginf=0))
-    factors = [each for _, each in cholesky_factors(progress.seen[0], layer.hyper, blocks)]
+    factors = [each for _, each in cholesky_factors(*progress.seen, layer.hyper, blocks)]
     # Scales go before their correlations, which the data pin down only where those are large.
     is_correlation = np.isin(layer.hyper, [entry for each in factors for entry, _ in each.pairs])
     hyper = layer.hyper[np.argsort(is_correlation, kind="stable")]

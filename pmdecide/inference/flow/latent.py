@@ -437,7 +437,7 @@ def _hyperparameters(target: Target, points: Array, rank: Indices) -> tuple[Indi
     if bend(np.ones(len(blocks), bool)) < NEARLY_NORMAL:
         return order[:0], True
     first, *others = (blocks == block for block in dict.fromkeys(blocks[order[::-1]].tolist()))
-    factors = [own[0] for own, _ in cholesky_factors(points.T, order, blocks)]
+    factors = [own[0] for own, _ in cholesky_factors(points.T, None, order, blocks)]
     is_latent, so_far = first, bend(first)
     for own in others:
         is_rough, size = so_far > QUADRATIC, own.sum()
