@@ -24,9 +24,10 @@ from pmdecide.model.space import Space, SpaceFunction
 from pmdecide.streams import fixed_stream
 from pmdecide.target import Array, Indices, Mask, Target
 
-# Rewriting a gradient's graph takes 0.1 to 0.4 s, and saves about a third of the time of the 30,000
-# or so gradients of an integral. This is the work of a value at which the two are even.
-WORTH_REWRITING = 15_000
+# Rewriting a gradient's graph takes 0.1 to 0.4 s, and saves about a third of the time of the ten or
+# so batches of an integral. This is the work of a batch's values at which the two are even. Only a
+# Laplace layer asks for batches that are longer than the usual.
+WORTH_REWRITING, USUAL_BATCH = 45_000_000, 3000
 _TRIED_SPREADS = np.repeat([0.0, 0.3, 1.0], [1, 3, 3])[:, None]
 # Below this log density, a gradient that overflows is not worth a second graph.
 _OVERFLOWING = -1e150
@@ -82,8 +83,10 @@ class Density:
 
     def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
         """The gradient in a discrete variable is zero."""
-        value, gradient = (self._plain_gradient or self._stable_gradient)(points)
-        if self._plain_gradient and (is_lost := _is_lost(value, gradient)).any():
+        is_light = self.work * max(len(points), USUAL_BATCH) <= WORTH_REWRITING
+        plain = self._plain_gradient if is_light else None
+        value, gradient = (plain or self._stable_gradient)(points)
+        if plain and (is_lost := _is_lost(value, gradient)).any():
             gradient = gradient.copy()
             gradient[is_lost] = self._stable_gradient(points[is_lost])[1]
         return value, gradient
@@ -98,7 +101,7 @@ class Density:
 
         Without the stabilising rewrites it may be NaN, and is of use only if that is rare.
         """
-        if self._backend in MODES or self.work > WORTH_REWRITING or self.space.discrete_names:
+        if self._backend in MODES or self.space.discrete_names:
             return None
         noise = fixed_stream().standard_normal((len(_TRIED_SPREADS), self.space.layout.size))
         try:

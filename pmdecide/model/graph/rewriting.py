@@ -3,6 +3,7 @@
 Without PyTensor's stabilising rewrites, densities and gradients turn to NaN in far tails.
 """
 
+import gc
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -31,18 +32,23 @@ class _GraphLock:
     """Building graphs goes through global state in PyTensor and PyMC.
 
     While it is held, PyTensor records no stack for each new variable, which is a tenth of its work.
+    The collector of cycles waits too: it would take graphs that are soon dropped for long-lived
+    objects, and so keep scanning the whole heap, at a third of a second each time.
     """
 
     def __init__(self) -> None:
-        self._lock, self._limits = threading.RLock(), list[int]()
+        self._lock, self._before = threading.RLock(), list[tuple[int, bool]]()
 
     def __enter__(self) -> None:
         self._lock.acquire()
-        self._limits.append(pytensor.config.traceback__limit)
+        self._before.append((pytensor.config.traceback__limit, gc.isenabled()))
         pytensor.config.traceback__limit = 0
+        gc.disable()
 
     def __exit__(self, *_: object) -> None:
-        pytensor.config.traceback__limit = self._limits.pop()
+        pytensor.config.traceback__limit, was_collecting = self._before.pop()
+        if was_collecting:
+            gc.enable()
         self._lock.release()
 
 
