@@ -16,8 +16,16 @@ from pmdecide.inference.flow.linear import Diagonal
 from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.integral import log_integral
 from pmdecide.inference.sampler import sample
-from tests.harness import assert_near
-from tests.models.densities import Costly, Hierarchy, MixedLogGammas, Students, TwoModes, Walk
+from tests.harness import assert_calibrated, assert_near
+from tests.models.densities import (
+    Costly,
+    Hierarchy,
+    Known,
+    MixedLogGammas,
+    Students,
+    TwoModes,
+    Walk,
+)
 
 
 def assert_right(found, target, cap=0.01):
@@ -188,3 +196,29 @@ def test_a_costly_target_gets_the_evaluations_that_the_precision_needs(target, m
     assert found.evaluations <= most
     assert found.points.shape == draws.shape
     assert_right(found, target)
+
+
+class MetaAnalysis(Known):
+    """The mean of five studies, and the log of their spread. The mean narrows, but has no neck."""
+
+    blocks, y = np.arange(2), np.array([0.5, -0.1, 0.4, 0.2, 0.7])
+    errors = np.array([0.2, 0.25, 0.3, 0.15, 0.3])
+
+    @np.errstate(all="ignore")
+    def value_and_gradient(self, points):
+        mean, spread = points[:, 0], np.exp(2 * points[:, 1])
+        variances, residuals = self.errors**2 + spread[:, None], self.y - mean[:, None]
+        value = -0.5 * (residuals**2 / variances + np.log(variances)).sum(axis=1)
+        by_mean = (residuals / variances).sum(axis=1) - mean
+        by_spread = spread * ((residuals**2 / variances**2 - 1 / variances).sum(axis=1) - 4) + 1
+        return value - mean**2 / 2 - 2 * spread + points[:, 1], np.c_[by_mean, by_spread]
+
+
+@pytest.mark.calibration
+def test_our_own_draws_do_not_confirm_a_funnel_that_the_target_lacks():
+    target, start = MetaAnalysis(), np.array([[0, -0.7]])
+    grid = np.mgrid[-4:4:0.02, -16:2:0.02].reshape(2, -1).T
+    exact = np.log(np.exp(target.log_density(grid)).sum() * 0.02**2)
+    streams = map(np.random.default_rng, range(16))
+    found = [log_integral(target, sample(target, start, rng).points, rng=rng) for rng in streams]
+    assert_calibrated([f.log_value for f in found], [f.mcse for f in found], exact)

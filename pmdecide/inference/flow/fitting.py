@@ -33,6 +33,9 @@ MAX_HYPERPARAMETERS = 8
 MAX_DEFENDED = 3
 # With fewer training draws, a conditional layer fits their noise.
 FEWEST_FOR_CONDITIONAL = 80
+# A funnel that fits the gradients this many times worse than a regression narrows where the target
+# does not. Chains that it steers would keep out of that tail, and so seem to confirm it.
+FALSE_NECK = 2.0
 
 
 @dataclass(frozen=True)
@@ -147,6 +150,11 @@ class _Progress:
     def misfit(self) -> float:
         return float(self.log_ratio.var())
 
+    def score_error(self, rows: Indices) -> float:
+        """The mean square of the gradient of log p - log q in these rows, with outliers capped."""
+        state, gradient = self.seen
+        return float(np.mean(np.clip(state[rows] + gradient[rows], -5, 5) ** 2))
+
     def then(self, layer: Layer, *kind: str) -> "_Progress":
         state, gradient = np.empty_like(self.state), np.empty_like(self.gradient)
         log_density = self.log_density.copy()
@@ -194,7 +202,9 @@ class _Progress:
         plain = self.conditional(family)
         if not layer or not np.isfinite((after := self.then(layer, FUNNEL)).gradient).all():
             return plain
-        after = after.conditional(family)
+        after, children = after.conditional(family), family.children
+        if after.score_error(children) > FALSE_NECK * plain.score_error(children):
+            return plain
         # Held-out draws don't reach the neck, which is what the layer is for, so it wins a tie,
         # unless it has so many parents that it may go far wrong beyond the draws.
         margin = 0.03 if family.parents <= 3 else -0.1
