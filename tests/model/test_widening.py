@@ -36,7 +36,8 @@ PRIORS = {
     "exponential": lambda k: pm.Exponential("x", 2 / k),
     "uniform": lambda k: pm.Uniform("x", [0, -2 * k], [10 * k, 2 * k]),
     "lognormal": lambda k: pm.LogNormal("x", 1, 0.5 * k),
-    "gamma": lambda k: pm.Gamma("x", 25 / k**2, 2.5 / k**2),
+    # PyTensor would hold 6.25 and 0.625 in single precision, and round the reference.
+    "gamma": lambda k: pm.Gamma("x", *np.array([25, 2.5]) / k**2),
     "beta": lambda k: pm.Beta("x", mu=0.3, sigma=0.1 * k),
     "hierarchical": lambda k: pm.Normal("x", pm.Normal("m"), pm.HalfNormal("s") * k, dims="g"),
     "ordered": lambda k: pm.Normal(
