@@ -29,6 +29,8 @@ from tests.jobs import JOBS, Shops
 CASE = Shops(shops=4, rows=40, draws=2000, actions=3)
 FORMAT_1 = sorted((Path(__file__).parent / "format_1").glob("*.nc"))
 """One of each kind, written by ``to_datatree().to_netcdf()`` of release 0.2.0."""
+FORMAT_2 = sorted((Path(__file__).parent / "format_2").glob("*.nc"))
+"""One of each kind, written by ``save``, with its printout beside it. Never write them again."""
 
 
 def swept(case):
@@ -221,6 +223,21 @@ def test_format_1_gives_its_numbers_by_name():
     assert loaded.log_bf10 == pytest.approx(result_of("bayes_factor, an atom").log_bf10, abs=0.02)
     with pytest.raises(dec.InputError, match="no figure"):
         loaded.plot()
+
+
+@pytest.mark.parametrize("path", FORMAT_2, ids=lambda path: path.stem)
+def test_format_2_loads_whole(path):
+    loaded = dec.load(path)
+    assert isinstance(loaded, class_named(path.stem, KINDS))
+    with xr.open_datatree(path) as written:
+        xr.testing.assert_equal(loaded.to_datatree(), written.drop_nodes(saving.GROUP))
+    assert repr(loaded).split() == path.with_suffix(".txt").read_text("utf-8").split()
+    assert len(loaded.summary())
+    assert "[Figure: " in repr(dec.report(loaded))
+
+
+def test_a_file_of_every_kind_is_kept():
+    assert {path.stem for path in FORMAT_2} == {name for names in KINDS.values() for name in names}
 
 
 def test_results_beside_draws_are_found_or_named(tmp_path):
