@@ -13,6 +13,7 @@ from scipy.special import expit, log_expit
 from pmdecide.errors import ConvergenceError
 from pmdecide.hypotheses.family import STARTS
 from pmdecide.hypotheses.truncated import MAX_DIRECTIONS, Inside
+from pmdecide.inference.flow.proposal import PullBack
 from pmdecide.inference.integral import Integral, log_integral
 from pmdecide.inference.targets import Wrapper
 from pmdecide.inference.warm_start import WarmStart
@@ -29,33 +30,34 @@ TEST_WIDTHS = (1, 3, 10, 100)
 
 @dataclass(frozen=True)
 class _Unwalled(Wrapper):
-    """`whole`, where ``points @ normal`` lies from `low` to `low + width`, which may be infinite.
+    """`whole`, where ``points @ normal`` lies from `low` to `low + span`, which may be infinite.
 
     The `pivot` coordinate is the log, or the log odds, of the depth. `normal` is 1 or -1 there.
+    It is also the `Layer` that takes a proposal in these coordinates to those of `whole`.
     """
 
     normal: Array
     pivot: int
     low: float
-    width: float
+    span: float
 
     def depth(self, points: Array) -> Array:
         return points @ self.normal - self.low
 
     def states(self, points: Array) -> Array:
         states, depth = np.array(points), self.depth(points)
-        states[:, self.pivot] = np.log(depth) - np.log1p(-depth / self.width)
-        if np.isfinite(self.width):
-            states[:, self.pivot] -= np.log(self.width)
+        states[:, self.pivot] = np.log(depth) - np.log1p(-depth / self.span)
+        if np.isfinite(self.span):
+            states[:, self.pivot] -= np.log(self.span)
         return states
 
     def placed(self, states: Array) -> tuple[Array, Array, Array]:
         """The points, the log of the depth's slope in the pivot, and the slope of that."""
-        points, own = np.array(states), states[..., self.pivot]
+        points, own = np.array(states), states[..., self.pivot].copy()
         depth, volume, tilt = np.exp(own), own, np.ones_like(own)
-        if np.isfinite(self.width):
-            depth, tilt = self.width * expit(own), 1 - 2 * expit(own)
-            volume = np.log(self.width) + log_expit(own) + log_expit(-own)
+        if np.isfinite(self.span):
+            depth, tilt = self.span * expit(own), 1 - 2 * expit(own)
+            volume = np.log(self.span) + log_expit(own) + log_expit(-own)
         points[..., self.pivot] = 0
         points[..., self.pivot] = (depth - self.depth(points)) * self.normal[self.pivot]
         return points, volume, tilt
@@ -66,12 +68,27 @@ class _Unwalled(Wrapper):
             return self.whole.log_density(placed) + volume
 
     def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
-        placed, volume, tilt = self.placed(points)
-        value, gradient = self.whole.value_and_gradient(placed)
-        inwards = gradient[:, self.pivot] * self.normal[self.pivot]
-        gradient = gradient - inwards[:, None] * self.normal
-        gradient[:, self.pivot] = inwards * np.exp(volume) + tilt
+        state = np.array(points.T)
+        volume, pull_back = self.forward(state)
+        value, gradient = self.whole.value_and_gradient(state.T)
+        gradient = np.array(gradient)
+        pull_back(gradient.T)
         return value + volume, gradient
+
+    def forward(self, state: Array) -> tuple[Array, PullBack]:
+        placed, volume, tilt = self.placed(state.T)
+        state[:] = placed.T
+
+        def pull_back(gradient: Array) -> None:
+            inwards = gradient[self.pivot] * self.normal[self.pivot]
+            gradient -= self.normal[:, None] * inwards
+            gradient[self.pivot] = inwards * np.exp(volume) + tilt
+
+        return volume, pull_back
+
+    def inverse(self, state: Array) -> Array:
+        state[:] = self.states(state.T).T
+        return self.placed(state.T)[1]
 
 
 def flat_walled_integral(
@@ -112,12 +129,13 @@ def flat_walled_integral(
         points = smooth.placed(integral.points)[0]
         flat = points.reshape(-1, points.shape[2])
         is_right = all(_agrees(smooth, inside, x) for x in (flat, _mirrored(smooth, flat)))
-    return replace(integral, points=points) if is_right else None
+    proposal = replace(integral.proposal, layers=(smooth, *integral.proposal.layers))
+    return replace(integral, points=points, proposal=proposal) if is_right else None
 
 
 def _agrees(smooth: _Unwalled, inside: Inside, points: Array) -> bool:
     depth = smooth.depth(points)
-    return bool((inside(points) == ((depth > 0) & (depth < smooth.width))).all())
+    return bool((inside(points) == ((depth > 0) & (depth < smooth.span))).all())
 
 
 def _mirrored(smooth: _Unwalled, points: Array) -> Array:
@@ -174,7 +192,7 @@ def _adjusted(smooth: _Unwalled, draws: Array, rng: np.random.Generator) -> Arra
     depth = smooth.depth(draws)
     spread = depth.std()
     scale = spread / max(1.0, -depth.mean() / spread)
-    wanted = -scale * np.log1p(rng.random(len(draws)) * np.expm1(-smooth.width / scale))
+    wanted = -scale * np.log1p(rng.random(len(draws)) * np.expm1(-smooth.span / scale))
     moved = draws + (wanted - depth)[:, None] * clear_slopes(depth[:, None], draws)
     moved[:, smooth.pivot] += (wanted - smooth.depth(moved)) * smooth.normal[smooth.pivot]
     return moved

@@ -32,8 +32,6 @@ from pmdecide.hypotheses.flat_walls import flat_walled_integral
 from pmdecide.hypotheses.phrases import phrase_of
 from pmdecide.hypotheses.truncated import find_points, truncated_integral
 from pmdecide.inference.budget import AIM, Budget, equal_share, minor_share
-from pmdecide.inference.flow.linear import fit_diagonal
-from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.integral import Integral
 from pmdecide.inference.modes import Terrain
@@ -442,11 +440,8 @@ class _Tally:
             ) or truncated_integral(target, inside, start, walls, rng, **limits)
             if terrain is None:
                 return found
-            # The integral's own proposal may be in other coordinates.
-            rough = Proposal(len(target.free), (fit_diagonal(pooled(found.points).T),), "diagonal")
-            first, cut = replace(found, proposal=rough), Restricted(target, inside)
-            budget = Budget(**limits)
-            return integral_over_modes(cut, lambda: first, found.points, terrain, budget, rng).whole
+            cut, budget = Restricted(target, inside), Budget(**limits)
+            return integral_over_modes(cut, lambda: found, found.points, terrain, budget, rng).whole
         except ConvergenceError as error:
             raise ConvergenceError(
                 f"The {self._kind} probability of {region.name} could not be estimated. {error}"

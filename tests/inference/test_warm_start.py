@@ -103,6 +103,11 @@ def test_a_region_between_flat_walls(normal, low, high):
     spread = np.sqrt(normal @ target.law.cov @ normal)
     assert_right(found, np.log(stats.norm.sf(low / spread) - stats.norm.sf(high / spread)))
     assert inside(found.points).all()
+    # The search for other modes asks this proposal what the integral accounts for.
+    points, log_density = found.proposal.draw(np.random.default_rng(1), 4000)
+    np.testing.assert_allclose(found.proposal.log_density(points), log_density, atol=1e-5)
+    log_ratio = target.log_density(points) - log_density
+    assert np.log(np.exp(log_ratio).mean()) == pytest.approx(found.log_value, abs=0.03)
 
 
 @pytest.mark.parametrize(
