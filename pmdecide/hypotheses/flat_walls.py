@@ -5,6 +5,7 @@ coordinate in which the region is the whole space, and the target is smooth. Tha
 precise than sampling against the wall, as `truncated` does.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from pmdecide.errors import ConvergenceError
 from pmdecide.hypotheses.family import STARTS
 from pmdecide.hypotheses.truncated import MAX_DIRECTIONS, Inside
 from pmdecide.inference.flow.proposal import PullBack
+from pmdecide.inference.flow.structure import structure_at
 from pmdecide.inference.integral import Integral, log_integral
 from pmdecide.inference.targets import Wrapper
 from pmdecide.inference.warm_start import WarmStart
@@ -108,23 +110,26 @@ def flat_walled_integral(
         smooth = _unwalled(target, inside, found, walls, draws, rng)
         if smooth is None or not _agrees(smooth, inside, np.vstack([found, draws])):
             return None
-        start = _adjusted(smooth, draws, rng)
+        start = _started(smooth, draws, rng)
         is_possible = np.isfinite(target.log_density(start))
         for stretch in TEST_WIDTHS:
             cloud = start + stretch * (draws - rng.permutation(draws))
             if not _agrees(smooth, inside, cloud):
                 return None
         witnesses = smooth.states(found[:: -(-len(found) // STARTS)])
-        try:
-            integral = log_integral(
-                smooth,
-                warm_start=WarmStart(smooth.states(start[is_possible]), witnesses=witnesses),
-                rng=rng,
-                target_mcse=target_mcse,
-                max_evaluations=max_evaluations,
-                resample=False,
-            )
-        except ConvergenceError:
+        # Near a funnel's neck the moved draws may be too rough, and those found inside serve.
+        for states in (smooth.states(start[is_possible]), witnesses):
+            with suppress(ConvergenceError):
+                integral = log_integral(
+                    smooth,
+                    warm_start=WarmStart(states, witnesses=witnesses),
+                    rng=rng,
+                    target_mcse=target_mcse,
+                    max_evaluations=max_evaluations,
+                    resample=False,
+                )
+                break
+        else:
             return None
         points = smooth.placed(integral.points)[0]
         flat = points.reshape(-1, points.shape[2])
@@ -185,6 +190,18 @@ def _crossings(inside: Inside, base: Array, ends: Array) -> Array:
         verdicts = inside((base + shares * ways).reshape(-1, len(base))).reshape(len(ends), -1)
         reached += verdicts.cumprod(axis=1).sum(axis=1)[:, None, None] / PARTS**round_
     return base + (reached * ways)[:, 0]
+
+
+def _started(smooth: _Unwalled, draws: Array, rng: np.random.Generator) -> Array:
+    """Where the walls are in hyperparameters, latent values follow them, as down a funnel."""
+    moved = _adjusted(smooth, draws, rng)
+    layer = structure_at(smooth.whole, draws, rng).with_latent(smooth.whole, draws, rng).latent
+    if layer is None or not np.isin(np.flatnonzero(smooth.normal), layer.hyper).all():
+        return moved
+    layer.inverse(state := draws.T.copy())
+    state[layer.hyper] = moved.T[layer.hyper]
+    layer.forward(state)
+    return state.T
 
 
 def _adjusted(smooth: _Unwalled, draws: Array, rng: np.random.Generator) -> Array:

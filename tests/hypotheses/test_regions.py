@@ -14,6 +14,7 @@ from tests.hypotheses import common
 from tests.hypotheses.common import assert_log_bf10, factor, fit, normal_mean
 from tests.models.contrasts import means_model
 from tests.models.eight_schools import (
+    schools_at,
     schools_given_tau,
 )
 from tests.models.normal_mean import normal_log_bf10, normal_posterior
@@ -229,3 +230,13 @@ def test_an_order_against_the_unconstrained_model(y):
 def test_a_region_and_its_complement_are_printed_as_what_they_say():
     result = factor(common.normal_mean(1.0), lambda d: d["delta"] > 0)
     assert (result.null, result.alternative) == ("delta > 0", "delta <= 0")
+
+
+@slow
+def test_the_neck_of_a_centred_funnel():
+    edge, log_likelihood = 0.25, schools_given_tau()[1]
+    before = 2 / np.pi * np.arctan(edge / 5)
+    neck = schools_at(5 * np.tan(np.pi / 2 * before * np.linspace(0.005, 0.995, 100)))[0]
+    after = before * np.exp(neck).mean() / np.exp(log_likelihood).mean()
+    result = factor(common.schools(centred=True), lambda d: d["tau"] < edge)
+    assert_log_bf10(result, logit(before) - logit(after))
