@@ -44,9 +44,9 @@ def fitting(width: int, room: int = MEMORY_ELEMENTS) -> int:
     return max(1, room // max(width, 1))
 
 
-def batches_of(count: int, width: int) -> list[slice]:
-    """Consecutive slices of `count` rows of `width` numbers, each of which fits in memory."""
-    return _slices(count, fitting(width))
+def batches_of(count: int, width: int, room: int = MEMORY_ELEMENTS) -> list[slice]:
+    """Consecutive slices of `count` rows of `width` numbers, each of which fits in `room`."""
+    return _slices(count, fitting(width, room))
 
 
 def batch_counts(count: int, size: int) -> list[int]:

@@ -13,7 +13,7 @@ from scipy import sparse
 from scipy.special import expit, logit
 
 from pmdecide import wording
-from pmdecide.batches import MEMORY_ELEMENTS
+from pmdecide.batches import batches_of
 from pmdecide.caching import cached_property
 from pmdecide.empirical.work import spend
 from pmdecide.inference.block_arrow import BlockArrow, Gaussian
@@ -230,8 +230,7 @@ class IndependentGroups:
 
     def batches(self, count: int) -> list[slice]:
         """Of points, so few that all their elements fit in memory."""
-        size = max(1, MEMORY_ELEMENTS // len(self._owners))
-        return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+        return batches_of(count, len(self._owners))
 
     def log_densities(self, hyper: Array, points: Array) -> Array:
         parts = self.batches(len(points))

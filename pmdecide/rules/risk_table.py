@@ -14,7 +14,7 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
-from pmdecide.batches import map_jobs
+from pmdecide.batches import batches_of, fitting, map_jobs
 from pmdecide.caching import cached_property
 from pmdecide.display.content import Check, Estimate
 from pmdecide.errors import ConvergenceError, InputError, LossError, ModelError, PmdecideError
@@ -241,11 +241,9 @@ def _exact_risks(
     peaks = space.probability.max(axis=0)
     rim = peaks <= min(RARE, 1e3 * peaks.min())
     width = sum(value[0].size for value in states.values())
-    step = max(1, BATCH_VALUES // (len(space) * max(width, 1)))
     for index, caller in enumerate(callers):
         choices = caller(space.data, fixed_stream())
-        for start in range(0, count, step):
-            part = slice(start, start + step)
+        for part in batches_of(count, len(space) * max(width, 1), BATCH_VALUES):
             values = take(states, (part, None))
             chances = space.probability[part]
             shares = chances * _losses(caller, scoring, choices, values, chances > 0)
@@ -268,13 +266,10 @@ class Simulation:
 
     def batches(self) -> Iterator[tuple[int, int, int, int]]:
         """The first and last point of each, how many data sets each has had, and how many more."""
-        most = int(
-            np.clip(BATCH_VALUES // (self.simulator.width + len(self.callers)), 1, BATCH_ROWS)
-        )
-        step = max(1, most // self.draws)
-        for first in range(0, len(self.grid), step):
+        most = min(fitting(self.simulator.width + len(self.callers), BATCH_VALUES), BATCH_ROWS)
+        for points in batches_of(len(self.grid), self.draws, most):
             for done in range(0, self.draws, most):
-                yield first, min(first + step, len(self.grid)), done, min(most, self.draws - done)
+                yield points.start, points.stop, done, min(most, self.draws - done)
 
     def __call__(self, batch: tuple[int, int, int, int]) -> Moments:
         first, last, done, count = batch

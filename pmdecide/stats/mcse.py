@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, special
 
-from pmdecide.batches import CACHE_ELEMENTS, fitting
+from pmdecide.batches import CACHE_ELEMENTS, batches_of
 from pmdecide.caching import cached_property
 from pmdecide.streams import fixed_stream
 from pmdecide.target import Array
@@ -62,11 +62,10 @@ def by_block(statistic: Callable[[Array], Array], values: Array) -> Array:
     """A statistic of each column, found for as many at a time as fit the cache."""
     values = np.asarray(values)
     columns = values.reshape(*values.shape[:2], -1)
-    width = fitting(values.shape[0] * values.shape[1], CACHE_ELEMENTS)
     result = np.empty(columns.shape[2])
     with np.errstate(invalid="ignore", divide="ignore"):
-        for start in range(0, len(result), width):
-            result[start : start + width] = statistic(columns[..., start : start + width])
+        for part in batches_of(len(result), values.shape[0] * values.shape[1], CACHE_ELEMENTS):
+            result[part] = statistic(columns[..., part])
     return result.reshape(values.shape[2:])
 
 
@@ -194,9 +193,9 @@ class Batches:
                     sums[:, batch] += _sum(part)
                     continue
                 # Piece by piece, so that the second sum finds the values in the cache.
-                width = fitting(part.shape[1], CACHE_ELEMENTS)
-                for chain, first in product(range(self.chains), range(0, part.shape[2], width)):
-                    own, at = part[chain, :, first : first + width], slice(first, first + width)
+                pieces = batches_of(part.shape[2], part.shape[1], CACHE_ELEMENTS)
+                for chain, at in product(range(self.chains), pieces):
+                    own = part[chain, :, at]
                     sums[chain, batch, at] += np.ones(len(own)) @ own
                     squares[chain, batch, at] += np.einsum("dk,dk->k", own, own, dtype=float)
 

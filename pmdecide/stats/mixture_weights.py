@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import linalg, optimize
 
-from pmdecide.batches import CACHE_ELEMENTS, fitting
+from pmdecide.batches import CACHE_ELEMENTS, batches_of
 from pmdecide.errors import ConvergenceError
 from pmdecide.target import Array
 
@@ -103,11 +103,10 @@ def mixed(likelihoods: Sequence[Array], weights: Array) -> Array:
 
 def _curvature(rows: Sequence[Array], scale: Array) -> Array:
     """The Gram matrix of the scaled rows, a block of observations at a time."""
-    step = fitting(min(len(rows), WIDEST_BLOCK), CACHE_ELEMENTS)
     total = np.zeros((len(rows), len(rows)))
-    for start in range(0, len(scale), step):
-        block = np.array([row[start : start + step] for row in rows])
-        block *= scale[start : start + step]
+    for part in batches_of(len(scale), min(len(rows), WIDEST_BLOCK), CACHE_ELEMENTS):
+        block = np.array([row[part] for row in rows])
+        block *= scale[part]
         total += block @ block.T
     return total
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pmdecide.batches import batches_of
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.estimates import Linex, Power
@@ -93,20 +94,16 @@ def _element_blocks(
     """All the draws of a few elements, and the loss's own weights, shaped (element, sample)."""
     draws, arrays = sample.draws, [loss.values(sample.draws), loss.weights(sample.draws)]
     outer = units.shape[0] if units.dims else 1
-    step = max(1, LOADED_CELLS * outer // (sample.size * units.size))
-    for start in range(0, outer, step):
-        where = {dim: slice(start, start + step) for dim in units.dims[:1]}
+    for labels in batches_of(outer, sample.size * units.size // outer, LOADED_CELLS):
+        where = dict.fromkeys(units.dims[:1], labels)
         own = Layout({d: ix[where.get(d, slice(None))] for d, ix in units.indexes.items()})
         loaded = [
             on_elements(a.isel(where, missing_dims="ignore"), draws, own).reshape(sample.size, -1)
             for a in arrays
             if a is not None
         ]
-        width = max(1, CACHED_CELLS // sample.size)
-        for first in range(0, own.size, width):
-            values, *weights = (
-                np.array(a[:, first : first + width].T, float, order="C") for a in loaded
-            )
+        for part in batches_of(own.size, sample.size, CACHED_CELLS):
+            values, *weights = (np.array(a[:, part].T, float, order="C") for a in loaded)
             yield values, weights[0] if weights else None
 
 

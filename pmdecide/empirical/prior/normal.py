@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import erfcx, log_ndtr, ndtr, ndtri_exp
 
-from pmdecide.batches import CACHE_ELEMENTS, fitting
+from pmdecide.batches import CACHE_ELEMENTS, batches_of
 from pmdecide.empirical.prior.components import Component, Integrals, Likelihoods, Piece
 from pmdecide.target import Array, Indices, Mask
 
@@ -73,9 +73,8 @@ class NormalLikelihoods(Likelihoods, Integrals):
         return _Product(self, piece, rows).quantiles(levels).clip(piece.lower, piece.upper)
 
     def _products(self, piece: Piece) -> Iterator["_Product"]:
-        step = fitting(len(_NODES), CACHE_ELEMENTS)
-        for start in range(0, len(self.counts), step):
-            yield _Product(self, piece, slice(start, start + step))
+        for rows in batches_of(len(self.counts), len(_NODES), CACHE_ELEMENTS):
+            yield _Product(self, piece, rows)
 
 
 class _Product:

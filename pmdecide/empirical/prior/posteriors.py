@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pmdecide.batches import fitting
+from pmdecide.batches import batches_of
 from pmdecide.empirical.prior.components import Likelihoods, Mixture
 from pmdecide.stats.mixture_weights import mixed, mixture_weights
 from pmdecide.streams import fixed_stream
@@ -92,9 +92,8 @@ class Posteriors:
         np.cumsum(np.exp(ends[1:], out=ends[1:]), axis=0, out=ends[1:])
         ends /= ends[-1].copy()
         drawn, order = np.empty((count, len(rows))), np.argsort(rows, kind="stable")
-        step = fitting(count + CELLS_OF_A_ROW)
-        for start in range(0, len(rows), step):
-            own = rows[elements := order[start : start + step]]
+        for part in batches_of(len(rows), count + CELLS_OF_A_ROW):
+            own = rows[elements := order[part]]
             levels = (np.arange(count) + rng.random((len(own), count))) / count
             values = np.empty(levels.shape)
             for k, (low, high) in enumerate(zip(ends[:-1, own], ends[1:, own], strict=True)):
