@@ -5,7 +5,7 @@ These are the bounds of Berger and Sellke (1987), and -e p log p of Sellke, Baya
 model, and each prior is cut to that number's support.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from numbers import Real
@@ -15,7 +15,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from scipy.integrate import cumulative_trapezoid
-from scipy.optimize import minimize_scalar
 from scipy.special import log_ndtr, ndtr, ndtri_exp
 
 from pmdecide.arguments import log_odds_of
@@ -26,6 +25,7 @@ from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.hypotheses import display
 from pmdecide.model.specification import specification
+from pmdecide.optimize.lines import least_of_smooth
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
 from pmdecide.target import Array
@@ -255,15 +255,9 @@ class _LikelihoodCurve:
         radii = np.unique(np.abs(offsets[offsets != 0]))
         radii = radii[radii > 1e-9 * radii[-1]] if len(radii) > 2 else radii
         scales = np.geomspace(radii[0] / 4, 2 * radii[-1], 150)
-        best = [1.0, pair(radii).max(), uniform(radii).max(), _largest(normal, scales)]
+        of_normals = -least_of_smooth(lambda x: -normal(np.exp([x]))[0], np.log(scales))
+        best = [1.0, pair(radii).max(), uniform(radii).max(), of_normals]
         return np.maximum(peak + np.log(best), 0.0)
-
-
-def _largest(function: Callable[[Array], Array], grid: Array) -> float:
-    best = int(function(grid).argmax())
-    bracket = np.log(grid[[max(best - 1, 0), min(best + 1, len(grid) - 1)]])
-    found = minimize_scalar(lambda x: -function(np.exp([x]))[0], bounds=bracket, method="bounded")
-    return float(-found.fun)
 
 
 def _normal_curve(z: float) -> _LikelihoodCurve:

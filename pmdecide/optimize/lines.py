@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 
 import numpy as np
+from scipy.optimize import minimize_scalar
 
 from pmdecide.optimize.allocation import (
     CORRIDOR,
@@ -94,9 +95,8 @@ class Lines:
     def series(self) -> Array:
         return _ordered(np.concatenate(self._series, axis=-1), self._order)
 
-    def allocation(self, costs: Array | None = None) -> Allocation:
-        costs = self.costs if costs is None else costs
-        return allocate(self.points, costs, self.region.total, self.region.total_is_exact)
+    def allocation(self) -> Allocation:
+        return allocate(self.points, self.costs, self.region.total, self.region.total_is_exact)
 
     def position(self, point: Array) -> np.ndarray:
         return np.abs(self.points - point[:, None]).argmin(axis=1)
@@ -179,6 +179,14 @@ def search(
     if not lines.is_complete:
         lines.add(found.point[None] + lines.marginal_step(found.point))
     return replace(found, price=float(_marginal_gain(lines, lines.costs, found.point)))
+
+
+def least_of_smooth(loss: Callable[[float], float], grid: Array, tolerance: float = 1e-5) -> float:
+    """Of one smooth line: a scan, and Brent's method between the best point's neighbours."""
+    best = int(np.argmin([loss(point) for point in grid]))
+    bounds = grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)]
+    found = minimize_scalar(loss, bounds=bounds, method="bounded", options={"xatol": tolerance})
+    return float(found.fun)
 
 
 def solve_again(found: Found, costs: Array, is_convex: bool) -> tuple[Array, Array]:

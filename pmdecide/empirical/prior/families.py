@@ -9,10 +9,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import optimize
 
 from pmdecide.caching import cached_property
 from pmdecide.empirical.prior.components import Component, Integrals, Kind, Likelihoods, Mixture
+from pmdecide.optimize.lines import least_of_smooth
 from pmdecide.stats.mixture_weights import mixture_weights
 from pmdecide.target import Array
 
@@ -134,11 +134,8 @@ class SlabSearch(Search):
             )
             return -tried[-1].value
 
-        best = int(np.argmin([loss(log_scale) for log_scale in log_scales]))
-        bounds = log_scales[max(best - 1, 0)], log_scales[min(best + 1, len(log_scales) - 1)]
         # The standard error of the log scale is at least 1 / sqrt(2 n).
-        options = {"xatol": min(0.01 / np.sqrt(counts.sum()), 1e-4)}
-        optimize.minimize_scalar(loss, bounds=bounds, method="bounded", options=options)
+        least_of_smooth(loss, log_scales, min(0.01 / np.sqrt(counts.sum()), 1e-4))
         return max(tried, key=lambda found: found.value)
 
 
@@ -263,11 +260,9 @@ def best_mode(family: str, likelihoods: Likelihoods, *, prefer_zero: bool) -> fl
 
     centres = likelihoods.centre[likelihoods.rows]
     modes = np.unique(np.r_[np.nanquantile(centres, np.r_[0:1:11j]), np.nanmean(centres)])
-    best = int(np.argmin([loss(mode) for mode in modes]))
-    bounds = modes[max(best - 1, 0)], modes[min(best + 1, len(modes) - 1)]
     # A tenth of the standard error that the mode would have if every effect were null.
-    options = {"xatol": 0.1 / np.sqrt(np.nansum(likelihoods.counts / likelihoods.width**2))}
-    optimize.minimize_scalar(loss, bounds=bounds, method="bounded", options=options)
+    tolerance = 0.1 / np.sqrt(np.nansum(likelihoods.counts / likelihoods.width**2))
+    least_of_smooth(loss, modes, tolerance)
     mode = max(values, key=values.__getitem__)
     return 0.0 if prefer_zero and -loss(0.0) > values[mode] - MODE_EVIDENCE else float(mode)
 
