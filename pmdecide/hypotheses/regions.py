@@ -36,7 +36,7 @@ from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.integral import Integral
 from pmdecide.inference.modes import Terrain
 from pmdecide.inference.sampler import DRAWS
-from pmdecide.inference.strata import Restricted, integral_over_modes
+from pmdecide.inference.strata import Restricted, integral_over_modes, warm_started
 from pmdecide.inference.targets import Pinned
 from pmdecide.model.audit.audited import Audited
 from pmdecide.stats.mcse import mean_error
@@ -434,14 +434,22 @@ class _Tally:
             "target_mcse": equal_share(self._budget.target_mcse, 2),
             "max_evaluations": int(self._budget.max_evaluations),
         }
+
+        def against_walls(part: Restricted, points: Array, *rest: Any, **own: Any) -> Integral:
+            return truncated_integral(
+                target, lambda x: inside(x) & part.holds(x), points, walls, *rest, **own
+            )
+
         try:
-            found = flat_walled_integral(
-                target, inside, start, walls, draws, rng, **limits
-            ) or truncated_integral(target, inside, start, walls, rng, **limits)
+            smooth = flat_walled_integral(target, inside, start, walls, draws, rng, **limits)
+            found = smooth or truncated_integral(target, inside, start, walls, rng, **limits)
             if terrain is None:
                 return found
             cut, budget = Restricted(target, inside), Budget(**limits)
-            return integral_over_modes(cut, lambda: found, found.points, terrain, budget, rng).whole
+            each = warm_started if smooth else against_walls
+            return integral_over_modes(
+                cut, lambda: found, found.points, terrain, budget, rng, each
+            ).whole
         except ConvergenceError as error:
             raise ConvergenceError(
                 f"The {self._kind} probability of {region.name} could not be estimated. {error}"

@@ -26,7 +26,7 @@ from pmdecide.inference.flow.fitting import Draws, fit_to_draws
 from pmdecide.inference.flow.structure import Structure, structure_at
 from pmdecide.inference.hmc import Ensemble
 from pmdecide.inference.integral import Integral, log_integral
-from pmdecide.inference.sampler import DRAWS
+from pmdecide.inference.sampler import DRAWS, LINEAR_LAG, without_stragglers
 from pmdecide.inference.targets import Wrapper
 from pmdecide.stats.mcse import drift
 from pmdecide.stats.regression import clear_slopes
@@ -45,6 +45,8 @@ MAX_LINES, ROW = 4, 6
 MAX_DIRECTIONS = 24
 # Annealing gains little against a wall, so the first estimate gets no room for it.
 FIRST_EVALUATIONS = 90_000
+# Along a curved wall a chain needs several moves to forget its place. Each try doubles them.
+THINNINGS = (1, 2, 4)
 # A round of warm-up has this many moves, and ends it if it is the second in a row without drift.
 ROUND = 8
 # Draws inside a region are dear, so the error may pass its target by this factor.
@@ -180,7 +182,12 @@ class _Sampler:
         for _ in range(MAX_ROUNDS):
             chains, trace = chains.warmup(rng, ROUND)
             calm = 0 if self._is_drifting(trace.points) else calm + 1
-            chains = self.refitted(chains, trace.points[:, 0 if calm else ROUND // 2 :])
+            seen = trace.points[:, ROUND // 2 :]
+            if calm:
+                # Only now: while they drift, those behind may be bound for a part of their own.
+                uncushioned = replace(chains, target=self.target)
+                chains, seen = without_stragglers(uncushioned, trace, LINEAR_LAG, rng)
+            chains = self.refitted(chains, seen)
             if calm == 2:
                 return chains
         raise ConvergenceError("Chains inside it were still drifting at the end of their warm-up.")
@@ -208,12 +215,8 @@ def truncated_integral(
     """The integral of the target over the region, from some points inside it."""
     structure = structure_at(_Cushioned.fitted(target, walls, start), start, rng)
     sampler = _Sampler(target, inside, walls, structure)
-    chains, trace = sampler.warmed_up(start, rng).sample(rng, LENGTH)
-    first = min(max_evaluations, FIRST_EVALUATIONS)
-    truncated = sampler.truncated(chains)
-    found = log_integral(
-        truncated, trace.joined, rng=rng, target_mcse=target_mcse, max_evaluations=first
-    )
+    chains = sampler.warmed_up(start, rng)
+    chains, found = _first_integral(sampler, chains, Budget(target_mcse, max_evaluations), rng)
     if found.mcse <= SLACK * target_mcse:
         return found
     budget = Budget(SLACK * target_mcse, max_evaluations)
@@ -222,6 +225,22 @@ def truncated_integral(
         return found
     met_target = longer.mcse <= target_mcse
     return replace(found, log_value=longer.log_value, mcse=longer.mcse, met_target=met_target)
+
+
+def _first_integral(
+    sampler: _Sampler, chains: Ensemble, budget: Budget, rng: np.random.Generator
+) -> tuple[Ensemble, Integral]:
+    """Draws that fail a check give way to more of these chains, which alone know the walls."""
+    most = min(int(budget.max_evaluations), FIRST_EVALUATIONS)
+    integrate = partial(log_integral, rng=rng, target_mcse=budget.target_mcse, max_evaluations=most)
+    for thin in THINNINGS[:-1]:
+        chains, trace = chains.sample(rng, LENGTH, thin=thin)
+        try:
+            return chains, integrate(sampler.truncated(chains), trace.joined, resample=False)
+        except ConvergenceError:
+            chains = sampler.refitted(chains, trace.points)
+    chains, trace = chains.sample(rng, LENGTH, thin=THINNINGS[-1])
+    return chains, integrate(sampler.truncated(chains), trace.joined)
 
 
 def _longer_bridge(

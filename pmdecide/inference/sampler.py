@@ -119,7 +119,7 @@ def _linear_warmup(
         chains, trace = chains.warmup(rng, 6)
         has_arrived = round_ and _drift(chains.target, trace) < 2
         chains, seen = (
-            _without_stragglers(chains, trace, LINEAR_LAG, rng) if restart else (chains, trace.flat)
+            without_stragglers(chains, trace, LINEAR_LAG, rng) if restart else (chains, trace.flat)
         )
         if has_arrived:
             break
@@ -152,7 +152,7 @@ def _flow_warmup(
         is_beyond = (trace.flat < seen.min(axis=0)) | (trace.flat > seen.max(axis=0))
         is_spreading = is_beyond[:, structure.watched].mean(axis=0).max() >= MAX_GROWTH
         chains, new = (
-            _without_stragglers(chains, trace, FLOW_LAG, rng) if restart else (chains, trace.flat)
+            without_stragglers(chains, trace, FLOW_LAG, rng) if restart else (chains, trace.flat)
         )
         if not (is_drifting or is_spreading) and (_fits_closely(chains) or len(earlier) >= 2):
             break
@@ -224,7 +224,7 @@ def _returned(chains: Ensemble, detour: Ensemble) -> Ensemble:
     return replace(chains, evaluations=evaluations).restarted(detour.points)
 
 
-def _without_stragglers(
+def without_stragglers(
     chains: Ensemble, trace: Trace, lag: float, rng: np.random.Generator
 ) -> tuple[Ensemble, Array]:
     """Restart beside the others those whose log density lags. Also returns the others' draws."""

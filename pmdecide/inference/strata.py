@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 from scipy.special import logsumexp, softmax
@@ -171,6 +172,10 @@ class Stratified:
             yield _mixed(points, shares, rng), sum(evaluations)
 
 
+def warm_started(part: Target, points: Array, rng: np.random.Generator, **limits: Any) -> Integral:
+    return log_integral(part, warm_start=WarmStart(points), rng=rng, **limits)
+
+
 def integral_over_modes(
     target: Target,
     integrate: Callable[[], Integral],
@@ -178,10 +183,12 @@ def integral_over_modes(
     terrain: Terrain,
     budget: Budget,
     rng: np.random.Generator,
+    integrate_cell: Callable[..., Integral] = warm_started,
 ) -> Stratified:
     """`integrate` gives the integral about `draws`, which are shaped (chain, draw, size).
 
     If it fails, or the chains are far apart, the draws may be in several modes themselves.
+    `integrate_cell` is for a target that needs a sampler of its own, as one with walls does.
     """
     if not draws.shape[2]:
         return Stratified(exact := integrate(), (Stratum(target, exact),))
@@ -217,7 +224,7 @@ def integral_over_modes(
         allowed = weighted_share(budget.target_mcse, shares[cell])
         own = first if mode in seen else None
         try:
-            integral = _integral_of(part, mode, own, allowed, budget, rng)
+            integral = _integral_of(part, mode, own, integrate_cell, allowed, budget, rng)
         except ConvergenceError as error:
             # A posterior that is improper also comes apart, and then the first failure says more.
             raise failure or ConvergenceError(
@@ -268,6 +275,7 @@ def _integral_of(
     part: Target,
     mode: Mode,
     known: Integral | None,
+    integrate: Callable[..., Integral],
     target_mcse: float,
     budget: Budget,
     rng: np.random.Generator,
@@ -280,13 +288,8 @@ def _integral_of(
     is_inside = np.isfinite(part.log_density(points))
     if known and known.met_target and 1 - is_inside.mean() < NEGLIGIBLE * target_mcse:
         return known
-    found = log_integral(
-        part,
-        warm_start=WarmStart(points[is_inside] if is_inside.any() else points),
-        rng=rng,
-        target_mcse=target_mcse,
-        max_evaluations=int(budget.max_evaluations),
-    )
+    start, most = points[is_inside] if is_inside.any() else points, int(budget.max_evaluations)
+    found = integrate(part, start, rng, target_mcse=target_mcse, max_evaluations=most)
     budget.spend(found.evaluations, "integrating each mode")
     return replace(found, resampled="the posterior has separate modes")
 

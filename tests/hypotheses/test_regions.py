@@ -129,15 +129,23 @@ def test_an_order_constraint(y):
 
 @slow
 def test_far_regions_of_a_hierarchical_model():
-    tau, log_likelihood, mu = schools_given_tau()
+    _, log_likelihood, mu = schools_given_tau()
     weights = softmax(log_likelihood)
     result = factor(common.schools(), lambda d: d["mu"] < -15)
     assert_close(result, logit(stats.norm.cdf(-3)) - logit(weights @ mu.cdf(-15)))
+
+
+@slow
+@pytest.mark.parametrize("seed", range(4))
+def test_a_far_region_behind_a_curved_wall(seed):
+    """Some starts strand a chain, and slices of the region's thin tail pass for modes."""
+    tau, log_likelihood, mu = schools_given_tau()
+    weights = softmax(log_likelihood)
     pull = tau**2 / (tau**2 + 15**2)
     spread = np.sqrt(pull * 15**2 + (1 - pull) ** 2 * mu.var())
     after = weights @ stats.norm.cdf(-45, pull * 28 + (1 - pull) * mu.mean(), spread)
     before = stats.norm.cdf(-45, 0, np.hypot(5, tau)).mean()
-    result = factor(common.schools(), lambda d: d["theta"].sel(school="A") < -45)
+    result = factor(common.schools(), lambda d: d["theta"].sel(school="A") < -45, random_seed=seed)
     assert_close(result, logit(before) - logit(after))
 
 
