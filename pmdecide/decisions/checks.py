@@ -26,6 +26,10 @@ from pmdecide.target import Array
 MOST_COLUMNS = 32
 HEAVY_INDEX = 0.7
 COMBINED = "Combined draws"
+LIGHT_TAILS = "light enough for the errors to hold"
+
+LONE_DRAW = 0.75
+"""The share of the variance in one draw, past which the others say nothing of the error."""
 
 SECTION_BIAS = 4
 """In errors. A smooth statistic is biased by about one on the sections, and a threshold by many."""
@@ -58,12 +62,18 @@ def judge_tails(
     # Draws that leave the mean in doubt may well make its tail look lighter than it is.
     index = np.where(support < tails.SURE, index.clip(HEAVY_INDEX), index)
     top = index.max()
-    detail = "light enough for the errors to hold"
+    detail, passed = LIGHT_TAILS, bool(top < HEAVY_INDEX)
     if top > 0.5:
         detail = f"heavy (Pareto index {top:.2f}), so the errors were widened"
+    elif among == 1 and (shares := tails.dominance(columns)).max() > LONE_DRAW:
+        passed = False
+        detail = (
+            f"the expected {name(int(shares.argmax()))} turns on a single draw, so its error is "
+            "unsure and it may not exist; take more draws"
+        )
     if support[worst] < tails.SURE:
         detail = f"too heavy for these draws to be sure that the expected {name(worst)} exists"
-    return tails.widening(columns, index), Check("Tails", bool(top < HEAVY_INDEX), detail)
+    return tails.widening(columns, index), Check("Tails", passed, detail)
 
 
 def check_tails(
@@ -125,12 +135,14 @@ def check_ready_made_tails(
             for a in (loss.values(block), loss.weights(block))
             if a is not None
         )
-        losses = 1.0 if is_test else loss.pointwise(values, point[..., which])
-        columns.append(losses * weights[0] if weights else losses)
+        terms = [1.0] if is_test else loss.terms(values, point[..., which])
+        columns.append(np.dstack([term * weights[0] if weights else term for term in terms]))
     what = "cost" if is_test else f"loss of estimating {loss.subject}"
-    widening[which], check = judge_tails(
-        np.hstack(columns), sample.weights, units.size, lambda i: what + units.where(which[i])
+    owner = np.resize(which, columns[0].shape[2])
+    found, check = judge_tails(
+        np.hstack(columns), sample.weights, units.size, lambda i: what + units.where(owner[i])
     )
+    np.maximum.at(widening, owner, found)
     return widening, check
 
 

@@ -42,10 +42,13 @@ def tail_length(count: int) -> int:
 def tail_index(values: Array) -> float:
     """The Pareto index of the distance from the median: the variance is infinite from 0.5 on."""
     distances = np.abs(values.ravel() - median(values.ravel()))
-    length = tail_length(len(distances))
-    # A sampler's rejections repeat values, and so does a loss with few outcomes.
-    tail = np.unique(np.partition(distances, -length - 1)[-length - 1 :])
-    return float(index_of_largest(tail[tail > 0])) if np.isfinite(tail[-1]) else 0.0
+    if not np.isfinite(distances).all():
+        return 0.0
+    length = tail_length(len(distances)) + 1
+    is_large = (distances >= np.partition(distances, -length)[-length]) & (distances > 0)
+    # A sampler's rejections repeat a draw, which counts once. The ties of counts are real.
+    tail = np.sort(distances[is_large & (np.diff(distances, prepend=-1) != 0)])
+    return float(index_of_largest(_without_ties(tail, length)))
 
 
 def index_of_largest(ordered: Array) -> Array:

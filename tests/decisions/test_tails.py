@@ -99,3 +99,24 @@ def test_ordinary_losses_are_answered_within_their_errors(name, draws, rho, runs
     assert refused <= 0.02
     assert np.mean(misses > 4) <= 0.01
     assert np.mean(misses > 2) <= 0.05 + 3 * np.sqrt(0.05 / runs)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_linex_without_an_exponential_moment_is_refused(seed):
+    draws = dataset(x=np.random.default_rng(seed).lognormal(3, 0.8, SHAPE))
+    with pytest.raises(dec.LossError, match="does not exist"):
+        dec.decide(draws, dec.losses.linex("x", -0.1))
+
+
+def test_a_loss_that_turns_on_one_draw_fails_the_check():
+    x = np.random.default_rng(0).normal(size=SHAPE)
+    x[0, 0] = 1000
+    found = dec.decide(dataset(x=x), lambda d, a: a * d["x"], [0, 1])
+    (check,) = [check for check in found.checks if not check.passed]
+    assert "turns on a single draw" in check.detail
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_counts_do_not_pass_for_a_heavy_tail(seed):
+    draws = dataset(x=np.random.default_rng(seed).poisson(70, SHAPE))
+    assert all(check.passed for check in dec.decide(draws, dec.losses.pinball("x", 0.95)).checks)

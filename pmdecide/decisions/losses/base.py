@@ -63,6 +63,10 @@ class Loss(ABC):
     def pointwise(self, values: Any, action: Any) -> Any:
         """The unweighted loss, for NumPy or xarray arrays. An action's parts come first."""
 
+    def terms(self, values: Array, action: Array) -> list[Array]:
+        """What must have a mean for the loss to have one. The draws are on the first two axes."""
+        return [self.pointwise(values, action)]
+
     @abstractmethod
     def minimise(self, values: Array, weights: Array | None) -> Array:
         """The best actions. The draws are on the last axis, and the other axes broadcast."""

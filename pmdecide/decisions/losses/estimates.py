@@ -105,6 +105,11 @@ class Linex(Loss):
         scaled = self.asymmetry * (action - values)
         return np.expm1(scaled) - scaled
 
+    def terms(self, values: Array, action: Array) -> list[Array]:
+        # The best action puts the exponential's mean at 1, so the line hides all but its very top.
+        scaled = self.asymmetry * (action - values)
+        return [scaled, np.exp(scaled)]
+
     def minimise(self, values: Array, weights: Array | None) -> Array:
         return location.tilted_mean(values, weights, -self.asymmetry)
 
