@@ -48,6 +48,8 @@ from pmdecide.target import Array
 CONTENDING = 6
 """A point that is worse by more errors than this never wins on resampled draws."""
 
+SMOOTH_REACH = 5
+"""In errors of the action. A smooth optimum is as good for four, and one more allows for noise."""
 
 ROUNDED_BREACH = 1e-3
 """In standard errors. A search that follows a bound may pass it by this much."""
@@ -191,17 +193,30 @@ def _along_lines(
         low, high = low.clip(min=region.lower), high.clip(max=region.upper)
     if region.integer:
         low, high = np.ceil(low - 1e-9) + 0.0, np.floor(high + 1e-9)
+    # A plateau that owes nothing to the draws, or only to a price, is no error.
+    is_noisy = (spread > 0) | (comparison.is_close & (comparison.error > 0)).any(axis=1)
+    least = np.where(is_noisy & (not table.is_joint), _least_error(points, point, ratio), 0)
     return replace(
         alone,
         tied=high > low
         if region.integer
         else _has_other_optima(points, ratio, best, spread) & (not table.is_joint),
         optimism=cross_fitted_optimism(table, share=1.0 if region.integer else 2 / 3),
-        spread=spread,
+        spread=np.where(least > np.maximum(resolution, dust), np.maximum(spread, least), spread),
         ends=np.stack([low, high]),
         price_errors=_price_errors(replicas, proposal.prices),
         table=_dataset(box.layout, "point", curve),
     )
+
+
+def _least_error(points: Array, point: Array, ratio: Array) -> Array:
+    """Replicas stay at the near end of a flat stretch, though the best may lie anywhere along it.
+
+    So a point that is just as good lies within two errors, and one that barely ties within
+    `SMOOTH_REACH`. Beside a smooth optimum that holds already.
+    """
+    errors = np.interp(ratio, [0, 1], [feasibility.DOUBT, SMOOTH_REACH])
+    return np.where(ratio <= 1, np.abs(points - point[:, None]) / errors, 0).max(axis=1)
 
 
 def _resampled(scorer: Scorer, table: Table, gaps: Array, comparison: Comparison) -> Array:

@@ -75,7 +75,9 @@ def quantile_with_error(
     at_level = quantiles(values, weights)
     found = at_level(level)
     share = error(values <= found[..., None])
-    return found, (at_level(level + 2 * share) - at_level(level - 2 * share)) / 4
+    up, down = at_level(level + 2 * share) - found, found - at_level(level - 2 * share)
+    # A count may step to one side only, and two errors must still reach that step.
+    return found, np.maximum((up + down) / 4, np.abs(up - down) / 2)
 
 
 def ranks(values: Array) -> Array:

@@ -172,3 +172,10 @@ def test_an_estimate_keeps_a_baseline_only_where_it_is_as_good():
 def test_an_argument_that_is_text_is_refused(name):
     with pytest.raises(dec.InputError, match="not '5%'"):
         getattr(dec.losses, name)("x", "5%")
+
+
+def test_two_errors_of_a_quantile_reach_the_next_count_if_it_is_in_doubt():
+    # The 0.9 quantile of a Bernoulli(0.102) is 1, and these draws have a few too many zeros.
+    x = np.random.default_rng(0).permutation(np.arange(4000) < 395).reshape(4, -1)
+    found = dec.decide(dataset(x=1.0 * x), losses.pinball("x", 0.9))
+    assert (found.action, found.action_mcse) == (0, 0.5)
