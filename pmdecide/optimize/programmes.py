@@ -4,12 +4,16 @@ The cost is linear, or the conditional value at risk of linear scenarios (Rockaf
 or quadratic in yes-or-no components, whose products are linearised (Glover and Woolsey).
 """
 
+import os
+import re
 from dataclasses import dataclass, field, replace
+from tempfile import TemporaryFile
+from threading import Lock
 from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import Bounds, LinearConstraint, linprog, milp
+from scipy.optimize import Bounds, LinearConstraint, OptimizeResult, linprog, milp
 
 from pmdecide.optimize.polynomial import Polynomial
 from pmdecide.target import Array
@@ -28,6 +32,29 @@ SLIVER = 1e-4
 
 MOST_PRODUCTS = 160
 """Beyond about this many, branch and bound proves little within its nodes."""
+
+DEBUG_LINE = re.compile(rb"HighsMipSolverData::.*\n")
+STDOUT, STDOUT_LOCK = 1, Lock()
+
+
+def quiet_milp(cost: Array, **problem: Any) -> OptimizeResult:
+    """HiGHS prints a debugging line from C++ when it repairs a point, and no option stops that.
+
+    So the process's output is held back during a solve, and all else in it is then passed on.
+    """
+    with STDOUT_LOCK:
+        try:
+            original = os.dup(STDOUT)
+        except OSError:  # There is no output to spoil.
+            return milp(cost, **problem)
+        with open(original, "wb") as output, TemporaryFile() as held:
+            try:
+                os.dup2(held.fileno(), STDOUT)
+                return milp(cost, **problem)
+            finally:
+                os.dup2(original, STDOUT)
+                held.seek(0)
+                output.write(DEBUG_LINE.sub(b"", held.read()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +112,7 @@ class Programme:
             return Optimum(found.x, prices, found.fun * unit)
         # HiGHS allows whole numbers to break a row by 1e-6, and then the row is drawn in.
         for _ in range(3):
-            found = milp(
+            found = quiet_milp(
                 self.cost / unit,
                 constraints=LinearConstraint(matrix, ub=limits),
                 integrality=self.is_whole,

@@ -1,3 +1,4 @@
+import os
 from itertools import product
 
 import numpy as np
@@ -7,6 +8,7 @@ import xarray as xr
 from scipy import optimize, stats
 
 import pmdecide as dec
+from pmdecide.optimize import programmes
 from tests.decisions.common import (
     SAMPLES,
     assert_within_error,
@@ -441,3 +443,35 @@ def test_a_time_stamp_is_found_under_a_constraint(chance):
     found = dec.decide(draws, squared, times, subject_to={"in time": in_time})
     truth = 1.7e9 + max(stats.norm.ppf(chance), 0)
     assert_within_error(found.action, found.action_mcse, truth, cap=0.04)
+
+
+@pytest.mark.parametrize("kind", [dec.Continuous, dec.Integer])
+def test_the_error_covers_a_stretch_that_is_flat_only_on_the_draws(kind):
+    """Stock is free, so the cap is best, but no draw of the demand comes near it."""
+    for seed in range(5):
+        draws = dataset(x=np.random.default_rng(seed).lognormal(4, 0.4, (4, 250)))
+        found = dec.decide(draws, utility=lambda d, a: np.minimum(a, d["x"]), actions=kind(0, 400))
+        assert 400 - found.action <= 2.01 * found.action_mcse
+
+
+def test_a_plateau_that_owes_nothing_to_the_draws_is_no_error():
+    found = dec.decide(FEW, certain(lambda a: np.maximum(30 - a, 0)), dec.Continuous(0, 100))
+    assert found.tied
+    assert found.action_mcse == 0
+
+
+def test_highs_prints_nothing_and_other_output_survives(capfd, monkeypatch):
+    def chatty(*problem, **options):
+        os.write(1, b"another thread\n")
+        return optimize.milp(*problem, **options)
+
+    # HiGHS repairs a point of this knapsack, and says so.
+    rng = np.random.default_rng(75)
+    sizes = rng.uniform(1, 100, (2, 20))
+    cost, is_whole = -sizes[0] * rng.uniform(0.9, 1.1, 20), np.arange(20) < 17
+    knapsack = programmes.Programme(
+        cost, sizes, sizes.sum(axis=1) / 2, np.zeros(20), np.ones(20), is_whole
+    )
+    monkeypatch.setattr(programmes, "milp", chatty)
+    assert knapsack.solved() is not None
+    assert set(capfd.readouterr().out.splitlines()) == {"another thread"}
