@@ -20,6 +20,8 @@ DOUBT = 2.0
 FEWEST_BEYOND = 5
 """Draws beyond the bound of a chance: the usual least count for a binomial to be nearly normal."""
 
+NO_DOUBT = "the draws leave no doubt about them"
+
 
 def breaches(limits: Sequence[Limit], points: np.ndarray, batches: Batches) -> Array:
     """By how many errors each point breaks its worst constraint. It is feasible up to zero."""
@@ -177,7 +179,7 @@ def _check(prices: Sequence[Price], is_smooth: bool) -> Check:
     """An optimum that moves smoothly with a bound lies on it, which is no fault."""
     close = [price.name for price in prices if price.too_close]
     if not close:
-        return Check("Constraints", True, "the draws leave no doubt about them")
+        return Check("Constraints", True, NO_DOUBT)
     said = f"{listed(close, 3)} {'is' if len(close) == 1 else 'are'} too close to call"
     if is_smooth:
         return Check("Constraints", True, f"{said}, as at any bound; the errors allow for that")

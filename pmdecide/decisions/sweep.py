@@ -18,6 +18,7 @@ import xarray as xr
 
 from pmdecide.decisions import sweep_display
 from pmdecide.decisions.actions import ACTION
+from pmdecide.decisions.checks import LIGHT_TAILS
 from pmdecide.decisions.consequences import CHOSEN, Consequences
 from pmdecide.decisions.display import (
     is_list,
@@ -28,6 +29,7 @@ from pmdecide.decisions.display import (
     table,
     total,
 )
+from pmdecide.decisions.feasibility import NO_DOUBT
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.parameters import keywords
 from pmdecide.decisions.problem import Problem
@@ -205,10 +207,16 @@ def sweep(
 
 
 def worst_checks(each: Iterable[Sequence[Check]]) -> tuple[Check, ...]:
-    """Those of the first result, with any that failed in another in their place."""
-    first, *others = each
-    failed = [check for checks in others for check in checks if not check.passed]
-    return tuple({check.name: check for check in [*first, *failed]}.values())
+    """Of each name, the first that failed, or else the first that has a reservation."""
+
+    def concern(check: Check) -> tuple[bool, bool]:
+        return not check.passed, check.detail not in (LIGHT_TAILS, NO_DOUBT)
+
+    worst: dict[str, Check] = {}
+    for checks in each:
+        for check in checks:
+            worst[check.name] = max(worst.get(check.name, check), check, key=concern)
+    return tuple(worst.values())
 
 
 def _on_grid(

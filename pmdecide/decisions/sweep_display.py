@@ -79,6 +79,8 @@ def _conclusion(sweep: "Sweep", flips: list[list[Any]]) -> list[Cell]:
     else:
         counts = pd.Series(actions).value_counts()[:FLIPS_IN_WORDS]
         change = ", ".join(f"{name_of(name)} is best in {n:,}" for name, n in counts.items())
+        if rest := len(actions) - counts.sum():
+            change += f", and others in {rest:,}"
         change += f" of the {len(actions):,} cases"
     if not sweep.bounds:
         return [f"For {span}, " + change + "."]

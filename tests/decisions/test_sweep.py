@@ -9,6 +9,7 @@ import xarray as xr
 from scipy.optimize import LinearConstraint
 
 import pmdecide as dec
+from pmdecide.decisions.sweep import worst_checks
 from tests.decisions.common import dataset, normal
 from tests.decisions.test_information import normal_gain, trial, variables
 from tests.harness import assert_near
@@ -207,3 +208,20 @@ def test_a_sweep_of_the_level_does_not_name_the_first_one():
     x = np.random.default_rng(0).normal(size=400)
     found = dec.decide({"x": x}, lambda d, a: a * d["x"], [0, 1], criterion=dec.cvar(0.9))
     assert "10%" not in str(found.sweep(level=[0.5, 0.8]))
+
+
+def test_the_verdict_of_a_map_accounts_for_every_case():
+    def miss(d, a, first=0, second=0):
+        return (a - first - second) ** 2 + d["x"]
+
+    swept = dec.decide(normal(), miss, range(6)).sweep(first=[0, 1, 2], second=[0, 3])
+    assert "and others in 3 of the 6 cases" in " ".join(str(swept).split())
+
+
+def test_a_check_that_is_clear_at_the_first_value_does_not_speak_for_the_rest():
+    cap = dec.expected(lambda d, a: a + d["x"], at_most=1)
+    found = dec.decide(
+        normal(), lambda d, a: d["x"] - a, dec.Continuous(0, 5), subject_to={"cap": cap}
+    ).sweep(cap=[1, 9])
+    clear, close = (found.solved[i].solution.checks for i in (1, 0))
+    assert worst_checks([clear, close]) == worst_checks([close, clear]) != tuple(clear)
