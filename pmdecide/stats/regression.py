@@ -151,7 +151,10 @@ def choose_splines(
     is_heavy = (inputs.std(axis=0) > HEAVY * bulk) & (bulk > 0)
     heavy = {int(i): Ranks.of(inputs[:, i]) for i in np.flatnonzero(is_heavy)}
     unit = _with_scores(inputs, heavy)
-    centre, spread = unit.mean(axis=0), np.where(np.ptp(unit, axis=0), unit.std(axis=0), 1)
+    # The rounding of a constant's mean would pass for a direction, and be scaled up without limit.
+    varies = np.ptp(unit, axis=0) > 0
+    centre = np.where(varies, unit.mean(axis=0), unit[0])
+    spread = np.where(varies, unit.std(axis=0), 1)
     unit = (unit - centre) / spread
     plane = np.column_stack([np.ones(len(unit)), unit]) * root[:, None]
     targets = leading_components(values - values.mean(axis=0), count) * root[:, None]
