@@ -43,6 +43,9 @@ KINDS = {
 }
 """The results that a file can name, by module."""
 
+POLICIES = {"policy", "_after"}
+"""The fields that hold a study's policy, which a user may well expect a file to keep."""
+
 
 def load(path: str | os.PathLike[str], group: str | None = None) -> Any:
     """Open a result that `save` or ``to_datatree().to_netcdf()`` wrote. No code in it is run.
@@ -124,7 +127,7 @@ def _restored(description: dict[str, Any], arrays: Mapping[str, Any], tree: xr.D
     kind = class_named(description["kind"], KINDS)
     values = {name: decode(value, arrays) for name, value in description["values"].items()}
     absent = {field.name for field in fields(kind)} | {name for name in INPUTS if name in dir(kind)}
-    members = {name: property(_needs_the_original) for name in absent}
+    members = {name: _absent(name) for name in absent}
     members |= {name: _refusal(*words) for name, words in description["refusals"].items()}
     members |= {name: _constant(value) for name, value in values.items()}
     return type(kind.__name__, (_Stored, kind), members)(description, arrays, tree)
@@ -134,10 +137,13 @@ def _constant(value: Any) -> property:
     return property(lambda _: value)
 
 
-def _needs_the_original(_: Result) -> NoReturn:
-    raise InputError(
+def _absent(name: str) -> property:
+    lacks = ", so it has no policy" if name in POLICIES else ""
+    return _refusal(
+        "InputError",
         "This needs the model, the draws or your functions, and a result that was loaded from a "
-        "file holds only its numbers. Make the call again, with the result's random_seed."
+        f"file holds only its numbers{lacks}. Make the call again, with the result's random_seed. "
+        "To keep everything, store a result with pickle in place of save.",
     )
 
 

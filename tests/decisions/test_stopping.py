@@ -6,6 +6,7 @@ import xarray as xr
 from scipy import stats
 
 import pmdecide as dec
+from pmdecide.decisions.information.reading import Span
 from tests.decisions.common import SHAPE, dataset
 from tests.decisions.sequential import EXACT, Binomial, LostRevenue, Normal
 from tests.harness import assert_calibrated, assert_near
@@ -216,7 +217,7 @@ def test_an_experiment_without_noise_needs_one_batch():
         ([[0.1, 0.7]], "whole numbers"),
         ([[3.1, 3.6]], "whole numbers"),
         ([[1, -2]], "holds -2"),
-        ([[4, 5], [8, 11], [13, 16]], "batch 3 holds 16.*no total"),
+        ([[4, 5], [8, 11], [13, 16]], "batch 2 holds 11.*no total"),
         ([[1, np.nan]], "holds nan"),
         ([[1, 7000]], "same units"),
         ([{"A": 1, "C": 2}], "labels"),
@@ -301,3 +302,50 @@ def test_a_policy_reads_raw_observations_and_gives_numbers():
     assert (found.prob_change, found.rule) == (None, None)
     with pytest.raises(dec.InputError, match="needs one decision and a study"):
         dec.value_of_information(estimate).policy(1.0)
+
+
+@pytest.mark.parametrize(
+    ("experiment", "possible", "impossible"),
+    [
+        (lambda d, n, rng: rng.binomial(n, d["p"]), 12, 13),
+        (lambda d, n, rng: rng.binomial(n, d["p"]) / n, 1.0, 1.1),
+        (lambda d, n, rng: rng.gamma(n, d["p"]), 0.0, -0.1),
+        (lambda d, n, rng: 1 + rng.binomial(2, d["p"]), 3, 4),
+        (lambda d, n, rng: 1 + rng.binomial(2, d["p"]), 1, 0),
+    ],
+    ids=["count", "share", "amount", "top rating", "bottom rating"],
+)
+def test_a_result_just_past_a_limit_is_refused(experiment, possible, impossible):
+    draws = dataset(p=np.random.default_rng(0).beta(2, 3, (2, 500)))
+    go = dec.decide(draws, utility=lambda d, a: a * (d["p"] - 0.4), actions=[0, 1])
+    plan = dec.optimal_stopping(go, experiment=experiment, sizes=[12], cost=0, random_seed=0)
+    study = dec.value_of_information(go, experiment=experiment, sizes=[12], random_seed=0)
+    for policy in (lambda result: plan.policy([result]), study.policy):
+        assert policy(possible) == (impossible > possible)
+        with pytest.raises(dec.InputError, match=f"holds {impossible}"):
+            policy(impossible)
+
+
+def test_a_count_without_a_limit_may_pass_all_that_were_simulated():
+    span = Span.of(1.0 * np.random.default_rng(0).poisson(0.3, (4000, 1)), 1000)
+    assert span.checked(span.most + 1, "The result") == span.most + 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_batches_of_one_trial_are_planned_without_overflow():
+    draws = dataset(p=np.random.default_rng(0).beta(2, 6, (4, 1000)))
+    go = dec.decide(draws, utility=lambda d, a: 1e6 * a * (d["p"] - 0.3), actions=[0, 1])
+    plan = dec.optimal_stopping(
+        go,
+        experiment=lambda d, n, rng: rng.binomial(n, d["p"]),
+        sizes=[1] * 40,
+        cost=400,
+        random_seed=0,
+    )
+    # By dynamic programming over the beta-binomial tree.
+    assert_near(plan.value, plan.mcse, 26_787, cap=1500)
+
+
+def test_a_loaded_plan_says_that_it_has_no_policy(arms, tmp_path):
+    with pytest.raises(dec.InputError, match=r"has no policy.*pickle"):
+        dec.load(arms.save(tmp_path / "plan.nc")).policy([[1, 2]])

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,9 @@ MOST_MISSED = 0.1
 BEYOND_RANGE = 0.5
 """A result this share of the simulated range beyond it, about 7 normal sds out, is a mistake."""
 
+WALL = 20
+"""Simulations that would have passed an end if it were no limit. A Poisson gives half as many."""
+
 
 def too_many(what: str, inputs: int, draws: int) -> ConvergenceError:
     return ConvergenceError(
@@ -33,17 +37,26 @@ def too_many(what: str, inputs: int, draws: int) -> ConvergenceError:
 
 @dataclass(frozen=True)
 class Span:
-    """What one array of a result was in the simulations."""
+    """What one array of a result was in the simulations, and the `limits` that it can't pass."""
 
     shape: tuple[int, ...]
     least: float
     most: float
     is_whole: bool
+    limits: tuple[float, float]
 
     @classmethod
-    def of(cls, values: Array) -> "Span":
+    def of(cls, values: Array, design: Any) -> "Span":
+        """Zero, a share of 1 and the study's size are limits if no simulation passed them."""
         least, most = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
-        return cls(values.shape[1:], least, most, bool((values % 1 == 0).all()))
+        is_whole = bool((values % 1 == 0).all())
+        reach = max(BEYOND_RANGE * (most - least), is_whole, 1e-8 * abs(most))
+        lower, upper = least - reach, most + reach
+        if 0 <= least < most:
+            ceilings = _numbers(design) if is_whole else [1.0]
+            lower, upper = max(lower, 0), min([upper, *(x for x in ceilings if x >= most)])
+        limits = least if _is_wall(-values) else lower, most if _is_wall(values) else upper
+        return cls(values.shape[1:], least, most, is_whole, limits)
 
     def checked(self, given: Any, what: str) -> Array:
         try:
@@ -55,10 +68,11 @@ class Span:
                 f"{what} has shape {values.shape}, but the experiment gives {self.shape} for each "
                 "draw. Pass what it would return for one draw, at the size that was planned."
             )
-        reach = max(BEYOND_RANGE * (self.most - self.least), self.is_whole, 1e-8 * abs(self.most))
-        is_odd = ~((values >= self.least - reach) & (values <= self.most + reach))
+        lower, upper = self.limits
+        rounding = 1e-9 * (upper - lower)
+        is_odd = ~((values >= lower - rounding) & (values <= upper + rounding))
         if self.is_whole and 0 <= self.least < self.most:  # Counts.
-            is_odd |= (values < 0) | ~np.isclose(values, values.round())
+            is_odd |= ~np.isclose(values, values.round())
         if is_odd.any():
             kind = "whole numbers" if self.is_whole else "numbers"
             raise InputError(
@@ -68,6 +82,21 @@ class Span:
                 "describe the study: fit it again."
             )
         return values.reshape(1, *self.shape)
+
+
+def _numbers(design: Any) -> list[float]:
+    if isinstance(design, Mapping | pd.Series):
+        design = list(dict(design).values())
+    return [float(x) for x in (design if np.iterable(design) else [design]) if isinstance(x, Real)]
+
+
+def _is_wall(values: Array) -> bool:
+    """Whether so many have the largest value that, at the rate they thin out, more were due."""
+    is_top = values == values.max(initial=-np.inf)
+    if is_top.all():
+        return False
+    below = values == values.max(where=~is_top, initial=-np.inf)
+    return bool(is_top.sum() * min(is_top.sum() / below.sum(), 1) > WALL)
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,7 +229,7 @@ def read_studies(
     summary = summarise(studies.parts, studies.sufficient, regrets, count // ROWS_PER_INPUT)
     if summary.missed > MOST_MISSED:
         raise too_many(result_of(design), sum(p.values[0].size for p in studies.parts), count)
-    spans = tuple(Span.of(part.values) for part in studies.parts)
+    spans = tuple(Span.of(part.values, design) for part in studies.parts)
     labels = {dim: index for dim, index in draws.indexes.items() if dim not in SAMPLE_DIMS}
     return Reading(summary.reduction, studies.likelihood, spans, studies.example, labels), summary
 
