@@ -62,8 +62,17 @@ def regress(inputs: Array, values: Array) -> Regression:
         form, basis = chosen
         parts.append((basis, _coefficients(basis(unit), residuals)))
         residuals = residuals - basis(unit) @ parts[1][1]
-    error = len(parts[-1][1]) / len(inputs) + misfit(unit, residuals)
+    error = _noise(parts[-1][0](unit), residuals) + misfit(unit, residuals)
     return Regression(centre, spread, tuple(parts), form, error)
+
+
+def _noise(design: Any, residuals: Array) -> float:
+    """The fit's variance over that of the residuals, which may be far wider in a few rows."""
+    squares = (residuals**2).sum(axis=1)
+    if not squares.any():
+        return 0.0
+    weighted = sparse.diags_array(squares / squares.sum()) @ design
+    return float(np.trace(_coefficients(design, weighted)))
 
 
 def _candidates(unit: Array) -> list[tuple[str, Any]]:
@@ -104,7 +113,10 @@ def _hats(unit: Array, knots: tuple[Array, ...]) -> Any:
 
 
 def _coefficients(design: Any, values: Array) -> Array:
-    gram = design.T @ design
-    gram = gram.toarray() if sparse.issparse(gram) else gram
+    gram, moments = (_dense(design.T @ each) for each in (design, values))
     ridge = np.diag(1e-11 * np.diag(gram) + 1e-6)
-    return linalg.cho_solve(linalg.cho_factor(gram + ridge), design.T @ values)
+    return linalg.cho_solve(linalg.cho_factor(gram + ridge), moments)
+
+
+def _dense(matrix: Any) -> Array:
+    return matrix.toarray() if sparse.issparse(matrix) else matrix

@@ -5,6 +5,7 @@ import xarray as xr
 from scipy import stats
 
 import pmdecide as dec
+from pmdecide.rules.regression import regress
 from tests.models.conjugate_families import normal_sample
 from tests.rules.common import assert_risk
 
@@ -103,3 +104,15 @@ def test_the_sum_is_sufficient_only_if_the_spread_is_known():
         both = dec.rules.rao_blackwell(first, lambda d: [total(d), total(d**2)], **options)
     for rule in (known, both):
         assert rule(sample([2.0, 1.0, -1.0, 0.0])).item() == pytest.approx(0.5, abs=0.02)
+
+
+def test_the_error_of_the_regression_holds_where_the_noise_grows_with_the_statistic():
+    """Twice the mean of three uniforms, given their maximum, averages 4 / 3 of it."""
+    rng, actual, reported = np.random.default_rng(0), [], []
+    for _ in range(20):
+        data = (1 + rng.pareto(3, (10_000, 1))) * rng.random((10_000, 3))
+        largest, estimate = data.max(axis=1, keepdims=True), 2 * data.mean(axis=1, keepdims=True)
+        fit, exact = regress(largest, estimate), 4 / 3 * largest
+        actual.append(((fit(largest) - exact) ** 2).sum() / ((estimate - exact) ** 2).sum())
+        reported.append(fit.error)
+    assert 1 / 3 < np.mean(reported) / np.mean(actual) < 3
