@@ -163,13 +163,11 @@ def report(
         raise InputError("There is nothing to report. Pass at least one result.")
     if not isinstance(max_rows, Integral) or max_rows < 1:
         raise InputError(f"max_rows is {max_rows!r}. Pass a whole number of at least 1.")
-    if labels is not None and not isinstance(labels, Mapping):
-        raise InputError("labels must be a dict from actions to names, as in {'A': 'Old page'}.")
     own = {i: _block(p, i, max_rows) for i, p in enumerate(parts) if not isinstance(p, Result)}
     results = tuple(dict.fromkeys(part for part in parts if isinstance(part, Result)))
     given = {"units": units, "utility": utility, "loss": loss, "action_units": action_units}
     options = {name: _by_result(name, value, results) for name, value in given.items()}
-    titles = _by_result("headings", () if isinstance(headings, str) else headings, results)
+    titles = _by_result("headings", headings, results)
     names = {str(name_of(key)): printable(name) for key, name in (labels or {}).items()}
     described = _described(model)
 
@@ -213,7 +211,7 @@ def _block(part: Any, position: int, max_rows: int) -> Block:
 def _by_result(name: str, given: Any, results: tuple[Result, ...]) -> dict[Result, str]:
     if given is None or isinstance(given, str):
         return dict.fromkeys(results, printable(given or ""))
-    if not isinstance(given, Mapping) or not set(given) <= set(results):
+    if not set(given) <= set(results):
         raise InputError(
             f"The keys of {name} must be results in this report. Pass the results themselves, "
             f"as in {name}={{decision: '...'}}."

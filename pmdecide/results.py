@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.arguments import check_methods, checked
 from pmdecide.display.charts import Chart
 from pmdecide.display.content import Check, Content, Methods
 from pmdecide.display.document import Briefing
@@ -50,6 +51,9 @@ class Result(ABC):
     random_seed: int | None = None
     methods: Methods | None = None
 
+    def __init_subclass__(cls) -> None:
+        check_methods(cls)
+
     @abstractmethod
     def content(self) -> Content:
         """What the text and HTML displays say."""
@@ -71,6 +75,7 @@ class Result(ABC):
         """What a report shows, if that is more than `content` and `chart`."""
         return None
 
+    @checked
     def plot(self, ax: Any = None, *, units: str = "") -> Any:
         """Draw the result in the active matplotlib style.
 

@@ -95,9 +95,9 @@ def test_max_rows_cuts_tables():
         ([], {}, "nothing to report"),
         ([[SHIP]], {}, "Unpack it"),
         ([SHIP, 7], {}, "Argument 2 .* can't show"),
-        ([SHIP], {"labels": ["Old"]}, "labels must be a dict"),
+        ([SHIP], {"labels": ["Old"]}, "labels is a list"),
         ([SHIP], {"units": {"ship": "$"}}, "keys of units"),
-        ([SHIP], {"headings": ["Checkout"]}, "keys of headings"),
+        ([SHIP], {"headings": ["Checkout"]}, "headings is a list"),
         ([SHIP], {"max_rows": 0}, "max_rows"),
     ],
 )

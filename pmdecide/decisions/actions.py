@@ -1,6 +1,6 @@
 """Action sets: as users state them, and as rows of numbers that a solver can work on."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import Any, ClassVar
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.arguments import as_coords
+from pmdecide.arguments import Numbers, as_coords, check_fields, is_many, is_numbers
 from pmdecide.caching import cached_property
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.mistakes import check_arguments
@@ -25,21 +25,18 @@ ACTION = "action"
 class Bounded:
     """What `Continuous` and `Integer` share."""
 
-    lower: Any
-    upper: Any
+    lower: Numbers | None
+    upper: Numbers | None
     _: KW_ONLY
     coords: Mapping[str, Any] | None = None
     total: float | None = None
     max_total: float | None = None
-    constraints: Sequence[Any] | Mapping[str, Any] | Callable[..., Any] = ()
+    constraints: Any = ()
     integer: ClassVar[bool]
 
     def __post_init__(self) -> None:
+        check_fields(self)
         as_coords(self.coords)
-        for name in ("total", "max_total"):
-            given = getattr(self, name)
-            if given is not None and (np.size(given) != 1 or isinstance(given, str)):
-                raise InputError(f"{name} is {given!r}. Pass one number.")
 
 
 class Continuous(Bounded):
@@ -152,6 +149,8 @@ class Plans(Choices):
 
 
 def _equal(item: Any, action: Any) -> bool:
+    if item is pd.NA or action is pd.NA:
+        return False
     if isinstance(item, float) and isinstance(action, Real):
         return bool(np.isclose(item, float(action), rtol=1e-12, atol=0))
     if isinstance(item, np.ndarray | xr.DataArray | pd.Series):
@@ -184,6 +183,8 @@ class Box:
         return f"({numbers})" if self.layout.dims else numbers
 
     def point(self, action: Any, what: str) -> np.ndarray:
+        if not is_numbers(action):
+            raise ActionError(f"{what} is {action!r}. Give a number, or one for each label.")
         point = self.layout.flat(action, what.lower()).astype(float)
         if broken := self.region.broken(point):
             raise ActionError(
@@ -200,7 +201,7 @@ def action_space(actions: Any, units: Layout | None = None) -> Space:
     """Check an action set. `units` gives the dimensions along which each unit has its own."""
     if isinstance(actions, Bounded):
         return _box(actions, units or Layout({}))
-    if isinstance(actions, str | Mapping) or not isinstance(actions, Iterable):
+    if isinstance(actions, Mapping) or not is_many(actions):
         raise InputError(
             f"actions must be a list, Continuous(...) or Integer(...), not {actions!r}."
         )
@@ -274,7 +275,7 @@ def _read_constraints(given: Any, as_action: Callable[[np.ndarray], Any]) -> lis
     """Read functions, SciPy's dicts and constraint classes, alone, in a list or named in a dict."""
     if given is None:
         return []
-    if not isinstance(given, Iterable) or (isinstance(given, Mapping) and "fun" in given):
+    if not is_many(given) or (isinstance(given, Mapping) and "fun" in given):
         given = [given]
     if not isinstance(given, Mapping):
         given = {f"constraint {i + 1}": item for i, item in enumerate(given)}

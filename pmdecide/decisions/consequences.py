@@ -60,7 +60,7 @@ TAKEN_NAMES = {
 
 def read_metrics(metrics: Any) -> dict[str, Callable[..., Any]]:
     metrics = {} if metrics is None else metrics
-    if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
+    if not all(map(callable, metrics.values())):
         raise InputError(
             "metrics must be a dict of functions of the draws and the action, as in "
             f'metrics={{"refunds": refunds}}, not {metrics!r}.'

@@ -1,11 +1,12 @@
 """Constraints on what happens, as users state them: on a chance, or on an expectation."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from pmdecide.arguments import Numbers, is_many
 from pmdecide.errors import InputError
 
 
@@ -20,10 +21,6 @@ class Requirement:
 
     def __post_init__(self) -> None:
         what = "event" if self.is_chance else "quantity"
-        if not callable(self.function):
-            raise InputError(
-                f"The {what} must be a function of the draws and the action, not {self.function!r}."
-            )
         if self.at_most is None and self.at_least is None:
             raise InputError(f"The {what} has no bound. Give at_most, at_least or both.")
         for side in ("at_most", "at_least"):
@@ -36,7 +33,9 @@ class Requirement:
                 raise InputError(f"{side} is {bound!r}. A chance is between 0 and 1, as 0.05 is.")
 
 
-def chance(event: Callable[..., Any], *, at_most: Any = None, at_least: Any = None) -> Requirement:
+def chance(
+    event: Callable[..., Any], *, at_most: Numbers | None = None, at_least: Numbers | None = None
+) -> Requirement:
     """A constraint on the posterior probability of an event, for ``subject_to``.
 
     Parameters
@@ -55,7 +54,7 @@ def chance(event: Callable[..., Any], *, at_most: Any = None, at_least: Any = No
 
 
 def expected(
-    quantity: Callable[..., Any], *, at_most: Any = None, at_least: Any = None
+    quantity: Callable[..., Any], *, at_most: Numbers | None = None, at_least: Numbers | None = None
 ) -> Requirement:
     """A constraint on the posterior mean of a quantity, for ``subject_to``.
 
@@ -80,7 +79,7 @@ def read_requirements(given: Any) -> dict[str, Requirement]:
     if given is None:
         return {}
     if not isinstance(given, Mapping):
-        items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        items = given if is_many(given) else [given]
         given = {f"requirement {i + 1}": item for i, item in enumerate(items)}
     for name, item in given.items():
         if not isinstance(item, Requirement):

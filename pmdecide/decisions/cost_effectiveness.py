@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.arguments import as_dict, check_limit
+from pmdecide.arguments import Numbers, check_limit, is_numbers
 from pmdecide.caching import cached_property
 from pmdecide.decisions.actions import ACTION, Choices, action_space
 from pmdecide.decisions.calling import spaced
@@ -88,6 +88,9 @@ class NetBenefit:
             )
             for function in (self.cost, self.effect)
         )
+        for name, found in [("cost", cost), ("effect", effect)]:
+            if found is None or isinstance(found, str):
+                raise LossError(f"The {name} returned {found!r}. Return a number for each draw.")
         if self.part is None:
             return willingness * effect - cost
         return cost if self.part == "cost" else effect
@@ -272,8 +275,6 @@ class CostEffectiveness(Result):
 
         charts = {None: self.chart, "plane": self._plane}
         charts |= {"acceptability": self._acceptability, "evpi": self._information}
-        if kind not in charts:
-            raise InputError(f"kind is {kind!r}. Use 'acceptability', 'plane' or 'evpi'.")
         return draw(charts[kind](), ax, units)
 
     def chart(self) -> Chart:
@@ -362,7 +363,7 @@ def cost_effectiveness(
     baseline: Any = None,
     predict: Predict | None = None,
     parameters: Mapping[str, Any] | None = None,
-    weights: Any = None,
+    weights: Numbers | str | None = None,
     model: Any = None,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
@@ -405,16 +406,11 @@ def cost_effectiveness(
     >>> found.best.values.tolist()
     [0, 1]
     """
-    values, parameters = _read_willingness(willingness_to_pay), as_dict("parameters", parameters)
+    values, parameters = _read_willingness(willingness_to_pay), dict(parameters or {})
     choices = action_space(actions)
     if not isinstance(choices, Choices) or not pd.Index(choices.index).is_unique:
         raise ActionError("A cost-effectiveness analysis needs a list that names each action once.")
     for name, function in [("cost", cost), ("effect", effect)]:
-        if not callable(function):
-            raise InputError(
-                f"{name} must be a function of the draws and the action, such as "
-                f'lambda draws, action: draws[f"{name}_{{action}}"], not {function!r}.'
-            )
         bound(function, parameters, name)  # Refuses one that needs a parameter which is not given.
     _check_size(read_draws(idata), len(choices.items), len(values), max_cells)
     with progress("Cost-effectiveness", progressbar) as advance:
@@ -465,9 +461,11 @@ def _decided_again(first: Decision, progressbar: bool, parameters: Mapping[str, 
 
 
 def _read_willingness(given: Any) -> Array:
-    values = np.ravel(list(given) if isinstance(given, Iterator | Set) else given)
-    is_numbers = values.size and values.dtype.kind in "iuf"
-    if not is_numbers or not ((values >= 0) & np.isfinite(values)).all():
+    given = list(given) if isinstance(given, Iterator | Set) else given
+    values = np.ravel(given) if is_numbers(given) else np.empty(0)
+    if not (
+        values.size and values.dtype.kind in "iuf" and np.all((values >= 0) & (values < np.inf))
+    ):
         raise InputError(
             f"willingness_to_pay must be finite numbers, at least zero, not {given!r}. If less "
             "effect is better, as with deaths, change the sign of the effect."

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.arguments import as_dict, as_names, check_limit
+from pmdecide.arguments import Numbers, as_names, check_limit, is_many
 from pmdecide.caching import cached_property
 from pmdecide.decisions import charts, display, printout
 from pmdecide.decisions.briefing import briefing
@@ -177,7 +177,9 @@ class Decision(Result):
         """
         return self.consequences.draws(action, by_unit)
 
-    def repeat(self, idata: Any = None, *, weights: Any = None, model: Any = None) -> "Decision":
+    def repeat(
+        self, idata: Any = None, *, weights: Numbers | str | None = None, model: Any = None
+    ) -> "Decision":
         """The same problem on other draws, or on these draws reweighted.
 
         Parameters
@@ -272,7 +274,7 @@ def decide(
     baseline: Any = None,
     metrics: Mapping[str, Callable[..., Any]] | None = None,
     parameters: Mapping[str, Any] | None = None,
-    weights: Any = None,
+    weights: Numbers | str | None = None,
     model: Any = None,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
@@ -341,12 +343,12 @@ def decide(
     1
     """
     check_limit(max_cells=max_cells)
-    stored, parameters = read_draws(idata), as_dict("parameters", parameters)
+    stored, parameters = read_draws(idata), dict(parameters or {})
     if criterion is not None and not isinstance(criterion, Criterion):
         raise InputError(
             f"criterion must be dec.cvar(...) or dec.quantile(...), not {criterion!r}."
         )
-    if isinstance(actions, Iterable) and iter(actions) is actions:
+    if is_many(actions) and iter(actions) is actions:
         actions = list(actions)
     problem = Problem(
         stored=stored,

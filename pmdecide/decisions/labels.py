@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.arguments import is_label
 from pmdecide.caching import cached_property
 from pmdecide.errors import InputError, PmdecideError
 from pmdecide.wording import listed
@@ -73,7 +74,7 @@ class Layout:
             theirs = values.get_index(dim)
             if theirs.equals(index) or (dim not in values.indexes and len(theirs) == len(index)):
                 continue
-            if len(theirs) != len(index) or not index.isin(theirs).all():
+            if len(theirs) != len(index) or not among(index, theirs).all():
                 raise error(
                     f"The labels of {dim!r} in {what} do not match: "
                     f"{_difference(index, theirs)}. Use the same labels in both."
@@ -84,6 +85,8 @@ class Layout:
     def flat(self, values: Any, what: str) -> np.ndarray:
         """One value for each element, from a scalar, DataArray, Series, dict or list."""
         if isinstance(values, Mapping):
+            if not all(map(is_label, values)):
+                raise InputError(f"The keys of {what} must be labels of the action.")
             values = pd.Series(values)
         if isinstance(values, pd.Series) and len(self.dims) == 1:
             values = xr.DataArray(values.to_numpy(), coords=[(self.dims[0], values.index)])
@@ -103,8 +106,14 @@ class Layout:
         return np.broadcast_to(values, self.shape).ravel()
 
 
+def among(labels: pd.Index, others: pd.Index) -> np.ndarray:
+    """As `isin`, which for text that Arrow holds fails on others of mixed types."""
+    is_text = isinstance(labels.dtype, pd.StringDtype) and others.dtype == object
+    return (labels.astype(object) if is_text else labels).isin(others)
+
+
 def _difference(ours: pd.Index, theirs: pd.Index) -> str:
-    missing, extra = ours[~ours.isin(theirs)], theirs[~theirs.isin(ours)]
+    missing, extra = ours[~among(ours, theirs)], theirs[~among(theirs, ours)]
     parts = [f"{listed(missing)} missing"] * bool(len(missing))
     parts += [f"{listed(extra)} not expected"] * bool(len(extra))
     return "; ".join(parts) or "some are repeated"

@@ -8,12 +8,14 @@ from typing import Any
 
 import xarray as xr
 
+from pmdecide.arguments import check_function
 from pmdecide.errors import InputError, LossError
 from pmdecide.wording import listed
 
 
 def check_arguments(function: Any, what: str, /, *given: str, **keywords: Any) -> None:
     """Refuse a function that can't be called with the `given` arguments and the keywords."""
+    check_function(f"The {what}", function)
     try:
         signature = inspect.signature(function, follow_wrapped=False)
     except (TypeError, ValueError):  # Not all callables have one.

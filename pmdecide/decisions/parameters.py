@@ -64,7 +64,7 @@ def _drawn(
 
             values = draw_distribution(given, shape, rng)
         return np.asarray(values).reshape(shape)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise InputError(
             f"The parameter {name!r} cannot be drawn ({error}). Give a number, a SciPy or PyMC "
             "distribution of one number, a list of equally likely values, or a dict of values and "

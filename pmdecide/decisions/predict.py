@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pmdecide.arguments import as_coords, as_names
+from pmdecide.arguments import as_coords, as_names, check_fields
 from pmdecide.decisions.calling import LossFunction
 from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.draws import SAMPLE_DIMS
@@ -44,6 +44,9 @@ class Predict:
     _: KW_ONLY
     data: Any = None
     coords: Mapping[str, Any] | Callable[[Any], Mapping[str, Any]] | None = None
+
+    def __post_init__(self) -> None:
+        check_fields(self)
 
 
 class Outcomes:

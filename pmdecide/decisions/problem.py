@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pmdecide.caching import Memo, cached_property
@@ -141,12 +142,12 @@ class Problem:
                     f"per={dim!r} is not a dimension of the draws or of the action's coords. The "
                     f"draws have {others}."
                 )
-            labelled = (
-                self.draws
-                if source is None
-                else xr.Dataset(coords={dim: list(np.asarray(source[dim]))})
-            )
-            indexes[dim] = labelled.get_index(dim)
+            if source is None:
+                indexes[dim] = self.draws.get_index(dim)
+            else:
+                given = source[dim]
+                labels = list(np.asarray(given) if hasattr(given, "dtype") else given)
+                indexes[dim] = pd.Index(labels, name=dim, tupleize_cols=False)
         return Layout(indexes)
 
     @cached_property

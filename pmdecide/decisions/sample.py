@@ -145,10 +145,10 @@ def _refuse_text(function: Callable[[xr.Dataset], Any], draws: xr.Dataset) -> No
     numbers = few.assign({name: xr.ones_like(few[name], float) for name in texts})
     for name in () if _fails(function, numbers) else texts:
         if _fails(function, numbers.assign({name: few[name]})):
-            cells = draws[name].values.ravel()
+            cells = [str(cell) for cell in draws[name].values.flat]
             odd = cells[np.isnan(pd.to_numeric(cells, errors="coerce")).argmax()]
             raise DrawsError(
-                f"{name!r} is used as numbers, but holds text such as {str(odd)!r}. Convert it, as "
+                f"{name!r} is used as numbers, but holds text such as {odd!r}. Convert it, as "
                 "with pandas.to_numeric."
             )
 

@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.decisions.labels import Layout
+from pmdecide.decisions.labels import Layout, among
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import LossError, PmdecideError
 from pmdecide.wording import listed
@@ -99,9 +99,9 @@ def refuse_dropped_labels(call: Callable[[], Any], known: Mapping[Any, pd.Index]
     for left, right in _inner_joins(call):
         small, large = sorted((left.index, right.index), key=len)
         ours = known.get(left.dim, large[:0])
-        is_lookup = small.isin(large).all() and not large.isin(ours).all()
-        if not is_lookup and not large.isin(small).all():
-            odd = [*large[~large.isin(small)], *small[~small.isin(large)]]
+        is_lookup = among(small, large).all() and not among(large, ours).all()
+        if not is_lookup and not among(large, small).all():
+            odd = [*large[~among(large, small)], *small[~among(small, large)]]
             raise LossError(
                 f"The loss combines arrays whose labels of {left.dim!r} do not match, so xarray "
                 f"would silently drop {listed(odd)}. Correct the labels, or pick the ones you "

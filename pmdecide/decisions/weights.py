@@ -1,5 +1,6 @@
 """Importance weights, matched to their draws however those were stacked, shuffled or transposed."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +61,8 @@ class DrawOrder:
         """Shaped (chain, draw) in sampling order, with a mean of one."""
         if weights is None:
             return None
+        if isinstance(weights, Mapping):
+            raise InputError("weights is a dict. Pass an array, with one weight for each draw.")
         is_by_draw = set(getattr(weights, "dims", ())) & set(SAMPLE_DIMS) or np.ndim(weights) > 1
         if self.rows is not None and not is_by_draw:
             return normalised(self.rows.by_draw(weights))

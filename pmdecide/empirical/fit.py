@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -258,7 +257,7 @@ class EmpiricalBayes(Result):
 
 
 def empirical_bayes(
-    var_names: str | Sequence[str] | None = None,
+    var_names: Any = None,
     *,
     idata: Any = None,
     model: Any = None,
@@ -337,7 +336,7 @@ def empirical_bayes(
     LimitError
         If `max_evaluations` is reached.
     """
-    _check_options(level, target_mcse, reml)
+    _check_options(level, target_mcse)
     draws = whole_number("draws", draws, FEWEST_DRAWS)
     max_values = whole_number("max_values", max_values)
     if max_evaluations is not None:
@@ -425,10 +424,8 @@ def _model_notes(audited: Audited, full: Any, names: Sequence[str], reml: bool) 
     return notes
 
 
-def _check_options(level: Any, target_mcse: Any, reml: Any) -> None:
-    if not isinstance(reml, bool | np.bool_):
-        raise InputError(f"reml is {reml!r}. Pass True or False.")
-    if not isinstance(level, Real) or not 0 < float(level) <= 0.999:
+def _check_options(level: float, target_mcse: float) -> None:
+    if not 0 < level <= 0.999:
         raise InputError(f"level is {level!r}. Pass a probability up to 0.999, such as 0.95.")
     check_positive(target_mcse=target_mcse)
 

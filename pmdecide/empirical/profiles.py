@@ -6,7 +6,7 @@ so it may be any function of the hyperparameters, and a light barrier lets the o
 leave their boundaries on the way. Profiles are independent jobs, which an executor may compute.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +17,7 @@ import pandas as pd
 from scipy.interpolate import PchipInterpolator, make_interp_spline
 from scipy.special import expit, logit, ndtri
 
+from pmdecide.arguments import is_many
 from pmdecide.batches import map_jobs
 from pmdecide.caching import cached_property
 from pmdecide.empirical.ascent import LONGEST_STEP, Optimum, Point, ridge
@@ -300,8 +301,8 @@ def requested(hyperparameters: Hyperparameters, names: Any) -> list[int] | None:
     if names is None or isinstance(names, bool):
         return None if names is None else list(range(layout.size * names))
     chosen: list[int] = []
-    for name in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
-        if name not in (*layout.shapes, *elements):
+    for name in names if is_many(names) else [names]:
+        if not isinstance(name, str) or name not in (*layout.shapes, *elements):
             raise InputError(
                 f"profile names {name!r}. Pass True, False or some of {list(layout.shapes)}."
             )

@@ -13,6 +13,7 @@ import pandas as pd
 import xarray as xr
 from scipy.special import expit, logsumexp, softmax
 
+from pmdecide.arguments import is_label, is_many
 from pmdecide.display.charts import Intervals
 from pmdecide.display.content import Content
 from pmdecide.draws import SAMPLE_DIMS, container, group, posterior
@@ -81,7 +82,7 @@ class ModelProbabilities(Result):
         """Of a weighted sum of the log evidences. Loose errors are taken to add up."""
         return np.linalg.norm(weights @ self.errors, axis=-1) + abs(weights) @ self.loose_errors
 
-    def inclusion(self, models: Sequence[Hashable]) -> pd.Series:
+    def inclusion(self, models: Sequence[Hashable] | Hashable) -> pd.Series:
         """Some of the models against the rest, such as all those that have an effect.
 
         Parameters
@@ -96,9 +97,9 @@ class ModelProbabilities(Result):
             ``bf10``, ``log_bf10`` and ``log_bf10_mcse``.
         """
         names = self.prior.get_index("model").tolist()
-        is_one = np.isscalar(models) or (isinstance(models, tuple) and models in names)
-        given = [models] if is_one else list(map(plain, models))
-        if not given or not {*given} < {*names}:
+        is_name = isinstance(models, tuple) and models in names
+        given = list(map(plain, models)) if is_many(models) and not is_name else [models]
+        if not given or not all(map(is_label, given)) or not {*given} < {*names}:
             raise InputError(f"models is {models!r}. Pass some but not all of {listed(names)}.")
         chosen = np.array([name in given for name in names])
         sides = [np.where(own, self.log_probability, -np.inf) for own in (chosen, ~chosen)]

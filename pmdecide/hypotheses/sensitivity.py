@@ -4,7 +4,7 @@ A width is made a `pm.Data` too, by `model.widening`. `curve` supplies the fits 
 one of the `subjects` turns them into the numbers that are reported.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.arguments import check_positive
+from pmdecide.arguments import check_positive, is_many
 from pmdecide.batches import Workers, serial_blas
 from pmdecide.decisions.decide import Decision
 from pmdecide.display.charts import Curves
@@ -213,8 +213,7 @@ def _read_request(
         )
     lists = [*given[0].items(), *given[1].items()]
     for name, own in lists:
-        is_list = hasattr(own, "__len__") and getattr(own, "ndim", 1) > 0
-        if isinstance(own, str | Mapping) or not is_list or not len(own):
+        if isinstance(own, Mapping) or not (is_many(own) and isinstance(own, Sized) and len(own)):
             raise InputError(f"The values for {name!r} are {own!r}. Pass a list or an array.")
     if (count := prod(len(own) for _, own in lists)) > max_points:
         raise LimitError(
@@ -252,10 +251,8 @@ def _source_of(result: Any, averaged_over: Any) -> Any:
         )
     mixed = result.solved.problem.stored.attrs.get(MIXTURE_ATTRIBUTE) if is_decision else None
     is_result = isinstance(averaged_over, BayesFactor | SpikeAndSlab)
-    expected = (
-        posterior(averaged_over.idata).attrs[MIXTURE_ATTRIBUTE] if is_result else averaged_over
-    )
-    if mixed != expected:
+    expected = posterior(averaged_over.idata).attrs[MIXTURE_ATTRIBUTE] if is_result else None
+    if not (is_result or averaged_over is None) or mixed != expected:
         raise InputError(
             "averaged_over= goes with a decision on the idata of bayes_factor or spike_and_slab, "
             "and only with that. Pass that result there. Other averaged draws can't be refitted."

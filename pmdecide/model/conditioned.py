@@ -1,6 +1,6 @@
 """A model as a density of its latent values given hyperparameters, and what can be one of those."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from difflib import get_close_matches
@@ -11,6 +11,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors, graph_inputs
 
+from pmdecide.arguments import as_names, is_many
 from pmdecide.caching import cached_property
 from pmdecide.errors import InputError, ModelError
 from pmdecide.model import bambi
@@ -38,15 +39,14 @@ MAX_DISAGREEMENT = 1e-7
 
 def estimable(model: Any, var_names: Any, potentials: Mapping[str, str]) -> list[str]:
     """The names, once each, if all are free variables or `pm.Data` that the likelihood feels."""
-    is_one = isinstance(var_names, str) or hasattr(var_names, "owner")
-    given = [var_names] if is_one else var_names
     choices = [v.name for v in model.free_RVs]
-    if not isinstance(given, Iterable) or hasattr(given, "groups") or hasattr(given, "attrs"):
+    if var_names is None or hasattr(var_names, "groups") or hasattr(var_names, "attrs"):
         raise InputError(
             f"var_names is a {type(var_names).__name__}. Pass the names of the variables to "
             f"estimate, from {choices}, and any draws as idata=."
         )
-    names: list[Any] = list(dict.fromkeys(getattr(name, "name", name) for name in given))
+    given = var_names if is_many(var_names) else [var_names]
+    names = list(dict.fromkeys(as_names("var_names", [getattr(x, "name", x) for x in given])))
     if not names:
         raise InputError(f"var_names is empty. Name the variables to estimate, from {choices}.")
     for name in names:

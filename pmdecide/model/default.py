@@ -80,7 +80,8 @@ def default_model(
         "r_mean": r_mean,
     }
     check_positive(**scales)
-    design = read_design(formula, data, Environment.capture(reference=1))
+    # The user's frame lies beyond that of the check on the arguments.
+    design = read_design(formula, data, Environment.capture(reference=2))
     with pm.Model(model=None) as model:
         try:
             _Writer(model, design, scales).write()

@@ -21,6 +21,7 @@ from pandas.api.types import is_bool_dtype, is_numeric_dtype
 from scipy import sparse
 from scipy.linalg import helmert
 
+from pmdecide.arguments import is_label
 from pmdecide.errors import InputError, LimitError, ModelError
 from pmdecide.target import Array, Indices
 from pmdecide.wording import listed
@@ -120,7 +121,11 @@ def read_design(formula: str, data: Any, environment: Environment) -> Design:
     description = _parsed(formula)
     if not isinstance(data, pd.DataFrame | Mapping):
         raise InputError(f"data is a {type(data).__name__}. Pass a pandas DataFrame.")
-    columns = _Columns(pd.DataFrame(data), environment)
+    try:
+        table = pd.DataFrame(data)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"data is no table ({error}). Give columns of one length.") from error
+    columns = _Columns(table, environment)
     (response,) = description.response.term.components
     y = columns.read(response)
     if isinstance(y, Factor):
@@ -222,6 +227,10 @@ class _Columns:
             raise InputError(f"{name} is not one column. Write a term for each column.")
         values = pd.Series(getattr(values, "array", values), data.index).infer_objects()
         _check_complete(name, values)
+        if values.dtype == object and not all(map(is_label, values)):
+            raise InputError(
+                f"{name!r} holds lists or the like. Give each row one number or label."
+            )
         if values.nunique() < 2:
             raise InputError(f"{name!r} has no two different values, so nothing varies with it.")
         return values, is_factor

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.arguments import is_numbers
 from pmdecide.errors import InputError
 from pmdecide.model.variables import lost_in
 from pmdecide.wording import listed
@@ -113,7 +114,7 @@ def _labelled(model: Any, name: str, value: Any) -> xr.DataArray:
         value = pd.Series(value)
     if isinstance(value, xr.DataArray) and set(value.dims) <= set(axes):
         return value
-    array = np.asarray(value)
+    array = np.asarray(value, None if is_numbers(value) else object)
     has_names = isinstance(value, xr.DataArray) and any(dims_of(model, name))
     if has_names or array.ndim > len(axes) or array.dtype.kind not in "biuf":
         raise InputError(

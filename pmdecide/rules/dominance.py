@@ -5,7 +5,7 @@ that survives, a matrix game gives a prior under which it is Bayes. Simulated ri
 with a Bonferroni allowance for their errors.
 """
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,8 +47,9 @@ class Dominance(Result):
     prior: Mapping[Any, xr.DataArray]
     table: RiskTable
 
-    def verdict(self, name: Any) -> str:
+    def verdict(self, name: Hashable) -> str:
         """One rule's standing, in words."""
+        self.table.index(name)  # Refuses a name that is no rule's.
         if name not in self.dominated_by:
             return display.NOT_DOMINATED
         return f"dominated by {display.mixture_words(self.dominated_by[name])}"

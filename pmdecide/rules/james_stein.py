@@ -7,17 +7,19 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.arguments import Numbers, is_numbers
+from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InputError
 
-FORMS = ("positive_part", "plain", "maximum_likelihood")
+NOT_NUMBERS = "The estimates must be finite numbers. Leave out any that are missing."
 
 
 def james_stein(
     estimate: str | Callable[[xr.Dataset], xr.DataArray] | None = None,
     *,
-    sigma: Any = 1.0,
-    towards: Any = 0.0,
+    sigma: Numbers = 1.0,
+    towards: Numbers | Literal["mean"] = 0.0,
     form: Literal["positive_part", "plain", "maximum_likelihood"] = "positive_part",
     dim: str | None = None,
 ) -> Callable[[Mapping[Any, Any]], xr.DataArray]:
@@ -48,13 +50,14 @@ def james_stein(
     rule
         A function from observed data to the shrunk estimates.
     """
-    if form not in FORMS:
-        raise InputError(f"form={form!r} is unknown. Use one of {FORMS}.")
+    if callable(estimate):
+        check_arguments(estimate, "estimate", "data")
     to_mean = isinstance(towards, str)
-    if to_mean and towards != "mean":
-        raise InputError(f"towards must be a point or 'mean', not {towards!r}.")
-    if not (np.isfinite(np.asarray(sigma)) & (np.asarray(sigma) > 0)).all():
-        raise InputError("sigma must be positive and finite.")
+    if (
+        isinstance(sigma, Mapping)
+        or not (np.isfinite(np.asarray(sigma)) & (np.asarray(sigma) > 0)).all()
+    ):
+        raise InputError("sigma must be positive and finite: a number, or an array of them.")
 
     def rule(data: Mapping[Any, Any]) -> xr.DataArray:
         x = _estimates(data, estimate)
@@ -87,7 +90,7 @@ def james_stein(
 
 
 def _estimates(data: Mapping[Any, Any], estimate: Any) -> xr.DataArray:
-    if not hasattr(data, "keys") or isinstance(data, pd.Series):
+    if not isinstance(data, Mapping | pd.DataFrame):
         raise InputError(
             f"The data are a {type(data).__name__}. Pass a Dataset, or a dict: {{'x': values}}."
         )
@@ -95,6 +98,8 @@ def _estimates(data: Mapping[Any, Any], estimate: Any) -> xr.DataArray:
     if not (callable(estimate) or estimate in names or (estimate is None and len(names) == 1)):
         raise InputError(f"Tell james_stein which observed variable to shrink: one of {names}.")
     given = estimate(data) if callable(estimate) else data[estimate or names[0]]
+    if not is_numbers(given):
+        raise InputError(NOT_NUMBERS)
     if np.ndim(given) > 1 and not isinstance(given, xr.DataArray):
         raise InputError(
             "A plain table of estimates may be one data set or several. Pass a DataArray, with "
@@ -102,7 +107,7 @@ def _estimates(data: Mapping[Any, Any], estimate: Any) -> xr.DataArray:
         )
     x = xr.DataArray(given)
     if x.dtype.kind not in "fiub" or not np.isfinite(x.values).all():
-        raise InputError("The estimates must be finite numbers. Leave out any that are missing.")
+        raise InputError(NOT_NUMBERS)
     return x
 
 
@@ -117,7 +122,7 @@ def _like(value: Any, name: str, x: xr.DataArray, dims: list[Any]) -> xr.Variabl
                 value.sel({d: one[d] for d in value.indexes}).variable.set_dims(one.sizes).values
             )
         return xr.Variable(one.dims, np.broadcast_to(np.asarray(value, float), one.shape))
-    except (KeyError, ValueError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"{name} must be a number, or have the estimates' dimensions {dict(one.sizes)} and "
             "their labels."

@@ -7,6 +7,7 @@ on a grid, and both return the two bounds that certify the answer.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import pandas as pd
 import xarray as xr
 from scipy import stats
 
-from pmdecide.arguments import check_limit
+from pmdecide.arguments import check_limit, is_numbers
 from pmdecide.caching import cached_property
 from pmdecide.display.charts import Chart
 from pmdecide.display.content import Check, Content, Estimate, Methods, Sentence
@@ -37,7 +38,7 @@ from pmdecide.rules.games import (
     solve_by_interior_point,
     solve_game,
 )
-from pmdecide.rules.grid import Rows, grid_names, read_grid
+from pmdecide.rules.grid import Rows, read_grid
 from pmdecide.rules.risk_table import RiskTable
 from pmdecide.rules.rule import (
     AnyRule,
@@ -121,7 +122,7 @@ def minimax(
     *,
     at: Mapping[str, Any],
     regret: bool = False,
-    max_cells: int = MAX_CELLS,
+    max_cells: float = MAX_CELLS,
     model: Any = None,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
@@ -152,7 +153,7 @@ def minimax(
         The rule, the least favourable prior, and bounds that certify both.
     """
     check_limit(max_cells=max_cells)
-    simulator = Simulator(model, grid_names(at), backend)
+    simulator = Simulator(model, list(at), backend)
     grid = read_grid(at, simulator, max_cells)
     if loose := sample_space.unfixed(simulator):
         raise InputError(f"minimax uses no prior, so at= must give values of {loose} too.")
@@ -398,6 +399,7 @@ class Mixture(Rule):
         return checks_of(self._rules, designs)
 
     def choices(self, data: Any, rng: np.random.Generator | None = None) -> Choices:
+        data = _as_dataset(data)
         batch = {dim: data.sizes[dim] for dim in ("chain", "draw") if dim in data.dims}
         each = xr.DataArray(np.ones(tuple(batch.values())), dims=tuple(batch))
         return [
@@ -405,6 +407,20 @@ class Mixture(Rule):
             for name, weight in self.weights.items()
             for chance, action in choices_of(self._rules[name], data, rng)
         ]
+
+
+def _as_dataset(data: Any) -> xr.Dataset:
+    """The user's own rules read dimensions by name, which plain arrays lack."""
+    if isinstance(data, xr.Dataset):
+        return data
+    if not isinstance(data, Mapping) or not all(
+        isinstance(x, Real | xr.DataArray) and is_numbers(x) for x in data.values()
+    ):
+        raise InputError(
+            "A mixture of rules takes a Dataset of the observed variables, or a dict of numbers "
+            "and DataArrays. Name the dimensions of any array as the model does."
+        )
+    return xr.Dataset(data)
 
 
 def minimax_mixture(

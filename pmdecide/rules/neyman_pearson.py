@@ -4,10 +4,11 @@ It is randomised on ties. Its threshold comes from a sum over discrete data, fro
 one real number, or else from data simulated under the null.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from pmdecide.batches import batch_counts, fitting
 from pmdecide.display.content import Check
@@ -18,7 +19,7 @@ from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Values
 from pmdecide.results import RandomSeed, resolve_seed
 from pmdecide.rules import sample_space
-from pmdecide.rules.grid import MAX_VALUES, check_draws, check_work, grid_names, read_grid
+from pmdecide.rules.grid import MAX_VALUES, check_draws, check_work, read_grid
 from pmdecide.rules.rule import Designs, ModelRule, updated
 from pmdecide.streams import stream
 from pmdecide.target import Array
@@ -110,9 +111,10 @@ def neyman_pearson(
     """
     if not 0 < size < 1:
         raise InputError(f"size must be between 0 and 1, not {size}.")
-    if len(actions) != 2:
+    pair = [] if isinstance(actions, Set | Mapping | pd.DataFrame) else list(actions)
+    if len(pair) != 2 or not all(map(np.isscalar, pair)):
         raise InputError("actions must be a pair: what to return to accept, and to reject.")
-    if set(grid_names(null, "null")) != set(grid_names(alternative, "alternative")):
+    if set(null) != set(alternative):
         raise InputError(
             f"null fixes {list(null)} and alternative {list(alternative)}: fix the same."
         )

@@ -15,6 +15,7 @@ from scipy import sparse
 from scipy.spatial import KDTree
 
 from pmdecide.batches import batch_counts, fitting
+from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.display.content import Check
 from pmdecide.display.progress import progress
 from pmdecide.errors import ConvergenceError, InputError
@@ -29,7 +30,6 @@ from pmdecide.rules.grid import (
     check_draws,
     check_work,
     describe,
-    grid_names,
     read_grid,
 )
 from pmdecide.rules.regression import regress
@@ -119,13 +119,9 @@ def rao_blackwell(
     InputError
         If the statistic is not sufficient.
     """
-    if not callable(statistic):
-        raise InputError(
-            f"statistic is {statistic!r}. Pass a function of the data, such as "
-            "lambda data: data['y'].sum('obs')."
-        )
+    check_arguments(statistic, "statistic", "data")
     at, draws, seed = {} if at is None else at, check_draws(draws), resolve_seed(random_seed)
-    simulator = Simulator(model, grid_names(at), backend)
+    simulator = Simulator(model, list(at), backend)
     check_work(draws, simulator.width, max_values)
     grid = read_grid(at, simulator)
     simulator.check_transforms(grid.values)

@@ -5,7 +5,7 @@ prior too. Both come from `risk_table`: an exact sum where the outcomes are few,
 Carlo with common random numbers.
 """
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -28,14 +28,11 @@ from pmdecide.rules.grid import (
     MAX_VALUES,
     check_comparison,
     check_draws,
-    grid_names,
     read_grid,
 )
 from pmdecide.rules.minimax import Minimax, minimax_mixture
 from pmdecide.rules.risk_table import Comparison, RiskTable, named_rules
 from pmdecide.rules.rule import AnyRule
-
-METHODS = ("auto", "exact", "simulate")
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -56,7 +53,7 @@ class Risk(Result):
     rules: Mapping[Any, AnyRule]
     table: RiskTable
 
-    def difference(self, rule: Any, baseline: Any) -> xr.Dataset:
+    def difference(self, rule: Hashable, baseline: Hashable) -> xr.Dataset:
         """The `value` of one rule's risk less another's, and its `mcse` from the paired data."""
         return self.table.difference(rule, baseline)
 
@@ -137,9 +134,7 @@ def risk(
     """
     check_limit(max_points=max_points)
     rules, draws, seed = named_rules(rules), check_draws(draws), resolve_seed(random_seed)
-    if method not in METHODS:
-        raise InputError(f"method={method!r} is unknown. Use one of {METHODS}.")
-    simulator = Simulator(model, grid_names(at), backend)
+    simulator = Simulator(model, list(at), backend)
     grid = read_grid(at, simulator, max_points)
     check_comparison(len(grid), draws, simulator.width, len(rules), max_values)
     comparison = Comparison.of(rules, loss, actions, simulator, grid)
@@ -183,7 +178,7 @@ class BayesRisk(Result):
     best: tuple[Any, ...]
     table: RiskTable
 
-    def difference(self, rule: Any, baseline: Any) -> xr.Dataset:
+    def difference(self, rule: Hashable, baseline: Hashable) -> xr.Dataset:
         """The `value` of one rule's risk less another's, and its `mcse` from the paired data."""
         return self.table.difference(rule, baseline)
 

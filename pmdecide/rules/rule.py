@@ -15,6 +15,7 @@ from typing import Any, Self
 
 import cloudpickle
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pmdecide.display.content import Check
@@ -123,7 +124,7 @@ class ModelRule(Rule):
         )
 
     def _read(self, data: Any) -> Rows:
-        if not hasattr(data, "keys"):
+        if not isinstance(data, Mapping | pd.Series | pd.DataFrame):
             raise InputError(
                 f"The data are a {type(data).__name__}. Pass a dict or a Dataset that holds "
                 f"{listed(self._observed)}."

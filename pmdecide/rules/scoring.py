@@ -45,8 +45,6 @@ class Scoring:
     """
 
     def __init__(self, loss: Any, actions: Any, labels: Labels, example: Values) -> None:
-        if not callable(loss):
-            raise InputError(f"loss must be a function loss(draws, action), not {loss!r}.")
         check_arguments(loss, "loss", "draws", "action")
         self.loss, self.labels = loss, labels
         self.layout: Layout | None = None
@@ -57,6 +55,12 @@ class Scoring:
             parts = xr.Dataset(coords={loss.part_dim: ["lower", "upper"]} if loss.part_dim else {})
             self.layout = Layout({**own.indexes, **parts.indexes})
         self.space = None if actions is None else action_space(actions, self.layout)
+        if isinstance(self.space, Choices) and any(
+            isinstance(item, np.ndarray) for item in self.space.items
+        ):
+            raise InputError(
+                "actions holds arrays. For a vector, pass Continuous or Integer with coords."
+            )
         if isinstance(self.space, Box):
             self.layout = self.space.layout
         # None until a call with differing actions shows whether the loss takes them together.

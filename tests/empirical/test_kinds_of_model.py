@@ -351,7 +351,7 @@ def test_an_ordered_probit():
     found = dec.empirical_bayes("eta", model=model, random_seed=1)
     best = eta[np.log(chances[y]).sum(axis=0).argmax()]
     assert float(found.estimate["eta"]) == pytest.approx(best, abs=1e-3)
-    with pytest.raises(dec.InputError, match="no profile"):
+    with pytest.raises(dec.InputError, match="element is a list"):
         found.profile(["eta"])
     with pytest.raises(dec.InputError, match="matplotlib Axes"):
         found.plot("profile")

@@ -448,10 +448,10 @@ def test_a_constrained_prior_is_refused():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"family": "normal"}, "Choose from 'point_normal'"),
+        ({"family": "normal"}, "family must be 'point_normal'"),
         ({"name": "efect"}, "Did you mean 'effect'"),
         ({"mode": -1}, "lies between 0 and inf"),
-        ({"mode": "mean"}, "or 'estimate'"),
+        ({"mode": "mean"}, "a number, 'estimate' or None"),
         ({"null_weight": 0.5}, "from 1"),
         ({"draws": 3}, "at least 25"),
     ],

@@ -54,7 +54,7 @@ def test_names(model, names, error, message):
         ({"max_evaluations": 0}, dec.InputError, "max_evaluations is 0"),
         ({"profile": "theta"}, dec.InputError, "profile names 'theta'"),
         ({"reml": True}, dec.InputError, "give them pm.Flat priors"),
-        ({"reml": "yes"}, dec.InputError, "reml is 'yes'"),
+        ({"reml": "yes"}, dec.InputError, "reml must be True or False"),
         ({"idata": "fit.nc"}, dec.DrawsError, "no posterior draws"),
     ],
 )

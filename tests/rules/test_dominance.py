@@ -32,6 +32,14 @@ def test_dominance_by_a_rule_and_by_a_mixture():
     assert sum(weights.values()) == pytest.approx(1)
     assert found.verdict("a") == "not dominated among these rules on this grid"
     assert "admissible" not in repr(found)
+    with pytest.raises(dec.InputError, match="There is no rule 'Worse'"):
+        found.verdict("Worse")
+
+
+def test_a_minimax_mixture_can_be_called_on_a_dict():
+    rules = {"x": lambda data: data["x"], "far": lambda data: data["x"] + 9}
+    found = dec.risk(rules, dec.losses.squared("p"), at={"p": [0.2, 0.7]}, model=binomial(1))
+    assert found.minimax().rule({"x": 1}) == 1
 
 
 @pytest.mark.parametrize("unit", [1e-9, 1.0, 1e9])

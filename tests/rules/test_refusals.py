@@ -81,7 +81,7 @@ def test_a_faulty_loss_is_refused(loss, message):
     [
         ({"q": [0.5]}, dec.InputError, "'q' is not a parameter"),
         ({"x": [1]}, dec.InputError, "'x' is not a parameter"),
-        ([0.5], dec.InputError, "must map"),
+        ([0.5], dec.InputError, "at is a list"),
         ({"p": []}, dec.InputError, "finite numbers"),
         ({"p": [0.5, np.nan]}, dec.InputError, "finite numbers"),
         ({"p": [[0.5, 0.6]]}, dec.InputError, "has shape"),
@@ -168,8 +168,11 @@ def test_slips_in_the_arguments_of_a_ready_made_rule():
     for slip, message in [
         (lambda: rule(3), "a dict or a Dataset that holds 'x'"),
         (lambda: rule({"x": 2.5}), "'x' is discrete"),
-        (lambda: dec.rules.rao_blackwell(rule, "x", model=model), "function of the data"),
-        (lambda: dec.minimax(SQUARED, at={"theta": [0.5]}, model=model, max_cells=None), "above 0"),
+        (lambda: dec.rules.rao_blackwell(rule, "x", model=model), "statistic must be a function"),
+        (
+            lambda: dec.minimax(SQUARED, at={"theta": [0.5]}, model=model, max_cells=None),
+            "max_cells is None",
+        ),
     ]:
         with pytest.raises(dec.InputError, match=message):
             slip()

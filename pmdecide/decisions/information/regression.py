@@ -1,5 +1,6 @@
 """The value of information by regressing the losses on what would be learnt (Strong and Oakley)."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -140,7 +141,7 @@ def _from_study(
     nothing = Learnt(np.zeros(size), 0.0, after=After.unchanged(options, solved))
     if isinstance(design, Real) and design == 0:
         return nothing
-    most = int(options.max_cells // 4 // options.cells)
+    most = int(min(options.max_cells, sys.maxsize) // 4 // options.cells)
     studies = experiment.studies(draws, design, seed, options.max_cells, most)
     reading, summary = read_studies(studies, draws, options.probes[:MOST_ROWS], design)
     if not np.ptp(summary.columns, axis=0).any():

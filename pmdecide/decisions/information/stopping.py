@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.arguments import check_limit, check_positive
+from pmdecide.arguments import check_limit, check_positive, is_many, is_numbers
 from pmdecide.decisions.actions import Choices
 from pmdecide.decisions.checks import judge_tails
 from pmdecide.decisions.decide import Decision
@@ -27,7 +27,6 @@ from pmdecide.decisions.information.running import RunningStatistic, running_sta
 from pmdecide.decisions.information.studies import (
     Experiment,
     for_each_draw,
-    is_many,
     label,
     read_sizes,
 )
@@ -110,7 +109,7 @@ class StoppingPolicy:
     def _listed(self, results: Any) -> list[Any]:
         if isinstance(results, pd.DataFrame | xr.DataArray) and results.ndim:
             results = self.statistic.batches[0].reading.each_study(results)
-        if isinstance(results, Mapping | str) or not np.iterable(results):
+        if isinstance(results, Mapping) or not is_many(results):
             raise InputError(
                 "results must be a list with the result of each batch so far, such as [first]."
             )
@@ -220,8 +219,8 @@ def optimal_stopping(
     decision: Decision,
     *,
     experiment: Any,
-    sizes: Iterable[Any],
-    cost: Callable[..., Any] | Sequence[float] | float,
+    sizes: Any,
+    cost: Any,
     population: float = 1,
     model: Any = None,
     random_seed: RandomSeed = None,
@@ -425,7 +424,9 @@ def _cost_of(cost: Callable[..., Any], draws: xr.Dataset, design: Any) -> Any:
     names = [p.name for p in parameters if p.default is p.empty and p.kind <= 1]
     if len(names) < 2:
         check_arguments(cost, "cost", "size")
-        if np.size(found := cost(deepcopy(design))) != 1:
+        if not is_numbers(found := cost(deepcopy(design))):
+            raise InputError(f"cost(size) returned {found!r}, and must return a number.")
+        if np.size(found) != 1:
             raise InputError(
                 f"cost(size) returned {np.size(found):,} values, and must return one. For a cost "
                 "that depends on the draws, write cost(draws, size)."

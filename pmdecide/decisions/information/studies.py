@@ -1,7 +1,7 @@
 """Preposterior simulation: the designs to value, and a study of each design for every draw."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmdecide.arguments import is_many
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.base import quantity
 from pmdecide.decisions.mistakes import check_arguments, explained
@@ -41,14 +42,6 @@ ANCHORS, ANCHORS_PER_PARAMETER, MOST_ANCHORS = 32, 6, 384
 
 LIKELIHOOD_TERMS, MOST_LIKELIHOOD_TERMS = 1e8, 2e9
 """About a second's work, past which studies are repeated less, and the most that is ever done."""
-
-
-def is_many(sizes: Any) -> bool:
-    return isinstance(sizes, Iterable) and not isinstance(sizes, str) and _has_axes(sizes)
-
-
-def _has_axes(value: Any) -> bool:
-    return getattr(value, "ndim", 1) > 0
 
 
 def read_sizes(sizes: Any, max_sizes: int) -> list[Any]:
@@ -81,9 +74,10 @@ def read_sizes(sizes: Any, max_sizes: int) -> list[Any]:
 
 def _widened(design: Any) -> Any:
     """With whole numbers that can't wrap round, as NumPy's narrow ones do."""
-    if hasattr(design, "dtype") and not _has_axes(design):
+    dtype = getattr(design, "dtype", None)
+    if isinstance(dtype, np.dtype) and not design.ndim:
         return design.item()
-    if hasattr(design, "dtype") and design.dtype.kind in "iu":
+    if getattr(dtype, "kind", "O") in "iu":
         return design.astype(np.int64)
     return _mapped(_widened, design)
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.arguments import check_limit, check_positive
+from pmdecide.arguments import check_limit, check_positive, is_many, is_number
 from pmdecide.decisions.calling import spaced
 from pmdecide.decisions.cost_effectiveness import CostEffectiveness
 from pmdecide.decisions.decide import Decision
@@ -21,7 +21,6 @@ from pmdecide.decisions.information.studies import (
     MAX_SIZES,
     Experiment,
     by_label,
-    is_many,
     label,
     read_sizes,
 )
@@ -564,7 +563,7 @@ def read_sets(var_names: Any) -> dict[str, list[Any]]:
     """The sets of variables to learn, by their labels."""
 
     def sources(given: Any) -> list[Any]:
-        is_one = isinstance(given, str) or not isinstance(given, Iterable)
+        is_one = not is_many(given)
         found = [given] if is_one else list(given)
         if wrong := [x for x in found if not isinstance(x, str) and not callable(x)]:
             raise InputError(
@@ -619,7 +618,7 @@ def read_costs(
             keys = given if index.dtype.kind in "iuf" else index
             cost = dict(zip(keys, each, strict=True)) if len(each) == len(keys) else {}
         costs = [cost.get(key, np.nan) for key in index]
-    is_each_a_number = all(np.size(one) == 1 and not isinstance(one, str) for one in costs)
+    is_each_a_number = all(map(is_number, costs))
     if not is_each_a_number or not all(np.isfinite(np.asarray(x, float)).all() for x in costs):
         raise InputError(
             f"cost must give one finite number for each of {listed(index)}. For a cost for each "

@@ -4,6 +4,7 @@ They work element by element on a labelled variable, and each is also an ordinar
 ``loss(draws, action)``.
 """
 
+from pmdecide.arguments import published
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.losses.estimates import (
     absolute,
@@ -29,3 +30,4 @@ __all__ = [
     "squared",
     "zero_one",
 ]
+globals().update({name: published(globals()[name], __name__) for name in __all__})

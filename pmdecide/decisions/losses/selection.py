@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmdecide.arguments import Numbers
 from pmdecide.decisions.losses.base import Loss, Quantity, quantity, require
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import ActionError, InputError, LossError
@@ -44,6 +45,10 @@ class Test(Loss):
         return action.copy(data=np.where(action.values > 0, "reject", "accept"))
 
 
+def _is_cost(cost: Any) -> Any:
+    return (np.asarray(cost) >= 0) & np.isfinite(cost)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Hypothesis(Test):
     false_rejection: Any
@@ -53,7 +58,7 @@ class Hypothesis(Test):
         for name in ("false_rejection", "false_acceptance"):
             cost = getattr(self, name)
             if not callable(cost) and not isinstance(cost, str):
-                require(name, cost, lambda x: (x >= 0) & (x < np.inf), "a finite cost, at least 0")
+                require(name, cost, _is_cost, "a finite cost, at least 0")
 
     @property
     def description(self) -> str:
@@ -151,7 +156,11 @@ class Rank(Loss):
         return action.astype(int)
 
 
-def hypothesis(null: Quantity, false_rejection: Any = 1.0, false_acceptance: Any = 1.0) -> Loss:
+def hypothesis(
+    null: Quantity,
+    false_rejection: Numbers | Quantity = 1.0,
+    false_acceptance: Numbers | Quantity = 1.0,
+) -> Loss:
     """The two-by-two loss of a test. The action is ``"accept"`` or ``"reject"``.
 
     The null hypothesis is rejected when its posterior probability is below

@@ -24,7 +24,6 @@ from pmdecide.empirical.prior import display
 from pmdecide.empirical.prior.components import Likelihoods, Mixture
 from pmdecide.empirical.prior.families import (
     CAUTIOUS_WEIGHT,
-    KINDS,
     Found,
     best_mode,
     search_of,
@@ -42,7 +41,6 @@ from pmdecide.model.specification import specification
 from pmdecide.model.variables import Labels
 from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
-from pmdecide.wording import listed
 
 # By default a chain has the most draws, unless all would hold more than 400 MB.
 MOST_DRAWS, FEWEST_DRAWS, USUAL_VALUES = 1000, 25, 50_000_000
@@ -221,7 +219,7 @@ def empirical_prior(
     LimitError
         If a table of likelihoods would pass `max_values`.
     """
-    _check_options(family, mode, null_weight)
+    _check_options(mode, null_weight)
     draws = None if draws is None else whole_number("draws", draws, FEWEST_DRAWS)
     max_values = whole_number("max_values", max_values)
     seed = resolve_seed(random_seed)
@@ -282,15 +280,10 @@ def empirical_prior(
     )
 
 
-def _check_options(family: Any, mode: Any, null_weight: Any) -> None:
-    if not isinstance(family, str) or family not in KINDS:
-        raise InputError(f"family is {family!r}. Choose from {listed(KINDS)}.")
-    is_number = isinstance(mode, Real) and np.isfinite(float(mode))
-    if not (is_number or mode is None or (isinstance(mode, str) and mode == "estimate")):
+def _check_options(mode: float | str | None, null_weight: float | None) -> None:
+    if isinstance(mode, Real) and not np.isfinite(float(mode)):
         raise InputError(f"mode is {mode!r}. Pass a finite number, or 'estimate'.")
-    if null_weight is not None and not (
-        isinstance(null_weight, Real) and 1 <= float(null_weight) < np.inf
-    ):
+    if null_weight is not None and not 1 <= null_weight < np.inf:
         raise InputError(
             f"null_weight is {null_weight!r}. Pass a number from 1, which is no penalty."
         )
