@@ -7,6 +7,7 @@ value to check, and what a list or a dict holds. An annotation that names a clas
 
 import inspect
 import re
+import reprlib
 from collections.abc import (
     Callable,
     Hashable,
@@ -135,6 +136,8 @@ def _fault(name: str, value: Any, choices: str) -> str:
         return f"{name} must be {choices}, not {value!r}."
     if isinstance(value, type) or _is_ours(value):
         given = f"{value.__name__} itself, and not what {value.__name__}(...) returns"
+    elif isinstance(value, list | tuple | dict):
+        given = f"a {type(value).__name__}, {reprlib.repr(value)}"
     else:
         given = "None" if value is None else f"a {type(value).__name__}"
     return f"{name} is {given}. It must be {choices}."

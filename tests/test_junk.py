@@ -316,16 +316,7 @@ def crash(name, parameter, value):
 CALLS = [*FUNCTIONS, *METHODS]
 # Slips that still crash, by call and parameter.
 OPEN = {
-    *(
-        (f"losses.{name}", "weight")
-        for name in ("squared", "absolute", "power", "pinball", "linex")
-    ),
-    ("losses.hypothesis", "false_rejection"),
-    ("losses.hypothesis", "false_acceptance"),
-    ("losses.squared:", "draws"),
     ("losses.squared:", "action"),
-    ("minimax", "actions"),
-    ("rules.bayes", "actions"),
     ("risk", "rules"),
     ("bayes_risk", "rules"),
     ("design_analysis", "model"),

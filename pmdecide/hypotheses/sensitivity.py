@@ -205,7 +205,7 @@ def _read_request(
 ) -> tuple[dict[str, Any], dict[Key, Any]]:
     check_positive(max_points=max_points)
     given: list[Any] = [{} if own is None else own for own in (values, scale)]
-    if not all(isinstance(own, Mapping) for own in given) or not any(given):
+    if not any(given):
         raise InputError(
             f"values is {values!r} and scale is {scale!r}. Pass a dict from a variable to factors "
             "for its prior's width, such as scale={'delta': [0.5, 1, 2]}, or from a pm.Data to "

@@ -149,8 +149,6 @@ class Switches:
 
     def needs(self, requires: Any, is_variable: Callable[[str], bool]) -> Mask:
         """Which switches each one requires. A variable with no switch is in every sub-model."""
-        if not isinstance(requires, Mapping):
-            raise InputError(f"requires is {requires!r}. Pass a dict such as {{'AB': ['A', 'B']}}.")
         direct = np.zeros((self.count, self.count))
         for name, others in requires.items():
             if not (dependents := self._named(name)):

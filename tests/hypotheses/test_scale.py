@@ -157,7 +157,7 @@ def test_refusals():
     test = factor(normal_mean(2.5), {"delta": 0})
     for scale, message in [
         (None, "Pass a dict"),
-        ([0.5, 2], "Pass a dict"),
+        ([0.5, 2], "must be a dict"),
         ({"delta": 2}, "list or an array"),
         ({"delta": [0, 1]}, "above 0"),
         ({"delta": [[1, 2]]}, "above 0"),

@@ -184,7 +184,7 @@ def test_a_main_effect_that_leaves_alone_is_said_to_be_at_the_reference_level():
         ({"names": ["u", "z"]}, dec.InputError, "'z' overlaps 'u'"),
         ({"names": "u", "spike": 1}, dec.InputError, "can only be 0"),
         ({"spike": 1}, dec.InputError, "outside the values"),
-        ({"requires": ["A"]}, dec.InputError, "Pass a dict"),
+        ({"requires": ["A"]}, dec.InputError, "must be a dict"),
         ({"requires": {"AB": "C"}}, dec.InputError, "not in the model"),
         ({"requires": {"u": "A"}}, dec.InputError, "Add it to var_names"),
         ({"requires": {"A": "B", "B": "A"}}, dec.InputError, "requires itself"),

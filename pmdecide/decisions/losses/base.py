@@ -1,7 +1,7 @@
 """What every ready-made loss can do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, ClassVar
@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 import xarray as xr
 
+from pmdecide.arguments import is_number, is_numbers
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.mistakes import check_arguments, explained
 from pmdecide.draws import SAMPLE_DIMS, Guarded
-from pmdecide.errors import InputError, LossError
+from pmdecide.errors import ActionError, InputError, LossError
 from pmdecide.target import Array
 from pmdecide.wording import listed
 
@@ -32,7 +33,7 @@ def quantity(draws: xr.Dataset, source: Any) -> xr.DataArray:
         check_arguments(source, "function of the draws", "draws")
     with explained("loss", draws):
         values = Guarded(source)(draws) if callable(source) else source
-    if not isinstance(values, xr.DataArray) and np.ndim(values):
+    if not isinstance(values, xr.DataArray) and not (is_number(values) and np.ndim(values) == 0):
         raise InputError(
             f"A ready-made loss needs labelled values, but got a {type(values).__name__}. Use "
             "xarray operations on the draws, which keep their dimensions."
@@ -118,6 +119,10 @@ class Loss(ABC):
 
     def encode(self, action: Any) -> Any:
         """An action as users write it, in the form that `pointwise` takes."""
+        # By its type first, since an action that is being traced has no values.
+        kind = getattr(getattr(action, "dtype", None), "kind", "O")
+        if kind not in "biuf" and (isinstance(action, Mapping) or not is_numbers(action)):
+            raise ActionError(f"The action for {self.subject} must be numbers, not {action!r}.")
         return action
 
     def decode(self, action: xr.DataArray) -> xr.DataArray:
@@ -125,6 +130,8 @@ class Loss(ABC):
         return action
 
     def __call__(self, draws: xr.Dataset, action: Any) -> xr.DataArray:
+        if not isinstance(draws, xr.Dataset):
+            raise InputError(f"draws is a {type(draws).__name__}. Pass the posterior, a Dataset.")
         loss = self.pointwise(self.values(draws).astype(float, copy=False), self.encode(action))
         weights = self.weights(draws)
         return loss if weights is None else loss * weights

@@ -16,10 +16,6 @@ _SPARSE_GP = "marginalapprox_loglik_"
 def roles_of(model: Any, declared: Mapping[str, str] | None) -> dict[str, str]:
     """The role of every Potential, in the model's order."""
     names = [potential.name for potential in model.potentials]
-    if not isinstance(declared, Mapping | None):
-        raise InputError(
-            f"potentials is {declared!r}. Pass a dict from names to 'likelihood' or 'prior'."
-        )
     for name, role in (declared or {}).items():
         if name not in names:
             raise InputError(f"potentials names {name!r}, but the model's Potentials are {names}.")
