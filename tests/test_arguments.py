@@ -66,3 +66,11 @@ def test_an_array_with_no_axes_is_a_number_and_a_series_is_a_dict():
 @pytest.mark.parametrize("function", [dec.decide, dec.losses.squared, dec.rules.bayes])
 def test_a_public_function_can_be_sent_to_a_worker(function):
     assert pickle.loads(pickle.dumps(function)) is function
+
+
+def test_a_formula_finds_the_callers_own_function():
+    def doubled(x):
+        return 2 * x
+
+    table = pd.DataFrame({"y": [0.1, 0.9, 0.4, 1.6], "x": [1.0, 2, 4, 3]})
+    assert "doubled(x)" in dec.default_model("y ~ doubled(x)", table).named_vars

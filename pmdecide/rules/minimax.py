@@ -122,7 +122,7 @@ def minimax(
     *,
     at: Mapping[str, Any],
     regret: bool = False,
-    max_cells: float = MAX_CELLS,
+    max_cells: int = MAX_CELLS,
     model: Any = None,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
