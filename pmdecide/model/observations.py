@@ -186,6 +186,15 @@ class FirstRows:
                 f"No observed variable has the dimension {dim!r}. "
                 + (f"They have {listed(known)}." if known else "Give the data one row each.")
             )
+        for name in (term.name for term in scores if term.name not in terms):
+            # It may correct the density of these very rows, as for censoring or selection.
+            if not any(dims_of(model, name)):
+                raise ModelError(
+                    f"The Potential {name!r} has no dims, so it is not known which observations it "
+                    "scores. Write it with one term for each, and give it and the observed "
+                    "variable the same dims=. If it scores other data, which are to count at every "
+                    "look, give it a dimension of its own."
+                )
         with GRAPH_LOCK:
             builder = _Masking(model, {})
             for rv in model.free_RVs:

@@ -196,3 +196,25 @@ def test_missing_values_keep_their_rows_beside_a_complete_variable():
         "day", [1, 3, 6], **QUIET
     )
     assert_curve(found, lambda n: normal_log_bf10(seen(n).mean(), len(seen(n))))
+
+
+def test_a_potential_counts_by_its_dims_and_is_refused_without():
+    """It turns the density of each censored time into its chance of survival."""
+    times, is_censored = np.array([0.4, 2, 0.7, 2, 1.1, 0.2]), np.array([0, 1, 0, 1, 0, 0])
+
+    def posterior(n):
+        return stats.gamma(3 + n - is_censored[:n].sum(), scale=1 / (2 + times[:n].sum()))
+
+    def course(dims):
+        with pm.Model(coords={"obs": range(6), "other": range(6)}) as model:
+            rate = pm.Gamma("rate", 3, 2)
+            pm.Exponential("t", rate, observed=times, dims="obs")
+            pm.Potential("censoring", -pm.math.log(rate) * is_censored, dims=dims)
+        draws, roles = scalar_draws("rate", posterior(6), 1), {"censoring": "likelihood"}
+        test = dec.bayes_factor(draws, {"rate": 1}, model=model, potentials=roles, **QUIET)
+        return test.sequential("obs", [2, 6], **QUIET)
+
+    assert_curve(course("obs"), lambda n: posterior(0).logpdf(1) - posterior(n).logpdf(1))
+    assert "all of it counts at every look" in " ".join(course("other").assumptions)
+    with pytest.raises(dec.ModelError, match="'censoring' has no dims"):
+        course(None)
