@@ -100,7 +100,7 @@ def search(
     optimum, refusal = _tried(likelihood, best)
     for _ in range(MAX_ROUNDS):
         had_several, height = len(found) > 1, optimum.value + optimum.shortfall
-        tops, coverage = _explore(likelihood, optimum, found, starts, rng)
+        tops, coverage = _explore(likelihood, optimum, found, starts, rng, bool(refusal))
         highest, found, starts = max([best, *tops], key=lambda top: top.value), found + tops, ()
         if highest.value > max(height, best.value) + SLIGHT * likelihood.tolerance:
             optimum, refusal = _tried(likelihood, best := highest)
@@ -136,6 +136,7 @@ def _explore(
     found: Sequence[Point],
     starts: Sequence[Array],
     rng: np.random.Generator,
+    is_refused: bool,
 ) -> tuple[list[Point], Coverage]:
     """New tops, from as many scans and then restarts as can be spared. Bounded axes go first.
 
@@ -148,8 +149,8 @@ def _explore(
     penalised, base = held_inside(likelihood, optimum)
     is_inside = ~np.isin(np.arange(len(logarithmic)), list(optimum.limits))
     axes = np.lexsort([~logarithmic, is_inside])[: int(min(MAX_SCANNED, spare))]
-    errors = base.conditional_errors
-    scans = [_scan(likelihood, unpenalised(base.here), j, errors[j], fineness) for j in axes]
+    here, errors = unpenalised(base.here), base.conditional_errors
+    scans = [_scan(likelihood, here, j, errors[j], fineness, is_refused) for j in axes]
     hypers = [peak for peaks, _ in scans for peak in peaks]
     coverage: Coverage = "whole" if all(is_done for _, is_done in scans) else "unfinished"
     if spare >= len(axes) + RESTARTS:
@@ -178,9 +179,12 @@ def _explore(
 
 
 def _scan(
-    likelihood: Likelihood, top: Evaluation, j: int, error: float, fineness: int
+    likelihood: Likelihood, top: Evaluation, j: int, error: float, fineness: int, is_refused: bool
 ) -> tuple[list[Array], bool]:
-    """The highest other peaks along an axis, and whether all of its ripples were resolved."""
+    """The highest other peaks along an axis, and whether all of its ripples were resolved.
+
+    A top that is refused may be only a plateau on which the search began, so that is crossed.
+    """
     axis, is_log = np.eye(len(top.hyper))[j], likelihood.logarithmic[j]
     heights = {0.0: top.value}
     for side in (-1, 1):
@@ -188,6 +192,8 @@ def _scan(
         longest = 1 / fineness if is_log else np.inf
         last, distance, step, level_steps = top, 0.0, min(2 * error, longest), 0
         for _ in range(MAX_SCAN_STEPS * fineness):
+            if is_refused and abs(last.value - top.value) < SHALLOWEST_VALLEY:
+                end, level_steps = max(end, distance + LOG_RANGE * is_log), 0
             if distance > end or level_steps >= 2 * fineness:
                 break
             distance += step
@@ -404,7 +410,8 @@ def _flat(
         f"{given} marginal likelihood is flat in {listed([j])}{along}, so the "
         "data do not identify it and there is no one maximum. Redundant variables do that, and so "
         "do predictors that separate the outcomes. Leave it out of var_names, so that its prior "
-        "settles it, or fix it in the model."
+        "settles it, or fix it in the model. If a variable matters only in a narrow range, as the "
+        "place of a peak does, give it an initval there."
     )
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pymc as pm
 import pytest
-from scipy import stats
-from scipy.special import log_expit
+from scipy import optimize, stats
+from scipy.special import expit, log_expit
 
 import pmdecide as dec
 from pmdecide.empirical.approximations import LaplaceLikelihood
@@ -225,3 +225,56 @@ def test_an_interval_reaches_the_boundary_when_the_profile_levels_off_above_the_
     result = fit(normal_means(np.array([1.0, 3.5, -1.5]), 1.5), ["mu", "tau"])
     assert not result.at_boundary["tau"]
     assert result.lower["tau"] == 0
+
+
+@pytest.mark.parametrize("units", [1.0, 1e-9])
+def test_a_length_scale_that_starts_on_a_plateau(units):
+    """At its start the points are all independent, or all alike."""
+    x = units * np.linspace(0, 5000, 20)
+
+    def law(length):
+        near = np.exp(-0.5 * ((x[:, None] - x) / length) ** 2)
+        return stats.multivariate_normal(cov=near + 0.04 * np.eye(20))
+
+    y = np.sin(x / units / 500) + np.random.default_rng(0).normal(0, 0.2, 20)
+    with pm.Model() as model:
+        process = pm.gp.Marginal(cov_func=pm.gp.cov.ExpQuad(1, pm.Gamma("length", 2, 1)))
+        process.marginal_likelihood("y", x[:, None], y, sigma=0.2, jitter=0.0)
+    best = optimize.minimize_scalar(lambda k: -law(units * k).logpdf(y), (300, 700))
+    assert_matches(fit(model, "length"), {"length": units * best.x}, -best.fun)
+
+
+def test_a_midpoint_that_starts_on_a_plateau():
+    x = np.repeat(np.arange(7.0), 4)
+
+    def curve(x, top, slope, middle, sigmoid=expit):
+        return top * sigmoid(slope * (x - middle))
+
+    y = np.random.default_rng(0).normal(curve(x, 100, 1.3, 3.7), 5)
+    with pm.Model() as model:
+        named = pm.Normal("top", 100, 50), pm.HalfNormal("slope", 2), pm.Normal("middle", -60, 50)
+        pm.Normal("y", curve(x, *named, pm.math.sigmoid), 5, observed=y)
+    names, best = ["top", "slope", "middle"], optimize.curve_fit(curve, x, y, [100, 1, 4])[0]
+    top = stats.norm.logpdf(y, curve(x, *best), 5).sum()
+    assert_matches(fit(model, names), dict(zip(names, best, strict=True)), top)
+
+
+def test_a_narrow_peak_far_from_the_start_needs_an_initval():
+    x = np.linspace(400, 700, 40)
+
+    def peak(x, height, place):
+        return height * np.exp(-0.5 * ((x - place) / 20) ** 2)
+
+    y = np.random.default_rng(0).normal(peak(x, 5, 520), 0.3)
+
+    def fitted(start):
+        with pm.Model() as model:
+            place = pm.Normal("place", 0, 1000, initval=start)
+            pm.Normal("y", peak(x, pm.HalfNormal("height", 10), place), 0.3, observed=y)
+        return fit(model, ["height", "place"])
+
+    with pytest.raises(dec.ModelError, match="initval"):
+        fitted(0.0)
+    height, place = optimize.curve_fit(peak, x, y, [5, 520])[0]
+    top = stats.norm.logpdf(y, peak(x, height, place), 0.3).sum()
+    assert_matches(fitted(500.0), {"height": height, "place": place}, top)
