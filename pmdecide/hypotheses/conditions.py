@@ -1,6 +1,7 @@
 """A hypothesis that is stated by a function of the draws, as a function of a model's points."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -15,12 +16,15 @@ from pmdecide.hypotheses.family import pooled, reader
 from pmdecide.model import bambi
 from pmdecide.model.audit.audited import Audited
 from pmdecide.stats.shared_noise import CALLS
+from pmdecide.streams import fixed_stream
 from pmdecide.target import Array
 
 OfDraws = Callable[[xr.Dataset], Any]
 
 # The user's function is tried on this many draws, to learn what it reads.
 TRIAL_DRAWS = 64
+# The range of the moves that show whether a variable matters, in its own size.
+MOVES = (0.01, 10.0)
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,32 @@ class Condition:
         """The free variables behind what it reads."""
         free = [rv.name for rv in self.audited.model.free_RVs]
         return frozenset(self.audited.findings.above(self.needed).intersection(free))
+
+    def deciding(self, points: Array) -> set[str]:
+        """The `sources` that the answer turns on, with those that their priors depend on.
+
+        A variable may cancel, as an intercept does in a difference of two means. `points` are
+        draws in which the condition holds, so that a move which matters can take them out of it.
+        """
+        if self.is_random or len(self.sources) == 1:
+            return set(self.sources)
+        rng, flat = fixed_stream(), pooled(points)
+        inside = flat[rng.integers(len(flat), size=TRIAL_DRAWS)]
+        moves = (1 + abs(inside)) * rng.standard_normal((2, *inside.shape))
+        # A factor has no effect where the rest is zero, so every other point steps aside first.
+        inside[::2] += MOVES[0] * moves[0, ::2]
+        before, steps = 1.0 * self.at(inside), np.geomspace(*MOVES, TRIAL_DRAWS)[:, None] * moves[1]
+
+        def cancels(name: str) -> bool:
+            moved, columns = inside.copy(), self.audited.columns([name])
+            moved[:, columns] += steps[:, columns]
+            # Whatever a move makes fail has had an effect.
+            with suppress(Exception):
+                return _same(1.0 * self.at(moved), before)
+            return False
+
+        names = [name for name in self.sources if not cancels(name)]
+        return self.audited.findings.above(names) & self.sources
 
     @property
     def is_random(self) -> bool:

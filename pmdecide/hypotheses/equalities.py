@@ -400,7 +400,7 @@ def fit_equality(
         points,
         after.log_value - before.log_value,
         float(np.linalg.norm([before.mcse, after.mcse, missed])),
-        notes=(_meaning(equality), *member.notes, *audited.notes),
+        notes=(_meaning(equality, points), *member.notes, *audited.notes),
         checks=(Check("Equations", True, detail),),
         log_prior=before.log_value,
         prior_points=before.points,
@@ -408,12 +408,12 @@ def fit_equality(
     )
 
 
-def _meaning(equality: Equality) -> str:
+def _meaning(equality: Equality, points: Array) -> str:
     return (
         f"{equality.name} is the limit of ever narrower intervals of that function. The prior of "
-        f"{listed(sorted(equality.sources))} is conditioned on it, whereas an atom on a free "
-        "variable leaves every other prior as it is written. Another function that is zero at the "
-        "same points, such as a log ratio for a difference, may give another answer."
+        f"{listed(sorted(equality.deciding(points)))} is conditioned on it, whereas an atom on a "
+        "free variable leaves every other prior as it is written. Another function that is zero at "
+        "the same points, such as a log ratio for a difference, may give another answer."
     )
 
 

@@ -547,7 +547,9 @@ def _hypothesis(family: ModelFamily, side: str, given: Any, rng: np.random.Gener
 def _assumptions(hypotheses: Sequence[Hypothesis], fits: Sequence[Fit]) -> tuple[str, ...]:
     """Those of the fits. What is said of a Bambi model's terms is said of the tested ones."""
     tested = [name for own in hypotheses for name in own.member.atom]
-    tested += [name for own in hypotheses if own.region for name in own.region.reads]
+    for own, fit in zip(hypotheses, fits, strict=True):
+        if own.region and own.family.full.bambi:
+            tested += own.region.on(fit.audited).deciding(fit.points)
     notes = [note for fit in fits for note in fit.notes]
     return notes_on_tests(hypotheses[0].family.full, notes, [tested])
 

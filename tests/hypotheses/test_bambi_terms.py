@@ -96,3 +96,19 @@ def test_the_notes_are_about_the_tested_terms():
 def test_where_an_effect_is_measured(formula, tested, where):
     notes = list(terms.conditional_effects(built(formula), tested))
     assert [where in note for note in notes] == [True] if where else not notes
+
+
+def test_the_notes_leave_out_an_intercept_that_cancels():
+    model = built("y ~ supp + x")
+    fitted = model, sampled(model)
+
+    def gap(d):
+        return d["mu"][..., 0] - d["mu"][..., 2]
+
+    for null in (dec.Equal(gap), lambda d: gap(d) > 0, lambda d: abs(gap(d) - 3) < 0.01):
+        notes = " ".join(factor(fitted, null).assumptions)
+        assert "The prior of 'x' was left to Bambi" in notes
+        assert "Intercept" not in notes
+    for null in (lambda d: d["mu"][..., 0] > 0, {"x": 0, "mu[0]": 0}):
+        notes = " ".join(factor(fitted, null).assumptions)
+        assert "The prior of 'Intercept', 'supp' and 'x' was left to Bambi" in notes
