@@ -368,14 +368,19 @@ def _most_data_sets(mcse: float) -> float:
 
 def _check_held(study: PlannedStudy, cuts: Array, seed: int) -> None:
     """The same noise about other true values must give the same Bayes factors."""
-    for point in range(len(study.grid) if study.held else 0):
+
+    def matter(point: int, names: list[str]) -> bool:
         found = []
-        for held in (study.held, study.moved):
+        for held in (study.held, study.moved(names)):
             rng = stream(seed, "design analysis", "invariance", point)
             found.append(study.factors(study.simulate(point, 2 * CHECKED, rng, held), None, rng))
-        if disagree(found[0], found[1], cuts):
+        return disagree(found[0], found[1], cuts)
+
+    for point in range(len(study.grid) if study.unstated else 0):
+        if matter(point, study.unstated):
+            needed = [name for name in study.unstated if matter(point, [name])] or study.unstated
             raise ModelError(
-                f"The answer depends on the true value of {list(study.held)}, whose prior is "
+                f"The answer depends on the true value of {needed}, whose prior is "
                 "improper and can't be drawn from. Give that value in at=."
             )
 
@@ -497,7 +502,7 @@ def _result(
     notes = [
         f"H0 is {null.name}. H1 is {other.name}.",
         f"The true values {fixed} drawn from the prior, afresh for each data set.",
-        *(f"The true value of {name!r} does not change the Bayes factor." for name in first.held),
+        *(f"The true value of {n!r} does not change the Bayes factor." for n in first.unstated),
     ]
     if "neither" in first.truths:
         notes.append("Where neither hypothesis is true, the power is that for H1.")

@@ -110,6 +110,8 @@ class PlannedStudy:
         For each of those, the hypothesis that holds: "H0", "H1" or "neither".
     held
         The value of each improper variable that `at` leaves out.
+    unstated
+        Those of them that reach the data, and not only a Deterministic that `at` fixes.
     """
 
     def __init__(self, plan: Plan, size: int, improper: Collection[str]) -> None:
@@ -131,6 +133,7 @@ class PlannedStudy:
         self.grid, self.width = read_grid(whole, simulator, MAX_TRUTHS), simulator.width
         self.at = plan.at
         self.held = {name: simulator.examples[name][None] for name in held}
+        self.unstated = [name for name in held if name in simulator.upstream(simulator.observed)]
         simulator.check_transforms(self.grid.values | self.held)
         rng, count = fixed_stream(), min(TRIAL_DRAWS, fitting(self.width))
         trials = [self._parameters(i, count, rng, self.held) for i in range(len(self.grid))]
@@ -140,12 +143,11 @@ class PlannedStudy:
         self.truths = [self._truth(trial) for trial in trials]
         self.factors = Factors(self.hypotheses, list(holders))
 
-    @property
-    def moved(self) -> dict[str, Any]:
-        """Other values for those that are `held`."""
+    def moved(self, names: Collection[str]) -> dict[str, Any]:
+        """`held`, with other values for these."""
         space = self._simulator.space
         values = space.constrain(space.start + fixed_stream().uniform(*SHIFTS, space.start.shape))
-        return {name: values[name] for name in self.held}
+        return self.held | {name: values[name] for name in names}
 
     def simulate(
         self, point: int, count: int, rng: np.random.Generator, held: Values | None = None

@@ -253,6 +253,18 @@ def test_an_improper_variable_that_matters_needs_a_true_value():
         analyse({"mu": 0}, model, [20], at={"mu": 0.5})
 
 
+def test_only_the_improper_variables_concerned_are_named():
+    with pm.Model(coords={"obs": range(12)}) as model:
+        sigma = pm.Deterministic("sigma", pm.math.exp(pm.Flat("log_sigma")))
+        mean = pm.Flat("level") + pm.Normal("gap") * np.resize([-0.5, 0.5], 12)
+        pm.Normal("y", mean, sigma, observed=np.arange(12.0), dims="obs")
+    with pytest.raises(dec.ModelError, match=r"true value of \['log_sigma'\]"):
+        analyse({"gap": 0}, model, [12], at={"gap": 1})
+    found = analyse({"gap": 0}, model, [12], at={"gap": 1, "sigma": 2}, target_mcse=0.1)
+    idle = [note for note in found.assumptions if "does not change" in note]
+    assert idle == ["The true value of 'level' does not change the Bayes factor."]
+
+
 @pytest.mark.slow
 def test_memory_does_not_grow_as_draws_times_rows():
     tracemalloc.start()
