@@ -18,6 +18,7 @@ import xarray as xr
 from pmdecide.draws import SAMPLE_DIMS, group, in_sampling_order
 from pmdecide.errors import DrawsError
 from pmdecide.model.audit.audited import Audited
+from pmdecide.model.graph.function import overflows
 from pmdecide.model.variables import Values
 from pmdecide.stats.mcse import mean_error
 from pmdecide.streams import fixed_stream
@@ -74,6 +75,7 @@ def check_belongs(
     if mismatch == 0:
         return
     if mismatch is not None:
+        _refuse_overflow(audited)
         cause = cause or "A prior, the likelihood or the data have changed since sampling. "
         raise DrawsError(
             f"These are not draws of this model: its log density differs from the one that the "
@@ -85,12 +87,24 @@ def check_belongs(
         return
     worst = imbalance(audited.target, points)
     if worst.z_score > (limit := MAX_Z * (3 if doubt else 1)):
+        _refuse_overflow(audited)
         raise DrawsError(
             f"These are not posterior draws of this model: those of "
             f"{audited.layout.name_of(worst.coordinate)!r} are out of balance with its density by "
             f"{worst.z_score:.0f} standard errors (limit {limit:.0f}). They may be prior, "
             f"variational or unconverged draws, or the model has changed. {_REMEDY}"
         )
+
+
+def _refuse_overflow(audited: Audited) -> None:
+    """PyMC's samplers see the narrow integers that our density has widened."""
+    for name, term in audited.space.log_terms.items():
+        if overflows(term):
+            raise DrawsError(
+                "These are not draws of this model: small whole numbers overflow in PyMC's "
+                f"density of {name!r}, so it sampled another. Write the parameters with a decimal "
+                "point, as in sigma=25.0, and sample again."
+            )
 
 
 def _changed_data(audited: Audited, idata: Any) -> str | None:

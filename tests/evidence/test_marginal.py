@@ -144,6 +144,26 @@ def test_bounds_hold_even_if_the_model_does_not_check_them():
     assert audit(model).target.log_density(np.array([[2.0]])) == -np.inf
 
 
+@pytest.mark.parametrize(("a", "b"), [(3000.0, 97000.0), (300, 9700), (100, 100), (30000, 9700)])
+def test_numbers_that_pytensor_types_narrowly(a, b):
+    """In their own types, these round the normaliser or overflow in a + b."""
+    with pm.Model() as model:
+        pm.Binomial("y", 40, pm.Beta("p", a, b), observed=3)
+    draws = as_draws(p=np.random.default_rng(0).beta(a + 3, b + 37, (4, 1000)))
+    found = dec.marginal_likelihood(draws, model=model, random_seed=0)
+    assert_right(found, stats.betabinom.logpmf(3, 40, a, b))
+
+
+def test_draws_of_a_density_that_overflowed_are_refused():
+    with pm.Model() as model:
+        pm.Normal("y", pm.HalfStudentT("x", 4, sigma=25), 30, observed=5.0)
+        if np.isclose(pm.logp(model["x"], 50.0).eval(), np.log(2 * stats.t.pdf(50, 4, 0, 25))):
+            pytest.skip("This PyMC does not overflow.")
+        idata = pm.sample(300, tune=300, chains=2, cores=1, random_seed=0, progressbar=False)
+    with pytest.raises(dec.DrawsError, match="overflow in PyMC's density of 'x'"):
+        dec.marginal_likelihood(idata, model=model, random_seed=0)
+
+
 def test_single_precision_models():
     import pytensor
 

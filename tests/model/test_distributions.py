@@ -134,7 +134,8 @@ ARGUMENTS = {
     },
     "Rice": lambda s: {"nu": 2, "sigma": s},
     "SkewNormal": lambda s: {"mu": 1, "sigma": 2 * s, "alpha": 3},
-    "SkewStudentT": lambda s: {"a": 3, "b": 5, "mu": 1, "sigma": 2 * s},
+    # With plain numbers, PyMC's own normaliser is in single precision.
+    "SkewStudentT": lambda s: {"a": np.float64(3), "b": np.float64(5), "mu": 1, "sigma": 2 * s},
     "StickBreakingWeights": lambda s: {"alpha": 2 * s, "K": 3},
     "StudentT": lambda s: {"nu": 4, "mu": 1, "sigma": 2 * s},
     "Triangular": lambda s: {"lower": -1, "c": 0, "upper": 2 * s},

@@ -3,6 +3,8 @@
 import numpy as np
 import pymc as pm
 import pytest
+from scipy import stats
+from scipy.special import logit
 
 from pmdecide.hypotheses.family import Member, Settings
 from pmdecide.model.audit.section import Section
@@ -43,6 +45,15 @@ def test_a_section_equals_the_derived_models_own_density(full, atom):
 @pytest.mark.parametrize("atom", [{"tau": 0}, {"theta[0]": 0}, {"weights": [0.0, 0.5, 0.5]}])
 def test_a_boundary_or_a_prior_with_free_parents_gets_a_density_of_its_own(full, atom):
     assert not isinstance(Member.of_atom(full, atom, SETTINGS).audited.target, Section)
+
+
+def test_a_section_has_the_exact_normaliser_of_the_other_priors():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("shift") + pm.Beta("p", 3000.0, 97000.0), observed=0.1)
+    shared = Member.of_atom(SETTINGS.audit(model), {"shift": 0}, SETTINGS).audited
+    assert isinstance(shared.target, Section)
+    exact = stats.beta.logpdf(0.03, 3000, 97000) + np.log(0.03 * 0.97) + stats.norm.logpdf(0.07)
+    assert shared.target.log_density(logit([[0.03]])) == pytest.approx(exact, abs=1e-8)
 
 
 def test_a_model_that_differs_by_more_than_a_constant_gets_a_density_of_its_own():

@@ -13,6 +13,7 @@ import numpy as np
 from pmdecide.errors import ModelError
 from pmdecide.inference.targets import Pinned
 from pmdecide.model.graph.reference import Reference, Tolerance
+from pmdecide.model.graph.rewriting import rewritten
 from pmdecide.model.variables import Layout
 from pmdecide.streams import fixed_stream
 from pmdecide.target import Array, Indices, scouting
@@ -86,9 +87,9 @@ def _is_plain(audited: "Audited") -> bool:
 
 
 def _as_written(audited: "Audited", points: Array) -> Array:
-    """The log density by PyTensor, with no rewriting. NaN if it can't be evaluated so."""
+    """The log density by PyTensor, with no optimising. NaN if it can't be evaluated so."""
     totals = [term.sum() for terms in audited.findings.terms.values() for term in terms]
-    reference = Reference(list(audited.space.inputs.values()), totals, Tolerance())
+    reference = Reference(list(audited.space.inputs.values()), rewritten(totals, ()), Tolerance())
     rows = zip(*audited.layout.split(points).values(), strict=True)
     try:
         return np.array([np.sum(reference(*row)) for row in rows])

@@ -5,6 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import ancestors, graph_inputs
 
 from pmdecide.caching import cached_property
 from pmdecide.errors import InputError, ModelError
@@ -140,3 +142,15 @@ def evaluate(outputs: Sequence[Any]) -> list[Any]:
     """The values of a graph that has no inputs but constants and shared variables."""
     results = Reference([], rewritten(outputs, ["canonicalize"]), Tolerance())()
     return [np.array(result) for result in results]
+
+
+def overflows(output: Any) -> bool:
+    """Whether arithmetic on small whole constants wraps round, in the graph as it is written."""
+    narrow = [
+        v
+        for v in ancestors([output])
+        if getattr(v.type, "dtype", None) in ("int8", "int16")
+        and all(isinstance(source, Constant) for source in graph_inputs([v]))
+    ]
+    written = Reference([], narrow, Tolerance())()
+    return not all(map(np.array_equal, written, evaluate([v.astype("int64") for v in narrow])))

@@ -22,10 +22,12 @@ from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import graph_inputs, toposort
+from pytensor.scalar.basic import ScalarInnerGraphOp
 from pytensor.scan.op import Scan
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.rewriting.shape import ShapeFeature
 
-from pmdecide.model.graph.elementwise import is_library
+from pmdecide.model.graph.elementwise import is_library, scalar_name
 
 
 class _GraphLock:
@@ -56,6 +58,7 @@ GRAPH_LOCK = _GraphLock()
 
 BEFORE_GRADIENT = ("canonicalize", "stabilize")
 BEFORE_EVALUATION = (*BEFORE_GRADIENT, "specialize")
+NARROW = {"int8": "int64", "int16": "int64", "float16": "float64", "float32": "float64"}
 
 
 def rewritten(outputs: Sequence[Any], include: Sequence[str]) -> list[Any]:
@@ -72,9 +75,30 @@ def rewritten(outputs: Sequence[Any], include: Sequence[str]) -> list[Any]:
         if "pytensor.xtensor" in sys.modules:
             include = ("lower_xtensor", *include)
         dfs_rewriter(local_check_parameter_to_ninf_switch).rewrite(graph)
+        _widen_arithmetic(graph)
         _rewriter(tuple(include), len(sys.modules)).rewrite(graph)
         dfs_rewriter(_log_one_minus_sigmoid).rewrite(graph)
     return list(graph.outputs)
+
+
+def _widen_arithmetic(graph: Any) -> None:
+    """Redo in 64 bits the elementwise arithmetic on `NARROW` types, wherever it leads to others.
+
+    PyTensor types a number such as 25 or 0.5 as narrowly as it can, and would fold constants in
+    that type. Then 25**2 is 113, and the log normaliser of Beta(3000., 97000.) is off by 0.09.
+    """
+    wide: dict[Any, Any] = {}
+    for node in graph.toposort():
+        op, output = node.op, node.outputs[0]
+        is_plain = isinstance(op, DimShuffle | Elemwise) and scalar_name(op) and node.nout == 1
+        if not is_plain or isinstance(getattr(op, "scalar_op", None), ScalarInnerGraphOp):
+            continue
+        inputs = [wide.get(x, x) for x in node.inputs]
+        if output.dtype in NARROW:
+            inputs = [x.astype(NARROW.get(x.dtype, x.dtype)) for x in inputs]
+            wide[output] = op(*inputs).astype(NARROW[output.dtype])
+        elif wide.keys() & node.inputs:
+            graph.replace(output, op(*inputs).astype(output.dtype))
 
 
 @lru_cache(maxsize=8)
