@@ -48,6 +48,8 @@ _RULES = dict.fromkeys(_LOCATION_SCALE, _Rule((0, 1), _ABOUT_CENTRE)) | {
     "HalfCauchyRV": _Rule((1,), _FROM_ZERO),
     "HalfStudentTRV": _Rule((0, 1), _FROM_ZERO),
     "ExponentialRV": _Rule((1,), _FROM_ZERO),
+    "InvGammaRV": _Rule((0, 1), _FROM_ZERO),
+    "WeibullBetaRV": _Rule((0, 1), _FROM_ZERO),
     "UniformRV": _Rule((1, 1), _FROM_ZERO),
     "LogNormalRV": _Rule((0, 1), "about its median, on the log scale"),
     "GammaRV": _Rule((-2, 2), _KEEPING_MEAN),

@@ -34,10 +34,15 @@ PRIORS = {
     "half cauchy": lambda k: pm.HalfCauchy("x", 2 * k, dims="g"),
     "half student": lambda k: pm.HalfStudentT("x", 3, sigma=2 * k),
     "exponential": lambda k: pm.Exponential("x", 2 / k),
+    "inverse gamma": lambda k: pm.InverseGamma("x", 1, 0.15 * k),
+    "weibull": lambda k: pm.Weibull("x", 2, 1.2 * k, dims="g"),
+    "truncated inverse gamma": lambda k: pm.Truncated(
+        "x", pm.InverseGamma.dist(3, 0.3 * k), upper=5
+    ),
+    "truncated weibull": lambda k: pm.Truncated("x", pm.Weibull.dist(2, 1.2 * k), upper=5),
     "uniform": lambda k: pm.Uniform("x", [0, -2 * k], [10 * k, 2 * k]),
     "lognormal": lambda k: pm.LogNormal("x", 1, 0.5 * k),
-    # PyTensor would hold 6.25 and 0.625 in single precision, and round the reference.
-    "gamma": lambda k: pm.Gamma("x", *np.array([25, 2.5]) / k**2),
+    "gamma": lambda k: pm.Gamma("x", 25 / k**2, 2.5 / k**2),
     "beta": lambda k: pm.Beta("x", mu=0.3, sigma=0.1 * k),
     "hierarchical": lambda k: pm.Normal("x", pm.Normal("m"), pm.HalfNormal("s") * k, dims="g"),
     "ordered": lambda k: pm.Normal(
@@ -89,7 +94,7 @@ def test_elements_and_several_names():
     ("prior", "key", "message"),
     [
         (lambda k: pm.Flat("x"), "x", "no width"),
-        (lambda k: pm.InverseGamma("x", 1, 0.15), "x", "no one meaning"),
+        (lambda k: pm.Triangular("x", 0, 3, 1), "x", "no one meaning"),
         (lambda k: pm.Poisson("x", 3), "x", "no one meaning"),
         (lambda k: pm.NormalMixture("x", [0.5, 0.5], [0, 3], 1), "x", "no one meaning"),
         (lambda k: pm.Uniform("x", 0, 1), "x", r"Beta\(1, 1\)"),
