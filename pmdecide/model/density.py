@@ -22,12 +22,14 @@ from pmdecide.model.graph.function import check_backend
 from pmdecide.model.graph.rewriting import BEFORE_EVALUATION, BEFORE_GRADIENT, gradients, rewritten
 from pmdecide.model.space import Space, SpaceFunction
 from pmdecide.streams import fixed_stream
-from pmdecide.target import Array, Indices, Mask, Target
+from pmdecide.target import Array, Indices, Mask, Target, is_scouting
 
 # Rewriting a gradient's graph takes 0.1 to 0.4 s, and saves about a third of the time of the ten or
 # so batches of an integral. This is the work of a batch's values at which the two are even. Only a
 # Laplace layer asks for batches that are longer than the usual.
 WORTH_REWRITING, USUAL_BATCH = 45_000_000, 3000
+# About how many batches of a search hold points at which the plain gradient is lost.
+_SEARCH_BATCHES = 10
 _TRIED_SPREADS = np.repeat([0.0, 0.3, 1.0], [1, 3, 3])[:, None]
 # Below this log density, a gradient that overflows is not worth a second graph.
 _OVERFLOWING = -1e150
@@ -88,8 +90,14 @@ class Density:
         value, gradient = (plain or self._stable_gradient)(points)
         if plain and (is_lost := _is_lost(value, gradient)).any():
             gradient = gradient.copy()
-            gradient[is_lost] = self._stable_gradient(points[is_lost])[1]
+            gradient[is_lost] = self._recovered(points[is_lost])
         return value, gradient
+
+    def _recovered(self, points: Array) -> Array:
+        """Gradients that the plain graph lost. A search's few wild points get no graph built."""
+        if is_scouting.get() and points.size * self.work <= WORTH_REWRITING / _SEARCH_BATCHES:
+            return _by_differences(self, points)[1]
+        return self._stable_gradient(points)[1]
 
     @cached_property
     def _value(self) -> SpaceFunction:

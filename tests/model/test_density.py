@@ -10,6 +10,7 @@ from pmdecide.model.density import Density
 from pmdecide.model.graph import arrays
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.space import Space
+from pmdecide.target import scouting
 from tests.model import graphs
 
 # A loop in the graph goes to the compiler, which takes longer than the rest together.
@@ -154,3 +155,14 @@ def test_the_work_on_a_shared_value_is_done_once_for_each_value(monkeypatch):
     np.testing.assert_allclose(function(given, values[:1])[0], expected[:1], atol=1e-12)
     assert len(calls) == 2
     np.testing.assert_allclose(function(0 * given, values[:1])[0], values[:1], atol=1e-12)
+
+
+def test_a_search_recovers_a_lost_gradient_without_another_graph():
+    with pm.Model() as model:
+        pm.Potential("fit", -1 / (2 + pt.exp(pm.Normal("x"))))
+    # At the second point the plain gradient divides one overflow by another.
+    density, points = Density(Space(model)), np.array([[0.0], [800.0]])
+    assert np.isnan(density._plain_gradient(points)[1][1])
+    with scouting():
+        np.testing.assert_allclose(density.value_and_gradient(points)[1], [[1 / 9], [-800]], 1e-5)
+    assert "_stable_gradient" not in vars(density)
