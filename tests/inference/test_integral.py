@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 from pmdecide.errors import ConvergenceError, DrawsError
 from pmdecide.inference.annealing import anneal
@@ -212,6 +212,18 @@ class MetaAnalysis(Known):
         by_mean = (residuals / variances).sum(axis=1) - mean
         by_spread = spread * ((residuals**2 / variances**2 - 1 / variances).sum(axis=1) - 4) + 1
         return value - mean**2 / 2 - 2 * spread + points[:, 1], np.c_[by_mean, by_spread]
+
+
+def test_draws_that_stop_short_in_the_tail_of_a_log_scale_give_the_right_integral():
+    target, rng = MetaAnalysis(), np.random.default_rng(0)
+    grid = np.mgrid[-4:4:0.02, -16:2:0.02].reshape(2, -1).T
+    log_mass = target.log_density(grid) + 2 * np.log(0.02)
+    # This leaves out 0.4% of the mass, which is too little for a check to be sure of.
+    chances = special.softmax(np.where(grid[:, 1] > -6.5, log_mass, -np.inf))
+    for _ in range(4):
+        draws = rng.choice(grid, 4000, p=chances) + rng.uniform(-0.01, 0.01, (4000, 2))
+        found = log_integral(target, draws.reshape(4, 1000, 2), rng=rng)
+        assert_near(found.log_value, found.mcse, special.logsumexp(log_mass), cap=0.002)
 
 
 @pytest.mark.calibration

@@ -345,7 +345,9 @@ def fit_latent(
     points = points[rng.permutation(len(points))[:FITTED_DRAWS]]
     hyper, is_quadratic = _hyperparameters(target, points, rank)
     latent = np.setdiff1d(np.arange(len(rank)), hyper)
-    if not len(hyper) or len(latent) < 2:
+    # A lone value that is not normal lies along a ridge, which a conditional layer follows better.
+    is_lone = len(latent) == 1
+    if not len(hyper) or (is_lone and not is_quadratic):
         return None
     scale = _conditional_scale(target, points, latent)
     pattern = find_pattern(Pinned(target, points[0], latent), points[0, latent], scale)
@@ -364,7 +366,7 @@ def fit_latent(
     if _work(target, pattern, 2, 0) > most:
         return None
     layer = _refined(layer, points[:, hyper].T, rng)
-    if not layer.misfit < HOPELESS:
+    if not layer.misfit < (EXACT if is_lone else HOPELESS):
         return None
     layer = _reduced(layer, points[:, hyper].T, rng)
     return layer if layer.work <= most else None
