@@ -13,7 +13,7 @@ import numpy as np
 from pmdecide.batches import batches_of
 from pmdecide.inference.bridge import Estimate, Pair, bridge_until_precise
 from pmdecide.inference.budget import COSTLY_AIM, Budget
-from pmdecide.inference.flow.proposal import Proposal
+from pmdecide.inference.flow.averaged import flow_of
 from pmdecide.inference.hmc import QUARTER_TURN, Ensemble
 from pmdecide.target import Array
 
@@ -40,9 +40,8 @@ def anneal(estimate: Estimate, budget: Budget, rng: np.random.Generator) -> Esti
 
 def _tuned(pair: Pair, points: Array, rng: np.random.Generator) -> Ensemble:
     """Tuned on points that are not then annealed, so that the paths stay exact."""
-    assert isinstance(pair.proposal, Proposal)
-    pilots = points[rng.integers(len(points), size=PILOT_CHAINS)]
-    chains = Ensemble.start(pair.target, pair.proposal, pilots, target_accept=0.65, max_steps=3)
+    flow, pilots = flow_of(pair.proposal), points[rng.integers(len(points), size=PILOT_CHAINS)]
+    chains = Ensemble.start(pair.target, flow, pilots, target_accept=0.65, max_steps=3)
     chains, _ = chains.warmup(rng, 10)
     steps = int(np.clip(np.round(0.7 * QUARTER_TURN / chains.step_size), 1, STEPS_PER_TEMPERATURE))
     return replace(chains, max_steps=steps)

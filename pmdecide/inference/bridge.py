@@ -191,6 +191,10 @@ class Pair:
         """Of log p - log q at one point."""
         return work_of(self.target) + getattr(self.proposal, "work", 0)
 
+    def at(self, points: Array) -> Array:
+        """log p - log q at further draws of the target, shaped (points, size)."""
+        return Pair.of(self.target, self.proposal, points[None]).at_posterior[0]
+
     def continued(self, log_ratio: Array) -> "Pair":
         """With the ratios along further chains, shaped (chain, draw).
 

@@ -24,6 +24,7 @@ from pmdecide.batches import fitting
 from pmdecide.errors import ConvergenceError
 from pmdecide.inference.bridge import Pair
 from pmdecide.inference.budget import GRADIENT_COST, Budget
+from pmdecide.inference.flow.averaged import flow_of
 from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.target import Array, Indices, Mask, Target
 
@@ -298,8 +299,8 @@ class ContinuedChains:
 
     def __call__(self, pair: Pair, draws: int, budget: Budget, rng: np.random.Generator) -> Pair:
         if not self.chains and budget.left > 4 * TYPICAL_STEPS * len(pair.points):
-            assert isinstance(pair.proposal, Proposal)
-            self.chains = _tuned(Ensemble.start(pair.target, pair.proposal, pair.points), rng)
+            flow = flow_of(pair.proposal)
+            self.chains = _tuned(Ensemble.start(pair.target, flow, pair.points), rng)
             budget.spend(self.chains.evaluations, "sampling")
         found: list[Array] = []
         while self.chains and len(found) * self.chains.count < draws:
@@ -307,7 +308,8 @@ class ContinuedChains:
                 break
             self.chains, _ = self.chains.step(rng)
             budget.spend(evaluations, "sampling")
-            found.append(self.chains.state.log_ratio)
+            is_own = pair.proposal is self.chains.proposal
+            found.append(self.chains.state.log_ratio if is_own else pair.at(self.chains.points))
         return pair.continued(np.column_stack(found)) if found else pair
 
 

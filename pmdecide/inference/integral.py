@@ -4,7 +4,10 @@ A normalising flow is fitted to each half of the draws, and bridged with the oth
 `log_integral` lists what is done where the draws fail a check, or the error is too wide.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -27,6 +30,7 @@ from pmdecide.inference.diagnostics import (
     unbridged_mass,
     unseen_mass,
 )
+from pmdecide.inference.flow.averaged import Averaged, flow_of
 from pmdecide.inference.flow.fitting import (
     Draws,
     fit_to_draws,
@@ -90,7 +94,6 @@ class Integral:
                 f"the draws give estimates {apart:.2g} apart. Raise max_evaluations, sample more "
                 "draws, or reparameterise the model so that its posterior is closer to normal."
             )
-        assert isinstance(pairs[0].proposal, Proposal)
         return cls(
             log_value=estimate.log_value,
             mcse=estimate.mcse,
@@ -100,7 +103,7 @@ class Integral:
             evaluations=budget.evaluations,
             annealed=bool(estimate.temperatures),
             rhat=estimate.rhat,
-            proposal=pairs[0].proposal,
+            proposal=flow_of(pairs[0].proposal),
             posterior_log_ratio=np.concatenate([pair.at_posterior.ravel() for pair in pairs]),
             proposal_log_ratio=np.concatenate([pair.at_proposal[:DRAWS] for pair in pairs]),
             points=estimate.draws,
@@ -124,7 +127,8 @@ def log_integral(
     """From `draws` of the target, shaped (chain, draw, size), or from those of a similar one.
 
     `doubt` is a reason to distrust the draws, such as divergences: they then only serve as the
-    start of further sampling. A caller with a better fallback than that passes `resample=False`.
+    start of further sampling. A caller with a better fallback than that passes `resample=False`,
+    which leaves our sampler only where it is quicker than a warm start.
     `spare_work` may go on precision beyond the target. Where no fallback is left, this raises
     `ConvergenceError`.
     """
@@ -181,18 +185,41 @@ def _first_sound(
             if not (resample or warm_start):
                 raise
             cause, warm_start = str(error), warm_start or getattr(error, "warm_start", None)
+    warm_start = (warm_start or WarmStart(_few(start))).tied_to(target, rng)
+    afresh = partial(_resampled, target, start, budget, rng, settled=draws is not None)
     try:
-        try:
-            estimate = warm_estimate(target, warm_start or WarmStart(_few(start)), budget, rng)
-        except ConvergenceError:
-            if not resample:
-                raise
-            estimate = _resampled(target, start, budget, rng, settled=draws is not None)
+        estimate = _from_own_draws(target, warm_start, afresh, budget, rng, resample=resample)
     except ConvergenceError as error:
         if draws is None:
             raise
         raise ConvergenceError(f"The draws can't be used as they are: {cause}. {error}") from None
     return estimate if draws is None else replace(estimate, resampled=cause)
+
+
+def _from_own_draws(
+    target: Target,
+    warm_start: WarmStart,
+    afresh: Callable[[], Estimate],
+    budget: Budget,
+    rng: np.random.Generator,
+    *,
+    resample: bool,
+) -> Estimate:
+    """Our sampler does without a Laplace layer, so it goes first where that is costly."""
+    if warm_start.structure and warm_start.structure.is_costly:
+        try:
+            return afresh()
+        except ConvergenceError:
+            with suppress(ConvergenceError):
+                return warm_estimate(target, warm_start, budget, rng)
+            # The sampler's refusal is the one that names a remedy.
+            raise
+    try:
+        return warm_estimate(target, warm_start, budget, rng)
+    except ConvergenceError:
+        if not resample:
+            raise
+        return afresh()
 
 
 def _few(points: Array) -> Array:
@@ -243,7 +270,8 @@ def _cross_fitted(
     rhat = check_chains(target, draws, log_density, structure.watched)
     structure = structure.with_latent(target, points, rng)
     halves = rows[:, : length // 2], rows[:, length // 2 : length // 2 * 2]
-    proposals = [known.fitted(half, structure) for half in halves]
+    flows = [known.fitted(half, structure) for half in halves]
+    proposals = [Averaged(flow) if structure.is_costly else flow for flow in flows]
 
     estimate = None
     for stride in _strides(work_of(target) + proposals[0].work, draws, budget):
@@ -267,11 +295,11 @@ def _cross_fitted(
     assert estimate
     try:
         check_coverage(estimate)
-        unseen = unseen_mass(estimate, possible_necks(proposals, structure, points), max_unseen)
+        unseen = unseen_mass(estimate, possible_necks(flows, structure, points), max_unseen)
         unseen = max(unseen, unbridged_mass(estimate, structure))
     except ConvergenceError as error:
         unfit = _UnfitDrawsError(str(error))
-        unfit.warm_start = WarmStart(_few(points), proposals[0], structure=structure)
+        unfit.warm_start = WarmStart(_few(points), flows[0], structure=structure)
         raise unfit from None
     return replace(estimate, unseen=unseen)
 

@@ -93,23 +93,32 @@ class WarmStart:
     refits: int = 4
     structure: Structure | None = None
 
+    def tied_to(self, target: Target, rng: np.random.Generator) -> "WarmStart":
+        """With the target's own structure, unless the points are too few to show it."""
+        if self.structure or len(self.points) < FEWEST_STARTS:
+            return self
+        if not np.ptp(self.points, axis=0).all():
+            return self
+        with np.errstate(all="ignore"):
+            structure = structure_at(target, self.points, rng)
+            structure = structure.with_latent(target, self.points, rng)
+        return replace(self, proposal=_inherited(self.proposal, structure), structure=structure)
+
 
 def warm_estimate(
     target: Target, start: WarmStart, budget: Budget, rng: np.random.Generator
 ) -> Estimate:
-    """An estimate that meets the target if the budget allows, or else a `ConvergenceError`."""
-    points = start.points
-    if len(points) < FEWEST_STARTS or not np.ptp(points, axis=0).all():
+    """An estimate that meets the target if the budget allows, or else a `ConvergenceError`.
+
+    `start` must be `tied_to` the target.
+    """
+    if not (structure := start.structure):
         raise ConvergenceError("there are too few distinct points for a warm start")
     if budget.left < FEWEST_EVALUATIONS:
         raise ConvergenceError("too few evaluations are allowed for a warm start")
     try:
         with np.errstate(all="ignore"):
-            structure, proposal = start.structure, start.proposal
-            if not structure:
-                structure = structure_at(target, points, rng).with_latent(target, points, rng)
-                proposal = _inherited(proposal, structure)
-            proposal = proposal or fit_to_draws(Draws.at(target, points), structure)
+            proposal = start.proposal or fit_to_draws(Draws.at(target, start.points), structure)
             candidate = _corrected(target, proposal, structure, budget, rng)
             candidate = _refitted(candidate, start.refits, budget, rng)
             return _checked_estimate(candidate, start, budget, rng)

@@ -7,12 +7,19 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from pmdecide.inference.bridge import Pair
+from pmdecide.inference.budget import Budget
+from pmdecide.inference.flow.averaged import Averaged
 from pmdecide.inference.flow.cholesky import ArrowFactors
 from pmdecide.inference.flow.coordinates import PartialCorrelations, Sinh, cholesky_factors
+from pmdecide.inference.flow.fitting import Draws, fit_to_draws
 from pmdecide.inference.flow.latent import STEP
 from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.inference.flow.structure import structure_at
+from pmdecide.inference.hmc import ContinuedChains
 from pmdecide.inference.integral import log_integral
+from pmdecide.inference.sampler import sample
+from pmdecide.inference.warm_start import WarmStart
 from tests.harness import assert_calibrated, assert_near
 from tests.models.densities import Known
 from tests.models.quadrature import linear_gaussian
@@ -257,6 +264,67 @@ def test_the_neck_of_a_centred_hierarchy_of_counts_is_not_lost():
     found = [from_rough_draws(target, seed) for seed in range(4)]
     value, mcse = np.mean([(each.log_value, each.mcse / 2) for each in found], axis=0)
     assert_near(value, mcse, target.log_integral, cap=0.005)
+
+
+class TurnedCounts(Counts):
+    """Non-centred, and along axes on which all log rates interact. The integral is the same."""
+
+    y = np.tile([0, 1, 0, 5, 0, 9, 2, 0, 0], 2)
+    blocks = np.r_[0, np.ones(len(y), int)]
+    axes = stats.ortho_group.rvs(len(y), random_state=0)
+
+    @np.errstate(all="ignore")
+    def value_and_gradient(self, points):
+        log_tau, units = points[:, :1], points[:, 1:] @ self.axes
+        effects = np.exp(log_tau) * units
+        value, gradient = super().value_and_gradient(np.hstack([log_tau, effects]))
+        by_tau = gradient[:, 0] + (gradient[:, 1:] * effects).sum(axis=1) + len(self.y)
+        by_unit = np.exp(log_tau) * gradient[:, 1:] @ self.axes.T
+        return value + len(self.y) * log_tau[:, 0], np.column_stack([by_tau, by_unit])
+
+
+@cache
+def costly_fit():
+    target, rng = TurnedCounts(), np.random.default_rng(0)
+    draws = sample(target, np.zeros((1, len(target.blocks))), rng).points
+    points = np.vstack(draws[:2])
+    structure = structure_at(target, points, rng).with_latent(target, points, rng)
+    assert structure.is_costly
+    return target, fit_to_draws(Draws.at(target, points), structure), draws[2:]
+
+
+def test_several_tries_have_the_density_that_they_state():
+    target, flow, _ = costly_fit()
+    points, log_q = Averaged(flow).draw(np.random.default_rng(1), 4000)
+    np.testing.assert_allclose(Averaged(flow).log_density(points[:200]), log_q[:200], atol=1e-6)
+    # The ratios average to the integral whichever try is kept, so the choice is tested apart: any
+    # other normalised density must average to 1. This one is the flow's, with less spread.
+    normals, log_flow = flow.to_normal(points)
+    shrunk = stats.norm(0, 0.95).logpdf(normals) - stats.norm.logpdf(normals)
+    others = np.exp(log_flow + shrunk.sum(axis=1) - log_q)
+    for ratios in (others, np.exp(target.log_density(points) - log_q - target.log_integral)):
+        assert_near(ratios.mean(), stats.sem(ratios), 1, cap=0.05)
+
+
+def test_several_tries_narrow_the_error_of_a_bridge():
+    target, flow, draws = costly_fit()
+    plain, averaged = (
+        Pair.of(target, proposal, draws).with_proposal_draws(2000, np.random.default_rng(1))
+        for proposal in (flow, Averaged(flow))
+    )
+    assert averaged.solved.mcse < plain.solved.mcse / 1.5
+    assert_near(averaged.solved.log_value, averaged.solved.mcse, target.log_integral, cap=0.005)
+    further = ContinuedChains()(averaged, 2000, Budget(0.01), np.random.default_rng(2))
+    assert further.at_posterior.size == 4000
+    assert_near(further.solved.log_value, further.solved.mcse, target.log_integral, cap=0.005)
+
+
+@pytest.mark.calibration
+def test_errors_with_a_costly_layer_are_calibrated():
+    target, _, draws = costly_fit()
+    start = WarmStart(draws[0])
+    found = [log_integral(target, None, start, rng=np.random.default_rng(i)) for i in range(12)]
+    assert_calibrated([f.log_value for f in found], [f.mcse for f in found], target.log_integral)
 
 
 @pytest.mark.parametrize("layer", [PartialCorrelations.of(np.arange(6), 3), Sinh(2, 0.5, 2.0)])

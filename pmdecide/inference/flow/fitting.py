@@ -58,8 +58,10 @@ def stride_for_fitting(count: int, structure: Structure) -> int:
     """Each child is a small regression, which a few hundred draws with gradients settle."""
     if structure.latent:
         # A draw costs three expansions here, and a marginal needs more for each hyperparameter.
+        # Where the layer is rough, so are the gradients, and it needs some for each pair of them.
         size = len(structure.latent.hyper)
-        wanted = np.clip(SPARE_WORK / 16 / structure.latent.work, 350 + 25 * size, 500 * size)
+        fewest = max(350 + 25 * size, 5 * size**2 * structure.is_costly)
+        wanted = np.clip(SPARE_WORK / 16 / structure.latent.work, fewest, 500 * size)
         return max(1, round(count / max(wanted, 500)))
     size = len(structure.rank)
     wanted = max(500, 8 * len(structure.core), min(4000, MAX_VALUES // size))
@@ -267,11 +269,11 @@ def _given_latent(raw: _Progress, layer: LatentNormal, blocks: Indices) -> _Prog
     progress = progress.then_all(factors)
     progress = progress.then_all(fit_tails(progress.seen[0], hyper)).standardised(hyper)
     if not layer.is_exact:
-        parents = hyper if len(hyper) <= MAX_CHAIN else hyper[:0]
-        progress = _best(progress, progress.conditional(_family(layer.latent, parents)))
-    if len(hyper) <= MAX_CHAIN:
+        progress = _best(progress, progress.conditional(_family(layer.latent, hyper)))
+    if len(hyper) <= MAX_CHAIN or not layer.is_exact:
         # An inexact layer's noise passes for a funnel, which would lead the neck's mean astray.
-        is_noisy = not layer.is_exact and len(hyper) <= MAX_DEFENDED
+        # It spoils a dense fit too, which takes the gradients on trust.
+        is_noisy = not layer.is_exact and not MAX_DEFENDED < len(hyper) <= MAX_CHAIN
         progress = progress.then_chain(hyper, funnels=not is_noisy)
     else:
         progress = progress.conditional(_family(hyper, hyper[:0])).whitened(hyper)

@@ -44,6 +44,11 @@ FITTED_DRAWS, PILOT_DRAWS = 500, 24
 INNER_DRAWS = 12
 # Variances of log p - log q given the hyperparameters: of a normal, and beyond later layers' help.
 EXACT, HOPELESS = 1e-3, 8.0
+# Above the first of these variances, several tries at the latent values repay their cost. Up to the
+# second, they do more than a second Newton step would.
+ROUGH, AVERAGED_AWAY = 0.1, 3.0
+# From this many probes on, a chain's step costs more than a whole trajectory without the layer.
+MANY_PROBES = 16
 # The most work for one point: about 40 microseconds, and so many evaluations of the density for
 # each coordinate beyond a few. The more there are, the less a flow alone can do.
 CHEAP, COST_PER_COORDINATE, EASY_SIZE = 40_000, 3, 4
@@ -63,7 +68,8 @@ FEWEST_ROTATED = 40
 # The guess at the mode levels off beyond about this many standard deviations.
 GUESS_RANGE = 3.0
 # What a reduced basis may add to the variance of log p - log q, as a share of what is there anyway.
-BASIS_SHARE = 0.3
+# Later layers remove most of that, but not the basis's part, so it grows on towards the second.
+BASIS_SHARE, FINE_SHARE = 0.3, 0.01
 FEWEST_SNAPSHOTS = 16
 
 
@@ -118,7 +124,7 @@ class ReducedBasis:
 
 
 @dataclass(frozen=True)
-class _Expansion:
+class Expansion:
     """The target to second order about `centre`, and the Newton step from there.
 
     `gradients` are in all coordinates, at the centre and then a step along each probe.
@@ -157,6 +163,11 @@ class LatentNormal:
     @property
     def is_exact(self) -> bool:
         return self.misfit < EXACT
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether it is both rough and slow: fit for a bridge, but not for steering chains."""
+        return self.misfit > ROUGH and len(self.probes) >= MANY_PROBES and not self.rotation
 
     @cached_property
     def _order(self) -> Indices:
@@ -202,9 +213,8 @@ class LatentNormal:
     def forward(self, state: Array) -> tuple[Array, PullBack]:
         hyper, normals = state[self.hyper], self.packed(state[self.latent].T)
         expansions = self.expansions(hyper)
-        last = expansions[-1]
-        state[self.latent] = self._values(last.mode + last.factors.spread(normals))
-        return self._log_volume(last), partial(self._pull_back, hyper, normals, expansions)
+        self.place(state, last := expansions[-1])
+        return self.log_volume(last), partial(self._pull_back, hyper, normals, expansions)
 
     def inverse(self, state: Array) -> Array:
         return self.inverse_with_pull_back(state)[0]
@@ -213,14 +223,22 @@ class LatentNormal:
         """The pull-back is that of `forward` at the result, from the same expansions."""
         hyper = state[self.hyper]
         expansions = self.expansions(hyper)
-        last = expansions[-1]
-        offsets = self.packed(state[self.latent].T / self.scale) - last.mode
-        state[self.latent] = last.factors.whitened(offsets)[:, self.places].T
+        self.whiten(state, last := expansions[-1])
         normals = self.packed(state[self.latent].T)
-        return self._log_volume(last), partial(self._pull_back, hyper, normals, expansions)
+        return self.log_volume(last), partial(self._pull_back, hyper, normals, expansions)
+
+    def place(self, state: Array, expansion: Expansion) -> None:
+        """From normals to latent values, in place."""
+        values = expansion.mode + expansion.factors.spread(self.packed(state[self.latent].T))
+        state[self.latent] = (values[:, self.places] * self.scale).T
+
+    def whiten(self, state: Array, expansion: Expansion) -> None:
+        """The inverse of `place`."""
+        offsets = self.packed(state[self.latent].T / self.scale) - expansion.mode
+        state[self.latent] = expansion.factors.whitened(offsets)[:, self.places].T
 
     def _pull_back(
-        self, hyper: Array, normals: Array, expansions: list[_Expansion], gradient: Array
+        self, hyper: Array, normals: Array, expansions: list[Expansion], gradient: Array
     ) -> None:
         by_mode, last = self.packed(gradient[self.latent].T * self.scale), expansions[-1]
         gradient[self.latent] = last.factors.pulled(by_mode)[:, self.places].T
@@ -230,7 +248,7 @@ class LatentNormal:
             by_mode = by_mode + self.packed(change[:, self.latent] * self.scale)
         gradient[self.hyper] += self.guess.pulled(hyper, by_mode)
 
-    def expansions(self, hyper: Array) -> list[_Expansion]:
+    def expansions(self, hyper: Array) -> list[Expansion]:
         found, centre = [], self.guess(hyper)
         for _ in range(self.newton_steps):
             gradients, slope, columns = self.products(hyper, centre, self.probes)
@@ -239,7 +257,7 @@ class LatentNormal:
                 columns = (weights @ self.basis.matrices).reshape(-1, *self._colours.shape)
             factors = self.factored(columns)
             step = factors.spread(factors.pulled(slope))
-            found.append(_Expansion(centre, gradients, factors, step))
+            found.append(Expansion(centre, gradients, factors, step))
             centre = centre + step
         return found
 
@@ -249,7 +267,7 @@ class LatentNormal:
         return ArrowFactors.of(columns, *self.pattern.members.shape[::-1])
 
     def products(self, hyper: Array, centre: Array, probes: Array) -> tuple[Array, Array, Array]:
-        """The gradients of an `_Expansion`, the one at its centre, and precision @ each probe."""
+        """The gradients of an `Expansion`, the one at its centre, and precision @ each probe."""
         moves = STEP * np.vstack([np.zeros(probes.shape[1]), probes])
         gradients = self._gradients(hyper, centre[:, None] + moves)
         slopes = self.packed(gradients[..., self.latent] * self.scale)
@@ -268,14 +286,11 @@ class LatentNormal:
         gradients = self.target.value_and_gradient(self.points(hyper, latent))[1]
         return gradients.reshape(*latent.shape[:2], -1)
 
-    def _values(self, packed: Array) -> Array:
-        return (packed[:, self.places] * self.scale).T
-
-    def _log_volume(self, expansion: _Expansion) -> Array:
+    def log_volume(self, expansion: Expansion) -> Array:
         return np.log(self.scale).sum() - expansion.factors.log_determinant
 
     def _adjoint(
-        self, hyper: Array, expansion: _Expansion, by_mode: Array, normals: Array | None
+        self, hyper: Array, expansion: Expansion, by_mode: Array, normals: Array | None
     ) -> Array:
         """The gradient, in all coordinates of the centre, that comes through one Newton step.
 
@@ -480,9 +495,9 @@ def _misfits(layer: LatentNormal, pilots: Array, rng: np.random.Generator) -> Ar
     return np.where(variances >= 0, variances, np.inf)
 
 
-def _affordable(layer: LatentNormal) -> int:
-    """How many expansions one stage of the fit may make."""
-    most = min(SPARE_WORK / 4 / layer.work, MEMORY_ELEMENTS / max(layer.width, 1))
+def _affordable(layer: LatentNormal, needed: int = 0) -> int:
+    """How many expansions one stage of the fit may make: as many as it needs, if they fit."""
+    most = min(max(SPARE_WORK / 4 / layer.work, needed), MEMORY_ELEMENTS / max(layer.width, 1))
     return int(max(most, PILOT_DRAWS / 3))
 
 
@@ -491,14 +506,17 @@ def _refined(layer: LatentNormal, hyper: Array, rng: np.random.Generator) -> Lat
     layer = _tried(layer, hyper, rng)
     if not EXACT < layer.misfit < np.inf:
         return layer
-    twice, few = replace(layer, newton_steps=2), hyper[:, : _affordable(layer)]
-    if few.shape[1] >= 8 * (len(hyper) + 1) and layer.misfit < 10 * HOPELESS:
+    needed = 8 * (len(hyper) + 1)
+    twice, few = replace(layer, newton_steps=2), hyper[:, : _affordable(layer, needed)]
+    if few.shape[1] >= needed and layer.misfit < 10 * HOPELESS:
         last = twice.expansions(few)[-1]
         # Where Newton's method has not settled, the first guess stands.
         is_settled = (last.factors.whitened(last.step) ** 2).mean(axis=1) < 1
         modes = np.where(is_settled[:, None], last.mode, layer.guess(few))
         refitted = _tried(replace(layer, guess=Guess.fitted(few, modes, 0.003)), hyper, rng)
         layer = min(layer, refitted, key=lambda each: each.misfit)
+    if layer.is_costly and layer.misfit < AVERAGED_AWAY:
+        return layer
     twice = _tried(replace(layer, newton_steps=2), hyper, rng)
     return twice if twice.misfit < layer.misfit / 2 else layer
 
@@ -506,12 +524,13 @@ def _refined(layer: LatentNormal, hyper: Array, rng: np.random.Generator) -> Lat
 def _reduced(layer: LatentNormal, hyper: Array, rng: np.random.Generator) -> LatentNormal:
     """With a reduced basis, from snapshots that double until it is accurate, if that saves work."""
     pilots, hyper = np.split(hyper, [PILOT_DRAWS // 3], axis=1)
-    size, count, before = len(layer.latent), FEWEST_SNAPSHOTS, np.inf
+    size, count, best = len(layer.latent), FEWEST_SNAPSHOTS, layer
     # One that is not exact may fail in the tails, so it must save more.
     saving, snapshots, centres = 1.5 if layer.is_exact else 5, np.empty(0), np.empty(0)
     while count <= min(hyper.shape[1], 4 * _affordable(layer)):
         width = 1 + 2 * count // size
-        if saving * _work(layer.target, layer.pattern, width, count // 2) > layer.work:
+        work = layer.newton_steps * _work(layer.target, layer.pattern, width, count // 2)
+        if saving * work > layer.work:
             break
         new = hyper[:, len(centres) : count]
         new_centres = (
@@ -524,12 +543,11 @@ def _reduced(layer: LatentNormal, hyper: Array, rng: np.random.Generator) -> Lat
         reduced = replace(layer, basis=basis)
         error = _disagreement(layer, reduced, pilots, rng)
         if error < BASIS_SHARE * layer.misfit + 1e-3 * EXACT:
-            return reduced if reduced.work < layer.work else layer
-        # A basis that will become exact improves little until it does.
-        if not layer.is_exact and error > before / 2:
-            break
-        count, before = 2 * count, error
-    return layer
+            best = reduced if reduced.work < layer.work else best
+            if layer.is_exact or error < FINE_SHARE * layer.misfit:
+                break
+        count *= 2
+    return best
 
 
 def _basis(

@@ -57,6 +57,10 @@ class Structure:
             order = order[np.argsort(np.isin(order, self.latent.latent), kind="stable")]
         return order[:MAX_WATCHED]
 
+    @property
+    def is_costly(self) -> bool:
+        return bool(self.latent and self.latent.is_costly)
+
     def with_latent(self, target: Target, points: Array, rng: np.random.Generator) -> "Structure":
         """With a layer that is tied to this target, if it has latent values that suit one."""
         try:
