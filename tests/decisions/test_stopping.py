@@ -349,3 +349,22 @@ def test_batches_of_one_trial_are_planned_without_overflow():
 def test_a_loaded_plan_says_that_it_has_no_policy(arms, tmp_path):
     with pytest.raises(dec.InputError, match=r"has no policy.*pickle"):
         dec.load(arms.save(tmp_path / "plan.nc")).policy([[1, 2]])
+
+
+@pytest.mark.parametrize(("mean", "sd", "result"), [(5, 1.1, -0.1), (0.5, 0.11, 1.02)])
+def test_a_normal_result_may_pass_zero_or_one_though_no_simulation_did(mean, sd, result):
+    span = Span.of(stats.norm(mean, sd).ppf(np.arange(0.5, 4000)[:, None] / 4000), 100)
+    assert span.checked(result, "The result") == result
+
+
+def test_other_units_are_refused_where_the_arms_differ_widely():
+    grams = np.random.default_rng(0).normal([160, 250, 330], 25, (4000, 3))
+    span = Span.of(grams, 10)
+    span.checked([330, 250, 160], "The result")
+    with pytest.raises(dec.InputError, match="same units"):
+        span.checked([16, 25, 33], "The result")
+
+
+def test_rounded_shares_need_not_sum_to_one():
+    span = Span.of(np.random.default_rng(0).dirichlet([50, 50, 50], 4000), 10)
+    span.checked([0.33, 0.33, 0.33], "The result")

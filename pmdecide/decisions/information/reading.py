@@ -24,6 +24,9 @@ MOST_MISSED = 0.1
 BEYOND_RANGE = 0.5
 """A result this share of the simulated range beyond it, about 7 normal sds out, is a mistake."""
 
+ROUNDED = 0.2
+"""Of that allowance: the least that the mean of a result's values has."""
+
 WALL = 20
 """Simulations that would have passed an end if it were no limit. A Poisson gives half as many."""
 
@@ -37,26 +40,36 @@ def too_many(what: str, inputs: int, draws: int) -> ConvergenceError:
 
 @dataclass(frozen=True)
 class Span:
-    """What one array of a result was in the simulations, and the `limits` that it can't pass."""
+    """What one array of a result was in the simulations, and the `limits` that it can't pass.
+
+    Its mean can't pass `mean_limits`, which shows other units where the elements differ widely.
+    """
 
     shape: tuple[int, ...]
     least: float
     most: float
     is_whole: bool
     limits: tuple[float, float]
+    mean_limits: tuple[float, float]
 
     @classmethod
     def of(cls, values: Array, design: Any) -> "Span":
-        """Zero, a share of 1 and the study's size are limits if no simulation passed them."""
+        """Zero, a share of 1 and the study's size may be limits if no simulation passed them."""
         least, most = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
         is_whole = bool((values % 1 == 0).all())
         reach = max(BEYOND_RANGE * (most - least), is_whole, 1e-8 * abs(most))
         lower, upper = least - reach, most + reach
-        if 0 <= least < most:
-            ceilings = _numbers(design) if is_whole else [1.0]
-            lower, upper = max(lower, 0), min([upper, *(x for x in ceilings if x >= most)])
+        if 0 <= least < most and is_whole:
+            lower, upper = max(lower, 0), min([upper, *(x for x in _numbers(design) if x >= most)])
+        elif 0 <= least < most:
+            lower = max(lower, 0) if _stops_at(-values, 0) else lower
+            upper = min(upper, 1) if _stops_at(values, 1) else upper
         limits = least if _is_wall(-values) else lower, most if _is_wall(values) else upper
-        return cls(values.shape[1:], least, most, is_whole, limits)
+        means = values.reshape(len(values), -1).mean(axis=1) if values.size else np.zeros(1)
+        # Shares have a constant mean, which a result that was rounded misses.
+        reach = max(BEYOND_RANGE * np.ptp(means), is_whole, ROUNDED * reach)
+        mean_limits = float(means.min() - reach), float(means.max() + reach)
+        return cls(values.shape[1:], least, most, is_whole, limits, mean_limits)
 
     def checked(self, given: Any, what: str) -> Array:
         try:
@@ -73,13 +86,20 @@ class Span:
         is_odd = ~((values >= lower - rounding) & (values <= upper + rounding))
         if self.is_whole and 0 <= self.least < self.most:  # Counts.
             is_odd |= ~np.isclose(values, values.round())
+        remedy = (
+            "Pass what it simulates: in the same units, and no total of several studies or "
+            "batches. If that is so, the model does not describe the study: fit it again."
+        )
         if is_odd.any():
             kind = "whole numbers" if self.is_whole else "numbers"
             raise InputError(
                 f"{what} holds {values[is_odd].flat[0]:g}, but the experiment gave {kind} from "
-                f"{self.least:.4g} to {self.most:.4g}. Pass what it simulates: in the same units, "
-                "and no total of several studies or batches. If that is so, the model does not "
-                "describe the study: fit it again."
+                f"{self.least:.4g} to {self.most:.4g}. {remedy}"
+            )
+        if values.size and not self.mean_limits[0] <= values.mean() <= self.mean_limits[1]:
+            raise InputError(
+                f"{what} has a mean of {values.mean():.4g}, which is far beyond any that the "
+                f"experiment gave. {remedy}"
             )
         return values.reshape(1, *self.shape)
 
@@ -88,6 +108,12 @@ def _numbers(design: Any) -> list[float]:
     if isinstance(design, Mapping | pd.Series):
         design = list(dict(design).values())
     return [float(x) for x in (design if np.iterable(design) else [design]) if isinstance(x, Real)]
+
+
+def _stops_at(values: Array, limit: float) -> bool:
+    """Whether they reach the limit, or would pass it if this tail were as long as the other."""
+    mirrored = 2 * np.median(values) - values
+    return bool(values.max() == limit or (values.max() < limit and (mirrored > limit).sum() > WALL))
 
 
 def _is_wall(values: Array) -> bool:
