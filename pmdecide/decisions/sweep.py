@@ -37,7 +37,7 @@ from pmdecide.decisions.solving import Solved, solve
 from pmdecide.display.charts import Chart
 from pmdecide.display.content import Check, Content, Methods
 from pmdecide.display.progress import progress
-from pmdecide.errors import InfeasibleError, InputError, LimitError
+from pmdecide.errors import InfeasibleError, InputError, LimitError, PmdecideError
 from pmdecide.results import Result
 from pmdecide.stats.mcse import average, error
 from pmdecide.target import Array
@@ -167,6 +167,9 @@ def sweep(
                 raise
             refusals.append(refusal)
             return None
+        except PmdecideError as refusal:
+            case = " and ".join(f"{name} = {x:g}" for name, x in zip(grid, values, strict=True))
+            raise type(refusal)(f"At {case}: {refusal}") from refusal
 
     cases, results = list(product(*grid.values())), []
     with progress(f"Sweeping {' and '.join(grid)}", progressbar) as advance:

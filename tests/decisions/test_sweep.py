@@ -225,3 +225,14 @@ def test_a_check_that_is_clear_at_the_first_value_does_not_speak_for_the_rest():
     ).sweep(cap=[1, 9])
     clear, close = (found.solved[i].solution.checks for i in (1, 0))
     assert worst_checks([clear, close]) == worst_checks([close, clear]) != tuple(clear)
+
+
+def test_a_refusal_names_the_case_that_caused_it():
+    draws = {"x": np.random.default_rng(0).normal(100, 20, 400)}
+    stock = dec.decide(
+        draws,
+        utility=lambda d, a, cost=1: 4 * np.minimum(a, d["x"]) - cost * a,
+        actions=dec.Continuous(0, None),
+    )
+    with pytest.raises(dec.ActionError, match="At cost = -1: The optimum is unbounded"):
+        stock.sweep(cost=[1, -1])
