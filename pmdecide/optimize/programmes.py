@@ -6,17 +6,18 @@ or quadratic in yes-or-no components, whose products are linearised (Glover and 
 
 import os
 import re
+import threading
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from tempfile import TemporaryFile
-from threading import Lock
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, OptimizeResult, linprog, milp
 
 from pmdecide.optimize.polynomial import Polynomial
-from pmdecide.target import Array
+from pmdecide.target import PAINTER, Array
 
 NODES = 1000
 """Of branch and bound. A limit on time would make the answer depend on the machine."""
@@ -34,27 +35,29 @@ MOST_PRODUCTS = 160
 """Beyond about this many, branch and bound proves little within its nodes."""
 
 DEBUG_LINE = re.compile(rb"HighsMipSolverData::.*\n")
-STDOUT, STDOUT_LOCK = 1, Lock()
+STDOUT = 1
 
 
 def quiet_milp(cost: Array, **problem: Any) -> OptimizeResult:
     """HiGHS prints a debugging line from C++ when it repairs a point, and no option stops that.
 
-    So the process's output is held back during a solve, and all else in it is then passed on.
+    So the process's output is held back during a solve, and all else in it is then passed on. Not
+    so beside other threads: a process that one of them started would lose its output for good.
     """
-    with STDOUT_LOCK:
-        try:
-            original = os.dup(STDOUT)
-        except OSError:  # There is no output to spoil.
-            return milp(cost, **problem)
-        with open(original, "wb") as output, TemporaryFile() as held:
-            try:
+    with ExitStack() as undo:
+        if sum(thread.name != PAINTER for thread in threading.enumerate()) == 1:
+            with suppress(OSError):  # There may be no output, or nowhere to hold it.
+                output = undo.enter_context(open(os.dup(STDOUT), "wb"))
+                held = undo.enter_context(TemporaryFile())
+                undo.callback(_pass_on, held, output)
                 os.dup2(held.fileno(), STDOUT)
-                return milp(cost, **problem)
-            finally:
-                os.dup2(original, STDOUT)
-                held.seek(0)
-                output.write(DEBUG_LINE.sub(b"", held.read()))
+        return milp(cost, **problem)
+
+
+def _pass_on(held: IO[bytes], output: IO[bytes]) -> None:
+    os.dup2(output.fileno(), STDOUT)
+    held.seek(0)
+    output.write(DEBUG_LINE.sub(b"", held.read()))
 
 
 @dataclass(frozen=True, eq=False)
