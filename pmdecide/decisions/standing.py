@@ -48,8 +48,11 @@ from pmdecide.target import Array
 CONTENDING = 6
 """A point that is worse by more errors than this never wins on resampled draws."""
 
-SMOOTH_REACH = 5
-"""In errors of the action. A smooth optimum is as good for four, and one more allows for noise."""
+SMOOTH_REACH = 4
+"""In errors of the action: how far from a smooth optimum others are as good."""
+
+SECTION_DUST = 100
+"""A search of vectors stops this much further from its optimum than one along a line."""
 
 ROUNDED_BREACH = 1e-3
 """In standard errors. A search that follows a bound may pass it by this much."""
@@ -277,6 +280,11 @@ def _among_vectors(
     optimism = 2 * np.median(regrets) / max(count - 1, 1)
     dust = PRECISION * np.minimum(np.abs(point), box.region.upper - box.region.lower)
     spread = np.maximum(_action_error(replicas, point, 0.0, dust), jumps.max(axis=0))
+    # A plateau is an error only along a component whose effect is seen to depend on the draws.
+    is_telling = (np.count_nonzero(moves, axis=1) == 1) & (comparison.error[0] > 0)
+    is_noisy = (spread > 0) | moves[is_telling].any(axis=0)
+    least = _least_error(points.T, point, np.where(is_rival, comparison.sureness / limit, np.inf))
+    spread = np.maximum(spread, least * (is_noisy & (least > SECTION_DUST * dust)))
     spread = np.maximum(spread, feasibility.reach(points.T, point, among))
     price_errors, extremes = _price_errors(replicas, proposal.prices), proposal.extremes
     if extremes is not None and extremes.prices is not None and len(extremes.points):
@@ -417,8 +425,7 @@ def _action_error(
 ) -> Array:
     moves = replicas.points - point
     spread = section_error(moves) if replicas.are_sections else np.sqrt((moves**2).mean(axis=0))
-    # A search of vectors stops further from its optimum than one along a line.
-    dust = (100 if replicas.are_sections else 1) * dust
+    dust = (SECTION_DUST if replicas.are_sections else 1) * dust
     return np.where(spread > np.maximum(resolution, dust), spread, 0.0)
 
 

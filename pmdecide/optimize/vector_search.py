@@ -324,11 +324,18 @@ class Search:
 
     def binding(self) -> np.ndarray:
         """The constraints that have no room left, or for whole numbers, none for some step."""
-        slacks, scale, is_whole = self.slacks, self.scale, self.region.integer
-        slopes = np.abs(slacks.slopes(self.point, scale if is_whole else 1e-7 * scale))
-        reach = slopes.max(axis=1) * (1 - 1e-9) if is_whole else 1e-6 * slopes @ scale
+        slacks, scale = self.slacks, self.scale
+        if self.region.integer:
+            reach = self.strides() * (1 - 1e-9)
+        else:
+            reach = 1e-6 * np.abs(slacks.slopes(self.point, 1e-7 * scale)) @ scale
         reach = np.where(slacks.is_smoothed, np.maximum(reach, SMOOTHING), reach)
         return slacks.is_equality | (slacks(self.point) <= reach) & ~slacks.is_switch
+
+    def strides(self) -> Array:
+        """The most that one whole step moves each slack. It may be flat on one side only."""
+        targets = self.region.clip(self.point + np.array([[1], [-1]]))
+        return np.abs(self.slacks.changes(self.point, targets)).max(axis=(0, 1))
 
     def onto_bounds(self) -> None:
         """Put a coordinate that the search left just short of its bound exactly on it."""

@@ -1,5 +1,8 @@
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -462,7 +465,7 @@ def test_a_plateau_that_owes_nothing_to_the_draws_is_no_error():
 
 def test_highs_prints_nothing_and_other_output_survives(capfd, monkeypatch):
     def chatty(*problem, **options):
-        os.write(1, b"another thread\n")
+        os.write(1, b"other text\n")
         return optimize.milp(*problem, **options)
 
     # HiGHS repairs a point of this knapsack, and says so.
@@ -473,5 +476,59 @@ def test_highs_prints_nothing_and_other_output_survives(capfd, monkeypatch):
         cost, sizes, sizes.sum(axis=1) / 2, np.zeros(20), np.ones(20), is_whole
     )
     monkeypatch.setattr(programmes, "milp", chatty)
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.main_thread()])
     assert knapsack.solved() is not None
-    assert set(capfd.readouterr().out.splitlines()) == {"another thread"}
+    assert set(capfd.readouterr().out.splitlines()) == {"other text"}
+
+
+def test_the_output_is_left_alone_while_another_thread_may_use_it(monkeypatch):
+    monkeypatch.setattr(programmes, "milp", lambda _: os.fstat(1))
+    with ThreadPoolExecutor(1) as pool:
+        assert os.path.samestat(pool.submit(programmes.quiet_milp, None).result(), os.fstat(1))
+
+
+@pytest.mark.parametrize("lacking", ["os.dup", "TemporaryFile"])
+def test_highs_needs_no_output_and_no_temporary_folder(monkeypatch, lacking):
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.main_thread()])
+    monkeypatch.setattr(f"{programmes.__name__}.{lacking}", Mock(side_effect=OSError))
+    assert programmes.quiet_milp(np.ones(1), integrality=1).x == 0
+
+
+@pytest.mark.parametrize("kind", [dec.Continuous, dec.Integer])
+def test_the_error_of_a_vector_covers_a_stretch_that_is_flat_only_on_the_draws(kind):
+    for seed in range(3):
+        demand = np.random.default_rng(seed).lognormal(4, 0.4, (4, 100, 2))
+        found = dec.decide(
+            xr.Dataset({"x": ((*SAMPLES, "part"), demand)}, PAIR),
+            utility=lambda d, a: np.minimum(a, d["x"]).sum("part") ** 0.5,
+            actions=kind(0, 400, coords=PAIR),
+        )
+        assert (400 - found.action <= 2.01 * found.action_mcse).all()
+        assert (found.as_good.sel(bound="upper") == 400).all()
+
+
+def test_a_loss_need_not_be_defined_where_the_total_is_broken():
+    """The best Sharpe ratio holds only the asset that pays. Holding nothing has none."""
+    means, assets = np.array([-0.1, 0.3, -0.1]), {"asset": list("abc")}
+    returns = np.random.default_rng(0).normal(means, 0.2, (4, 250, 3))
+    draws = xr.Dataset({"r": ((*SAMPLES, "asset"), returns)}, assets)
+
+    def sharpe(d, weights):
+        gain = (d["r"] * weights).sum("asset")
+        return gain / gain.std(SAMPLES)
+
+    found = dec.decide(draws, utility=sharpe, actions=dec.Continuous(0, 1, coords=assets, total=1))
+    assert found.action.values == pytest.approx([0, 1, 0])
+
+
+def test_a_joint_chance_on_counts_binds():
+    counts = np.random.default_rng(0).poisson([5, 9], (4, 250, 2))
+    found = dec.decide(
+        xr.Dataset({"x": ((*SAMPLES, "part"), counts)}, PAIR),
+        lambda d, a: a,
+        dec.Integer(0, 40),
+        per="part",
+        subject_to=dec.chance(lambda d, a: (d["x"] > a).any("part"), at_most=0.1),
+    )
+    assert found.constraints["binding"].all()
+    assert (found.constraints["shadow_price"] > 0).all()

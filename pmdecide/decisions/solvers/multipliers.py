@@ -53,7 +53,7 @@ def shadow_prices(
         is_unpriced = binding & ~slacks.is_equality & (each[0] <= 0)
         is_unpriced[: int(region.total is not None)] = False  # No search leaves the total.
         for row in np.flatnonzero(is_unpriced)[:FEW]:
-            each[0, row] = _price_by_easing(whole, row, np.abs(whole_slopes[row]).max())
+            each[0, row] = _price_by_easing(whole, row, whole.strides()[row])
     each[0] = np.where(slacks.is_equality, each[0], each[0].clip(min=0) * binding)
     return binding, each * _rates(views, limits, searches, cuts)
 

@@ -39,6 +39,9 @@ MOST_NEIGHBOURS = 48
 LENGTHS = np.array([1, 2, 3, 3.6, 4.5])
 """Of the moves to a few components' rivals, in errors. A smooth loss can be told apart at 4."""
 
+STRIDES = np.array([1 / 16, 1 / 4, 1])
+"""Of a component's range. Moves this long cross a plateau, on which no section's optimum moves."""
+
 CALL_CELLS = 200_000
 """The overhead of one call of a loss through xarray, as values that it could have worked on."""
 
@@ -208,8 +211,10 @@ def _rivals(search: Search, moves: Array, others: Array) -> Rivals:
     squares = (moves**2).sum(axis=0).clip(min=1e-300)
     directions = moves.T @ moves * (spread / squares)[:, None] if size <= FEW else moves[:0]
     steps = np.multiply.outer(np.r_[LENGTHS, -LENGTHS], directions[directions.any(axis=1)])
-    found = [p for p in map(search.feasible, point + steps.reshape(-1, size)) if p is not None]
-    nearby = np.reshape(found, (-1, size))
+    axes = np.diag(search.width) if size <= FEW else moves[:0]
+    steps = np.concatenate([steps, np.multiply.outer(np.r_[STRIDES, -STRIDES], axes)], axis=None)
+    targets = np.unique(search.region.clip(point + steps.reshape(-1, size)), axis=0)
+    nearby = np.reshape([p for p in map(search.feasible, targets) if p is not None], (-1, size))
     if search.region.integer:
         beside = search.neighbours(point)
         if len(beside):

@@ -169,7 +169,12 @@ def _cost(goal: Goal, box: Box) -> Cost:
         is_near = bool(
             (np.isfinite(box.region.upper - box.region.lower) | (np.abs(points) < 100)).all()
         )
-        return goal.means(points, strict=is_near).sum(axis=0)
+        values = goal.means(points, strict=False).sum(axis=0)
+        # Nor need it be defined where a move that breaks a constraint is tried.
+        odd = points[~np.isfinite(values) & is_near]
+        if len(odd := odd[box.region.allows(odd)]):
+            goal.means(odd, strict=True)
+        return values
 
     criterion = goal.parts[0].criterion
     if goal.units.size == 1 or (criterion is not None and criterion.total):
