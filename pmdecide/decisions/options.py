@@ -22,8 +22,10 @@ from pmdecide.optimize.allocation import Allocation, allocate, at
 from pmdecide.stats.mcse import average, replicates, weighted
 from pmdecide.target import Array, Indices, Mask
 
-# Points that stand for a line. It halves twice, which shows what the grid misses.
+# Points that stand for a line.
 GRID = 129
+# Enough to place those points, and to tell what lies between them to a few percent.
+FEW_DRAWS = 1000
 # The losses that stand for all in choosing a regression's terms or a study's summaries.
 PROBES = 200
 # Of the bootstrap. Many units average out its noise, and so need few.
@@ -198,20 +200,34 @@ class Options:
         return max(0.0, -float(self.choice(means + luck).mixed(luck).sum(axis=1).mean()))
 
     def perfect(self) -> tuple[Array, float]:
-        """Each draw's gain from being known, and a bound on what the grid of actions misses."""
+        """Each draw's gain from being known, and the error of allowing for what a grid misses."""
         if not self.is_grid and not self.is_coupled:
             return self._from_blocks() if self._is_held else self._streamed(), 0.0
-        levels = [slice(None, None, step) for step in ((1, 2, 4) if self.is_grid else (1,))]
-        least = [
-            self.choice(self.table[..., s], s).mixed(self.table[..., s]).sum(1) for s in levels
-        ]
-        gains = self.current(self.table).sum(axis=1) - least[0]
-        if not self.is_grid:
-            return gains, 0.0
+        missed, doubt = self.between_points
+        return self.current(self.table).sum(axis=1) - self._least() + missed, doubt
+
+    def _least(self, among: slice = slice(None)) -> Array:
+        return self.choice(self.table[..., among], among).mixed(self.table[..., among]).sum(axis=1)
+
+    @cached_property
+    def between_points(self) -> tuple[float, float]:
+        """What knowing everything gains from the actions in the grid's gaps, and its error.
+
+        The gaps are uneven, so leaving points out would not double them. They are split instead.
+        """
+        goal = self.objective
+        if not self.is_grid or not isinstance(goal.space, Box):
+            return 0.0, 0.0
+        quarters = np.linspace(self.points[:-1], self.points[1:], 4, endpoint=False, axis=1)
+        points = goal.space.region.clip(np.vstack([*quarters, self.points[-1:]]))
+        few = goal.section(slice(None), slice(None, None, max(4, goal.sample.size // FEW_DRAWS)))
+        split = Options(few, points, True, np.inf)
+        fine, coarse = np.diff([split.mean(split._least(slice(None, None, k))) for k in (1, 2, 4)])
+        if not 0 < fine + coarse < np.inf:
+            return 0.0, 0.0
         # Halving the gaps halves the shortfall at a kink, and quarters it where the loss is smooth.
-        fine, coarse = np.diff([self.mean(values) for values in least])
-        missed = fine / (np.clip(coarse / fine, 2, 4) - 1) if 0 < fine < np.inf else 0.0
-        return gains + missed, float(missed / 2)
+        rest = fine / (np.clip(coarse / fine, 2, 4) - 1) if fine > 0 else 0.0
+        return float(coarse + fine + rest), float((fine + rest) / 2)
 
     def _from_blocks(self) -> Array:
         least = (
@@ -299,7 +315,7 @@ def _grid(options: Options, chosen: Array) -> Array:
         np.clip(options.max_cells / (goal.sample.size * region.size) // 8 * 4 + 1, 33, GRID)
     )
     _check_size(goal.sample.size * region.size * count, options.max_cells)
-    few = goal.section(slice(None), slice(None, None, max(1, goal.sample.size // 1000)))
+    few = goal.section(slice(None), slice(None, None, max(1, goal.sample.size // FEW_DRAWS)))
     for _ in range(3):
         table = few.whole(points).reshape(-1, region.size, len(points))
         best = Options(goal, points, True, np.inf).choice(

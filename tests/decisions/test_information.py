@@ -196,3 +196,16 @@ def test_values_are_not_low_where_actions_tie(count, lead):
     # With no correction the mean is -0.7 for two actions, and -2 for thirty.
     assert abs(np.mean(scores)) < (0.45 if count == 2 else 0.8)
     assert np.mean(np.abs(scores) < 2) >= 0.9
+
+
+def test_knowing_everything_allows_for_steps_between_the_points_of_the_grid():
+    rng = np.random.default_rng(0)
+    worth, rival = rng.normal(100, 5, 4000), rng.normal(80, 10, 4000)
+    bid = dec.decide(
+        {"worth": worth, "rival": rival},
+        utility=lambda d, a: (d["worth"] - a) * (a > d["rival"]),
+        actions=dec.Continuous(0, 150),
+    )
+    found = value_of_information(bid)
+    on_these_draws = np.maximum(worth - rival, 0).mean() - bid.expected_utility
+    assert abs(found.value - on_these_draws) < found.mcse < 0.2
