@@ -11,7 +11,7 @@ from functools import reduce
 from itertools import combinations
 
 import numpy as np
-from scipy import special
+from scipy import sparse, special
 from scipy.spatial import KDTree
 
 from pmdecide.streams import fixed_stream
@@ -33,6 +33,8 @@ COMPONENTS = 4
 BENT_INPUTS = 24
 # Ranks are interpolated between this many quantiles, so they are right to 0.4%.
 RANK_KNOTS = 256
+# Independent rows in a local mean, which leave a quarter of the noise, and a bound on its cost.
+NEAREST, MOST_NEAREST = 16, 128
 HEAVY = 1.5
 """Tails are heavy where the standard deviation is this many times what the deciles imply."""
 
@@ -140,6 +142,35 @@ def fit_splines(inputs: Array, values: Array, weights: Array | None, repeats: fl
     `repeats` is how many rows tell as much as one independent row does.
     """
     return choose_splines(inputs, values, weights, repeats).fitted(inputs, values, weights)
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """The mean of the `count` nearest rows, which follows more steps than splines have knots."""
+
+    tree: KDTree
+    spread: Array
+    values: Array
+    weights: Array
+    count: int
+
+    def __call__(self, inputs: Array) -> Array:
+        near = self.tree.query(inputs / self.spread, k=self.count)[1].reshape(len(inputs), -1)
+        shares = self.weights[near] / self.weights[near].sum(axis=1, keepdims=True)
+        starts = self.count * np.arange(len(inputs) + 1)
+        shape = len(inputs), len(self.values)
+        return sparse.csr_array((shares.ravel(), near.ravel(), starts), shape) @ self.values
+
+
+def fit_neighbours(
+    inputs: Array, values: Array, weights: Array | None, repeats: float
+) -> Neighbours:
+    """The same regression as `fit_splines`, for one or two inputs."""
+    weights = np.ones(len(inputs)) if weights is None else weights
+    inputs, values, weights = (x[weights > 0] for x in (inputs, values, weights))
+    spread = np.where(np.ptp(inputs, axis=0) > 0, inputs.std(axis=0), 1)
+    count = int(min(NEAREST * repeats, MOST_NEAREST, len(inputs)))
+    return Neighbours(KDTree(inputs / spread), spread, values, weights, count)
 
 
 def choose_splines(

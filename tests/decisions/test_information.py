@@ -209,3 +209,17 @@ def test_knowing_everything_allows_for_steps_between_the_points_of_the_grid():
     found = value_of_information(bid)
     on_these_draws = np.maximum(worth - rival, 0).mean() - bid.expected_utility
     assert abs(found.value - on_these_draws) < found.mcse < 0.2
+
+
+@pytest.mark.parametrize("actions", [dec.Continuous(0, 150), list(range(40, 121))])
+def test_knowing_a_rivals_bid_is_worth_bidding_just_above_it(actions):
+    rng = np.random.default_rng(0)
+    draws = {"worth": rng.normal(100, 5, 4000), "rival": rng.normal(80, 10, 4000)}
+    bid = dec.decide(
+        draws, utility=lambda d, a: (d["worth"] - a) * (a > d["rival"]), actions=actions
+    )
+    bids = np.arange(0, 100, 1 if isinstance(actions, list) else 0.001)
+    wins = stats.norm.cdf(bids, 80, 10)
+    truth = np.diff(wins) @ (100 - bids[1:]) - ((100 - bids) * wins).max()
+    found = value_of_information(bid, "rival")
+    assert abs(found.value - truth) < 4 * found.mcse < 1.2

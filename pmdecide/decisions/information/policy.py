@@ -18,7 +18,7 @@ from pmdecide.decisions.options import Options
 from pmdecide.decisions.solving import Solved
 from pmdecide.display import rounding
 from pmdecide.stats.mcse import average, error, replicates
-from pmdecide.stats.regression import Splines
+from pmdecide.stats.regression import Neighbours, Splines
 from pmdecide.target import Array
 from pmdecide.wording import ACTION_NAME, Phrase, plain
 
@@ -56,7 +56,7 @@ def named(space: Choices, position: int) -> str:
 class Expected:
     """From statistics, the regrets shaped (study, unit, option): one fit, or one for each unit."""
 
-    fits: tuple[Splines, ...]
+    fits: tuple[Splines | Neighbours, ...]
     shape: tuple[int, int]
 
     def __call__(self, statistics: Array) -> Array:

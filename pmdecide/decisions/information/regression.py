@@ -22,7 +22,7 @@ from pmdecide.decisions.tracing import same_numbers
 from pmdecide.display.content import Check, Estimate
 from pmdecide.stats.comparison import margin
 from pmdecide.stats.mcse import average, effective_size, error
-from pmdecide.stats.regression import fit_splines, misfit
+from pmdecide.stats.regression import Neighbours, Splines, fit_neighbours, fit_splines, misfit
 from pmdecide.target import Advance, Array, Indices
 
 EVERYTHING, OWN_VALUES = "everything", "own values"
@@ -36,8 +36,14 @@ FEW_UNITS = 32
 MISFIT_COLUMNS = 64
 # In more dimensions no draw has a near neighbour.
 MOST_INPUTS_WITH_NEIGHBOURS = 12
+# With more, the nearest draws lie further apart than the knots of a spline.
+MOST_INPUTS_WITH_STEPS = 2
+# The errors by which local means must earn more on held-out draws to replace the splines.
+CLEARLY = 3
 # The losses on which it is tested whether some variables leave anything to learn.
 TESTED_CELLS = 2**23
+
+Fit = Callable[[Array, Array, Array | None, float], Splines | Neighbours]
 
 Block = tuple[Indices, Array, list[Array], list[Array]]
 """Some rows, their regrets, and each simulation's fit of those: with them, and without."""
@@ -216,22 +222,39 @@ def learn(
     # The folds fit on fewer draws, so they fall short by more than the whole overshoots.
     gains = seen - (seen - unseen) * (FOLDS - 1) / (2 * FOLDS - 1)
     doubt = float(np.hypot(gap / 3, options.mean(unfitted)))
+    if isinstance(expected.fits[0], Neighbours):  # Steps fall between the points of a grid.
+        missed, _ = options.between_points
+        gains, doubt = gains + missed, float(np.hypot(doubt, missed / 2))
     return _against_true_best(options, gains, doubt), expected
 
 
 def _fit_each(options: Options, signals: Sequence[Array], fold: Indices, repeats: float) -> Fits:
     regrets = np.concatenate([block for _, block in options.regrets()])
-    expected = _fitted(options, regrets, signals, fold >= 0, repeats)
-    whole = [expected(signal) for signal in signals]
 
-    def blocks() -> Iterator[Block]:
+    def held_out(fit: Fit) -> Array:
+        found = np.empty((len(signals), *regrets.shape))
         for k in range(FOLDS):
-            rows = np.flatnonzero(fold == k)
-            others = _fitted(options, regrets, signals, fold != k, repeats)
-            without = [others(signal[rows]) for signal in signals]
-            yield rows, regrets[rows], [fit[rows] for fit in whole], without
+            others = _fitted(fit, options, regrets, signals, fold != k, repeats)
+            found[:, fold == k] = [others(signal[fold == k]) for signal in signals]
+        return found
 
-    return expected, _misfit(signals[0], (regrets - whole[0]).reshape(len(fold), -1)), blocks()
+    fit: Fit = fit_splines
+    without = held_out(fit)
+    # A study's noise smooths any step. What is learnt exactly may put one at each action.
+    if len(signals) == 1 and signals[0].shape[1] <= MOST_INPUTS_WITH_STEPS:
+        local = held_out(fit_neighbours)
+        gains = options.taken(without[0], regrets) - options.taken(local[0], regrets)
+        sample = options.objective.sample
+        series = sample.batches(1).series(gains.reshape(*sample.shape, 1))
+        if average(series) > CLEARLY * error(series):
+            fit, without = fit_neighbours, local
+    expected = _fitted(fit, options, regrets, signals, fold >= 0, repeats)
+    whole = [expected(signal) for signal in signals]
+    blocks = (
+        (rows, regrets[rows], [own[rows] for own in whole], list(without[:, rows]))
+        for rows in (np.flatnonzero(fold == k) for k in range(FOLDS))
+    )
+    return expected, _misfit(signals[0], (regrets - whole[0]).reshape(len(fold), -1)), blocks
 
 
 def _fit_together(
@@ -278,15 +301,21 @@ def rows_per_independent(options: Options, step: int = 1) -> Callable[[Sequence[
 
 
 def _fitted(
-    options: Options, regrets: Array, signals: Sequence[Array], train: np.ndarray, repeats: float
+    fit: Fit,
+    options: Options,
+    regrets: Array,
+    signals: Sequence[Array],
+    train: np.ndarray,
+    repeats: float,
 ) -> Expected:
+    weights = options.objective.sample.weights
     rows = np.flatnonzero(train)
     step = -(-len(rows) * len(signals) // MOST_ROWS)
-    rows, weights = rows[::step], options.objective.sample.weights
+    rows = rows[::step]
     inputs = np.vstack([signal[rows] for signal in signals])
     weights = None if weights is None else np.tile(weights.ravel()[rows], len(signals))
     fits = [
-        fit_splines(inputs, np.tile(own[rows], (len(signals), 1)), weights, max(repeats / step, 1))
+        fit(inputs, np.tile(own[rows], (len(signals), 1)), weights, max(repeats / step, 1))
         for own in np.moveaxis(regrets, 1, 0)
     ]
     return Expected(tuple(fits), options.shape)
