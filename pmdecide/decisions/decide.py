@@ -15,6 +15,7 @@ from pmdecide.decisions.briefing import briefing
 from pmdecide.decisions.consequences import Consequences, read_metrics
 from pmdecide.decisions.constraints import Requirement, read_requirements
 from pmdecide.decisions.criteria import Criterion
+from pmdecide.decisions.evaluation import Evaluation, evaluation_of
 from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.losses.base import Loss
 from pmdecide.decisions.parameters import is_uncertain
@@ -31,25 +32,6 @@ from pmdecide.display.progress import progress
 from pmdecide.draws import group
 from pmdecide.errors import InputError
 from pmdecide.results import RandomSeed, Result, resolve_seed
-
-
-@dataclass(frozen=True, eq=False)
-class Evaluation:
-    """The score of one action. With ``per=``, each field has a value for each unit.
-
-    Attributes
-    ----------
-    expected_loss, expected_utility, mcse
-        As in `Decision`.
-    regret, regret_mcse
-        By how much it is worse than the chosen action, and the paired error of that.
-    """
-
-    expected_loss: Any
-    expected_utility: Any
-    mcse: Any
-    regret: Any
-    regret_mcse: Any
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -158,9 +140,7 @@ class Decision(Result):
         action
             In the form of `action`. A vector may also be a dict, a Series or one number for all.
         """
-        solution = self.solved.solution
-        loss, *others = self.solved.judge.evaluate(action, solution)
-        return Evaluation(*map(solution.units.wrap, (loss, -loss, *others)))
+        return evaluation_of(self.solved, action)
 
     def outcomes(self, action: Any = None, *, by_unit: bool = False) -> xr.Dataset:
         """Each draw's ``utility`` or ``loss``, its ``gain`` over any baseline, and each metric.

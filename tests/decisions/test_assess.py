@@ -212,3 +212,13 @@ def test_a_steady_action_is_not_charged_for_the_luck_of_a_noisy_rival():
     found = dec.decide(table, lambda d, a: d["x"][..., a], [0, 1])
     assert found.tied
     assert abs(found.expected_loss) < found.mcse
+
+
+def test_an_evaluation_prints_in_words():
+    draws = {"x": np.full(100, 3.0)}
+    one = dec.decide(draws, utility=lambda d, a: a * d["x"], actions=[1, 2])
+    assert "utility is 3, which is 3 worse than the chosen" in str(one.evaluate(1))
+    assert "as for the chosen action" in one.evaluate(2)._repr_html_()
+    draws = {"x": np.tile([1.0, 5.0], (100, 1))}
+    each = dec.decide(draws, dec.losses.squared("x"))
+    assert "loss is 10 in total, which is 10 worse" in str(each.evaluate(2))
