@@ -14,9 +14,6 @@ Indices = NDArray[np.intp]
 Advance = Callable[[str, float], None]
 """Takes the name of the current stage, and the share of the whole job that is done."""
 
-PAINTER = "pmdecide progress"
-"""The name of the thread that shows that, which leaves the standard output alone."""
-
 # About half a second of one core.
 SPARE_WORK = 5e8
 

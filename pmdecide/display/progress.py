@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pmdecide.display.labels import printable
-from pmdecide.target import PAINTER, Advance
+from pmdecide.target import Advance
 
 QUIET_SECONDS = 0.5
 REFRESH_SECONDS = 0.2
@@ -58,9 +58,7 @@ def progress(title: str, enabled: bool) -> Iterator[Advance]:
             (_in_notebook if console.is_jupyter else _in_terminal)(job, finished, console)
 
     # A thread keeps the clock moving through long stages. The context tells Jupyter its cell.
-    painter = threading.Thread(
-        target=contextvars.copy_context().run, args=[show], name=PAINTER, daemon=True
-    )
+    painter = threading.Thread(target=contextvars.copy_context().run, args=[show], daemon=True)
     try:
         painter.start()
         yield job.advance
@@ -80,14 +78,13 @@ def _in_terminal(job: _Job, finished: threading.Event, console: Console) -> None
     with Live(
         console=console,
         get_renderable=line,
-        auto_refresh=False,
+        refresh_per_second=1 / REFRESH_SECONDS,
         transient=True,
         redirect_stdout=False,
         redirect_stderr=False,
     ) as live:
         live.refresh()
-        while not finished.wait(REFRESH_SECONDS):
-            live.refresh()
+        finished.wait()
 
 
 def _in_notebook(job: _Job, finished: threading.Event, console: Console) -> None:

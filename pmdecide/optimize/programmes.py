@@ -4,20 +4,15 @@ The cost is linear, or the conditional value at risk of linear scenarios (Rockaf
 or quadratic in yes-or-no components, whose products are linearised (Glover and Woolsey).
 """
 
-import os
-import re
-import threading
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import Bounds, LinearConstraint, OptimizeResult, linprog, milp
+from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 
 from pmdecide.optimize.polynomial import Polynomial
-from pmdecide.target import PAINTER, Array
+from pmdecide.target import Array
 
 NODES = 1000
 """Of branch and bound. A limit on time would make the answer depend on the machine."""
@@ -33,31 +28,6 @@ SLIVER = 1e-4
 
 MOST_PRODUCTS = 160
 """Beyond about this many, branch and bound proves little within its nodes."""
-
-DEBUG_LINE = re.compile(rb"HighsMipSolverData::.*\n")
-STDOUT = 1
-
-
-def quiet_milp(cost: Array, **problem: Any) -> OptimizeResult:
-    """HiGHS prints a debugging line from C++ when it repairs a point, and no option stops that.
-
-    So the process's output is held back during a solve, and all else in it is then passed on. Not
-    so beside other threads: a process that one of them started would lose its output for good.
-    """
-    with ExitStack() as undo:
-        if sum(thread.name != PAINTER for thread in threading.enumerate()) == 1:
-            with suppress(OSError):  # There may be no output, or nowhere to hold it.
-                output = undo.enter_context(open(os.dup(STDOUT), "wb"))
-                held = undo.enter_context(TemporaryFile())
-                undo.callback(_pass_on, held, output)
-                os.dup2(held.fileno(), STDOUT)
-        return milp(cost, **problem)
-
-
-def _pass_on(held: IO[bytes], output: IO[bytes]) -> None:
-    os.dup2(output.fileno(), STDOUT)
-    held.seek(0)
-    output.write(DEBUG_LINE.sub(b"", held.read()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +85,7 @@ class Programme:
             return Optimum(found.x, prices, found.fun * unit)
         # HiGHS allows whole numbers to break a row by 1e-6, and then the row is drawn in.
         for _ in range(3):
-            found = quiet_milp(
+            found = milp(
                 self.cost / unit,
                 constraints=LinearConstraint(matrix, ub=limits),
                 integrality=self.is_whole,

@@ -9,7 +9,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.optimize import Bounds, LinearConstraint
+from scipy.optimize import Bounds, LinearConstraint, milp
 
 from pmdecide.optimize.constrained import (
     DUST,
@@ -22,7 +22,6 @@ from pmdecide.optimize.constrained import (
     quadratic,
 )
 from pmdecide.optimize.lines import LARGEST_WHOLE, UnboundedError, search
-from pmdecide.optimize.programmes import quiet_milp
 from pmdecide.target import Array
 
 FEW = 12
@@ -228,7 +227,7 @@ class Search:
             LinearConstraint(columns == np.arange(self.region.size)[:, None], 0, 1),
             LinearConstraint(np.ones(len(rises)), 0, most),
         ]
-        found = quiet_milp(
+        found = milp(
             rises / np.abs(rises).max().clip(min=1e-300),
             constraints=limits[not len(slack) :],
             integrality=np.full(len(rises), is_whole),

@@ -1,8 +1,4 @@
-import os
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from itertools import product
-from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -11,7 +7,6 @@ import xarray as xr
 from scipy import optimize, stats
 
 import pmdecide as dec
-from pmdecide.optimize import programmes
 from tests.decisions.common import (
     SAMPLES,
     assert_within_error,
@@ -461,37 +456,6 @@ def test_a_plateau_that_owes_nothing_to_the_draws_is_no_error():
     found = dec.decide(FEW, certain(lambda a: np.maximum(30 - a, 0)), dec.Continuous(0, 100))
     assert found.tied
     assert found.action_mcse == 0
-
-
-def test_highs_prints_nothing_and_other_output_survives(capfd, monkeypatch):
-    def chatty(*problem, **options):
-        os.write(1, b"other text\n")
-        return optimize.milp(*problem, **options)
-
-    # HiGHS repairs a point of this knapsack, and says so.
-    rng = np.random.default_rng(75)
-    sizes = rng.uniform(1, 100, (2, 20))
-    cost, is_whole = -sizes[0] * rng.uniform(0.9, 1.1, 20), np.arange(20) < 17
-    knapsack = programmes.Programme(
-        cost, sizes, sizes.sum(axis=1) / 2, np.zeros(20), np.ones(20), is_whole
-    )
-    monkeypatch.setattr(programmes, "milp", chatty)
-    monkeypatch.setattr(threading, "enumerate", lambda: [threading.main_thread()])
-    assert knapsack.solved() is not None
-    assert set(capfd.readouterr().out.splitlines()) == {"other text"}
-
-
-def test_the_output_is_left_alone_while_another_thread_may_use_it(monkeypatch):
-    monkeypatch.setattr(programmes, "milp", lambda _: os.fstat(1))
-    with ThreadPoolExecutor(1) as pool:
-        assert os.path.samestat(pool.submit(programmes.quiet_milp, None).result(), os.fstat(1))
-
-
-@pytest.mark.parametrize("lacking", ["os.dup", "TemporaryFile"])
-def test_highs_needs_no_output_and_no_temporary_folder(monkeypatch, lacking):
-    monkeypatch.setattr(threading, "enumerate", lambda: [threading.main_thread()])
-    monkeypatch.setattr(f"{programmes.__name__}.{lacking}", Mock(side_effect=OSError))
-    assert programmes.quiet_milp(np.ones(1), integrality=1).x == 0
 
 
 @pytest.mark.parametrize("kind", [dec.Continuous, dec.Integer])
