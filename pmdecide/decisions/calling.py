@@ -16,6 +16,7 @@ from pmdecide.decisions.noise import CommonNoise
 from pmdecide.decisions.tracing import refuse_dropped_labels, same_numbers
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import LossError
+from pmdecide.inference.sparsity import halves
 from pmdecide.wording import listed
 
 LossFunction = Callable[[xr.Dataset, Any], Any]
@@ -237,11 +238,6 @@ def _shared_noise(noun: str) -> LossError:
 def unit_of(box: Box, units: Layout) -> np.ndarray:
     """The unit to which each component of the action belongs."""
     return box.layout.flat(units.array(np.arange(units.size)), "per=")
-
-
-def halves(size: int) -> np.ndarray:
-    """Masks shaped (bit, position), by each bit of the positions. Every pair is parted by one."""
-    return np.arange(size) >> np.arange(max((size - 1).bit_length(), 1))[:, None] & 1 == 1
 
 
 def crossings(

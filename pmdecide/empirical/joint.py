@@ -19,6 +19,7 @@ from pmdecide.empirical.work import spend
 from pmdecide.inference.block_arrow import BlockArrow, Gaussian
 from pmdecide.inference.colouring import changed
 from pmdecide.inference.elimination import Elimination
+from pmdecide.inference.sparsity import halves
 from pmdecide.inference.targets import Wrapper
 from pmdecide.model.conditioned import Conditioned, Elementwise
 from pmdecide.model.predictors import Predictors
@@ -219,9 +220,8 @@ class IndependentGroups:
         """None if any element depends on several groups. Probes spell out their binary numbers."""
         if len(pattern.border):
             return None
-        count = len(pattern.members)
-        bits = (np.arange(count) >> np.arange(max(1, (count - 1).bit_length()))[:, None]) & 1
-        moved = pattern.scatter(np.vstack([bits, 1 - bits]).T[:, None, :].astype(float)).T
+        bits = halves(len(pattern.members))
+        moved = pattern.scatter(np.vstack([bits, ~bits]).T[:, None, :].astype(float)).T
         elements = joint.elements(hyper, np.vstack([point, point + moved * step]))
         ones, zeros = np.split(changed(elements, 1e-14), 2)
         if (ones & zeros).any() or not np.isfinite(elements).all():

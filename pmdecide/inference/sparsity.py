@@ -3,6 +3,9 @@
 This is adaptive group testing. Inputs are moved in pools, by their remainders modulo one prime
 after another, and an input is read if every pool that holds it changes the output. So the cost
 grows as the root of the number of inputs. A pattern may have a few entries too many, never too few.
+
+Where each output should read one input at most, moving the inputs by `halves` is enough to test
+that and to name the input, in a number of trials that grows as the log.
 """
 
 from collections.abc import Callable, Iterator
@@ -35,6 +38,11 @@ class Sparsity:
 
     def inputs_of(self, output: int) -> list[int]:
         return self.reads.indices[slice(*self.reads.indptr[output : output + 2])].tolist()
+
+
+def halves(size: int) -> Mask:
+    """Masks shaped (bit, position), by each bit of the positions. Every pair is parted by one."""
+    return np.arange(size) >> np.arange(max((size - 1).bit_length(), 1))[:, None] & 1 == 1
 
 
 def find_sparsity(responds: Responds, inputs: int, most: int) -> Sparsity:

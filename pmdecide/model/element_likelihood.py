@@ -17,6 +17,7 @@ from scipy import sparse
 
 from pmdecide.caching import cached_property
 from pmdecide.errors import InputError, ModelError
+from pmdecide.inference.sparsity import halves
 from pmdecide.model.audit.distribution import kinds, random_nodes
 from pmdecide.model.audit.refusals import (
     check_deterministic,
@@ -166,8 +167,8 @@ class ElementLikelihood:
             has_moved = partial(self._compare, pair, ends, slack)
             if (new := moves & (owners < 0)).any():
                 positions = np.zeros(len(best), np.intp)
-                for bit in range((self.size - 1).bit_length()):
-                    stays, follows = has_moved((np.arange(self.size) >> bit) & 1 == 1)
+                for bit, half in enumerate(halves(self.size)):
+                    stays, follows = has_moved(half)
                     self._refuse_coupled(new & ~stays & ~follows)
                     positions += follows * (1 << bit)
                 self._refuse_coupled(new & (positions >= self.size))

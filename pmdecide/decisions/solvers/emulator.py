@@ -13,9 +13,9 @@ from numpy.polynomial import chebyshev
 
 from pmdecide.batches import batches_of
 from pmdecide.decisions.actions import Box
-from pmdecide.decisions.calling import halves
 from pmdecide.decisions.objective import Objective
 from pmdecide.errors import PmdecideError
+from pmdecide.inference.sparsity import halves
 from pmdecide.streams import fixed_stream
 from pmdecide.target import Array
 
