@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmdecide.batches import MEMORY_ELEMENTS, batches_of
 from pmdecide.decisions.actions import Space
 from pmdecide.decisions.calling import Caller
 from pmdecide.decisions.criteria import Criterion
@@ -19,7 +20,7 @@ from pmdecide.stats.comparison import differences, margin, picked
 from pmdecide.stats.mcse import Batches, average, error, weighted
 from pmdecide.target import Array
 
-TILE_CELLS = 2**21
+TILE_CELLS = MEMORY_ELEMENTS
 """Values that one call of the loss may work on, which bounds the memory that it takes."""
 
 SECTIONS = 48
@@ -84,18 +85,11 @@ class Objective:
         chains, draws = self.sample.shape
         for start, block in self.sample.blocks():
             length = block.sizes["draw"]
-            step = max(1, self._room // length)
-            for first in range(0, len(points), step):
-                columns = slice(first, min(first + step, len(points)))
+            for columns in batches_of(len(points), chains * length * self.width, TILE_CELLS):
                 tile = self._called(block, points[columns])
                 tile = tile.reshape(chains, length, *tile.shape[1:])[self.rows]
                 yield start, columns, tile if self.sign > 0 else -tile
                 self.advance((start + length * columns.stop / len(points)) / draws)
-
-    @property
-    def _room(self) -> int:
-        """The draws of a chain times the points that one call may be given."""
-        return TILE_CELLS // (self.sample.shape[0] * self.width)
 
     def _called(self, draws: xr.Dataset, points: np.ndarray) -> Array:
         """A point whose loss makes NaN and then skips it in a sum is NaN throughout."""
@@ -116,8 +110,7 @@ class Objective:
         """Tiles whose weighted mean is the criterion."""
         if self.criterion is not None and self.sample.streamed:
             # A quantile needs all the draws of a column at once.
-            step = max(1, 8 * TILE_CELLS // (self.sample.size * self.units.size))
-            groups = (slice(i, min(i + step, len(points))) for i in range(0, len(points), step))
+            groups = batches_of(len(points), self.sample.size * self.units.size, 8 * TILE_CELLS)
             tiles = ((0, group, self.whole(points[group])) for group in groups)
         else:
             tiles = self.losses(points)  # type: ignore[assignment]

@@ -33,7 +33,7 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
-from pmdecide.batches import MEMORY_ELEMENTS
+from pmdecide.batches import MEMORY_ELEMENTS, batches_of
 from pmdecide.model.forward import Forward
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.rewriting import inlined, rewritten, stand_in, substituted
@@ -78,10 +78,10 @@ class Conditional:
     def __call__(
         self, values: Sequence[Any], known: np.ndarray, count: int, rng: np.random.Generator
     ) -> np.ndarray:
-        size, parts = max(1, 4 * MEMORY_ELEMENTS // self._method.widest), []
-        for start in range(0, count, size):
-            *rows, part = (x if len(x) == 1 else x[start : start + size] for x in [*values, known])
-            (drawn,) = self._method(rows, [part], min(size, count - start), rng, None)
+        parts = []
+        for batch in batches_of(count, self._method.widest, 4 * MEMORY_ELEMENTS):
+            *rows, part = (x if len(x) == 1 else x[batch] for x in [*values, known])
+            (drawn,) = self._method(rows, [part], batch.stop - batch.start, rng, None)
             parts.append(np.where(np.isnan(part), drawn, part))
         whole = np.concatenate(parts)
         if np.isnan(whole).any():
