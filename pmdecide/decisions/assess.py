@@ -31,8 +31,8 @@ from pmdecide.decisions.selection_bias import (
     shared_out,
 )
 from pmdecide.decisions.standing import Standing, standing_of
-from pmdecide.decisions.weights import effective_draws
 from pmdecide.display.content import Check, Estimate
+from pmdecide.inference.weights import effective_draws
 from pmdecide.stats.comparison import (
     ROUNDING,
     differences,

@@ -24,7 +24,6 @@ from pmdecide.stats.mcse import average, error, weighted
 from pmdecide.target import Array
 
 MOST_COLUMNS = 32
-HEAVY_INDEX = 0.7
 COMBINED = "Combined draws"
 LIGHT_TAILS = "light enough for the errors to hold"
 
@@ -60,9 +59,9 @@ def judge_tails(
             "skewed, more draws will show that."
         )
     # Draws that leave the mean in doubt may well make its tail look lighter than it is.
-    index = np.where(support < tails.SURE, index.clip(HEAVY_INDEX), index)
+    index = np.where(support < tails.SURE, index.clip(tails.MAX_TAIL_INDEX), index)
     top = index.max()
-    detail, passed = LIGHT_TAILS, bool(top < HEAVY_INDEX)
+    detail, passed = LIGHT_TAILS, bool(top < tails.MAX_TAIL_INDEX)
     if top > 0.5:
         detail = f"heavy (Pareto index {top:.2f}), so the errors were widened"
     elif among == 1 and (shares := tails.dominance(columns)).max() > LONE_DRAW:

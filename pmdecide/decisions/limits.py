@@ -19,9 +19,9 @@ from pmdecide.decisions.labels import Layout
 from pmdecide.decisions.objective import Objective
 from pmdecide.decisions.problem import Problem, probes
 from pmdecide.decisions.structure import HAIR, Traced, margin_of, traced, with_function
-from pmdecide.decisions.weights import effective_draws
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import InfeasibleError, InputError, LossError
+from pmdecide.inference.weights import effective_draws
 from pmdecide.stats.comparison import without_rounding
 from pmdecide.stats.mcse import Batches, average, error
 from pmdecide.target import Array

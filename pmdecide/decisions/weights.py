@@ -11,6 +11,7 @@ import xarray as xr
 from pmdecide.decisions.tables import Rows, as_container, read_table
 from pmdecide.draws import SAMPLE_DIMS, in_sampling_order, posterior_as_given, stacked_as_sample
 from pmdecide.errors import DrawsError, InputError
+from pmdecide.inference.weights import effective_draws
 from pmdecide.target import Array
 from pmdecide.wording import listed
 
@@ -152,11 +153,6 @@ def _labels(array: xr.DataArray, names: list[str]) -> pd.MultiIndex:
         raise InputError(f"The weights lack {listed(missing)}. Give one for each chain and draw.")
     each = (array[name].variable.set_dims(array.sizes).values.ravel() for name in names)
     return pd.MultiIndex.from_arrays(list(each))
-
-
-def effective_draws(weights: Array) -> float:
-    """Kish's effective sample size."""
-    return float(weights.sum() ** 2 / (weights**2).sum())
 
 
 def normalised(weights: Array) -> Array:

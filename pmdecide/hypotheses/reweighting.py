@@ -29,11 +29,9 @@ from pmdecide.model.symmetry.folding import fitted
 from pmdecide.model.symmetry.probe import thinned
 from pmdecide.model.variables import parents
 from pmdecide.stats.mcse import mean_error
-from pmdecide.stats.tails import tail_index
+from pmdecide.stats.tails import MAX_TAIL_INDEX, tail_index
 from pmdecide.target import Array
 
-# Above this Pareto index, a mean of weights converges too slowly to use (Vehtari et al. 2024).
-MAX_TAIL_INDEX = 0.7
 # Weights that stay within this multiple of their mean have no tail to speak of, and an index
 # that is fitted to them is noise.
 MILD = 5.0

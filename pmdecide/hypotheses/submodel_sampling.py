@@ -16,7 +16,7 @@ from pmdecide.errors import ConvergenceError
 from pmdecide.hypotheses.inclusion_prior import Included, InclusionPrior
 from pmdecide.hypotheses.reversible_jump import TOP_MODELS, SubmodelPosterior
 from pmdecide.inference.bridge import LEAST_OVERLAP, bridge
-from pmdecide.inference.weights import log_mean
+from pmdecide.inference.weights import effective_draws, log_mean
 from pmdecide.target import Array, Indices
 
 # Each sub-model that is fitted comes from a Gibbs chain of its own, so these limit their number.
@@ -119,7 +119,7 @@ def sample_submodels(
         mcse = np.linalg.norm(terms, axis=0)
         if mcse.max() <= target_mcse:
             break
-    if (ess := 1 / (shares**2).sum()) < LEAST_OVERLAP:
+    if (ess := effective_draws(shares)) < LEAST_OVERLAP:
         raise ConvergenceError(
             f"The sub-models have separate modes, so each needs a fit of its own, and a sample of "
             f"{count} of them is worth only {ess:.0f}. Name fewer elements, or make the model "

@@ -15,6 +15,7 @@ from pmdecide.inference.bridge import LEAST_OVERLAP, Estimate, Pair
 from pmdecide.inference.flow.fitting import MAX_DEFENDED
 from pmdecide.inference.flow.proposal import Proposal, log_normal
 from pmdecide.inference.flow.structure import Structure
+from pmdecide.inference.weights import effective_draws
 from pmdecide.stats.mcse import mean_error, split_rhat
 from pmdecide.target import Array, Indices, Mask, Target, scouting
 
@@ -104,11 +105,7 @@ def _discrepancies(pair: Pair) -> tuple[Array, Array]:
     variance = mean_error(influences[0].reshape(len(pair.at_posterior), -1, *cuts.shape)) ** 2
     # A tail that the draws barely reach looks more certain from them than it is.
     middle = (shares[0] + shares[1]) / 2
-    floor = (
-        (middle * (1 - middle) + 1 / len(posterior))
-        * (weights[0] ** 2).sum()
-        / weights[0].sum() ** 2
-    )
+    floor = (middle * (1 - middle) + 1 / len(posterior)) / effective_draws(weights[0])
     variance = np.maximum(variance, floor) + influences[1].var(axis=0) / len(proposal)
     return shares[1] - shares[0], variance
 

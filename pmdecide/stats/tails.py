@@ -14,6 +14,8 @@ from scipy import special
 from pmdecide.stats.mcse import by_block, effective_size
 from pmdecide.target import Array
 
+# Above this Pareto index, a mean converges too slowly to use (Vehtari et al. 2024).
+MAX_TAIL_INDEX = 0.7
 # Fewer distinct values than this say nothing of a tail.
 SHORTEST_TAIL = 20
 # A fitted index may exceed Hill's by this factor, and that of the farthest values by this many
