@@ -46,6 +46,7 @@ from pmdecide.hypotheses.reversible_jump import (
 from pmdecide.hypotheses.submodel_sampling import sample_submodels
 from pmdecide.hypotheses.switches import Switches
 from pmdecide.hypotheses.whitening import Spikes
+from pmdecide.inference.budget import log_odds_share
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.masking import Masked
@@ -247,8 +248,7 @@ class _Fits:
     ) -> None:
         """`names` are the variables whose averaged draws are wanted."""
         self._switches, self.names, self._rng, self._advance = switches, names, rng, advance
-        # A probability moves by at most a quarter of the change in its log odds.
-        settings = replace(family.settings, target_mcse=3 * family.settings.target_mcse)
+        settings = replace(family.settings, target_mcse=log_odds_share(family.settings.target_mcse))
         family = replace(family, settings=settings)
         self.whole = family.fit({}, rng)
         self.checks, resident = self.whole.checks, list[object]([family.full])

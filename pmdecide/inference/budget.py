@@ -47,6 +47,14 @@ def weighted_share(target_mcse: float, weight: float) -> float:
     return max(target_mcse, min(target_mcse / float(np.sqrt(weight)), LOOSEST_MCSE))
 
 
+def log_odds_share(target_mcse: float) -> float:
+    """The error allowed to a log evidence, where the target is that of a probability.
+
+    A probability moves by at most a quarter of the change in its log odds.
+    """
+    return 3 * target_mcse
+
+
 @dataclass
 class Budget:
     """The precision asked of one integral, and the evaluations of its target, allowed and spent.
