@@ -226,6 +226,17 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     return int(float(value))
 
 
+def whole_numbers(name: str, value: Any, most: float = np.inf) -> list[int]:
+    """One count or a list of them, sorted and each kept once."""
+    given = np.atleast_1d(value)
+    is_list = given.ndim == 1 and given.size and given.dtype.kind in "iuf"
+    is_whole = is_list and np.isfinite(given).all() and (given == given.round()).all()
+    if not is_whole or not 1 <= given.min() <= given.max() <= most:
+        which = f" from 1 to {most:,}" if most < np.inf else ", such as [20, 40, 80]"
+        raise InputError(f"{name} is {value!r}. Pass a list of whole numbers{which}.")
+    return [int(count) for count in np.unique(given)]
+
+
 def check_limit(**limits: Any) -> None:
     """Infinity lifts a limit."""
     for name, value in limits.items():

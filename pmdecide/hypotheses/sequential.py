@@ -14,12 +14,12 @@ import pandas as pd
 import xarray as xr
 from scipy.special import logsumexp, softmax
 
-from pmdecide.arguments import log_odds_of
+from pmdecide.arguments import log_odds_of, whole_numbers
 from pmdecide.batches import batches_of, serial_blas
 from pmdecide.display.charts import Curve, Curves, Mark
 from pmdecide.display.content import Check, Content, Methods, Table
 from pmdecide.display.progress import progress
-from pmdecide.errors import ConvergenceError, DrawsError, InputError, LimitError, ModelError
+from pmdecide.errors import ConvergenceError, DrawsError, LimitError, ModelError
 from pmdecide.hypotheses import display
 from pmdecide.hypotheses.factor import BayesFactor, Hypothesis, fit_hypotheses
 from pmdecide.hypotheses.family import Fit, Member, ModelFamily, Neighbour, SharedDensity, pooled
@@ -157,11 +157,7 @@ def sequential(
 def _read_sizes(sizes: Any, length: int) -> Indices:
     if sizes is None:
         return np.unique(np.ceil(length * np.arange(1, LOOKS + 1) / LOOKS).astype(int))
-    given = np.asarray(sizes)
-    is_list = given.ndim == 1 and given.size and given.dtype.kind in "iuf"
-    if not is_list or not ((given >= 1) & (given <= length) & (given == given.round())).all():
-        raise InputError(f"sizes is {sizes!r}. Pass a list of whole numbers from 1 to {length:,}.")
-    if len(looks := np.unique(given).astype(int)) > MAX_LOOKS:
+    if len(looks := np.array(whole_numbers("sizes", sizes, length))) > MAX_LOOKS:
         raise LimitError(f"sizes has {len(looks):,} looks. Pass at most {MAX_LOOKS:,}.")
     return looks
 

@@ -17,7 +17,7 @@ import pandas as pd
 import xarray as xr
 from scipy.special import ndtr, ndtri
 
-from pmdecide.arguments import check_positive
+from pmdecide.arguments import check_positive, whole_numbers
 from pmdecide.batches import batch_counts, fitting, map_jobs, serial_blas
 from pmdecide.decisions.predict import Predict
 from pmdecide.display.charts import Curve, Curves, Mark
@@ -272,7 +272,8 @@ def design_analysis(
     check_positive(max_rows=max_rows)
     if threshold <= 1:
         raise InputError(f"threshold is {threshold!r}. Pass a Bayes factor above 1, such as 10.")
-    sizes, at = _read_sizes(sizes), {name: at[name] for name in grid_names(at or {})}  # type: ignore[index]
+    sizes = whole_numbers("sizes", sizes)
+    at = {name: at[name] for name in grid_names(at or {})}  # type: ignore[index]
     model = model if callable(model) else given_or_context(model)
     _check_experiment(experiment, model)
     tolerance = min(TOLERANCE * target_mcse, WIDEST_TOLERANCE)
@@ -289,14 +290,6 @@ def design_analysis(
 
             tallies.append(_simulate(study, cuts, target_mcse, seed, report, executor))
     return _result(studies, tallies, float(threshold), target_mcse, check, seed)
-
-
-def _read_sizes(sizes: Any) -> list[int]:
-    given = np.atleast_1d(sizes)
-    is_list = given.ndim == 1 and given.size and given.dtype.kind in "iuf"
-    if not is_list or not (np.isfinite(given) & (given >= 1) & (given == given.round())).all():
-        raise InputError(f"sizes is {sizes!r}. Pass a list of whole numbers, such as [20, 40, 80].")
-    return [int(size) for size in np.unique(given)]
 
 
 def _check_experiment(experiment: Any, model: Any) -> None:
