@@ -29,12 +29,11 @@ from pytensor.tensor.basic import Join, MakeVector
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.random.basic import MvNormalRV
-from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
 from pmdecide.batches import MEMORY_ELEMENTS, batches_of
-from pmdecide.model.forward import Forward
+from pmdecide.model.forward import Forward, is_generator, is_random
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.rewriting import inlined, rewritten, stand_in, substituted
 from pmdecide.stats.coupling import CoupledGenerator
@@ -117,7 +116,7 @@ class _Replay:
         while node := next(iter(_sources(outputs)), None):
             kind = _Loop if isinstance(node.op, Scan) else _Distribution
             self._sources.append(source := kind(inputs, node, examples))
-            drawn = [v for v in node.outputs if not _is_generator(v)]
+            drawn = [v for v in node.outputs if not is_generator(v)]
             noise = [stand_in(v, x.shape)[0] for v, x in zip(drawn, source.examples, strict=True)]
             outputs = substituted(
                 outputs, dict(zip(drawn, noise, strict=True)) | _reseeded(node.outputs)
@@ -150,7 +149,7 @@ class _Distribution:
 
     def __init__(self, inputs: list[Any], node: Any, examples: list[Any]) -> None:
         self._op, self._parameters = node.op, None
-        (output,) = (v for v in node.outputs if not _is_generator(v))
+        (output,) = (v for v in node.outputs if not is_generator(v))
         self._forward = Forward(inputs, output, examples, None)
         self.examples: list[np.ndarray] = [self._forward.example]
         if isinstance(node.op, MvNormalRV | MvStudentTRV):
@@ -213,8 +212,8 @@ class _Loop:
         self._taps = info.tap_array
         sequences = node.inputs[1 : 1 + info.n_seqs]
         states = node.inputs[1 + info.n_seqs :][: len(self._taps)]
-        fixed = [v for v in op.outer_non_seqs(node.inputs) if not _is_generator(v)]
-        outputs = [v for v in graph.outputs if not _is_generator(v)]
+        fixed = [v for v in op.outer_non_seqs(node.inputs) if not is_generator(v)]
+        outputs = [v for v in graph.outputs if not is_generator(v)]
         if info.as_while or info.n_mit_mot or len(outputs) != len(states) + info.n_nit_sot:
             raise NoConditionalError
         starts = [state[: -min(taps)] for state, taps in zip(states, self._taps, strict=True)]
@@ -222,7 +221,7 @@ class _Loop:
         self._outer, self._sequences = BatchedFunction(inputs, outer, examples), info.n_seqs
         steps, sequences, buffers, fixed = self._begin([x[None] for x in examples])
         first = [x[0] for x in self._arguments(0, sequences, buffers, fixed)]
-        inner = [v for v in graph.inputs if not _is_generator(v)]
+        inner = [v for v in graph.inputs if not is_generator(v)]
         typed = {v: stand_in(v, x.shape)[0] for v, x in zip(inner, first, strict=True)}
         outputs = substituted(outputs, typed | _reseeded(graph.inputs))
         self._step = _Replay(list(typed.values()), outputs, first)
@@ -336,17 +335,9 @@ def _is_built_up(op: Any) -> bool:
     return is_loop or isinstance(op, RandomWalkRV)
 
 
-def _is_generator(variable: Any) -> bool:
-    return isinstance(variable.type, RandomType)
-
-
 def _reseeded(variables: Sequence[Any]) -> dict[Any, Any]:
     """Cuts the chains along which generators are handed on. The caller's supplies the numbers."""
-    return {v: pytensor.shared(fixed_stream()) for v in variables if _is_generator(v)}
-
-
-def is_random(node: Any) -> bool:
-    return any(map(_is_generator, node.inputs)) and not all(map(_is_generator, node.outputs))
+    return {v: pytensor.shared(fixed_stream()) for v in variables if is_generator(v)}
 
 
 def _sources(outputs: Sequence[Any]) -> list[Any]:

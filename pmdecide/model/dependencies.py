@@ -19,7 +19,8 @@ from pytensor.tensor.signal.conv import Convolve1d
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, get_idx_list
 
 from pmdecide.caching import cached_property
-from pmdecide.model.conditional import hides_series, is_random, opened
+from pmdecide.model.conditional import hides_series, opened
+from pmdecide.model.forward import is_random
 from pmdecide.model.graph.rewriting import as_tensor, rewritten, substituted
 from pmdecide.model.new_data import axes_of, dims_of
 from pmdecide.model.variables import parents

@@ -170,18 +170,21 @@ class _CompiledLoop:
         return stacked(self._output, rows)
 
 
-def _is_random(node: Any) -> bool:
-    has_generator = any(isinstance(v.type, RandomType) for v in node.inputs)
-    return has_generator and any(map(is_array, node.outputs))
+def is_generator(variable: Any) -> bool:
+    return isinstance(variable.type, RandomType)
+
+
+def is_random(node: Any) -> bool:
+    return any(map(is_generator, node.inputs)) and not all(map(is_generator, node.outputs))
 
 
 def _random_nodes(output: Any) -> list[Any]:
-    return list(filter(_is_random, toposort([output])))
+    return list(filter(is_random, toposort([output])))
 
 
 def _inlined(output: Any) -> Any:
     """Open up PyMC's composite distributions, down to those that NumPy can draw."""
-    return inlined([output], lambda n: isinstance(n.op, OpFromGraph) and _is_random(n))[0]
+    return inlined([output], lambda n: isinstance(n.op, OpFromGraph) and is_random(n))[0]
 
 
 def _with_right_samplers(output: Any) -> Any:

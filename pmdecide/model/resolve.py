@@ -37,12 +37,12 @@ def given_or_context(model: Any) -> Any:
             f"model must be a PyMC or Bambi model, or one of pymc-marketing, not a "
             f"{type(model).__name__}."
         )
-    return _built_copy(model) if is_bambi(model) and not model.built else model
+    # A Bambi model is not built if it is new, or its priors were set after its last build.
+    return built_alone(copy(model)) if is_bambi(model) and not model.built else model
 
 
-def _built_copy(model: Any) -> Any:
-    """For a Bambi model that is new, or whose priors were set after its last build."""
-    model = copy(model)
+def built_alone(model: Any) -> Any:
+    """A Bambi model, once it has been built."""
     # PyMC's context is per thread. In this one, the variables would join any enclosing model.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(model.build).result()

@@ -16,7 +16,7 @@ from pmdecide.model.graph.function import check_backend, evaluate
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor
 from pmdecide.model.resolve import given_or_context, is_bambi
 from pmdecide.model.space import Space
-from pmdecide.model.variables import Labels, Values, on_stand_ins, parents
+from pmdecide.model.variables import Labels, Values, on_stand_ins, parents, with_rows
 from pmdecide.streams import fixed_stream
 
 SUPPORT_DRAWS = 4000
@@ -143,8 +143,7 @@ class Simulator:
     def settled(self, fixed: Values, count: int) -> dict[str, Any]:
         """The parameters that the fixed values determine, each with `count` rows."""
         names = [name for name in self.parameters if not self.sources([name])]
-        drawn = self.draw(fixed, count, fixed_stream(), names)
-        return {name: np.broadcast_to(v, (count, *v.shape[1:])) for name, v in drawn.items()}
+        return with_rows(self.draw(fixed, count, fixed_stream(), names), count)
 
     def _check_names(self) -> None:
         model = self.model

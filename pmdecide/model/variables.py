@@ -61,6 +61,11 @@ def take(values: Values, rows: Any) -> dict[str, Any]:
     return {name: value[rows] for name, value in values.items()}
 
 
+def with_rows(values: Values, count: int) -> dict[str, Any]:
+    """With `count` rows for every name, even one whose value all rows share."""
+    return {name: np.broadcast_to(x, (count, *x.shape[1:])) for name, x in values.items()}
+
+
 @dataclass(frozen=True)
 class Labels:
     """The dimensions of each variable, named as ArviZ names them, and their coordinates."""

@@ -21,7 +21,7 @@ from pmdecide.errors import ConvergenceError, InputError, ModelError
 from pmdecide.model.density import Density
 from pmdecide.model.likelihood import Likelihood
 from pmdecide.model.simulate import Simulator
-from pmdecide.model.variables import Values, take
+from pmdecide.model.variables import Values, take, with_rows
 from pmdecide.results import RandomSeed, resolve_seed
 from pmdecide.rules.bayes_actions import BestActions
 from pmdecide.rules.grid import MAX_VALUES, check_draws, check_work, describe
@@ -179,8 +179,7 @@ def bayes(
     seed = resolve_seed(random_seed)
     rng = stream(seed, "Bayes rule")
     names = [*simulator.parameters, *simulator.free, *simulator.observed]
-    trial = simulator.draw({}, KNOWN_TRUTHS, rng, names)
-    trial = {name: np.broadcast_to(v, (KNOWN_TRUTHS, *v.shape[1:])) for name, v in trial.items()}
+    trial = with_rows(simulator.draw({}, KNOWN_TRUTHS, rng, names), KNOWN_TRUTHS)
     truth = {name: trial[name] for name in simulator.parameters}
     best = BestActions(Scoring(loss, actions, simulator.labels, take(truth, None)))
     with progress("Bayes rule", progressbar) as advance:

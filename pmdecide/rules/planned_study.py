@@ -20,7 +20,7 @@ from pmdecide.model.derived import fix
 from pmdecide.model.observations import RESIZING, Planned
 from pmdecide.model.resolve import given_or_context
 from pmdecide.model.simulate import Simulator
-from pmdecide.model.variables import Values, take
+from pmdecide.model.variables import Values, take, with_rows
 from pmdecide.rules.factors import Factors, count_of
 from pmdecide.rules.grid import read_grid
 from pmdecide.streams import fixed_stream
@@ -187,7 +187,7 @@ class PlannedStudy:
     ) -> dict[str, Any]:
         given = {**self.grid.take([point]), **held}
         drawn = self._simulator.draw(given, count, rng, self._simulator.parameters)
-        return {name: np.broadcast_to(x, (count, *x.shape[1:])) for name, x in drawn.items()}
+        return with_rows(drawn, count)
 
     def _observations(self, values: Values, count: int, rng: np.random.Generator) -> dict[str, Any]:
         simulator, holders = self._simulator, self._planned.holders

@@ -1,6 +1,5 @@
 """A Bambi model built again on the rows of a planned study, with the priors that it has now."""
 
-from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from typing import Any
 
@@ -10,6 +9,7 @@ import pandas as pd
 
 from pmdecide.errors import InputError
 from pmdecide.model.bambi.draws import regressions, response_term, with_stored_intercepts
+from pmdecide.model.resolve import built_alone
 
 
 def on_other_rows(model: Any, data: Any) -> Any:
@@ -41,9 +41,7 @@ def on_other_rows(model: Any, data: Any) -> Any:
             noncentered=model.noncentered,
             center_predictors=model.center_predictors,
         )
-        # PyMC's context is per thread. In this one, the variables would join any enclosing model.
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(rebuilt.build).result()
+        built_alone(rebuilt)
     except (KeyError, NameError, ValueError) as error:
         raise InputError(
             f"Bambi can't build the model on the experiment's data ({error}). Give every column "
