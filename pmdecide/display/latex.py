@@ -132,9 +132,9 @@ def _environment(name: str, body: str) -> str:
     return f"\\begin{{{name}}}\n{body}\n\\end{{{name}}}"
 
 
-def _items(items: Sequence[str], name: str = "itemize") -> str:
+def _items(items: Sequence[str]) -> str:
     lines = [r"\setlength{\itemsep}{0pt}", *(rf"\item{item}" for item in items)]
-    return _environment(name, "\n".join(lines)) if items else ""
+    return _environment("itemize", "\n".join(lines)) if items else ""
 
 
 def _heading(text: str, level: int) -> str:

@@ -264,7 +264,7 @@ def _proposal(
             each = replicas.prices[:, own]
             spent = picked(average(level), best)
             is_full = spent.sum(axis=1) >= rows.bounds - 10 * PRECISION * np.abs(spent).sum(axis=1)
-            each, binding = each * _sparsity(rows, tables, point), (each[0] > 0) | is_full
+            each, binding = each * _sparsity(rows, point), (each[0] > 0) | is_full
         prices += [
             Price(*own) for own in zip(limit.names, binding.tolist(), each[0].tolist(), strict=True)
         ]
@@ -326,7 +326,7 @@ def _method(tables: Tables, found: Assigned, value: float, is_joint: bool) -> st
     return f"{scored} for each unit. No way to combine them is better by over {gap:.2g}{share}."
 
 
-def _sparsity(rows: Rows, tables: Tables, point: Array) -> Array | float:
+def _sparsity(rows: Rows, point: Array) -> Array | float:
     """For a chance on a total, how far the quantile of its margin moves for a unit of chance."""
     if rows.terms.criterion is None:
         return 1.0
