@@ -26,11 +26,10 @@ from .errors import (
     PmdecideError,
 )
 from .evidence.marginal import MarginalLikelihood, marginal_likelihood
-from .hypotheses.averaging import ModelProbabilities
 from .hypotheses.bounds import BayesFactorBound, bayes_factor_bound
 from .hypotheses.equalities import Equal
 from .hypotheses.factor import BayesFactor, bayes_factor
-from .hypotheses.probabilities import model_probabilities
+from .hypotheses.probabilities import ModelProbabilities, model_probabilities
 from .hypotheses.sensitivity import PriorSensitivity, prior_sensitivity
 from .hypotheses.sequential import SequentialBayesFactor
 from .hypotheses.spike_slab import SpikeAndSlab, spike_and_slab

@@ -34,7 +34,7 @@ KINDS = {
     "hypotheses.bounds": ("BayesFactorBound",),
     "hypotheses.sensitivity": ("PriorSensitivity",),
     "hypotheses.sequential": ("SequentialBayesFactor",),
-    "hypotheses.averaging": ("ModelProbabilities",),
+    "hypotheses.probabilities": ("ModelProbabilities",),
     "hypotheses.spike_slab": ("SpikeAndSlab",),
     "rules.risk": ("Risk", "BayesRisk"),
     "rules.design": ("DesignAnalysis",),

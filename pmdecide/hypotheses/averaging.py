@@ -1,135 +1,26 @@
-"""Bayesian model averaging: the posterior probabilities of models, and draws from their mixture.
+"""Bayesian model averaging: draws from the mixture of several models' posteriors.
 
 Draws are allotted to the models by systematic resampling, so each has its share up to rounding.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
-from scipy.special import expit, logsumexp, softmax
 
-from pmdecide.arguments import is_label, is_many
-from pmdecide.display.charts import Intervals
-from pmdecide.display.content import Content
 from pmdecide.draws import SAMPLE_DIMS, container, group, posterior
-from pmdecide.errors import InputError
-from pmdecide.hypotheses import averaging_display, display
 from pmdecide.hypotheses.family import Fit, pooled, reader
 from pmdecide.hypotheses.regions import RegionFit
 from pmdecide.inference.weights import systematic_rows
 from pmdecide.model.audit.audited import Audited
-from pmdecide.results import Result
 from pmdecide.streams import stream
 from pmdecide.target import Array, Indices
-from pmdecide.wording import listed, plain
 
 MIXTURE_ATTRIBUTE = "pmdecide_mixture_of"
 # A Deterministic that the user left out of their draws is left out again if it is larger than this.
 LARGE = 1000
-
-
-@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class ModelProbabilities(Result):
-    """How probable each of several models is, given that one of them is true.
-
-    Attributes
-    ----------
-    probability, mcse, log_probability, prior
-        DataArrays over ``"model"``. The log stays finite where the probability rounds to zero.
-    log_marginal_likelihood, log_marginal_likelihood_mcse
-        What the probabilities were made from. From Bayes factors, it is relative to `shared`.
-    shared
-        The name of the side that the Bayes factors share, or None.
-    idata
-        Model-averaged draws of the variables that all models share, or None if they share none.
-        `sample_stats["model"]` is the position of the model that each draw came from.
-    """
-
-    log_probability: xr.DataArray
-    prior: xr.DataArray
-    log_marginal_likelihood: xr.DataArray
-    idata: Any
-    assumptions: tuple[str, ...]
-    shared: Hashable = None
-    # What each independent source of error adds to each log evidence, shaped (models, sources).
-    errors: Array = field(repr=False)
-    # Each model's further error, whose correlation with the others' is not known.
-    loose_errors: Array = field(repr=False)
-
-    @property
-    def probability(self) -> xr.DataArray:
-        return self.log_probability.copy(data=np.exp(self.log_probability.values))
-
-    @property
-    def mcse(self) -> xr.DataArray:
-        chances = self.probability.values
-        # The sum of the others keeps its digits where 1 - p would not.
-        slopes = np.diag((1 - np.eye(len(chances))) @ chances) - chances * (
-            1 - np.eye(len(chances))
-        )
-        return self.log_probability.copy(data=chances * self.error_of(slopes))
-
-    @property
-    def log_marginal_likelihood_mcse(self) -> xr.DataArray:
-        return self.log_probability.copy(data=self.error_of(np.eye(len(self.errors))))
-
-    def error_of(self, weights: Array) -> Any:
-        """Of a weighted sum of the log evidences. Loose errors are taken to add up."""
-        return np.linalg.norm(weights @ self.errors, axis=-1) + abs(weights) @ self.loose_errors
-
-    def inclusion(self, models: Sequence[Hashable] | Hashable) -> pd.Series:
-        """Some of the models against the rest, such as all those that have an effect.
-
-        Parameters
-        ----------
-        models
-            Their names.
-
-        Returns
-        -------
-        pandas.Series
-            Their ``probability`` and its ``mcse``, their ``prior``, and the inclusion Bayes factor:
-            ``bf10``, ``log_bf10`` and ``log_bf10_mcse``.
-        """
-        names = self.prior.get_index("model").tolist()
-        is_name = isinstance(models, tuple) and models in names
-        given = list(map(plain, models)) if is_many(models) and not is_name else [models]
-        if not given or not all(map(is_label, given)) or not {*given} < {*names}:
-            raise InputError(f"models is {models!r}. Pass some but not all of {listed(names)}.")
-        chosen = np.array([name in given for name in names])
-        sides = [np.where(own, self.log_probability, -np.inf) for own in (chosen, ~chosen)]
-        log_odds = logsumexp(sides[0]) - logsumexp(sides[1])
-        error = self.error_of(softmax(sides[0]) - softmax(sides[1]))
-        prior, rest = (self.prior.values[own].sum() for own in (chosen, ~chosen))
-        log_bf10 = log_odds - np.log(prior / rest)
-        numbers = {
-            "probability": expit(log_odds),
-            "mcse": display.probability(log_odds, error).mcse,
-            "prior": prior,
-            "bf10": display.exp(log_bf10),
-            "log_bf10": log_bf10,
-            "log_bf10_mcse": error,
-        }
-        return pd.Series(numbers, dtype=float)
-
-    def content(self) -> Content:
-        return averaging_display.probabilities_content(self)
-
-    def chart(self) -> Intervals:
-        return averaging_display.probabilities_chart(self)
-
-    def summary(self) -> pd.DataFrame:
-        return self.datasets()["model_probabilities"].to_dataframe()
-
-    def datasets(self) -> dict[str, xr.Dataset]:
-        names = ["probability", "mcse", "log_probability", "prior", "log_marginal_likelihood"]
-        names.append("log_marginal_likelihood_mcse")
-        return {"model_probabilities": xr.Dataset({name: getattr(self, name) for name in names})}
 
 
 def probability_errors(probabilities: Array, log_errors: Array) -> Array:

@@ -4,8 +4,8 @@ Bayes factors that share a side give those up to a constant. Their errors are th
 each log evidence is kept as a sum of errors from sources that several may have in common.
 """
 
-from collections.abc import Hashable, Mapping
-from dataclasses import replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from numbers import Real
 from typing import Any, NamedTuple
@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.special import log_softmax
+from scipy.special import expit, log_softmax, logsumexp, softmax
 
-from pmdecide.display.content import Methods, Specification
+from pmdecide.arguments import is_label, is_many
+from pmdecide.display.charts import Intervals, Series
+from pmdecide.display.content import Cell, Content, Estimate, Methods, Specification, Table
 from pmdecide.draws import posterior
 from pmdecide.errors import InputError
 from pmdecide.evidence.marginal import MarginalLikelihood, check_same_data
+from pmdecide.hypotheses import display
 from pmdecide.hypotheses.averaging import (
-    ModelProbabilities,
     averaged_draws,
     mixture_values,
     names_to_keep,
@@ -31,13 +33,113 @@ from pmdecide.hypotheses.family import Fit, pooled
 from pmdecide.hypotheses.regions import MAX_DISAGREEMENT, RegionFit
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.inference.sampler import DRAWS
-from pmdecide.results import RandomSeed, resolve_seed
+from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
 from pmdecide.target import Array
+from pmdecide.wording import listed, plain
 
 # Two hypotheses are compared at this many draws of each, which tells apart regions that differ
 # by a hundredth of their probability.
 COMPARED_DRAWS = 500
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class ModelProbabilities(Result):
+    """How probable each of several models is, given that one of them is true.
+
+    Attributes
+    ----------
+    probability, mcse, log_probability, prior
+        DataArrays over ``"model"``. The log stays finite where the probability rounds to zero.
+    log_marginal_likelihood, log_marginal_likelihood_mcse
+        What the probabilities were made from. From Bayes factors, it is relative to `shared`.
+    shared
+        The name of the side that the Bayes factors share, or None.
+    idata
+        Model-averaged draws of the variables that all models share, or None if they share none.
+        `sample_stats["model"]` is the position of the model that each draw came from.
+    """
+
+    log_probability: xr.DataArray
+    prior: xr.DataArray
+    log_marginal_likelihood: xr.DataArray
+    idata: Any
+    assumptions: tuple[str, ...]
+    shared: Hashable = None
+    # What each independent source of error adds to each log evidence, shaped (models, sources).
+    errors: Array = field(repr=False)
+    # Each model's further error, whose correlation with the others' is not known.
+    loose_errors: Array = field(repr=False)
+
+    @property
+    def probability(self) -> xr.DataArray:
+        return self.log_probability.copy(data=np.exp(self.log_probability.values))
+
+    @property
+    def mcse(self) -> xr.DataArray:
+        chances = self.probability.values
+        # The sum of the others keeps its digits where 1 - p would not.
+        slopes = np.diag((1 - np.eye(len(chances))) @ chances) - chances * (
+            1 - np.eye(len(chances))
+        )
+        return self.log_probability.copy(data=chances * self.error_of(slopes))
+
+    @property
+    def log_marginal_likelihood_mcse(self) -> xr.DataArray:
+        return self.log_probability.copy(data=self.error_of(np.eye(len(self.errors))))
+
+    def error_of(self, weights: Array) -> Any:
+        """Of a weighted sum of the log evidences. Loose errors are taken to add up."""
+        return np.linalg.norm(weights @ self.errors, axis=-1) + abs(weights) @ self.loose_errors
+
+    def inclusion(self, models: Sequence[Hashable] | Hashable) -> pd.Series:
+        """Some of the models against the rest, such as all those that have an effect.
+
+        Parameters
+        ----------
+        models
+            Their names.
+
+        Returns
+        -------
+        pandas.Series
+            Their ``probability`` and its ``mcse``, their ``prior``, and the inclusion Bayes factor:
+            ``bf10``, ``log_bf10`` and ``log_bf10_mcse``.
+        """
+        names = self.prior.get_index("model").tolist()
+        is_name = isinstance(models, tuple) and models in names
+        given = list(map(plain, models)) if is_many(models) and not is_name else [models]
+        if not given or not all(map(is_label, given)) or not {*given} < {*names}:
+            raise InputError(f"models is {models!r}. Pass some but not all of {listed(names)}.")
+        chosen = np.array([name in given for name in names])
+        sides = [np.where(own, self.log_probability, -np.inf) for own in (chosen, ~chosen)]
+        log_odds = logsumexp(sides[0]) - logsumexp(sides[1])
+        error = self.error_of(softmax(sides[0]) - softmax(sides[1]))
+        prior, rest = (self.prior.values[own].sum() for own in (chosen, ~chosen))
+        log_bf10 = log_odds - np.log(prior / rest)
+        numbers = {
+            "probability": expit(log_odds),
+            "mcse": display.probability(log_odds, error).mcse,
+            "prior": prior,
+            "bf10": display.exp(log_bf10),
+            "log_bf10": log_bf10,
+            "log_bf10_mcse": error,
+        }
+        return pd.Series(numbers, dtype=float)
+
+    def content(self) -> Content:
+        return _content(self)
+
+    def chart(self) -> Intervals:
+        return _chart(self)
+
+    def summary(self) -> pd.DataFrame:
+        return self.datasets()["model_probabilities"].to_dataframe()
+
+    def datasets(self) -> dict[str, xr.Dataset]:
+        names = ["probability", "mcse", "log_probability", "prior", "log_marginal_likelihood"]
+        names.append("log_marginal_likelihood_mcse")
+        return {"model_probabilities": xr.Dataset({name: getattr(self, name) for name in names})}
 
 
 class _Evidences(NamedTuple):
@@ -283,3 +385,44 @@ def _prior_weights(names: list[Hashable], prior: Any, shared: Hashable) -> Array
             )
     weights = np.array([prior[name] for name in names], dtype=float)
     return weights / weights.sum()
+
+
+def _content(result: ModelProbabilities) -> Content:
+    table = _ranked_models(result)
+    best, rows, tied = table.iloc[0], list[list[Cell]](), []
+    picks = np.eye(len(table))[np.argsort(-result.log_probability.values, kind="stable")]
+    for position, (name, own) in enumerate(table.iterrows()):
+        error = result.error_of(picks[0] - picks[position])
+        log_bf = best.log_marginal_likelihood - own.log_marginal_likelihood
+        if best.log_probability - own.log_probability <= display.TIE * error:
+            tied.append(str(name))
+        evidence = Estimate(own.log_marginal_likelihood, own.log_marginal_likelihood_mcse)
+        against = display.factor(log_bf, error) if position else None
+        rows.append([str(name), Estimate(own.probability, own.mcse), own.prior, evidence, against])
+    verdict = f"{tied[0]} is the most probable model, at "
+    if len(tied) > 1:
+        verdict = f"Too close to call between {', '.join(tied[:-1])} and {tied[-1]}, at about "
+    measure = "log evidence" if result.shared is None else "Relative log evidence"
+    headings = ["Model", "Posterior", "Prior", measure, "BF10 (H1: the first)"]
+    return Content(
+        title="Model probabilities",
+        conclusion=[verdict, Estimate(best.probability, best.mcse), "."],
+        tables=[Table(headings, rows)],
+        assumptions=result.assumptions,
+        checks=result.checks,
+        would_change=["A model that is not on the list, or other widths for the priors."],
+    )
+
+
+def _chart(result: ModelProbabilities) -> Intervals:
+    table = _ranked_models(result)
+    series = [
+        display.posterior_series(table["probability"], table["mcse"]),
+        Series("Prior", table["prior"].to_numpy()),
+    ]
+    labels = [str(name) for name in table.index]
+    return Intervals(labels, series, "Probability", "Model probabilities", linked=True)
+
+
+def _ranked_models(result: ModelProbabilities) -> pd.DataFrame:
+    return result.summary().sort_values("log_probability", ascending=False, kind="stable")
