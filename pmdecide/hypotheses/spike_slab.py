@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.special import expit
+from scipy.special import expit, softmax
 
 from pmdecide.arguments import check_positive
 from pmdecide.batches import serial_blas
@@ -27,28 +27,33 @@ from pmdecide.evidence.points import model_of
 from pmdecide.hypotheses import spike_slab_display as display
 from pmdecide.hypotheses.averaging import as_container
 from pmdecide.hypotheses.closed_form import DefaultModel
-from pmdecide.hypotheses.estimates import estimates
 from pmdecide.hypotheses.family import Settings, check_atom, labels_of
 from pmdecide.hypotheses.inclusion_prior import InclusionPrior
 from pmdecide.hypotheses.reversible_jump import SubmodelPosterior
-from pmdecide.hypotheses.submodels import Averaged, Selection, require_draws
-from pmdecide.hypotheses.switches import Switches, hierarchy_of, names_in
+from pmdecide.hypotheses.submodels import Averaged, Sample, Selection, require_draws
+from pmdecide.hypotheses.switches import NONE, Switches, hierarchy_of, names_in
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.default import design_of, notes_on_priors
 from pmdecide.model.derived import IN_G_PRIOR, refuse_other_roles
-from pmdecide.model.elements import shape_of
+from pmdecide.model.elements import element_names, shape_of
 from pmdecide.model.resolve import given_or_context, pymc_model
 from pmdecide.model.specification import specification
 from pmdecide.model.terms import FormulaTerm, formula_terms, notes_on_tests, vanishing_with
 from pmdecide.model.variables import Labels
 from pmdecide.results import RandomSeed, Result, resolve_seed
+from pmdecide.stats.mcse import mean_error
 from pmdecide.streams import stream
+from pmdecide.target import Array
 from pmdecide.wording import listed
 
 METHODS = ("auto", "enumerate", "search")
 # The defaults of the two limits, which keep a call to minutes.
 MAX_SUBMODELS, MAX_ATOMS = 2**12, 200
+# The table of effects, with the ends of its 95% interval.
+COLUMNS, QUANTILES = ["mean", "mcse", "sd", "2.5%", "97.5%"], (0.025, 0.975)
+# Fewer draws than this do not reach the quantiles.
+FEWEST_DRAWS = 100
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -382,7 +387,7 @@ def _estimates(found: Averaged, switches: Switches, model: Any) -> list[pd.DataF
                 owners |= {n: own for n, own in switches.owners.items() if (own == switch).any()}
     labels = Labels.of(model, {name: found.values[name][0] for name in owners})
     sample = found.stratified or found.sample
-    return [estimates(sample, owners, labels, conditional=x) for x in (False, True)]
+    return [_table_of_effects(sample, owners, labels, conditional=x) for x in (False, True)]
 
 
 def _slab_note(switches: Switches, model: Any) -> str:
@@ -444,3 +449,27 @@ def _checks(
         detail = f"too seldom visited for {display.some_of(lost)}; use method='enumerate'"
         checks.append(Check("Matched sub-models", False, detail))
     return tuple(checks)
+
+
+def _table_of_effects(
+    sample: Sample, owners: Mapping[str, Any], labels: Labels, *, conditional: bool
+) -> pd.DataFrame:
+    """A row for each element that a switch owns. It is NaN if too few draws include it."""
+    names = np.concatenate([element_names(name, labels) for name in owners])
+    owner = np.concatenate([np.ravel(own) for own in owners.values()])
+    draws = np.hstack([sample.values[name].reshape(len(sample.included), -1) for name in owners])
+    table = np.full((len(names), len(COLUMNS)), np.nan)
+    for switch in np.setdiff1d(owner, NONE):
+        rows, own = sample.included[:, switch] | (not conditional), owner == switch
+        if rows.sum() >= FEWEST_DRAWS:
+            table[own] = _weighted_summary(
+                draws[np.ix_(rows, own)], softmax(sample.log_weights[rows])
+            )
+    return pd.DataFrame(table, pd.Index(names.tolist(), name="element"), COLUMNS)[owner != NONE]
+
+
+def _weighted_summary(draws: Array, weights: Array) -> Array:
+    mean = weights @ draws
+    mcse = mean_error((len(draws) * weights[:, None] * (draws - mean))[None])
+    ends = np.quantile(draws, QUANTILES, axis=0, weights=weights, method="inverted_cdf")
+    return np.column_stack([mean, mcse, np.sqrt(weights @ (draws - mean) ** 2), *ends])

@@ -22,7 +22,6 @@ from pmdecide.evidence.points import doubt_about, model_of, posterior_points
 from pmdecide.evidence.prior import prior_points
 from pmdecide.hypotheses.averaging import allot, mixture_values, names_to_keep, probability_errors
 from pmdecide.hypotheses.closed_form import ClosedForm, DefaultModel
-from pmdecide.hypotheses.estimates import Sample
 from pmdecide.hypotheses.family import (
     At,
     Fit,
@@ -59,6 +58,15 @@ FEW_SUBMODELS, MAX_ONE_BY_ONE = 8, 256
 AFFORDABLE = 4_000_000
 # After reversible jump, modes are sought in at most this many sub-models beside the best.
 MAX_SEARCHED = 8
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Weighted draws of the averaged posterior, and the sub-model of each."""
+
+    values: Mapping[str, Any]
+    included: Included
+    log_weights: Array
 
 
 @dataclass(frozen=True)

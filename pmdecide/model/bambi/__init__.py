@@ -14,7 +14,7 @@ from pmdecide.model.bambi.draws import (
     with_offsets,
     with_stored_intercepts,
 )
-from pmdecide.model.bambi.effects import fixed_effects, hyperparameters, with_flat_priors
+from pmdecide.model.bambi.terms import fixed_effects, hyperparameters, with_flat_priors
 
 __all__ = [
     "DEFAULT_PRIORS",
