@@ -16,6 +16,7 @@ from pmdecide.decisions.display import BARS, WIDTH, name_of
 from pmdecide.decisions.printout import INTERVAL, action_in_words, gain_chance
 from pmdecide.display.charts import Curve, Curves, Mark
 from pmdecide.display.content import Cell, Content, Estimate, Interval, Rounded, Table
+from pmdecide.display.layout import MAX_ROWS
 from pmdecide.display.rounding import exact
 from pmdecide.target import Array
 from pmdecide.wording import with_noun
@@ -23,7 +24,7 @@ from pmdecide.wording import with_noun
 if TYPE_CHECKING:
     from pmdecide.decisions.sweep import Sweep
 
-MOST_CURVES, MOST_ROWS, MOST_COLUMNS, FLIPS_IN_WORDS = 300, 12, 5, 3
+MOST_CURVES, MOST_COLUMNS, FLIPS_IN_WORDS = 300, 5, 3
 # An axis is logarithmic if its last step is this many times its first.
 GEOMETRIC = 20
 
@@ -135,7 +136,7 @@ def _rows(sweep: "Sweep") -> Table:
     has_gain = "prob_gain" in sweep.frontier
     columns += [*["P(gain)"] * has_gain, *["Shadow price"] * has_price, *["Tied"] * is_single]
     rows: list[list[Cell]] = []
-    for i in spaced(np.arange(size), MOST_ROWS).tolist():
+    for i in spaced(np.arange(size), MAX_ROWS).tolist():
         own = sweep.frontier.isel({name: i})
         row: list[Cell] = [own[name].item()]
         if not own["feasible"]:
@@ -177,7 +178,7 @@ def _two_way(sweep: "Sweep", title: str, read: Callable[[dict[str, int]], Cell])
 
     rows = [
         [frontier[first][i].item(), *(cell({first: i, second: j}) for j in across)]
-        for i in spaced(np.arange(frontier.sizes[first]), MOST_ROWS).tolist()
+        for i in spaced(np.arange(frontier.sizes[first]), MAX_ROWS).tolist()
     ]
     columns = [first, *(f"{second} = {exact(frontier[second][j].item())}" for j in across)]
     return Table(columns, rows, title, frontier.sizes[first] - len(rows))

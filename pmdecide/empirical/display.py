@@ -9,13 +9,13 @@ from scipy.special import ndtri
 from pmdecide.display import rounding
 from pmdecide.display.charts import Curve, Curves, Intervals, Mark, Series
 from pmdecide.display.content import Cell, Content, Estimate, Sentence, Table
+from pmdecide.display.layout import MAX_ROWS
 
 if TYPE_CHECKING:
     from pmdecide.empirical.fit import EmpiricalBayes
 
-# The estimates that a sentence can hold, and the groups that leave a printout on one screen.
+# The estimates that a sentence can hold.
 MAX_IN_HEADLINE = 4
-MAX_ROWS = 12
 
 
 def describe(fit: "EmpiricalBayes") -> Content:

@@ -25,6 +25,8 @@ GRADES = {100: "extreme", 30: "very strong", 10: "strong", 3: "moderate", 1: "we
 TIE = 2.0
 # About the log of the largest float.
 MAX_LOG = 700.0
+# Beyond this range of log Bayes factors, a figure shows the logs themselves.
+WIDEST_LOG = 25.0
 BINS = 300
 
 

@@ -13,16 +13,15 @@ import xarray as xr
 from pmdecide.arguments import log_odds_of
 from pmdecide.display.charts import Curve, Curves, Mark
 from pmdecide.display.content import Cell, Check, Content, Estimate, Sentence, Table
-from pmdecide.hypotheses.display import describe_setting, factor, probability
+from pmdecide.display.layout import MAX_ROWS
+from pmdecide.hypotheses.display import WIDEST_LOG, describe_setting, factor, probability
 
 if TYPE_CHECKING:
     from pmdecide.hypotheses.curve import Point
     from pmdecide.hypotheses.grid import Grid
 
-# Beyond this range of log Bayes factors, a figure shows the logs themselves.
-WIDEST_LOG = 25.0
 # These keep a printout on one screen.
-SHOWN_ROWS, SHOWN_FLIPS, SHOWN_ELEMENTS = 12, 3, 5
+SHOWN_FLIPS, SHOWN_ELEMENTS = 3, 5
 
 
 @dataclass(frozen=True)
@@ -114,11 +113,11 @@ class SensitivityDisplay:
     def _shown_positions(self) -> Any:
         """Evenly spread, but with both sides of the first changes of verdict."""
         count = len(self.points)
-        if count <= SHOWN_ROWS:
+        if count <= MAX_ROWS:
             return np.arange(count)
         verdicts = [point.verdict for point in self.points]
         changes = [i for i in range(1, count) if verdicts[i] != verdicts[i - 1]][:SHOWN_FLIPS]
-        spread = np.linspace(0, count - 1, SHOWN_ROWS - 2 * len(changes)).round()
+        spread = np.linspace(0, count - 1, MAX_ROWS - 2 * len(changes)).round()
         return np.unique([*spread, *changes, *(i - 1 for i in changes)]).astype(int)
 
     def content(self, checks: Sequence[Check]) -> Content:

@@ -35,8 +35,8 @@ from pmdecide.target import Advance, Array, Indices
 LOOKS, MAX_LOOKS = 20, 1000
 # From this many posterior sds out to twice as far, a proper posterior falls faster than 1 / x.
 FAR, LEAST_FALL = 100.0, 1.0
-# The figure marks strong evidence, and shows logs where the factors are too large to read.
-STRONG, WIDEST_LOG = 10, 25.0
+# The figure marks the usual threshold of strong evidence.
+STRONG = 10
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -79,7 +79,7 @@ class SequentialBayesFactor(Result):
 
     def chart(self) -> Curves:
         size, value, mcse = (self.curve[name].to_numpy() for name in ("size", "log_bf10", "mcse"))
-        is_plain = bool(abs(value).max() < WIDEST_LOG)
+        is_plain = bool(abs(value).max() < display.WIDEST_LOG)
         shown = np.exp if is_plain else np.asarray
         band = shown(value - display.TIE * mcse), shown(value + display.TIE * mcse)
         levels = {f"{STRONG} for H1": STRONG, "No evidence": 1, f"{STRONG} for H0": 1 / STRONG}

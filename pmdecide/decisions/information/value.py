@@ -31,9 +31,10 @@ from pmdecide.decisions.printout import chance, chance_in_words, fixed_parameter
 from pmdecide.decisions.problem import Problem
 from pmdecide.decisions.solving import Solved
 from pmdecide.decisions.sweep import Sweep, worst_checks
-from pmdecide.decisions.sweep_display import MOST_COLUMNS, MOST_ROWS, curves_along, is_geometric
+from pmdecide.decisions.sweep_display import MOST_COLUMNS, curves_along, is_geometric
 from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Series
 from pmdecide.display.content import Advice, Cell, Content, Estimate, Methods, Table
+from pmdecide.display.layout import MAX_ROWS
 from pmdecide.display.progress import progress
 from pmdecide.errors import InputError
 from pmdecide.results import RandomSeed, Result, resolve_seed
@@ -325,7 +326,7 @@ class InformationCurve(ValueOfInformation):
                 *map(plain, self.table.index[i][:-1]),
                 *(self._estimate(i + j, self._score) for j in across),
             ]
-            for i in len(labels) * spaced(np.arange(count), MOST_ROWS)
+            for i in len(labels) * spaced(np.arange(count), MAX_ROWS)
         ]
         columns = [f"size {x}" if kind == "size" else str(x) for x in labels[across]]
         title = "Value" if self.cost is None else "Net value"
