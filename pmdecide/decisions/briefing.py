@@ -23,6 +23,8 @@ from pmdecide.errors import PmdecideError
 from pmdecide.wording import ACTION_NAME, Phrase, labelled, with_noun
 
 MOST_GROUPS, MOST_TRAITS, EXAMPLES, BINS = 6, 5, 5, 20
+"""Limits that keep a briefing short, and the most quantile bins by which a trait is scored."""
+
 TELLING = 0.02
 """The share of the actions' variance that a trait must explain, beyond chance, to be named."""
 

@@ -33,6 +33,7 @@ from pmdecide.display.charts import Chart, Curve, Curves, Intervals, Mark, Serie
 from pmdecide.display.content import Sentence
 from pmdecide.wording import ACTION_NAME, Phrase, with_noun
 
+# As many rows as a figure names one by one. A longer list of numbers is drawn as a curve.
 MOST_BARS = 40
 WITH_INTERVAL = f" (mean and {PROB:.0%} interval)"
 

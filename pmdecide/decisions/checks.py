@@ -24,6 +24,8 @@ from pmdecide.stats.mcse import average, error, weighted
 from pmdecide.target import Array
 
 MOST_COLUMNS = 32
+"""These checks go back to every draw of a column, so of more than this only some are examined."""
+
 COMBINED = "Combined draws"
 LIGHT_TAILS = "light enough for the errors to hold"
 

@@ -57,6 +57,7 @@ TABLES_HELD = 10
 """Of draws by actions, whatever the prices. Fewer prices count as so many towards `max_cells`."""
 
 CLOUD_POINTS = 1000
+"""Draws of each action in the figure of the plane, so that its size does not grow with them."""
 
 OVERHANG = np.array([-0.1, 0.1])
 """Of the line of willingness beyond the clouds, which shows it even if they fill one quadrant."""

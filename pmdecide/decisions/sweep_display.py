@@ -24,6 +24,7 @@ from pmdecide.wording import with_noun
 if TYPE_CHECKING:
     from pmdecide.decisions.sweep import Sweep
 
+# Limits that keep a figure quick to draw, a table within the page, and a sentence short.
 MOST_CURVES, MOST_COLUMNS, FLIPS_IN_WORDS = 300, 5, 3
 # An axis is logarithmic if its last step is this many times its first.
 GEOMETRIC = 20

@@ -35,15 +35,20 @@ from pmdecide.target import Array
 from pmdecide.wording import LABEL, Phrase, with_noun
 
 MOST_BARS, MOST_FITTED, MOST_SENTENCES = 8, 12, 3
+"""The inputs that are drawn, that are fitted at a regression each, and that are put in words."""
+
 MOST_ELEMENTS, MOST_UNITS = 1000, 40
 """A larger variable is read through its mean, for which one element would only stand in."""
 
 MOST_CELLS = 2**26
+"""Of the table of losses along a line of actions, which then takes 512 MB."""
 
 FEW = 12
 """Elements of a variable, or numbers in a list, that are still read one by one."""
 
 FEWEST_DRAWS, SECTIONS = 200, 8
+"""A bar's error is a jackknife over the sections, each of which then has at least 25 draws."""
+
 LEVELS = np.linspace(0.005, 0.995, 199)
 """Of the quantiles at which a change is looked for. Splines say little beyond them."""
 

@@ -36,6 +36,8 @@ MAX_NAMED = 7
 """The eighth colour of the default style is the grey of those left unnamed."""
 
 MAX_VECTOR_POINTS = 2000
+"""More points than this are rasterised, so that a vector file stays small."""
+
 _DASHES = ("--", ":", "-.")
 _STYLES: dict[str, dict[str, Any]] = {
     "cloud": {"ls": "none", "marker": ".", "ms": 4, "alpha": 0.3, "mew": 0, "zorder": 1.5},
@@ -44,10 +46,15 @@ _STYLES: dict[str, dict[str, Any]] = {
 }
 
 MAX_WRITTEN_MASSES = 4
+"""Point masses carry their values only while those few labels have room."""
+
+# In characters and lines. A row's label is wrapped and cut to these, to leave room for the data.
 LABEL_WIDTH, LABEL_LINES = 28, 4
 MAX_NAMED_ROWS = 40
+"""A figure grows with its rows up to this many. Beyond that, only some of them are named."""
 _MARKERS = "osD^vPX"
 LEGEND_WIDTH = 44
+"""In characters. A longer entry is wrapped, so that the legend stays within the figure."""
 _CHARACTER_WIDTH = 0.58
 """Of average text, as a share of the font size."""
 

@@ -35,11 +35,17 @@ PREAMBLE = r"""\documentclass[11pt]{article}
 """
 
 LINE_INCHES = 6.2
+"""About the width of the text, within the preamble's margins."""
+
 SIZES = {r"\small": 90, r"\footnotesize": 100, r"\scriptsize": 112}
 """How many characters of a table fit on a line at each size, with two for each column's gap."""
 
 LONGEST_WORD = 18
+"""A longer word may break, so that it keeps within a table's column."""
+
 DEEPEST_LIST = 4
+"""LaTeX refuses lists of one kind that nest deeper than this."""
+
 MOST_UNBROKEN = 16
 """The rows of a table that is kept on one page."""
 

@@ -21,9 +21,11 @@ from pmdecide.display.content import (
 from pmdecide.display.labels import printable, shorten
 from pmdecide.display.style import PLAIN, Style
 
-MAX_ROWS = 12
-MAX_COLUMNS = 9
+MAX_ROWS, MAX_COLUMNS = 12, 9
+"""The rows and columns of a table that leave a printout on one screen."""
+
 MAX_ASIDE = 16
+"""A column of numbers is still aligned as one if its other cells are no longer than this."""
 
 T = TypeVar("T")
 _ROUNDED = re.compile(r"[-+<>]?[$€£¥]?([\d,]*\.?\d+(e-?\d+|%)?|inf)")

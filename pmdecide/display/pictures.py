@@ -21,7 +21,10 @@ from pmdecide.display.figures import GREY, draw_on, figure_size
 from pmdecide.display.labels import printable
 
 SIZE = (7.2, 3.8)
+"""In inches: about the width of a report's text, to which it is scaled."""
+
 DOTS_PER_INCH = 200
+"""About twice a screen's usual resolution, so that a report's figures are sharp in print."""
 
 _OPTIONS: Any = {
     "svg.fonttype": "none",

@@ -5,6 +5,8 @@ import unicodedata
 from decimal import ROUND_HALF_UP, Context, Decimal
 
 EXACT_DIGITS = 6
+"""A number with no error has none to round it by, so it gets the digits of the "g" format."""
+
 NEGLIGIBLE = 1e-11
 """An error below this share of its value is floating-point noise."""
 
@@ -12,6 +14,8 @@ INTERVAL_STEPS = 20
 """A few thousand draws place the end of an interval to about a fiftieth of its width."""
 
 ABBREVIATED_DIGITS = 3
+"""As in 1.23M or 123k: the fewest that need no padding with zeros before the suffix."""
+
 SUFFIXES = {1: "k", 2: "M", 3: "B", 4: "T"}
 PLAIN_EXPONENTS = range(-4, 12)
 _CONTEXT = Context(prec=40, rounding=ROUND_HALF_UP)

@@ -11,8 +11,9 @@ from pmdecide.display.labels import printable
 from pmdecide.display.layout import MAX_ROWS, Column, Grid, Piece, lay_out
 from pmdecide.display.style import PLAIN, Style
 
-WIDTH = 88
-LABEL_WIDTH = 40
+WIDTH, LABEL_WIDTH = 88, 40
+"""In characters: of a line, and of one label, which so leaves over half of it for numbers."""
+
 _GLUE = "\x00"
 """Stands in for the spaces at which no line may break. No label contains it."""
 

@@ -19,6 +19,7 @@ from pmdecide.target import Array
 
 # At each level, the spacing of the grid and how many standard deviations it reaches.
 SPACINGS = (1.1, 0.85, 0.65, 0.45, 0.3, 0.2, 0.1, 0.05, 0.02, 0.008)
+# A finer level also reaches further, so two levels that agree vouch for the tails too.
 RADII = (5.5, 7, 10, 20, 50, 150, 500, 2000, 5000, 10_000)
 # With more nodes than this, or wider groups, Monte Carlo is cheaper.
 MAX_NODES, MAX_WIDTH = 20_000, 3

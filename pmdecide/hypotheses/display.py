@@ -27,6 +27,7 @@ TIE = 2.0
 MAX_LOG = 700.0
 # Beyond this range of log Bayes factors, a figure shows the logs themselves.
 WIDEST_LOG = 25.0
+# Of a figure's density. They are finer than its smoothing, and no estimate depends on them.
 BINS = 300
 
 

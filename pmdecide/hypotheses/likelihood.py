@@ -32,6 +32,7 @@ from pmdecide.target import Advance, Array, affordable
 # The first nodes, in posterior standard deviations: for the whole curve, and for its peak alone.
 WHOLE_NODES = (0, -4.0, -2.4, -1.1, 1.1, 2.4, 4.0)
 PEAK_NODES = (-0.6, -1.8, 0.6, 1.8)
+# Each is a fit. A likelihood that needs more may rise without limit, and is refused.
 MAX_NODES = 60
 # This far below its peak, in logs, the likelihood no longer bears on the height of that peak; no
 # longer bears on any bound; and is too steep to interpolate.

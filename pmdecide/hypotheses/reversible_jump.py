@@ -52,6 +52,7 @@ FITTED_DRAWS = 1000
 SHORT_STEP = 0.6
 # Chains have mixed if each is worth this many independent draws of every switch.
 FEWEST_DRAWS_A_CHAIN = 4
+# Sub-models may be too many to list, so a result holds only the most probable.
 TOP_MODELS = 100
 # Sub-models are dropped from the list while they hold less than this in all.
 UNLISTED_MASS = 1e-4

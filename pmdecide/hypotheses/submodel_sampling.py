@@ -21,6 +21,7 @@ from pmdecide.target import Array, Indices
 
 # Each sub-model that is fitted comes from a Gibbs chain of its own, so these limit their number.
 CHAINS = 384
+# Gibbs sweeps that are dropped, and that are kept. They run on the surrogate, and cost no fit.
 BURN_IN, SWEEPS = 10, 20
 # The surrogate is regressed anew this many times, each after a batch of fits.
 TRAINING_ROUNDS, BATCH = 2, 48

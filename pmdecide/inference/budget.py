@@ -10,6 +10,7 @@ import numpy as np
 
 from pmdecide.target import SPARE_WORK, Advance
 
+# The default of `max_evaluations`, which ends an integral that can't reach its target.
 MAX_EVALUATIONS = 2_000_000
 # A reported error is itself noisy, so work is planned to land this far inside the target.
 AIM = 0.6

@@ -15,9 +15,11 @@ import numpy as np
 
 from pmdecide.target import Array, Mask, Target
 
+# Each step is one gradient for every start, so these bound the cost of a search for modes.
 RPROP_STEPS, BFGS_STEPS = 20, 60
 # Faster than the usual 1.2, so that those few steps cover ten thousand times the first.
 GROWTH, SHRINKAGE = 1.6, 0.4
+# The pairs of steps that L-BFGS keeps, within the usual range of 3 to 20.
 MEMORY = 8
 # A climb has converged when so many steps in a row promise less than this, on the log scale. The
 # first steps along a ridge promise little too, until they have shown its curvature.

@@ -21,8 +21,9 @@ from pmdecide.target import Array, Indices, Mask, Target, scouting
 
 # Looser than the 1.01 of Vehtari et al. (2021), since the bridge's error allows for slow mixing.
 MAX_RHAT = 1.05
-# The samples are compared on the shares below these quantiles, and may differ by this z-score.
+# The samples are compared on the shares below these quantiles.
 TAIL_SHARES = (0.005, 0.05, 0.5, 0.95, 0.995)
+# They may differ by this z-score, which chance passes once in about 150,000 of the comparisons.
 MAX_DISCREPANCY = 4.5
 # The most mass that may lie unseen in a funnel, while other draws can still be had.
 MAX_UNSEEN = 0.004

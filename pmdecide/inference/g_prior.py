@@ -35,9 +35,11 @@ SHIFTS, FEWEST_POINTS, MOST_POINTS, BITS = 32, 16, 2048, 30
 NODES, CELLS = 12, 8
 # How far a profile reaches in log g. Its right tail falls at least as 1 / g, its left far faster.
 LEFT_REACH, RIGHT_REACH = 8.0, 14.0
+# Of passes over the profiles. If their centres still move after these, the fit is refused.
 MAX_ROUNDS = 20
 # Marginals are wider than profiles, so these are flattened by a power, and a small share far more.
 POWER, DEFENSIVE_POWER, DEFENSIVE_SHARE = 0.85, 0.25, 0.03
+# Of the points, from the rival proposal: all that is wasted where it was not needed.
 RIVAL_SHARE = 1 / 8
 # Weights that are worth less than this share of their number may have missed some mass.
 LEAST_EFFICIENCY = 0.1

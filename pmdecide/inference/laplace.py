@@ -29,6 +29,7 @@ from pmdecide.target import Array, Indices, work_of
 
 # The differences that give second and third derivatives, in standard deviations either side.
 HESSIAN_STEP, ADJOINT_STEP = 0.01, 0.02
+# Of Newton's method. A fit that needs more is taken to have failed.
 MAX_ITERATIONS = 60
 # Steps with an old Hessian: about as many as a design's new one costs, and the most in a row.
 FEW_CHORDS, MAX_CHORDS = 4, 20

@@ -24,6 +24,7 @@ from pmdecide.target import Advance, Array, Target
 DRAWS = 4000
 # Limits on rounds. Chains that have not settled by then face the check on their ESS.
 MAX_LINEAR_FITS, MAX_FLOW_FITS = 30, 8
+# Chains that are still too slow at this thinning are refused, which bounds their cost.
 MAX_THINNING = 8
 # The share of a round of warm-up that may lie beyond the reach of the round before.
 MAX_GROWTH = 0.015

@@ -19,6 +19,7 @@ from scipy import sparse
 from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.target import Indices, Mask
 
+# A prime with room for an output that reads 8 inputs, which is then not yet `CROWDED`.
 FEWEST_POOLS = 67
 # About how many rounds it takes to clear the inputs that only share pools with those that are read.
 USUAL_ROUNDS = 4

@@ -19,6 +19,7 @@ from pmdecide.model.space import Space
 from pmdecide.model.variables import Labels, Values, on_stand_ins, parents, with_rows
 from pmdecide.streams import fixed_stream
 
+# These show, 98 times in 100, a transform that cuts off a thousandth of the prior.
 SUPPORT_DRAWS = 4000
 
 

@@ -30,6 +30,7 @@ _TABLES = (
     "rvs_to_initial_values",
 )
 
+# Stores for each model. They hold built graphs, so the one that was used longest ago is dropped.
 MOST_KEPT = 4
 _cache: WeakKeyDictionary[Any, tuple[Hashable, dict[Hashable, Any]]] = WeakKeyDictionary()
 

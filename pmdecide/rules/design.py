@@ -36,6 +36,7 @@ from pmdecide.streams import stream
 from pmdecide.target import Advance, Array
 
 USUAL_POWER = 0.8
+"""The convention in planning a study. It only chooses the size that is printed and marked."""
 PILOT = 8
 """At each size, the data sets on which a method is chosen and checked."""
 TOLERANCE, WIDEST_TOLERANCE = 3.0, 0.1

@@ -33,6 +33,7 @@ SMALL_BOX, IMPOSSIBLE = 10_000, 1e-40
 CELL_ERROR, CELL_MASS = 1e-9, 0.01
 """The most error and mass in a cell. A rule is constant on half a cell, so cells must be light."""
 _GAUSS = 0.5 + np.array([-0.5, 0.5]) / np.sqrt(3)
+"""The two Gauss-Legendre nodes on the unit interval."""
 
 
 @dataclass(frozen=True)

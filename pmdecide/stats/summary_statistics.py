@@ -34,17 +34,14 @@ FEWEST_OBSERVATIONS = 5
 # The polynomials in the ranks that describe a sample's shape: its place, spread, skew and tails.
 SCORE_DEGREE = 6
 # The principal patterns that are looked for, and the block Krylov steps that find them.
-MOST_PATTERNS = 8
-KRYLOV_STEPS = 7
+MOST_PATTERNS, KRYLOV_STEPS = 8, 7
 SHARP = 0.01
 """A pattern with less than this share of noise is used as it is."""
 
 # The grid on which a pattern's distribution is deconvolved, and the steps of EM that do it.
 ATOMS, EM_STEPS = 41, 100
 # Caps on the number of statistics: arrays whose pairs get moments, lags, and histogram bins.
-MOST_PAIRED = 12
-MOST_LAGS = 2
-BINS = 25
+MOST_PAIRED, MOST_LAGS, BINS = 12, 2, 25
 # Whitening costs the cube of the columns.
 MOST_WHITENED = 300
 # The simulations that settle scales and patterns, which need not be precise.

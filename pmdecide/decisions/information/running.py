@@ -26,6 +26,8 @@ MOST_CURVED = 6
 """Up to this many statistics of a batch are also tried as products and as functions of ranks."""
 
 RANK_DEGREE = 4
+"""Of the Legendre polynomials of a rank. Each degree adds a column for every statistic."""
+
 LEAST_SHARE = 0.005
 """A kind of statistic that adds less than this to what is explained is not worth its noise."""
 
@@ -33,7 +35,11 @@ EARLY = 4
 """Statistics are tried on the whole study, and on one part in this many."""
 
 PILOT_ROWS = 8000
+"""Draws are thinned to these while statistics are chosen, which bounds the cost of the choice."""
+
 POWER_STEPS = 12
+"""Of subspace iteration, which finds the leading axes without a full decomposition."""
+
 NOISE_FLOOR = 1e-6
 """The least share of a statistic's variance that is taken for noise, which bounds its weight."""
 

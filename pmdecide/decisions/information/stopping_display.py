@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from pmdecide.decisions.information.stopping import OptimalStopping
 
 SHOWN_LOOKS = 8
+"""Evenly spaced rows of the plan, which keep its printout short."""
+
 BOUNDARY_STEPS = 30
 """The regressions place a boundary to about this part of the widest."""
 

@@ -30,10 +30,15 @@ from pmdecide.target import Array
 MAX_SIZES = 1000
 """Each takes a regression of its own, so this many take minutes."""
 
-SIMULATED_ROWS = 24_000
-MOST_SIMULATIONS = 6
+SIMULATED_ROWS, MOST_SIMULATIONS = 24_000, 6
+"""Few draws each get several studies, which averages out their noise, up to these limits."""
+
 TRIAL_DRAWS = 200
+"""The checks of an experiment call it many times, so they use only this many draws."""
+
 TWIN_DRAWS = 4000
+"""Twin studies cost two more simulations of each draw, so draws are thinned to about this many."""
+
 MANY_VALUES = 30
 """Where this many values differ between two calls, two others do not agree in all by chance."""
 

@@ -21,6 +21,7 @@ COMPONENTS = 12
 OWN_COMPONENTS = 3
 # An own value bends at about this many quantiles in all, and multiplies this many shared inputs.
 KNOTS, PARTNERS = 5, 3
+# Knots need only rough quantiles, and every unit's values are sorted to find them.
 KNOT_DRAWS = 200
 # Columns have a mean square of about 1, so this only settles those that repeat others.
 RIDGE = 1e-7

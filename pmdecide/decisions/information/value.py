@@ -42,6 +42,7 @@ from pmdecide.stats.summary_statistics import LIKELIHOOD, RAW
 from pmdecide.target import Advance
 from pmdecide.wording import capitalised, labelled, listed, plain, uncapitalised
 
+# The default limit on losses or simulated values in memory: 800 MB.
 MAX_CELLS = 10**8
 COLUMNS = ("value", "mcse", "cost", "net_value", "prob_change", "prob_change_mcse")
 

@@ -22,6 +22,7 @@ from pmdecide.model.element_likelihood import ElementLikelihood
 from pmdecide.streams import fixed_stream
 from pmdecide.target import Array, Indices, Mask
 
+# Gander and Gautschi's nodes on the unit interval, and the weights of their two rules.
 NODES = (1 + np.array([-1, -((2 / 3) ** 0.5), -(0.2**0.5), 0, 0.2**0.5, (2 / 3) ** 0.5, 1])) / 2
 KRONROD = np.array([77, 432, 625, 672, 625, 432, 77]) / 2940
 LOBATTO = np.array([1, 0, 5, 0, 5, 0, 1]) / 12

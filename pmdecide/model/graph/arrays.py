@@ -16,6 +16,7 @@ from scipy.linalg import lapack
 
 # Up to this order, a loop over rows that covers the whole batch beats one LAPACK call a point.
 SMALL_ORDER = 12
+# Each halves the logs that are taken, and brings the products nearer to overflow.
 _FOLDS = 3
 
 

@@ -18,12 +18,16 @@ Evaluator = Callable[[Sequence[Any], int], list[Any]]
 SHARE, LEAST_WORK = 0.04, 1000
 # A batch this many times longer than any before starts a new stage, and earns about 3 ms of checks.
 GROWTH, ALLOWANCE = 8, 150 * CALL_WORK
+# The points of the first trial: the example, and a few like it that differ in every input.
 PROBES = 4
 # Results agree to this many rounding errors: 2e-8 in double precision. Single gets `_LOOSEST`.
 _ROUNDINGS, _LOOSEST = 1e8, 1e-5
 # What is left of terms of order one that cancel exactly.
 _DUST = 1e-13
+# A gap is rounding if one of so many tiny nudges of the inputs moves PyTensor's own result by one
+# part in `_MARGIN` of it.
 _NUDGES, _MARGIN = 3, 30
+# Its multiples spread evenly, so the checked row does not repeat from batch to batch.
 _GOLDEN = (5**0.5 - 1) / 2
 
 

@@ -12,6 +12,7 @@ from pmdecide.model.graph.program import Example, Program, trace
 from pmdecide.model.graph.reference import Tolerance
 from pmdecide.model.graph.shortcut import shortcut
 
+# A shortcut saves passes over long arrays, so a graph with none this long is not traced twice.
 WORTH_A_SHORTCUT = 200
 
 

@@ -21,6 +21,7 @@ from pmdecide.model.graph.arrays import FusedTotal, total_of_log1p, total_of_pro
 from pmdecide.model.graph.elementwise import scalar_name, working_dtype
 from pmdecide.model.graph.program import Example
 
+# A shorter array is left as it is, since the guards of a shortcut cost calls of their own.
 LARGE = 64
 _LOGISTIC = ("Softplus", "Sigmoid")
 _COSTLY = ("GammaLn", "Psi", "Log", "Log1p", "Exp")

@@ -9,8 +9,8 @@ from pytensor.scan.op import Scan
 from pmdecide.model.graph.elementwise import is_library, scalar_name
 
 # An operation that runs point by point: PyTensor's own, and an ODE solver or a long loop.
-CALL_WORK = 20_000
-BLACK_BOX_WORK = 500_000
+CALL_WORK, BLACK_BOX_WORK = 20_000, 500_000
+# BLAS does a matrix product, which so counts as this many times quicker than a plain pass.
 _BLAS_GAIN = 8
 # A factorisation or a solve goes over a small matrix about this many times.
 _FACTORISATIONS, _FACTORISATION_PASSES = ("Cholesky", "SolveTriangular", "CholeskySolve"), 12

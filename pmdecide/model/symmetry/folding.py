@@ -29,6 +29,7 @@ from pmdecide.model.symmetry.signs import find_signs
 from pmdecide.target import Array, Indices, Target, work_of
 from pmdecide.wording import listed
 
+# Images that hold less than this in all are left out: each costs an evaluation at every point.
 _NEGLIGIBLE_SHARE = 1e-4
 # Draws of one labelling stand for the sum over all, if their ratio varies less than this.
 _MOST_TILT = 0.05

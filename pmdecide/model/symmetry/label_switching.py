@@ -19,13 +19,17 @@ from pmdecide.model.symmetry.signs import Signs
 from pmdecide.target import Array, Indices
 from pmdecide.wording import listed
 
+# Of matching the draws to the centres and averaging them again, as in k-means.
 _ROUNDS = 3
 
+# Every order of unequal components is evaluated, and this many have 5,040.
 MAX_UNEQUAL_COMPONENTS = 7
 ORDER_THEM = "order them with transform=pm.distributions.transforms.ordered, and sample again."
+# Pairs grow as the square of the components, so about this many neighbouring ones are swapped.
 _MOST_SWAPS = 500
 # Of the ways to combine slots, this many of the smallest and of the largest are tried.
 _MOST_GROUPS = 256
+# The search for a barrier evaluates the density for each swap, so it tries at most this many.
 _MOST_TRIED_SWAPS = 16
 
 

@@ -25,6 +25,8 @@ Cell = Callable[[Array], Indices]
 LEAST_BARRIER = 2.0
 # Enough draws to place a cell about a mode.
 FITTED_DRAWS = 200
+# The draws at which densities, and gradients, are compared. A symmetry holds at every point, so a
+# few show it.
 _POINTS, _SLOPES = 8, 3
 # As a share of its size at the draws, a slope below this is zero. Differences leave that much.
 _FLAT = 1e-4

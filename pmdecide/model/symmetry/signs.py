@@ -10,10 +10,12 @@ from pmdecide.model.symmetry.probe import Cell, Probe, Symmetry, thinned
 from pmdecide.target import Array, Indices, Mask
 from pmdecide.wording import listed
 
+# Each sign is found by probes of its own, so the search ends at this many.
 MAX_SIGNS = 64
 # Zero is not the middle of these, or it is not the only one.
 _SIGNLESS = ("positive", "circle")
 
+# Every combination of unequal signs is evaluated, and this many have 1,024.
 MAX_UNEQUAL_SIGNS = 10
 _REMEDY = (
     "Fix each sign with a positive prior, such as a HalfNormal for one loading of each factor, and "
