@@ -349,9 +349,9 @@ def _chosen_vector(solved: Solved, frame: pd.DataFrame) -> list[Cell]:
     return words
 
 
-def _some(labels: Sequence[Any] | np.ndarray, most: int = MOST_NAMED) -> str:
+def _some(labels: Sequence[Any] | np.ndarray) -> str:
     """All of a few labels, and the first of many."""
-    return listed(labels, most if len(labels) <= most + 1 else 3, _same)
+    return listed(labels, MOST_NAMED if len(labels) <= MOST_NAMED + 1 else 3, _same)
 
 
 def _same(text: str) -> str:
