@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from pmdecide.decisions.actions import Box
+from pmdecide.decisions.criteria import CVaR
 from pmdecide.decisions.feasibility import DOUBT
 from pmdecide.decisions.limits import Limit
 from pmdecide.decisions.objective import Goal, Objective
@@ -19,12 +20,13 @@ from pmdecide.decisions.solvers.conflicts import conflict, refuse_blind_edges
 from pmdecide.decisions.solvers.emulator import Emulator, emulated
 from pmdecide.decisions.solvers.multipliers import shadow_prices
 from pmdecide.decisions.solvers.multistart import multistart, settle_section
-from pmdecide.decisions.solvers.programmes import by_programme
+from pmdecide.decisions.solvers.surrogates import Scenarios
 from pmdecide.decisions.solvers.views import Views
 from pmdecide.errors import ActionError, ConvergenceError
 from pmdecide.optimize.constrained import Slacks
 from pmdecide.optimize.lines import UnboundedError
 from pmdecide.optimize.polynomial import Polynomial, Probe, is_linear
+from pmdecide.optimize.programmes import Optimum, Programme, least_cvar, with_products
 from pmdecide.optimize.vector_search import FEW, MOST_PAIRS, Search
 from pmdecide.stats.mcse import section_error
 from pmdecide.target import Array
@@ -93,7 +95,7 @@ def _proposal(views: Views, limits: Sequence[Limit], hints: Array, probe: Probe)
     whole.patience = _patience(views)
     for part in parts:
         part.patience = whole.patience // 10
-    optimum, others, prices, bound = by_programme(views, 0, whole), [], None, None
+    optimum, others, prices, bound = _by_programme(views, 0, whole), [], None, None
     if optimum is not None:
         whole.offer([whole.feasible(optimum.point[: region.size])])
         bound = optimum.bound
@@ -162,7 +164,7 @@ def _with_shifted_bounds(
     for way in (-1, 1) if in_doubt.any() else ():
         # Several bounds are seldom all far off at once.
         search = whole.eased(way * DOUBT * errors * in_doubt / np.sqrt(in_doubt.sum()))
-        if optimum := by_programme(views, 0, search) if is_programme else None:
+        if optimum := _by_programme(views, 0, search) if is_programme else None:
             search.point = optimum.point
         else:
             settle_section(search, whole, [])
@@ -193,13 +195,13 @@ def _sections_by_programme(views: Views, searches: list[Search]) -> Array | None
     prices: list[Array | None] = []
     for k, search in enumerate(searches):
         search.point = whole.point
-        found = None if is_searched else by_programme(views, k, search)
+        found = None if is_searched else _by_programme(views, k, search)
         if k and found is not None:
             search.point, search.value = found.point, search.cost(found.point)
         elif k:
             settle_section(search, whole, [])
         if whole.region.integer and not is_searched:
-            found = by_programme(views, k, search, relaxed=True)
+            found = _by_programme(views, k, search, relaxed=True)
         prices.append(found.prices if found else prices[0] if k else None)
     return None if prices[0] is None else np.array(prices)
 
@@ -265,3 +267,53 @@ def _enumerate(whole: Search, parts: list[Search], points: Array) -> list[Array]
         part.point = whole.point
         part.offer(list(near[part.slacks.allow(near)]))
     return list(best[1:MOST_NEIGHBOURS])
+
+
+def _programme(views: Views, k: int, search: Search) -> tuple[Programme, Array, Array] | None:
+    """The constraints, with no cost yet. Its variables are moves from an origin, in some units."""
+    region, slacks = search.region, search.slacks
+    loss = None if views.losses is None else views.losses[k]
+    if isinstance(loss, Scenarios) and isinstance(loss.criterion, CVaR) and loss.units == 1:
+        loss = loss.losses
+    if not isinstance(loss, Polynomial) or not slacks.is_linear:
+        return None
+    if loss.bend is not None and not (region.integer and (region.upper - region.lower).max() <= 1):
+        return None
+    origin, scale = loss.origin, np.where(search.scale > 0, search.scale, 1.0)
+    slopes, room = slacks.slopes(origin, scale) * scale, slacks(origin)
+    base = Programme(
+        np.zeros(region.size),
+        -slopes,
+        room,
+        (region.lower - origin) / scale,
+        (views.box.stated_upper - origin) / scale,
+        np.full(region.size, region.integer),
+        slacks.is_equality,
+    )
+    return base, origin, scale
+
+
+def _by_programme(views: Views, k: int, search: Search, relaxed: bool = False) -> Optimum | None:
+    """None if the problem is no programme that HiGHS takes, or if that finds no optimum."""
+    if (stated := _programme(views, k, search)) is None:
+        return None
+    assert views.losses is not None
+    (base, origin, scale), loss = stated, views.losses[k]
+    base = base.relaxed() if relaxed else base
+    if isinstance(loss, Scenarios):
+        count = len(loss.losses.level)
+        shares = (np.ones(count) if loss.weights is None else loss.weights) / count
+        slopes, start = loss.losses.slope.T * scale, (search.point - origin) / scale
+        found = least_cvar(base, loss.losses.level, slopes, shares, loss.criterion.level, start)
+    else:
+        assert isinstance(loss, Polynomial)
+        programme: Programme | None = replace(base, cost=loss.slope[:, 0] * scale)
+        if loss.bend is not None and programme is not None:
+            programme = with_products(programme, loss)
+        found = None if programme is None else programme.solved()
+        found = found and replace(found, bound=found.bound + loss.level[0])
+    if found is None:
+        return None
+    prices = found.prices[: len(search.slacks.owner)]
+    point = search.region.clip(origin + scale * found.point[: len(origin)])
+    return Optimum(point, prices, found.bound, found.is_proved)
