@@ -62,7 +62,11 @@ NEIGHBOURLY = 0.2
 """The share of a number within which those that tie with it are much the same advice."""
 
 MOST_PRICES = 3
+"""Each shadow price takes a sentence, so only the first few are put in words."""
+
 CHANCE_STEP = 0.01
+"""The price of a chance is quoted for one percentage point, since a whole unit is all there is."""
+
 INTERVAL = f"{PROB:.0%} interval"
 
 Columns = list[tuple[str, list[Cell]]]

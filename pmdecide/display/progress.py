@@ -18,7 +18,10 @@ from pmdecide.display.labels import printable
 from pmdecide.target import Advance
 
 QUIET_SECONDS = 0.5
+"""A call that ends sooner shows no bar, which would only flicker."""
+
 REFRESH_SECONDS = 0.2
+"""The bar is redrawn by the clock, so its cost does not grow with a job's steps."""
 
 _SCREEN = threading.Lock()
 """Held while a bar runs. Nested calls and other threads stay quiet rather than overwrite it."""

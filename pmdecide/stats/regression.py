@@ -25,12 +25,9 @@ FEWEST_DRAWS_A_COVARIATE = 10
 # A slope counts if its R² passes four times what chance gives by this much.
 LEAST_EXPLAINED = 0.02
 # They bound the search's cost: its terms, those scored exactly in a step, and the factors of one.
-MOST_TERMS = 60
-SHORTLIST = 48
-HIGHEST_DEGREE = 5
+MOST_TERMS, SHORTLIST, HIGHEST_DEGREE = 60, 48, 5
 # Likewise, the combinations of outputs that choose the terms, and the inputs that may bend.
-COMPONENTS = 4
-BENT_INPUTS = 24
+COMPONENTS, BENT_INPUTS = 4, 24
 # Ranks are interpolated between this many quantiles, so they are right to 0.4%.
 RANK_KNOTS = 256
 # Independent rows in a local mean, which leave a quarter of the noise, and a bound on its cost.

@@ -18,6 +18,8 @@ from pmdecide.target import Array
 from pmdecide.wording import listed
 
 ROWS_PER_INPUT = 15
+"""With fewer draws than this for each input, a regression would fit too much of their noise."""
+
 MOST_MISSED = 0.1
 """The share of a study's information that its summary may leave out, and the error then count."""
 

@@ -27,7 +27,9 @@ from pmdecide.target import Advance, Array, Indices
 
 EVERYTHING, OWN_VALUES = "everything", "own values"
 
+# Of cross-validation. Each costs a fit, and the bias of so few is corrected for.
 FOLDS = 4
+# Rows beyond these are thinned or left out, which bounds the cost of one search for terms.
 MOST_ROWS = 32_000
 
 # Up to this many units each have a search for terms of their own, which takes about a second.
