@@ -5,7 +5,7 @@ prior density there (the Savage-Dickey ratio). Neither density is estimated from
 value. Each is an integral over the level set: see `level_set`.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -85,6 +85,8 @@ MAX_COLUMNS, MAX_EQUATIONS = 5000, 1000
 # A prior's mass on the level set is compared at these distances towards the edge of a variable's
 # support, on the log scale, for so many of its coordinates. It is infinite if it falls by less.
 EDGES, MAX_EDGES, LEAST_FALL = (10.0, 18.0), 32, 0.05
+# A transform is linear in a coordinate if its slope changes by less than this share.
+STRAIGHT = 1e-4
 NARROW_INTERVAL = "test a narrow interval as a region, such as lambda d: abs(f(d) - value) < 0.01"
 
 
@@ -485,7 +487,9 @@ def _equations(
     values = equality.values(probes)
     varying = np.flatnonzero(~(np.ptp(values, axis=0) < LAST_DIGITS * abs(values).min(axis=0)))
     residuals = partial(equality.residuals, rows=varying)
-    every = Equations(residuals, columns, scale[columns], equality.size)
+    # The prior's integral holds an improper variable at one value.
+    held = tuple(audited.columns(audited.findings.improper))
+    every = Equations(residuals, columns, scale[columns], equality.size, held=held)
     rows = np.empty(0, np.intp)
     if len(columns) and len(varying):
         columns = columns[np.nan_to_num(every.slopes(probes, (0.0, 1.0))).any(axis=(0, 1))]
@@ -585,11 +589,12 @@ def _check_finite(
     zero. With one coordinate held near its edge, the mass is Laplace's approximation in the others.
     """
     audited = equality.audited
-    for name in [name for name in names if audited.images(name)]:
+    for name in names:
+        bounded = _bounded(audited, name, audited.columns([name])[:MAX_EDGES], centre)
         below = [n for n in names if n != name and name in audited.findings.above([n])]
-        if not all(map(audited.ancestral.can_draw, below)):
+        if not bounded or not all(map(audited.ancestral.can_draw, below)):
             continue
-        cases = list(product(audited.columns([name])[:MAX_EDGES], (-1, 1), EDGES))
+        cases = list(product(bounded, (-1, 1), EDGES))
         points, spreads = np.tile(centre, (len(cases), 1)), np.tile(spread, (len(cases), 1))
         lower = audited.columns(below)
         for point, own, (column, sign, distance) in zip(points, spreads, cases, strict=True):
@@ -615,8 +620,26 @@ def _check_settled(equality: Equality, points: Array, witnesses: Array) -> None:
     audited = equality.audited
     beyond = np.maximum(witnesses.min(axis=0) - points, points - witnesses.max(axis=0))
     for column in np.flatnonzero((beyond > EDGES[0]).mean(axis=0) > MAX_IRREGULAR):
-        if audited.images(name := audited.layout.name_of(int(column))):
+        name = audited.layout.name_of(int(column))
+        if _bounded(audited, name, [int(column)], _central(witnesses)):
             raise _infinite(equality, name)
+
+
+def _bounded(audited: Audited, name: str, columns: Iterable[int], centre: Array) -> list[int]:
+    """Those of a variable's coordinates that lead to an edge, which its transform bends towards.
+
+    The others are in the variable's own units, as are those of a zero sum or an order's first.
+    """
+    if not audited.images(name):
+        return []
+    read, found = reader(audited, [name]), []
+    for column in columns:
+        points = np.tile(centre, (3, 1))
+        points[:, column] += (0, 1, 3)
+        near, far = np.diff(read(points, fixed_stream(), False)[name], axis=0)
+        if not np.linalg.norm(far - 2 * near) < STRAIGHT * np.linalg.norm(far):
+            found.append(column)
+    return found
 
 
 def _infinite(equality: Equality, name: str) -> ModelError:

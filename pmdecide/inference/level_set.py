@@ -57,6 +57,8 @@ class Equations:
         Of the function at one point.
     matrix
         Of a linear function, shaped (equations, columns). It saves all differences.
+    held
+        Coordinates that are never solved for, since an integral may leave them out.
     """
 
     function: Callable[[Array], Array]
@@ -64,6 +66,12 @@ class Equations:
     scale: Array
     work: int = 1
     matrix: Array | None = None
+    held: tuple[int, ...] = ()
+
+    @property
+    def movable(self) -> Mask:
+        """Which of the `columns` are not held."""
+        return ~np.isin(self.columns, self.held)
 
     @property
     def is_linear(self) -> bool:
@@ -124,11 +132,11 @@ class Equations:
         """On the level set by the shortest steps, in units of `spread`. NaN where they fail."""
         start, found = points[:, self.columns], np.array(points)
         if self.matrix is not None and spread.ndim == 1:
-            units = spread[self.columns]
+            units = spread[self.columns] * self.movable
             moves = _shortest((self.matrix * units)[None], self.at(points).T[None])[0].T
             found[:, self.columns] -= units * moves
             return found
-        units = np.broadcast_to(spread[..., self.columns], start.shape)
+        units = np.broadcast_to(spread[..., self.columns] * self.movable, start.shape)
 
         def residual(rows: Indices, moves: Array) -> Array:
             return self.at(points[rows], start[rows, None] + moves * units[rows, None])
@@ -399,20 +407,20 @@ class Stretch(Chart):
         return 0.5 / float(np.sqrt(self.shape))
 
     def moved(self, own: Array, distance: Array) -> Array:
-        return own * np.exp(self.rate * distance)
+        return own * np.exp(self.rate * distance * self.equations.movable)
 
     def guess(self, own: Array) -> Array:
         return np.zeros((len(own), 1))
 
     def bases(self, points: Array, rng: np.random.Generator) -> Array:
         bases, squares = np.array(points), rng.gamma(self.shape, 1 / self.shape, (len(points), 1))
-        bases[:, self.equations.columns] *= np.sqrt(squares)
+        bases[:, self.equations.columns] *= np.where(self.equations.movable, np.sqrt(squares), 1)
         return bases
 
     def log_volume(self, distance: Array) -> Array:
         growth, shape = self.rate * distance[:, 0], self.shape
         constant = shape * np.log(shape) - gammaln(shape) + np.log(2 * self.rate)
-        count = len(self.equations.columns)
+        count = self.equations.movable.sum()
         return constant + (count - 2 * shape) * growth - shape * np.exp(-2 * growth)
 
     def pulled_back(self, slope: Array, own: Array, distance: Array) -> tuple[Array, Array]:
@@ -420,11 +428,12 @@ class Stretch(Chart):
             self.moved(slope, distance),
             2 * self.shape * np.expm1(-2 * self.rate * distance),
         )
-        return slope, self.rate * ((slope * own + 1).sum(axis=1, keepdims=True) + tilt)
+        outward = (slope * own + 1)[:, self.equations.movable].sum(axis=1, keepdims=True)
+        return slope, self.rate * (outward + tilt)
 
     def suited_to(self, points: Array) -> "Chart":
         """As thick a shell as these draws make. The thickest leaves a round normal as it is."""
-        own = points[:, self.equations.columns]
+        own = points[:, self.equations.columns[self.equations.movable]]
         spread = spread_of(np.log(np.linalg.norm(own, axis=1)))
         return replace(self, shape=max(float(0.25 / spread**2), own.shape[1] / 2))
 
@@ -433,16 +442,16 @@ def charts(equations: Equations, centre: Array, rng: np.random.Generator) -> Ite
     """Candidates, given a typical point of the level set. The simplest come first."""
     slopes = equations.slopes(centre[None])[0]
     slopes = slopes / np.linalg.norm(slopes, axis=1, keepdims=True)
-    count, size = slopes.shape
+    (count, size), usable = slopes.shape, slopes * equations.movable
     weights, tried = np.ones(size), set()
     for _ in range(1 if equations.is_linear else MAX_AXES):
-        axes = np.sort(qr(slopes * weights, mode="r", pivoting=True)[1][:count])
+        axes = np.sort(qr(usable * weights, mode="r", pivoting=True)[1][:count])
         weights[rng.choice(axes)] /= 1000
-        if (*axes,) not in tried and np.linalg.cond(slopes[:, axes]) < 1 / REDUNDANT:
+        if (*axes,) not in tried and np.linalg.cond(usable[:, axes]) < 1 / REDUNDANT:
             tried.add((*axes,))
             yield Shift.along(equations, centre, slopes, np.eye(size)[axes])
-    if size > count and not equations.is_linear:
-        for ways in (slopes, np.sign(slopes.round(3)) / equations.scale):
+    if equations.movable.sum() > count and not equations.is_linear:
+        for ways in (usable, np.sign(usable.round(3)) / equations.scale):
             with suppress(np.linalg.LinAlgError):
                 yield Shift.along(equations, centre, slopes, ways)
     if count == 1 and not equations.is_linear:

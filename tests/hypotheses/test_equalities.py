@@ -15,6 +15,8 @@ from tests.harness import assert_calibrated
 from tests.hypotheses.common import QUIET, assert_log_bf10, factor, fit
 from tests.models.contrasts import linear_log_bf10, means_model
 
+THIRDS = 2 * np.pi / 3 * np.arange(3)
+
 
 def gap(d):
     return d["m"].sel(dose="mid") - d["m"].sel(dose="low")
@@ -340,6 +342,62 @@ def test_an_improper_scale_must_cancel_from_the_function():
     assert_log_bf10(result, np.log(17.25888))
     with pytest.raises(dec.ModelError, match="'log_sigma', whose prior is improper"):
         factor(fitted, Equal(lambda d: d["mu"]))
+
+
+@pytest.mark.parametrize(
+    ("function", "value", "locus", "unit"),
+    [
+        (lambda e: e[..., 1] - e[..., 2], 0, lambda s: np.outer(np.tan(s), [2, -1, -1]) / 4, 1000),
+        (lambda e: (e**2).sum(-1), 0.5, lambda s: np.cos(2 * s[:, None] + THIRDS) / 3**0.5, 1),
+    ],
+    ids=["line", "circle"],
+)
+def test_effects_in_units_of_an_improper_scale(function, value, locus, unit):
+    """Given the standardised effects the scale integrates out, and they have two dimensions."""
+    y, rng = unit * np.array([-0.8, 0.5, 0.3, -0.2, 1.1, -0.4]), np.random.default_rng(0)
+    with pm.Model(coords={"level": range(3)}) as model:
+        sigma = pm.Deterministic("sigma", pm.math.exp(pm.Flat("log_sigma")))
+        pm.Normal("y", pm.ZeroSumNormal("a", sigma, dims="level")[[0, 1, 2] * 2], sigma, observed=y)
+    centred = np.eye(3) - 1 / 3
+    covariance = np.eye(6) + np.tile(centred, (2, 2))
+    scales = np.sqrt(y @ np.linalg.solve(covariance, y) / rng.chisquare(6, (4, 1000)))
+    effects = (
+        (y[:3] + y[3:]) / 3 + scales[..., None] * rng.normal(0, 3**-0.5, (4, 1000, 3))
+    ) @ centred
+    draws = xr.Dataset(
+        {
+            "a": (("chain", "draw", "level"), effects),
+            "log_sigma": (("chain", "draw"), np.log(scales)),
+        }
+    )
+    grid = unit * np.geomspace(0.02, 200, 300)[:, None, None]
+    whole = stats.multivariate_normal.pdf(y / grid, None, covariance) / grid.ravel() ** 6
+    angles = np.pi * ((np.arange(200) + 0.5) / 200 - 0.5)
+    on = locus(angles)
+    weights = np.exp(-0.5 * (on**2).sum(axis=1)) / (1 if value else np.cos(angles) ** 2)
+    given = stats.norm.pdf(y, grid * np.tile(on, 2), grid).prod(axis=2) @ weights / weights.sum()
+    result = factor(
+        (model, draws),
+        Equal(lambda d: function(d["a"].values / d["sigma"].values[..., None]), value),
+    )
+    assert_log_bf10(result, np.log(whole.sum() / given.sum()))
+
+
+def test_a_gap_in_a_wide_ordered_vector():
+    """Its first coordinate is in its own units, and has no edge to pile up at."""
+    with pm.Model() as model:
+        cuts = pm.Normal("c", 0, 1000, shape=2, transform=pm.distributions.transforms.ordered)
+        pm.Normal("y", cuts, 100, observed=[-500.0, 500.0])
+    shrink = 1 / 1.01
+    drawn = np.random.default_rng(0).normal(
+        [-500 * shrink, 500 * shrink], 100 * shrink**0.5, (4, 1000, 2)
+    )
+    draws = xr.Dataset({"c": (("chain", "draw", "c_dim_0"), drawn)})
+    result = factor((model, draws), Equal(lambda d: d["c"][..., 1] - d["c"][..., 0], 800))
+    before = 2 * stats.norm.pdf(800, 0, 1000 * 2**0.5)
+    assert_log_bf10(
+        result, np.log(before / stats.norm.pdf(800, 1000 * shrink, 100 * (2 * shrink) ** 0.5))
+    )
 
 
 @pytest.mark.parametrize(
