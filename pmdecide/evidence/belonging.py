@@ -18,6 +18,7 @@ import xarray as xr
 from pmdecide.draws import SAMPLE_DIMS, group, in_sampling_order
 from pmdecide.errors import DrawsError
 from pmdecide.model.audit.audited import Audited
+from pmdecide.model.graph.compiled import compiled
 from pmdecide.model.graph.function import overflows
 from pmdecide.model.variables import Values
 from pmdecide.stats.mcse import mean_error
@@ -32,6 +33,9 @@ _NUTS_STATS = {"tree_depth", "depth"}
 _OTHER_STEP_STATS = {"accept", "accepted", "p_jump", "nstep_in", "scaling"}
 # A step moves the log density by about 1. An edit that moves it this much fails the balance test.
 _STEP_SPREAD = 0.3
+# PyMC works on plain numbers, such as sigma=2.5, in single precision. Log densities that differ by
+# less than this, beyond a constant, have the same draws for any purpose.
+_NEGLIGIBLE = 1e-4
 _REMEDY = "Restore the data and priors that were sampled, or sample the model again."
 # The draws in the balance test, by what the density costs, and the most numbers that they hold.
 FEWEST_DRAWS, MAX_DRAWS, MAX_VALUES = 1000, 4000, 8_000_000
@@ -75,7 +79,7 @@ def check_belongs(
     if mismatch == 0:
         return
     if mismatch is not None:
-        _refuse_overflow(audited)
+        _refuse_overflow(audited, points)
         cause = cause or "A prior, the likelihood or the data have changed since sampling. "
         raise DrawsError(
             f"These are not draws of this model: its log density differs from the one that the "
@@ -87,7 +91,7 @@ def check_belongs(
         return
     worst = imbalance(audited.target, points)
     if worst.z_score > (limit := MAX_Z * (3 if doubt else 1)):
-        _refuse_overflow(audited)
+        _refuse_overflow(audited, points)
         raise DrawsError(
             f"These are not posterior draws of this model: those of "
             f"{audited.layout.name_of(worst.coordinate)!r} are out of balance with its density by "
@@ -96,10 +100,19 @@ def check_belongs(
         )
 
 
-def _refuse_overflow(audited: Audited) -> None:
-    """PyMC's samplers see the narrow integers that our density has widened."""
-    for name, term in audited.space.log_terms.items():
-        if overflows(term):
+def _refuse_overflow(audited: Audited, points: Array) -> None:
+    """PyMC's samplers see the narrow integers that our density has widened.
+
+    Its compiler rewrites some overflows away, and others move only a constant.
+    """
+    space, flat = audited.space, points.reshape(-1, points.shape[2])
+    for name, term in space.log_terms.items():
+        if not overflows(term):
+            continue
+        some = audited.in_space(flat[:: -(-len(flat) // _COMPARED_DRAWS[0])], fixed_stream())
+        theirs = compiled(list(space.inputs.values()), [term.sum()], None, space.layout.size)
+        (sampled,) = theirs(list(space.layout.split(some).values()), len(some))
+        if not np.ptp(sampled - space.function([term.sum()])(some)[0]) < _NEGLIGIBLE:
             raise DrawsError(
                 "These are not draws of this model: small whole numbers overflow in PyMC's "
                 f"density of {name!r}, so it sampled another. Write the parameters with a decimal "
@@ -158,7 +171,7 @@ def _stored_density_mismatch(
     jittered = {n: x * (1 + precision * rng.standard_normal(x.shape)) for n, x in values.items()}
     noise = _spread(audited.periodic.log_density(audited.unconstrain(jittered)) - ours)
     rounding = np.abs(stored).max() * (1e-6 if single or _is_single(stored) else 1e-10)
-    if mismatch <= 10 * noise + rounding + 1e-8:
+    if mismatch <= 10 * noise + rounding + _NEGLIGIBLE:
         return 0.0
     return None if _is_out_of_date(ours + audited.log_exact_mass - stored) else mismatch
 

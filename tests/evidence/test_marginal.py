@@ -164,6 +164,20 @@ def test_draws_of_a_density_that_overflowed_are_refused():
         dec.marginal_likelihood(idata, model=model, random_seed=0)
 
 
+def test_rounding_and_a_harmless_overflow_are_not_blamed():
+    """PyMC has 1 / 2.5**2 in single precision, and rewrites 3 * 10**2 before it wraps."""
+    with pm.Model():
+        pm.HalfStudentT("s", 3, sigma=10)
+        pm.StudentT("b", 3, sigma=2.5, shape=10)
+        pm.Normal("y", pm.Normal("x"), 1, observed=pm.Data("data", 0.5))
+        idata = pm.sample(300, tune=300, chains=2, cores=1, random_seed=0, progressbar=False)
+        found = dec.marginal_likelihood(idata, random_seed=0)
+        assert_right(found, stats.norm.logpdf(0.5, 0, np.sqrt(2)))
+        pm.set_data({"data": 2.0})
+        with pytest.raises(dec.DrawsError, match=r"The data .* have changed"):
+            dec.marginal_likelihood(idata, random_seed=0)
+
+
 def test_single_precision_models():
     import pytensor
 
