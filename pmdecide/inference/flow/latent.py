@@ -59,6 +59,9 @@ NEARLY_NORMAL = 0.008
 # A variable this long is latent in any case. Where the density is not quadratic, a shorter vector
 # is latent if it makes the departure no more than so many times larger.
 LONG, LATENT_GROWTH = 9, 1.5
+# The departure is a median over this many draws, as the work allows. With the fewest, its noise
+# alone reaches that growth about one time in ten.
+BENDING_DRAWS = 48, 192
 # Fewer latent values than this need the layer only in a funnel.
 FEWEST_LATENT = 6
 # The range of the latent values' mean log scale that marks a funnel: a factor of 2.
@@ -437,7 +440,7 @@ def _hyperparameters(target: Target, points: Array, rank: Indices) -> tuple[Indi
     between the draws' residuals from their regression on the hyperparameters.
     """
     blocks, order = np.asarray(target.blocks), np.argsort(rank)
-    pilots = points[: 2 * PILOT_DRAWS]
+    pilots = points[: int(np.clip(SPARE_WORK / 100 / _value_work(target), *BENDING_DRAWS))]
     values, gradients = target.value_and_gradient(pilots)
     centred = points - points.mean(axis=0)
 
