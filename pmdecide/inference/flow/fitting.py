@@ -36,6 +36,8 @@ FEWEST_FOR_CONDITIONAL = 80
 # A funnel that fits the gradients this many times worse than a regression narrows where the target
 # does not. Chains that it steers would keep out of that tail, and so seem to confirm it.
 FALSE_NECK = 2.0
+# In standardised coordinates, all but a draw or two in a thousand have gradients below this.
+WILD_GRADIENT = 10.0
 
 
 @dataclass(frozen=True)
@@ -183,6 +185,15 @@ class _Progress:
             (*self.layers, layer), self.kinds.union(kind), state, gradient, log_density
         )
 
+    def without_wild_gradients(self, rows: Indices) -> "_Progress":
+        """Those mark far draws at which a layer fails, and a regression would bend to them."""
+        is_tame = np.abs(self.gradient[rows]).max(axis=0) < WILD_GRADIENT
+        kept = np.r_[is_tame, np.ones(self.state.shape[1] - self.training, bool)]
+        if is_tame.mean() < 0.9:
+            return self
+        state, gradient = self.state[:, kept], self.gradient[:, is_tame]
+        return replace(self, state=state, gradient=gradient, log_density=self.log_density[kept])
+
     def then_all(self, layers: Sequence[Layer]) -> "_Progress":
         return reduce(_Progress.then, layers, self)
 
@@ -270,6 +281,8 @@ def _given_latent(raw: _Progress, layer: LatentNormal, blocks: Indices) -> _Prog
     progress = progress.then_all(fit_tails(progress.seen[0], hyper)).standardised(hyper)
     if not layer.is_exact:
         progress = _best(progress, progress.conditional(_family(layer.latent, hyper)))
+    if layer.is_costly:
+        progress = progress.without_wild_gradients(hyper)
     if len(hyper) <= MAX_CHAIN or not layer.is_exact:
         # An inexact layer's noise passes for a funnel, which would lead the neck's mean astray.
         # It spoils a dense fit too, which takes the gradients on trust.
