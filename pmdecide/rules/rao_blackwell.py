@@ -60,6 +60,8 @@ TWIN_STEPS = 12
 """Newton's method starts from a near neighbour, so it converges within this many or not at all."""
 MAX_FIT_ERROR = 0.02
 """The share of the variance removed that the regression's own error may put back."""
+MAX_TAIL = 0.4
+"""Past this tail index a few data sets hold most of the variance, so the error is unreliable."""
 REACH, LINEAR_REACH = 0.2, 2.0
 """How far past the simulated statistics a fit is trusted, as a share of their range."""
 
@@ -308,7 +310,12 @@ def _by_regression(problem: Conditioning, pilot: Values, draws: int) -> Mean:
         _refuse_outside(found, ((found < low) | (found > high)).any(axis=1))
         return fit(found)
 
-    return mean, (*checks, Check("conditional mean", True, detail))
+    if is_heavy := fit.tail > MAX_TAIL:
+        detail += (
+            ", but it may be several times that: what is removed has a tail index of "
+            f"{fit.tail:.2f}, past {MAX_TAIL}. Narrow the parameters with at="
+        )
+    return mean, (*checks, Check("conditional mean", not is_heavy, detail))
 
 
 def _refuse_outside(values: Array, outside: Any) -> None:

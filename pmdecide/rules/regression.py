@@ -14,11 +14,15 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.interpolate import NdBSpline
 
+from pmdecide.batches import fitting
 from pmdecide.stats.regression import misfit
+from pmdecide.stats.tails import tail_index
 from pmdecide.target import Array
 
 MAX_TERMS = 1200
 """The normal equations of this many splines are still solved at once."""
+EDGE_ROWS = 30
+"""The outermost pieces of a spline hold this many rows, so that none follows one row's noise."""
 
 
 @dataclass(frozen=True)
@@ -30,13 +34,16 @@ class Regression:
     error
         The mean squared distance from the true conditional mean, as a share of the variance that
         is left about it: the noise of the fit, and any misfit that neighbouring residuals show.
+    tail
+        The tail index of the residuals' lengths.
     """
 
     centre: Array
     spread: Array
     parts: tuple[tuple[Any, Array], ...]
     form: str
-    error: float = 0.0
+    error: float
+    tail: float
 
     def __call__(self, inputs: Array) -> Array:
         unit = (inputs - self.centre) / self.spread
@@ -57,22 +64,32 @@ def regress(inputs: Array, values: Array) -> Regression:
         gain = best - errors
         if gain.mean() > 2 * gain.std() / np.sqrt(len(gain)):
             best, chosen = errors, (form, basis)
-    parts, form = [(plane, trend)], "linear"
+    parts, form, noise = [(plane, trend)], "linear", _noise(plane(unit), residuals)
     if chosen:
         form, basis = chosen
         parts.append((basis, _coefficients(basis(unit), residuals)))
         residuals = residuals - basis(unit) @ parts[1][1]
-    error = _noise(parts[-1][0](unit), residuals) + misfit(unit, residuals)
-    return Regression(centre, spread, tuple(parts), form, error)
+        # Where rows are too few to correct the plane, its noise stays.
+        noise = max(noise, _noise(basis(unit), residuals))
+    error = noise + misfit(unit, residuals)
+    tail = tail_index(np.linalg.norm(residuals, axis=1))
+    return Regression(centre, spread, tuple(parts), form, error, tail)
 
 
 def _noise(design: Any, residuals: Array) -> float:
-    """The fit's variance over that of the residuals, which may be far wider in a few rows."""
-    squares = (residuals**2).sum(axis=1)
-    if not squares.any():
+    """The fit's variance over that of the residuals, which may be far wider in a few rows.
+
+    A fit bends to meet a far row and so hides its noise. Each residual is therefore the one that
+    the row would have if it were left out.
+    """
+    if not residuals.any():
         return 0.0
-    weighted = sparse.diags_array(squares / squares.sum()) @ design
-    return float(np.trace(_coefficients(design, weighted)))
+    size = design.shape[1]
+    inverse, step = linalg.cho_solve(_factor(design), np.eye(size)), fitting(size)
+    blocks = (design[start : start + step] for start in range(0, len(residuals), step))
+    leverage = np.concatenate([(block * (block @ inverse)).sum(axis=1) for block in blocks])
+    squares = (residuals**2).sum(axis=1) / (1 - leverage).clip(np.finfo(float).eps) ** 2
+    return float(squares @ leverage / squares.sum())
 
 
 def _candidates(unit: Array) -> list[tuple[str, Any]]:
@@ -94,7 +111,8 @@ def _knots(column: Array, count: int) -> Array:
     ordered = np.sort(column)
     even = np.searchsorted(ordered, np.linspace(ordered[0], ordered[-1], count))
     places = np.append(np.linspace(0, len(column) - 1, count).astype(int), even)
-    knots = np.unique(ordered[places.clip(max=len(column) - 1)])
+    edge = min(EDGE_ROWS, len(column) // 2)
+    knots = np.unique(ordered[[0, *places.clip(edge, len(column) - 1 - edge), -1]])
     knots = knots if len(knots) > 1 else knots + np.array([0.0, 1.0])
     return np.concatenate([knots[:1], knots, knots[-1:]])
 
@@ -113,10 +131,10 @@ def _hats(unit: Array, knots: tuple[Array, ...]) -> Any:
 
 
 def _coefficients(design: Any, values: Array) -> Array:
-    gram, moments = (_dense(design.T @ each) for each in (design, values))
-    ridge = np.diag(1e-11 * np.diag(gram) + 1e-6)
-    return linalg.cho_solve(linalg.cho_factor(gram + ridge), moments)
+    return linalg.cho_solve(_factor(design), design.T @ values)
 
 
-def _dense(matrix: Any) -> Array:
-    return matrix.toarray() if sparse.issparse(matrix) else matrix
+def _factor(design: Any) -> Any:
+    gram = design.T @ design
+    gram = gram.toarray() if sparse.issparse(gram) else gram
+    return linalg.cho_factor(gram + np.diag(1e-11 * np.diag(gram) + 1e-6))

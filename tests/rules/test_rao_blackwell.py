@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import numpy as np
 import pymc as pm
 import pytest
@@ -116,3 +118,25 @@ def test_the_error_of_the_regression_holds_where_the_noise_grows_with_the_statis
         actual.append(((fit(largest) - exact) ** 2).sum() / ((estimate - exact) ** 2).sum())
         reported.append(fit.error)
     assert 1 / 3 < np.mean(reported) / np.mean(actual) < 3
+
+
+def test_a_fit_that_bends_to_a_far_row_reports_it():
+    """The far row has most of the noise, and a line through it has no residual there."""
+    rng = np.random.default_rng(0)
+    inputs = np.append(rng.uniform(1, 2, 9999), 1e4)[:, None]
+    noise = inputs * rng.choice([-1, 1], inputs.shape)
+    fit = regress(inputs, inputs + noise)
+    actual = ((fit(inputs) - inputs) ** 2).sum() / (noise**2).sum()
+    assert fit.error == pytest.approx(actual, rel=0.1)
+
+
+def test_a_prior_with_no_variance_is_refused_or_fails_a_check():
+    with pm.Model(coords={"obs": range(3)}) as model:
+        pm.Uniform("x", 0, pm.Pareto("top", 2, 1), observed=np.ones(3) / 2, dims="obs")
+    for seed in range(4):
+        with suppress(dec.ConvergenceError):
+            rule = dec.rules.rao_blackwell(
+                total, lambda d: d["x"].max("obs"), draws=100_000, model=model, random_seed=seed
+            )
+            assert not rule.checks[-1].passed
+            assert "tail index" in rule.checks[-1].detail
