@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from scipy import stats
@@ -179,3 +180,37 @@ def test_two_errors_of_a_quantile_reach_the_next_count_if_it_is_in_doubt():
     x = np.random.default_rng(0).permutation(np.arange(4000) < 395).reshape(4, -1)
     found = dec.decide(dataset(x=1.0 * x), losses.pinball("x", 0.9))
     assert (found.action, found.action_mcse) == (0, 0.5)
+
+
+UNITS = xr.Dataset(
+    {"x": (("unit", *SAMPLES), np.arange(18.0).reshape(3, 2, 3))}, {"unit": [*"abc"]}
+)
+
+
+@pytest.mark.parametrize("action", [[1, 2, 3], np.arange(1, 4), {"c": 3, "a": 1, "b": 2}])
+def test_a_plain_action_is_one_for_each_element_wherever_the_draws_lie(action):
+    x, labelled = UNITS["x"], xr.DataArray([1, 2, 3], {"unit": UNITS["unit"]})
+    xr.testing.assert_equal(losses.squared("x")(UNITS, action), (x - labelled) ** 2)
+    score = losses.interval("x", 0.5)(UNITS, (action, 20))
+    expected = 20 - labelled + 4 * (labelled - x).clip(0)
+    xr.testing.assert_equal(score.transpose(*x.dims), expected.transpose(*x.dims))
+
+
+def test_a_test_takes_its_actions_and_costs_by_element():
+    loss = losses.hypothesis(lambda d: d["x"] < 12, pd.Series({"c": 9, "b": 5, "a": 2}), [1, 1, 7])
+    found = loss(UNITS, ["accept", "reject", "accept"])
+    assert found.mean(SAMPLES).values.tolist() == [0, 5, 7]
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        losses.squared("x"),
+        losses.rank("x"),
+        losses.interval("x"),
+        losses.hypothesis(lambda d: d["x"] < 1),
+    ],
+)
+def test_an_action_of_the_wrong_length_is_refused(loss):
+    with pytest.raises(dec.PmdecideError, match=r"shape of the action|is a pair"):
+        loss(UNITS, np.zeros(4))

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pmdecide.arguments import is_number, is_numbers
@@ -39,6 +41,23 @@ def quantity(draws: xr.Dataset, source: Any) -> xr.DataArray:
             "xarray operations on the draws, which keep their dimensions."
         )
     return values if isinstance(values, xr.DataArray) else xr.DataArray(values)
+
+
+def by_element(given: Any, values: xr.DataArray, what: str) -> Any:
+    """A list, an array, a Series or a dict with the labels of `values`. Anything else as it is."""
+    layout = Layout.of(values, [dim for dim in values.dims if dim not in SAMPLE_DIMS])
+    if isinstance(given, Mapping | pd.Series):
+        return layout.array(layout.flat(given, what))
+    if not isinstance(given, list | tuple | range | np.ndarray | pd.Index):
+        return given
+    with suppress(ValueError):
+        return layout.array(np.broadcast_to(given, layout.shape).ravel())
+    with suppress(ValueError):
+        return xr.DataArray(np.broadcast_to(given, values.shape), values.coords, values.dims)
+    raise InputError(
+        f"The shape of {what} does not fit elements of shape {layout.shape}. Give one value, or "
+        "one for each element."
+    )
 
 
 def require(name: str, value: Any, holds: Callable[[Any], Any], needs: str) -> None:
@@ -99,7 +118,13 @@ class Loss(ABC):
         """The weight w(θ) on each draw's loss."""
         if self.weight is None:
             return None
-        return self.checked_weights(quantity(draws, self.weight), self.values(draws))
+        return self.checked_weights(self.weight_of(draws, self.weight), self.values(draws))
+
+    def weight_of(self, draws: xr.Dataset, source: Any) -> xr.DataArray:
+        """A weight or a cost: a name, a function of the draws, or known values."""
+        if is_numbers(source):
+            source = by_element(source, self.values(draws), "the weight or cost")
+        return quantity(draws, source)
 
     def checked_weights(self, weights: xr.DataArray, values: xr.DataArray) -> xr.DataArray:
         if not ((weights >= 0) & (weights < np.inf)).all():
@@ -117,11 +142,12 @@ class Loss(ABC):
         """The dimensions along which elements are decided together, not one by one."""
         return [dim for dim in values.dims if dim not in sample_dims] if self.is_joint else []
 
-    def encode(self, action: Any) -> Any:
+    def encode(self, action: Any, values: xr.DataArray) -> Any:
         """An action as users write it, in the form that `pointwise` takes."""
+        action = by_element(action, values, "the action")
         # By its type first, since an action that is being traced has no values.
         kind = getattr(getattr(action, "dtype", None), "kind", "O")
-        if kind not in "biuf" and (isinstance(action, Mapping) or not is_numbers(action)):
+        if kind not in "biuf" and not is_numbers(action):
             raise ActionError(f"The action for {self.subject} must be numbers, not {action!r}.")
         return action
 
@@ -132,7 +158,8 @@ class Loss(ABC):
     def __call__(self, draws: xr.Dataset, action: Any) -> xr.DataArray:
         if not isinstance(draws, xr.Dataset):
             raise InputError(f"draws is a {type(draws).__name__}. Pass the posterior, a Dataset.")
-        loss = self.pointwise(self.values(draws).astype(float, copy=False), self.encode(action))
+        values = self.values(draws).astype(float, copy=False)
+        loss = self.pointwise(values, self.encode(action, values))
         weights = self.weights(draws)
         return loss if weights is None else loss * weights
 

@@ -1,13 +1,15 @@
 """Losses for point and interval estimates, with their Bayes actions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from pmdecide.arguments import is_many
 from pmdecide.decisions.losses.base import Loss, Quantity, require
+from pmdecide.errors import ActionError
 from pmdecide.stats import location
 from pmdecide.target import Array
 
@@ -235,12 +237,18 @@ class Interval(Loss):
         ends = [location.quantile_with_error(values, weights, p, error) for p in (tail, 1 - tail)]
         return np.stack([end for end, _ in ends]), np.stack([spread for _, spread in ends])
 
-    def encode(self, action: Any) -> Any:
-        if not isinstance(action, xr.DataArray):
-            return action
-        if "bound" in action.indexes:
-            action = action.sel(bound=["lower", "upper"])
-        return [action.isel(bound=part, drop=True) for part in (0, 1)]
+    def encode(self, action: Any, values: xr.DataArray) -> Any:
+        if isinstance(action, xr.DataArray) and action.sizes.get("bound") == 2:
+            if "bound" in action.indexes:
+                action = action.sel(bound=["lower", "upper"])
+            return [action.isel(bound=part, drop=True) for part in (0, 1)]
+        is_list = is_many(action) and not isinstance(action, Mapping | xr.DataArray)
+        if not is_list or len(ends := list(action)) != 2:
+            raise ActionError(
+                "An interval is a pair, its lower end and its upper, or a DataArray that has "
+                "them along 'bound'."
+            )
+        return [Loss.encode(self, end, values) for end in ends]
 
     def decode(self, action: xr.DataArray) -> xr.DataArray:
         return action.assign_coords(bound=["lower", "upper"])

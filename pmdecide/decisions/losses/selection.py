@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.arguments import Numbers
-from pmdecide.decisions.losses.base import Loss, Quantity, quantity, require
+from pmdecide.decisions.losses.base import Loss, Quantity, by_element, quantity, require
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import ActionError, InputError, LossError
 from pmdecide.stats import location
@@ -33,11 +33,12 @@ class Test(Loss):
             )
         return holds if holds.dtype == bool else holds.astype(bool)
 
-    def encode(self, action: Any) -> Any:
+    def encode(self, action: Any, values: xr.DataArray) -> Any:
+        action = by_element(action, values, "the action")
         action = action if isinstance(action, xr.DataArray) else xr.DataArray(action)
         if action.dtype.kind in "biuf":
             return action.astype(float)
-        if unknown := set(action.values.ravel().tolist()) - {"accept", "reject"}:
+        if unknown := set(map(str, action.values.flat)) - {"accept", "reject"}:
             raise ActionError(f"A test's action is 'accept' or 'reject', not {listed(unknown)}.")
         return (action == "reject").astype(float)
 
@@ -70,7 +71,7 @@ class Hypothesis(Test):
 
     def costs(self, draws: xr.Dataset) -> list[xr.DataArray]:
         """Of a false acceptance and of a false rejection."""
-        return [quantity(draws, cost) for cost in (self.false_acceptance, self.false_rejection)]
+        return [self.weight_of(draws, x) for x in (self.false_acceptance, self.false_rejection)]
 
     def is_bounded(self, draws: xr.Dataset) -> bool:
         return not any(set(cost.dims) & set(SAMPLE_DIMS) for cost in self.costs(draws))
