@@ -254,6 +254,8 @@ METHODS = {
     "rules.neyman_pearson:": {"data": {"x": [3]}},
     "rules.rao_blackwell:": {"data": {"x": [3]}},
     "losses.squared:": {"draws": EFFECTS, "action": 1},
+    "losses.interval:": {"draws": EFFECTS, "action": [0, 1]},
+    "losses.hypothesis:": {"draws": EFFECTS, "action": "reject"},
     "report:save": {"path": "saved.md"},
 }
 
@@ -314,13 +316,6 @@ def crash(name, parameter, value):
 
 
 CALLS = [*FUNCTIONS, *METHODS]
-# Slips that still crash, by call and parameter.
-OPEN = {
-    ("losses.squared:", "action"),
-    ("risk", "rules"),
-    ("bayes_risk", "rules"),
-    ("design_analysis", "model"),
-}
 
 
 @pytest.fixture(autouse=True)
@@ -334,7 +329,6 @@ def crashes(name, choose):
     return [
         f"{parameter}={value!r}: {error!r}"
         for parameter in parameters(name)
-        if (name, parameter) not in OPEN
         for value in choose(slips(name, parameter))
         if (error := crash(name, parameter, value)) is not None
     ]

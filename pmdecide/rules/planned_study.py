@@ -9,6 +9,7 @@ import numpy as np
 
 from pmdecide.arguments import as_coords, as_names
 from pmdecide.batches import batch_counts, fitting
+from pmdecide.decisions.mistakes import check_arguments
 from pmdecide.decisions.predict import Predict
 from pmdecide.errors import InputError, LimitError, ModelError
 from pmdecide.hypotheses.conditions import Condition
@@ -57,7 +58,10 @@ class Plan:
     max_rows: int = MAX_ROWS
 
     def model_for(self, size: int) -> Any:
-        return given_or_context(self.model(size) if callable(self.model) else self.model)
+        if not callable(self.model):
+            return given_or_context(self.model)
+        check_arguments(self.model, "function that builds the model", "size")
+        return given_or_context(self.model(size))
 
     def planned(self, size: int) -> Planned:
         asked = self.experiment

@@ -108,6 +108,8 @@ def named_rules(rules: Any) -> dict[Any, AnyRule]:
         raise InputError("rules must map names to functions, as {'mean': lambda data: ...} does.")
     if wrong := [name for name, rule in rules.items() if not callable(rule)]:
         raise InputError(f"The rule {listed(wrong)} is not a function of the observed data.")
+    if wrong := [name for name in rules if isinstance(name, tuple)]:
+        raise InputError(f"The rule {listed(wrong)} is named by a tuple. Use text or a number.")
     return dict(rules)
 
 
