@@ -8,6 +8,7 @@ value to check, and what a list or a dict holds. An annotation that names a clas
 import inspect
 import re
 import reprlib
+import sys
 from collections.abc import (
     Callable,
     Hashable,
@@ -21,7 +22,9 @@ from collections.abc import (
 )
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
+from fractions import Fraction
 from functools import partial, wraps
+from itertools import islice
 from numbers import Real
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeGuard, TypeVar, Union, cast, get_args, get_origin
@@ -33,6 +36,9 @@ import xarray as xr
 from pmdecide.errors import InputError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+MAX_ITEMS = 1_000_000
+"""A generator that yields more is taken to have no end."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +97,17 @@ def _is_series(value: Any) -> bool:
     return is_numbers(list(value) if isinstance(value, Set | ValuesView) else value)
 
 
-Numbers = Annotated[Any, Kind("a number, or an array of numbers", is_numbers)]
+def unrolled(name: str, value: Any) -> Any:
+    """A generator or a view of a dict as a list, which NumPy can read. Anything else as it is."""
+    if not isinstance(value, Iterator | KeysView | ValuesView):
+        return value
+    if len(items := list(islice(value, MAX_ITEMS + 1))) > MAX_ITEMS:
+        raise InputError(f"{name} yields over {MAX_ITEMS:,} values. Pass a list of those you need.")
+    return items
+
+
+NUMBERS = Kind("a number, or an array of numbers", is_numbers)
+Numbers = Annotated[Any, NUMBERS]
 
 ANYTHING = Kind("anything", lambda value: True)
 KINDS: dict[Any, Kind] = {
@@ -106,6 +122,7 @@ KINDS: dict[Any, Kind] = {
     Sequence: Kind("a list", is_many),
     Iterable: Kind("a list", is_many),
 }
+NUMERIC = {KINDS[int], KINDS[float], NUMBERS}
 
 
 def _kinds(hint: Any) -> list[Kind]:
@@ -153,15 +170,20 @@ def _meaning(name: str, owner: Any) -> str:
 
 def _conformed(name: str, value: Any, kinds: Sequence[Kind], owner: Any) -> Any:
     """The value, or the number or the dict that it stands for."""
-    if any(kind.admits(value) for kind in kinds):
+    if isinstance(value, Decimal | Fraction) and NUMERIC.intersection(kinds):
+        return float(value)
+    stated = [kind for kind in kinds if kind is not ANYTHING]
+    if not stated or any(kind.admits(value) for kind in stated):
         return value
     plain = value
-    if isinstance(value, np.ndarray | np.generic | xr.DataArray) and not value.ndim:
+    if isinstance(value, np.ndarray | np.generic | xr.DataArray) and value.size == 1:
         plain = value.item()
     elif isinstance(value, pd.Series | pd.DataFrame):
         plain = dict(value.items())
-    if any(kind.admits(plain) for kind in kinds):
+    if any(kind.admits(plain) for kind in stated):
         return plain
+    if ANYTHING in kinds:
+        return value
     *others, last = dict.fromkeys(kind.words for kind in kinds)
     choices = f"{', '.join(others)} or {last}" if others else last
     raise InputError(_fault(name, value, choices) + _meaning(name, owner))
@@ -174,12 +196,19 @@ def checked(function: Function) -> Function:
     positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     # What ** collects has one annotation. If nothing collects it, Python refuses it.
     rest = _kinds(next((p.annotation for p in parameters if p.kind == p.VAR_KEYWORD), Any))
+    # None turns a switch off, and leaves out a text that is empty by default.
+    off: dict[str, Any] = {p.name: False for p in parameters if p.annotation is bool}
+    off |= {p.name: "" for p in parameters if p.annotation is str and p.default == ""}
+
+    def conformed(name: str, value: Any) -> Any:
+        value = off.get(name) if value is None else value
+        return _conformed(name, value, kinds.get(name, rest), function)
 
     @wraps(function)
     def call(*args: Any, **named: Any) -> Any:
         given = zip(positional, args, strict=False)
-        first = [_conformed(name, x, kinds[name], function) for name, x in given]
-        named = {n: _conformed(n, x, kinds.get(n, rest), function) for n, x in named.items()}
+        first = [conformed(name, x) for name, x in given]
+        named = {name: conformed(name, x) for name, x in named.items()}
         return function(*first, *args[len(first) :], **named)
 
     vars(call)["is_checked"] = True
@@ -228,7 +257,7 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
 
 def whole_numbers(name: str, value: Any, most: float = np.inf) -> list[int]:
     """One count or a list of them, sorted and each kept once."""
-    given = np.atleast_1d(value)
+    given = np.atleast_1d(unrolled(name, value))
     is_list = given.ndim == 1 and given.size and given.dtype.kind in "iuf"
     is_whole = is_list and np.isfinite(given).all() and (given == given.round()).all()
     if not is_whole or not 1 <= given.min() <= given.max() <= most:
@@ -242,6 +271,12 @@ def check_limit(**limits: Any) -> None:
     for name, value in limits.items():
         if not isinstance(value, Real) or not float(value) > 0:
             raise InputError(f"{name} is {value!r}. Pass a number above 0, or np.inf for no limit.")
+
+
+def whole_limit(name: str, value: Any) -> int:
+    """A limit that sizes are worked out from, so infinity is the largest whole number."""
+    check_limit(**{name: value})
+    return int(min(value, sys.maxsize))
 
 
 def log_odds_of(name: str, probability: Any) -> float:

@@ -5,16 +5,16 @@ import os
 import platform
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from pmdecide.arguments import whole_number
 from pmdecide.caching import cached_property
 from pmdecide.decisions.display import name_of
 from pmdecide.display import html, latex, markdown, pictures, text
@@ -114,7 +114,7 @@ class Report:
 
 def report(
     *parts: Any,
-    title: str | None = None,
+    title: Hashable = None,
     units: ByResult = "",
     utility: ByResult = None,
     loss: ByResult = None,
@@ -161,8 +161,7 @@ def report(
     """
     if not parts:
         raise InputError("There is nothing to report. Pass at least one result.")
-    if not isinstance(max_rows, Integral) or max_rows < 1:
-        raise InputError(f"max_rows is {max_rows!r}. Pass a whole number of at least 1.")
+    max_rows = whole_number("max_rows", max_rows)
     own = {i: _block(p, i, max_rows) for i, p in enumerate(parts) if not isinstance(p, Result)}
     results = tuple(dict.fromkeys(part for part in parts if isinstance(part, Result)))
     given = {"units": units, "utility": utility, "loss": loss, "action_units": action_units}

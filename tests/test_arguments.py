@@ -1,11 +1,15 @@
 """A slip in the type of an argument is refused by the argument's name."""
 
 import pickle
+from decimal import Decimal
+from fractions import Fraction
+from itertools import count
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+import xarray as xr
 
 import pmdecide as dec
 from tests.evidence.common import as_draws
@@ -42,7 +46,8 @@ def decide(**options):
         (lambda: dec.value_of_information(decide(), 3), "var_names holds a int"),
         (lambda: dec.value_of_information(decide(), "b", cost=lambda name: name), "cost must"),
         (lambda: decide().outcomes(by_unit="no"), "by_unit must be True or False, not 'no'"),
-        (lambda: decide().plot(units=None), "units is None"),
+        (lambda: decide().plot(units=["$"]), "units is a list"),
+        (lambda: dec.risk(len, SQUARED, at={"b": count()}, model=MODEL), "b yields over"),
         (lambda: dec.losses.rank("b", dim=0), "dim must be text"),
         (lambda: dec.decide(DRAWS, dec.losses.squared), r"not what squared\(...\) returns"),
         (lambda: decide(metrics=[len]), r"must be a dict or None. \(metrics: Other outcomes"),
@@ -61,6 +66,54 @@ def test_an_array_with_no_axes_is_a_number_and_a_series_is_a_dict():
     )
     worst_half = np.sort(DRAWS["b"].values, axis=None)[:100]
     assert found.expected_utility == pytest.approx(5 + worst_half.mean())
+
+
+def test_a_stand_in_is_read_beside_a_class_too():
+    """The seed may also be a Generator, and the null an Equal."""
+    predicted = decide(predict=dec.Predict("y"), random_seed=np.array(3))
+    assert predicted.random_seed == 3
+    exact = as_draws(b=np.random.default_rng(0).normal(0.5, 0.5**0.5, (2, 500)))
+    test = dec.bayes_factor(exact, pd.Series({"b": 0}), model=MODEL, random_seed=1)
+    assert test.log_bf10 == pytest.approx(0.25 - np.log(2) / 2, abs=1e-3)
+
+
+@pytest.mark.parametrize("level", [Decimal("0.75"), Fraction(3, 4), np.array([0.75])])
+def test_any_one_real_number_is_a_number(level):
+    found, wanted = (dec.decide(DRAWS, dec.losses.pinball("b", q)) for q in (level, 0.75))
+    assert found.action == wanted.action
+
+
+def test_none_turns_a_switch_off_and_leaves_out_the_units():
+    found = decide(progressbar=None, criterion=dec.cvar(0.5, total=None))
+    assert found.plot(units=None).get_xlabel() == found.plot().get_xlabel()
+
+
+def test_a_report_takes_a_year_for_its_title_and_a_float_for_its_rows():
+    assert dec.report(decide(), title=2027, max_rows=1e2).title == "2027"
+
+
+def test_infinity_lifts_the_limit_on_values():
+    with pm.Model():
+        pm.Normal("y", pm.Normal("e", 0, pm.Data("s", 1.0), shape=2), observed=[-3, 3])
+        fit = dec.empirical_bayes("s", draws=100, max_values=np.inf, random_seed=1)
+    assert float(fit.estimate["s"]) == pytest.approx(8**0.5, abs=1e-3)
+    assert fit.idata["posterior"]["e"].shape[-1] == 2
+
+
+@pytest.mark.parametrize("given", [iter, lambda x: dict.fromkeys(x).keys(), xr.DataArray])
+def test_any_ordered_collection_is_a_list(given):
+    with pm.Model(coords={"toss": range(2)}):
+        pm.Bernoulli("x", pm.Beta("p", pm.Data("a", 1.0), 1), observed=[1, 1], dims="toss")
+        test = dec.rules.neyman_pearson({"p": 0.5}, {"p": 0.8}, size=0.25, actions=given([0, 1]))
+        power = dec.risk({np.str_("z"): test}, lambda d, a: a, at={"p": given([0.5, 0.8])})
+        draws = as_draws(p=np.random.default_rng(0).beta(3, 1, (2, 500)))
+        factor = dec.bayes_factor(draws, {"p": 0.5}, random_seed=1)
+    np.testing.assert_allclose(power.value.squeeze(), [0.25, 0.64])
+    assert "np.str_" not in str(power.minimax())
+    course = factor.sequential("toss", given([1, 2]), random_seed=1)
+    np.testing.assert_allclose(course.curve["bf10"], [1, 4 / 3], rtol=0.05)
+    priors = dec.prior_sensitivity(factor, {"a": given([1.0, 2.0])}, bound=False, random_seed=1)
+    np.testing.assert_allclose(priors.curve["bf10"], [4 / 3, 2], rtol=0.05)
 
 
 @pytest.mark.parametrize("function", [dec.decide, dec.losses.squared, dec.rules.bayes])

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.arguments import check_positive, is_many
+from pmdecide.arguments import check_positive, is_many, unrolled
 from pmdecide.batches import Workers, serial_blas
 from pmdecide.decisions.decide import Decision
 from pmdecide.display.charts import Curves
@@ -204,7 +204,10 @@ def _read_request(
     values: Any, scale: Any, max_points: int
 ) -> tuple[dict[str, Any], dict[Key, Any]]:
     check_positive(max_points=max_points)
-    given: list[Any] = [{} if own is None else own for own in (values, scale)]
+    given: list[dict[Any, Any]] = [
+        {key: unrolled(str(key), each) for key, each in (own or {}).items()}
+        for own in (values, scale)
+    ]
     if not any(given):
         raise InputError(
             f"values is {values!r} and scale is {scale!r}. Pass a dict from a variable to factors "
@@ -223,7 +226,7 @@ def _read_request(
     factors = {key: _factors(key, own) for key, own in given[1].items()}
     if len({*map(label_of, factors)}) < len(factors):
         raise InputError(f"Two keys of scale name the same variables: {[*factors]}. Keep one.")
-    return dict(given[0]), factors
+    return given[0], factors
 
 
 def _factors(key: Any, given: Any) -> list[float]:

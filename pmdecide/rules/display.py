@@ -93,7 +93,7 @@ def bayes_risk_content(result: BayesRisk) -> Content:
 def dominance_content(result: Dominance) -> Content:
     beaten = list(result.dominated_by)
     others = [name for name in result.table.names if name not in beaten]
-    sentences = [f"{name!r} is {result.verdict(name)}." for name in beaten[:3]]
+    sentences = [f"{listed([name])} is {result.verdict(name)}." for name in beaten[:3]]
     if len(beaten) > 3:
         sentences.append(f"So are {len(beaten) - 3} more.")
     sentences.append(f"{listed(others)} {'are' if len(others) > 1 else 'is'} {NOT_DOMINATED}.")
@@ -248,8 +248,8 @@ def _axis(frame: xr.DataArray, dim: Any) -> tuple[Any, str]:
 def mixture_words(weights: Mapping[Any, float]) -> str:
     ranked = sorted((name for name in weights if weights[name]), key=lambda name: -weights[name])
     if len(ranked) == 1:
-        return repr(ranked[0])
-    parts = [f"{100 * weights[name]:.3g}% {name!r}" for name in ranked]
+        return listed(ranked)
+    parts = [f"{100 * weights[name]:.3g}% {listed([name])}" for name in ranked]
     return f"a mixture of {listed(parts, 4, str)}"
 
 

@@ -13,7 +13,7 @@ import pandas as pd
 import xarray as xr
 from pandas.api.types import is_numeric_dtype
 
-from pmdecide.arguments import check_limit, is_numbers
+from pmdecide.arguments import check_limit, is_numbers, unrolled
 from pmdecide.errors import InputError, LimitError
 from pmdecide.model.simulate import Simulator
 from pmdecide.model.variables import Labels
@@ -109,7 +109,7 @@ def _labelled(value: Any, name: str, along: str, labels: Labels) -> xr.DataArray
     """`value` with the variable's own dimensions last, in the order of the model's labels."""
     own = labels.dims[name]
     shape = tuple(len(labels.coords[dim]) for dim in own)
-    if not is_numbers(value):
+    if not is_numbers(value := unrolled(name, value)):
         raise InputError(f"The values of {name!r} must be one or more finite numbers.")
     if isinstance(value, pd.Series | pd.DataFrame) and len(own) == 1:
         dims = (along, *own)[-value.ndim :]

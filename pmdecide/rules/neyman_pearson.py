@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pmdecide.arguments import unrolled
 from pmdecide.batches import batch_counts, fitting
 from pmdecide.display.content import Check
 from pmdecide.display.progress import progress
@@ -23,6 +24,7 @@ from pmdecide.rules.grid import MAX_VALUES, check_draws, check_work, read_grid
 from pmdecide.rules.rule import Designs, ModelRule, updated
 from pmdecide.streams import stream
 from pmdecide.target import Array
+from pmdecide.wording import plain
 
 TIE = 1e-9
 """Log ratios this close differ only by rounding."""
@@ -111,7 +113,8 @@ def neyman_pearson(
     """
     if not 0 < size < 1:
         raise InputError(f"size must be between 0 and 1, not {size}.")
-    pair = [] if isinstance(actions, Set | Mapping | pd.DataFrame) else list(actions)
+    actions = unrolled("actions", actions)
+    pair = [] if isinstance(actions, Set | Mapping | pd.DataFrame) else list(map(plain, actions))
     if len(pair) != 2 or not all(map(np.isscalar, pair)):
         raise InputError("actions must be a pair: what to return to accept, and to reject.")
     if set(null) != set(alternative):
@@ -128,7 +131,7 @@ def neyman_pearson(
         )
     states = {name: np.concatenate([h.values[name] for h in hypotheses]) for name in null}
     likelihood = Likelihood(simulator, backend)
-    test = NeymanPearson(simulator, likelihood, states, actions)
+    test = NeymanPearson(simulator, likelihood, states, pair)
     if space := _listed(simulator, likelihood, states):
         test.calibrate(test.log_ratio(space.data), space.probability[0], size)
         how = "by summation" if space.edges is None else "by quadrature"
@@ -146,7 +149,7 @@ def neyman_pearson(
             updated(null, design),
             updated(alternative, design),
             size=size,
-            actions=actions,
+            actions=pair,
             draws=draws,
             max_values=max_values,
             model=copy,

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.arguments import whole_number
+from pmdecide.arguments import whole_limit, whole_number
 from pmdecide.caching import cached_property
 from pmdecide.decisions.losses.selection import FalseDiscovery
 from pmdecide.display.charts import Chart
@@ -221,7 +221,7 @@ def empirical_prior(
     """
     _check_options(mode, null_weight)
     draws = None if draws is None else whole_number("draws", draws, FEWEST_DRAWS)
-    max_values = whole_number("max_values", max_values)
+    max_values = whole_limit("max_values", max_values)
     seed = resolve_seed(random_seed)
     # The likelihood is probed where it can't be evaluated, and counts as zero there.
     with progress("Empirical prior", progressbar) as advance, np.errstate(all="ignore"):
