@@ -526,7 +526,9 @@ def _refined(layer: LatentNormal, hyper: Array, rng: np.random.Generator) -> Lat
 
 def _reduced(layer: LatentNormal, hyper: Array, rng: np.random.Generator) -> LatentNormal:
     """With a reduced basis, from snapshots that double until it is accurate, if that saves work."""
-    pilots, hyper = np.split(hyper, [PILOT_DRAWS // 3], axis=1)
+    # A rough layer's basis may fail at one draw in ten, which a few pilots would not show.
+    tried = min(2 * PILOT_DRAWS, _affordable(layer)) if layer.is_costly else PILOT_DRAWS // 3
+    pilots, hyper = np.split(hyper, [tried], axis=1)
     size, count, best = len(layer.latent), FEWEST_SNAPSHOTS, layer
     # One that is not exact may fail in the tails, so it must save more.
     saving, snapshots, centres = 1.5 if layer.is_exact else 5, np.empty(0), np.empty(0)
