@@ -295,14 +295,11 @@ class EqualityFit(Fit):
     ----------
     log_prior
         The log prior density of the independent equations at zero, if the prior is normalised.
-    prior_points
-        Draws of the conditioned prior. Variables that it does not involve are held at one value.
     chart
         The coordinates of the level set that both integrals were taken in.
     """
 
     log_prior: float
-    prior_points: Array
     chart: Chart
 
 
@@ -405,7 +402,6 @@ def fit_equality(
         notes=(_meaning(equality, points), *member.notes, *audited.notes),
         checks=(Check("Equations", True, detail),),
         log_prior=before.log_value,
-        prior_points=before.points,
         chart=chart,
     )
 
