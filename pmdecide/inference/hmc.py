@@ -180,18 +180,14 @@ class Ensemble:
         return 1.0 if self.coasts else GRADIENT_COST * self.steps
 
     def restarted(
-        self,
-        points: Array | None = None,
-        *,
-        target: Target | None = None,
-        proposal: Proposal | None = None,
+        self, points: Array | None = None, *, proposal: Proposal | None = None
     ) -> "Ensemble":
-        """With the same tuning, but at other points, or with another target or proposal."""
-        target, proposal = target or self.target, proposal or self.proposal
+        """With the same tuning, but at other points, or with another proposal."""
+        proposal = proposal or self.proposal
         normals = proposal.to_normal(self.points if points is None else points)[0]
-        state = State.at(target, proposal, normals.T, self.coasts)
+        state = State.at(self.target, proposal, normals.T, self.coasts)
         evaluations = self.evaluations + len(normals)
-        return replace(self, target=target, proposal=proposal, state=state, evaluations=evaluations)
+        return replace(self, proposal=proposal, state=state, evaluations=evaluations)
 
     def take(self, chains: Indices) -> "Ensemble":
         """These chains, which may repeat."""
