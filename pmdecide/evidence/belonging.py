@@ -27,6 +27,7 @@ from pmdecide.target import Array, Target, affordable
 
 # In standard errors. Several moves are tried, on estimated errors, and a false refusal is a fault.
 MAX_Z = 5.0
+# The fewest and the most. A costly density is compared at the fewest.
 _COMPARED_DRAWS = 100, 400
 _NUTS_STATS = {"tree_depth", "depth"}
 # PyMC's other steps leave one of these, and the stored density is then out of date.

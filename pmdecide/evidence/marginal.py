@@ -38,6 +38,7 @@ from pmdecide.results import RandomSeed, Result, resolve_seed
 from pmdecide.streams import stream
 from pmdecide.target import SPARE_WORK, Advance, Array
 
+# Of the histograms in the figure. No estimate depends on them.
 _BINS = 40
 # Logs and log odds begin to round to the edge of their support at about 37.
 _FAR = 25.0

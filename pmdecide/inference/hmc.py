@@ -28,6 +28,7 @@ from pmdecide.inference.flow.averaged import flow_of
 from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.target import Array, Indices, Mask, Target
 
+# A trajectory of this length takes a standard normal to an independent draw.
 QUARTER_TURN = np.pi / 2
 # The change in the log step size for each unit by which the acceptance misses its target. The
 # mean over an ensemble has so little noise that the step settles within a few moves.

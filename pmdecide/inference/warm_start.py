@@ -48,9 +48,11 @@ from pmdecide.target import SPARE_WORK, Array, Target, work_of
 
 # So many short chains show a drift, and their own error, by how they differ.
 CHAINS = 256
+# A proposal may have to be fitted to the given points. With fewer, the next fallback takes over.
 FEWEST_STARTS = 128
 # A warm start that fails must leave enough work for the fallback.
 FEWEST_EVALUATIONS = 120_000
+# Each adds a layer to the proposal, and costs a new set of pilots.
 MAX_CORRECTIONS = 6
 # Variances of log p - log q: past correcting, not worth a costly correction, good enough for short
 # chains, and beyond mending.

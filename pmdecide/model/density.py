@@ -33,8 +33,10 @@ _SEARCH_BATCHES = 10
 _TRIED_SPREADS = np.repeat([0.0, 0.3, 1.0], [1, 3, 3])[:, None]
 # Below this log density, a gradient that overflows is not worth a second graph.
 _OVERFLOWING = -1e150
+# Of a finite difference, relative to the value. It balances truncation against rounding.
 _STEP = 1e-6
 Method = Callable[[Any, Array], tuple[Array, Array]]
+# In radians: the blur of the window on an angle. Any gives the same integral, and has no wall.
 _SOFTNESS = 0.5
 _GRID = np.linspace(-np.pi, np.pi, 16, endpoint=False)
 

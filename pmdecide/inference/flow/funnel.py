@@ -26,7 +26,9 @@ from pmdecide.target import Array
 LEAST_RANGE = 1.2
 # Each parent adds five coefficients to a nonlinear fit on this many draws.
 MAX_PARENTS, FITTED_DRAWS = 8, 300
+# A bound on the damped steps of one fit. One that has not settled is still a valid proposal.
 MAX_ITERATIONS = 60
+# Children are fitted apart, so they are shared among the cores in batches of this many.
 CHILDREN_AT_A_TIME = 32
 
 

@@ -73,6 +73,7 @@ GUESS_RANGE = 3.0
 # What a reduced basis may add to the variance of log p - log q, as a share of what is there anyway.
 # Later layers remove most of that, but not the basis's part, so it grows on towards the second.
 BASIS_SHARE, FINE_SHARE = 0.3, 0.01
+# The first try. They double from here, so a small start wastes little.
 FEWEST_SNAPSHOTS = 16
 
 

@@ -25,8 +25,7 @@ from pmdecide.inference.flow.shape import Shape, fit_score, score_at
 from pmdecide.target import Array
 
 # Values (children x draws) in one fit, and in the part of it that one core takes at a time.
-MAX_VALUES = 800_000
-VALUES_AT_A_TIME = 32_000
+MAX_VALUES, VALUES_AT_A_TIME = 800_000, 32_000
 # Products of a level or a local parent with shared parents, so that 400 draws can fit them all.
 MAX_INTERACTIONS = 24
 # The children on which a cheap plan is tried before all are fitted.

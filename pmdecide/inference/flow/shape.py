@@ -14,16 +14,19 @@ from pmdecide.target import Array, Indices
 _POSITIVE_KNOTS = np.array([0.5, 1, 1.5, 2, 3, 4, 6, 10, 20, 50, 200])
 KNOTS = np.concatenate([-_POSITIVE_KNOTS[::-1], [0.0], _POSITIVE_KNOTS])
 _WIDTHS = np.diff(KNOTS)
+# All knots are multiples of a half, so a table finds a value's segment with no search.
 _SEGMENT_OF_HALF_STEP = np.searchsorted(KNOTS, np.arange(-200, 200, 0.5), side="right") - 1
 _BENDS = np.diff(np.diff(np.eye(len(KNOTS)), axis=0) / _WIDTHS[:, None], axis=0)
 _ROUGHNESS = _BENDS.T @ _BENDS
 _NEAR = np.interp(np.arange(0, len(KNOTS) - 0.99, 1 / 8), np.arange(len(KNOTS)), KNOTS)
+# The grid goes on past the last knot, where the tail is a power law.
 _FAR = KNOTS[-1] * 1.5 ** np.arange(1, 16)
 _GRID = np.concatenate([-_FAR[::-1], _NEAR, _FAR])
 _ON_GRID = np.array([np.interp(_GRID, KNOTS, row) for row in np.eye(len(KNOTS))])
 # Far out, it is the score times the value that is interpolated. A power law keeps that constant.
 _ON_GRID *= np.maximum(np.abs(KNOTS), 6)[:, None] / np.maximum(np.abs(_GRID), 6)
 
+# The strides of a binary search among `NORMAL_KNOTS`, whose number follows from them.
 _BISECTION = (16, 8, 4, 2, 1)
 NORMAL_KNOTS, NORMAL_STEP = np.linspace(-4.8, 4.8, sum(_BISECTION) + 2, retstep=True)
 

@@ -17,8 +17,7 @@ from pmdecide.inference.sparsity import find_sparsity
 from pmdecide.target import Array, Indices, Mask, Target
 
 # A child may have this many parents of its own, and this many that it shares with its siblings.
-MAX_LOCAL = 10
-MAX_SHARED = 80
+MAX_LOCAL, MAX_SHARED = 10, 80
 # Coordinates that all interact are modelled one by one, up to this number.
 MAX_CHAIN = 10
 # Each family is a layer, and adds to the cost of every draw.
