@@ -23,6 +23,8 @@ MAX_TERMS = 1200
 """The normal equations of this many splines are still solved at once."""
 EDGE_ROWS = 30
 """The outermost pieces of a spline hold this many rows, so that none follows one row's noise."""
+ROWS_PER_NEIGHBOUR, MOST_NEIGHBOURS = 4000, 100
+"""A misfit is sought in neighbourhoods smaller than any spline's piece, and of bounded cost."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,8 @@ def regress(inputs: Array, values: Array) -> Regression:
         residuals = residuals - basis(unit) @ parts[1][1]
         # Where rows are too few to correct the plane, its noise stays.
         noise = max(noise, _noise(basis(unit), residuals))
-    error = noise + misfit(unit, residuals)
+    neighbours = int(np.clip(len(unit) // ROWS_PER_NEIGHBOUR, 1, MOST_NEIGHBOURS))
+    error = noise + misfit(unit, residuals, neighbours)
     tail = tail_index(np.linalg.norm(residuals, axis=1))
     return Regression(centre, spread, tuple(parts), form, error, tail)
 

@@ -36,15 +36,20 @@ HEAVY = 1.5
 """Tails are heavy where the standard deviation is this many times what the deciles imply."""
 
 
-def misfit(unit: Array, residuals: Array) -> float:
-    """The correlation of neighbours' residuals, if it is beyond chance."""
-    unit, residuals = unit[:NEIGHBOUR_ROWS], residuals[:NEIGHBOUR_ROWS]
+def misfit(unit: Array, residuals: Array, neighbours: int = 1) -> float:
+    """The correlation of neighbours' residuals, if it is beyond chance.
+
+    Where rows are plenty, more `neighbours` show a smaller misfit.
+    """
+    unit, residuals = unit[: neighbours * NEIGHBOUR_ROWS], residuals[: neighbours * NEIGHBOUR_ROWS]
     # Ties would all get one and the same neighbour.
     unit = unit + 1e-9 * fixed_stream().standard_normal(unit.shape)
-    neighbours = KDTree(unit).query(unit, k=2, eps=1.0)[1][:, 1]
-    products = (residuals * residuals[neighbours]).sum(axis=1)
+    rows = np.arange(min(len(unit), NEIGHBOUR_ROWS))
+    nearest = KDTree(unit).query(unit[rows], k=neighbours + 1, eps=1.0)[1][:, 1:]
+    around = sum(residuals[column] for column in nearest.T) / neighbours
+    products = (residuals[rows] * around).sum(axis=1)
     # Rows that are close in a chain are alike whatever the fit.
-    products = products[np.abs(neighbours - np.arange(len(unit))) > min(50, len(unit) // 50)]
+    products = products[np.abs(nearest[:, 0] - rows) > min(50, len(unit) // 50)]
     if not len(products) or products.mean() <= 6 * products.std() / np.sqrt(len(products)):
         return 0.0
     return float(products.mean() / (residuals**2).sum(axis=1).mean())

@@ -130,6 +130,17 @@ def test_a_fit_that_bends_to_a_far_row_reports_it():
     assert fit.error == pytest.approx(actual, rel=0.1)
 
 
+def test_a_kink_that_the_splines_round_off_counts_as_error():
+    """Given the mean and the spread of four normal values, the first is uniform."""
+    rng, rows = np.random.default_rng(1), (400_000, 1)
+    data = rng.normal(rng.normal(0, 1, rows), rng.gamma(9, 1 / 9, rows), (rows[0], 4))
+    mean, spread = data.mean(axis=1, keepdims=True), data.std(axis=1, keepdims=True)
+    statistic, estimate = np.hstack([mean, spread]), (data[:, :1] < 1).astype(float)
+    fit, exact = regress(statistic, estimate), ((1 - mean) / spread / 12**0.5 + 0.5).clip(0, 1)
+    actual = ((fit(statistic) - exact) ** 2).sum() / ((estimate - exact) ** 2).sum()
+    assert fit.error == pytest.approx(actual, rel=0.3)
+
+
 def test_a_prior_with_no_variance_is_refused_or_fails_a_check():
     with pm.Model(coords={"obs": range(3)}) as model:
         pm.Uniform("x", 0, pm.Pareto("top", 2, 1), observed=np.ones(3) / 2, dims="obs")
