@@ -99,17 +99,30 @@ def correlations(name, rng):
 PARTS = [counts, shares, zero_sum, spatial, restricted, ordered, penalised, thinned, correlations]
 
 
+def evidence_of_parts(parts, seed):
+    """Our estimate, and the exact value."""
+    rng = np.random.default_rng(seed)
+    with pm.Model() as model:
+        values, draws = zip(*(part(f"x{i}", rng) for i, part in enumerate(parts)), strict=True)
+    posterior = as_draws(**{name: x for each in draws for name, x in each.items()})
+    potentials = {potential.name: "prior" for potential in model.potentials}
+    return evidence(model, posterior, potentials), sum(values)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 @pytest.mark.parametrize("examples", [2, pytest.param(60, marks=pytest.mark.slow)])
 def test_the_evidence_of_independent_parts_is_their_product(examples):
     @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
     @given(st.lists(st.sampled_from(PARTS), min_size=2, max_size=4), st.integers(0, 2**16))
     def check(parts, seed):
-        rng = np.random.default_rng(seed)
-        with pm.Model() as model:
-            values, draws = zip(*(part(f"x{i}", rng) for i, part in enumerate(parts)), strict=True)
-        posterior = as_draws(**{name: x for each in draws for name, x in each.items()})
-        potentials = {potential.name: "prior" for potential in model.potentials}
-        assert_right(evidence(model, posterior, potentials), sum(values))
+        assert_right(*evidence_of_parts(parts, seed))
 
     check()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+def test_a_few_values_that_are_far_from_normal_get_no_laplace_layer():
+    """With one, chains were flung to rates at which the sum over a count took minutes."""
+    found, exact = evidence_of_parts([ordered, thinned, restricted], 11445)
+    assert_right(found, exact)
+    assert found.overlap > 0.6

@@ -44,6 +44,8 @@ FITTED_DRAWS, PILOT_DRAWS = 500, 24
 INNER_DRAWS = 12
 # Variances of log p - log q given the hyperparameters: of a normal, and beyond later layers' help.
 EXACT, HOPELESS = 1e-3, 8.0
+# One that still leaves a proposal over half of its overlap.
+FAIR = 1.0
 # Above the first of these variances, several tries at the latent values repay their cost. Up to the
 # second, they do more than a second Newton step would.
 ROUGH, AVERAGED_AWAY = 0.1, 3.0
@@ -365,7 +367,7 @@ def fit_latent(
     hyper, is_quadratic = _hyperparameters(target, points, rank)
     latent = np.setdiff1d(np.arange(len(rank)), hyper)
     # A lone value that is not normal lies along a ridge, which a conditional layer follows better.
-    is_lone = len(latent) == 1
+    is_lone, is_few = len(latent) == 1, len(latent) < FEWEST_LATENT
     if not len(hyper) or (is_lone and not is_quadratic):
         return None
     scale = _conditional_scale(target, points, latent)
@@ -376,16 +378,17 @@ def fit_latent(
     # Conditional layers serve a few values, or one of any shape for each group, at far less cost.
     # But they only extrapolate into the neck of a funnel, where this one becomes exact.
     is_single = pattern.members.shape[1] == 1 and len(pattern.border) < LONG
-    is_easy = (is_single and not is_quadratic) or len(latent) < FEWEST_LATENT
+    is_easy = (is_single and not is_quadratic) or is_few
     if is_easy and not _has_funnel(layer, points[:, hyper].T):
         return None
     turned = _along_eigenvectors(layer, points, rng)
-    if turned and turned.misfit < 1:
+    if turned and turned.misfit < FAIR:
         return turned
     if _work(target, pattern, 2, 0) > most:
         return None
     layer = _refined(layer, points[:, hyper].T, rng)
-    if not layer.misfit < (EXACT if is_lone else HOPELESS):
+    # The fewer the values, the better conditional layers fit them, and the more this one must.
+    if not layer.misfit < (EXACT if is_lone else FAIR if is_few else HOPELESS):
         return None
     layer = _reduced(layer, points[:, hyper].T, rng)
     return layer if layer.work <= most else None
