@@ -51,7 +51,7 @@ def test_longer_plans_earn_the_exact_gain(problem):
 @pytest.mark.slow
 @pytest.mark.parametrize("rho", [0, 0.8])
 def test_the_error_is_honest_over_fresh_draws(rho):
-    plans = [SHORT.plan(SHORT.decision(s, (4, 500), rho), random_seed=s) for s in range(30)]
+    plans = [SHORT.plan(SHORT.decision(s, (4, 500), rho), random_seed=s) for s in range(150)]
     assert_calibrated([p.value for p in plans], [p.mcse for p in plans], SHORT.exact())
 
 
