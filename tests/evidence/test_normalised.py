@@ -18,6 +18,7 @@ from tests.harness import assert_near
 
 N, T = pm.Normal, pm.distributions.transforms
 PYMC_5 = pm.__version__.startswith("5.")
+PYMC_6_3 = pm.__version__.startswith("6.3.")
 COV = np.array([[1, 0.3], [0.3, 2]])
 GRID = np.linspace(0, 1, 4)[:, None]
 
@@ -111,7 +112,7 @@ def named_dimensions():
     pmd.ZeroSumNormal("rows", sigma=2.0, core_dims="a", dims=("b", "a"))
     pmd.Uniform("uniform", -1, 2, dims="b")
     pmd.TruncatedNormal("truncated", 0, 1, lower=0, dims="b")
-    if not PYMC_5:
+    if hasattr(pmd, "VonMises"):
         pmd.VonMises("angle", 0, 2)
 
 
@@ -195,7 +196,8 @@ SLOW = [
 def test_other_priors_by_bridge_sampling(builder):
     result = evidence(build(builder))
     assert_right(result, 0.0)
-    assert result.log_prior_mass == 0
+    # That release's LKJCorr lacks a Jacobian, and so has a mass to divide out.
+    assert (result.log_prior_mass != 0) == (PYMC_6_3 and builder is covariances)
 
 
 @pytest.mark.parametrize("start", [None, 10])
