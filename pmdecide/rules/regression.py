@@ -14,7 +14,7 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.interpolate import NdBSpline
 
-from pmdecide.batches import fitting
+from pmdecide.batches import batches_of
 from pmdecide.stats.regression import misfit
 from pmdecide.stats.tails import tail_index
 from pmdecide.target import Array
@@ -88,8 +88,8 @@ def _noise(design: Any, residuals: Array) -> float:
     if not residuals.any():
         return 0.0
     size = design.shape[1]
-    inverse, step = linalg.cho_solve(_factor(design), np.eye(size)), fitting(size)
-    blocks = (design[start : start + step] for start in range(0, len(residuals), step))
+    inverse = linalg.cho_solve(_factor(design), np.eye(size))
+    blocks = (design[rows] for rows in batches_of(len(residuals), size))
     leverage = np.concatenate([(block * (block @ inverse)).sum(axis=1) for block in blocks])
     squares = (residuals**2).sum(axis=1) / (1 - leverage).clip(np.finfo(float).eps) ** 2
     return float(squares @ leverage / squares.sum())

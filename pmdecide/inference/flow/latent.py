@@ -44,7 +44,7 @@ FITTED_DRAWS, PILOT_DRAWS = 500, 24
 INNER_DRAWS = 12
 # Variances of log p - log q given the hyperparameters: of a normal, and beyond later layers' help.
 EXACT, HOPELESS = 1e-3, 8.0
-# One that still leaves a proposal over half of its overlap.
+# Above this one, another proposal may do better. At 2.5, one model's overlap was halved.
 FAIR = 1.0
 # Above the first of these variances, several tries at the latent values repay their cost. Up to the
 # second, they do more than a second Newton step would.
