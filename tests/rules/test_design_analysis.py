@@ -13,7 +13,7 @@ from scipy.special import betaln, expit, logsumexp
 
 import pmdecide as dec
 from pmdecide.hypotheses.family import Settings
-from pmdecide.rules.design import Plan, PlannedStudy
+from pmdecide.rules.planned_study import Plan, PlannedStudy
 from tests.harness import assert_near
 from tests.models.designs import (
     ROWS,
