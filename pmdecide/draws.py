@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
+from xarray.core import indexing
 
 from pmdecide.errors import DrawsError
 
@@ -90,6 +91,7 @@ class Guarded:
     The draws are read-only, and a function that writes to them gets a copy for each call. Arrays
     of whole numbers are given as floats, unless the function then fails, as one that indexes with
     them does. With `float_scalars`, so is an argument that is a single whole number.
+    Floats of less than double precision are given in double, or they would round what they meet.
 
     Keep one of these for many calls: it prepares the same draws only once.
     """
@@ -116,7 +118,7 @@ class Guarded:
             self._lent[in_draws] = _read_only(draws, in_draws)
         given = [self._own(argument, in_arguments) for argument in arguments]
         try:
-            return self._function(self._lent[in_draws].copy(deep=self._writes), *given)
+            return self._function(_doubled(self._lent[in_draws].copy(deep=self._writes)), *given)
         except Exception as error:
             if self._writes or not re.search("read-?only|write?able|is a view", str(error)):
                 raise
@@ -128,7 +130,8 @@ class Guarded:
 
     def _own(self, argument: Any, whole: type) -> Any:
         if isinstance(argument, np.ndarray | xr.DataArray):
-            kind = whole if _is_whole(argument) else argument.dtype
+            kind = float if _is_narrow(argument) else argument.dtype
+            kind = whole if _is_whole(argument) else kind
             if isinstance(argument, np.ndarray):
                 return np.array(argument, kind)
             return argument.copy(False, argument.data.astype(kind))
@@ -153,14 +156,42 @@ def _is_whole(values: Any) -> bool:
 
 def _widened(values: np.ndarray, whole: type) -> np.ndarray:
     """Whole numbers as this type, but for those that it would round, such as identifiers."""
-    if values.dtype == np.float16:  # The square of 256 would overflow.
-        return values.astype(float)
     if (
         not _is_whole(values)
         or max(-int(values.min(initial=0)), int(values.max(initial=0))) > 2**53
     ):
         return values
     return values.astype(whole, copy=False)
+
+
+def _is_narrow(values: Any) -> bool:
+    return values.dtype in (np.float16, np.float32)
+
+
+class _Doubled(xr.backends.BackendArray):
+    """A variable in double precision, of which only what is read takes any time or memory."""
+
+    def __init__(self, variable: xr.Variable) -> None:
+        self._variable, self.shape, self.dtype = variable, variable.shape, np.dtype(float)
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
+        return indexing.explicit_indexing_adapter(
+            key,
+            self.shape,
+            indexing.IndexingSupport.OUTER,
+            lambda part: self._variable[part].values.astype(float),
+        )
+
+
+def _doubled(lent: xr.Dataset) -> xr.Dataset:
+    for name, variable in lent.variables.items():
+        if _is_narrow(variable) and name not in lent.xindexes:
+            if variable.chunks:
+                variable.data = variable.data.astype(float)
+            else:  # Wrapped as xarray wraps a variable in a file.
+                lazy = indexing.LazilyIndexedArray(_Doubled(variable.copy(deep=False)))
+                variable.data = indexing.MemoryCachedArray(indexing.CopyOnWriteArray(lazy))
+    return lent
 
 
 def _is_in_memory(variable: xr.Variable) -> bool:

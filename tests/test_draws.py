@@ -31,7 +31,7 @@ def assign(d, a):
     return d["k"]
 
 
-@pytest.mark.parametrize("dtype", [int, float])
+@pytest.mark.parametrize("dtype", [int, float, np.float32])
 @pytest.mark.parametrize("function", [subtract, overwrite, by_position, assign])
 def test_a_function_that_works_in_place_changes_nothing(function, dtype):
     draws, action, guarded = counts(dtype), xr.DataArray(1.0), Guarded(function)
@@ -53,6 +53,55 @@ def test_half_precision_does_not_overflow():
     draws = xr.Dataset({"x": (("chain", "draw"), values)})
     found = dec.decide(draws, lambda d, a: (d["x"] - a) ** 2, dec.Continuous(0, 5000))
     assert found.expected_loss == pytest.approx(values.astype(float).var(), rel=0.01)
+
+
+@pytest.mark.parametrize("store", ["memory", "file", "dask"])
+def test_single_precision_does_not_round_the_actions(store, tmp_path):
+    values = np.random.default_rng(0).normal(1e7, 3, (4, 500)).astype(np.float32)
+    draws = xr.Dataset({"x": (("chain", "draw"), values)})
+    if store != "memory":
+        draws.to_netcdf(tmp_path / "draws.nc")
+        draws = xr.open_dataset(tmp_path / "draws.nc", chunks={} if store == "dask" else None)
+    actions, exact = [1e7 - 0.4, 1e7, 1e7 + 0.4], values.astype(float)
+    with draws:
+        found = dec.decide(draws, lambda d, a: (d["x"] - a) ** 2, actions)
+        assert float(Guarded(lambda d: d["x"][0, 0] + 0.4)(draws)) == exact[0, 0] + 0.4
+    np.testing.assert_allclose(
+        found.table["expected_loss"], [((exact - a) ** 2).mean() for a in actions]
+    )
+
+
+def missed(d, a):
+    return (d["x"] - a) ** 2
+
+
+def learnt(draws, **options):
+    decision = dec.decide(draws, missed, [1e7 - 0.4, 1e7 + 0.4])
+    return dec.value_of_information(decision, **options, random_seed=0).value
+
+
+IN_ANY_PRECISION = {
+    "search": lambda d: dec.decide(d, missed, dec.Continuous(1e7 - 9, 1e7 + 9)).expected_loss,
+    "mean": lambda d: dec.decide(d, dec.losses.squared("x")).expected_loss,
+    "weighted": lambda d: dec.decide(d, dec.losses.squared("x", weight="y")).expected_loss,
+    "function": lambda d: dec.decide(d, dec.losses.absolute(lambda d: d["x"] + 0.4)).action - 1e7,
+    "information": lambda d: learnt(d, var_names="x"),
+    "study": lambda d: learnt(d, experiment=lambda d, n, rng: d["x"] + d["y"] / n, sizes=4),
+}
+
+
+@pytest.mark.parametrize("name", IN_ANY_PRECISION)
+def test_single_precision_gives_what_double_precision_does(name):
+    rng, dims = np.random.default_rng(0), ("chain", "draw")
+    x, y = rng.normal(1e7, 3, (4, 250)), rng.uniform(1, 9, (4, 250))
+    single, call = xr.Dataset({"x": (dims, x), "y": (dims, y)}).astype("f4"), IN_ANY_PRECISION[name]
+    assert call(single) == pytest.approx(call(single.astype(float)), rel=1e-9)
+
+
+def test_single_precision_is_converted_only_where_it_is_read():
+    vast = np.broadcast_to(np.float32(1), (1, 3, 2**40))
+    draws = counts().assign(vast=(("chain", "draw", "site"), vast))
+    assert Guarded(lambda d: d["vast"].isel(site=7) + 1e-9)(draws)[0, 0] == 1 + 1e-9
 
 
 def test_whole_numbers_still_index():
