@@ -18,8 +18,9 @@ def log_sum(log_weights: ArrayLike, axis: int | None = None, *, keepdims: bool =
     return total if keepdims else total.squeeze(axis)[()]
 
 
-def log_mean(log_weights: Array) -> float:
-    return float(log_sum(log_weights) - np.log(log_weights.size))
+def log_mean(log_weights: Array, axis: int | None = None) -> Any:
+    log_means = log_sum(log_weights, axis) - np.log(np.size(log_weights, axis))
+    return float(log_means) if axis is None else log_means
 
 
 def effective_draws(weights: Array) -> float:

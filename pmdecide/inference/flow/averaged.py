@@ -17,7 +17,7 @@ from pmdecide.inference.bridge import Distribution
 from pmdecide.inference.flow.conditional import Conditional
 from pmdecide.inference.flow.latent import Expansion, LatentNormal
 from pmdecide.inference.flow.proposal import Layer, Proposal, log_normal
-from pmdecide.stats.weights import log_sum
+from pmdecide.stats.weights import log_mean
 from pmdecide.target import Array, Indices, work_of
 
 # The normals are rotated through this many places, each with both signs. The tries then cost about
@@ -84,7 +84,7 @@ class Averaged:
             points, log_p, log_ratio = self._tries(state, expansion, log_q)
             edges = np.cumsum(softmax(log_ratio, axis=1), axis=1)
             chosen = np.arange(len(points)), (edges > chance[:, None]).argmax(axis=1)
-            return np.column_stack([points[chosen], log_p[chosen] - _log_mean(log_ratio)])
+            return np.column_stack([points[chosen], log_p[chosen] - log_mean(log_ratio, axis=1)])
 
         found = np.vstack(map_batches(run, len(normals), self.flow.batch))
         return found[:, :-1], found[:, -1]
@@ -102,8 +102,9 @@ class Averaged:
             normals = state.copy()
             log_volume = sum(layer.inverse(normals) for layer in outer)
             _, log_p, log_ratio = self._tries(state, expansion, log_normal(normals) - log_volume)
+            log_q = log_p[:, 0] - log_mean(log_ratio, axis=1)
             # A point at which the flow fails is one that it never draws.
-            return np.where(log_ratio[:, 0] > -np.inf, log_p[:, 0] - _log_mean(log_ratio), -np.inf)
+            return np.where(log_ratio[:, 0] > -np.inf, log_q, -np.inf)
 
         return np.concatenate(map_batches(run, len(points), self.flow.batch))
 
@@ -141,7 +142,3 @@ def flow_of(proposal: Distribution) -> Proposal:
     flow = proposal.flow if isinstance(proposal, Averaged) else proposal
     assert isinstance(flow, Proposal)
     return flow
-
-
-def _log_mean(log_ratios: Array) -> Array:
-    return log_sum(log_ratios, axis=1) - np.log(log_ratios.shape[1])

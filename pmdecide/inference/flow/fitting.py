@@ -15,7 +15,8 @@ from pmdecide.inference.flow import linear
 from pmdecide.inference.flow.conditional import Conditional, Family, Predictor
 from pmdecide.inference.flow.coordinates import cholesky_factors, fit_tails
 from pmdecide.inference.flow.funnel import fit_funnel
-from pmdecide.inference.flow.latent import LatentNormal, fragile_ends
+from pmdecide.inference.flow.latent import LatentNormal
+from pmdecide.inference.flow.latent_choice import fragile_ends
 from pmdecide.inference.flow.proposal import Layer, Proposal, PullBack, log_normal
 from pmdecide.inference.flow.regression import MAX_VALUES, fit_conditional
 from pmdecide.inference.flow.shape import Shape

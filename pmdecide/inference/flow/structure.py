@@ -11,7 +11,8 @@ import numpy as np
 
 from pmdecide.batches import MEMORY_ELEMENTS
 from pmdecide.inference.flow.conditional import Family
-from pmdecide.inference.flow.latent import LatentNormal, fit_latent
+from pmdecide.inference.flow.latent import LatentNormal
+from pmdecide.inference.flow.latent_choice import fit_latent
 from pmdecide.inference.flow.linear import fit_diagonal
 from pmdecide.inference.sparsity import find_sparsity
 from pmdecide.target import Array, Indices, Mask, Target
