@@ -4,15 +4,15 @@ Draws are allotted to the models by systematic resampling, so each has its share
 """
 
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from pmdecide.draws import SAMPLE_DIMS, container, group, posterior
-from pmdecide.hypotheses.family import Fit, pooled, reader
-from pmdecide.hypotheses.regions.encompassing import RegionFit
+from pmdecide.hypotheses.family import Fit, pooled
+from pmdecide.hypotheses.regions.encompassing import states_of
 from pmdecide.model.audit.audited import Audited
 from pmdecide.stats.weights import systematic_rows
 from pmdecide.streams import stream
@@ -92,22 +92,16 @@ def mixture_values(
 ) -> dict[str, Any]:
     """The named variables, from the fit that each draw was allotted to."""
     mixed: dict[str, Any] = {}
-    reader_of = cache(partial(reader, names=names))
+    reader_of = cache(lambda audited: audited.space.values_of(names))
     for i in np.unique(chosen):
         fit, rows = fits[i].resampled(rng), np.flatnonzero(chosen == i)
         flat = pooled(fit.points)
-        points, read = flat[_evenly(len(flat), len(rows))], reader_of(fit.audited)
-        while len(rows):
-            # One seed gives the region and the values the same draws of any discrete variables.
-            seed = rng.integers(2**63)
-            kept = np.ones(len(rows), bool)
-            if isinstance(fit, RegionFit) and fit.region.is_random:
-                kept = fit.region.holds(points, stream(seed, "mixing"))
-            for name, value in read(points, stream(seed, "mixing"), False).items():
-                if name not in mixed:
-                    mixed[name] = np.empty((len(chosen), *value.shape[1:]), value.dtype)
-                mixed[name][rows[kept]] = value[kept]
-            rows, points = rows[~kept], points[~kept]
+        points = flat[_evenly(len(flat), len(rows))]
+        states = states_of(fit, points, stream(rng.integers(2**63), "mixing"))
+        for name, value in zip(names, reader_of(fit.audited)(states), strict=True):
+            if name not in mixed:
+                mixed[name] = np.empty((len(chosen), *value.shape[1:]), value.dtype)
+            mixed[name][rows] = value
     return mixed
 
 

@@ -15,6 +15,7 @@ from pmdecide.errors import InputError, PmdecideError
 from pmdecide.hypotheses.family import pooled, reader
 from pmdecide.model import bambi
 from pmdecide.model.audit.audited import Audited
+from pmdecide.model.space import SpaceFunction
 from pmdecide.stats.shared_noise import CALLS
 from pmdecide.streams import fixed_stream
 from pmdecide.target import Array
@@ -35,6 +36,8 @@ class Condition:
     ----------
     reads, needed
         The variables that the user's function reads, and all that have to be computed for those.
+    compute, inputs
+        From points of the whole space to the `needed` values, and the free variables that it reads.
     written
         The user's own model, which says how draws are labelled.
     """
@@ -44,7 +47,8 @@ class Condition:
     function: OfDraws
     reads: tuple[str, ...]
     needed: tuple[str, ...]
-    read: Callable[..., dict[str, Any]]
+    compute: SpaceFunction
+    inputs: set[str]
     written: Audited
     _frame: list[xr.Dataset] = field(default_factory=list)
 
@@ -69,11 +73,12 @@ class Condition:
         # Bambi's stored intercept depends on the slopes.
         means = bambi.Storage.of(audited.bambi).predictor_means if audited.bambi else {}
         needed = tuple(dict.fromkeys([*reads, *(t for n in reads for t in means.get(n, ()))]))
-        return cls("", audited, function, reads, needed, reader(audited, needed), audited)
+        compute, inputs = audited.space.values_of(needed), audited.space.read_by(needed)
+        return cls("", audited, function, reads, needed, compute, inputs, audited)
 
     def on(self, audited: Audited) -> Self:
         """The same condition in another audit of the same variables."""
-        return replace(self, audited=audited, read=reader(audited, self.needed))
+        return replace(self, audited=audited, compute=audited.space.values_of(self.needed))
 
     @cached_property
     def sources(self) -> frozenset[str]:
@@ -109,8 +114,15 @@ class Condition:
 
     @property
     def is_random(self) -> bool:
-        """Whether it involves variables that are summed out, which no point determines."""
-        return bool(self.sources.intersection(self.audited.discrete))
+        """Whether it reads variables that are summed out, which no point determines."""
+        return bool(self.inputs.intersection(self.audited.discrete))
+
+    @property
+    def drawn_from_prior(self) -> set[str]:
+        """The `sources`, and all that bears on a discrete one, which is drawn given the rest."""
+        findings, discrete = self.audited.findings, {*self.audited.discrete}
+        free = [rv.name for rv in self.audited.model.free_RVs] if self.is_random else []
+        return {*self.sources, *(name for name in free if findings.above([name]) & discrete)}
 
     @property
     def can_reweight(self) -> bool:
@@ -119,7 +131,16 @@ class Condition:
 
     def at(self, points: Array, rng: np.random.Generator | None = None, prior: bool = False) -> Any:
         """At points shaped (points, size). `rng` draws any discrete variables."""
-        values = self.read(points, rng if self.is_random else None, prior)
+        drawing = rng if self.is_random else None
+        return self.at_states(self.audited.in_space(points, drawing, prior=prior))
+
+    def read(self, points: Array, rng: np.random.Generator | None, prior: bool) -> dict[str, Any]:
+        states = self.audited.in_space(points, rng, prior=prior)
+        return dict(zip(self.needed, self.compute(states), strict=True))
+
+    def at_states(self, states: Array) -> Any:
+        """At points of the whole space, which have values for the discrete variables."""
+        values = dict(zip(self.needed, self.compute(states), strict=True))
         with np.errstate(all="ignore"):
             return self.answers(self.function, self._labelled(values))
 

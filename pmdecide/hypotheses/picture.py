@@ -1,7 +1,8 @@
 """The figure of a Bayes factor: the tested elements before and after the data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from pmdecide.hypotheses.conditions import Condition
 from pmdecide.hypotheses.equalities.equal import Equality
 from pmdecide.hypotheses.family import Atom, Fit, pooled, reader
 from pmdecide.hypotheses.hypothesis import Hypothesis
+from pmdecide.hypotheses.regions.encompassing import states_of
 from pmdecide.inference.sampler import DRAWS
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.elements import element_names
@@ -113,26 +115,31 @@ def picture_of(
         every = [each for n in names for each in element_names(n, Labels.of(full.model, examples))]
         labels = [str(label) for label in np.array(every)[tested]]
 
-    def elements(own: Hypothesis, points: Array, prior: bool = False) -> Array:
+    def elements(own: Hypothesis, points: Array, completed: Callable[[Array], Array]) -> Array:
+        """`completed` gives points their discrete values."""
         if equality and own.region is equality:
             return equality.value[None]
         audited = own.member.audited
         if equality:
-            return equality.on(audited).values(points)
-        points = points[:: 1 + len(points) * len(tested) // MEMORY_ELEMENTS]
-        values = reader(audited, names)(points, rng, prior).values()
-        return np.hstack([value.reshape(len(points), -1) for value in values])[:, tested]
+            return equality.on(audited).values(audited.from_space(completed(points)))
+        states = completed(points[:: 1 + len(points) * len(tested) // MEMORY_ELEMENTS])
+        values = audited.space.values_of(names)(states)
+        return np.hstack([value.reshape(len(states), -1) for value in values])[:, tested]
 
-    posteriors = [elements(own, pooled(f.points)) for own, f in zip(hypotheses, fits, strict=True)]
+    posteriors = [
+        elements(own, pooled(fit.points), partial(states_of, fit, rng=rng))
+        for own, fit in zip(hypotheses, fits, strict=True)
+    ]
     posteriors = [x[:1] if (x == x[0]).all() else x for x in posteriors]
     priors: list[Array | None] = [x if len(x) == 1 else None for x in posteriors]
     if len(labels) == 1 and (drawn := _prior_draws(full, conditions, names, rng)) is not None:
         for i, own in enumerate(hypotheses):
             if atoms[i] or isinstance(region := own.region, Equality):
                 continue
-            inside = drawn[region.holds(drawn, rng, prior=True)] if region else drawn
+            states = full.in_space(drawn, rng, prior=True)
+            inside = states[region.holds_states(states)] if region else states
             if len(inside) >= FEWEST_PLOTTED:
-                priors[i] = elements(own, inside, prior=True)
+                priors[i] = elements(own, inside, np.asarray)
     return Picture(labels, posteriors, priors)
 
 
@@ -148,7 +155,7 @@ def _prior_draws(
         return None
     most = DRAWS if full.findings.weighted else PLOTTED_PRIOR_DRAWS
     count = min(most, max(400, MEMORY_ELEMENTS // full.space.layout.size))
-    needed = set(names).union(*(region.sources for region in regions))
+    needed = set(names).union(*(region.drawn_from_prior for region in regions))
     try:
         return pooled(prior_points(full, rng, count, full.start[0], only=needed))
     except (ConvergenceError, ValueError, NotImplementedError):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from pymc.initial_point import make_initial_point_expression
 from pymc.pytensorf import find_rng_nodes, replace_rng_nodes, reseed_rngs
+from pytensor.graph.traversal import ancestors
 
 from pmdecide.caching import cached_property
 from pmdecide.model.graph.function import BatchedFunction, evaluate
@@ -60,6 +61,11 @@ class Space:
     def values_of(self, names: Iterable[str]) -> "SpaceFunction":
         """The named variables as a function of points. An operation that raises is refused."""
         return self._function(self.symbolic([self.model[name] for name in names]))
+
+    def read_by(self, names: Iterable[str]) -> set[str]:
+        """The coordinates' variables that the values of these are computed from."""
+        found = set(ancestors(self.symbolic([self.model[name] for name in names])))
+        return {name for name, tensor in self.inputs.items() if tensor in found}
 
     def _function(self, outputs: Sequence[Any], **options: Any) -> "SpaceFunction":
         examples = [value[0] for value in self.layout.split(self.start).values()]

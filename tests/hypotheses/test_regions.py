@@ -207,9 +207,10 @@ def test_a_costly_sum_is_counted_no_further_than_the_target():
     drawn, samples = rng.choice(n, (4, 500), p=likelihood / likelihood.sum()), ("chain", "draw")
     draws = xr.Dataset({"n": (samples, drawn), "p": (samples, rng.beta(22, drawn - 18))})
     result = dec.bayes_factor(
-        draws, lambda d: d["n"] <= 50, model=model, target_mcse=0.03, random_seed=0
+        draws, lambda d: d["p"] > 0.4, model=model, target_mcse=0.03, random_seed=0
     )
-    exact = np.log(likelihood[n > 50].mean() / likelihood[n <= 50].mean())
+    after = stats.beta.sf(0.4, 22, n - 18) @ likelihood / likelihood.sum()
+    exact = logit(stats.beta.sf(0.4, 2, 2)) - logit(after)
     assert_near(result.log_bf10, result.mcse, exact, cap=0.03)
     # With precision to spare, the error would be about 0.017.
     assert result.mcse > 0.02

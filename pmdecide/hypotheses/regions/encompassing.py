@@ -2,17 +2,19 @@
 
 The evidence of a region is that of the whole model, times its posterior probability over its prior
 probability. Draws are counted where that reaches the precision. Where the usual method would divide
-by a count of zero, the region is sampled on its own and integrated: see `truncated`.
+by a count of zero, the region is sampled on its own and integrated: see `truncated`, and
+`states` for a region of discrete variables.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from pmdecide.batches import fitting
+from pmdecide.batches import fitting, spaced
 from pmdecide.display.content import Check
 from pmdecide.draws import SAMPLE_DIMS, Guarded
 from pmdecide.errors import ConvergenceError, InputError, ModelError
@@ -20,10 +22,11 @@ from pmdecide.evidence.marginal import Evidence, terrain_of
 from pmdecide.evidence.prior import log_prior_mass, prior_points
 from pmdecide.hypotheses.conditions import Condition, OfDraws
 from pmdecide.hypotheses.display import MAX_LOG
-from pmdecide.hypotheses.family import Fit, Member, ModelFamily, Neighbour, Settings, pooled
+from pmdecide.hypotheses.family import STARTS, Fit, Member, ModelFamily, Neighbour, Settings, pooled
 from pmdecide.hypotheses.phrases import phrase_of
 from pmdecide.hypotheses.regions.flat_walls import flat_walled_integral
-from pmdecide.hypotheses.regions.search import find_points
+from pmdecide.hypotheses.regions.search import ENOUGH, Inside, find_points
+from pmdecide.hypotheses.regions.states import WithinStates
 from pmdecide.hypotheses.regions.truncated import truncated_integral
 from pmdecide.inference.budget import AIM, GRADIENT_COST, Budget, equal_share, minor_share
 from pmdecide.inference.hmc import CHAINS_RETURNED
@@ -33,6 +36,7 @@ from pmdecide.inference.sampler import DRAWS
 from pmdecide.inference.strata import Restricted, integral_over_modes, warm_started
 from pmdecide.inference.targets import Pinned
 from pmdecide.model.audit.audited import Audited
+from pmdecide.model.discrete.summed import SummedOut
 from pmdecide.stats.mcse import mean_error
 from pmdecide.streams import fixed_stream
 from pmdecide.target import Advance, Array, work_of
@@ -40,6 +44,11 @@ from pmdecide.wording import listed
 
 # Below these probabilities, integrating a region costs less than counting. Prior draws are cheaper.
 RARE_POSTERIOR, RARE_PRIOR = 0.1, 0.025
+# A region of discrete variables alone has no walls, so integrating it is cheaper up to this one.
+RARE_STATES = 0.8
+# Where a region can only be counted, a costlier evaluation than this counts as several, so that the
+# default `max_evaluations` ends within about half a minute.
+USUAL_WORK = 10_000
 # One batch of this many prior draws counts a half to the default precision.
 PRIOR_BATCH = 64_000
 # With fewer draws inside a region, the error of its count is itself in doubt.
@@ -113,6 +122,10 @@ class Region(Condition):
             return np.zeros(0, bool)
         return self.at(points, rng, prior) != self.is_complement
 
+    def holds_states(self, states: Array) -> Any:
+        """The same, for points of the whole space."""
+        return self.at_states(states) != self.is_complement
+
 
 def _everywhere(draws: xr.Dataset) -> Any:
     return np.ones(draws.sizes["draw"], bool)
@@ -123,13 +136,27 @@ class RegionFit(Fit):
     """The fit of a model whose prior is cut down to a region and scaled back up to 1.
 
     `log_prior` and `log_posterior` are the region's log probabilities in the whole model.
-    `prior_mcse` is the part of `mcse` that comes from the first.
+    `prior_mcse` is the part of `mcse` that comes from the first. `states` is the density that was
+    integrated, if the region is of discrete variables.
     """
 
     region: Region
     log_prior: float
     log_posterior: float
     prior_mcse: float
+    states: WithinStates | None = None
+
+
+def states_of(fit: Fit, points: Array, rng: np.random.Generator) -> Array:
+    """Draws of a fit as points of the whole space, with discrete values that keep to its region."""
+    if isinstance(fit, RegionFit) and fit.states:
+        return fit.states.draw(points, rng)
+    states = fit.audited.in_space(points, rng)
+    if isinstance(fit, RegionFit) and fit.region.is_random:
+        outside = np.arange(len(points))
+        while len(outside := outside[~fit.region.holds_states(states[outside])]):
+            states[outside] = fit.audited.in_space(points[outside], rng)
+    return states
 
 
 @dataclass(frozen=True)
@@ -140,6 +167,7 @@ class _Probabilities:
     mcse: float
     points: list[Array]
     integrated: list[bool]
+    states: list[WithinStates | None]
 
     def describe(self, i: int) -> str:
         value = self.log_values[i]
@@ -184,6 +212,7 @@ def fit_regions(
             log_prior=prior.log_values[i],
             log_posterior=posterior.log_values[i],
             prior_mcse=prior.mcse / np.sqrt(len(regions)),
+            states=posterior.states[i],
         )
         for i, region in enumerate(regions)
     ]
@@ -226,13 +255,13 @@ def _posterior_probabilities(
             yield fit.restored(points, rng), evaluations
 
     relabelled = {name for fold in fit.folds for name in fold.symmetry.names}
-    budget = Budget(equal_share(settings.target_mcse, 2), settings.max_evaluations)
-    tally = _Tally(regions, budget, rng, relabelled, prior=False)
-    tally.count(batches(), cheap=budget.spare_work / GRADIENT_COST / work_of(fit.target))
     target = Pinned(fit.target, audited.start[0], np.arange(audited.layout.size))
+    budget = Budget(equal_share(settings.target_mcse, 2), settings.max_evaluations)
+    tally = _Tally(regions, target, budget, rng, relabelled, prior=False)
+    tally.count(batches(), cheap=budget.spare_work / GRADIENT_COST / work_of(fit.target))
     typical = pooled(fit.points)
     terrain = terrain_of(audited, fit)
-    found = tally.finish(target, typical, lambda: (whole.log_value, whole.mcse), terrain)
+    found = tally.finish(typical, lambda: (whole.log_value, whole.mcse), terrain)
     pairs = zip(found.points, found.integrated, strict=True)
     points = [fit.restored(x, rng) if folded else x for x, folded in pairs]
     mcse = float(np.hypot(found.mcse, _error_from_modes(evidence, points)))
@@ -261,25 +290,26 @@ def prior_probabilities(
     for region in regions:
         _check_proper(audited, region, at)
     involved = findings.above(findings.weighted).union(*(r.sources for r in regions))
+    drawn = involved.union(*(region.drawn_from_prior for region in regions))
     count = CHAINS_RETURNED * (int(np.clip(fitting(size), DRAWS, PRIOR_BATCH)) // CHAINS_RETURNED)
 
     def batches() -> Iterator[tuple[Array, int]]:
         while True:
-            yield prior_points(audited, rng, count, at, only=involved).reshape(count, -1), count
+            yield prior_points(audited, rng, count, at, only=drawn).reshape(count, -1), count
 
-    # The prior is cheap to draw from, so it takes only a quarter of the variance.
-    budget = Budget(equal_share(settings.target_mcse, 4), settings.max_evaluations)
-    tally = _Tally(regions, budget, rng, set(), prior=True)
-    # Draws of a prior that has to be weighted are never cheap.
-    tally.count(batches(), cheap=0 if findings.weighted else CHEAP_NUMBERS / size)
     names = [name for name in findings.prior_terms if name in involved - {*findings.improper}]
     target = Pinned(audited.prior_of([*names, *findings.potentials]), at, audited.columns(names))
+    # The prior is cheap to draw from, so it takes only a quarter of the variance.
+    budget = Budget(equal_share(settings.target_mcse, 4), settings.max_evaluations)
+    tally = _Tally(regions, target, budget, rng, set(), prior=True)
+    # Draws of a prior that has to be weighted are never cheap.
+    tally.count(batches(), cheap=0 if findings.weighted else CHEAP_NUMBERS / size)
 
     def log_total() -> tuple[float, float]:
         mass = log_prior_mass(audited, rng, minor_share(budget.target_mcse))
         return mass.log_value, mass.mcse
 
-    return tally.finish(target, tally.first, log_total)
+    return tally.finish(tally.first, log_total)
 
 
 def _check_proper(audited: Audited, region: Region, at: Array) -> None:
@@ -291,7 +321,9 @@ def _check_proper(audited: Audited, region: Region, at: Array) -> None:
             point[columns] += shift * np.linspace(1, 2, len(columns))
             # So far out, a scale overflows or vanishes.
             if not shift or np.isfinite(audited.periodic.log_density(point[None]))[0]:
-                points = pooled(prior_points(audited, rng, 400, point, only=region.sources))
+                points = pooled(
+                    prior_points(audited, rng, 400, point, only=region.drawn_from_prior)
+                )
                 verdicts.append(region.holds(points, rng, prior=True))
         if name in region.reads or (np.array(verdicts) != verdicts[0]).any():
             raise ModelError(
@@ -310,14 +342,16 @@ class _Tally:
     def __init__(
         self,
         regions: Sequence[Region],
+        target: Pinned,
         budget: Budget,
         rng: np.random.Generator,
         relabelled: set[str],
         *,
         prior: bool,
     ) -> None:
-        # A point of the integrated density fixes neither discrete variables nor mixture labels.
-        self._only_counts = np.array([bool(r.is_random or relabelled & r.sources) for r in regions])
+        # A point of the integrated density does not fix a mixture's labels.
+        self._only_counts = np.array([bool(relabelled & r.sources) for r in regions])
+        self._target, self._states = target, list[WithinStates | None]([None] * len(regions))
         self._regions, self._budget, self._rng, self._prior = regions, budget, rng, prior
         self._kept: list[list[Array]] = [[] for _ in regions]
         self._hits, self._batches = np.zeros((len(regions), 1)), 0
@@ -325,15 +359,41 @@ class _Tally:
 
     def count(self, batches: Iterator[tuple[Array, int]], cheap: float) -> None:
         """Until the error meets its target, with room to spare while the work is `cheap`."""
-        budget, rare = self._budget, RARE_PRIOR if self._prior else RARE_POSTERIOR
+        budget, rare = self._budget, np.full(len(self._regions), RARE_PRIOR)
+        if not self._prior:
+            is_bare = [r.inputs <= {*r.audited.discrete} for r in self._regions]
+            rare = np.where(is_bare, RARE_STATES, RARE_POSTERIOR)
+        cost = max(work_of(self._target) / USUAL_WORK, 1.0)
         for points, evaluations in batches:
             self._add(points)
-            budget.spend(evaluations, "counting")
+            for i in np.flatnonzero(self._shares < rare):
+                self._restrict(i)
+            is_long = (self._only_counts & (self._shares < rare)).any()
+            budget.spend(int(evaluations * cost) if is_long else evaluations, "counting")
             self.counted = (self._shares >= rare) | self._only_counts
             aim = budget.target_mcse * (AIM if budget.evaluations < cheap else 1.0)
             has_draws = self._prior or (self._hits.sum(axis=1) >= DRAWS)[self.counted].all()
-            if budget.left <= 0 or (has_draws and self._error() <= aim):
+            if budget.left <= 0 or self._is_hopeless or (has_draws and self._error() <= aim):
                 return
+
+    @property
+    def _is_hopeless(self) -> bool:
+        """Whether a region that can only be counted will have too few draws, even with luck."""
+        hits, budget = self._hits.sum(axis=1)[self._only_counts], self._budget
+        most = (np.sqrt(hits) + 2) ** 2 * budget.max_evaluations
+        return bool((most < FEWEST_HITS * budget.evaluations).any())
+
+    def _restrict(self, i: int) -> None:
+        """Prepare to integrate a region of discrete variables, or find that it can't be."""
+        region, summed = self._regions[i], self._target.whole
+        if not region.is_random or self._states[i] or self._only_counts[i]:
+            return
+        if isinstance(summed, SummedOut):
+            drawn = region.audited.in_space(self.first, self._rng, prior=self._prior)
+            self._states[i] = WithinStates.of(
+                region.audited, summed, region.holds_states, region.inputs, drawn
+            )
+        self._only_counts[i] = self._states[i] is None
 
     def _add(self, points: Array) -> None:
         if not self._batches:
@@ -367,7 +427,6 @@ class _Tally:
 
     def finish(
         self,
-        target: Pinned,
         typical: Array,
         log_total: Callable[[], tuple[float, float]],
         terrain: Terrain | None = None,
@@ -376,13 +435,14 @@ class _Tally:
         with np.errstate(divide="ignore"):
             values = np.log(self._shares)
         points, errors = [_as_chains(np.vstack(kept)) for kept in self._kept], []
+        target, total_of = self._target, cache(log_total)
         for i, region in enumerate(self._regions):
             alone = self._error(np.arange(len(values)) == i)
             if self.counted[i] and np.isfinite(alone):
                 continue
             self.counted[i] = False
-            found = self._integrate(i, region, target, typical, terrain)
-            total, total_error = log_total()
+            found = self._integral(i, typical, terrain)
+            total, total_error = total_of()
             value, error = found.log_value - total, np.hypot(found.mcse, total_error)
             if abs(value - values[i]) > MAX_DISAGREEMENT * np.hypot(error, alone):
                 raise ConvergenceError(
@@ -391,9 +451,12 @@ class _Tally:
                     "has separate parts, test each of them as a region of its own."
                 )
             values[i], points[i] = min(value, 0.0), target.filled(found.points)
-            errors.append(error)
+            errors.append(found.mcse)
+        # The integral of the whole cancels between two that it divides.
+        errors += [total_of()[1]] if len(errors) == 1 else []
+        states = [None if c else own for c, own in zip(self.counted, self._states, strict=True)]
         mcse = float(np.hypot(self._error(), np.linalg.norm(errors)))
-        return _Probabilities(values.tolist(), mcse, points, (~self.counted).tolist())
+        return _Probabilities(values.tolist(), mcse, points, (~self.counted).tolist(), states)
 
     @property
     def _kind(self) -> str:
@@ -414,29 +477,44 @@ class _Tally:
             "should not, check the data and the range of their distribution."
         )
 
+    def _integral(self, i: int, typical: Array, terrain: Terrain | None) -> Integral:
+        """The sum over a count with no upper end is widened until it holds the whole region."""
+        region, whole = self._regions[i], self._target
+        self._restrict(i)
+        if not region.is_random and not self._only_counts[i]:
+            return self._integrate(i, whole, region.holds, typical, terrain)
+        while states := self._states[i]:
+            own = terrain and replace(terrain, target=states)
+            found = self._integrate(i, replace(whole, whole=states), states.holds, typical, own)
+            if not states.is_cut_short(spaced(whole.filled(pooled(found.points)), ENOUGH)):
+                return found
+            self._states[i] = states.widened()
+        raise ConvergenceError(
+            f"Too few {self._kind} draws fall in {region.name}, and it can only be counted: it "
+            "involves labels that can switch, or too many discrete states to sum. Order a "
+            "mixture's components, test fewer discrete elements or a narrower range of them, or "
+            "raise max_evaluations."
+        )
+
     def _integrate(
-        self,
-        i: int,
-        region: Region,
-        target: Pinned,
-        typical: Array,
-        terrain: Terrain | None,
+        self, i: int, target: Pinned, holds: Inside, typical: Array, terrain: Terrain | None
     ) -> Integral:
-        if self._only_counts[i]:
-            raise ConvergenceError(
-                f"Fewer than {FEWEST_HITS} {self._kind} draws fell in {region.name}, and one that "
-                "involves a discrete variable or a mixture's labels can only be counted. Raise "
-                "max_evaluations, or test a single value as an atom: {'name': value}."
-            )
+        region = self._regions[i]
 
         def inside(points: Array) -> Any:
-            return region.holds(target.filled(points))
+            return holds(target.filled(points))
 
         columns = np.flatnonzero(np.isin(target.free, region.audited.columns(region.sources)))
         kept = np.vstack(self._kept[i])[:, target.free]
-        kept = kept[np.isfinite(target.log_density(kept))] if len(kept) else kept
         draws, rng = typical[:DRAWS, target.free], self._rng
-        start, walls = find_points(target, inside, draws, columns, rng, kept)
+        # Where a discrete variable can bring any draw inside, no wall is in the way.
+        has_walls = not region.is_random or not inside(draws).all()
+        if not has_walls:
+            kept = spaced(kept if len(kept) >= ENOUGH else np.vstack([kept, draws]), STARTS)
+            columns = np.arange(len(target.free))
+        start = kept[np.isfinite(target.log_density(kept))] if len(kept) else kept
+        if len(columns) and (has_walls or not len(start)):
+            start, columns = find_points(target, inside, draws, columns, rng, start)
         if not len(start) or _is_rounding(region.audited, target.filled(start)):
             raise self._without_density(region)
         # The integral of the whole, which divides this one, has an error too.
@@ -447,15 +525,20 @@ class _Tally:
 
         def against_walls(part: Restricted, points: Array, *rest: Any, **own: Any) -> Integral:
             return truncated_integral(
-                target, lambda x: inside(x) & part.holds(x), points, walls, *rest, **own
+                target, lambda x: inside(x) & part.holds(x), points, columns, *rest, **own
             )
 
         try:
-            smooth = flat_walled_integral(target, inside, start, walls, draws, rng, **limits)
-            found = smooth or truncated_integral(target, inside, start, walls, rng, **limits)
+            cut, budget = Restricted(target, inside), Budget(**limits)
+            if not has_walls:
+                whole = partial(warm_started, cut, start, rng, **limits)
+                if terrain is None:
+                    return whole()
+                return integral_over_modes(cut, whole, start[None], terrain, budget, rng).whole
+            smooth = flat_walled_integral(target, inside, start, columns, draws, rng, **limits)
+            found = smooth or truncated_integral(target, inside, start, columns, rng, **limits)
             if terrain is None:
                 return found
-            cut, budget = Restricted(target, inside), Budget(**limits)
             each = warm_started if smooth else against_walls
             return integral_over_modes(
                 cut, lambda: found, found.points, terrain, budget, rng, each

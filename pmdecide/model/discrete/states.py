@@ -6,6 +6,7 @@ widens until its last term is negligible.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from math import prod
 from typing import Any
 
@@ -120,7 +121,7 @@ class StateSum:
         (self._flat,) = rewritten([flat], BEFORE_GRADIENT)
         self._function = space.function([self._flat], backend)
         self._width = self._function(space.start)[0].shape[1]
-        self._open = np.isinf(high)
+        self._open, self._summed = np.isinf(high), np.ones(len(high), bool)
         # At a point far in the tail of a rate, the window would widen until memory ran out.
         if self._open.any() and limit == np.inf:
             raise InputError(
@@ -131,6 +132,16 @@ class StateSum:
         window = np.maximum(2 * (space.start[0, self._columns] - self._low), _FIRST_WINDOW)
         self._counts = np.where(self._open, window, high - self._low + 1).astype(np.intp)
         self._find_structure()
+
+    def given(self, columns: Indices) -> "StateSum":
+        """The sum over the other elements, with these as they are in each point."""
+        twin = copy(self)
+        twin._summed = ~np.isin(self._columns, columns)
+        twin._counts, twin._open = (
+            np.where(twin._summed, self._counts, 1),
+            self._open & twin._summed,
+        )
+        return twin
 
     @property
     def work(self) -> int:
@@ -149,7 +160,7 @@ class StateSum:
         points = np.atleast_2d(points)
         rows = np.empty((points.shape[1], len(states), len(points)))
         rows[:] = points.T[:, None]
-        rows[self._columns] = (self._low + states).T[:, :, None]
+        rows[self._columns[self._summed]] = (self._low + states).T[self._summed, :, None]
         return rows.reshape(len(rows), -1).T
 
     def _find_structure(self) -> None:
@@ -304,7 +315,8 @@ class StateSum:
     def draw(self, points: Array, rng: np.random.Generator) -> Array:
         drawn = points.copy()
         for rows, _, _, conditionals in self._solved(points):
-            drawn[np.ix_(rows, self._columns)] = self._low + self._tree.draw(conditionals, rng).T
+            states = self._low + self._tree.draw(conditionals, rng).T
+            drawn[np.ix_(rows, self._columns[self._summed])] = states[:, self._summed]
         return drawn
 
     @cached_property

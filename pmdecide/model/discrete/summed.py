@@ -1,6 +1,7 @@
 """A density of continuous variables, with the discrete ones summed out."""
 
 from collections.abc import Collection, Mapping
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,7 @@ class SummedOut:
             Layout({n: shapes[n] for n in shapes if n not in discrete}),
         )
         self._columns = columns_of(space.layout, self._layout.shapes)
+        self._terms, self._droppable, self._limit = terms, droppable, limit
         given, terms = terms, _without_unread(space, terms, droppable)
         self.dropped = [name for name in given if name not in terms]
         summed = [name for name in discrete if name in terms]
@@ -59,6 +61,16 @@ class SummedOut:
         self._others, self._backend = [p for p in parts if p not in coupled], backend
         self._rest = Density(space, terms=self._others, backend=backend)
         self._sum = StateSum(space, summed, coupled, terms, backend, limit) if summed else None
+
+    def given(self, columns: Indices) -> "SummedOut":
+        """With these discrete coordinates of the space not summed, but put after the others."""
+        space, twin = self._space, copy(self)
+        if read := {space.layout.name_of(column) for column in columns}.intersection(self.dropped):
+            droppable = {*self._droppable} - read
+            twin = SummedOut(space, self._terms, droppable, self._backend, self._limit)
+        twin._columns = np.concatenate([self._columns, columns])
+        twin._sum = twin._sum and twin._sum.given(columns)
+        return twin
 
     @property
     def blocks(self) -> Indices:
@@ -96,7 +108,9 @@ class SummedOut:
         full = self._filled(points)
         value, gradient = self._rest.value_and_gradient(full)
         more, slope = self._sum.value_and_gradient(full) if self._sum else (0.0, 0.0)
-        return value + more, gradient[:, self._columns] + slope
+        gradient = gradient[:, self._columns]
+        gradient[:, : self._layout.size] += slope
+        return value + more, gradient
 
     def weighted_gradient(self, points: Array, weights: Array) -> Array:
         """That of the sum of `elements` times these weights, or NaN if PyTensor has none."""
