@@ -210,9 +210,13 @@ def _started(smooth: _Unwalled, draws: Array, rng: np.random.Generator) -> Array
     if layer:
         layer.inverse(normals)
 
+    depth = smooth.depth(draws)
+    slopes = clear_slopes(depth[:, None], draws)
+    # About where a normal's draws would be in the region.
+    scale = depth.std() / max(1.0, -depth.mean() / depth.std())
+
     def moved(rows: slice, stretch: float) -> tuple[Array, float]:
-        points, log_q = _adjusted(smooth, draws, chances, stretch)
-        points, log_q = points[rows], log_q[rows]
+        points, log_q = _adjusted(smooth, draws[rows], slopes, chances[rows], stretch * scale)
         if layer:
             state = normals[:, rows].copy()
             state[layer.hyper] = points.T[layer.hyper]
@@ -225,17 +229,11 @@ def _started(smooth: _Unwalled, draws: Array, rng: np.random.Generator) -> Array
 
 
 def _adjusted(
-    smooth: _Unwalled, draws: Array, chances: Array, stretch: float
+    smooth: _Unwalled, draws: Array, slopes: Array, chances: Array, scale: float
 ) -> tuple[Array, Array]:
-    """The draws, moved along their regression to exponential depths, and the log density of those.
-
-    A `stretch` of 1 is about where a normal's draws would be in the region.
-    """
-    depth = smooth.depth(draws)
-    spread = depth.std()
-    scale = stretch * spread / max(1.0, -depth.mean() / spread)
+    """The draws, moved along their `slopes` to exponential depths, and the log density of those."""
     mass = -np.expm1(-smooth.span / scale)
     wanted = -scale * np.log1p(-chances * mass)
-    moved = draws + (wanted - depth)[:, None] * clear_slopes(depth[:, None], draws)
+    moved = draws + (wanted - smooth.depth(draws))[:, None] * slopes
     moved[:, smooth.pivot] += (wanted - smooth.depth(moved)) * smooth.normal[smooth.pivot]
     return moved, -wanted / scale - np.log(scale * mass)
