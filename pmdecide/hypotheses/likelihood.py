@@ -99,9 +99,10 @@ class IntegratedLikelihood:
             gap, noise = nodes[end] - nodes[inner], 3 * errors[[end, inner]].max()
             if not drops[end] < depth:
                 continue
-            is_level = (
-                abs(drops[end] - drops[inner]) < TOLERANCE + noise and abs(gap) > np.ptp(nodes) / 4
-            )
+            # Over the outer quarter, however many nodes have been put between since.
+            distances = np.abs(nodes - nodes[end])
+            outer = distances <= distances[distances > np.ptp(nodes) / 4].min()
+            is_level = np.abs(drops[outer] - drops[end]).max() < TOLERANCE + noise
             if not (is_level and len(nodes) > len(WHOLE_NODES)):
                 wanted.append(float(nodes[end] + 2 * gap))
         return wanted

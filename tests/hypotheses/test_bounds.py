@@ -90,6 +90,21 @@ def test_a_null_on_the_boundary():
     np.testing.assert_allclose(found.log_bf10[:3], [peak, peak, uniform], atol=0.02)
 
 
+def test_a_likelihood_that_has_levelled_off_is_followed_no_further(monkeypatch):
+    """Far down a centred funnel, rounding swamps the density and a fit takes minutes."""
+    scales, fit = [], ModelFamily.fit
+
+    def recorded(family, at, *arguments):
+        scales.extend(at.values() if isinstance(at, dict) else [])
+        return fit(family, at, *arguments)
+
+    monkeypatch.setattr(ModelFamily, "fit", recorded)
+    found = bound(common.schools(), {"tau": 0})
+    assert min(scales) > 1e-5
+    # The likelihood is highest at zero.
+    assert (found.log_bf10 <= 4 * found.mcse).all()
+
+
 @pytest.mark.parametrize("centred", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_mean_of_a_hierarchy(centred):
     _, log_likelihood, mu = schools_given_tau()
