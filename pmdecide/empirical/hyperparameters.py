@@ -6,6 +6,7 @@ fixed effects do, if the data do not identify them.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -34,6 +35,10 @@ MAX_DERIVED_SIZE = 16
 FAR_START = 3
 # With scales that are wrong by more than this in the log, rounding can hide the latent mode.
 FAR_UNITS = 9
+# Where the model's own start is impossible: the spreads of clouds about it, and the points in each.
+START_SPREADS, CLOUD = np.logspace(-1, 12, 27), 32
+# Each is a thousandth of the last, down to where a jitter would be lost in rounding.
+JITTER_SHARES = np.logspace(0, -12, 5)
 # Above this `slope_cost`, the hyperparameters make something large, such as a covariance matrix.
 LARGE_MATRIX = 20
 
@@ -111,8 +116,15 @@ class Hyperparameters:
         if np.abs(starts[-1][self.joint.logarithmic]).max(initial=0.0) > FAR_START:
             starts.append(np.where(self.joint.logarithmic, 0.0, starts[-1]))
         starts += [np.where(self.joint.logarithmic, log, starts[-1]) for log in self._log_spreads()]
-        jitter = fixed_stream().uniform(0.01, 0.03, len(self._start))
-        return [start + jitter * self._sizes_at(start) for start in starts]
+        return [self._jittered(start) for start in starts]
+
+    def _jittered(self, start: Array) -> Array:
+        """By less, if that would cross a wall beside the start."""
+        jitter = fixed_stream().uniform(0.01, 0.03, len(start)) * self._sizes_at(start)
+        for moved in start + np.outer(JITTER_SHARES, jitter):
+            if np.isfinite(self.joint.log_density(moved, self.joint.start[None])[0]):
+                return moved
+        return start + jitter
 
     def _log_spreads(self) -> list[float]:
         """As a scale and as a precision, of continuous data in units that are far from 1."""
@@ -207,8 +219,30 @@ class Hyperparameters:
             tried = start if fill is None else np.where(is_linear & (start <= 0), fill, start)
             if np.isfinite(self.conditioned.log_density(tried, self.conditioned.start[None])[0]):
                 return tried
-        refuse_invalid_parameters(self.audited.space, self.audited.findings.terms)
-        return start
+        if (point := self._nearest_possible(tried, is_linear)) is None:
+            refuse_invalid_parameters(self.audited.space, self.audited.findings.terms)
+            return start
+        self.conditioned.start = point[self.conditioned.free]
+        return point[self.conditioned.held]
+
+    def _nearest_possible(self, hyper: Array, is_linear: Mask) -> Array | None:
+        """The likeliest point of the narrowest cloud in which any has a density.
+
+        Draws of the prior would not do: a named variable's may be flat, or far from the data.
+        """
+        density, rng = self.conditioned, fixed_stream()
+        centre = density.filled(hyper, density.start[None])
+        is_log = np.isin(np.arange(centre.size), density.held[~is_linear])
+        for spread, moves_latent in product(START_SPREADS, (False, True)):
+            moves = rng.standard_normal((CLOUD, centre.size))
+            # All the elements of a variable may have to pass the same bound.
+            moves[::2] = moves[::2, self.audited.layout.blocks]
+            moves[:, density.free] *= moves_latent
+            cloud = centre + moves * np.where(is_log, np.log1p(spread), spread)
+            values = density.log_density(cloud[:, density.held], cloud[:, density.free])
+            if (is_possible := np.isfinite(values)).any():
+                return cloud[is_possible][np.argmax(values[is_possible])]
+        return None
 
     def _simplexes(self, is_linear: Mask) -> list[Indices]:
         """The coordinates of each one that is in PyMC's centred logs."""

@@ -112,3 +112,29 @@ def test_crossed_effects_are_exact_in_units_far_from_the_priors(unit):
     variances = [y.mean(axis=1).var(ddof=1) - noise / 6, y.mean(axis=0).var(ddof=1) - noise / 12]
     np.testing.assert_allclose(result.estimate.to_dataarray() ** 2, [*variances, noise], rtol=1e-3)
     assert "exactly" in result.method
+
+
+@pytest.mark.parametrize(
+    ("variable", "side", "wall"),
+    [
+        (lambda: pm.Normal("t", 0, 10), 1, 3),
+        (lambda: pm.Normal("t", 0, 10, shape=20), 1, 3),
+        (lambda: pm.HalfNormal("t"), 1, 300),
+        (lambda: pm.Flat("t"), -1, -500),
+        (lambda: pm.Data("t", 0.0), 1, 1e4),
+        (lambda: pm.Flat("t", initval=9999.0), -1, 1e4),
+    ],
+)
+def test_a_start_that_is_impossible_or_beside_a_wall(variable, side, wall):
+    with pm.Model() as model:
+        t = variable()
+        observed = np.outer([1, 1.5], np.ones(t.type.shape))
+        pm.Normal("y", pm.math.log(side * (t - wall)), 1, observed=observed)
+    found = fit(model, "t").estimate["t"]
+    np.testing.assert_allclose(found, wall + side * np.exp(1.25), rtol=0, atol=1e-3)
+
+
+def test_a_start_at_which_a_scale_is_negative():
+    with pm.Model() as model:
+        pm.Normal("y", 0, pm.Flat("t") - 500, observed=Y)
+    assert fit(model, "t").estimate["t"] == pytest.approx(500 + np.mean(Y**2) ** 0.5, abs=1e-3)
