@@ -34,17 +34,26 @@ def places_of(model: Any, observed: Any) -> np.ndarray:
     return evaluate([next(n for n in nodes if observed in n.inputs[1:]).inputs[-1]])[0]
 
 
-def log_density_of_data(observed: Any, data: Any) -> Any:
+def log_density_of_data(observed: Any, data: Any, name: str) -> Any:
     """Of each observation of any observed variable, with missing values integrated out."""
     if not is_tied_to_data(observed):
-        (term,) = conditional_logp({observed: data}).values()
-        return term
+        return _log_density(observed, data, name)
     if observed.owner.op.ndim_supp:
         raise ModelError(
-            f"PyMC gives {observed.name!r} one joint density with its missing values. Leave the "
+            f"PyMC gives {name!r} one joint density with its missing values. Leave the "
             "incomplete rows out of the model."
         )
     distribution, is_missing = observed.owner.inputs[:2]
     filled = pt.full(is_missing.shape, data[0])[~is_missing].set(data)
-    (term,) = conditional_logp({distribution: filled}).values()
-    return term[~is_missing]
+    return _log_density(distribution, filled, name)[~is_missing]
+
+
+def _log_density(distribution: Any, value: Any, name: str) -> Any:
+    try:
+        (term,) = conditional_logp({distribution: value}).values()
+    except (NotImplementedError, RuntimeError) as error:
+        raise ModelError(
+            f"The observed variable {name!r} has no likelihood that PyMC can evaluate. Give its "
+            "CustomDist logp=. Only risk() and bayes_risk() can do without."
+        ) from error
+    return term

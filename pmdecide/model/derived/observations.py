@@ -255,6 +255,6 @@ class _Masking(Builder):
 def _log_density(rv: Any, data: Any, free: Sequence[Any]) -> Any:
     """PyMC's rewrites would clone the parents, so those are cut off meanwhile."""
     stand_ins, value = {parent: parent.type() for parent in parents(rv, free)}, data.type()
-    term = log_density_of_data(substituted([rv], stand_ins)[0], value)
+    term = log_density_of_data(substituted([rv], stand_ins)[0], value, rv.name)
     restored = {value: data} | {stand_in: parent for parent, stand_in in stand_ins.items()}
     return as_tensor(substituted([term], restored)[0])

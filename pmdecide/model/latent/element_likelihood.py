@@ -369,14 +369,7 @@ def _terms(model: Any, potentials: Sequence[Any], known: dict[Any, Any]) -> list
     terms = {p.name: as_tensor(substituted([p], known)[0]) for p in potentials}
     for rv in model.observed_RVs:
         (cut,) = substituted([rv], {v: value for v, value in known.items() if v is not rv})
-        try:
-            term = log_density_of_data(cut, known[rv])
-        except (NotImplementedError, RuntimeError) as error:
-            raise ModelError(
-                f"The observed variable {rv.name!r} has no likelihood that PyMC can evaluate. "
-                "Give its CustomDist logp=."
-            ) from error
-        terms[rv.name] = as_tensor(term)
+        terms[rv.name] = as_tensor(log_density_of_data(cut, known[rv], rv.name))
     terms = dict(zip(terms, map(_lowered, terms.values()), strict=True))
     check_deterministic(terms)
     return [(name, part) for name, term in terms.items() for part in summands(term)]

@@ -9,7 +9,6 @@ from pymc.distributions.shape_utils import change_dist_size
 from pytensor.tensor.random.op import RandomVariable
 
 from pmdecide.batches import fitting
-from pmdecide.errors import ModelError
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.rewriting import GRAPH_LOCK, as_tensor, stand_in, substituted
 from pmdecide.model.imputed import log_density_of_data
@@ -94,11 +93,4 @@ def _log_density(rv: Any, typed: dict[Any, Any], new_shape: tuple[int, ...] | No
     # The old observations may have given it their size.
     if new_shape is not None and isinstance(cut.owner.op, RandomVariable):
         cut = change_dist_size(cut, new_shape[: len(new_shape) - cut.owner.op.ndim_supp])
-    try:
-        term = log_density_of_data(cut, typed[rv])
-    except (NotImplementedError, RuntimeError) as error:
-        raise ModelError(
-            f"The observed variable {rv.name!r} has no likelihood that PyMC can evaluate. Give "
-            "its CustomDist logp=; risk() and bayes_risk() can do without."
-        ) from error
-    return as_tensor(term).sum()
+    return as_tensor(log_density_of_data(cut, typed[rv], rv.name)).sum()
