@@ -15,6 +15,7 @@ import numpy as np
 
 from pmdecide.empirical.joint import Joint
 from pmdecide.inference.block_arrow import Gaussian
+from pmdecide.stats.weights import log_sum
 from pmdecide.target import Array, Indices, Mask
 
 # In nats, for a likelihood with no noise. A smaller difference would be lost in rounding.
@@ -170,10 +171,8 @@ class DirectLikelihood(Integral):
 @np.errstate(all="ignore")
 def log_sum_and_shares(log_weights: Array) -> tuple[float, Array]:
     """The log of the product of the rows' sums, and each weight's share of its row."""
-    top = log_weights.max(axis=1, keepdims=True)
-    weights = np.exp(log_weights - top)
-    totals = weights.sum(axis=1, keepdims=True)
-    return float((top + np.log(totals)).sum()), weights / totals
+    totals = log_sum(log_weights, axis=1, keepdims=True)
+    return float(totals.sum()), np.exp(log_weights - totals)
 
 
 def inverse_cdf(shares: Array, places: Array) -> Indices:

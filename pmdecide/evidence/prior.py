@@ -18,7 +18,7 @@ from pmdecide.inference.integral import log_integral
 from pmdecide.inference.sampler import DRAWS, sample
 from pmdecide.inference.targets import Pinned
 from pmdecide.model.audit.audited import Audited
-from pmdecide.stats.weights import log_mean
+from pmdecide.stats.weights import effective_draws, log_mean
 from pmdecide.target import Array
 from pmdecide.wording import listed
 
@@ -149,7 +149,7 @@ def _efficiency(
     log_weights = np.concatenate(batches)
     if not np.isfinite(log_weights.max()):
         return 0.0
-    return float(1 / np.sum(softmax(log_weights) ** 2) / DRAWS)
+    return effective_draws(np.exp(log_weights - log_weights.max())) / DRAWS
 
 
 def _sampled(
