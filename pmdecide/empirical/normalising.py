@@ -19,7 +19,8 @@ from pmdecide.empirical.approximations import LaplaceLikelihood
 from pmdecide.empirical.hyperparameters import Hyperparameters, check_proper
 from pmdecide.empirical.joint import Joint
 from pmdecide.empirical.likelihood import Evaluation, Likelihood
-from pmdecide.empirical.monte_carlo import WORST_ERROR, MonteCarloLikelihood
+from pmdecide.empirical.monte_carlo import MonteCarloLikelihood
+from pmdecide.empirical.monte_carlo_search import WORST_ERROR
 from pmdecide.empirical.quadrature import MAX_WIDTH
 from pmdecide.empirical.solution import GivenDraws, Method, Solution, choose_method, solve
 from pmdecide.errors import ConvergenceError, ModelError

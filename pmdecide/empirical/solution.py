@@ -26,7 +26,8 @@ from pmdecide.empirical.barrier import EXTRAPOLATION_ERROR, off_boundary
 from pmdecide.empirical.bfgs import Optimum, Point, with_diagonal_basis
 from pmdecide.empirical.joint import IndependentGroups, Joint
 from pmdecide.empirical.likelihood import DirectLikelihood, Evaluation, Integral
-from pmdecide.empirical.monte_carlo import FinalDraws, MonteCarloLikelihood, MonteCarloSearch
+from pmdecide.empirical.monte_carlo import MonteCarloLikelihood
+from pmdecide.empirical.monte_carlo_search import FinalDraws, MonteCarloSearch
 from pmdecide.empirical.multistart import first_ascent, refined, search
 from pmdecide.empirical.quadrature import MAX_WIDTH, SPACINGS, QuadratureLikelihood, Rule
 from pmdecide.errors import ConvergenceError
