@@ -53,6 +53,10 @@ class Approximation(Integral):
         """One that may stop at this squared distance from the mode, in standard deviations."""
         return self
 
+    @property
+    def draws_to_relearn(self) -> int:
+        return 0
+
     def relearnt(self, hyper: Array, draws: Array) -> Self:
         """From new draws at this point, if it is one that learns from draws."""
         return self
@@ -253,10 +257,14 @@ class RegressionTransport(Approximation):
         features = np.column_stack([features, np.ones(len(draws))])[usable]
         return cls(joint, anchor, mean, scale, -np.linalg.lstsq(features, scores[usable])[0][:-1])
 
+    @property
+    def draws_to_relearn(self) -> int:
+        return draws_to_regress(self.joint)
+
     def relearnt(self, hyper: Array, draws: Array) -> Self:
         """The rates hold only near the anchor."""
         flat = draws.reshape(-1, draws.shape[-1])
-        is_enough = len(flat) >= draws_to_regress(self.joint)
+        is_enough = len(flat) >= self.draws_to_relearn
         return self.from_draws(self.joint, hyper, flat) if is_enough else self
 
     def fit(self, hyper: Array, near: Gaussian | None) -> GaussianFit:

@@ -49,6 +49,8 @@ class MonteCarloLikelihood(Integral):
         Where the weights are less efficient than this, the value is NaN.
     seed
         If there is one, the likelihood may draw afresh to be `extended`.
+    chains
+        Those that drew its last extension, from which the next one goes on.
     """
 
     transport: Approximation | None
@@ -57,6 +59,7 @@ class MonteCarloLikelihood(Integral):
     log_densities: Array
     min_efficiency: float = MIN_EFFICIENCY
     seed: int | None = None
+    chains: LatentChains | None = None
 
     tolerance = 5e-4
     difference = 0.04
@@ -118,8 +121,10 @@ class MonteCarloLikelihood(Integral):
         """Anchored at new draws, and joined to the old ones by a geometric bridge."""
         if self.seed is None or np.array_equal(here.hyper, self.anchor.hyper):
             return None
-        chains = LatentChains(self.joint, stream(self.seed, "latent chains"))
-        draws = chains.draw(here.hyper, here.gaussian, len(self.normals), thin=False)
+        rng = stream(self.seed, "latent chains")
+        chains = self.chains.forked(rng) if self.chains else LatentChains(self.joint, rng)
+        count = max(len(self.normals), self.transport.draws_to_relearn if self.transport else 0)
+        draws = chains.draw(here.hyper, here.gaussian, count, thin=False)
         fresh = self.from_draws(self.joint, self.transport, here, draws)
         ahead = _averaged(self.log_weights(here.hyper, here) / 2)[0]
         back = _averaged(fresh.log_weights(self.anchor.hyper, self.anchor) / 2)[0]
@@ -128,7 +133,7 @@ class MonteCarloLikelihood(Integral):
         if transport and transport is not self.transport:
             fresh = self.from_draws(self.joint, transport, transport.at(here.hyper), draws)
         anchor = replace(fresh.anchor, value=self.anchor.value + ahead - back)
-        return replace(fresh, anchor=anchor, seed=self.seed + 1)
+        return replace(fresh, anchor=anchor, seed=self.seed + 1, chains=chains)
 
     def log_weights(self, hyper: Array, near: Evaluation | None = None) -> Array:
         return self._transported(hyper, near or self.anchor)[1]

@@ -282,6 +282,9 @@ class MonteCarloSearch:
                     likelihood = self._likelihood(self.transport, here, points)
                     first = likelihood.controlled(likelihood.scores(basis), basis)
                     first = first.reshape(*points.shape[:2], -1)
+                    if self.transport and len(likelihood.normals) >= BATCH_DRAWS:
+                        # A regression on so many is quieter, for the batches that follow.
+                        self.transport = self.transport.relearnt(here.hyper, points)
                 scores, first = first, None
                 counts.append(scores.shape[0] * scores.shape[1])
                 used += counts[-1]
