@@ -21,7 +21,7 @@ from pmdecide.empirical.profiles import Profile
 from pmdecide.empirical.solution import Solution
 from pmdecide.errors import ConvergenceError
 from pmdecide.inference.sampler import sample
-from pmdecide.stats.weights import log_mean
+from pmdecide.stats.weights import effective_draws, log_mean
 from pmdecide.target import Array, Indices
 
 # Each value of the hyperparameters costs an integral, so it gets this many latent draws on average.
@@ -129,7 +129,7 @@ def _by_importance(
     """Importance sampling, in which each hyperparameter value gets latent draws by its weight.
 
     While too few values hold most of the draws, every other draw is dropped and more values are
-    tried. None if that does not even them out.
+    tried. None as soon as the weights show that this will not even them out.
     """
 
     def weighted() -> Iterator[tuple[Integral, Evaluation, float]]:
@@ -147,8 +147,11 @@ def _by_importance(
     level = log_mean(np.array(pilot)) - np.log(count / values)
     hypers, sources = np.empty((count, len(measure.scale))), np.empty(count, np.intp)
     latent = np.empty((count, len(likelihood.joint.start)))
-    done, owed = 0, rng.random()
-    for i, (cheap, here, log_weight) in enumerate(islice(proposals, int(MAX_GROWTH * values))):
+    done, owed, log_weights = 0, rng.random(), np.empty(int(MAX_GROWTH * values))
+    for i, (cheap, here, log_weight) in enumerate(islice(proposals, len(log_weights))):
+        log_weights[i] = log_weight
+        if i > values and _efficiency(log_weights[: i + 1]) * MAX_GROWTH < MIN_ESS_SHARE:
+            break
         owed += min(np.nan_to_num(np.exp(log_weight - level)), count)
         while size := min(int(owed), count - done):
             rows = slice(done, done + size)
@@ -162,6 +165,10 @@ def _by_importance(
             for kept in (hypers, latent, sources):
                 kept[:done] = kept[1::2]
     return None
+
+
+def _efficiency(log_weights: Array) -> float:
+    return effective_draws(np.exp(log_weights - log_weights.max())) / len(log_weights)
 
 
 def _proposals(measure: Measure, rng: np.random.Generator) -> Iterator[tuple[Array, float]]:
