@@ -5,12 +5,14 @@ import pymc as pm
 import pytest
 
 from pmdecide.empirical.approximations import LaplaceLikelihood
+from pmdecide.empirical.chains import LatentChains
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.empirical.joint import IndependentGroups
 from pmdecide.empirical.monte_carlo import MonteCarloLikelihood
 from pmdecide.empirical.normalising import ImportanceLikelihood
 from pmdecide.empirical.quadrature import QuadratureLikelihood, Rule
 from pmdecide.empirical.solution import choose_method
+from pmdecide.inference.block_arrow import Gaussian
 from pmdecide.inference.colouring import find_pattern
 from pmdecide.inference.laplace import Given, Laplace
 from pmdecide.model.audit.audited import audit
@@ -133,3 +135,16 @@ def test_groups_have_their_own_slopes_with_discrete_variables_summed_out():
     rises = [joint.elements(hyper + m, latent) - joint.elements(hyper - m, latent) for m in moves]
     expected = (weights * rises).sum(axis=2).T / 2e-5
     np.testing.assert_allclose(joint.slopes(hyper, latent, weights), expected, rtol=1e-6)
+
+
+def test_chains_learn_a_correlation_that_their_approximation_misses(monkeypatch):
+    monkeypatch.setattr("pmdecide.empirical.chains.sample", None)
+    with pm.Model() as model:
+        x = pm.Normal("x", 0, pm.HalfNormal("scale"), shape=30)
+        pm.Normal("y", x - x.mean(), 0.2, observed=np.zeros(30))
+    joint = Hyperparameters(audit(model, without={"scale"}), ["scale"], None).joint
+    independent = Gaussian.independent(np.zeros(30), np.full(30, 26**-0.5))
+    chains = LatentChains(joint, np.random.default_rng(0))
+    squares = chains.draw(np.zeros(1), independent, 4000).mean(axis=2) ** 2
+    assert chains.correction
+    assert_near(squares.mean(), mean_error(squares), 1 / 30, cap=0.003)
