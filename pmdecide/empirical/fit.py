@@ -469,7 +469,7 @@ def _checks(fit: EmpiricalBayes) -> tuple[Check, ...]:
     )
     return (
         Check("Precision", bool(max(worst, in_log) <= OVER_TARGET * target), precision),
-        Check("One maximum", not close and coverage != "unfinished", maxima),
+        Check("One maximum", not close and coverage in ("whole", "brief"), maxima),
         *([Check("Modes", False, modes)] if missed else []),
         *([Check("Shrinkage", False, fit._refusal)] if fit._refusal else []),
     )

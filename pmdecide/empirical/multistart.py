@@ -94,6 +94,16 @@ def search(
     likelihood: Likelihood, first: Point, starts: Sequence[Array] = ()
 ) -> tuple[Optimum, list[Point]]:
     """The highest maximum, and the other maxima that scans and restarts about it lead to."""
+    optimum, others, refusal = survey(likelihood, first, starts)
+    if refusal:
+        raise refusal
+    return optimum, others
+
+
+def survey(
+    likelihood: Likelihood, first: Point, starts: Sequence[Array] = ()
+) -> tuple[Optimum, list[Point], PmdecideError | None]:
+    """As `search`, with any refusal of the highest top. One that is refused may still guide."""
     best, found, rng = first, [first], fixed_stream()
     optimum, refusal = _tried(likelihood, best)
     for _ in range(MAX_ROUNDS):
@@ -106,8 +116,6 @@ def search(
             break
     else:
         coverage = "unfinished"
-    if refusal:
-        raise refusal
     others = [
         point
         for point in sorted(found, key=lambda point: -point.value)
@@ -115,7 +123,7 @@ def search(
         and _has_valley_between(likelihood, point, optimum)
         and _is_stationary(likelihood, point)
     ]
-    return replace(optimum, coverage=coverage), others
+    return replace(optimum, coverage=coverage), others, refusal
 
 
 def _tried(likelihood: Likelihood, top: Point) -> tuple[Optimum, PmdecideError | None]:

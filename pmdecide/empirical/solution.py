@@ -28,9 +28,9 @@ from pmdecide.empirical.joint import IndependentGroups, Joint
 from pmdecide.empirical.likelihood import DirectLikelihood, Evaluation, Integral
 from pmdecide.empirical.monte_carlo import MonteCarloLikelihood
 from pmdecide.empirical.monte_carlo_search import FinalDraws, MonteCarloSearch
-from pmdecide.empirical.multistart import first_ascent, refined, search
+from pmdecide.empirical.multistart import first_ascent, refined, search, survey
 from pmdecide.empirical.quadrature import MAX_WIDTH, SPACINGS, QuadratureLikelihood, Rule
-from pmdecide.errors import ConvergenceError
+from pmdecide.errors import ConvergenceError, ModelError
 from pmdecide.inference.block_arrow import BlockArrow, Gaussian
 from pmdecide.inference.colouring import find_pattern
 from pmdecide.inference.hmc import CHAINS_RETURNED
@@ -169,13 +169,22 @@ def solve(
         guided = MonteCarloSearch(joint, [laplace], rng, advance).from_guide(
             optimum, target_mcse, draws
         )
+    refusal = None
     if optimum is None:
         with suppress(ConvergenceError):
-            optimum, others = search(bound, first_ascent(bound, starts))
+            optimum, others, refusal = survey(bound, first_ascent(bound, starts))
+    if isinstance(refusal, ModelError):
+        raise refusal
+    start, basis = Evaluation(starts[0], np.nan), None
+    if optimum and refusal:
+        # A bound often shrinks a scale onto a plateau, which draws from there could not leave.
+        is_weak = joint.logarithmic & (optimum.errors > 1)
+        start = Evaluation(np.where(is_weak, starts[0], optimum.hyper), np.nan)
+    elif optimum:
+        start, basis = optimum.here, optimum.basis
     transports: list[Approximation] = [laplace, bound] if laplace else [bound]
-    start = optimum.here if optimum else Evaluation(starts[0], np.nan)
     found = guided or MonteCarloSearch(joint, transports, rng, advance).in_rounds(
-        start, optimum.basis if optimum else None, target_mcse, draws
+        start, basis, target_mcse, draws
     )
     return Solution(
         method="Monte Carlo",
@@ -184,7 +193,7 @@ def solve(
         errors=np.hstack([found.errors, MIN_ERROR * found.optimum.basis]),
         value_error=0.0,
         latent=found.final,
-        others=_relative(others, start.value),
+        others=_relative(others, optimum.value) if optimum else [],
         laplace=laplace,
         effort=found.used,
         is_guided=bool(guided and laplace and laplace.solver.design),

@@ -1,5 +1,7 @@
 """Kinds of model, each against a marginal likelihood that is written out by hand."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -134,9 +136,14 @@ def test_a_scale_that_is_integrated_out_makes_a_funnel(centred):
 
 
 @slow
-@pytest.mark.parametrize("shape", ["kink", "funnel"])
-def test_ripples_are_searched_where_the_latent_values_have_no_mode(shape):
+@pytest.mark.parametrize(
+    ("shape", "is_smooth"), [("kink", True), ("funnel", True), ("funnel", False)]
+)
+def test_ripples_are_searched_where_the_latent_values_have_no_mode(shape, is_smooth, monkeypatch):
     """A climb from the start ends at a frequency of about 2.5, over 10 lower in the log."""
+    if not is_smooth:
+        refusal = dec.ConvergenceError("The guide has no smooth maximum.")
+        monkeypatch.setattr("pmdecide.empirical.multistart.settle", Mock(side_effect=refusal))
     x, scales = np.linspace(0, 10, 20), np.arange(0.005, 10, 0.01)
     y = 2 * np.sin(1.7 * x) + np.random.default_rng(0).normal(0, 1.2, 20)
     with pm.Model() as model:
@@ -156,6 +163,21 @@ def test_ripples_are_searched_where_the_latent_values_have_no_mode(shape):
         return by_grid(stats.halfnorm.logpdf(scales), noise, scales)
 
     assert_matches(fit(model, "frequency"), *maximum_of(log_marginal, frequency=1.7))
+
+
+@slow
+def test_a_wall_in_the_latent_values_leaves_no_guide_and_fails_a_check():
+    y, places = np.array([0.3, 1.9, 1.1, 2.4, 0.2, 1.6]), np.linspace(0, 0.2, 4001)[1:] - 2.5e-5
+    with pm.Model() as model:
+        pm.Pareto("y", pm.HalfNormal("index"), pm.LogNormal("least", 0, 1), observed=y)
+
+    def log_marginal(index):
+        given = stats.pareto.logpdf(y, index, scale=places[:, None]).sum(axis=1, keepdims=True)
+        return by_grid(stats.lognorm.logpdf(places, 1), given, places)
+
+    result = fit(model, "index")
+    assert_matches(result, *maximum_of(log_marginal, index=0.6))
+    assert [check.name for check in result.checks if not check.passed] == ["One maximum"]
 
 
 def test_monte_carlo_when_the_groups_share_a_latent_mean():
