@@ -282,7 +282,7 @@ class MonteCarloSearch:
                     likelihood = self._likelihood(self.transport, here, points)
                     first = likelihood.controlled(likelihood.scores(basis), basis)
                     first = first.reshape(*points.shape[:2], -1)
-                    if self.transport and len(likelihood.normals) >= BATCH_DRAWS:
+                    if self.transport and len(likelihood.normals) > BATCH_DRAWS / 2:
                         # A regression on so many is quieter, for the batches that follow.
                         self.transport = self.transport.relearnt(here.hyper, points)
                 scores, first = first, None
@@ -327,7 +327,12 @@ class MonteCarloSearch:
         return next(filter(None, gaussians), None)
 
     def _draw(self, where: Evaluation, count: int) -> Array:
-        return self.chains.draw(where.hyper, self._units(where), count, thin=False)
+        were_trusted = self.chains.efficiency > 0
+        draws = self.chains.draw(where.hyper, self._units(where), count, thin=False)
+        if self.transport and were_trusted and not self.chains.efficiency:
+            # What it learnt from those chains may be wild in a neck that they never entered.
+            self.transport = self.transport.relearnt(where.hyper, draws)
+        return draws
 
     def _likelihood(
         self, transport: Approximation | None, where: Evaluation, draws: Array

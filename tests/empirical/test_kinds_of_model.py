@@ -10,6 +10,8 @@ from scipy import stats
 from scipy.special import log_ndtr, logsumexp
 
 import pmdecide as dec
+from pmdecide.empirical.approximations import VariationalBound
+from pmdecide.empirical.likelihood import Evaluation
 from pmdecide.empirical.normalising import Maximum
 from tests.empirical.common import assert_matches, fit
 from tests.harness import assert_calibrated
@@ -166,7 +168,7 @@ def test_ripples_are_searched_where_the_latent_values_have_no_mode(shape, is_smo
 
 
 @slow
-def test_a_wall_in_the_latent_values_leaves_no_guide_and_fails_a_check():
+def test_latent_values_whose_own_start_is_impossible():
     y, places = np.array([0.3, 1.9, 1.1, 2.4, 0.2, 1.6]), np.linspace(0, 0.2, 4001)[1:] - 2.5e-5
     with pm.Model() as model:
         pm.Pareto("y", pm.HalfNormal("index"), pm.LogNormal("least", 0, 1), observed=y)
@@ -175,8 +177,14 @@ def test_a_wall_in_the_latent_values_leaves_no_guide_and_fails_a_check():
         given = stats.pareto.logpdf(y, index, scale=places[:, None]).sum(axis=1, keepdims=True)
         return by_grid(stats.lognorm.logpdf(places, 1), given, places)
 
-    result = fit(model, "index")
-    assert_matches(result, *maximum_of(log_marginal, index=0.6))
+    assert_matches(fit(model, "index"), *maximum_of(log_marginal, index=0.6))
+
+
+@slow
+def test_a_check_fails_if_nothing_can_guide_a_search_for_other_maxima(monkeypatch):
+    monkeypatch.setattr("pmdecide.empirical.solution._search_by_structure", lambda *_: None)
+    monkeypatch.setattr(VariationalBound, "at", lambda _, hyper, near: Evaluation(hyper, np.nan))
+    result = fit(binomial_groups(np.array([0, 1, 7, 3, 2, 5, 0, 8, 2, 4]))[0], "tau")
     assert [check.name for check in result.checks if not check.passed] == ["One maximum"]
 
 
