@@ -226,10 +226,9 @@ class Deferred:
         profiles, rng = self.profiles()[0], stream(self.seed, "uncertainty")
         with working(self.progressbar) as advance:
             advance("drawing with uncertainty", 0.8)
-            with limited("drawing with uncertainty", self.hyperparameters.max_evaluations):
-                points = with_uncertainty(
-                    self._source, profiles, CHAINS_RETURNED * self._for_tables, rng
-                )
+            count, limit = CHAINS_RETURNED * self._for_tables, self.hyperparameters.max_evaluations
+            with limited("drawing with uncertainty", limit):
+                points = with_uncertainty(self._source, profiles, count, rng, limit)
             values = self.hyperparameters.values(*points, rng)
             return self.hyperparameters.audited.labelled(values, CHAINS_RETURNED)
 

@@ -20,7 +20,7 @@ from pmdecide.empirical.likelihood import Evaluation, Integral
 from pmdecide.empirical.profiles import Profile
 from pmdecide.empirical.solution import Solution
 from pmdecide.errors import ConvergenceError
-from pmdecide.inference.sampler import sample
+from pmdecide.inference.sampler import DRAWS, sample
 from pmdecide.stats.weights import effective_draws, log_mean
 from pmdecide.target import Array, Indices
 
@@ -34,6 +34,10 @@ MAX_GROWTH, MIN_ESS_SHARE = 16, 0.2
 WIDER = 0.15
 # For chains, the measure's density is averaged over this many points of a profile's curve.
 SMOOTHED = 4
+# With its two gradients and its flow, a point of the chains costs about this many evaluations.
+CHAINS_COST = 20
+# Chains that mix take fewer points than this, so it is allowed however large the model is.
+FEWEST_FOR_CHAINS = 300_000
 
 
 class Measure:
@@ -100,7 +104,11 @@ class Measure:
 
 
 def with_uncertainty(
-    solution: Solution, profiles: Mapping[int, Profile], count: int, rng: np.random.Generator
+    solution: Solution,
+    profiles: Mapping[int, Profile],
+    count: int,
+    rng: np.random.Generator,
+    max_evaluations: float,
 ) -> tuple[Array, Array]:
     """`count` rows of hyperparameters and of latent values, in the order of a chain."""
     joint = solution.likelihood.joint
@@ -110,10 +118,10 @@ def with_uncertainty(
     latent = np.concatenate(solution.draw(count, rng))
     spread = np.where(joint.logarithmic, 0.05, 0.05 * measure.scale)
     hypers = solution.inside.hyper + spread * rng.standard_normal((len(latent), len(spread)))
+    target, start = _JointPosterior(joint, measure), np.hstack([hypers, latent])
+    most = max(max_evaluations / CHAINS_COST, FEWEST_FOR_CHAINS) * max(count / DRAWS, 1)
     try:
-        points = sample(
-            _JointPosterior(joint, measure), np.hstack([hypers, latent]), rng, draws=count
-        )
+        points = sample(target, start, rng, draws=count, max_evaluations=most)
     except ConvergenceError as error:
         raise ConvergenceError(
             f"The data say too little about {joint.listed()} for their uncertainty to be "

@@ -137,6 +137,15 @@ def test_draws_with_uncertainty_follow_the_stated_measure(pooled, sampler, monke
     assert abs(drawn.mean() - tau @ weight / weight.sum()) < 2 * mean_error(drawn)
 
 
+def test_chains_past_their_limit_leave_the_estimates_and_a_failed_check(monkeypatch):
+    monkeypatch.setattr("pmdecide.empirical.uncertainty._by_importance", lambda *_: None)
+    monkeypatch.setattr("pmdecide.empirical.uncertainty.FEWEST_FOR_CHAINS", 0)
+    result = fit(schools(centred=False).model, ["mu", "tau"], max_evaluations=100_000)
+    (failed,) = [check for check in result.content().checks if not check.passed]
+    assert failed.name == "Shrinkage"
+    assert "Raise max_evaluations" in failed.detail
+
+
 def test_figures(pooled):
     shrinkage, profile = pooled.plot(), pooled.plot(kind="profile")
     assert [label.get_text() for label in shrinkage.get_yticklabels()] == list("ABCDEFGH")
