@@ -299,6 +299,11 @@ def test_a_bambi_group_effect_gives_the_same_as_in_pymc():
     np.testing.assert_allclose(found.summary(), fit(model).summary(), atol=1e-4)
 
 
+def test_dozens_of_elements_fail_a_check():
+    result = fit(estimates(X[:30], ERRORS[:30]))
+    assert [check.name for check in result.checks if not check.passed] == ["Elements"]
+
+
 def test_effects_about_another_centre_fail_the_check_until_the_mode_is_estimated():
     model = estimates(X + 6, ERRORS)
     assert [check.name for check in fit(model).checks if not check.passed] == ["Family"]

@@ -47,6 +47,9 @@ MOST_DRAWS, FEWEST_DRAWS, USUAL_VALUES = 1000, 25, 50_000_000
 # The coarser quadrature rule may miss a marginal likelihood by this share. The finer one, which is
 # used, is then still within about a ten-thousandth.
 GREATEST_ERROR = 0.02
+# With effects the size of their noise, the errors of 100 posterior means are about 1.2 times their
+# standard deviations, and those of 30 about 1.7 times.
+FEWEST_ELEMENTS = 100
 # A family that holds the true prior fails its check once in this many fits, at most.
 ODDS_AGAINST = 1000
 
@@ -365,6 +368,12 @@ def _checks(
             "no better" if fits else f"better, by {gain:.0f} in the log. Try {remedy}"
         )
         checks.append(Check("Family", bool(fits), detail))
+    if (count := int(source.has_data.sum())) < FEWEST_ELEMENTS:
+        detail = (
+            f"{count} with data are too few to take the prior as known, so the posteriors may be "
+            "far too narrow. Use empirical_bayes or a hierarchical model"
+        )
+        checks.append(Check("Elements", False, detail))
     return tuple(checks)
 
 
