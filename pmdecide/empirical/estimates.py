@@ -30,6 +30,8 @@ from pmdecide.target import Array, Mask
 INFINITIES = np.array([100.0, 2000.0, 1e100])
 # A coordinate within this many standard errors of zero can't be told from it.
 AS_GOOD_AS_ZERO = 0.03
+# A turn that so many points of a Wald interval miss is too near its end to matter.
+WALD_POINTS = 9
 
 
 class Estimates:
@@ -203,22 +205,30 @@ class Estimates:
             self.value[e + 1] = self.value[e]
         return np.r_[closes, False] | np.r_[False, closes]
 
+    def _along_wald(self, level: float, count: int) -> Array:
+        """Each element at evenly spaced points of its own Wald interval, from end to end."""
+        units = self._along / (np.linalg.norm(self._along, axis=1, keepdims=True) + 1e-300)
+        moves, cut = units @ self.optimum.basis.T, ndtri((1 + level) / 2)
+        roots = np.linspace(-cut, cut, count)
+        return np.array(
+            [self._elements(self.optimum.hyper + r * moves).diagonal().copy() for r in roots]
+        )
+
+    @np.errstate(invalid="ignore")
+    def turns_back(self, level: float) -> Mask:
+        """As a correlation near 1 does, whose Wald interval may then not even hold its estimate."""
+        changes = np.diff(self._along_wald(level, WALD_POINTS), axis=0)
+        slight = 1e-9 * np.abs(self.near)
+        return (changes > slight).any(axis=0) & (changes < -slight).any(axis=0)
+
     def table(
         self, errors: Array, intervals: Mapping[int, tuple[float, float]], level: float
     ) -> pd.DataFrame:
         """A row for each element. Without a profile, its interval is the image of Wald's."""
-        slopes, along = self._jacobian / self._steps, self._along
-        standard_error = np.linalg.norm(along, axis=1)
+        slopes, standard_error = self._jacobian / self._steps, np.linalg.norm(self._along, axis=1)
         if approach := self.optimum.approach:
             errors = np.column_stack([errors, EXTRAPOLATION_ERROR * approach.remainder])
-        moves = (
-            ndtri((1 + level) / 2)
-            * (along / (standard_error[:, None] + 1e-300))
-            @ self.optimum.basis.T
-        )
-        wald = np.sort(
-            [np.diag(self._elements(self.optimum.hyper + side * moves)) for side in (-1, 1)], axis=0
-        )
+        wald = np.sort(self._along_wald(level, 2), axis=0)
         has_no_error = self.at_boundary | self.is_idle
         wald[:, has_no_error] = np.nan
         for element, pair in intervals.items():

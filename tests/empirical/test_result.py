@@ -146,6 +146,17 @@ def test_chains_past_their_limit_leave_the_estimates_and_a_failed_check(monkeypa
     assert "Raise max_evaluations" in failed.detail
 
 
+def test_what_turns_back_within_its_wald_interval_is_profiled():
+    with pm.Model() as model:
+        mu = pm.Flat("mu")
+        pm.Deterministic("cap", 2 - mu**2)
+        pm.Normal("y", mu, 0.5, observed=0.3)
+    table = fit(model, "mu").summary()
+    assert table.loc["cap", "interval"] == "profile"
+    ends = table.loc["cap", ["lower", "upper"]].tolist()
+    assert ends == pytest.approx([2 - (0.3 + 0.5 * stats.norm.ppf(0.975)) ** 2, 2], abs=1e-3)
+
+
 def test_figures(pooled):
     shrinkage, profile = pooled.plot(), pooled.plot(kind="profile")
     assert [label.get_text() for label in shrinkage.get_yticklabels()] == list("ABCDEFGH")
