@@ -255,7 +255,7 @@ def _by_cuts(
                 table = risks[owner].tangent(shares)
                 prices = np.insert(prices, len(hard) if owner else len(prices), 0.0)
                 hard, soft = ([*hard, (owner, table)], soft) if owner else (hard, [*soft, table])
-    choice = _switched(functions, bounds, net, best[2] if best[1] < np.inf else shares.argmax(1))
+    choice = switched(functions, bounds, net, best[2] if best[1] < np.inf else shares.argmax(1))
     if choice is None:
         return None
     shares = (np.arange(allowed.shape[1]) == choice[:, None]) * 1.0
@@ -274,7 +274,7 @@ def values_at(functions: Sequence[Array | Risk], shares: Array) -> Array:
     )
 
 
-def _switched(
+def switched(
     functions: Sequence[Array | Risk], bounds: Array, net: Array, choice: np.ndarray
 ) -> np.ndarray | None:
     """The best switch of one or two units, for as long as one mends a bound or lowers the cost."""
@@ -284,7 +284,8 @@ def _switched(
     for _ in range(SWITCHES):
         rises = net - at(net, choice)[:, None]
         rises[units, choice] = np.inf
-        cheapest = rises.ravel().argsort()[: min(SWITCHES, np.isfinite(rises).sum())]
+        count = min(SWITCHES, np.isfinite(rises).sum())
+        cheapest = rises.ravel().argpartition(count)[:count]
         unit, option = np.unravel_index(cheapest, net.shape)
         unit, option = np.r_[0, unit], np.r_[choice[0], option]  # The first changes nothing.
         first, second = np.triu_indices(len(unit))

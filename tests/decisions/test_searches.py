@@ -554,6 +554,28 @@ def test_the_error_of_a_plan_reaches_one_that_may_be_feasible(misses, is_open, p
     assert (4 * found.action_mcse >= 1).values.tolist() == [is_open, False]
 
 
+@pytest.mark.parametrize("count", [40, 100])
+def test_the_errors_of_many_whole_numbers_under_one_bound_reach_the_true_plan(count):
+    rng, sites = np.random.default_rng(count), {"site": np.arange(count)}
+    wanted, price = (xr.DataArray(rng.uniform(*ends, count), sites) for ends in [(4, 12), (1, 3)])
+    budget = dec.expected(
+        lambda d, a: (d["x"] * a).sum("site"), at_most=0.7 * float((wanted * price).sum())
+    )
+
+    def plan(noise):
+        draws = dataset(sites, x=price.values + noise * rng.normal(size=(4, 250, count)))
+        return dec.decide(
+            draws, lambda d, a: (wanted - a) ** 2, dec.Integer(0, 15), per="site", subject_to=budget
+        )
+
+    exact, found = plan(0), [plan(0.5) for _ in range(5)]
+    misses = np.array([abs(own.action - exact.action) for own in found])
+    errors = np.array([own.action_mcse for own in found])
+    assert not exact.action_mcse.any()
+    assert (misses <= 4 * errors).all()
+    assert 0.5 < np.linalg.norm(errors) / np.linalg.norm(misses) < 2
+
+
 def test_a_loss_need_not_be_defined_where_the_total_is_broken():
     """The best Sharpe ratio holds only the asset that pays. Holding nothing has none."""
     means, assets = np.array([-0.1, 0.3, -0.1]), {"asset": list("abc")}

@@ -502,8 +502,17 @@ def _with_doubts(scorer: Scorer, proposal: Proposal, standing: Standing) -> Stan
     standing = replace(standing, price_errors=_price_errors(replicas, proposal.prices))
     is_whole = not isinstance(proposal.space, Box) or proposal.space.region.integer
     if table.is_joint:
-        if not is_whole or len(points) > FEW_UNITS:
+        if not is_whole:
             return standing
+        if standing.spread is not None:
+            spread = np.maximum(standing.spread, _reach_of_better_plans(scorer, proposal))
+            standing = replace(standing, spread=spread)
+        if len(points) > FEW_UNITS:
+            # Their plans take long to score, and hardly differ in value. So every replica contends.
+            is_moved = (replicas.points != proposal.point).any(axis=0)
+            if standing.spread is not None:
+                standing = replace(standing, spread=standing.spread.clip(is_moved / JUMP_REACH))
+            return replace(standing, tied=standing.tied | is_moved)
         plans = np.unique(replicas.points, axis=0).astype(proposal.point.dtype)
         places = np.abs(points - plans[..., None]).argmin(axis=2)
         totals = np.r_[picked(losses, best).sum(), at(losses, places).sum(axis=1)]
@@ -513,9 +522,6 @@ def _with_doubts(scorer: Scorer, proposal: Proposal, standing: Standing) -> Stan
         )[0]
         jump = feasibility.reach(totals, totals[0], among) / np.sqrt(len(points))
         is_moved = (plans[among] != proposal.point).any(axis=0)
-        if standing.spread is not None:
-            spread = np.maximum(standing.spread, _reach_of_better_plans(scorer, proposal))
-            standing = replace(standing, spread=spread)
         return replace(
             standing,
             jump=np.full(len(points), jump),
@@ -566,16 +572,23 @@ def _reach_of_better_plans(scorer: Scorer, proposal: Proposal) -> Array:
     assert table is not None
     assert table.losses is not None
     assert isinstance(box, Box)
-    steps = np.vstack([0 * point, np.eye(len(point)), -np.eye(len(point))])
+    # Only those move for whom a step is the closest call at the prices.
+    net, is_step = table.scores.means(), np.abs(table.points - point[:, None]) == 1
+    rises = np.where(is_step, net - picked(net, table.best)[:, None], np.inf).min(axis=1)
+    moving = np.sort(rises.argsort()[:FEW_UNITS])
+    steps = np.vstack([np.zeros(len(moving)), np.eye(len(moving)), -np.eye(len(moving))])
     first, second = np.triu_indices(len(steps), 1)
-    plans = np.unique(box.region.clip(point + steps[first] + steps[second]), axis=0)
-    losses = table.losses.means()
-    places = np.abs(table.points - plans[..., None]).argmin(axis=2)
-    gains = (picked(losses, table.best) - at(losses, places)).sum(axis=1)
+    ends = point[moving] + steps[first] + steps[second]
+    ends = np.unique(ends.clip(box.region.lower[moving], box.region.upper[moving]), axis=0)
+    losses = table.losses.means()[moving]
+    places = np.abs(table.points[moving] - ends[..., None]).argmin(axis=2)
+    gains = (picked(losses, table.best[moving]) - at(losses, places)).sum(axis=1)
+    plans = np.tile(point, ((gains > 0).sum(), 1))
+    plans[:, moving], gains = ends[gains > 0], gains[gains > 0]
     # Those that gain least are the likeliest to be feasible.
-    better = np.flatnonzero((gains > 0) & box.region.allows(plans))
+    better = np.flatnonzero(box.region.allows(plans))
     better = better[gains[better].argsort()[:MOST_PLANS]]
-    plans = np.vstack([point, plans[better]]).astype(point.dtype)
+    plans = np.vstack([point, plans[better]])
     breach = feasibility.breaches(scorer.limits, plans, scorer.batches)
     return _feasible_reach(plans.T, point, -np.r_[0, gains[better]][None], breach[None])
 

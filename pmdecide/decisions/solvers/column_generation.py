@@ -35,7 +35,7 @@ from pmdecide.decisions.solvers.proposal import (
 from pmdecide.errors import ActionError, ConvergenceError
 from pmdecide.optimize.allocation import at
 from pmdecide.optimize.constrained import DUST, Region
-from pmdecide.optimize.knapsack import Assigned, Knapsack, Risk, assign, values_at
+from pmdecide.optimize.knapsack import Assigned, Knapsack, Risk, assign, switched, values_at
 from pmdecide.optimize.lines import (
     FARTHEST,
     LARGEST_WHOLE,
@@ -643,7 +643,12 @@ def _again(
         net = np.where(np.isinf(net).all(axis=1, keepdims=True), tables.excess(levels), net)
     # Among equals the proposal wins, as it does where noise leaves a unit no option.
     stays = at(net, best) <= net.min(axis=1)
-    return np.where(stays, point, at(tables.points, net.argmin(axis=1))), prices
+    choice = np.where(stays, best, net.argmin(axis=1))
+    if len(prices) and tables.region.integer and not is_relaxed:
+        # The options that fill the last of a bound are not those that its price would choose.
+        filled = switched([knapsack.costs, *knapsack.uses], knapsack.bounds, net, choice)
+        choice = choice if filled is None else filled
+    return np.where(choice == best, point, at(tables.points, choice)), prices
 
 
 def _proposal(

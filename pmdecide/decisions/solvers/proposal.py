@@ -15,7 +15,10 @@ REPLICAS = 48
 """Resampled copies of the draws' means, which tell an error to about a tenth."""
 
 FEW_UNITS = 30
-"""Up to this many that share a constraint, each replica is solved in full, and is a rival."""
+"""Up to this many that share a constraint, each replica is solved in full, and is a rival.
+
+Beyond, it is solved by prices and then, if its options are whole, by switches of one or two units.
+"""
 
 
 @dataclass(frozen=True)
