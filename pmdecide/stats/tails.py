@@ -4,7 +4,8 @@ The tail index is that of a generalised Pareto fit, as in Pareto-smoothed import
 never much above Hill's (1975).
 
 A power law of index 1 or more has no mean. It is fitted to the largest quarter of the draws, the
-largest eighth and so on, and so are tails that have one: a lighter power law and a lognormal.
+largest eighth and so on, and so are tails that have one: a lighter power law, a lognormal and a
+power of an exponential.
 The constants were set by simulation, which `python -m benchmarks.decisions tails` repeats.
 """
 
@@ -27,6 +28,8 @@ HILL_MARGIN, FAR_MARGIN = 1.05, 3.5
 LONGEST_TAIL, SHORTEST_FIT, FAR_TAIL = 4096, 30, 400
 # The heaviest power law that stands for "has a mean", and the index below which no fit is needed.
 LIGHTER_INDEX, PLAINLY_LIGHT = 0.7, 0.57
+# The powers of an exponential that are tried, and by how many of its means it may be shifted first.
+POWERS, LARGEST_SHIFT = (2, 3, 4), 1.5
 SURE = 2.0
 """Support below this is too little to vouch for a mean. Below 0, it is too little to give one."""
 
@@ -205,7 +208,8 @@ def _log_ratio(tail: Array, count: int) -> float:
     """Of the best tail that has a mean to the best that has none, for the excess over `tail[0]`.
 
     At the right rate, log(1 + rate * excess) is exponential for a power law, and the excess of a
-    normal for a lognormal. So only the rate needs a grid.
+    normal for a lognormal. For a power of an exponential, a root of 1 + rate * excess is 1 plus an
+    exponential. So only the rate needs a grid.
     """
     excess = (tail[1:] - tail[0]) / (tail[len(tail) // 2] - tail[0])
     rates = np.geomspace(0.02, 30, 64)
@@ -216,9 +220,15 @@ def _log_ratio(tail: Array, count: int) -> float:
     def power_law(index: Array) -> float:
         return (jacobian - np.log(index) - mean / index).max()
 
+    def power_of_exponential(power: int) -> float:
+        roots = np.expm1(logs / power).mean(axis=1)
+        start = (1 / roots).clip(-np.log(share) - LARGEST_SHIFT, -np.log(share))
+        return (jacobian + np.log(start / power) + mean / power - start * roots).max()
+
     start, widest = -special.ndtri(share), _widest_lognormal(count)
     sigma = ((start * mean + np.sqrt((start * mean) ** 2 + 4 * square)) / 2).clip(max=widest)
     scores = start**2 + 2 * start * mean / sigma + square / sigma**2
     lognormal = (jacobian - np.log(sigma * share * np.sqrt(2 * np.pi)) - scores / 2).max()
-    with_mean = max(lognormal, power_law(mean.clip(max=LIGHTER_INDEX)))
+    lighter = power_law(mean.clip(max=LIGHTER_INDEX))
+    with_mean = max(lognormal, lighter, *map(power_of_exponential, POWERS))
     return len(excess) * (with_mean - power_law(mean.clip(1)))

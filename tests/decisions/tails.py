@@ -41,6 +41,10 @@ WITH_MEAN = {
         lambda z, y: (np.log(special.ndtr(z) * special.ndtr(y)) + 2) ** 2,
         2,
     ),
+    "Cubic loss, exponential": (
+        lambda z, _: abs(np.log(special.ndtr(z)) + 1) ** 3,
+        12 / np.e - 2,
+    ),
     "A disaster in 2%": (
         lambda z, y: z + 100 * np.exp(z) * (y > special.ndtri(0.98)),
         2 * np.exp(0.5),

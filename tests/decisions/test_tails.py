@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy import optimize
 
 import pmdecide as dec
 from tests.decisions.common import SHAPE, WAYS, assert_within_error, dataset
@@ -51,6 +52,14 @@ def test_many_units_without_a_mean_are_refused():
 def test_the_worst_of_many_skewed_units_is_not_refused():
     draws = dataset({"unit": range(200)}, x=np.random.default_rng(0).gamma(2, 1, (4, 250, 200)))
     assert dec.decide(draws, dec.losses.squared("x")).action.mean() == pytest.approx(2, abs=0.02)
+
+
+def test_a_cubic_loss_of_an_exponential_is_answered():
+    best = optimize.brentq(lambda a: a**2 - 2 * a + 2 - 4 * np.exp(-a), 0, 9)  # Of its slope.
+    for seed in range(10):
+        draws = dataset(x=np.random.default_rng(seed).exponential(1, SHAPE))
+        found = dec.decide(draws, dec.losses.power("x", 3))
+        assert_within_error(found.action, found.action_mcse, best, cap=0.2)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
