@@ -15,7 +15,7 @@ from typing import Any
 
 import pandas as pd
 
-from pmdecide.arguments import whole_number
+from pmdecide.arguments import whole_limit
 from pmdecide.caching import cached_property
 from pmdecide.decisions.display.frames import name_of
 from pmdecide.display import html, latex, markdown, pictures, text
@@ -124,7 +124,7 @@ def report(
     abbreviate: bool = False,
     headings: Mapping[Result, str] | None = None,
     model: Any = None,
-    max_rows: int = 30,
+    max_rows: float = 30,
 ) -> Report:
     """Make a document that opens with one recommendation and ends with the methods.
 
@@ -150,7 +150,7 @@ def report(
     model
         The model to describe for results that hold none, such as a decision from draws alone.
     max_rows
-        The number of rows at which a table is cut.
+        The number of rows at which a table is cut. With ``np.inf``, none is.
 
     Returns
     -------
@@ -162,7 +162,7 @@ def report(
     """
     if not parts:
         raise InputError("There is nothing to report. Pass at least one result.")
-    max_rows = whole_number("max_rows", max_rows)
+    max_rows = whole_limit("max_rows", max_rows)
     own = {i: _block(p, i, max_rows) for i, p in enumerate(parts) if not isinstance(p, Result)}
     results = tuple(dict.fromkeys(part for part in parts if isinstance(part, Result)))
     given = {"units": units, "utility": utility, "loss": loss, "action_units": action_units}

@@ -9,6 +9,8 @@ from dataclasses import replace
 from importlib.metadata import version
 from urllib.parse import unquote
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import pmdecide as dec
@@ -87,6 +89,8 @@ def test_two_threads_make_the_same_page():
 
 def test_max_rows_cuts_tables():
     assert "and 2 more rows" in dec.report(SHIP, max_rows=1).to_html()
+    whole = dec.report(SHIP, pd.DataFrame({"x": range(99)}), max_rows=np.inf)
+    assert "more rows" not in whole.to_html()
 
 
 @pytest.mark.parametrize(
