@@ -223,3 +223,28 @@ def test_knowing_a_rivals_bid_is_worth_bidding_just_above_it(actions):
     truth = np.diff(wins) @ (100 - bids[1:]) - ((100 - bids) * wins).max()
     found = value_of_information(bid, "rival")
     assert abs(found.value - truth) < 4 * found.mcse < 1.2
+
+
+@pytest.mark.parametrize("is_labelled", [False, True])
+def test_a_result_may_be_text(is_labelled):
+    draws, verdicts = variables(), np.array(["low", "unclear", "high"])
+
+    def screen(d, size, rng):
+        found = verdicts[np.digitize(d["p2"], [-1, 1])]
+        return {"verdict": d["p2"].copy(data=found)} if is_labelled else found
+
+    found = value_of_information(launch(draws), experiment=screen, sizes=1, random_seed=0)
+    # Only "high" changes the action, which saves the mean of p2 - 1 where that is positive.
+    exact = 2 * stats.norm.pdf(0.5) - stats.norm.sf(0.5)
+    assert_within_error(found.value, found.mcse, exact, cap=0.03)
+    assert [found.policy(verdict) for verdict in verdicts.tolist()] == [1, 1, 0]
+    for unknown in ("High", 0):
+        with pytest.raises(dec.InputError, match="gave only"):
+            found.policy(unknown)
+
+
+def test_a_result_of_many_texts_is_refused():
+    with pytest.raises(dec.InputError, match="over 12 different texts"):
+        value_of_information(
+            launch(variables()), experiment=lambda d, n, rng: d["p1"].astype(str), sizes=1
+        )

@@ -9,7 +9,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmdecide.decisions.information.studies import Likelihood, Studies, result_of
+from pmdecide.decisions.information.studies import (
+    MOST_CATEGORIES,
+    Likelihood,
+    Studies,
+    is_text,
+    result_of,
+)
 from pmdecide.decisions.inputs.labels import Layout
 from pmdecide.draws import SAMPLE_DIMS
 from pmdecide.errors import ConvergenceError, InputError
@@ -135,6 +141,8 @@ class Reading:
     ----------
     example, labels
         What the experiment returned for a few draws, and the labels of the draws' dimensions.
+    categories
+        The number that stands for each text.
     """
 
     reduction: Reduction
@@ -142,6 +150,7 @@ class Reading:
     spans: tuple[Span, ...]
     example: Any
     labels: Mapping[Any, pd.Index]
+    categories: Mapping[str, int]
 
     @property
     def anchors(self) -> int:
@@ -200,8 +209,18 @@ class Reading:
                 raise InputError(f"{what} must be a tuple of {len(example)} parts, as simulated.")
             pairs = [(x, own, what) for x, own in zip(given, example, strict=True)]
         else:
-            return [(self._ordered(given, example, what), what)]
+            given = self._ordered(given, example, what)
+            return [(self._numbered(given, what) if is_text(example) else given, what)]
         return [piece for pair in pairs for piece in self._matched(*pair)]
+
+    def _numbered(self, given: Any, what: str) -> Array:
+        texts = np.ravel(given).tolist()
+        if unknown := [text for text in texts if text not in self.categories]:
+            raise InputError(
+                f"{what} holds {unknown[0]!r}, but the experiment gave only "
+                f"{listed(self.categories, MOST_CATEGORIES)}. Pass one of those."
+            )
+        return np.reshape([self.categories[text] for text in texts], np.shape(given))
 
     def _ordered(self, given: Any, example: Any, what: str) -> Any:
         """Labelled values in the order of the experiment's own."""
@@ -259,7 +278,10 @@ def read_studies(
         raise too_many(result_of(design), sum(p.values[0].size for p in studies.parts), count)
     spans = tuple(Span.of(part.values, design) for part in studies.parts)
     labels = {dim: index for dim, index in draws.indexes.items() if dim not in SAMPLE_DIMS}
-    return Reading(summary.reduction, studies.likelihood, spans, studies.example, labels), summary
+    reading = Reading(
+        summary.reduction, studies.likelihood, spans, studies.example, labels, studies.categories
+    )
+    return reading, summary
 
 
 def pulled_in(statistics: Array, least: Array, most: Array) -> Array:

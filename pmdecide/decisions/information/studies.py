@@ -25,6 +25,7 @@ from pmdecide.stats.shared_noise import CALLS, shares_noise
 from pmdecide.stats.summary_statistics import LikelihoodStatistics, Part
 from pmdecide.streams import fixed_stream, stream
 from pmdecide.target import Array
+from pmdecide.wording import listed
 
 MAX_SIZES = 1000
 """Each takes a regression of its own, so this many take minutes."""
@@ -43,6 +44,9 @@ MANY_VALUES = 30
 
 ANCHORS, ANCHORS_PER_PARAMETER, MOST_ANCHORS = 32, 6, 384
 """The draws at which each study's likelihood is evaluated."""
+
+MOST_CATEGORIES = 12
+"""The regression reads categories as numbers in no order, and can follow about this many."""
 
 LIKELIHOOD_TERMS, MOST_LIKELIHOOD_TERMS = 1e8, 2e9
 """About a second's work, past which studies are repeated less, and the most that is ever done."""
@@ -139,7 +143,7 @@ def _arrays(found: Any, draws: xr.Dataset, what: str) -> list[Array]:
         raise InputError(
             f"{what} has shape {values.shape} and type {values.dtype}, when it is given "
             f"{shape[0]} by {shape[1]} of the draws. It must be numbers for each chain and draw, "
-            f"shaped {shape} with any other dimensions after those. Give a category as a number."
+            f"shaped {shape} with any other dimensions after those."
         )
     if not np.isfinite(values).all():
         raise InputError(
@@ -147,6 +151,30 @@ def _arrays(found: Any, draws: xr.Dataset, what: str) -> list[Array]:
             "and return beside it an array that says where."
         )
     return [values.astype(float)]
+
+
+def is_text(values: Any) -> bool:
+    values = np.asarray(values)
+    return values.dtype.kind in "OU" and all(isinstance(x, str) for x in values.flat)
+
+
+def _numbered(found: Any, categories: dict[str, int]) -> Any:
+    """With a number for each text, which joins the `categories` if it is new."""
+    if isinstance(found, Mapping):
+        return {name: _numbered(part, categories) for name, part in found.items()}
+    if isinstance(found, list | tuple):
+        return [_numbered(part, categories) for part in found]
+    if not is_text(found):
+        return found
+    texts, places = np.unique(np.ravel(found), return_inverse=True)
+    numbers = np.array([categories.setdefault(str(text), len(categories)) for text in texts], int)
+    if len(categories) > MOST_CATEGORIES:
+        raise InputError(
+            f"The experiment's result has over {MOST_CATEGORIES} different texts, such as "
+            f"{listed(categories, 3)}. Give numbers, or for each category whether it occurred."
+        )
+    numbers = numbers[places].reshape(np.shape(found))
+    return found.copy(data=numbers) if isinstance(found, xr.DataArray) else numbers
 
 
 def for_each_draw(
@@ -208,8 +236,8 @@ class Studies:
 
     Attributes
     ----------
-    example
-        What the experiment returns for a few draws.
+    example, categories
+        What the experiment returns for a few draws, and the number that stands for each text.
     sufficient, likelihood
         Statistics of each study's likelihood if that is known, and what gives them for others.
     """
@@ -217,6 +245,7 @@ class Studies:
     runs: int
     parts: list[Part]
     example: Any
+    categories: Mapping[str, int]
     sufficient: Array | None = None
     likelihood: Likelihood | None = None
 
@@ -225,7 +254,7 @@ class Experiment:
     """A user's function or a `Predict`, which simulates one study for each draw."""
 
     def __init__(self, given: Any, model: Any, backend: str | None) -> None:
-        self._given, self._outcomes = given, None
+        self._given, self._outcomes, self._categories = given, None, dict[str, int]()
         if isinstance(given, Predict):
             self._outcomes = Outcomes(given, model, backend)
         elif callable(given):
@@ -239,6 +268,9 @@ class Experiment:
             )
 
     def __call__(self, draws: xr.Dataset, design: Any, rng: np.random.Generator) -> Any:
+        return _numbered(self._result(draws, design, rng), self._categories)
+
+    def _result(self, draws: xr.Dataset, design: Any, rng: np.random.Generator) -> Any:
         if self._outcomes is not None:
             return self._outcomes.predicted(draws, int(rng.integers(2**31)), deepcopy(design))[0]
         with explained("experiment", draws):
@@ -271,8 +303,8 @@ class Experiment:
         """Run it up to `most` times for every draw."""
         what, count = result_of(design), draws.sizes["chain"] * draws.sizes["draw"]
         few = draws.isel(draw=slice(2)).compute()
-        example = self(few, design, fixed_stream())
-        shapes = [part.shape[2:] for part in _arrays(example, few, what)]
+        example, categories = self._result(few, design, fixed_stream()), self._categories
+        shapes = [part.shape[2:] for part in _arrays(_numbered(example, categories), few, what)]
         width = sum(int(np.prod(shape)) for shape in shapes)
         if (cells := count * width) > max_cells:
             raise LimitError(
@@ -294,12 +326,17 @@ class Experiment:
             table = likelihood.of(values)
             statistics = LikelihoodStatistics.of(table, likelihood.anchors)
             return Studies(
-                runs, parts, example, statistics(table), Likelihood(likelihood, statistics)
+                runs,
+                parts,
+                example,
+                categories,
+                statistics(table),
+                Likelihood(likelihood, statistics),
             )
         if any(part.observation_axes for part in parts):
             twins = zip(parts, self._twins(draws, design, seed), strict=True)
             parts = [replace(part, twins=pair) for part, pair in twins]
-        return Studies(runs, parts, example)
+        return Studies(runs, parts, example, categories)
 
     def _twins(self, draws: xr.Dataset, design: Any, seed: int) -> list[tuple[Array, Array]]:
         """For each part, pairs of studies that have the same random numbers and different draws."""
@@ -372,7 +409,7 @@ class Experiment:
 
         data, coords = outcomes.design(deepcopy(design))
         anchors = _spaced(draws, MOST_ANCHORS)
-        study = self(anchors.isel(chain=[0], draw=slice(8)), design, fixed_stream())
+        study = self._result(anchors.isel(chain=[0], draw=slice(8)), design, fixed_stream())
         likelihood = study_likelihood(
             outcomes.model, anchors, study, data, coords, outcomes.backend
         )
