@@ -3,8 +3,9 @@
 The draws lie along the last axis. `weights` may be None, and otherwise broadcasts with `values`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -193,7 +194,7 @@ def likeliest_window(values: Array, weights: Array | None, half_width: float) ->
         held = ends - np.arange(count)
     else:
         weights = np.broadcast_to(weights, (*weights.shape[:-1], count))
-        kind = np.int32 if weights.dtype == bool else float
+        kind = np.min_scalar_type(count) if weights.dtype == bool else float
         totals = _taken(weights, np.argsort(values)).cumsum(axis=-1, dtype=kind)
         held = _taken(totals, ends - 1)
         held[..., 1:] -= totals[..., :-1]
@@ -228,21 +229,26 @@ def _modes(values: Array, weights: Array | None, settings: Sequence[tuple[float,
     is_discrete = _has_atoms(values)
     if is_discrete.all():
         return np.stack([likeliest_window(values, weights, 0.0)] * len(settings))
-    ordered, shares = _sorted_with_shares(values, weights)
-    shape = shares.shape[:-1]
-    ordered, shares = (x.reshape(-1, x.shape[-1]) for x in (ordered, shares))
-    # A repeated draw counts as one heavier one. Rows with about as many share their kernels.
-    is_last = np.diff(ordered, append=np.inf) != 0
-    mass = np.diff(np.maximum.accumulate(shares * is_last, axis=1), prepend=0.0)
-    sizes = np.sqrt(2) ** np.round(-2 * np.log2(np.einsum("rn,rn->r", mass, mass)))
-    peaks = np.full((len(settings), len(sizes)), np.nan)
+    # The first axis is added so that one row, too, has an index.
+    ordered, shares = (x[None] for x in _sorted_with_shares(values, weights))
+    # Rows with about as many draws share their kernels.
+    sizes = np.sqrt(2) ** np.round(2 * np.log2(_distinct_draws(values, shares)))
+    peaks = np.full((len(settings), *sizes.shape), np.nan)
     for size in np.unique(sizes[np.isfinite(sizes)]):
-        rows = sizes == size
-        peaks[:, rows] = _density_peaks(ordered[rows], shares[rows], size, settings)
-    peaks = peaks.reshape(-1, *shape)
+        peaks[:, sizes == size] = _density_peaks(ordered, shares, sizes == size, size, settings)
+    peaks = peaks[:, 0]
     if not is_discrete.any():
         return peaks
     return np.where(is_discrete, likeliest_window(values, weights, 0.0), peaks)
+
+
+def _distinct_draws(values: Array, shares: Array) -> Array:
+    """The effective number, in which a repeated draw counts as one heavier one."""
+    is_last = np.diff(np.sort(values), append=np.inf) != 0
+    if not is_last.all():
+        shares = np.maximum.accumulate(shares * is_last, axis=-1)
+    mass = shares[..., 1:] - shares[..., :-1]
+    return 1 / (shares[..., 0] ** 2 + np.einsum("...n,...n->...", mass, mass))
 
 
 def _has_atoms(values: Array) -> np.ndarray:
@@ -256,14 +262,25 @@ def _has_atoms(values: Array) -> np.ndarray:
 
 
 def _density_peaks(
-    ordered: Array, shares: Array, size: float, settings: Sequence[tuple[float, float]]
+    ordered: Array,
+    shares: Array,
+    chosen: np.ndarray,
+    size: float,
+    settings: Sequence[tuple[float, float]],
 ) -> Array:
-    """The peaks of each row's log density, smoothed along the normal scores of its draws.
+    """The peaks of each chosen row's log density, smoothed along the normal scores of its draws.
 
     There a normal's is a parabola and so is any lognormal's, whose vertex no kernel moves.
     """
     levels, mass, _, grid = _marks(size)
-    marks = _taken(ordered, np.array([row.searchsorted(levels) for row in shares]))
+    where = np.nonzero(chosen)
+    each = [shares[row] for row in zip(*where, strict=True)]  # Views: copies take as long again.
+
+    def quantiles_at(levels: Iterable[Array]) -> Array:
+        places = [row.searchsorted(own) for row, own in zip(each, levels, strict=False)]
+        return ordered[*where, np.transpose(places)]
+
+    marks = quantiles_at(repeat(levels)).T
     widths = marks[:, 2:] - marks[:, :-2]
     # A sampler's rejections repeat a draw, which is no infinite density.
     least = np.where(widths > 0, widths, np.inf).min(axis=1, keepdims=True)
@@ -284,9 +301,8 @@ def _density_peaks(
     for smoothing, caution in settings:
         for own in np.unique(bend):
             top[bend == own] = smoothed(bend == own, smoothing * widest / own, caution)[1]
-        level = np.r_[levels[0], special.ndtr(grid[1:-1]), levels[-1]][top]
-        found.append(_at(ordered, (shares < level[:, None]).sum(axis=1)))
-    return np.array(found)
+        found.append(np.r_[levels[0], special.ndtr(grid[1:-1]), levels[-1]][top])
+    return quantiles_at(np.transpose(found))
 
 
 def _marks(size: float) -> tuple[Array, Array, Array, Array]:
