@@ -73,7 +73,7 @@ def read_metrics(metrics: Any) -> dict[str, Callable[..., Any]]:
 
 def ranked(solved: Solved) -> np.ndarray:
     """The positions of a list's actions from the best, with those that are infeasible last."""
-    return np.lexsort([solved.solution.table[key].values for key in ("loss", "regret")])
+    return np.lexsort([solved.solution.table[key].values for key in ("expected_loss", "regret")])
 
 
 def summarise(values: Array, weights: Array | None) -> pd.DataFrame:
@@ -296,7 +296,7 @@ class Consequences:
         for objective in self._objectives(cases).values():
             totals, each = cases.losses(objective, np.arange(units.size * bool(units.dims)))
             losses = each if units.dims else totals
-            own = {problem.noun: problem.sign * losses[CHOSEN] + 0.0}
+            own = {units.free_name(problem.noun): problem.sign * losses[CHOSEN] + 0.0}
             if self._has_baseline:
                 own["gain"] = paired(losses[BASELINE], losses[CHOSEN])
             found.append(xr.Dataset({name: layout.array(v.ravel()) for name, v in own.items()}))
@@ -331,7 +331,7 @@ class Consequences:
     def _worth_seeing(self, box: Box) -> tuple[float, float]:
         """An open side is searched much farther than that."""
         solution = self.solved.solution
-        tried = solution.table["tried"].values[np.isfinite(solution.table["loss"].values)]
+        tried = solution.table["tried"].values[np.isfinite(solution.table["expected_loss"].values)]
         if np.isfinite(box.region.upper - box.region.lower).all() or solution.as_good is None:
             return tried.min(), tried.max()
         low, high = solution.as_good.values

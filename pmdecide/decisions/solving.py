@@ -26,9 +26,8 @@ from pmdecide.stats.comparison import picked
 from pmdecide.stats.mcse import Batches, average
 from pmdecide.target import Advance, Array
 
-# The dimensions and columns of every result, and those that a search adds.
 RESULT_NAMES = {ACTION, "bound", "tied", "mcse", "expected_loss"}
-SEARCH_NAMES = {"tried", "loss", "regret", "gain", "lead", "prob_gain", "expected_utility"}
+"""The dimensions and columns of every result."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,10 +72,12 @@ def _check_dimensions(problem: Problem) -> None:
     """A Dataset can't have a dimension and a column of one name."""
     dims, names = set(problem.units.dims), set(RESULT_NAMES)
     if problem.ready_made is None:
-        names |= SEARCH_NAMES
-        dims.update(problem.space.layout.dims if isinstance(problem.space, Box) else ())
+        names |= {"regret", f"expected_{problem.noun}"}
+        if isinstance(problem.space, Box):
+            dims.update(problem.space.layout.dims)
+            names.add("tried")
     if problem.baseline is not None:
-        names.add("baseline")
+        names |= {"baseline", "gain", "prob_gain"}
     if len(problem.candidates) > 1:
         names.add("candidate")
     if taken := sorted(dims & names):

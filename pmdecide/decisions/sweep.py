@@ -361,7 +361,10 @@ def _flips(
         start, end = spans.pop(0)
         (low, left), (high, right) = start, end
         before, after = _leader(left), _leader(right)
-        ends = [np.diff(r.solution.table["loss"].values[[before, after]])[0] for r in (left, right)]
+        ends = [
+            np.diff(r.solution.table["expected_loss"].values[[before, after]])[0]
+            for r in (left, right)
+        ]
         # Where the two losses do not cross, a constraint has let one in or ruled one out.
         cross = np.isfinite(ends).all() and ends[0] >= 0 >= ends[1] and ends[0] != ends[1]
         share = (
@@ -394,7 +397,7 @@ def _admission(name: str, start: Point, end: Point, is_narrow: bool) -> tuple[fl
     (low, left), (high, right) = start, end
     first, last = left.solution.table, right.solution.table
     leaders = [_leader(left), _leader(right)]
-    better = {ACTION: leaders[int(first["loss"].values[leaders].argmin())]}
+    better = {ACTION: leaders[int(first["expected_loss"].values[leaders].argmin())]}
     bounds = [{p.name: p.bound for p in solved.solution.prices} for solved in (left, right)]
     crossings = []
     for row in bounds[0].keys() & bounds[1].keys():

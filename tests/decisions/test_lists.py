@@ -295,3 +295,29 @@ def test_actions_that_print_alike_are_told_apart(baseline, verdict, title):
     assert found.chart().title == f"{title} <lambda> #2"
     losses = found.summary()["expected_loss"].to_dict()
     assert losses == pytest.approx({"<lambda> #1": 9, "<lambda> #2": 1})
+
+
+@pytest.mark.parametrize("actions", [[0, 1, 2], dec.Continuous(0, 3)])
+@pytest.mark.parametrize("name", ["lead", "loss", "gain", "point", "expected_utility"])
+def test_units_may_be_named_like_a_column_that_gives_way_or_is_absent(name, actions, tmp_path):
+    x = np.random.default_rng(0).normal([0, 1, 2], 1, (4, 100, 3))
+    found, plain = (
+        dec.decide(
+            dataset({dim: list("abc")}, x=x), lambda d, a: (d["x"] - a) ** 2, actions, per=dim
+        )
+        for dim in (name, "site")
+    )
+    np.testing.assert_array_equal(found.summary(), plain.summary())
+    np.testing.assert_array_equal(
+        *(own.outcomes(by_unit=True).to_array() for own in (found, plain))
+    )
+    found.save(tmp_path / "found.nc")
+    assert str(dec.load(tmp_path / "found.nc")) == str(found)
+    assert name in found.to_datatree()["decision"].dims
+    assert dec.report(found).to_html()
+
+
+def test_units_named_like_a_column_that_the_result_has_are_refused():
+    draws = dataset({"gain": list("ab")}, x=np.random.default_rng(0).normal(size=(4, 100, 2)))
+    with pytest.raises(dec.InputError, match="also names a dimension or a column"):
+        dec.decide(draws, lambda d, a: a * d["x"], [0, 1], per="gain", baseline=0)

@@ -65,7 +65,7 @@ class Solution:
     is_corrected
         Whether selection bias was taken out of the value and the gain.
     table
-        The variables "loss" and "mcse" and others, for each action that is worth showing.
+        The variables "expected_loss", "mcse" and others, for each action that is worth showing.
     """
 
     action: Any

@@ -236,7 +236,7 @@ def _among_items(scorer: Scorer, choices: Choices, table: Table) -> Standing:
     checks.refuse_other_preferences(_unless_forced(table), best, prefers)
     is_tie = comparison.is_close.sum(axis=1) > 1
     columns = {
-        "loss": means,
+        "expected_loss": means,
         "mcse": without_rounding(losses.errors(), means) * widening,
         "regret": comparison.regret.clip(min=0),
         "regret_mcse": comparison.error,
@@ -277,7 +277,7 @@ def _along_lines(
     rise = np.where(is_near, np.abs(comparison.regret), 0).max(axis=1)
     dust = found_to(point, points, rise, np.abs(average(own)).sum())
     spread = _action_error(replicas, point, resolution, dust)
-    curve = {"tried": points, "loss": (table.losses or table.scores).means()}
+    curve = {"tried": points, "expected_loss": (table.losses or table.scores).means()}
     curve |= {"regret": comparison.regret, "regret_mcse": comparison.error}
     if table.is_joint:
         scores = _unless_forced(table)
@@ -308,7 +308,7 @@ def _along_lines(
         spread=np.where(least > np.maximum(resolution, dust), np.maximum(spread, least), spread),
         ends=ends,
         price_errors=_price_errors(replicas, proposal.prices),
-        table=_dataset(box.layout, "point_" if "point" in box.layout.dims else "point", curve),
+        table=_dataset(box.layout, box.layout.free_name("point"), curve),
     )
 
 

@@ -48,9 +48,10 @@ def total(solved: Solved) -> Estimate:
 
 def table(solved: Solved) -> xr.Dataset:
     found = solved.solution.table
-    if "loss" not in found:
+    if "expected_loss" not in found:
         return found
-    return found.assign(loss=score_sign(solved) * found["loss"]).rename(loss=score_key(solved))
+    found = found.assign(expected_loss=score_sign(solved) * found["expected_loss"])
+    return found.rename(expected_loss=score_key(solved))
 
 
 def is_list(solved: Solved) -> bool:
@@ -101,7 +102,7 @@ def numbers(solved: Solved) -> xr.Dataset:
         )
         others = np.where(np.arange(regret.shape[1]) == solution.point[:, None], np.inf, regret)
         rival, behind = others.argmin(axis=1), picked(regret, solution.point)
-        found["lead"] = units.array(picked(others, rival) - behind)
+        found[units.free_name("lead")] = units.array(picked(others, rival) - behind)
         # Errors are paired with the best action, which is one of the two.
         paired = np.maximum(picked(errors, rival), picked(errors, solution.point))
         found["lead_mcse"] = units.array(paired)

@@ -50,7 +50,7 @@ def amount(value: float, mcse: float = 0.0) -> str:
 def key_of(solved: Solved) -> str:
     """What a decision and the studies of it have in common, even once they are stored."""
     solution = solved.solution
-    losses = solution.table.get("loss", solution.value)
+    losses = solution.table.get("expected_loss", solution.value)
     numbers = np.r_[np.ravel(losses), solution.total.value, solution.total.mcse]
     return hashlib.sha256(numbers.tobytes() + repr(solution.gain).encode()).hexdigest()[:16]
 

@@ -43,6 +43,10 @@ class Layout:
     def coords(self) -> xr.Coordinates:
         return xr.Dataset(coords={dim: (dim, index) for dim, index in self.indexes.items()}).coords
 
+    def free_name(self, name: str) -> str:
+        """For a column or a dimension of ours, which gives way to a dimension of the user's."""
+        return self.free_name(f"{name}_") if name in self.dims else name
+
     def array(self, flat: Any, leading: tuple[str, ...] = ()) -> xr.DataArray:
         """Label the last axis of `flat`."""
         values = np.asarray(flat)
