@@ -15,7 +15,7 @@ import xarray as xr
 
 from pmdecide.batches import spaced
 from pmdecide.caching import cached_property
-from pmdecide.decisions.assessment.standing import as_ready_made_takes_it, distinct
+from pmdecide.decisions.assessment.scorer import as_ready_made_takes_it, distinct
 from pmdecide.decisions.formulation.objective import Objective
 from pmdecide.decisions.formulation.problem import bound
 from pmdecide.decisions.inputs.actions import ACTION, Box, Choices, Space

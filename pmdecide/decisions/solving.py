@@ -14,7 +14,7 @@ import numpy as np
 from pmdecide.caching import Memo
 from pmdecide.decisions.assessment.assess import Solution, assess
 from pmdecide.decisions.assessment.checks import COMBINED
-from pmdecide.decisions.assessment.standing import Scorer
+from pmdecide.decisions.assessment.scorer import Scorer
 from pmdecide.decisions.formulation.limits import Limit, limits_of
 from pmdecide.decisions.formulation.objective import Goal, Objective, WorstRegret
 from pmdecide.decisions.formulation.problem import Problem

@@ -13,12 +13,8 @@ import numpy as np
 import xarray as xr
 
 from pmdecide.decisions.assessment import checks, feasibility
-from pmdecide.decisions.assessment.standing import (
-    Scorer,
-    Standing,
-    as_ready_made_takes_it,
-    standing_of,
-)
+from pmdecide.decisions.assessment.scorer import Scorer, as_ready_made_takes_it
+from pmdecide.decisions.assessment.standing import Standing, standing_of
 from pmdecide.decisions.formulation.calling import unit_of
 from pmdecide.decisions.inputs.actions import Box, Choices
 from pmdecide.decisions.inputs.labels import Layout

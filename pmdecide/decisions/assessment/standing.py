@@ -1,29 +1,41 @@
 """How a proposal stands among its rivals: multiple comparisons with the best, and replicas.
 
-They give the ties, the action's error, the range that is as good and the check of the chains.
+They give the ties, the range that is as good and the check of the chains, and with `spread` the
+action's error.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations, pairwise
-from typing import Any
 
 import numpy as np
 import xarray as xr
-from scipy import special
 
 from pmdecide.decisions.assessment import checks, feasibility
+from pmdecide.decisions.assessment.scorer import Scorer
+from pmdecide.decisions.assessment.spread import (
+    INWARD,
+    JUMP_REACH,
+    REACH,
+    SECTION_DUST,
+    action_error,
+    against_optimality,
+    errors_of_prices,
+    feasible_reach,
+    in_doubt,
+    jump_sizes,
+    least_error,
+    reach_of_better_plans,
+    resampled_means,
+    resolution_along,
+    slope_score,
+)
 from pmdecide.decisions.formulation.calling import unit_of
-from pmdecide.decisions.formulation.limits import DOUBT, Limit
-from pmdecide.decisions.formulation.objective import Goal, WorstRegret
-from pmdecide.decisions.formulation.problem import Problem
+from pmdecide.decisions.formulation.limits import DOUBT
 from pmdecide.decisions.inputs.actions import ACTION, Box, Choices
 from pmdecide.decisions.inputs.labels import Layout
-from pmdecide.decisions.inputs.sample import Sample
 from pmdecide.decisions.solvers.proposal import (
     FEW_UNITS,
-    REPLICAS,
-    Price,
     Proposal,
     Replicas,
     Rivals,
@@ -35,7 +47,6 @@ from pmdecide.optimize.constrained import Region
 from pmdecide.optimize.lines import PRECISION, found_to
 from pmdecide.optimize.vector_search import FEW
 from pmdecide.stats.comparison import (
-    ROUNDING,
     Comparison,
     Scores,
     differences,
@@ -44,122 +55,11 @@ from pmdecide.stats.comparison import (
     range_within,
     without_rounding,
 )
-from pmdecide.stats.mcse import Batches, average, error, replicates, section_error
+from pmdecide.stats.mcse import average, error
 from pmdecide.target import Array
-from pmdecide.wording import plain
-
-CONTENDING = 6
-"""A point that is worse by more errors than this never wins on resampled draws."""
-
-REACH = 4
-"""In errors: an action that the draws can't rule out by this many lies within as many."""
-
-INWARD = 0.75
-"""The share of the way to a rival at which it is tested for being an optimum itself."""
-
-MAGNIFIED = 1.7
-"""The largest of 24 normal deviates is about 2.2, which this brings to about `REACH`."""
-
-JUMP_REACH = 3.5
-"""In errors. Less than `REACH`, since the far end of a jump has an error of its own."""
-
-MOST_PLANS = 96
-"""Neighbours of a plan whose shared constraints are scored, each on all the draws."""
-
-SECTION_DUST = 100
-"""A search of vectors stops this much further from its optimum than one along a line."""
 
 ROUNDED_BREACH = 1e-3
 """In standard errors. A search that follows a bound may pass it by this much."""
-
-
-@dataclass(frozen=True, eq=False)
-class Scorer:
-    """`goal` is None where a ready-made loss solved itself."""
-
-    problem: Problem
-    goal: Goal | None
-    limits: Sequence[Limit] = ()
-
-    @property
-    def sample(self) -> Sample:
-        return self.problem.sample if self.goal is None else self.goal.sample
-
-    @property
-    def units(self) -> Layout:
-        return self.problem.units if self.goal is None else self.goal.units
-
-    @property
-    def batches(self) -> Batches:
-        return self.sample.batches(self.units.size)
-
-    def series(self, action: Any, what: str = "The action", count: int = 0) -> Array:
-        """Any action's score, shaped (chain, batch, unit), with `count` batches if given."""
-        goal, units = self.goal, self.problem.units
-        batches = replace(self.batches, count=count) if count else self.batches
-        if goal is not None and isinstance(goal.space, Box):
-            return goal.series(goal.space.point(action, what)[None], batches)[..., 0]
-        if goal is None:
-            items, positions = [as_ready_made_takes_it(action, units)], np.zeros(units.size, int)
-        else:
-            items, positions = distinct(action, units)
-        choices = Choices(items)
-        parts = self.problem.objectives(choices)
-        (listed, *_) = parts.values()
-        goal = replace(goal, candidates=parts) if isinstance(goal, WorstRegret) else listed
-        if self.problem.judges_total:
-            return goal.series(positions[None], batches)[..., 0]
-        return picked(goal.series(choices.points, batches), positions)
-
-    def check_tails(self, point: np.ndarray, series: Array) -> tuple[Array, Check]:
-        if self.goal is None:
-            loss = self.problem.ready_made
-            assert loss is not None
-            return checks.check_ready_made_tails(loss, self.sample, self.units, point, series)
-        first = np.zeros(self.units.size, int)
-        widening, tails = checks.check_tails(self.goal, point[None], series[..., None], first)
-        return widening[:, 0], tails
-
-    def switching_error(self, point: np.ndarray) -> Array | float:
-        goal = self.goal
-        if isinstance(goal, WorstRegret) and isinstance(goal.space, Box):
-            return goal.switching_error(point, self.batches)
-        return 0.0
-
-    def baseline_positions(self, choices: Choices) -> np.ndarray:
-        return self.point_of(choices, self.problem.baseline)
-
-    def point_of(self, space: Any, action: Any) -> np.ndarray:
-        """Of the baseline, or of an action that keeps it for some units."""
-        if isinstance(space, Box):
-            return space.point(action, "The baseline")
-        items, positions = distinct(action, self.units)
-        if self.goal is None:  # A test also takes whether to reject.
-            items = [space.items[int(item)] if item in (0, 1) else item for item in items]
-        return np.array([space.position(item, "The baseline") for item in items])[positions]
-
-    def labelled(self, space: Any, flat: Array) -> Any:
-        """Numbers with the labels of the action."""
-        loss = self.problem.ready_made
-        if loss is not None and loss.part_dim:
-            parts = self.units.array(flat, (loss.part_dim,))
-            return loss.decode(parts.transpose(..., loss.part_dim))
-        return (space.layout if isinstance(space, Box) else self.units).wrap(flat)
-
-
-def as_ready_made_takes_it(action: Any, units: Layout) -> Any:
-    if isinstance(action, xr.DataArray):
-        return units.ordered(action, "the action")
-    return units.wrap(units.flat(action, "the action")) if units.dims else action
-
-
-def distinct(action: Any, units: Layout) -> tuple[list[Any], np.ndarray]:
-    """The items of a list that the units take, and each unit's position among them."""
-    if not units.dims or not (isinstance(action, xr.DataArray | dict) or hasattr(action, "iloc")):
-        return [plain(action)], np.zeros(units.size, int)
-    places: dict[Any, int] = {}
-    positions = [places.setdefault(plain(a), len(places)) for a in units.flat(action, "the action")]
-    return list(places), np.array(positions)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -270,13 +170,13 @@ def _along_lines(
     limit, floor = margin(series, 1), scorer.switching_error(point)
     scores, widening = Scores(gaps), alone.widening[unit_of(box, scorer.units), None]
     comparison = scores.compared(best, limit, widening, own, floor)
-    copies = _resampled(scorer, table, gaps, comparison)
+    copies = resampled_means(scorer, table, gaps, comparison)
     replicas = proposal.replicas or table.choose(copies)
-    resolution = _resolution(points, point, gaps, own)
+    resolution = resolution_along(points, point, gaps, own)
     is_near = np.abs(points - point[:, None]) <= PRECISION * np.abs(point[:, None])
     rise = np.where(is_near, np.abs(comparison.regret), 0).max(axis=1)
     dust = found_to(point, points, rise, np.abs(average(own)).sum())
-    spread = _action_error(replicas, point, resolution, dust)
+    spread = action_error(replicas, point, resolution, dust)
     curve = {"tried": points, "expected_loss": (table.losses or table.scores).means()}
     curve |= {"regret": comparison.regret, "regret_mcse": comparison.error}
     if table.is_joint:
@@ -293,12 +193,12 @@ def _along_lines(
     ends = _as_good_along(table, region, point, ratio, resolution, spread)
     least = np.zeros(len(point))
     if not table.is_joint:
-        evidence = _against_optimality(table, region, scores, comparison, spread)
+        evidence = against_optimality(table, region, scores, comparison, spread)
         # A plateau that owes nothing to the draws is no error.
         is_noisy = (spread > 0) | ((evidence <= REACH) & (comparison.error > 0)).any(axis=1)
-        least = _least_error(points, point, evidence) * is_noisy
+        least = least_error(points, point, evidence) * is_noisy
     if table.is_joint or region.total is not None:
-        least = np.maximum(least, _jumps(table, average(gaps), copies) / JUMP_REACH)
+        least = np.maximum(least, jump_sizes(table, average(gaps), copies) / JUMP_REACH)
     return replace(
         alone,
         tied=ends[1] > ends[0]
@@ -307,7 +207,7 @@ def _along_lines(
         optimism=_cross_fitted_optimism(table, share=1.0 if region.integer else 2 / 3),
         spread=np.where(least > np.maximum(resolution, dust), np.maximum(spread, least), spread),
         ends=ends,
-        price_errors=_price_errors(replicas, proposal.prices),
+        price_errors=errors_of_prices(replicas, proposal.prices),
         table=_dataset(box.layout, box.layout.free_name("point"), curve),
     )
 
@@ -326,77 +226,6 @@ def _as_good_along(
     if region.integer:
         low, high = np.ceil(low - 1e-9) + 0.0, np.floor(high + 1e-9)
     return np.stack([low, high])
-
-
-def _least_error(points: Array, point: Array, evidence: Array) -> Array:
-    """The error that takes in every point that may be the true optimum, by its z-score against.
-
-    Replicas seldom reach another optimum, or leave the near end of a flat stretch. So a point that
-    is just as good lies within two errors, and one that is barely in doubt within `REACH`. Beside a
-    smooth optimum that holds already.
-    """
-    errors = np.interp(evidence, [0, REACH], [DOUBT, REACH])
-    return np.where(evidence <= REACH, np.abs(points - point[:, None]) / errors, 0).max(axis=1)
-
-
-def _slope_score(gaps: Array, share: Array | float, widening: Array | float) -> Array:
-    """The z-score of the slope at some rivals, from their `gaps` to points a `share` of the way.
-
-    At the true optimum there is none. In a parabola the slope between them is that much less.
-    """
-    with np.errstate(invalid="ignore", divide="ignore"):
-        scores = average(gaps) / (error(gaps) * widening) * 2 / (1 + share)
-    return np.nan_to_num(scores)
-
-
-def _against_optimality(
-    table: Table, region: Region, scores: Scores, comparison: Comparison, spread: Array
-) -> Array:
-    """The z-score against each point's being the optimum: of its regret, or else of its slope."""
-    moves = table.points - at(table.points, table.best)[:, None]
-    evidence = comparison.evidence
-    if region.total is not None:
-        # Exchanges with different partners show no slope. In a parabola its score is twice this.
-        return 2 * evidence
-    unit, option = np.nonzero((evidence <= REACH) & (np.abs(moves) > DOUBT * spread[:, None]))
-    # The scored point that is next to that share of the way, on the side of the proposal.
-    inner = np.array([row.searchsorted(INWARD * row) for row in moves]) - (moves > 0)
-    inner = inner[unit, option]
-    share = moves[unit, inner] / moves[unit, option]
-    slope = _slope_score(scores.gaps(unit, option, inner), share, comparison.widening[unit, option])
-    evidence[unit, option] = np.maximum(evidence[unit, option], slope * (share > 0))
-    return evidence
-
-
-def _jumps(table: Table, means: Array, copies: Array) -> Array:
-    """How far each unit may jump to another plan, in which the others make up for it.
-
-    Opposite noise moves a smooth optimum opposite ways, so what does not cancel is a jump.
-    """
-    with np.errstate(invalid="ignore"):
-        noise = MAGNIFIED * np.nan_to_num(copies[: REPLICAS // 2] - means, posinf=0, neginf=0)
-    plans = table.choose(means + np.concatenate([0 * noise[:1], noise, -noise])).points
-    return np.abs(np.add(*np.split(plans[1:] - plans[0], 2))).max(axis=0)
-
-
-def _resampled(scorer: Scorer, table: Table, gaps: Array, comparison: Comparison) -> Array:
-    """Copies of the mean losses, with as much noise as their errors say they have."""
-    if isinstance(scorer.goal, WorstRegret):
-        # The optimum often lies where two regrets cross, and moves with the noise in both.
-        batches = replace(scorer.batches, count=gaps.shape[1])
-        each = scorer.goal.each_series(table.points.T, batches, strict=False)
-        return np.stack([replicates(candidate, REPLICAS) for candidate in each]).max(axis=0)
-    mean, errors = comparison.regret, comparison.error
-    with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
-        noise = np.nan_to_num(replicates(gaps, REPLICAS) - mean)
-        ratio = errors / np.sqrt((noise**2).mean(axis=0))
-        ratio[comparison.sureness > CONTENDING] = np.nan
-        scale = np.ma.median(np.ma.masked_invalid(ratio), axis=1).filled(1.0)
-        # A few ruinous draws give a point a huge error, but no such chance of being the best.
-        share = np.nan_to_num(mean / errors / comparison.sureness, nan=1).clip(0, 1)
-        noisy = mean + noise * scale[:, None] * np.where(mean > 0, share, 1)
-    is_proposed = table.points == at(table.points, table.best)[:, None]
-    return noisy + np.where(is_proposed, 0, 1e-300)  # Among equals, the proposal wins.
 
 
 def _among_vectors(
@@ -426,27 +255,27 @@ def _among_vectors(
     comparison = scores.compared(best, limit, alone.widening.max(keepdims=True), floor=floor)
     checks.refuse_other_preferences(scores, best, lambda *_: "another action", box.region.size)
     is_close, moves = comparison.is_close[0], points - point
-    among = _in_doubt(losses[None], breach[None])[0] & is_whole
+    among = in_doubt(losses[None], breach[None])[0] & is_whole
     optima = slice(None) if box.region.integer else slice(1 + count, 1 + count + len(rivals.optima))
     is_tied = (moves[optima][(is_close | among)[optima]] != 0).any(axis=0)
     # A section's optimum loses on all the draws as many times more as there are sections.
     optimism = 2 * np.median(regrets) / max(count - 1, 1)
     dust = PRECISION * np.minimum(np.abs(point), box.region.upper - box.region.lower)
-    spread = _action_error(replicas, point, 0.0, dust)
+    spread = action_error(replicas, point, 0.0, dust)
     evidence = np.where(is_rival, comparison.evidence[0], np.inf)
     if (is_far := (evidence <= REACH) & (np.abs(moves) > DOUBT * spread).any(axis=1)).any():
         steps = np.trunc(INWARD * moves[is_far]) if is_whole else INWARD * moves[is_far]
         inner = scorer.goal.series(point + steps, batches, strict=False).sum(axis=2)
-        slope = _slope_score(series[:, :, 0, is_far] - inner, INWARD, alone.widening.max())
+        slope = slope_score(series[:, :, 0, is_far] - inner, INWARD, alone.widening.max())
         evidence[is_far] = np.maximum(evidence[is_far], slope * steps.any(axis=1))
     # A plateau is an error only along a component whose effect is seen to depend on the draws.
     is_telling = (np.count_nonzero(moves, axis=1) == 1) | (evidence <= REACH)
     is_noisy = (spread > 0) | moves[is_telling & (comparison.error[0] > 0)].any(axis=0)
-    least = _least_error(points.T, point, evidence[None])
+    least = least_error(points.T, point, evidence[None])
     spread = np.maximum(spread, least * (is_noisy & (least > SECTION_DUST * dust)))
     if is_whole:
-        spread = np.maximum(spread, _feasible_reach(points.T, point, losses[None], breach[None]))
-    price_errors, extremes = _price_errors(replicas, proposal.prices), proposal.extremes
+        spread = np.maximum(spread, feasible_reach(points.T, point, losses[None], breach[None]))
+    price_errors, extremes = errors_of_prices(replicas, proposal.prices), proposal.extremes
     if extremes is not None and extremes.prices is not None and len(extremes.points):
         prices, both = np.array([price.value for price in proposal.prices]), np.ones(1, bool)
         spread = np.maximum(spread, feasibility.reach(extremes.points.T, point, both))
@@ -499,13 +328,13 @@ def _with_doubts(scorer: Scorer, proposal: Proposal, standing: Standing) -> Stan
     if table.losses is None or table.breach is None or replicas is None:
         return standing
     points, losses, best = table.points, table.losses.means(), table.best
-    standing = replace(standing, price_errors=_price_errors(replicas, proposal.prices))
+    standing = replace(standing, price_errors=errors_of_prices(replicas, proposal.prices))
     is_whole = not isinstance(proposal.space, Box) or proposal.space.region.integer
     if table.is_joint:
         if not is_whole:
             return standing
         if standing.spread is not None:
-            spread = np.maximum(standing.spread, _reach_of_better_plans(scorer, proposal))
+            spread = np.maximum(standing.spread, reach_of_better_plans(scorer, proposal))
             standing = replace(standing, spread=spread)
         if len(points) > FEW_UNITS:
             # Their plans take long to score, and hardly differ in value. So every replica contends.
@@ -528,7 +357,7 @@ def _with_doubts(scorer: Scorer, proposal: Proposal, standing: Standing) -> Stan
             tied=standing.tied | is_moved,
             doubtful=plans[among],
         )
-    among = _in_doubt(losses, table.breach)
+    among = in_doubt(losses, table.breach)
     own = at(points, best)
     ends = [
         np.where(among, points, own[:, None]).min(axis=1),
@@ -548,7 +377,7 @@ def _with_doubts(scorer: Scorer, proposal: Proposal, standing: Standing) -> Stan
         return replace(standing, table=standing.table.assign(tied=standing.table["tied"] | is_tied))
     spread = standing.spread
     if is_whole:
-        spread = np.maximum(spread, _feasible_reach(points, own, losses, table.breach))
+        spread = np.maximum(spread, feasible_reach(points, own, losses, table.breach))
     return replace(
         standing,
         spread=spread,
@@ -556,47 +385,6 @@ def _with_doubts(scorer: Scorer, proposal: Proposal, standing: Standing) -> Stan
             [np.minimum(standing.ends[0], ends[0]), np.maximum(standing.ends[1], ends[1])]
         ),
     )
-
-
-def _feasible_reach(points: Array, own: Array, losses: Array, breach: Array) -> Array:
-    """The error of whole numbers that takes in the points which may be the best feasible ones."""
-    # A whole number that is wrong at all is so by one, however seldom that happens.
-    may_move = _in_doubt(losses, breach * DOUBT / REACH) & (points != own[:, None])
-    reach = feasibility.reach(points, own, _in_doubt(losses, breach))
-    return np.maximum(reach, may_move.any(axis=1) / JUMP_REACH)
-
-
-def _reach_of_better_plans(scorer: Scorer, proposal: Proposal) -> Array:
-    """The same for units that share a constraint, from steps of one or two of them."""
-    table, box, point = proposal.table, proposal.space, proposal.point
-    assert table is not None
-    assert table.losses is not None
-    assert isinstance(box, Box)
-    # Only those move for whom a step is the closest call at the prices.
-    net, is_step = table.scores.means(), np.abs(table.points - point[:, None]) == 1
-    rises = np.where(is_step, net - picked(net, table.best)[:, None], np.inf).min(axis=1)
-    moving = np.sort(rises.argsort()[:FEW_UNITS])
-    steps = np.vstack([np.zeros(len(moving)), np.eye(len(moving)), -np.eye(len(moving))])
-    first, second = np.triu_indices(len(steps), 1)
-    ends = point[moving] + steps[first] + steps[second]
-    ends = np.unique(ends.clip(box.region.lower[moving], box.region.upper[moving]), axis=0)
-    losses = table.losses.means()[moving]
-    places = np.abs(table.points[moving] - ends[..., None]).argmin(axis=2)
-    gains = (picked(losses, table.best[moving]) - at(losses, places)).sum(axis=1)
-    plans = np.tile(point, ((gains > 0).sum(), 1))
-    plans[:, moving], gains = ends[gains > 0], gains[gains > 0]
-    # Those that gain least are the likeliest to be feasible.
-    better = np.flatnonzero(box.region.allows(plans))
-    better = better[gains[better].argsort()[:MOST_PLANS]]
-    plans = np.vstack([point, plans[better]])
-    breach = feasibility.breaches(scorer.limits, plans, scorer.batches)
-    return _feasible_reach(plans.T, point, -np.r_[0, gains[better]][None], breach[None])
-
-
-def _in_doubt(losses: Array, breach: Array) -> np.ndarray:
-    """The contenders, for those units whose constraints are not simply known."""
-    among = feasibility.contenders(losses, breach)
-    return among & np.isfinite(np.where(among, breach, -np.inf).max(axis=1, keepdims=True))
 
 
 def _by_unit(scorer: Scorer, box: Box, standing: Standing) -> Standing:
@@ -619,38 +407,6 @@ def _unless_forced(table: Table) -> Scores:
         return table.scores
     means = table.scores.means()
     return Scores(np.where(means < picked(means, table.best)[:, None], np.inf, table.scores.series))
-
-
-def _resolution(points: Array, point: Array, gaps: Array, own: Array) -> Array:
-    """How far each unit must move before more than rounding shows in the loss."""
-    distance = np.abs(points - point[:, None])
-    is_slight = np.abs(gaps).max(axis=(0, 1)) <= 1e3 * ROUNDING * np.abs(average(own)).sum()
-    is_near = distance <= PRECISION * np.ptp(points, axis=1, keepdims=True)
-    return np.where(is_slight & is_near, distance, 0).max(axis=1)
-
-
-def _action_error(
-    replicas: Replicas, point: Array, resolution: Array | float, dust: Array
-) -> Array:
-    moves = replicas.points - point
-    spread = section_error(moves) if replicas.are_sections else np.sqrt((moves**2).mean(axis=0))
-    dust = (SECTION_DUST if replicas.are_sections else 1) * dust
-    return np.where(spread > np.maximum(resolution, dust), spread, 0.0)
-
-
-def _price_errors(replicas: Replicas, own: Sequence[Price]) -> Array:
-    """A constraint that only just fails to bind may have the price that it has where it does."""
-    prices = replicas.prices
-    assert prices is not None
-    if not own:
-        return np.zeros(0)
-    centred, count = prices - prices.mean(axis=0), (prices > 0).sum(axis=0)
-    errors = section_error(centred) if replicas.are_sections else prices.std(axis=0)
-    # What is two errors off for all the draws is fewer for a section.
-    doubt = DOUBT / (np.sqrt(len(prices)) if replicas.are_sections else 1)
-    may_bind = count >= len(prices) * special.ndtr(-doubt)
-    jump = may_bind * prices.clip(min=0).sum(axis=0) / count.clip(min=1) / DOUBT
-    return np.where([price.binding for price in own], errors, jump)
 
 
 def _has_other_optima(points: Array, ratio: Array, best: np.ndarray, spread: Array) -> np.ndarray:

@@ -11,21 +11,28 @@ of the Lagrangian.
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import xarray as xr
 
-from pmdecide.decisions.formulation.limits import Limit, first_conflict, infeasible, series_of
+from pmdecide.decisions.formulation.limits import Limit, first_conflict, infeasible
 from pmdecide.decisions.formulation.objective import Goal, Objective
 from pmdecide.decisions.inputs.actions import ACTION, Box, Choices, Space
-from pmdecide.decisions.inputs.criteria import CVaR, Quantile
+from pmdecide.decisions.inputs.criteria import CVaR
 from pmdecide.decisions.inputs.labels import Layout
+from pmdecide.decisions.solvers.column_prices import (
+    Resampled,
+    marginal_prices,
+    own_prices,
+    replicas_of,
+    solved_again,
+    sparsity_of,
+)
+from pmdecide.decisions.solvers.columns import Rows, Tables
 from pmdecide.decisions.solvers.lines import grid_size
 from pmdecide.decisions.solvers.lists import chances_of_being_best, table_of
 from pmdecide.decisions.solvers.proposal import (
-    FEW_UNITS,
     REPLICAS,
     Price,
     Proposal,
@@ -35,19 +42,16 @@ from pmdecide.decisions.solvers.proposal import (
 from pmdecide.errors import ActionError, ConvergenceError
 from pmdecide.optimize.allocation import at
 from pmdecide.optimize.constrained import DUST, Region
-from pmdecide.optimize.knapsack import Assigned, Knapsack, Risk, assign, switched, values_at
+from pmdecide.optimize.knapsack import Assigned, Knapsack, Risk, assign, values_at
 from pmdecide.optimize.lines import (
     FARTHEST,
     LARGEST_WHOLE,
-    MARGIN,
     PRECISION,
-    Lines,
     UnboundedError,
     found_to,
 )
-from pmdecide.optimize.programmes import SLIVER
 from pmdecide.stats.comparison import Scores, picked
-from pmdecide.stats.mcse import Batches, average, error, replicates
+from pmdecide.stats.mcse import Batches, average
 from pmdecide.target import Array
 
 BESIDE = 4
@@ -59,166 +63,8 @@ MOST_TURNS = 60
 HOPELESS_TURNS = 8
 """By then the gaps are under a thousandth of the grid's, and units that share a bound give up."""
 
-REPLICA_NODES = 50
-"""Of branch and bound for each replica, which needs no proof."""
-
 LADDER = np.array([0.25, 0.5, 0.75, 1, 1.3, 1.6, 2, 2.5, 3, 4, 5, 7])
 """Distances from the solution, in its errors, at which replicas find points to choose from."""
-
-
-@dataclass(frozen=True, eq=False)
-class Rows:
-    """A limit by `terms` for each unit, which has its own rows or adds to rows that all share.
-
-    If the terms have a criterion, they are of an event's margin, and it is that of their total.
-    """
-
-    limit: Limit
-    terms: Objective
-    units: Layout
-
-    @property
-    def is_own(self) -> bool:
-        return self.terms.criterion is None and self.limit.rows.size == self.terms.units.size
-
-    @property
-    def bounds(self) -> Array:
-        """Shaped (row, unit) if they are the units' own, and (row,) otherwise."""
-        limit = self.limit
-        bounds = limit.room(np.zeros((limit.rows.size, 1)))[:, 0]
-        if self.terms.criterion is not None:
-            return np.zeros(len(bounds))
-        return bounds.reshape(self.units.size, -1).T if self.is_own else bounds
-
-    def arranged(self, values: Array) -> Array:
-        """From (..., term, point) to (..., row, unit, point), in which less is better."""
-        values = values.reshape(*values.shape[:-2], self.units.size, -1, values.shape[-1])
-        values = values * self.limit.sign if self.terms.criterion is None else values
-        if self.is_own or values.shape[-2] == self.limit.rows.size:
-            return values.swapaxes(-2, -3)
-        rows = self.limit.rows
-        row = self.terms.units.flat(rows.array(np.arange(rows.size)), "rows").reshape(
-            values.shape[-3:-1]
-        )
-        found = np.zeros((*values.shape[:-3], rows.size, self.units.size, values.shape[-1]))
-        found[..., row, np.arange(self.units.size)[:, None], :] = values
-        return found
-
-
-class Tables:
-    """The losses and the levels at every point that has been scored, as `Lines` in step."""
-
-    def __init__(self, goal: Goal, rows: Sequence[Rows], region: Region, batches: Batches) -> None:
-        self.goal, self.rows, self.region, self.batches = goal, rows, region, batches
-        self.is_listed = isinstance(goal.space, Choices)
-        self.losses = Lines(lambda x, strict: goal.series(self.given(x), batches, strict), region)
-        self.levels = [self._lines(own) for own in rows]
-        self.window = np.stack([region.lower, region.upper])
-
-    def _lines(self, rows: Rows) -> Lines:
-        terms = replace(rows.terms, criterion=None)
-        return Lines(
-            lambda x, strict: rows.arranged(series_of(terms, self.given(x), self.batches, strict)),
-            self.region,
-        )
-
-    def given(self, points: Array) -> np.ndarray:
-        """A list is scored with the same item for all units."""
-        return points[:, :1].astype(int) if self.is_listed else points
-
-    @property
-    def points(self) -> Array:
-        return self.losses.points
-
-    def add(self, points: Array, strict: bool = True) -> None:
-        for lines in (self.losses, *self.levels):
-            lines.add(points, strict)
-
-    def allowed(self, levels: Sequence[Array], among: Sequence[int] | None = None) -> np.ndarray:
-        """The options that keep to each unit's own rows. A point that is repeated counts once."""
-        points = self.points
-        allowed = np.isfinite(self.losses.costs) & (np.diff(points, prepend=-np.inf) > 0)
-        allowed &= (points >= self.window[0, :, None]) & (points <= self.window[1, :, None])
-        return allowed & self.within_own_rows(levels, among)
-
-    def within_own_rows(self, levels: Sequence[Array], among: Sequence[int] | None = None) -> Any:
-        """Where the levels are finite, and keep to each unit's own limits, or `among` those."""
-        allowed: Any = True
-        for i, (rows, level) in enumerate(zip(self.rows, levels, strict=True)):
-            allowed = allowed & np.isfinite(level).all(axis=0)
-            if rows.is_own and (among is None or i in among):
-                allowed = allowed & (level <= rows.bounds[..., None]).all(axis=0)
-        return allowed
-
-    def excess(self, levels: Sequence[Array]) -> Array:
-        """By how much each option breaks the worst of its unit's own rows, for that row's size."""
-        found = np.where(self.allowed(levels, among=()), 0.0, np.inf)
-        for rows, level in zip(self.rows, levels, strict=True):
-            if rows.is_own:
-                bounds = rows.bounds[..., None]
-                shares = (level - bounds) / np.where(bounds, np.abs(bounds), 1)
-                found = np.fmax(found, shares.max(axis=0))
-        return found
-
-    @property
-    def means(self) -> list[Array]:
-        return [lines.costs for lines in self.levels]
-
-    def shared(self, values: Sequence[Array], shape: tuple[int, ...]) -> Array:
-        """Those rows of each limit's values that the units share, along one axis."""
-        own = [v for rows, v in zip(self.rows, values, strict=True) if not rows.is_own]
-        return np.concatenate([np.empty((0, *shape)), *own])
-
-    @property
-    def bounds(self) -> Array:
-        return self.shared([rows.bounds for rows in self.rows], ())
-
-    def knapsack(self, costs: Array, levels: Sequence[Array]) -> Knapsack:
-        allowed = self.allowed(levels)
-        uses = np.where(allowed, self.shared(levels, costs.shape), 0.0)
-        if len(uses) and not self.is_listed:
-            allowed = allowed & self._within_reach(uses, allowed)
-        return Knapsack(np.where(allowed, costs, np.inf), uses * allowed, self.bounds)
-
-    def _within_reach(self, uses: Array, allowed: np.ndarray) -> np.ndarray:
-        """The points that a unit could afford if the others spent their least, and the next ones.
-
-        A sliver of a point far beyond is as good on a straight line, and is lost in rounding.
-        """
-        points, least = self.points, np.where(allowed, uses, np.inf).min(axis=2, keepdims=True)
-        with np.errstate(invalid="ignore"):
-            room = self.bounds[:, None, None] - least.sum(axis=1, keepdims=True)
-            is_affordable = allowed & (uses - least <= room).all(axis=0)
-        is_within = np.ones(points.shape, bool)
-        for along in (points, -points):
-            last = np.where(is_affordable, along, -np.inf).max(axis=1, keepdims=True)
-            beyond = np.where(allowed & (along > last), along, np.inf).min(axis=1, keepdims=True)
-            is_within &= along <= beyond
-        return is_within | ~is_affordable.any(axis=1, keepdims=True)
-
-    def mixed(self, shares: Array) -> Array:
-        return self.region.clip((shares * self.points).sum(axis=1))
-
-    def position(self, point: Array) -> np.ndarray:
-        return self.losses.position(point)
-
-
-@dataclass(frozen=True, eq=False)
-class _Resampled:
-    """The solutions on resampled draws. All but `points` begin with the draws as they are.
-
-    Attributes
-    ----------
-    prices
-        Of the rows that the units share.
-    costs, levels
-        The mean losses and each limit's levels, at the points that were scored.
-    """
-
-    points: Array
-    prices: Array
-    costs: Array
-    levels: list[Array]
 
 
 def propose_separable(
@@ -245,12 +91,14 @@ def propose_separable(
     point = tables.mixed(found.shares)
     series, levels = _series(goal, tables, functions, point)
     if not is_complete:
-        moves = _replicas(tables, series, levels, point, found.prices, REPLICAS // 6).points - point
+        moves = (
+            replicas_of(tables, series, levels, point, found.prices, REPLICAS // 6).points - point
+        )
         tables.add(
             point + np.r_[LADDER, -LADDER][:, None] * np.sqrt((moves**2).mean(axis=0)), False
         )
         series, levels = _series(goal, tables, functions, point)
-    replicas = _replicas(tables, series, levels, point, found.prices, REPLICAS)
+    replicas = replicas_of(tables, series, levels, point, found.prices, REPLICAS)
     is_convex = is_complete or _is_convex_within(tables)
     found = replace(found, is_proved=bool(found.is_proved and is_convex))
     if isinstance(space, Box) and not any(isinstance(function, Risk) for function in functions):
@@ -258,7 +106,7 @@ def propose_separable(
         is_cut_short = ((point == region.upper) & (point < space.stated_upper)).any()
         if len(found.prices) and (is_cut_short or not (is_convex or region.integer)):
             with suppress(Exception):  # The functions need not be defined beyond the total.
-                prices = _marginal_prices(tables, space, np.vstack([point, replicas.points]))
+                prices = marginal_prices(tables, space, np.vstack([point, replicas.points]))
                 replicas = replace(replicas, prices=prices)
     return _proposal(goal, space, tables, found, point, series, levels, replicas)
 
@@ -560,97 +408,6 @@ def _switches(terms: Objective, row: int, risk: Risk, best: np.ndarray, batches:
     return shares + np.stack(each, axis=3) - shares.sum(axis=2, keepdims=True)
 
 
-def _replicas(
-    tables: Tables, losses: Array, levels: list[Array], point: Array, prices: Array, count: int
-) -> _Resampled:
-    best = tables.position(point)
-    noisy = [
-        _resampled(level, best, rows.is_own)
-        for rows, level in zip(tables.rows, levels, strict=True)
-    ]
-    costs = _resampled(losses, best, True)
-    found = [
-        _again(tables, costs[k], [n[k] for n in noisy], point, prices) for k in range(1 + count)
-    ]
-    points, each = (np.array(column) for column in zip(*found, strict=True))
-    # What a quicker method makes of the draws themselves is no error of theirs.
-    points = np.where(points == points[0], point, points)[1:]
-    return _Resampled(points, np.vstack([prices, each[1:]]), costs, noisy)
-
-
-def _marginal_prices(tables: Tables, box: Box, points: Array) -> Array:
-    """The duals of a linear programme over a small step of each unit, down or up.
-
-    The first of the `points` is the solution, and each other is priced on its own resampled draws.
-    """
-    region, middle = replace(tables.region, upper=box.stated_upper), np.ones(points.shape[1], int)
-    step = max(lines.marginal_step(points[0]) for lines in (tables.losses, *tables.levels))
-    steps = step * np.array([[-1], [0], [1]])
-    around = region.clip(points[:, None] + steps).reshape(-1, region.size)
-    scores = [lines.score(around, False) for lines in (tables.losses, *tables.levels)]
-    are_own, found = [True, *(rows.is_own for rows in tables.rows)], list[Array]()
-    for k in range(len(points)):
-        costs, *levels = (
-            _resampled(series[..., 3 * k : 3 * k + 3], middle, is_own)[k]
-            for series, is_own in zip(scores, are_own, strict=True)
-        )
-        uses = tables.shared(levels, costs.shape)
-        if not k:  # What binds, and what holds a unit back, is the same for every replica.
-            is_allowed = tables.within_own_rows(levels)
-            room = (tables.bounds - uses[..., 1].sum(axis=1)).clip(min=0)
-        is_usable = is_allowed & np.isfinite(costs) & np.isfinite(uses).all(axis=0)
-        rises = np.where(is_usable, costs - costs[:, [1]], np.inf)
-        uses = np.where(is_usable, uses - uses[..., [1]], 0)
-        relaxed = Knapsack(rises, uses, room + SLIVER * np.abs(uses).max(axis=(1, 2))).relaxed()
-        found.append(found[0] if relaxed is None else relaxed.prices)
-    return np.array(found)
-
-
-def _resampled(series: Array, best: np.ndarray, is_own: bool) -> Array:
-    """The means, and then copies with as much noise as the error at `best` says that they have."""
-    mean = average(series)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        noise = np.nan_to_num(replicates(series, REPLICAS) - mean)
-        own, seen = (picked(x, best) for x in (series, noise))
-        if not is_own:
-            own, seen = own.sum(axis=-1, keepdims=True), seen.sum(axis=-1, keepdims=True)
-        scale = np.nan_to_num(error(own) / np.sqrt((seen**2).mean(axis=0)), nan=1, posinf=1)
-    noise *= np.where(
-        np.ptp(series, axis=(0, 1)) > 1e-14 * np.abs(mean), scale.clip(0.5, 2)[..., None], 0
-    )
-    return np.concatenate([mean[None], mean + noise])
-
-
-def _again(
-    tables: Tables,
-    costs: Array,
-    levels: list[Array],
-    point: Array,
-    prices: Array,
-    is_relaxed: bool = False,
-) -> tuple[Array, Array]:
-    knapsack, best = tables.knapsack(costs, levels), tables.position(point)
-    if len(prices) and len(point) <= FEW_UNITS:
-        found = knapsack.relaxed(prices)
-        if found is not None and tables.region.integer and not is_relaxed:
-            found = knapsack.solved(found, REPLICA_NODES)
-        if found is not None:
-            return tables.mixed(found.shares), found.prices
-    prices = knapsack.bisected(prices, steps=20)
-    net = knapsack.net(prices)
-    if not tables.region.integer:
-        # No point that was scored meets an equality on other draws, but the nearest stands for it.
-        net = np.where(np.isinf(net).all(axis=1, keepdims=True), tables.excess(levels), net)
-    # Among equals the proposal wins, as it does where noise leaves a unit no option.
-    stays = at(net, best) <= net.min(axis=1)
-    choice = np.where(stays, best, net.argmin(axis=1))
-    if len(prices) and tables.region.integer and not is_relaxed:
-        # The options that fill the last of a bound are not those that its price would choose.
-        filled = switched([knapsack.costs, *knapsack.uses], knapsack.bounds, net, choice)
-        choice = choice if filled is None else filled
-    return np.where(choice == best, point, at(tables.points, choice)), prices
-
-
 def _proposal(
     goal: Goal,
     space: Space,
@@ -659,7 +416,7 @@ def _proposal(
     point: Array,
     losses: Array,
     levels: list[Array],
-    replicas: _Resampled,
+    replicas: Resampled,
 ) -> Proposal:
     best, shape = tables.position(point), tables.points.shape
     uses = tables.shared([np.moveaxis(level, 2, 0) for level in levels], losses.shape)
@@ -679,13 +436,13 @@ def _proposal(
             breach = np.maximum(
                 breach, limit.breach(flat).reshape(shape[0], -1, shape[1]).max(axis=1)
             )
-            binding, each = _own_prices(tables, i, level, noisy_net, replicas.levels[i], best)
+            binding, each = own_prices(tables, i, level, noisy_net, replicas.levels[i], best)
         else:
             own = slice(place, place := place + len(rows.bounds))
             each = replicas.prices[:, own]
             spent = picked(average(level), best)
             is_full = spent.sum(axis=1) >= rows.bounds - 10 * PRECISION * np.abs(spent).sum(axis=1)
-            each, binding = each * _sparsity(rows, point), (each[0] > 0) | is_full
+            each, binding = each * sparsity_of(rows, point), (each[0] > 0) | is_full
         prices += [
             Price(*own) for own in zip(limit.names, binding.tolist(), each[0].tolist(), strict=True)
         ]
@@ -698,7 +455,7 @@ def _proposal(
         if tables.is_listed or not len(found.prices):
             return Replicas(at(grid, copies.argmin(axis=-1)))
         plain, ours = copies - average(np.nan_to_num(charges)), [average(x) for x in levels]
-        again = [_again(tables, x, ours, point, found.prices, is_relaxed=True) for x in plain]
+        again = [solved_again(tables, x, ours, point, found.prices, is_relaxed=True) for x in plain]
         return Replicas(np.array([own for own, _ in again]))
 
     table = Table(
@@ -745,96 +502,6 @@ def _method(tables: Tables, found: Assigned, value: float, is_joint: bool) -> st
     gap = max(value - found.bound, 0.0)
     share = f" ({100 * gap / abs(value):.2g}%)" if value else ""
     return f"{scored} for each unit. No way to combine them is better by over {gap:.2g}{share}."
-
-
-def _sparsity(rows: Rows, point: Array) -> Array | float:
-    """For a chance on a total, how far the quantile of its margin moves for a unit of chance."""
-    if rows.terms.criterion is None:
-        return 1.0
-    margin = rows.limit.margin
-    assert margin is not None
-    assert isinstance(margin.criterion, Quantile)
-    low, high = margin.criterion.window(margin.sample.size)
-    ends = [replace(margin, criterion=Quantile(end)).means(point[None]) for end in (low, high)]
-    return ((ends[1] - ends[0]) / (high - low))[:, 0]
-
-
-def _own_prices(
-    tables: Tables, which: int, series: Array, costs: Array, levels: Array, best: np.ndarray
-) -> tuple[np.ndarray, Array]:
-    """Whether each row keeps a unit from a better option, and its prices on each set of means.
-
-    A price is the gain from one option to another, over the rise in the level. For a list those are
-    the chosen one and the most rewarding one beyond the bound. For numbers they lie on either side,
-    far enough out for the draws to show the slope.
-    """
-    rows, points, limit = tables.rows[which], tables.points, tables.rows[which].limit
-    shape = levels[0].shape
-    others = tables.allowed(tables.means, [i for i in range(len(tables.rows)) if i != which])
-    is_broken = levels[0] > rows.bounds[..., None]
-    with np.errstate(invalid="ignore", divide="ignore"):
-        gains = at(costs[0], best)[:, None] - costs[0]
-        rises = levels[0] - picked(levels[0], best)[..., None]
-        is_denied = is_broken & (gains > 0)
-        reach = error(picked(series, best))[..., None]
-        near = np.broadcast_to(best, shape[:2])
-        if tables.is_listed or (tables.region.integer and limit.is_known):
-            is_alone = is_denied & others & (is_broken.sum(axis=0) == 1)
-            far = np.where(is_alone, gains / np.maximum(rises, reach), -1).argmax(axis=2)
-            far = np.where(is_alone.any(axis=2), far, near)
-        else:
-            if limit.is_chance:
-                low, high = Quantile(np.abs(rows.bounds).clip(0, 1)).window(
-                    limit.objective.sample.size
-                )
-                reach = ((high - low) / 2)[..., None]
-            here = at(points, best)[:, None]
-            distance = np.abs(points - here)
-            beside = [tables.losses.beside(best, way) for way in (-1, 1)]
-            size = np.clip(np.abs(here), MARGIN * np.ptp(points), np.ptp(points))
-            step = size * (MARGIN if tables.region.integer else tables.losses.margin())
-            # A rough loss may be least just short of the edge.
-            is_at_edge = picked(is_broken, beside[0]) | picked(is_broken, beside[1])
-            is_at_edge |= (is_broken & (distance < step)).any(axis=2)
-            is_denied = is_denied & is_at_edge[..., None]
-            is_clear = np.isfinite(gains) & (distance >= step)
-            far, inner = (
-                np.where(
-                    side.any(axis=2), np.where(side, distance, np.inf).argmin(axis=2), fallback
-                )
-                for side, fallback in [
-                    (
-                        is_clear & is_broken & (rises >= reach),
-                        np.where(is_denied, rises, -1).argmax(axis=2),
-                    ),
-                    (is_clear & (rises <= -reach) & (rises < 0), near),
-                ]
-            )
-            near, reach = inner, 0 * reach
-        binding = is_denied.any(axis=2)
-        costs = np.broadcast_to(costs[:, None], levels.shape)
-        gain, rise = (
-            at(x, np.broadcast_to(far, levels.shape[:3]))
-            - at(x, np.broadcast_to(near, levels.shape[:3]))
-            for x in (costs, levels)
-        )
-        rise = np.maximum(rise, np.maximum(reach[..., 0], rise[0] / 4))
-        each = np.nan_to_num(-gain / rise, posinf=0, neginf=0)
-    if not binding.all():
-        each = np.where(binding, each, _prices_if_binding(costs, levels, rows.bounds, others))
-    each[0] = each[0].clip(min=0)
-    return binding.T.ravel(), each.swapaxes(1, 2).reshape(len(each), -1)
-
-
-def _prices_if_binding(costs: Array, levels: Array, bounds: Array, others: np.ndarray) -> Array:
-    """Of rows that do not bind: on resampled means, the rate to a better option that they deny."""
-    holds = levels <= bounds[..., None]
-    best = np.where(holds & others, costs, np.inf).argmin(axis=-1)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        rates = (at(costs, best)[..., None] - costs) / (levels - at(levels, best)[..., None])
-    rates = np.where(others & ~holds & (rates > 0), rates, 0).max(axis=-1)
-    rates[0] = 0
-    return np.nan_to_num(rates, posinf=0)
 
 
 def _columns(

@@ -20,7 +20,8 @@ from pmdecide.decisions.formulation.structure import (
 from pmdecide.decisions.inputs.actions import Box, Choices, Plans
 from pmdecide.decisions.inputs.constraints import expected
 from pmdecide.decisions.inputs.labels import Layout
-from pmdecide.decisions.solvers.column_generation import Rows, propose_separable
+from pmdecide.decisions.solvers.column_generation import propose_separable
+from pmdecide.decisions.solvers.columns import Rows
 from pmdecide.decisions.solvers.lines import grid_size, propose_numbers
 from pmdecide.decisions.solvers.proposal import Proposal
 from pmdecide.errors import InputError
