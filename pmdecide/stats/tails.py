@@ -30,6 +30,10 @@ LONGEST_TAIL, SHORTEST_FIT, FAR_TAIL = 4096, 30, 400
 LIGHTER_INDEX, PLAINLY_LIGHT = 0.7, 0.57
 # The powers of an exponential that are tried, and by how many of its means it may be shifted first.
 POWERS, LARGEST_SHIFT = (2, 3, 4), 1.5
+# Akaike's, for the parameter that this fits beyond those of the other tails.
+SHIFT_PENALTY = 1.0
+# The most draws that it is fitted to. More would let it pass a lopsided loss of a Cauchy.
+POWERS_SHARE = 1 / 8
 SURE = 2.0
 """Support below this is too little to vouch for a mean. Below 0, it is too little to give one."""
 
@@ -223,12 +227,14 @@ def _log_ratio(tail: Array, count: int) -> float:
     def power_of_exponential(power: int) -> float:
         roots = np.expm1(logs / power).mean(axis=1)
         start = (1 / roots).clip(-np.log(share) - LARGEST_SHIFT, -np.log(share))
-        return (jacobian + np.log(start / power) + mean / power - start * roots).max()
+        fit = (jacobian + np.log(start / power) + mean / power - start * roots).max()
+        return fit - SHIFT_PENALTY / len(excess)
 
     start, widest = -special.ndtri(share), _widest_lognormal(count)
     sigma = ((start * mean + np.sqrt((start * mean) ** 2 + 4 * square)) / 2).clip(max=widest)
     scores = start**2 + 2 * start * mean / sigma + square / sigma**2
     lognormal = (jacobian - np.log(sigma * share * np.sqrt(2 * np.pi)) - scores / 2).max()
     lighter = power_law(mean.clip(max=LIGHTER_INDEX))
-    with_mean = max(lognormal, lighter, *map(power_of_exponential, POWERS))
+    powers = POWERS if share <= POWERS_SHARE else ()
+    with_mean = max(lognormal, lighter, *map(power_of_exponential, powers))
     return len(excess) * (with_mean - power_law(mean.clip(1)))
