@@ -321,3 +321,12 @@ def test_units_named_like_a_column_that_the_result_has_are_refused():
     draws = dataset({"gain": list("ab")}, x=np.random.default_rng(0).normal(size=(4, 100, 2)))
     with pytest.raises(dec.InputError, match="also names a dimension or a column"):
         dec.decide(draws, lambda d, a: a * d["x"], [0, 1], per="gain", baseline=0)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_loss_whose_square_would_overflow_keeps_its_errors():
+    draws = dataset(x=np.random.default_rng(0).normal(size=(4, 250)))
+    plain, vast = (
+        dec.decide(draws, lambda d, a, k=k: k * (d["x"] - a) ** 2, [0, 1]) for k in (1, 1e170)
+    )
+    assert vast.total.mcse == pytest.approx(1e170 * plain.total.mcse)

@@ -96,11 +96,11 @@ def assess(scorer: Scorer, proposal: Proposal) -> Solution:
         standing = _with_baseline(scorer, proposal, standing, theirs, kept)
     series, widening = standing.series, standing.widening
     errors = _error(series)
-    overall = float(np.linalg.norm(errors * widening) / (np.linalg.norm(errors) or 1) or 1)
+    overall = _norm(errors * widening) / (_norm(errors) or 1) or 1.0
     levels = _levels(scorer, proposal, standing, action if kept.any() else None)
     mcse, gain = _unit_errors(series, widening, levels.drift, standing.jump), None
     # Stein's estimate of the luck has an error of its own, which is its norm.
-    jump = float(np.hypot(np.linalg.norm(standing.jump), np.linalg.norm(luck)))
+    jump = float(np.hypot(_norm(standing.jump), _norm(luck)))
     drift = levels.drift.sum(axis=2)
     total = _summed(series, overall, drift, jump)
     optimism = float((standing.optimism * ~kept).sum() + luck.sum())
@@ -189,6 +189,11 @@ def _check_weights(weights: Array | None) -> list[Check]:
 
 def _gap(total: float, bound: float) -> float:
     return total - bound if total - bound > ROUNDING * abs(total) else 0.0
+
+
+def _norm(values: Array | float) -> float:
+    """Without squares, which would overflow for losses past 1e154."""
+    return float(np.hypot.reduce(np.ravel(values), initial=0.0))
 
 
 def _error(series: Array) -> Array:

@@ -91,9 +91,8 @@ def propose_separable(
     point = tables.mixed(found.shares)
     series, levels = _series(goal, tables, functions, point)
     if not is_complete:
-        moves = (
-            replicas_of(tables, series, levels, point, found.prices, REPLICAS // 6).points - point
-        )
+        pilot = replicas_of(tables, series, levels, point, found.prices, REPLICAS // 6)
+        moves = pilot.points - point
         tables.add(
             point + np.r_[LADDER, -LADDER][:, None] * np.sqrt((moves**2).mean(axis=0)), False
         )
