@@ -342,7 +342,7 @@ class Consequences:
         """In their order if there are few, and else those that gain the most."""
         solution = self.solved.solution
         order = np.arange(solution.units.size * bool(solution.units.dims))
-        if len(order) > FEWEST_KEPT and "gain" in solution.table:
+        if len(order) > FEWEST_KEPT and "gain" in solution.table.data_vars:
             gains = solution.table["gain"].values.reshape(len(order), -1)[order, solution.point]
             order = np.argsort(-gains, kind="stable")
         return order[: self._room]

@@ -72,10 +72,8 @@ def _check_dimensions(problem: Problem) -> None:
     """A Dataset can't have a dimension and a column of one name."""
     dims, names = set(problem.units.dims), set(RESULT_NAMES)
     if problem.ready_made is None:
-        names |= {"regret", f"expected_{problem.noun}"}
-        if isinstance(problem.space, Box):
-            dims.update(problem.space.layout.dims)
-            names.add("tried")
+        names |= {"tried", "regret", f"expected_{problem.noun}"}
+        dims.update(problem.space.layout.dims if isinstance(problem.space, Box) else ())
     if problem.baseline is not None:
         names |= {"baseline", "gain", "prob_gain"}
     if len(problem.candidates) > 1:

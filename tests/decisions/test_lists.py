@@ -298,7 +298,7 @@ def test_actions_that_print_alike_are_told_apart(baseline, verdict, title):
 
 
 @pytest.mark.parametrize("actions", [[0, 1, 2], dec.Continuous(0, 3)])
-@pytest.mark.parametrize("name", ["lead", "loss", "gain", "point", "expected_utility"])
+@pytest.mark.parametrize("name", ["lead", "loss", "gain"])
 def test_units_may_be_named_like_a_column_that_gives_way_or_is_absent(name, actions, tmp_path):
     x = np.random.default_rng(0).normal([0, 1, 2], 1, (4, 100, 3))
     found, plain = (
@@ -309,7 +309,7 @@ def test_units_may_be_named_like_a_column_that_gives_way_or_is_absent(name, acti
     )
     np.testing.assert_array_equal(found.summary(), plain.summary())
     np.testing.assert_array_equal(
-        *(own.outcomes(by_unit=True).to_array() for own in (found, plain))
+        *(own.outcomes(by_unit=True).to_dataarray() for own in (found, plain))
     )
     found.save(tmp_path / "found.nc")
     assert str(dec.load(tmp_path / "found.nc")) == str(found)

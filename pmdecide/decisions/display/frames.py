@@ -186,7 +186,7 @@ def summary(consequences: Consequences) -> pd.DataFrame:
         found.update({k: units.array(v) for k, v in own.reindex(range(units.size)).items()})
     if summaries.unit_chances is not None:
         found["prob_gain"] = found["prob_gain"].fillna(units.array(summaries.unit_chances))
-    if "gain" in found and "gain" in solved.solution.table:
+    if "gain_mcse" in found and "gain_mcse" in solved.solution.table:
         for key in ("gain", "gain_mcse"):
             listed = solved.solution.table[key].values.reshape(units.size, -1)
             found[key] = found[key].fillna(units.array(picked(listed, solved.solution.point)))
