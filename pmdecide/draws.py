@@ -189,7 +189,7 @@ def _doubled(lent: xr.Dataset) -> xr.Dataset:
             if variable.chunks:
                 variable.data = variable.data.astype(float)
             else:  # Wrapped as xarray wraps a variable in a file.
-                lazy = indexing.LazilyIndexedArray(_Doubled(variable.copy(deep=False)))
+                lazy: Any = indexing.LazilyIndexedArray(_Doubled(variable.copy(deep=False)))
                 variable.data = indexing.MemoryCachedArray(indexing.CopyOnWriteArray(lazy))
     return lent
 
