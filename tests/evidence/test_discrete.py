@@ -12,6 +12,7 @@ from scipy.special import gammaln, logsumexp, softmax
 import pmdecide as dec
 from pmdecide.model.audit.audited import audit
 from pmdecide.model.density import Density
+from pmdecide.model.discrete.states import StateSum
 from tests.evidence.common import as_draws, assert_right, build, evidence
 
 N = pm.Normal
@@ -141,6 +142,19 @@ def test_an_unbounded_count_is_summed_as_far_as_it_reaches(scale):
     thinned = stats.poisson.logpmf(caught, 0.4 * np.exp(log_rates)[:, None]).sum(axis=1)
     value = audit(model).target.log_density(log_rates[:, None])
     np.testing.assert_allclose(value, thinned + stats.norm.logpdf(log_rates), atol=1e-6)
+
+
+def test_no_window_is_widened_for_a_count_that_is_out_of_reach(monkeypatch):
+    model = build(lambda: pm.Binomial("y", pm.Poisson("n", pm.LogNormal("rate")), 0.4, observed=3))
+    target, windows, table = audit(model).target, [], StateSum._table
+
+    def recorded(self, points, counts, tree):
+        windows.append(counts.max())
+        return table(self, points, counts, tree)
+
+    monkeypatch.setattr(StateSum, "_table", recorded)
+    assert target.log_density(np.array([[20.0]])) < -1e6
+    assert max(windows) < 100
 
 
 def test_a_count_with_a_second_mode_far_away():

@@ -262,11 +262,25 @@ class StateSum:
                 if strict and short.any() and not can_widen:
                     raise self._too_many(f"more than {self._cost(counts):,}")
                 short &= can_widen
+                if short.any() and not strict:
+                    short[short] = ~self._is_out_of_reach(points[rows[short]])
                 unfinished.append(rows[short])
                 if not short.all():
                     kept = ~short if short.any() else slice(None)
                     yield rows[kept], counts, parts[:, kept], conditionals[..., kept]
             waiting, counts = np.concatenate(unfinished), wider
+
+    def _is_out_of_reach(self, points: Array) -> Mask:
+        """Whether the terms still rise at the end of the widest window that the limit allows.
+
+        No window gives the sum there, so a chain that was flung so far is not worth widening for.
+        """
+        counts = self._counts
+        while self._cost(wider := np.where(self._open, 2 * counts, counts)) <= self._limit:
+            counts = wider
+        ends = np.where(self._open, counts - np.array([[2], [1]]), self._initial)
+        before, last = self._terms(points, ends).sum(axis=1).reshape(2, -1)
+        return last > before
 
     def _falls_short(self, conditionals: Array, counts: Indices) -> Any:
         """Whether a count still has probability at the end of its window, or is gaining some."""
