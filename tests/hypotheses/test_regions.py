@@ -267,6 +267,20 @@ def test_the_neck_of_a_centred_funnel(edge):
     assert_log_bf10(result, logit(before) - logit(after))
 
 
+@pytest.mark.parametrize(("edge", "least"), [(1e-5, -np.inf), (1e-3, 0), (0.05, 8)])
+def test_a_deep_neck_and_one_that_bounds_the_mean_too(edge, least):
+    before = 2 / np.pi * np.arctan(edge / 5)
+    neck, mu = schools_at(5 * np.tan(np.pi / 2 * before * np.linspace(0.005, 0.995, 100)))
+    after = before * (np.exp(neck) * mu.sf(least)).mean() / np.exp(schools_given_tau()[1]).mean()
+    result = factor(common.schools(centred=True), lambda d: (d["tau"] < edge) & (d["mu"] > least))
+    assert_log_bf10(result, logit(before * stats.norm.sf(least, 0, 5)) - logit(after))
+
+
+def test_a_neck_that_is_lost_in_rounding_is_refused():
+    with pytest.raises(dec.ConvergenceError, match=r"funnel's neck.*Non-centre"):
+        factor(common.schools(centred=True), lambda d: d["tau"] < 1e-13)
+
+
 def test_a_region_that_the_data_rule_out_is_not_blamed_on_the_prior():
     with pm.Model() as model:
         pm.Uniform("y", 0, pm.Exponential("top", 0.2, initval=5.0), observed=[1.0, 3.0])

@@ -1,24 +1,27 @@
-"""The integral of a target over a half-space or a slab, by a change of variable.
+"""The integral of a target over a half-space, a slab or a box, by a change of variable.
 
 Signs, intervals and contrasts are of this kind. The log of the distance from the wall is then a
 coordinate in which the region is the whole space, and the target is smooth. That is faster and more
 precise than sampling against the wall, as `truncated` does.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy.special import expit, log_expit
 
+from pmdecide.errors import ConvergenceError
 from pmdecide.hypotheses.family import STARTS
-from pmdecide.hypotheses.regions.search import MAX_DIRECTIONS, Inside
+from pmdecide.hypotheses.regions.search import ENOUGH, MAX_DIRECTIONS, Inside
+from pmdecide.inference.flow.latent_choice import LONG
 from pmdecide.inference.flow.proposal import PullBack
 from pmdecide.inference.flow.structure import structure_at
 from pmdecide.inference.integral import Integral, log_integral
 from pmdecide.inference.targets import Wrapper
 from pmdecide.inference.warm_start import WarmStart
 from pmdecide.stats.regression import clear_slopes
-from pmdecide.target import Array, Indices, Target
+from pmdecide.target import Array, Indices, Mask, Target
 
 # Each round of a search for a wall cuts its bracket into this many parts.
 PARTS, ROUNDS = 32, 10
@@ -29,6 +32,8 @@ TEST_WIDTHS = (1, 3, 10, 100)
 # A heavy tail or a funnel goes deeper into a region than a normal would, by one of these factors.
 # So many draws tell them apart.
 STRETCHES, TRIED_DRAWS = (1.0, 3.0, 9.0, 27.0), 100
+# Deep in a funnel's neck, coordinates are tied together this many times as tightly as in the draws.
+DEEP = 1e3
 
 
 @dataclass(frozen=True)
@@ -37,18 +42,20 @@ class _Unwalled(Wrapper):
 
     The `pivot` coordinate is the log, or the log odds, of the depth. `normal` is 1 or -1 there.
     It is also the `Layer` that takes a proposal in these coordinates to those of `whole`.
+    The `tied` coordinates count as one variable with the pivot, which makes them hyperparameters.
     """
 
     normal: Array
     pivot: int
     low: float
     span: float
+    tied: Indices = field(default_factory=lambda: np.empty(0, np.intp))
 
     @property
     def blocks(self) -> Indices:
         """The pivot is a variable of its own, so that the rest of a normal vector stays normal."""
         blocks = np.array(self.whole.blocks)
-        blocks[self.pivot] = len(self.whole.names)
+        blocks[np.append(self.tied, self.pivot)] = len(self.whole.names)
         return blocks
 
     @property
@@ -57,6 +64,10 @@ class _Unwalled(Wrapper):
 
     def depth(self, points: Array) -> Array:
         return points @ self.normal - self.low
+
+    def holds(self, points: Array) -> Mask:
+        depth = self.depth(points)
+        return (depth > 0) & (depth < self.span)
 
     def states(self, points: Array) -> Array:
         states, depth = np.array(points), self.depth(points)
@@ -119,33 +130,76 @@ def flat_walled_integral(
     """From points `found` inside and `draws` of the whole. None for a region of another kind."""
     draws = draws[:: -(-len(draws) // STARTS)]
     with np.errstate(all="ignore"):
-        smooth = _unwalled(target, inside, found, walls, draws, rng)
-        if smooth is None or not _agrees(smooth, inside, np.vstack([found, draws])):
+        for slabs in _guesses(target, inside, found, walls, draws, rng):
+            if (start := _tested_start(slabs, inside, found, draws, rng)) is not None:
+                break
+        else:
             return None
-        start = _started(smooth, draws, rng)
-        is_possible = np.isfinite(target.log_density(start))
-        for stretch in TEST_WIDTHS:
-            cloud = start + stretch * (draws - rng.permutation(draws))
-            if not _agrees(smooth, inside, cloud):
-                return None
-        witnesses = smooth.states(found[:: -(-len(found) // STARTS)])
-        integral = log_integral(
-            smooth,
-            warm_start=WarmStart(smooth.states(start[is_possible]), witnesses=witnesses),
-            rng=rng,
-            target_mcse=target_mcse,
-            max_evaluations=max_evaluations,
-        )
-        points = smooth.placed(integral.points)[0]
+        start = start[inside(start) & np.isfinite(target.log_density(start))]
+        witnesses = found[:: -(-len(found) // STARTS)]
+        start, smooth, layers = start if len(start) >= ENOUGH else witnesses, target, []
+        in_neck = _stiffness(target, start) > DEEP * _stiffness(target, draws)
+        centres = np.setdiff1d(_centres(target.blocks, in_neck), [slab.pivot for slab in slabs])
+        for slab in slabs:
+            start, witnesses = slab.states(start), slab.states(witnesses)
+            layers.append(smooth := replace(slab, whole=smooth, tied=centres))
+        try:
+            integral = log_integral(
+                smooth,
+                warm_start=WarmStart(start, witnesses=witnesses),
+                rng=rng,
+                target_mcse=target_mcse,
+                max_evaluations=max_evaluations,
+                # Chains with no Laplace layer take minutes there, and miss mass without a sign.
+                resample=not in_neck.any(),
+            )
+        except ConvergenceError as error:
+            if not in_neck.any():
+                raise
+            raise ConvergenceError(
+                "It lies so deep in a funnel's neck that rounding swamps the density. Non-centre "
+                "the model, or test an atom at 0."
+            ) from error
+        points = integral.points
+        for slab in slabs:
+            points = slab.placed(points)[0]
         flat = points.reshape(-1, points.shape[2])
-        is_right = all(_agrees(smooth, inside, x) for x in (flat, _mirrored(smooth, flat)))
-    proposal = replace(integral.proposal, layers=(smooth, *integral.proposal.layers))
+        tried = flat, *(_mirrored(slab, flat) for slab in slabs)
+        is_right = all(_agrees(slabs, inside, each) for each in tried)
+    proposal = replace(integral.proposal, layers=(*layers, *integral.proposal.layers))
     return replace(integral, points=points, proposal=proposal) if is_right else None
 
 
-def _agrees(smooth: _Unwalled, inside: Inside, points: Array) -> bool:
-    depth = smooth.depth(points)
-    return bool((inside(points) == ((depth > 0) & (depth < smooth.span))).all())
+def _tested_start(
+    slabs: Sequence[_Unwalled], inside: Inside, found: Array, draws: Array, rng: np.random.Generator
+) -> Array | None:
+    """The draws, moved into each slab that few are in. None if the slabs are not the region."""
+    if not _agrees(slabs, inside, np.vstack([found, draws])):
+        return None
+    start = draws
+    for slab in slabs:
+        start = start if slab.holds(start).mean() > 0.5 else _started(slab, start, rng)
+    clouds = (start + width * (draws - rng.permutation(draws)) for width in TEST_WIDTHS)
+    return start if all(_agrees(slabs, inside, cloud) for cloud in clouds) else None
+
+
+def _stiffness(target: Target, points: Array) -> Array:
+    """By coordinate, about the ratio of its spread to that given all the others."""
+    return np.median(np.abs(target.value_and_gradient(points)[1]), axis=0) * points.std(axis=0)
+
+
+def _centres(blocks: Indices, in_neck: Mask) -> Indices:
+    """The few coordinates in a neck that its longest variable shrinks towards.
+
+    As latent values beside that, they would have a precision that is lost in rounding.
+    """
+    longest = np.bincount(blocks[in_neck], minlength=1).argmax()
+    centres = np.flatnonzero(in_neck & (blocks != longest))
+    return centres if len(centres) + 1 < LONG else centres[:0]
+
+
+def _agrees(slabs: Sequence[_Unwalled], inside: Inside, points: Array) -> bool:
+    return bool((inside(points) == np.all([slab.holds(points) for slab in slabs], axis=0)).all())
 
 
 def _mirrored(smooth: _Unwalled, points: Array) -> Array:
@@ -155,36 +209,48 @@ def _mirrored(smooth: _Unwalled, points: Array) -> Array:
     return mirrored
 
 
-def _unwalled(
+def _guesses(
     target: Target,
     inside: Inside,
     found: Array,
     walls: Indices,
     draws: Array,
     rng: np.random.Generator,
-) -> _Unwalled | None:
-    """The walls that a line meets, on the guess that they are flat."""
+) -> Iterator[list[_Unwalled]]:
+    """The region as one slab in any direction, and then as a box: a slab along each axis."""
     outside, spread = draws[~inside(draws)], draws.std(axis=0)
     if len(walls) > MAX_DIRECTIONS or not len(outside):
-        return None
+        return
     base, normal = found[0], np.zeros(len(spread))
     normal[walls] = 1.0
     if len(walls) > 1:
         ends = outside[0] + 0.01 * spread * rng.standard_normal((2 * len(walls), len(spread)))
         patch = (_crossings(inside, base, ends) / spread)[:, walls]
         normal[walls] = np.linalg.svd(patch - patch.mean(axis=0))[2][-1] / spread[walls]
+    for normals in ([normal], walls[:, None] == np.arange(len(spread))):
+        slabs = [_slab(target, inside, base, 1.0 * each, outside, spread) for each in normals]
+        if met := [slab for slab in slabs if slab]:
+            yield met
+
+
+def _slab(
+    target: Target, inside: Inside, base: Array, normal: Array, outside: Array, spread: Array
+) -> _Unwalled | None:
+    """The walls that a line through `base` meets, on the guess that they are flat."""
     pivot = int(np.abs(normal * spread).argmax())
     # Depth grows away from the bulk of the draws.
-    normal *= np.sign((base - np.median(outside, axis=0)) @ normal) / abs(normal[pivot])
+    normal = normal * np.sign((base - np.median(outside, axis=0)) @ normal) / abs(normal[pivot])
     step = normal * spread**2 / np.linalg.norm(normal * spread)
     edges = []
     for sign in (-1, 1):
         line = base + sign * REACHES[:, None] * step
         beyond = line[~inside(line)][:1]
-        edges.append(_crossings(inside, base, beyond)[0] @ normal if len(beyond) else np.inf)
-    if not edges[0] < edges[1]:
-        return None
-    return _Unwalled(target, normal, pivot, edges[0], edges[1] - edges[0])
+        edge = _crossings(inside, base, beyond)[0] @ normal if len(beyond) else sign * np.inf
+        edges.append(edge)
+    low, high = edges
+    if np.isinf(low):
+        normal, low, high = -normal, -high, -low
+    return _Unwalled(target, normal, pivot, low, high - low) if -np.inf < low < high else None
 
 
 def _crossings(inside: Inside, base: Array, ends: Array) -> Array:
