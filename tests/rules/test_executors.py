@@ -48,7 +48,7 @@ def local_cluster(**options):
         host="127.0.0.1",
         protocol="tcp://",
         dashboard_address="127.0.0.1:0",
-        worker_dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
         threads_per_worker=1,
         **options,
     )
