@@ -30,7 +30,7 @@ from pmdecide.target import Array, Mask
 INFINITIES = np.array([100.0, 2000.0, 1e100])
 # A coordinate within this many standard errors of zero can't be told from it.
 AS_GOOD_AS_ZERO = 0.03
-# A turn that so many points of a Wald interval miss is too near its end to matter.
+# On a diameter of Wald's region, so many points lie about half a standard error apart.
 WALD_POINTS = 9
 
 
@@ -205,21 +205,19 @@ class Estimates:
             self.value[e + 1] = self.value[e]
         return np.r_[closes, False] | np.r_[False, closes]
 
-    def _along_wald(self, level: float, count: int) -> Array:
-        """Each element at evenly spaced points of its own Wald interval, from end to end."""
+    def _wald_ranges(self, level: float) -> Array:
+        """Each element's least and greatest value along every element's diameter of Wald's region.
+
+        The ends of its own would not do: a correlation near 1 falls towards both.
+        """
         units = self._along / (np.linalg.norm(self._along, axis=1, keepdims=True) + 1e-300)
         moves, cut = units @ self.optimum.basis.T, ndtri((1 + level) / 2)
-        roots = np.linspace(-cut, cut, count)
-        return np.array(
-            [self._elements(self.optimum.hyper + r * moves).diagonal().copy() for r in roots]
-        )
-
-    @np.errstate(invalid="ignore")
-    def turns_back(self, level: float) -> Mask:
-        """As a correlation near 1 does, whose Wald interval may then not even hold its estimate."""
-        changes = np.diff(self._along_wald(level, WALD_POINTS), axis=0)
-        slight = 1e-9 * np.abs(self.near)
-        return (changes > slight).any(axis=0) & (changes < -slight).any(axis=0)
+        lower = upper = self.value
+        for root in np.linspace(-cut, cut, WALD_POINTS):
+            values = self._elements(self.optimum.hyper + root * moves)
+            lower = np.fmin(lower, np.fmin.reduce(values))
+            upper = np.fmax(upper, np.fmax.reduce(values))
+        return np.array([lower, upper])
 
     def table(
         self, errors: Array, intervals: Mapping[int, tuple[float, float]], level: float
@@ -228,7 +226,7 @@ class Estimates:
         slopes, standard_error = self._jacobian / self._steps, np.linalg.norm(self._along, axis=1)
         if approach := self.optimum.approach:
             errors = np.column_stack([errors, EXTRAPOLATION_ERROR * approach.remainder])
-        wald = np.sort(self._along_wald(level, 2), axis=0)
+        wald = self._wald_ranges(level)
         has_no_error = self.at_boundary | self.is_idle
         wald[:, has_no_error] = np.nan
         for element, pair in intervals.items():

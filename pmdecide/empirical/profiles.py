@@ -331,9 +331,11 @@ def profiles_of(
     if elements is None:
         is_cheap = solution.method != "Monte Carlo" and len(optimum.hyper) <= MAX_BY_DEFAULT
         elements = np.flatnonzero(estimates.is_shown & is_cheap)[: 2 * MAX_BY_DEFAULT].tolist()
-    always = estimates.at_boundary | estimates.is_tied | estimates.is_idle
-    always |= estimates.turns_back(level)
-    wanted = [e for e in np.flatnonzero(estimates.is_shown).tolist() if e in elements or always[e]]
+    wanted = [
+        e
+        for e in np.flatnonzero(estimates.is_shown).tolist()
+        if e in elements or estimates.at_boundary[e] or estimates.is_tied[e] or estimates.is_idle[e]
+    ]
     widest = np.argsort(-np.linalg.norm(chart @ optimum.basis, axis=1), kind="stable").tolist()
     scales = [j for j in widest if logarithmic[j]][:MAX_BY_DEFAULT]
     coordinates = sorted({*optimum.limits, *scales, *(owners[e] for e in wanted if e in owners)})

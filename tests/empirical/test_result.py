@@ -146,15 +146,15 @@ def test_chains_past_their_limit_leave_the_estimates_and_a_failed_check(monkeypa
     assert "Raise max_evaluations" in failed.detail
 
 
-def test_what_turns_back_within_its_wald_interval_is_profiled():
+def test_what_turns_back_within_its_wald_interval_has_its_whole_range():
     with pm.Model() as model:
         mu = pm.Flat("mu")
-        pm.Deterministic("cap", 2 - mu**2)
-        pm.Normal("y", mu, 0.5, observed=0.3)
+        pm.Deterministic("cap", 2 - (mu + 0.245) ** 2)
+        pm.Normal("y", mu, 0.5, observed=0.0)
     table = fit(model, "mu").summary()
-    assert table.loc["cap", "interval"] == "profile"
+    assert table.loc["cap", "interval"] == "Wald"
     ends = table.loc["cap", ["lower", "upper"]].tolist()
-    assert ends == pytest.approx([2 - (0.3 + 0.5 * stats.norm.ppf(0.975)) ** 2, 2], abs=1e-3)
+    assert ends == pytest.approx([2 - (0.245 + 0.5 * stats.norm.ppf(0.975)) ** 2, 2], abs=1e-3)
 
 
 def test_figures(pooled):
