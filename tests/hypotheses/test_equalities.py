@@ -312,6 +312,17 @@ def test_one_group_effect_about_a_free_mean_has_a_finite_density():
     assert_log_bf10(factor(fit(build), {"theta[0]": 0}), np.log(whole[1] * cut[0] / cut[1]))
 
 
+@pytest.mark.parametrize("seed", [5, 6])
+def test_one_share_of_a_simplex_has_a_finite_density(seed):
+    prior, counts = np.array([0.5, 1, 2, 4]), np.array([0, 7, 3, 12])
+    with pm.Model() as model:
+        pm.Multinomial("y", 22, pm.Dirichlet("p", prior), observed=counts)
+    shares = np.random.default_rng(0).dirichlet(prior + counts, (4, 1000))
+    draws = xr.Dataset({"p": (("chain", "draw", "p_dim_0"), shares)})
+    result = dec.bayes_factor(draws, {"p[1]": 0.2}, model=model, random_seed=seed)
+    assert_log_bf10(result, stats.beta.logpdf(0.2, 1, 6.5) - stats.beta.logpdf(0.2, 8, 21.5))
+
+
 def test_jeffreys_priors_give_a_difference_an_infinite_density():
     with pytest.raises(dec.ModelError, match=r"is infinite.*'p'"):
         factor(proportions(0.5)[:2], RISKS["difference"][0])

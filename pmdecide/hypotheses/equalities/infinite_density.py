@@ -20,6 +20,9 @@ from pmdecide.target import Array, Target
 # A prior's mass on the level set is compared at these distances towards the edge of a variable's
 # support, on the log scale, for so many of its coordinates. It is infinite if it falls by less.
 EDGES, MAX_EDGES, LEAST_FALL = (10.0, 18.0), 32, 0.05
+# So far below the centre's on the log scale, a mass adds nothing even if it stays level for as
+# long as floats reach. Newton's method may also overshoot to such places, where masses mean little.
+NEGLIGIBLE = 50.0
 # A transform is linear in a coordinate if its slope changes by less than this share.
 STRAIGHT = 1e-4
 # At each edge, this many draws give the place and the spread of the variables below.
@@ -47,7 +50,7 @@ def check_finite(
         below = [n for n in names if n != name and name in audited.findings.above([n])]
         if not bounded or not all(map(audited.ancestral.can_draw, below)):
             continue
-        cases = list(product(bounded, (-1, 1), EDGES))
+        cases = list(product(bounded, (-1, 1), (0.0, *EDGES)))
         points, spreads = np.tile(centre, (len(cases), 1)), np.tile(spread, (len(cases), 1))
         lower = audited.columns(below)
         for point, own, (column, sign, distance) in zip(points, spreads, cases, strict=True):
@@ -63,8 +66,10 @@ def check_finite(
         slopes = np.nan_to_num(equations.slopes(points, (-0.01, 0.01)) * units)
         masses = prior.log_density(np.nan_to_num(points)) + np.log(spreads[:, lower]).sum(axis=1)
         masses -= np.log(np.linalg.svd(slopes, compute_uv=False)).sum(axis=1)
-        nearer, further = masses.reshape(-1, 2).T
-        if (np.isfinite(nearer + further) & (further > nearer - LEAST_FALL)).any():
+        central, nearer, further = masses.reshape(-1, 3).T
+        is_level = np.isfinite(nearer + further) & (further > nearer - LEAST_FALL)
+        is_negligible = np.isfinite(central) & (further < central - NEGLIGIBLE)
+        if (is_level & ~is_negligible).any():
             raise _infinite(equality, name)
 
 
