@@ -19,6 +19,9 @@ TOLERANCE = 1e-9
 RESTORING_STEPS = 24
 """Broyden's method takes a handful where it converges at all."""
 
+WIDE = 1e4
+"""Times the size of an action. A bound further off stands for none, and says nothing of scale."""
+
 DUST = (1e-6, 1e-9, 1e-12)
 """Shares of its range by which a search may fall short of a bound, in the order to try them."""
 
@@ -156,6 +159,10 @@ class Region:
         reach = np.where(reach > 0, reach, 1.0)
         low = np.where(np.isfinite(self.lower), self.lower, seen.min(axis=0) - reach)
         return low, np.where(np.isfinite(self.upper), self.upper, seen.max(axis=0) + reach)
+
+    def extent(self, size: Array | float) -> Array:
+        """Each range, as far as it matters to actions of this size, or of size 1 if larger."""
+        return np.minimum(self.upper - self.lower, WIDE * np.maximum(size, 1.0))
 
     def centre(self) -> Array:
         """A point well inside the bounds that keeps to the total."""

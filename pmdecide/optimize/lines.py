@@ -21,7 +21,7 @@ from pmdecide.optimize.allocation import (
     interpolated,
     on_lattice,
 )
-from pmdecide.optimize.constrained import DUST, Region
+from pmdecide.optimize.constrained import DUST, WIDE, Region
 from pmdecide.stats.comparison import ROUNDING
 from pmdecide.stats.mcse import average
 from pmdecide.target import Array
@@ -37,6 +37,9 @@ FLOAT_STEP = 1e-15
 
 FARTHEST = 1e30
 """Times the first grid's range. A line that still falls there is taken to be unbounded."""
+
+RUNG_DECADES = 2.0
+"""Between points that climb to a distant bound. A few splits then even out the gaps beside one."""
 
 LARGEST_WHOLE = 2.0**53
 """Beyond it, floats skip whole numbers."""
@@ -218,6 +221,11 @@ def _cover(lines: Lines, hints: Array, effort: int) -> None:
     if effort > 64:
         shares = np.r_[shares, np.geomspace(1e-12, 1 / effort, 24)]
     lines.add(np.vstack([low + shares[:, None] * (high - low), high, seen]))
+    origin = region.clip(np.zeros(region.size))
+    if (high - low > region.extent(np.abs(np.vstack([hints, origin])).max(axis=0))).any():
+        # An even grid between generous bounds passes over every action of an ordinary size.
+        powers = np.arange(0, np.log10(np.abs([low, high]).max()), RUNG_DECADES)
+        lines.add((origin + np.r_[10**powers, -(10**powers)][:, None]).clip(low, high))
     for direction, bound, end in [(-1, region.lower, low), (1, region.upper, high)]:
         pending, step = np.isinf(bound), high - low
         while pending.any():
@@ -249,9 +257,9 @@ def _is_out_of_reach(lines: Lines, end: int) -> np.ndarray:
 
 def _refine(lines: Lines, splits: int, precision: float = PRECISION) -> None:
     shares = np.arange(1, splits)[:, None] / splits
-    smallest = (1e-30 if splits > 2 else precision**2) * np.ptp(
-        lines.points, axis=1
-    ) + lines.region.integer
+    # Only an optimum at zero needs this, since any other is found to a share of its size.
+    span = np.minimum(np.ptp(lines.points, axis=1), WIDE)
+    smallest = (1e-30 if splits > 2 else precision**2) * span + lines.region.integer
     for turn in range(200):
         found = lines.allocation()
         costs = lines.costs + float(found.price) * (

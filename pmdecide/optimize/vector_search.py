@@ -129,6 +129,8 @@ class Search:
         if self.region.integer:
             return 0.0
         if rescale or self.units is None:
+            is_open = np.isinf(self.region.upper - self.region.lower)
+            self.width = np.where(is_open, self.width, self.region.extent(np.abs(self.point).max()))
             self.units = Units.at(self.cost, self.region, self.point, self.width)
 
         def is_enough(step: float, gain: float) -> bool:
