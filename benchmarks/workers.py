@@ -22,16 +22,26 @@ from tests.models.variable_selection import Regression
 QUIET = common.QUIET
 
 
-def curve():
+def curve(**more):
     model = Multilevel().model()
     test = common.factor((model, common.sampled(model)), {"beta[0]": 0})
-    return partial(dec.prior_sensitivity, test, {"width": np.geomspace(0.1, 100, 20)}, **QUIET)
+    return partial(
+        dec.prior_sensitivity, test, {"width": np.geomspace(0.1, 100, 20)}, **more, **QUIET
+    )
+
+
+def long_curve():
+    return curve(scale={"tau": [0.3, 1, 3]})
 
 
 def selection(target_mcse=0.0015):
     model = Regression.simulated(10, 1.0).model()
     draws = common.sampled(model)
     return partial(dec.spike_and_slab, draws, "beta", model=model, target_mcse=target_mcse, **QUIET)
+
+
+def long_selection():
+    return selection(0.0005)
 
 
 def selection_curve():
@@ -50,7 +60,8 @@ def default_regression():
     return partial(dec.spike_and_slab, None, model=model, **QUIET)
 
 
-JOBS = {job.__name__: job for job in (curve, selection_curve, selection, terms, default_regression)}
+SHORT = (curve, selection_curve, selection, terms, default_regression)
+JOBS = {job.__name__: job for job in (*SHORT, long_curve, long_selection)}
 
 
 def clocked(function, *arguments):

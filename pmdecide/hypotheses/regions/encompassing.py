@@ -366,7 +366,7 @@ class _Tally:
         cost = max(work_of(self._target) / USUAL_WORK, 1.0)
         for points, evaluations in batches:
             self._add(points)
-            for i in np.flatnonzero(self._shares < rare):
+            for i in np.flatnonzero(self._shares < rare).tolist():
                 self._restrict(i)
             is_long = (self._only_counts & (self._shares < rare)).any()
             budget.spend(int(evaluations * cost) if is_long else evaluations, "counting")

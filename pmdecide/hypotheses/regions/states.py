@@ -82,8 +82,10 @@ class WithinStates(Wrapper):
         if not len(kept) or prod(counts[kept].tolist()) > MAX_STATES:
             return None
         whole, is_mixed = summed.given(columns[kept]), len(names) > len(discrete)
-        parts = (x[kept] for x in (columns, low, counts, is_open))
-        return cls(whole, audited, region, *parts, is_mixed)._reaching(spaced(drawn, PROBES))
+        first = cls(
+            whole, audited, region, columns[kept], low[kept], counts[kept], is_open[kept], is_mixed
+        )
+        return first._reaching(spaced(drawn, PROBES))
 
     def _reaching(self, drawn: Array) -> "WithinStates | None":
         """With windows that reach each part of the region, though no draw may have."""
