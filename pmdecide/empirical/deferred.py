@@ -25,7 +25,7 @@ from pmdecide.empirical.normalising import LogMaximum, Maximum
 from pmdecide.empirical.profiles import ElementProfile, Profile, profiles_of
 from pmdecide.empirical.solution import Solution
 from pmdecide.empirical.uncertainty import with_uncertainty
-from pmdecide.errors import LimitError
+from pmdecide.errors import LimitError, PmdecideError
 from pmdecide.inference.hmc import CHAINS_RETURNED
 from pmdecide.model.derived.fixing import fix
 from pmdecide.model.elements import element_names
@@ -221,8 +221,21 @@ class Deferred:
             latent, rng = self._latent(self._for_tables), stream(self.seed, "pseudo-posterior")
             return shrinkage.pseudo_posterior(self.estimates, self._on_boundary, latent, rng)
 
-    @cached_property
+    @property
     def _widened(self) -> xr.Dataset:
+        if isinstance(found := self._widened_or_refusal, PmdecideError):
+            raise found
+        return found
+
+    @cached_property
+    def _widened_or_refusal(self) -> xr.Dataset | PmdecideError:
+        """A refusal is kept too, since every printout would otherwise work up to it again."""
+        try:
+            return self._drawn_with_uncertainty()
+        except PmdecideError as refusal:
+            return refusal
+
+    def _drawn_with_uncertainty(self) -> xr.Dataset:
         profiles, rng = self.profiles()[0], stream(self.seed, "uncertainty")
         with working(self.progressbar) as advance:
             advance("drawing with uncertainty", 0.8)

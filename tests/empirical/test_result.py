@@ -144,6 +144,8 @@ def test_chains_past_their_limit_leave_the_estimates_and_a_failed_check(monkeypa
     (failed,) = [check for check in result.content().checks if not check.passed]
     assert failed.name == "Shrinkage"
     assert "Raise max_evaluations" in failed.detail
+    monkeypatch.setattr("pmdecide.empirical.uncertainty.sample", None)
+    assert failed in result.content().checks
 
 
 def test_what_turns_back_within_its_wald_interval_has_its_whole_range():
