@@ -158,13 +158,31 @@ def test_normal_latent_values_are_exact_far_beyond_the_draws(name):
 
 @pytest.mark.parametrize(("name", "steps"), [*((name, 1) for name in TARGETS), ("counts", 2)])
 def test_the_layer_inverts_and_its_gradient_matches_differences(name, steps):
-    target, proposal = TARGETS[name], alone(replace(layer_of(name), newton_steps=steps))
+    layer = replace(layer_of(name), newton_steps=steps, settled=np.inf)
+    target, proposal = TARGETS[name], alone(layer)
     normals, way = np.random.default_rng(1).normal(size=(2, proposal.size, 10))
     normals[:2] = normals[:2] / 2 - 1.2
     points, _, gradient = proposal.mismatch(target, normals)
     np.testing.assert_allclose(proposal.to_normal(points.T)[0], normals.T, atol=1e-7)
     up, down = (proposal.mismatch(target, normals + h * way)[1] for h in (1e-4, -1e-4))
     # The layer's own differences are one-sided.
+    np.testing.assert_allclose((gradient * way).sum(0), (up - down) / 2e-4, rtol=STEP, atol=0.03)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_only_points_at_which_the_guess_is_far_out_take_further_steps(steps):
+    target, layer = TARGETS["counts"], replace(layer_of("counts"), newton_steps=steps, basis=None)
+    normals, way = np.random.default_rng(1).normal(size=(2, len(target.blocks), 40))
+    normals[:3] = [[-1.2], [-1.2], [1.0]]
+    normals[2, 20:] = -1.5
+    *earlier, _ = layer.expansions(normals[layer.hyper])
+    np.testing.assert_array_equal(earlier[steps - 1].rows, np.arange(20, 40))
+    points, log_ratio, gradient = alone(layer).mismatch(target, normals)
+    hasty = alone(replace(layer, settled=np.inf)).mismatch(target, normals)[1]
+    np.testing.assert_allclose(log_ratio[:20], hasty[:20])
+    assert log_ratio[20:].var() < 1 < hasty[20:].var()
+    np.testing.assert_allclose(alone(layer).to_normal(points.T)[0], normals.T, atol=1e-7)
+    up, down = (alone(layer).mismatch(target, normals + h * way)[1] for h in (1e-4, -1e-4))
     np.testing.assert_allclose((gradient * way).sum(0), (up - down) / 2e-4, rtol=STEP, atol=0.03)
 
 
@@ -380,7 +398,9 @@ def test_several_tries_narrow_the_error_of_a_bridge():
     )
     assert averaged.solved.mcse < plain.solved.mcse / 1.5
     assert_near(averaged.solved.log_value, averaged.solved.mcse, target.log_integral, cap=0.005)
-    further = ContinuedChains()(averaged, 2000, Budget(0.01), np.random.default_rng(2))
+    continued = ContinuedChains()
+    further = continued(averaged, 2000, Budget(0.01), np.random.default_rng(2))
+    assert continued.chains.coasts
     assert further.at_posterior.size == 4000
     assert_near(further.solved.log_value, further.solved.mcse, target.log_integral, cap=0.005)
 

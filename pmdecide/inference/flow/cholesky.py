@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtri
 
-from pmdecide.target import Array
+from pmdecide.target import Array, Indices, Mask
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,13 @@ class ArrowFactors:
         flat = _flat(coupling)
         schur = (border + border.swapaxes(1, 2)) / 2 - flat @ flat.swapaxes(1, 2)
         return cls(roots, inverse_roots, coupling, *_dense_roots(schur))
+
+    def __getitem__(self, rows: Mask) -> "ArrowFactors":
+        return ArrowFactors(*(values[rows] for values in vars(self).values()))
+
+    def __setitem__(self, rows: Indices, other: "ArrowFactors") -> None:
+        for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True):
+            mine[rows] = theirs
 
     @property
     def log_determinant(self) -> Array:

@@ -4,7 +4,8 @@ At each point it takes the target's own curvature in the latent values, by diffe
 and a Newton step from a regression's guess at their mode. It is therefore exact where they are
 normal, as in any linear mixed model, centred or not, and it stays so where no draw has been. Unlike
 `Laplace`, it serves thousands of values of the hyperparameters at once, and does not iterate to
-convergence: any map is a valid proposal.
+convergence: any map is a valid proposal. Only the few points at which the guess is far out, in the
+tails of the hyperparameters, take further steps.
 
 The precision matrices of one model mostly span a space of few dimensions. A few products with
 random vectors then reveal each of them, however many colours it has (empirical interpolation on a
@@ -22,7 +23,7 @@ from pmdecide.inference.budget import GRADIENT_COST
 from pmdecide.inference.flow.cholesky import ArrowFactors
 from pmdecide.inference.flow.linear import Diagonal, Rotation, fit_diagonal
 from pmdecide.inference.flow.proposal import PullBack
-from pmdecide.target import Array, Indices, Target, work_of
+from pmdecide.target import Array, Indices, Mask, Target, work_of
 
 # The differences that give second and third derivatives, in conditional standard deviations.
 STEP = 3e-3
@@ -33,6 +34,8 @@ EXACT, ROUGH = 1e-3, 0.1
 MANY_PROBES = 16
 # The guess at the mode levels off beyond about this many standard deviations.
 GUESS_RANGE = 3.0
+# At any one point. Twice as many gained nothing in the tails.
+MAX_NEWTON_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -89,17 +92,33 @@ class ReducedBasis:
 class Expansion:
     """The target to second order about `centre`, and the Newton step from there.
 
-    `gradients` are in all coordinates, at the centre and then a step along each probe.
+    Attributes
+    ----------
+    rows
+        The points of the batch that it is of.
+    gradients
+        In all coordinates, at the centre and then a step along each probe.
+    squared_step
+        Its mean over the latent values, in units of their conditional variances.
     """
 
+    rows: Indices
     centre: Array
     gradients: Array
     factors: ArrowFactors
     step: Array
+    squared_step: Array
 
     @property
     def mode(self) -> Array:
         return self.centre + self.step
+
+    def __getitem__(self, rows: Mask) -> "Expansion":
+        return Expansion(*(values[rows] for values in vars(self).values()))
+
+    def __setitem__(self, rows: Indices, other: "Expansion") -> None:
+        for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True):
+            mine[rows] = theirs
 
 
 @dataclass(frozen=True)
@@ -108,7 +127,8 @@ class LatentNormal:
 
     Inside, latent values are in the order of `ArrowFactors` and in units of `scale`. `places` says
     where each is in that order, in which the rest is padding. If there is a `rotation`, it
-    comes after this layer, and `target` is as it is seen through that.
+    comes after this layer, and `target` is as it is seen through that. Every point takes
+    `newton_steps`, and more while its `Expansion.squared_step` is above `settled`.
     """
 
     target: Target
@@ -119,6 +139,7 @@ class LatentNormal:
     guess: Guess
     difference: float = STEP
     newton_steps: int = 1
+    settled: float = np.inf
     basis: ReducedBasis | None = None
     rotation: Rotation | None = None
     misfit: float = np.inf
@@ -206,23 +227,39 @@ class LatentNormal:
         by_mode, last = self.packed(gradient[self.latent].T * self.scale), expansions[-1]
         gradient[self.latent] = last.factors.pulled(by_mode)[:, self.places].T
         for each in expansions[::-1]:
-            change = self._adjoint(hyper, each, by_mode, normals if each is last else None)
-            gradient[self.hyper] += change[:, self.hyper].T
-            by_mode = by_mode + self.packed(change[:, self.latent] * self.scale)
+            rows, own_normals = each.rows, normals if each is last else None
+            change = self._adjoint(hyper[:, rows], each, by_mode[rows], own_normals)
+            gradient[np.ix_(self.hyper, rows)] += change[:, self.hyper].T
+            by_mode[rows] += self.packed(change[:, self.latent] * self.scale)
         gradient[self.hyper] += self.guess.pulled(hyper, by_mode)
 
     def expansions(self, hyper: Array) -> list[Expansion]:
-        found, centre = [], self.guess(hyper)
-        for _ in range(self.newton_steps):
-            gradients, slope, columns = self.products(hyper, centre, self.probes)
-            if self.basis:
-                weights = columns.reshape(len(columns), -1) @ self.basis.reading
-                columns = (weights @ self.basis.matrices).reshape(-1, *self._colours.shape)
-            factors = self.factored(columns)
-            step = factors.spread(factors.pulled(slope))
-            found.append(Expansion(centre, gradients, factors, step))
-            centre = centre + step
-        return found
+        """The last is of all points. Each earlier one is of those that took a step beyond it."""
+        earlier, last = [], self._expansion(hyper, np.arange(hyper.shape[1]), self.guess(hyper))
+        moving = last
+        for taken in range(1, MAX_NEWTON_STEPS):
+            is_due = taken < self.newton_steps
+            before = moving[is_due | (moving.squared_step > self.settled)]
+            if not len(before.rows):
+                break
+            after = self._expansion(hyper, before.rows, before.mode)
+            # Far from the mode, Newton's method may lead further away.
+            is_kept = is_due | (after.squared_step < before.squared_step)
+            if not is_kept.any():
+                break
+            earlier.append(before[is_kept])
+            last[before.rows[is_kept]] = moving = after[is_kept]
+        return [*earlier, last]
+
+    def _expansion(self, hyper: Array, rows: Indices, centre: Array) -> Expansion:
+        gradients, slope, columns = self.products(hyper[:, rows], centre, self.probes)
+        if self.basis:
+            weights = columns.reshape(len(columns), -1) @ self.basis.reading
+            columns = (weights @ self.basis.matrices).reshape(-1, *self._colours.shape)
+        factors = self.factored(columns)
+        whitened = factors.pulled(slope)
+        step, squared_step = factors.spread(whitened), (whitened**2).mean(axis=1)
+        return Expansion(rows, centre, gradients, factors, step, squared_step)
 
     def factored(self, columns: Array) -> ArrowFactors:
         if len(self._order) > len(self.latent):

@@ -41,6 +41,9 @@ INNER_DRAWS = 12
 FAIR, HOPELESS = 1.0, 8.0
 # Up to this variance, several tries at the latent values do more than a second Newton step would.
 AVERAGED_AWAY = 3.0
+# After a longer step than this, the curvature at the guess is not that at the mode. A few points
+# in a hundred then step again. A lower limit costs more and fits no better.
+SETTLED = 0.3
 # The most work for one point: about 40 microseconds, and so many evaluations of the density for
 # each coordinate beyond a few. The more there are, the less a flow alone can do.
 CHEAP, COST_PER_COORDINATE, EASY_SIZE = 40_000, 3, 4
@@ -108,7 +111,7 @@ def fit_latent(
         return None
     turned = _along_eigenvectors(layer, points, rng)
     if turned and turned.misfit < FAIR:
-        return turned
+        return _settling(turned)
     if expansion_work(target, pattern, 2, 0) > most:
         return None
     layer = _refined(layer, points[:, hyper].T, rng)
@@ -118,7 +121,12 @@ def fit_latent(
     layer = _reduced(layer, points[:, hyper].T, rng)
     if layer.work > most and _is_centred(layer, points[:, hyper].T, rng):
         most *= NECK_WORTH
-    return layer if layer.work <= most else None
+    return _settling(layer) if layer.work <= most else None
+
+
+def _settling(layer: LatentNormal) -> LatentNormal:
+    """With further steps where the guess is far out. For normal values, one step is exact."""
+    return layer if layer.is_exact else replace(layer, settled=SETTLED)
 
 
 def _conditional_scale(target: Target, points: Array, latent: Indices) -> Array:
@@ -294,8 +302,7 @@ def _refined(layer: LatentNormal, hyper: Array, rng: np.random.Generator) -> Lat
     if few.shape[1] >= needed and layer.misfit < 10 * HOPELESS:
         last = twice.expansions(few)[-1]
         # Where Newton's method has not settled, the first guess stands.
-        is_settled = (last.factors.whitened(last.step) ** 2).mean(axis=1) < 1
-        modes = np.where(is_settled[:, None], last.mode, layer.guess(few))
+        modes = np.where(last.squared_step[:, None] < 1, last.mode, layer.guess(few))
         refitted = _tried(replace(layer, guess=Guess.fitted(few, modes, 0.003)), hyper, rng)
         layer = min(layer, refitted, key=lambda each: each.misfit)
     if layer.is_costly and layer.misfit < AVERAGED_AWAY:
