@@ -25,6 +25,7 @@ from pmdecide.errors import ConvergenceError
 from pmdecide.inference.bridge import Pair
 from pmdecide.inference.budget import GRADIENT_COST, Budget
 from pmdecide.inference.flow.averaged import flow_of, with_tries
+from pmdecide.inference.flow.fitting import LAPLACE
 from pmdecide.inference.flow.proposal import Proposal
 from pmdecide.target import Array, Indices, Mask, Target
 
@@ -287,17 +288,24 @@ def independence_move(chains: Ensemble, rng: np.random.Generator) -> Ensemble:
 
 @dataclass
 class ContinuedChains:
-    """The `Chains` of a bridge's pair: those of `chains`, or else one from each of its draws."""
+    """The `Chains` of a bridge's pair: those of `chains`, or else one from each of its draws.
+
+    Through a Laplace layer, whose gradient costs three expansions, new chains coast.
+    """
 
     chains: Ensemble | None = None
 
     def cost(self, pair: Pair) -> float:
-        return self.chains.cost if self.chains else GRADIENT_COST * TYPICAL_STEPS
+        if self.chains:
+            return self.chains.cost
+        return 1.0 if LAPLACE in flow_of(pair.proposal).family else GRADIENT_COST * TYPICAL_STEPS
 
     def __call__(self, pair: Pair, draws: int, budget: Budget, rng: np.random.Generator) -> Pair:
         if not self.chains and budget.left > 4 * TYPICAL_STEPS * len(pair.points):
             flow = flow_of(pair.proposal)
-            self.chains = _tuned(Ensemble.start(pair.target, flow, pair.points), rng)
+            coasts = LAPLACE in flow.family
+            chains = Ensemble.start(pair.target, flow, pair.points, coasts=coasts)
+            self.chains = replace(chains, step_size=QUARTER_TURN) if coasts else _tuned(chains, rng)
             budget.spend(self.chains.evaluations, "sampling")
         found: list[Array] = []
         while self.chains and len(found) * self.chains.count < draws:
