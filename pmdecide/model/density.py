@@ -87,8 +87,9 @@ class Density:
 
     def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
         """The gradient in a discrete variable is zero."""
-        is_light = self.work * max(len(points), USUAL_BATCH) <= WORTH_REWRITING
-        plain = self._plain_gradient if is_light else None
+        # A long batch of probes comes only once, so it does not repay a graph.
+        batch = USUAL_BATCH if is_scouting.get() else max(len(points), USUAL_BATCH)
+        plain = self._plain_gradient if self.work * batch <= WORTH_REWRITING else None
         value, gradient = (plain or self._stable_gradient)(points)
         if plain and (is_lost := _is_lost(value, gradient)).any():
             gradient = gradient.copy()

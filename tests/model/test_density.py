@@ -6,9 +6,11 @@ import pytest
 from pytensor.link.c.op import COp
 
 from pmdecide.errors import InputError
-from pmdecide.model.density import Density
+from pmdecide.model.density import WORTH_REWRITING, Density
 from pmdecide.model.graph import arrays
 from pmdecide.model.graph.function import BatchedFunction
+from pmdecide.model.graph.interpreter import Interpreter
+from pmdecide.model.graph.reference import Tolerance
 from pmdecide.model.space import Space
 from pmdecide.target import scouting
 from tests.model import graphs
@@ -155,6 +157,26 @@ def test_the_work_on_a_shared_value_is_done_once_for_each_value(monkeypatch):
     np.testing.assert_allclose(function(given, values[:1])[0], expected[:1], atol=1e-12)
     assert len(calls) == 2
     np.testing.assert_allclose(function(0 * given, values[:1])[0], values[:1], atol=1e-12)
+
+
+@pytest.mark.parametrize("count", [5, 1000])
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_running_totals_are_numpys_on_short_and_long_batches(axis, count):
+    x, values = pt.tensor(shape=(3, 4)), np.random.default_rng(0).normal(size=(count, 3, 4))
+    outputs = [pt.cumsum(x, axis), pt.cumprod(x, axis)]
+    found = Interpreter([x], outputs, [values[0]], Tolerance())([values], count)
+    for result, accumulate in zip(found, (np.cumsum, np.cumprod), strict=True):
+        np.testing.assert_array_equal(result, [accumulate(each, axis) for each in values])
+
+
+def test_a_long_batch_of_probes_gets_no_graph_of_its_own():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("x"), observed=np.zeros(100))
+    density = Density(Space(model))
+    points = np.ones((2 * WORTH_REWRITING // density.work, 1))
+    with scouting():
+        np.testing.assert_allclose(density.value_and_gradient(points)[1], -101)
+    assert "_stable_gradient" not in vars(density)
 
 
 def test_a_search_recovers_a_lost_gradient_without_another_graph():

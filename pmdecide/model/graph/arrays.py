@@ -4,6 +4,7 @@ A matrix that can't be factored gives NaN for its point alone.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from scipy.linalg import lapack
 SMALL_ORDER = 12
 # Each halves the logs that are taken, and brings the products nearer to overflow.
 _FOLDS = 3
+# Past this length, a call for each slice of an array beats NumPy's own running total.
+_LONG_SLICE = 128
 
 
 def index_tuple(op: Any, values: Sequence[Any]) -> tuple[Any, ...]:
@@ -154,6 +157,16 @@ def total(values: Any, axes: tuple[int, ...]) -> Any:
     """`sum` is slow when the axis that it keeps is the last one, and short."""
     every = range(values.ndim)
     return np.einsum(values, every, [axis for axis in every if axis not in axes])
+
+
+def accumulated(ufunc: np.ufunc, values: Any, axis: int) -> Any:
+    """`cumsum` or `cumprod`, which are slow along any axis but the last."""
+    if values.dtype.kind != "f" or values.size <= _LONG_SLICE * values.shape[axis]:
+        return ufunc.accumulate(values, axis=axis)
+    result = values.copy()
+    for before, here in pairwise(np.moveaxis(result, axis, 0)):
+        ufunc(before, here, out=here)
+    return result
 
 
 def verdict(ufunc: np.ufunc, flags: Any, axes: tuple[int, ...]) -> Any:

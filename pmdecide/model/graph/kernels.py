@@ -224,10 +224,10 @@ def _make_vector(site: Site) -> Kernel | None:
 
 
 def _cumulative(site: Site) -> Kernel:
-    accumulate = np.cumsum if site.op.mode == "add" else np.cumprod
+    ufunc = np.add if site.op.mode == "add" else np.multiply
     if site.op.axis is None:
-        return lambda x: accumulate(x.reshape(-1, x.shape[-1]), axis=0)
-    return lambda x: accumulate(x, axis=_axes(site)[0])
+        return lambda x: arrays.accumulated(ufunc, x.reshape(-1, x.shape[-1]), 0)
+    return lambda x: arrays.accumulated(ufunc, x, _axes(site)[0])
 
 
 def _convolve(site: Site) -> Kernel | None:
