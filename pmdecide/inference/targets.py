@@ -40,7 +40,8 @@ class Pinned(Wrapper):
 
     def filled(self, points: Array) -> Array:
         """The points in the coordinates of `whole`. They may have any leading axes."""
-        full = np.empty((*points.shape[:-1], len(self.point)))
+        # Flows and graphs both keep each coordinate's values together, which saves two transposes.
+        full = np.empty((*points.shape[:-1], len(self.point)), order="F")
         full[...] = self.point
         full[..., self.free] = points
         return full
