@@ -206,17 +206,16 @@ class Estimates:
         return np.r_[closes, False] | np.r_[False, closes]
 
     def _wald_ranges(self, level: float) -> Array:
-        """Each element's least and greatest value along every element's diameter of Wald's region.
+        """Each element's least and greatest value along its own diameter of Wald's ellipsoid.
 
-        The ends of its own would not do: a correlation near 1 falls towards both.
+        The ends alone would not do: a correlation near 1 falls towards both.
         """
         units = self._along / (np.linalg.norm(self._along, axis=1, keepdims=True) + 1e-300)
         moves, cut = units @ self.optimum.basis.T, ndtri((1 + level) / 2)
         lower = upper = self.value
         for root in np.linspace(-cut, cut, WALD_POINTS):
-            values = self._elements(self.optimum.hyper + root * moves)
-            lower = np.fmin(lower, np.fmin.reduce(values))
-            upper = np.fmax(upper, np.fmax.reduce(values))
+            values = self._elements(self.optimum.hyper + root * moves).diagonal()
+            lower, upper = np.fmin(lower, values), np.fmax(upper, values)
         return np.array([lower, upper])
 
     def table(
