@@ -1,9 +1,7 @@
 """Split work into batches for all cores, or into jobs for any `concurrent.futures.Executor`."""
 
-import ctypes
 import os
 import pickle
-import platform
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -35,12 +33,6 @@ _THREAD_VARIABLES = (
     "MKL_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )
-
-# Options of glibc's `mallopt`, and the sizes that it reaches unaided in a process of large arrays.
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-_LARGEST_ON_HEAP, _KEPT_ON_HEAP = 2**25, 2**26
-# Where `_MMAP_THRESHOLD` starts.
-_FIRST_ON_HEAP = 2**17
 
 _thread = threading.local()
 
@@ -248,29 +240,7 @@ def _run(key: str, packed_resident: bytes, task: bytes) -> bytes:
         _thread.resident, _thread.key = pickle.loads(packed_resident), key
     resident = _thread.resident
     job, item = _unpack(task, resident)
-    with _freed_memory_kept():
-        return _pack(job(item), resident)
-
-
-@contextmanager
-def _freed_memory_kept() -> Iterator[None]:
-    """Dask has glibc return freed memory at once, so every page of every array is a page fault.
-
-    That is put off until the job ends.
-    """
-    setting = os.environ.get("MALLOC_TRIM_THRESHOLD_", "")
-    if not setting.isdigit() or platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_THRESHOLD, _LARGEST_ON_HEAP)
-    libc.mallopt(_TRIM_THRESHOLD, max(int(setting), _KEPT_ON_HEAP))
-    try:
-        yield
-    finally:
-        libc.mallopt(_MMAP_THRESHOLD, int(os.environ.get("MALLOC_MMAP_THRESHOLD_", _FIRST_ON_HEAP)))
-        libc.mallopt(_TRIM_THRESHOLD, int(setting))
-        libc.malloc_trim(0)
+    return _pack(job(item), resident)
 
 
 def spaced(points: np.ndarray, count: int) -> np.ndarray:

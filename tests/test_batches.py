@@ -1,14 +1,12 @@
 import multiprocessing
 import os
-import platform
 import signal
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
-from pmdecide.batches import CACHE_ELEMENTS, Workers, map_jobs
+from pmdecide.batches import Workers, map_jobs
 from pmdecide.errors import InputError
 
 
@@ -73,19 +71,3 @@ def test_what_cannot_travel_is_refused():
         list(map_jobs(lambda _: lock, [1], pool))
     with pytest.raises(InputError, match="not a int"):
         list(map_jobs(abs, [1], 4))
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc reads the setting.")
-def test_a_job_reuses_memory_in_a_worker_that_is_set_up_as_dask_does(monkeypatch):
-    import resource
-
-    def page_faults(arrays):
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        for _ in range(arrays):
-            np.ones(CACHE_ELEMENTS)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-
-    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "65536")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        # Each array has 512 pages.
-        assert max(map_jobs(page_faults, [100, 100], pool)) < 5 * 512
