@@ -15,11 +15,6 @@ from pmdecide.model.graph.shortcut import shortcut
 # A shortcut saves passes over long arrays, so a graph with none this long is not traced twice.
 WORTH_A_SHORTCUT = 200
 
-# glibc gives free memory back to the system once there is twice as much as the largest array that
-# it has freed, up to 32 MB. Each batch would then fault its pages in again, which can take as long
-# as the arithmetic. This array raises that limit. It is never written to, so it costs nothing.
-np.empty(4_000_000)
-
 
 class Interpreter:
     """An `Evaluator`. `examples` holds one valid value of each input."""
