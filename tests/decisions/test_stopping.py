@@ -275,6 +275,29 @@ def test_after_a_study_the_threshold_and_the_chance_of_a_change_have_closed_form
         found.policy(0.0, size=3)
 
 
+def written_threshold(found):
+    return float(found.rule.split("exceeds ")[1].split(", ")[0])
+
+
+def test_a_rule_keeps_its_digits_where_results_crowd():
+    def p_value(draws, size, rng):
+        return stats.norm.sf(rng.normal(draws["theta"] + 2, 2 / size**0.5) * size**0.5 / 2)
+
+    found = study(SHORT, experiment=p_value, sizes=16)
+    # A mean of -0.075 leaves the actions equal.
+    assert stats.norm.isf(written_threshold(found)) / 2 - 2 == pytest.approx(-0.075, abs=0.1)
+
+
+@pytest.mark.parametrize("size", [3, 7, 30, 300])
+def test_a_rule_on_shares_parts_them_as_the_policy_does(size):
+    def share(draws, size, rng):
+        return rng.binomial(size, stats.norm.cdf(draws["theta"])) / size
+
+    found, shares = study(SHORT, experiment=share, sizes=size), np.arange(size + 1) / size
+    near = shares[np.argsort(np.abs(shares - 0.5))[:8]]
+    assert [found.policy(x) for x in near] == list(near > written_threshold(found))
+
+
 def test_a_rule_on_counts_is_exact():
     found = study(Binomial(((2, 3),), (), 0), sizes=10)
     assert found.rule == "Choose 1 if the result exceeds 5, and otherwise 0."

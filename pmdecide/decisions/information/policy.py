@@ -177,23 +177,34 @@ def _in_words(
     order = np.argsort(values, kind="stable")
     values, chosen = values[order], chosen[order]
     actions, counts = _steps(chosen)
-    cuts = values[np.cumsum(counts)[:-1] - 1]
-    wrong = np.mean(actions[np.searchsorted(cuts, values)] != chosen)
+    ranks = np.cumsum(counts)[:-1]
+    wrong = np.mean(actions[np.searchsorted(values[ranks - 1], values)] != chosen)
     # Where one action is rare, always taking the other would seldom be wrong either.
     allowed = min(MOST_WRONG, (1 - counts.max() / len(values)) / 4)
     if not 1 < len(actions) <= MOST_STEPS or wrong > allowed:
         return None
-    low, high = np.quantile(values, special.ndtr([-1, 1]))
-    doubt = THRESHOLD_ERROR * (high - low) / 2 * bool((values % 1).any())
     about = "about " * (sum(part[0].size for part in parts) > 1)
     steps = [
         ", else " * bool(i)
         + named(space, action)
         + f" if {'it' if i else subject} exceeds {about}"
-        + rounding.rounded(cut, doubt)
-        for i, (action, cut) in enumerate(zip(actions[:0:-1], cuts[::-1], strict=True))
+        + _threshold(values, rank, allowed)
+        for i, (action, rank) in enumerate(zip(actions[:0:-1], ranks[::-1], strict=True))
     ]
     return reduce(add, ["Choose ", *steps, ", and otherwise ", named(space, actions[0]), "."])
+
+
+def _threshold(values: Array, rank: int, share: float) -> str:
+    """What the sorted values from `rank` on exceed. Rounding passes at most this share of them."""
+    last = values[rank - 1]
+    if not (values % 1).any():
+        return rounding.rounded(last)
+    cut = (last + values[values > last].min(initial=values[-1])) / 2
+    # Results may crowd near the threshold, as p-values do near 0, however wide their spread.
+    reach = int(share * len(values))
+    near = values.take(np.searchsorted(values, cut) + np.array([-1 - reach, reach]), mode="clip")
+    low, high = np.quantile(values, special.ndtr([-1, 1]))
+    return rounding.rounded(cut, min(THRESHOLD_ERROR * (high - low) / 2, *np.abs(near - cut)))
 
 
 def _one_number(parts: list[Array], pair: tuple[Any, ...]) -> tuple[str, Array | None]:
