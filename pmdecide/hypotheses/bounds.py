@@ -255,7 +255,8 @@ class _LikelihoodCurve:
         scales = np.geomspace(radii[0] / 4, 2 * radii[-1], 150)
         of_normals = -least_of_smooth(lambda x: -normal(np.exp([x]))[0], np.log(scales))
         best = [1.0, pair(radii).max(), uniform(radii).max(), of_normals]
-        return np.maximum(peak + np.log(best), 0.0)
+        # Each class lies within the one before, so only the grid's error could put it higher.
+        return np.maximum(peak + np.log(np.minimum.accumulate(best)), 0.0)
 
 
 def _normal_curve(z: float) -> _LikelihoodCurve:

@@ -34,7 +34,7 @@ def test_tables(field, priors, table):
         assert float(f"{float(found):.{4 if field == 'posterior_null' else 5}g}") == expected
 
 
-@pytest.mark.parametrize("z", [0, 0.9, -1.5, 4, 11, 40, 1000])
+@pytest.mark.parametrize("z", [0, 0.3853, 0.9, -1.5, 4, 11, 40, 1000])
 def test_closed_forms_at_any_distance(z):
     found = dec.bayes_factor_bound(z=z).log_bf10
     normal = (z**2 - 1) / 2 - np.log(abs(z)) if abs(z) > 1 else 0
