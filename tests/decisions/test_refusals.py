@@ -62,6 +62,7 @@ def summed(d, a):
         (SMALL, lambda d, a: squared(d, a).mean("draw"), [1, 2], {}, "already averaged"),
         (SMALL, lambda d, a: d["y"] * a, [1, 2], {}, "'y'"),
         (SMALL, lambda d, a: None, [1, 2], {}, "NoneType"),
+        (SMALL, lambda d, a: d["x"] + 1j * a, [1, 2], {}, "type complex128"),
     ],
 )
 def test_a_bad_loss_is_named(draws, loss, actions, options, message):
@@ -85,7 +86,7 @@ def falling(d, a):
     [
         (squared, [], "empty"),
         (squared, dec.Continuous(2, 1), "between the bounds 2 and 1"),
-        (squared, dec.Integer(0.2, 0.8), "between the bounds"),
+        (squared, dec.Integer(0.2, 0.8), "No whole number lies between the bounds 0.2 and 0.8"),
         (falling, dec.Continuous(0, 1, coords=PAIR, total=3), "total is 3"),
         (
             falling,

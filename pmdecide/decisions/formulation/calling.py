@@ -135,7 +135,9 @@ class Caller:
             elif not values.shape and values.dtype.kind in "biuf":
                 result = xr.DataArray(values)
         if not isinstance(result, xr.DataArray) or result.dtype.kind not in "biuf":
-            kind = f"{type(result).__name__} of shape {getattr(result, 'shape', '?')}"
+            kind = type(result).__name__
+            if hasattr(result, "shape") and hasattr(result, "dtype"):
+                kind += f" of shape {result.shape} and type {result.dtype}"
             raise LossError(
                 f"The {self.noun} returned a {kind} for action {self.space.label(point)!r}. It "
                 "must return a DataArray of real numbers, with one for each draw."

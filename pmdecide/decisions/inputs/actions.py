@@ -232,11 +232,13 @@ def _box(actions: Bounded, units: Layout) -> Box:
             (actions.upper, np.inf, "upper"),
         ]
     )
+    given = np.stack([lower, upper], axis=1)
     if actions.integer:
         lower, upper = np.ceil(lower), np.floor(upper)
     if len(empty := np.flatnonzero(~(lower <= upper) | (lower == np.inf) | (upper == -np.inf))):
+        kind, (low, high) = "whole number" if actions.integer else "action", given[empty[0]]
         raise ActionError(
-            f"No action lies between the bounds {lower[empty[0]]:g} and {upper[empty[0]]:g}"
+            f"No {kind} lies between the bounds {low:g} and {high:g}"
             f"{layout.where(empty[0])}. Correct the bounds."
         )
     total, stated = _total(actions, lower.sum(), upper.sum()), upper
