@@ -259,12 +259,12 @@ def test_a_dimension_that_is_named_like_a_column_of_the_result_is_refused(dim):
             call()
 
 
-@pytest.mark.parametrize("dim", ["loss", "gain", "lead"])
+@pytest.mark.parametrize("dim", ["regret", "gain"])
 def test_a_column_that_only_a_search_adds_leaves_its_name_to_an_estimate(dim):
     found = dec.decide(along(dim), dec.losses.squared("x"))
     np.testing.assert_allclose(found.summary()["action"], SMALL["x"].mean())
     with pytest.raises(dec.InputError, match=rf"draws.rename\({dim}='item'\)"):
-        dec.decide(along(dim), squared, [0, 1], per=dim)
+        dec.decide(along(dim), squared, [0, 1], per=dim, baseline=0)
 
 
 def test_units_may_lie_along_a_dimension_named_point():
