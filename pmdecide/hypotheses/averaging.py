@@ -95,9 +95,8 @@ def mixture_values(
     reader_of = cache(lambda audited: audited.space.values_of(names))
     for i in np.unique(chosen):
         fit, rows = fits[i].resampled(rng), np.flatnonzero(chosen == i)
-        flat = pooled(fit.points)
-        points = flat[_evenly(len(flat), len(rows))]
-        states = states_of(fit, points, stream(rng.integers(2**63), "mixing"))
+        taken = _evenly(len(pooled(fit.points)), len(rows))
+        states = states_of(fit, taken, stream(rng.integers(2**63), "mixing"))
         for name, value in zip(names, reader_of(fit.audited)(states), strict=True):
             if name not in mixed:
                 mixed[name] = np.empty((len(chosen), *value.shape[1:]), value.dtype)

@@ -18,7 +18,7 @@ from pmdecide.model.audit.audited import Audited
 from pmdecide.model.space import SpaceFunction
 from pmdecide.stats.shared_noise import CALLS
 from pmdecide.streams import fixed_stream
-from pmdecide.target import Array
+from pmdecide.target import Array, Mask
 
 OfDraws = Callable[[xr.Dataset], Any]
 
@@ -26,6 +26,16 @@ OfDraws = Callable[[xr.Dataset], Any]
 TRIAL_DRAWS = 64
 # The range of the moves that show whether a variable matters, in its own size.
 MOVES = (0.01, 10.0)
+
+
+class _Hidden:
+    """Takes the place of a number, and fails in whatever is computed from it."""
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError
+
+    def __bool__(self) -> bool:
+        raise TypeError
 
 
 @dataclass(frozen=True)
@@ -143,6 +153,28 @@ class Condition:
         values = dict(zip(self.needed, self.compute(states), strict=True))
         with np.errstate(all="ignore"):
             return self.answers(self.function, self._labelled(values))
+
+    def needs(self, states: Array, hidden: Mask) -> Mask:
+        """For each row of `hidden`, whether those discrete coordinates of the `states` are used.
+
+        Trying other values would miss an element that matters only rarely, so they are taken away
+        instead. A Deterministic is taken to use every element of the variables behind it.
+        """
+        space = self.audited.space
+        values = dict(zip(self.needed, self.compute(states), strict=True))
+        direct = [name for name in self.needed if name in self.audited.discrete]
+        behind = space.read_by(name for name in self.needed if name not in direct)
+        whole, masks = self.at_states(states), space.layout.split(hidden)
+
+        def fails(row: int) -> bool:
+            if any(masks[name][row].any() for name in behind):
+                return True
+            own = {name: masks[name][row] for name in direct if masks[name][row].any()}
+            rest = {name: np.where(own[name], np.array(_Hidden()), values[name]) for name in own}
+            with np.errstate(all="ignore"):
+                return not _same(self._tried(self.function, self._labelled(values | rest)), whole)
+
+        return np.array([fails(row) for row in range(len(hidden))])
 
     def _labelled(self, values: dict[str, Any]) -> xr.Dataset:
         """Chains ask thousands of times, so the labels are made once, and the draws get none."""

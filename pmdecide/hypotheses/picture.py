@@ -21,7 +21,7 @@ from pmdecide.inference.sampler import DRAWS
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.elements import element_names
 from pmdecide.model.variables import Labels
-from pmdecide.target import Array
+from pmdecide.target import Array, Indices
 
 # A figure shows only the middle of a wide prior, and gives no curve to a region that few draws hit.
 PLOTTED_PRIOR_DRAWS, FEWEST_PLOTTED = 20_000, 50
@@ -115,19 +115,19 @@ def picture_of(
         every = [each for n in names for each in element_names(n, Labels.of(full.model, examples))]
         labels = [str(label) for label in np.array(every)[tested]]
 
-    def elements(own: Hypothesis, points: Array, completed: Callable[[Array], Array]) -> Array:
-        """`completed` gives points their discrete values."""
+    def elements(own: Hypothesis, count: int, states_at: Callable[[Indices], Array]) -> Array:
+        """`states_at` gives some of `count` points of the whole space."""
         if equality and own.region is equality:
             return equality.value[None]
         audited = own.member.audited
         if equality:
-            return equality.on(audited).values(audited.from_space(completed(points)))
-        states = completed(points[:: 1 + len(points) * len(tested) // MEMORY_ELEMENTS])
+            return equality.on(audited).values(audited.from_space(states_at(np.arange(count))))
+        states = states_at(np.arange(0, count, 1 + count * len(tested) // MEMORY_ELEMENTS))
         values = audited.space.values_of(names)(states)
         return np.hstack([value.reshape(len(states), -1) for value in values])[:, tested]
 
     posteriors = [
-        elements(own, pooled(fit.points), partial(states_of, fit, rng=rng))
+        elements(own, len(pooled(fit.points)), partial(states_of, fit, rng=rng))
         for own, fit in zip(hypotheses, fits, strict=True)
     ]
     posteriors = [x[:1] if (x == x[0]).all() else x for x in posteriors]
@@ -139,7 +139,7 @@ def picture_of(
             states = full.in_space(drawn, rng, prior=True)
             inside = states[region.holds_states(states)] if region else states
             if len(inside) >= FEWEST_PLOTTED:
-                priors[i] = elements(own, inside, np.asarray)
+                priors[i] = elements(own, len(inside), inside.__getitem__)
     return Picture(labels, posteriors, priors)
 
 

@@ -7,7 +7,7 @@ import pymc as pm
 import pytest
 import xarray as xr
 from scipy import stats
-from scipy.special import betaln, gammaln, logit, logsumexp, softmax
+from scipy.special import betaln, expit, gammaln, logit, logsumexp, softmax
 
 import pmdecide as dec
 from pmdecide.draws import group, posterior
@@ -123,6 +123,37 @@ def test_the_classes_of_two_among_many():
 def test_a_rare_region_of_too_many_classes_is_refused():
     with pytest.raises(dec.ConvergenceError, match=r"only be counted.*fewer discrete elements"):
         factor(classes(), lambda d: d["z"].sum("z_dim_0") < 12)
+
+
+def test_classes_that_seldom_decide_a_region_are_not_overlooked():
+    """Next to the first class, which the data rule out, the pattern holds all the mass."""
+
+    def region(draws):
+        z = draws["z"].values
+        return (z[..., 0] == 1) | (z[..., 1:19] == pattern).all(axis=-1)
+
+    pattern, values = np.arange(18) % 2, np.append(-9, np.ones(19))
+    with pm.Model() as model:
+        pm.Normal("y", 2 * pm.Bernoulli("z", 0.5, shape=20), observed=values)
+    z = np.random.default_rng(0).random((4, 1000, 20)) < expit(2 * values - 2)
+    draws = xr.Dataset({"z": ((*SAMPLES, "unit"), z.astype(int))})
+    with pytest.raises(dec.ConvergenceError, match="only be counted"):
+        factor((model, draws), region)
+
+
+def test_the_draws_of_a_rare_region_that_is_counted_are_those_that_were_counted():
+    def region(draws):
+        asked.append(draws.sizes["draw"])
+        return draws["z"].sum("unit") >= 17
+
+    with pm.Model(coords={"unit": range(20)}) as model:
+        pm.Normal("y", 2 * pm.Bernoulli("z", 0.5, dims="unit"), observed=np.ones(20))
+    z, asked = np.random.default_rng(0).integers(2, size=(4, 1000, 20)), []
+    result = factor((model, xr.Dataset({"z": ((*SAMPLES, "unit"), z)})), region, target_mcse=0.1)
+    assert abs(result.log_bf10) < 4 * result.mcse
+    assert_draws_keep_to(region, result)
+    # To draw even one again until it falls inside takes this many rounds, on average.
+    assert len(asked) < 1 / stats.binom.sf(16, 20, 0.5)
 
 
 @cache

@@ -276,6 +276,21 @@ def test_a_deep_neck_and_one_that_bounds_the_mean_too(edge, least):
     assert_log_bf10(result, logit(before * stats.norm.sf(least, 0, 5)) - logit(after))
 
 
+@pytest.mark.parametrize("edge", [0.001, pytest.param(0.3, marks=slow)])
+def test_a_neck_with_a_curved_edge(edge):
+    widest = 2 / np.pi * np.arctan(edge / 5)
+    tau = 5 * np.tan(np.pi / 2 * widest * np.linspace(0.005, 0.995, 100) ** 2)
+    weights, reach = 2 * np.linspace(0.005, 0.995, 100), 5 * np.sqrt(edge / tau - 1)
+    neck, mu = schools_at(tau)
+    before = widest * (weights * (1 - 2 * stats.norm.sf(reach, 0, 5))).mean()
+    after = widest * (weights * np.exp(neck) * (mu.cdf(reach) - mu.cdf(-reach))).mean()
+    after /= np.exp(schools_given_tau()[1]).mean()
+    result = factor(
+        common.schools(centred=True), lambda d: d["tau"] * (1 + (d["mu"] / 5) ** 2) < edge
+    )
+    assert_log_bf10(result, logit(before) - logit(after))
+
+
 def test_a_neck_that_is_lost_in_rounding_is_refused():
     with pytest.raises(dec.ConvergenceError, match=r"funnel's neck.*Non-centre"):
         factor(common.schools(centred=True), lambda d: d["tau"] < 1e-13)

@@ -39,7 +39,7 @@ from pmdecide.model.audit.audited import Audited
 from pmdecide.model.discrete.summed import SummedOut
 from pmdecide.stats.mcse import mean_error
 from pmdecide.streams import fixed_stream
-from pmdecide.target import Advance, Array, work_of
+from pmdecide.target import Advance, Array, Indices, work_of
 from pmdecide.wording import listed
 
 # Below these probabilities, integrating a region costs less than counting. Prior draws are cheaper.
@@ -136,27 +136,22 @@ class RegionFit(Fit):
     """The fit of a model whose prior is cut down to a region and scaled back up to 1.
 
     `log_prior` and `log_posterior` are the region's log probabilities in the whole model.
-    `prior_mcse` is the part of `mcse` that comes from the first. `states` is the density that was
-    integrated, if the region is of discrete variables.
+    `prior_mcse` is the part of `mcse` that comes from the first. If the region is of discrete
+    variables, `states` are the pooled `points` with values of those that keep to it.
     """
 
     region: Region
     log_prior: float
     log_posterior: float
     prior_mcse: float
-    states: WithinStates | None = None
+    states: Array | None = None
 
 
-def states_of(fit: Fit, points: Array, rng: np.random.Generator) -> Array:
-    """Draws of a fit as points of the whole space, with discrete values that keep to its region."""
-    if isinstance(fit, RegionFit) and fit.states:
-        return fit.states.draw(points, rng)
-    states = fit.audited.in_space(points, rng)
-    if isinstance(fit, RegionFit) and fit.region.is_random:
-        outside = np.arange(len(points))
-        while len(outside := outside[~fit.region.holds_states(states[outside])]):
-            states[outside] = fit.audited.in_space(points[outside], rng)
-    return states
+def states_of(fit: Fit, rows: Indices, rng: np.random.Generator) -> Array:
+    """Some of a fit's pooled draws, as points of the whole space."""
+    if isinstance(fit, RegionFit) and fit.states is not None:
+        return fit.states[rows]
+    return fit.audited.in_space(pooled(fit.points)[rows], rng)
 
 
 @dataclass(frozen=True)
@@ -167,7 +162,7 @@ class _Probabilities:
     mcse: float
     points: list[Array]
     integrated: list[bool]
-    states: list[WithinStates | None]
+    states: list[Array | None]
 
     def describe(self, i: int) -> str:
         value = self.log_values[i]
@@ -390,25 +385,25 @@ class _Tally:
             return
         if isinstance(summed, SummedOut):
             drawn = region.audited.in_space(self.first, self._rng, prior=self._prior)
-            self._states[i] = WithinStates.of(
-                region.audited, summed, region.holds_states, region.inputs, drawn
-            )
+            self._states[i] = WithinStates.of(region, region.holds_states, summed, drawn)
         self._only_counts[i] = self._states[i] is None
 
     def _add(self, points: Array) -> None:
         if not self._batches:
             self.first = points[:DRAWS]
-        verdicts: dict[int, Array] = {}
+        tried: dict[int, tuple[Array, Array]] = {}
         inside = np.ones((len(self._regions), len(points)), bool)
         for row, region, kept in zip(inside, self._regions, self._kept, strict=True):
             # A region and its complement must see the same discrete draws.
             key = id(region.function)
-            if key not in verdicts:
-                plain = replace(region, is_complement=False)
-                verdicts[key] = plain.holds(points, self._rng, prior=self._prior)
-            row[:] = verdicts[key] != region.is_complement
+            if key not in tried:
+                drawing = self._rng if region.is_random else None
+                states = region.audited.in_space(points, drawing, prior=self._prior)
+                tried[key] = states, region.at_states(states)
+            states, verdicts = tried[key]
+            row[:] = verdicts != region.is_complement
             if sum(map(len, kept)) < DRAWS:
-                kept.append(points[row])
+                kept.append(states[row])
         self._hits, self._batches = self._hits + inside, self._batches + 1
 
     @property
@@ -434,9 +429,12 @@ class _Tally:
         """With a `terrain`, a region that is integrated is searched for modes of its own."""
         with np.errstate(divide="ignore"):
             values = np.log(self._shares)
-        points, errors = [_as_chains(np.vstack(kept)) for kept in self._kept], []
+        points, errors, states = [], [], list[Array | None]([None] * len(values))
         target, total_of = self._target, cache(log_total)
         for i, region in enumerate(self._regions):
+            kept = np.vstack(self._kept[i])
+            points.append(_as_chains(region.audited.from_space(kept)))
+            states[i] = pooled(_as_chains(kept)) if region.is_random else None
             alone = self._error(np.arange(len(values)) == i)
             if self.counted[i] and np.isfinite(alone):
                 continue
@@ -452,9 +450,10 @@ class _Tally:
                 )
             values[i], points[i] = min(value, 0.0), target.filled(found.points)
             errors.append(found.mcse)
+            if (within := self._states[i]) and not self._prior:
+                states[i] = within.draw(pooled(points[i]), self._rng)
         # The integral of the whole cancels between two that it divides.
         errors += [total_of()[1]] if len(errors) == 1 else []
-        states = [None if c else own for c, own in zip(self.counted, self._states, strict=True)]
         mcse = float(np.hypot(self._error(), np.linalg.norm(errors)))
         return _Probabilities(values.tolist(), mcse, points, (~self.counted).tolist(), states)
 
@@ -493,7 +492,8 @@ class _Tally:
             f"Too few {self._kind} draws fall in {region.name}, and it can only be counted: it "
             "involves labels that can switch, or too many discrete states to sum. Order a "
             "mixture's components, test fewer discrete elements or a narrower range of them, or "
-            "raise max_evaluations."
+            "raise max_evaluations. Select elements from the free variable before computing with "
+            "it, as in d['z'][..., 0] == 1."
         )
 
     def _integrate(
@@ -505,7 +505,7 @@ class _Tally:
             return holds(target.filled(points))
 
         columns = np.flatnonzero(np.isin(target.free, region.audited.columns(region.sources)))
-        kept = np.vstack(self._kept[i])[:, target.free]
+        kept = region.audited.from_space(np.vstack(self._kept[i]))[:, target.free]
         draws, rng = typical[:DRAWS, target.free], self._rng
         # Where a discrete variable can bring any draw inside, no wall is in the way.
         has_walls = not region.is_random or not inside(draws).all()
@@ -525,7 +525,7 @@ class _Tally:
 
         def against_walls(part: Restricted, points: Array, *rest: Any, **own: Any) -> Integral:
             return truncated_integral(
-                target, lambda x: inside(x) & part.holds(x), points, columns, *rest, **own
+                target, lambda x: inside(x) & part.holds(x), points, columns, draws, *rest, **own
             )
 
         try:
@@ -536,7 +536,9 @@ class _Tally:
                     return whole()
                 return integral_over_modes(cut, whole, start[None], terrain, budget, rng).whole
             smooth = flat_walled_integral(target, inside, start, columns, draws, rng, **limits)
-            found = smooth or truncated_integral(target, inside, start, columns, rng, **limits)
+            found = smooth or truncated_integral(
+                target, inside, start, columns, draws, rng, **limits
+            )
             if terrain is None:
                 return found
             each = warm_started if smooth else against_walls

@@ -6,6 +6,7 @@ ordinary integral, however rare the region is, and it has walls only where no st
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -13,6 +14,8 @@ from scipy.special import softmax
 
 from pmdecide.batches import batches_of, fitting, spaced
 from pmdecide.caching import cached_property
+from pmdecide.hypotheses.conditions import TRIAL_DRAWS, Condition
+from pmdecide.inference.sparsity import find_sparsity
 from pmdecide.inference.targets import Wrapper
 from pmdecide.model.audit.audited import Audited
 from pmdecide.model.discrete.states import bounds
@@ -31,8 +34,8 @@ MAX_STATES = 20_000
 MAX_WORK = 1_000_000
 # A region that also reads continuous variables is asked about every state at every point.
 ASKING_WORK = 200
-# A window is tried at this many draws, and the elements on this many pairs of points.
-PROBES, PAIRS = 16, 4000
+# A window is tried at this many draws.
+PROBES = 16
 # The outer half of a count's window may hold this share of a region, and less lies beyond.
 MAX_OUTER_SHARE = 1e-3
 
@@ -64,12 +67,10 @@ class WithinStates(Wrapper):
 
     @classmethod
     def of(
-        cls, audited: Audited, summed: SummedOut, region: Holds, names: set[str], drawn: Array
+        cls, region: Condition, holds: Holds, summed: SummedOut, drawn: Array
     ) -> "WithinStates | None":
-        """None if the states are too many. `drawn` are draws of the whole space.
-
-        `names` are the free variables that the region reads.
-        """
+        """None if the states are too many. `drawn` are draws of the whole space."""
+        audited, names = region.audited, region.inputs
         discrete = [name for name in audited.discrete if name in names]
         every = columns_of(audited.space.layout, audited.discrete)
         own = np.isin(every, columns_of(audited.space.layout, discrete))
@@ -78,12 +79,12 @@ class WithinStates(Wrapper):
         counts = np.where(is_open, 2 * (seen - low + 1), high - low + 1).astype(np.intp)
         kept = np.arange(len(columns))
         if len(columns) > 1:
-            kept = _deciding(region, drawn, columns, low, counts)
+            kept = _used(region, drawn, columns, low, counts)
         if not len(kept) or prod(counts[kept].tolist()) > MAX_STATES:
             return None
         whole, is_mixed = summed.given(columns[kept]), len(names) > len(discrete)
         first = cls(
-            whole, audited, region, columns[kept], low[kept], counts[kept], is_open[kept], is_mixed
+            whole, audited, holds, columns[kept], low[kept], counts[kept], is_open[kept], is_mixed
         )
         return first._reaching(spaced(drawn, PROBES))
 
@@ -207,38 +208,20 @@ def _spread(heights: Array, summed: Mask) -> Array:
     return table
 
 
-def _deciding(
-    region: Holds, drawn: Array, columns: Indices, low: Array, counts: Indices
+def _used(
+    region: Condition, drawn: Array, columns: Indices, low: Array, counts: Indices
 ) -> Indices:
-    """The positions among `columns` of the elements that a region is seen to turn on.
+    """The positions among `columns` of the elements that a region uses, or all if in doubt."""
+    rng, every = fixed_stream(), np.arange(len(columns))
+    points = drawn[rng.integers(len(drawn), size=min(MAX_STATES, fitting(drawn.shape[1])))]
+    points[::2, columns] = low + rng.integers(counts, size=(len(points[::2]), len(columns)))
 
-    Between two points on either side of its edge, bisection finds an element that crosses it. That
-    one is then made the same in both, until no pair of points differs in its verdict.
-    """
-    rng = fixed_stream()
-    points = drawn[rng.integers(len(drawn), size=min(PAIRS, fitting(drawn.shape[1])))]
-    # Beside the draws come states at random, and those in which all elements are low or high.
-    shares = rng.random((len(points), len(columns)))
-    shares[::2] = np.clip(shares[::2] + rng.uniform(-1.5, 1.5, (len(shares[::2]), 1)), 0, 1)
-    others, kept = points.copy(), list[int]()
-    others[:, columns] = low + np.minimum(np.floor(shares * counts), counts - 1)
-    others[::3, columns] = drawn[rng.integers(len(drawn), size=len(others[::3]))][:, columns]
-    for taken, other in ((points, others), (others, points)):
-        verdicts, twins = region(taken), taken.copy()
-        while prod(counts[kept].tolist()) <= MAX_STATES:
-            twins[:, columns] = other[:, columns]
-            twins[:, columns[kept]] = taken[:, columns[kept]]
-            if not len(differing := np.flatnonzero(region(twins) != verdicts)):
-                break
-            kept.append(_crossing(region, taken[differing[0]], twins[differing[0]], columns))
-    return np.array(sorted(kept), np.intp)
+    def needs(states: Array, among: Mask) -> Mask:
+        hidden = np.zeros((len(among), states.shape[1]), bool)
+        hidden[:, columns] = among
+        return region.needs(states, hidden)[:, None]
 
-
-def _crossing(region: Holds, one: Array, other: Array, columns: Indices) -> int:
-    """The position of an element whose change, on the way from `one` to `other`, crosses over."""
-    verdict, first, last = region(one[None])[0], 0, len(columns)
-    while last - first > 1:
-        middle, between = (first + last) // 2, one.copy()
-        between[columns[:middle]] = other[columns[:middle]]
-        first, last = (middle, last) if region(between[None])[0] == verdict else (first, middle)
-    return first
+    most = int(np.log2(MAX_STATES))
+    used = find_sparsity(partial(needs, points[:TRIAL_DRAWS]), len(columns), most).inputs_of(0)
+    # One element may choose which other is used, so many more states confirm that these suffice.
+    return every if needs(points, ~np.isin(every, used)[None]).any() else np.array(used, np.intp)

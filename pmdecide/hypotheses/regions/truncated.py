@@ -8,11 +8,13 @@ balance. It only steers. The draws and the integral are those of the truncated t
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from pmdecide.errors import ConvergenceError
-from pmdecide.hypotheses.regions.search import MAX_DIRECTIONS, Inside
+from pmdecide.hypotheses.family import pooled
+from pmdecide.hypotheses.regions.search import MAX_DIRECTIONS, Inside, find_points
 from pmdecide.inference.bridge import (
     Estimate,
     Pair,
@@ -21,14 +23,17 @@ from pmdecide.inference.bridge import (
     longer_chains,
 )
 from pmdecide.inference.budget import MAX_EVALUATIONS, Budget
-from pmdecide.inference.flow.fitting import Draws, fit_to_draws
+from pmdecide.inference.flow.fitting import LAPLACE, Draws, fit_to_draws
+from pmdecide.inference.flow.latent_choice import FUNNEL_RANGE
+from pmdecide.inference.flow.proposal import Proposal, log_normal
 from pmdecide.inference.flow.structure import Structure, structure_at
 from pmdecide.inference.hmc import Ensemble
 from pmdecide.inference.integral import Integral, log_integral
 from pmdecide.inference.sampler import DRAWS, LINEAR_LAG, without_stragglers
 from pmdecide.inference.targets import Wrapper
 from pmdecide.stats.mcse import drift
-from pmdecide.target import Array, Indices, Target
+from pmdecide.streams import fixed_stream
+from pmdecide.target import Array, Indices, Mask, Target, work_of
 
 # Enough chains for a sign test to see them drift, and of a length that makes about 4,000 draws.
 CHAINS, LENGTH = 128, 32
@@ -44,6 +49,8 @@ THINNING = 2
 ROUND = 8
 # Draws inside a region are dear, so the error may pass its target by this factor.
 SLACK = 1.4
+# A latent value this many conditional standard deviations out is no place for a chain to start.
+FARTHEST_NORMAL = 6.0
 
 
 @dataclass(frozen=True)
@@ -193,7 +200,85 @@ class _Sampler:
         return z_score > 0.5 + by_chance
 
 
+@dataclass(frozen=True)
+class _NonCentred(Wrapper):
+    """`whole`, with its latent values as the normals that `flow` makes them from."""
+
+    flow: Proposal
+
+    @property
+    def work(self) -> int:
+        return work_of(self.whole) + self.flow.work
+
+    def placed(self, states: Array) -> Array:
+        return self.flow.from_normal(states)[0]
+
+    def log_density(self, points: Array) -> Array:
+        placed, log_q = self.flow.from_normal(points)
+        return self.whole.log_density(placed) - log_q + log_normal(points.T)
+
+    def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
+        _, log_ratio, gradient = self.flow.mismatch(self.whole, points.T)
+        return log_ratio + log_normal(points.T), gradient.T - points
+
+
+@dataclass(frozen=True)
+class _ScalarsTied(Wrapper):
+    """`whole`, with its scalars as one variable, which makes hyperparameters of them all.
+
+    As a latent value in a neck, a hierarchy's mean would have a precision that is lost in rounding.
+    """
+
+    @property
+    def blocks(self) -> Indices:
+        blocks = np.asarray(self.whole.blocks)
+        is_scalar = np.bincount(blocks)[blocks] == 1
+        return np.where(is_scalar & ~is_scalar.all(), blocks[is_scalar.argmax()], blocks)
+
+    def log_density(self, points: Array) -> Array:
+        return self.whole.log_density(points)
+
+    def value_and_gradient(self, points: Array) -> tuple[Array, Array]:
+        return self.whole.value_and_gradient(points)
+
+
+@np.errstate(all="ignore")
 def truncated_integral(
+    target: Target,
+    inside: Inside,
+    start: Array,
+    walls: Indices,
+    draws: Array,
+    rng: np.random.Generator,
+    **limits: Any,
+) -> Integral:
+    """The integral over the region, from some points inside it and `draws` of the whole.
+
+    Chains can't go down a funnel's neck, so they sample a funnel in non-centred coordinates.
+    """
+    tied, own = _ScalarsTied(target), fixed_stream()
+    layer = structure_at(tied, draws, own).with_latent(tied, draws, own).latent
+    if not layer or np.ptp(layer.inverse(draws.T.copy())) < FUNNEL_RANGE * len(layer.latent):
+        return _against_walls(target, inside, start, walls, rng, **limits)
+    layers = (layer.rotation, layer) if layer.rotation else (layer,)
+    smooth = _NonCentred(target, Proposal(draws.shape[1], layers, LAPLACE))
+
+    def holds(states: Array) -> Mask:
+        return inside(smooth.placed(states))
+
+    start, draws = (smooth.flow.to_normal(points)[0] for points in (start, draws))
+    # A search that knew of no neck left the latent values too wide for it, so it is made again.
+    known = start[np.abs(start[:, layer.latent]).max(axis=1) < FARTHEST_NORMAL]
+    every = np.arange(draws.shape[1])
+    closer, walls = find_points(smooth, holds, draws, every, rng, known)
+    start = closer if len(closer) else start
+    found = _against_walls(smooth, holds, start, walls, rng, **limits)
+    points = smooth.placed(pooled(found.points)).reshape(found.points.shape)
+    proposal = replace(found.proposal, layers=(*layers, *found.proposal.layers))
+    return replace(found, points=points, proposal=proposal)
+
+
+def _against_walls(
     target: Target,
     inside: Inside,
     start: Array,
@@ -203,7 +288,6 @@ def truncated_integral(
     target_mcse: float,
     max_evaluations: int = MAX_EVALUATIONS,
 ) -> Integral:
-    """The integral of the target over the region, from some points inside it."""
     structure = structure_at(_Cushioned.fitted(target, walls, start), start, rng)
     sampler = _Sampler(target, inside, walls, structure)
     chains, trace = sampler.warmed_up(start, rng).sample(rng, LENGTH, thin=THINNING)
