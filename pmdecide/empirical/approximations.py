@@ -151,6 +151,11 @@ class LaplaceLikelihood(Approximation):
     def _design(self) -> JointDesign | None:
         return self.joint.design if self.solver.design else None
 
+    def has_one_mode(self, here: Evaluation) -> bool:
+        """Whether a design shows that. Without one, or with heavy tails, there may be more."""
+        design, gaussian = self._design, here.gaussian
+        return bool(design and gaussian and design.is_concave(here.hyper, gaussian))
+
     def is_exact(self, hyper: Array, gaussian: Gaussian) -> bool:
         """Whether the latent values are normal, judged near the mode and far from it."""
         normals = fixed_stream().standard_normal((12, len(gaussian.mean)))

@@ -375,7 +375,7 @@ def empirical_bayes(
         estimates, maximum, hierarchical, elements, draws, level, max_values, seed, progressbar
     )
     if not solution.is_guided:
-        # With no close approximation behind them, the draws need the bridge's checks.
+        # The estimates may rest on one mode of several, which only the bridge's search shows.
         _ = deferred.log_maximum
     if executor is not None:
         # It may have been shut down by the time that they are asked for.

@@ -39,6 +39,8 @@ FAR_UNITS = 9
 START_SPREADS, CLOUD = np.logspace(-1, 12, 27), 32
 # Each is a thousandth of the last, down to where a jitter would be lost in rounding.
 JITTER_SHARES = np.logspace(0, -12, 5)
+# The ranges whose transforms are logs or log odds.
+LOG_IMAGES = {"positive", "unit", "interval", "simplex"}
 # Above this `slope_cost`, the hyperparameters make something large, such as a covariance matrix.
 LARGE_MATRIX = 20
 
@@ -104,7 +106,13 @@ class Hyperparameters:
             simplexes=self._simplexes(is_linear),
             stretched=np.array([audited.images(name) == ["correlation factor"] for name in owners]),
         )
-        self.joint = Joint(self.conditioned, ranges, logarithmic | ranges.bounded, labels, angles)
+        is_log = [not LOG_IMAGES.isdisjoint(audited.images(name)) for name in plain.names]
+        self.joint = replace(
+            plain,
+            ranges=ranges,
+            logarithmic=logarithmic | ranges.bounded,
+            latent_logs=np.array(is_log, bool)[plain.blocks],
+        )
 
     def starts(self, draws: Array | None) -> list[Array]:
         """The median of any draws, the model's own start, a neutral one and the data's spread.

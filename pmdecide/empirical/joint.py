@@ -10,7 +10,7 @@ unlimited. So the density counts its own evaluations, for whichever `limited` bl
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +20,7 @@ from scipy.special import expit, logit
 from pmdecide import wording
 from pmdecide.batches import batches_of
 from pmdecide.caching import cached_property
-from pmdecide.errors import LimitError
+from pmdecide.errors import LimitError, ModelError
 from pmdecide.inference.block_arrow import BlockArrow, Gaussian
 from pmdecide.inference.colouring import changed
 from pmdecide.inference.elimination import Elimination
@@ -38,6 +38,9 @@ MAX_VALUES = 300_000_000
 
 # A range ends at an edge if there is no density just outside it, and some well inside it.
 JUST_OUTSIDE, WELL_INSIDE = 1e-5, 0.1
+# A log with this standard deviation, as under a shape of 0.02, has a tail that ends near the least
+# float. Chains crawl along it, and PyMC's gradients can be NaN there.
+WIDEST_LOG = 50.0
 
 
 @dataclass
@@ -160,6 +163,8 @@ class Joint(Wrapper):
         The name of each hyperparameter, for messages.
     angles
         The hyperparameters along which the density repeats at every turn.
+    latent_logs
+        The latent values that are logs or log odds of the model's own.
     """
 
     whole: Conditioned  # type: ignore[assignment]
@@ -167,6 +172,7 @@ class Joint(Wrapper):
     logarithmic: Mask
     labels: Sequence[str]
     angles: Mask
+    latent_logs: Mask | bool = field(default=False, kw_only=True)
 
     @property
     def start(self) -> Array:
@@ -199,6 +205,17 @@ class Joint(Wrapper):
         if predictors is None or not isinstance(whole, Elementwise):
             return None
         return JointDesign(whole, self.ranges, predictors)
+
+    def check_spreads(self, spreads: Array) -> None:
+        """Refuse latent values with these standard deviations, if Monte Carlo can't follow them."""
+        if (is_wide := self.latent_logs & (spreads > WIDEST_LOG)).any():
+            raise ModelError(
+                f"In the search for {self.listed()}, {self.names[self.blocks[is_wide][0]]!r} piles "
+                "up at the edge of its range, too close for Monte Carlo to follow. A shape "
+                "parameter near 0 does that, and its maximum may be 0 itself, as it is when all "
+                "counts are 0. Use the compound distribution, such as pm.NegativeBinomial, "
+                "pm.BetaBinomial or pm.DirichletMultinomial, or keep the shape above 0.1."
+            )
 
     def listed(self, coordinates: Iterable[int] | None = None) -> str:
         """The names of some hyperparameters, or of all, for a message."""
@@ -238,6 +255,10 @@ class JointDesign:
         values, power = self._values(hyper, latent), self.whole.power[0]
         by_hyper, by_latent = self.predictors.pull_back(values, scale, power, slopes)
         return by_hyper * self.ranges.slopes(hyper), by_latent
+
+    def is_concave(self, hyper: Array, gaussian: Gaussian) -> bool:
+        values = self._values(hyper, gaussian.mean)
+        return self.predictors.is_concave(values, gaussian.conditional_scale)
 
     def gauss_newton(self, hyper: Array, gaussian: Gaussian, steps: Array) -> Array:
         """In the hyperparameters, with the latent values following as in variable projection."""

@@ -89,6 +89,10 @@ class Likelihood(ABC):
         """The same likelihood, made computable further beyond this point, if it can be."""
         return None
 
+    def finer_for(self, here: Evaluation) -> Self | None:
+        """A more accurate form, if this one is too rough at a point that it was not chosen for."""
+        return None
+
     def beside(self, here: Evaluation, move: Array) -> Array:
         """The values a move ahead of a point and a move behind it."""
         return np.array([self.at(here.hyper + side * move, here).value for side in (1, -1)])

@@ -329,6 +329,7 @@ class MonteCarloSearch:
     def _draw(self, where: Evaluation, count: int) -> Array:
         were_trusted = self.chains.efficiency > 0
         draws = self.chains.draw(where.hyper, self._units(where), count, thin=False)
+        self.joint.check_spreads(draws.std(axis=(0, 1)))
         if self.transport and were_trusted and not self.chains.efficiency:
             # What it learnt from those chains may be wild in a neck that they never entered.
             self.transport = self.transport.relearnt(where.hyper, draws)

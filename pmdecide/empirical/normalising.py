@@ -7,7 +7,7 @@ A Monte Carlo likelihood knows only ratios, so its value at the maximum comes fr
 So does that of a model with label switching, or with other modes of the latent values.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Self
 
@@ -232,9 +232,8 @@ class Normalised(Joint):
 
     @classmethod
     def of(cls, joint: Joint, mass: Likelihood, near: Evaluation | None) -> Self:
-        return cls(
-            joint.whole, joint.ranges, joint.logarithmic, joint.labels, joint.angles, mass, near
-        )
+        shared = {each.name: getattr(joint, each.name) for each in fields(joint)}
+        return cls(**shared, mass=mass, near=near)
 
     def log_density(self, hyper: Array, latent: Array) -> Array:
         return super().log_density(hyper, latent) - self._log_mass(hyper)

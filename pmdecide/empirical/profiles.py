@@ -158,7 +158,7 @@ class _Knot:
 
 
 class _Tracer:
-    """Traces one side of a profile. A Monte Carlo likelihood may be extended on the way."""
+    """Traces one side of a profile. On the way, draws may be renewed or a rule refined."""
 
     def __init__(self, job: ProfileJob, penalised: Penalised, top: float) -> None:
         self.job, self.penalised, self.top = job, penalised, top
@@ -242,8 +242,12 @@ class _Tracer:
             best = likeliest_across(self.penalised, self.penalised.barrier, new.here, j)
             if best.value > new.value + NEAR_THE_CUT:
                 new, slope = pull(best.hyper - last.point.hyper, step)
-        here = unpenalised(last.point.here)
-        if np.isnan(new.value) and (further := self.penalised.original.extended(here)):
+        original, further = self.penalised.original, None
+        if np.isnan(new.value):
+            further = original.extended(unpenalised(last.point.here))
+        elif last.root < self.job.cut:
+            further = original.finer_for(unpenalised(new.here))
+        if further:
             self.penalised = replace(self.penalised, original=further)
             return self._next(last, step, tangent)
         return self.knot(new, slope)

@@ -25,6 +25,8 @@ RADII = (5.5, 7, 10, 20, 50, 150, 500, 2000, 5000, 10_000)
 MAX_NODES, MAX_WIDTH = 20_000, 3
 # Beyond this many standard deviations the nodes spread out geometrically, for heavy tails.
 STRETCH = 3.0
+# In nats. A rule that is further than this from the next moves an interval's end noticeably.
+TOO_ROUGH = 0.04
 # The proposals are nearly exact, so a chain forgets its start in a few steps.
 BURN_IN = 6
 
@@ -73,6 +75,18 @@ class QuadratureLikelihood(Integral):
         """The nodes need not be centred exactly, except for the value to be smooth."""
         return replace(self, laplace=self.laplace.loosened(FOR_ONE_POINT))
 
+    @property
+    def finer(self) -> Self | None:
+        """With the rule of the next level, if there is one."""
+        level, width = SPACINGS.index(self.rule.spacing) + 1, self.rule.nodes.shape[1]
+        rule = Rule.at_level(level, width) if level < len(SPACINGS) else None
+        return rule and replace(self, rule=rule)
+
+    def finer_for(self, here: Evaluation) -> Self | None:
+        finer = self.finer
+        is_too_rough = finer and abs(finer.at(here.hyper, here).value - here.value) > TOO_ROUGH
+        return finer if is_too_rough else None
+
     def at(self, hyper: Array, near: Evaluation | None = None) -> Evaluation:
         here = self.laplace.at(hyper, near)
         if (gaussian := here.gaussian) is None:
@@ -87,17 +101,26 @@ class QuadratureLikelihood(Integral):
         return replace(here, value=value + gaussian.log_volume, shares=shares)
 
     def gradient(self, here: Evaluation) -> Array | None:
-        """Fisher's identity: the mean, over the latent values, of the joint density's gradient."""
+        """Of the rule's own value, with the nodes following the mode and the curvature.
+
+        Fisher's identity alone is off by the rule's error. That does not fade as a centred scale
+        nears 0, where the slope does, so it would put a maximum there that the values lack.
+        """
         if here.gaussian is None or here.shares is None or not np.isfinite(here.value):
             return None
         total, counts = np.zeros(len(here.hyper)), here.shares > 1e-15
         used = np.flatnonzero(counts.any(axis=0))
+        normals, pulls = [], []
         for part in self.groups.batches(len(used)):
             # A node of no weight goes to the mode, since its gradient may be NaN.
             nodes = self.rule.nodes[used[part]].T * counts[:, None, used[part]]
-            points = _points(here.gaussian, nodes)
-            total += self.groups.slope(here.hyper, points, here.shares[:, used[part]])
-        return total
+            points, shares = _points(here.gaussian, nodes), here.shares[:, used[part]]
+            total += self.groups.slope(here.hyper, points, shares)
+            gradients = self.joint.value_and_gradient(here.hyper, points)[1]
+            normals.append(here.gaussian.factor.pattern.scatter(nodes).T)
+            pulls.append(gradients * self.groups.by_value(shares).T)
+        moving = np.vstack(normals), np.vstack(pulls)
+        return total + self.laplace.solver.pull_back(here.hyper, here.gaussian, *moving)
 
     def draw(self, here: Evaluation, count: int, rng: np.random.Generator) -> Array:
         """An independence Metropolis chain in each group, which proposes from the nodes' cells."""

@@ -23,11 +23,11 @@ import numpy as np
 from pmdecide.caching import cached_property
 from pmdecide.empirical.approximations import Approximation, LaplaceLikelihood, VariationalBound
 from pmdecide.empirical.barrier import EXTRAPOLATION_ERROR, off_boundary
-from pmdecide.empirical.bfgs import Optimum, Point, with_diagonal_basis
+from pmdecide.empirical.bfgs import Optimum, Point, profile_direction, with_diagonal_basis
 from pmdecide.empirical.joint import IndependentGroups, Joint
 from pmdecide.empirical.likelihood import DirectLikelihood, Evaluation, Integral
 from pmdecide.empirical.monte_carlo import MonteCarloLikelihood
-from pmdecide.empirical.monte_carlo_search import FinalDraws, MonteCarloSearch
+from pmdecide.empirical.monte_carlo_search import FEW_DRAWS, FinalDraws, MonteCarloSearch
 from pmdecide.empirical.multistart import first_ascent, refined, search, survey
 from pmdecide.empirical.quadrature import MAX_WIDTH, SPACINGS, QuadratureLikelihood, Rule
 from pmdecide.errors import ConvergenceError, ModelError
@@ -47,6 +47,9 @@ ROUGH, FINE = 0.02, 0.002
 # Nodes are cheap in one dimension. There, rules start at the first of these levels, and must agree
 # with the second, which is fine and wide enough to see another mode.
 FIRST_LEVEL, THOROUGH_LEVEL = 2, 6
+# Over this move in a log, a maximum beside a plateau falls by more than this share of a parabola's
+# fall. A ripple of a rule's error does not.
+PLATEAU_MOVE, LEAST_FALL = 0.5, 0.1
 # No error is claimed to be below this many standard errors.
 MIN_ERROR = 1e-4
 # Beside a scale of this size, a difference over a hundredth of a unit keeps only half its digits.
@@ -116,7 +119,7 @@ class Solution:
     latent
         The source of draws, and of the likelihood for profiles.
     is_guided
-        Whether Monte Carlo only had to correct a close approximation of a mixed model.
+        Whether Monte Carlo only had to correct a close approximation, of a log-concave density.
     others
         Lower maxima, with values relative to the optimum's.
     effort
@@ -161,7 +164,9 @@ def solve(
     advance("maximising", 0.1)
     method, optimum, others = _search_by_structure(joint, starts) or (None, None, [])
     if method and method.exact and optimum:
-        return _exact(method, optimum, others)
+        if solution := _exact(method, optimum, others):
+            return solution
+        optimum, others = None, []
 
     laplace = method.laplace.loosened(FOR_TRANSPORT) if method and method.laplace else None
     bound, guided = VariationalBound(joint), None
@@ -172,7 +177,9 @@ def solve(
     refusal = None
     if optimum is None:
         with suppress(ConvergenceError):
-            optimum, others, refusal = survey(bound, first_ascent(bound, starts))
+            if gaussian := (first := first_ascent(bound, starts)).here.gaussian:
+                joint.check_spreads(gaussian.conditional_scale)
+            optimum, others, refusal = survey(bound, first)
     if isinstance(refusal, ModelError):
         raise refusal
     start, basis = Evaluation(starts[0], np.nan), None
@@ -196,7 +203,7 @@ def solve(
         others=_relative(others, optimum.value) if optimum else [],
         laplace=laplace,
         effort=found.used,
-        is_guided=bool(guided and laplace and laplace.solver.design),
+        is_guided=bool(guided and laplace and laplace.has_one_mode(found.optimum.here)),
     )
 
 
@@ -301,6 +308,7 @@ def _search_by_structure(
     method = max(methods, key=lambda each: each.start.value if each.start else 0.0, default=None)
     if method is None:
         return None
+    top = None
     try:
         top = first_ascent(method.rough, starts, method.start)
         # Near a boundary every model looks normal.
@@ -319,6 +327,8 @@ def _search_by_structure(
     except ConvergenceError:
         if method and method.name in ("direct", "normal"):
             raise
+    if method and top and method.name == "quadrature":
+        _check_spreads(method.rough, top)
     return None
 
 
@@ -331,13 +341,17 @@ def _method_at_start(joint: Joint, hyper: Array) -> Method | None:
     return choose_method(joint, hyper, None, wide)
 
 
-def _exact(method: Method, rough: Optimum, others: list[Point]) -> Solution:
+def _exact(method: Method, rough: Optimum, others: list[Point]) -> Solution | None:
+    """None if no quadrature rule has a maximum that a finer one confirms."""
     exact = method.exact
     assert exact is not None
     optimum = rough.on(exact) if exact is method.rough else refined(exact, rough)
     finer = method.finer or exact
     check = optimum.on(finer)
     shift = optimum.basis @ finer.slope(check.here, optimum.basis)
+    if isinstance(exact, QuadratureLikelihood) and not _is_top_of(finer, check):
+        _check_spreads(exact, optimum)
+        return _by_next_rule(method, exact, optimum)
     left = exact.tolerance / 100 + EXTRAPOLATION_ERROR * abs(optimum.shortfall)
     return Solution(
         method=method.name,
@@ -350,6 +364,35 @@ def _exact(method: Method, rough: Optimum, others: list[Point]) -> Solution:
         laplace=method.laplace,
         effort=len(exact.rule.nodes) if isinstance(exact, QuadratureLikelihood) else 0,
     )
+
+
+def _by_next_rule(method: Method, last: QuadratureLikelihood, top: Point) -> Solution | None:
+    """A rule's error that grows on the way to a boundary makes a maximum of its own."""
+    if (rule := last.finer) is None or (finer := rule.finer) is None:
+        return None
+    try:
+        optimum, others = search(rule, first_ascent(rule, [top.hyper], top.here))
+    except ConvergenceError:
+        return None
+    return _exact(replace(method, rough=rule, exact=rule, finer=finer), optimum, others)
+
+
+def _is_top_of(finer: Integral, optimum: Optimum) -> bool:
+    """Whether it falls both ways in each log that is known too roughly for slopes to tell."""
+    for j in np.flatnonzero(finer.logarithmic & (optimum.errors > 1)):
+        move = profile_direction(optimum.basis, np.eye(len(optimum.hyper))[j])
+        length = PLATEAU_MOVE / finer.reach(move)
+        falls = optimum.value - finer.beside(optimum.here, length * move)
+        if not falls.min() > LEAST_FALL * length**2 / 2:
+            return False
+    return True
+
+
+def _check_spreads(quadrature: Integral, top: Point) -> None:
+    """A tail that defeats quadrature is beyond Monte Carlo too, which is slow to show it."""
+    if np.isfinite((here := top.on(quadrature).here).value):
+        draws = quadrature.draw(here, FEW_DRAWS, fixed_stream())
+        quadrature.joint.check_spreads(draws.std(axis=0))
 
 
 def _relative(others: list[Point], top: float) -> list[Evaluation]:

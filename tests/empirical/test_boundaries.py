@@ -9,6 +9,7 @@ from scipy.special import expit, logit, xlogy
 
 import pmdecide as dec
 from tests.empirical.common import assert_matches, fit
+from tests.harness import assert_near
 from tests.models.marginal_likelihoods import maximum_of
 
 slow = pytest.mark.slow
@@ -402,3 +403,40 @@ def test_a_total_scale_of_zero_leaves_its_shares_idle():
     drawn = result.idata_with_uncertainty["posterior"]
     assert drawn["scale"].std() > 0.1
     assert 0.01 < drawn["share"].min() == drawn["share"].max() < 0.99
+
+
+@pytest.mark.parametrize("family", [pm.HalfNormal, pm.Exponential])
+def test_a_centred_scale_of_zero_for_skewed_latent_values(family):
+    """A stochastic frontier whose residuals lean the wrong way is an ordinary normal."""
+    y = np.random.default_rng(0).gamma(30, size=25)
+    assert stats.skew(y) > 0
+    with pm.Model() as model:
+        spread = {"sigma" if family is pm.HalfNormal else "scale": pm.HalfNormal("spread")}
+        frontier = pm.Flat("top") - family("shortfall", **spread, shape=25)
+        pm.Normal("y", frontier, pm.HalfNormal("noise"), observed=y)
+    result = fit(model, ["top", "spread", "noise"])
+    log_maximum = stats.norm.logpdf(y, y.mean(), y.std()).sum()
+    assert_matches(result, {"spread": 0, "noise": y.std()}, log_maximum)
+    # The likelihood falls only with the cube of the spread, so the top is extrapolated far.
+    assert_near(result.estimate["top"], result.mcse["top"], y.mean(), cap=0.02 * stats.sem(y))
+
+
+@pytest.mark.parametrize(
+    ("zeros", "at_risk"), [(30, 1), (200, 1), pytest.param(200, 0.95, marks=slow)]
+)
+def test_a_tiny_shape_keeps_its_mass_below_the_least_float(zeros, at_risk):
+    y = np.r_[3, np.zeros(zeros, int)]
+    with pm.Model() as model:
+        rate = pm.Gamma("rate", pm.HalfFlat("a"), 1, shape=len(y))
+        exposed = pm.Bernoulli("exposed", at_risk, shape=len(y)) if at_risk < 1 else 1
+        pm.Poisson("y", exposed * rate, observed=y)
+
+    def log_marginal(a):
+        return np.log(at_risk * stats.nbinom.pmf(y, a, 0.5) + (1 - at_risk) * (y == 0)).sum()
+
+    result, (estimate, top) = fit(model, "a"), maximum_of(log_marginal, a=0.02)
+    assert_matches(result, estimate, top)
+    if zeros == 30:
+        # The rule that suits the maximum is far too narrow at the lower end.
+        for end in (result.lower, result.upper):
+            assert top - log_marginal(float(end["a"])) == pytest.approx(CUT, abs=0.04)

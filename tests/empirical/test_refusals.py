@@ -109,3 +109,39 @@ def test_an_observation_out_of_range_is_named():
         pm.Gamma("variance", 2.5, rate, observed=[0.3, 0.0, 1.2], dims="gene")
     with pytest.raises(dec.ModelError, match=r"'variance' has no density for variance\[B\]"):
         fit(model, "scale")
+
+
+@pytest.mark.parametrize(
+    "kind", ["Gamma", "Beta", pytest.param("Dirichlet", marks=pytest.mark.slow)]
+)
+def test_a_shape_that_goes_to_zero_is_refused_with_a_remedy_that_finds_it(kind):
+    counts = 4 * np.eye(3, dtype=int)[[0, 1, 2, 0]]
+    with pm.Model() as latent:
+        a = pm.HalfFlat("a")
+        if kind == "Gamma":
+            pm.Poisson("y", pm.Gamma("t", a, 1, shape=4), observed=[0] * 4)
+        elif kind == "Beta":
+            pm.Binomial("y", 4, pm.Beta("t", a, a, shape=4), observed=counts[:, 0])
+        else:
+            pm.Multinomial("y", 4, pm.Dirichlet("t", a * np.ones(3), shape=(4, 3)), observed=counts)
+    with pytest.raises(dec.ModelError, match=r"'a', 't' piles up.*compound distribution"):
+        fit(latent, "a")
+
+    with pm.Model() as compound:
+        a = pm.HalfFlat("a")
+        if kind == "Gamma":
+            pm.NegativeBinomial("y", n=a, p=0.5, observed=[0] * 4)
+        elif kind == "Beta":
+            pm.BetaBinomial("y", a, a, 4, observed=counts[:, 0])
+        else:
+            pm.DirichletMultinomial("y", 4, a * np.ones(3), observed=counts)
+    assert fit(compound, "a").estimate["a"] == 0
+
+
+@pytest.mark.parametrize("exposure", [0.01, 0.001])
+def test_a_ripple_of_the_quadrature_rule_is_no_maximum(exposure):
+    """The likelihood is (1 + exposure) ** (-6 a), which a rule's error swamps as a nears 0."""
+    with pm.Model() as model:
+        pm.Poisson("y", exposure * pm.Gamma("t", pm.HalfFlat("a"), 1, shape=6), observed=[0] * 6)
+    with pytest.raises(dec.ModelError, match="'t' piles up"):
+        fit(model, "a")

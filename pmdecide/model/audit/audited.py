@@ -145,7 +145,7 @@ class Audited:
     @_shared
     def target(self) -> Target:
         """The posterior times the marginal likelihood, and times any mass still to estimate."""
-        return self._built.get("section") or self._target(self.findings.terms)
+        return self._built.get("section") or self.target_of(self.findings.terms)
 
     def borrow_density(self, original: "Audited", atom: Mapping[str, np.ma.MaskedArray]) -> None:
         """Evaluate this model through the one that `atom` derived it from, if that can be done."""
@@ -193,13 +193,13 @@ class Audited:
     def prior_of(self, names: Iterable[str]) -> Target:
         """The terms of these free variables and prior Potentials, where all checks pass."""
         terms = {name: self.findings.prior_terms[name] for name in names}
-        return self._target(terms | {"": self.findings.validity_terms})
+        return self.target_of(terms | {"": self.findings.validity_terms})
 
     def columns(self, names: Collection[str]) -> Indices:
         """The coordinates of these variables. Discrete ones have none."""
         return columns_of(self.layout, names)
 
-    def _target(self, terms: Mapping[str, list[Any]]) -> Target:
+    def target_of(self, terms: Mapping[str, list[Any]]) -> Target:
         target = self._smooth(terms)
         angles = self.columns([name for name in self.findings.circular if name in terms])
         return OnePeriod.about_peak(target, angles, self.start) if len(angles) else target

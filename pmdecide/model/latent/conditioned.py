@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.graph.traversal import ancestors, graph_inputs, toposort
 
 from pmdecide.arguments import as_names, is_many
 from pmdecide.caching import cached_property
@@ -19,9 +19,16 @@ from pmdecide.model.audit.audited import Audited
 from pmdecide.model.audit.distribution import kinds
 from pmdecide.model.derived.fixing import fix
 from pmdecide.model.discrete.summed import SummedOut
+from pmdecide.model.graph.elementwise import scalar_name
 from pmdecide.model.graph.function import BatchedFunction
 from pmdecide.model.graph.reference import stored_value
-from pmdecide.model.graph.rewriting import BEFORE_GRADIENT, GRAPH_LOCK, gradients, rewritten
+from pmdecide.model.graph.rewriting import (
+    BEFORE_GRADIENT,
+    GRAPH_LOCK,
+    gradients,
+    rewritten,
+    substituted,
+)
 from pmdecide.model.latent.linear import LinearArrays
 from pmdecide.model.latent.predictors import Predictors
 from pmdecide.model.resolve import is_bambi, pymc_model
@@ -358,6 +365,7 @@ class _Graphs:
     def __init__(
         self,
         audited: Audited,
+        terms: Mapping[str, list[Any]],
         pinned: Sequence[str],
         integrated: Sequence[str],
         backend: str | None,
@@ -366,7 +374,7 @@ class _Graphs:
         self._inputs: Mapping[str, Any] = space.inputs
         self._pinned, self._integrated = pinned, integrated
         self._examples = [value[0] for value in space.layout.split(space.start).values()]
-        named = [(name, term) for name, terms in findings.terms.items() for term in terms]
+        named = [(name, term) for name, group in terms.items() for term in group]
         self._written = [(term, name not in findings.prior_terms) for name, term in named]
         self._power = pt.dscalar("power")
 
@@ -446,12 +454,31 @@ class _Graphs:
             return None
 
 
+def _without_underflow(terms: list[Any]) -> list[Any]:
+    """With each test for 0 that guards a log made on that log, which stays finite in a far tail.
+
+    PyMC 5 gives no density below the least float, where a Gamma of a tiny shape has its mass.
+    """
+    nodes, tests = list(toposort(terms)), {}
+    logs = {node.inputs[0]: node.out for node in nodes if scalar_name(node.op) == "Log"}
+    for node in nodes:
+        if scalar_name(node.op) == "EQ" and node.inputs[0] in logs:
+            value, other = node.inputs
+            number = pt.get_underlying_scalar_constant_value(other, raise_not_constant=False)
+            if number == 0 and all(other.type.broadcastable):
+                tests[node.out] = pt.eq(logs[value], -np.inf)
+    return substituted(terms, tests)
+
+
 def conditioned(audited: Audited, pinned: Sequence[str], backend: str | None) -> Conditioned:
     """The hyperparameters are the coordinates of `pinned`, in that order."""
     integrated = [name for name in audited.layout.shapes if name not in pinned]
     arguments = (audited.layout, pinned, audited.start[0], integrated)
+    own = audited.findings.terms
+    with GRAPH_LOCK:
+        terms = own | {name: _without_underflow(own[name]) for name in integrated if name in own}
     if not (audited.discrete or audited.findings.circular):
-        graphs = _Graphs(audited, pinned, integrated, backend)
+        graphs = _Graphs(audited, terms, pinned, integrated, backend)
         # The whole target takes differences where a black box has no gradient.
         with suppress(NotImplementedError, ModelError):
             if (predictors := graphs.predictors) and predictors.is_whole:
@@ -462,4 +489,4 @@ def conditioned(audited: Audited, pinned: Sequence[str], backend: str | None) ->
             if integrated:
                 joint.value_and_gradient(audited.start[0, joint.held], joint.start[None])
             return joint
-    return Conditioned(audited.target, *arguments)
+    return Conditioned(audited.target if terms == own else audited.target_of(terms), *arguments)

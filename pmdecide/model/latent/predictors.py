@@ -37,6 +37,12 @@ from pmdecide.target import Array, Indices
 
 # The differences that give second and third derivatives, in standard deviations of a predictor.
 WEIGHT_STEP, ADJOINT_STEP = 1e-3, 0.01
+# Concavity is tested this many standard deviations either side of a predictor.
+CONCAVITY_SHIFTS = 2.0 ** np.arange(15)
+# Where a probability nears 1, rounding moves a slope by this share. A heavy tail loses all of it.
+SLOPE_ROUNDING = 1 / 3
+# In nats for each standard deviation of a predictor, a slope that is as good as none.
+LEVEL = 1e-6
 # A normal term's rows are multiplied out once, which may take a few seconds.
 MAX_NORMAL_PRODUCTS = 2e9
 # With more full columns than this, it pays to set them apart for BLAS.
@@ -215,6 +221,21 @@ class Predictors:
         weights = -norm * np.array([-2 * sum(signs), *signs, *signs])
         by_row, more = (weights @ x for x in self._after(values, shifts))
         return by_hyper + more, self._to_latent @ ((by_row @ self._rows) * columns)
+
+    def is_concave(self, values: Sequence[Array], scale: Array) -> bool:
+        """Whether each row's slope only falls, near and far. If so, the density has one mode."""
+        if self.is_normal:
+            return True
+        spreads = self._spreads(self._factors_at(values).prod(axis=0)[:, 0], scale)
+        least = np.full(len(spreads), np.nan)
+        for length in np.r_[-CONCAVITY_SHIFTS[::-1], CONCAVITY_SHIFTS]:
+            slopes = self._after(values, [length * spreads])[0][0]
+            # Once a probability rounds to 0 or 1, Bambi and PyMC 5 leave no slope to judge.
+            slopes = np.where(np.abs(slopes) * spreads < LEVEL, np.nan, slopes)
+            if (slopes - least > SLOPE_ROUNDING * np.abs(least)).any():
+                return False
+            least = np.fmin(least, slopes)
+        return True
 
     def gauss_newton(
         self, values: Sequence[Array], moved: Sequence[Array], latent: Array, scale: Array
