@@ -52,6 +52,14 @@ STARTS = 1000
 MAX_NAMED = 4
 # Where only a posterior is wanted, its integral serves to weigh its modes, to about 1%.
 ROUGH_MCSE = 0.03
+SUPPORTS = {
+    "log": "it can't be negative",
+    "logodds": "it lies between 0 and 1",
+    "simplex": "its elements are shares that add up to exactly 1",
+    "zerosum": "its elements add up to exactly 0",
+    "ordered": "its elements increase",
+}
+"""In words, by the name of PyMC's transform."""
 
 At = Mapping[str, Any]
 """Values of free variables, masked where an element stays free, and of `pm.Data`."""
@@ -533,10 +541,10 @@ def _check_support(full: Audited, atom: Atom) -> list[str]:
         if np.allclose(back[name][0], near[name], rtol=1e-4, atol=1e-5):
             continue
         if transform.name != "interval":
+            rule = SUPPORTS.get(transform.name, f"its transform is {transform.name!r}")
             raise InputError(
                 f"{describe(full, {name: atom[name]})} is outside the values that {name!r} can "
-                f"take (its transform is {transform.name!r}). Choose a value inside its support "
-                "or on the boundary."
+                f"take ({rule}). Choose a value inside its support or on the boundary."
             )
         notes.append(f"The atom lies outside the bounds that the model gives {name!r}.")
     return notes

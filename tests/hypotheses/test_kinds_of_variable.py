@@ -29,7 +29,7 @@ def test_a_simplex():
     fitted = fit(lambda: pm.Multinomial("y", 20, pm.Dirichlet("p", np.ones(3)), observed=counts))
     exact = -np.log(special.comb(22, 2)) - stats.multinomial.logpmf(counts, 20, [1 / 3] * 3)
     assert_log_bf10(factor(fitted, {"p": 1 / 3}), exact)
-    with pytest.raises(dec.InputError, match="outside the values"):
+    with pytest.raises(dec.InputError, match="add up to exactly 1"):
         factor(fitted, {"p": 0.5})
     marginal = stats.beta.logpdf(0.5, 1, 2) - stats.beta.logpdf(0.5, 13, 10)
     assert_log_bf10(factor(fitted, {"p[0]": 0.5}), marginal)
