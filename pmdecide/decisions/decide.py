@@ -223,7 +223,7 @@ class Decision(Result):
             outcomes = Outcomes(outcomes.request, model, outcomes.backend)
         return decision_of(replace(problem, outcomes=outcomes), self.consequences.metrics, False)
 
-    def sweep(self, *, progressbar: bool = True, **values: Iterable[float]) -> Sweep:
+    def sweep(self, *, progressbar: bool = True, **values: float | Iterable[float]) -> Sweep:
         """Decide again at each value of one input, or of two.
 
         Parameters

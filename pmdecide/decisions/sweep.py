@@ -52,6 +52,7 @@ BRACKET_MARGIN = 0.02
 FLIP_COLUMNS = ("value", "mcse", "before", "after")
 
 Change = Callable[[Problem, float], Problem]
+Values = float | Iterable[float]
 Point = tuple[float, Solved]
 
 
@@ -145,7 +146,7 @@ class Sweep(Result):
 
 
 def sweep(
-    decided: Consequences, given: Mapping[str, Iterable[float]], seed: int | None, progressbar: bool
+    decided: Consequences, given: Mapping[str, Values], seed: int | None, progressbar: bool
 ) -> Sweep:
     solved, metrics = decided.solved, decided.metrics
     problem, grid = solved.problem, _read(given)
@@ -253,12 +254,12 @@ def _totals(metrics: Mapping[str, Callable[..., Any]], solved: Solved) -> xr.Dat
     return found.assign_coords(constraint=[price.name for price in prices]) if prices else found
 
 
-def _read(given: Mapping[str, Iterable[float]]) -> dict[str, list[float]]:
+def _read(given: Mapping[str, Values]) -> dict[str, list[float]]:
     if len(given) not in (1, 2):
         raise InputError("Give one or two inputs and their values, as in sweep(cost=[1, 2, 5]).")
     grid = {}
     for name, values in given.items():
-        array = np.asarray(list(values) if isinstance(values, Iterable) else values)
+        array = np.asarray(list(values) if isinstance(values, Iterable) else [values])
         is_list_of_numbers = array.ndim == 1 and array.size and array.dtype.kind in "iuf"
         if not is_list_of_numbers or np.isnan(array).any():
             raise InputError(f"The values of {name!r} must be a list of numbers, not {values!r}.")

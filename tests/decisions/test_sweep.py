@@ -251,3 +251,11 @@ def test_a_refusal_names_the_case_that_caused_it():
     )
     with pytest.raises(dec.ActionError, match="At cost = -1: The optimum is unbounded"):
         stock.sweep(cost=[1, -1])
+
+
+def test_one_number_is_swept_as_a_list_of_one():
+    decision = dec.decide(normal(mean=1), lambda d, a, cost=0: a * (d["x"] - cost), [0, 1])
+    xr.testing.assert_identical(
+        decision.sweep(cost=3).decisions, decision.sweep(cost=[3]).decisions
+    )
+    assert decision.sweep(cost=np.float64(3)).action.item() == 1
