@@ -37,6 +37,12 @@ POWERS_SHARE = 1 / 8
 SURE = 2.0
 """Support below this is too little to vouch for a mean. Below 0, it is too little to give one."""
 
+WEIGHTS_MARGIN = 0.25
+"""Two errors of a fitted index: the draws that miss the largest weights also fit a lighter tail."""
+
+VERY_LARGEST, VERY_LARGEST_MARGIN = 12, 3
+"""Hill's estimate from this many weights is seldom too low by more than this factor."""
+
 
 def median(values: Array) -> Array:
     """Along the last axis. On a few thousand values, a sort is far quicker than `np.median`."""
@@ -59,6 +65,16 @@ def tail_index(values: Array) -> float:
     # A sampler's rejections repeat a draw, which counts once. The ties of counts are real.
     tail = np.sort(distances[is_large & (np.diff(distances, prepend=-1) != 0)])
     return float(index_of_largest(_without_ties(tail, length)))
+
+
+def weights_index(weights: Array) -> float:
+    """The Pareto index that weights may have. Bounded ones level off, however uneven they are."""
+    largest = _without_ties(np.sort(weights[weights > 0]), tail_length(weights.size) + 1)
+    if len(largest) <= SHORTEST_TAIL:
+        return 0.0
+    fitted = index_of_largest(largest) + WEIGHTS_MARGIN
+    farthest = VERY_LARGEST_MARGIN * hill_index(np.unique(largest)[-VERY_LARGEST - 1 :])
+    return float(min(hill_index(largest), farthest, fitted))
 
 
 def index_of_largest(ordered: Array) -> Array:
@@ -110,7 +126,11 @@ def widening(columns: Array, index: Array) -> Array:
         of_mean = np.nan_to_num(skew**2 / effective_size(unit)).clip(max=1)
     # Only some columns are examined, so one that hardly needs it is left like the rest.
     is_skewed = (of_mean > 0.02) & (index > 0)
-    return 1 + np.maximum(5 * (index - 0.45), 1.2 * of_mean * is_skewed)
+    return np.maximum(widening_by_index(index), 1 + 1.2 * of_mean * is_skewed)
+
+
+def widening_by_index(index: Array | float) -> Array:
+    return 1 + np.maximum(5 * (index - 0.45), 0)
 
 
 def dominance(series: Array) -> Array:

@@ -1,6 +1,7 @@
 """A user's function can't spoil the draws or the answer, and weights follow their draws."""
 
 import itertools
+from contextlib import suppress
 from copy import deepcopy
 
 import numpy as np
@@ -245,6 +246,32 @@ def test_weights_whose_own_tail_is_too_heavy_are_blamed_and_not_the_loss():
     weights = 1 / stats.norm.sf(draws["x"] - draws["x"].mean()) ** 1.5
     with pytest.raises(dec.LossError, match="very large weights"):
         dec.decide(draws, lambda d, a: a * np.tanh(d["x"] - 1), [-1, 1], weights=weights)
+
+
+@pytest.mark.parametrize("sigma", [1.5, 2])
+def test_errors_hold_where_the_draws_lack_the_largest_weights(sigma):
+    """The weights shift a standard normal by `sigma`, and leave its variance at 1."""
+    for seed in range(45):
+        x = np.random.default_rng(seed).normal(size=4000)
+        with suppress(dec.LossError):
+            found = dec.decide({"x": x}, dec.losses.squared("x"), weights=np.exp(sigma * x))
+            assert abs(found.expected_loss - 1) < 4 * found.mcse
+            assert abs(found.action - sigma) < 4 * found.action_mcse
+
+
+def test_weights_without_a_mean_are_refused_for_a_bounded_loss_too():
+    draws = normal()
+    with pytest.raises(dec.LossError, match="very large weights"):
+        dec.decide(draws, dec.losses.zero_one("x", 1), weights=np.exp(3 * draws["x"]))
+
+
+def test_bounded_weights_widen_no_error_however_uneven():
+    draws = normal()
+    weights = np.exp(-(((draws["x"] - 1) / 0.04) ** 2) / 2)
+    found = dec.decide(draws, dec.losses.squared("x"), weights=weights)
+    plain = np.linalg.norm(weights * (draws["x"] - found.action)) / float(weights.sum())
+    assert found.action_mcse == pytest.approx(plain, rel=0.15)
+    assert all(check.passed for check in found.checks)
 
 
 def test_a_huge_vector_is_refused_before_the_loss_is_called():

@@ -29,6 +29,7 @@ from pmdecide.stats.comparison import (
     without_rounding,
 )
 from pmdecide.stats.mcse import average, error
+from pmdecide.stats.tails import MAX_TAIL_INDEX, weights_index
 from pmdecide.stats.weights import effective_draws
 from pmdecide.target import Array
 
@@ -184,7 +185,10 @@ def _check_weights(weights: Array | None) -> list[Check]:
     if weights is None:
         return []
     size = effective_draws(weights)
-    return [Check("Weights", size >= FEW_EFFECTIVE_DRAWS, f"as good as {size:,.0f} equal ones")]
+    detail, index = f"as good as {size:,.0f} equal ones", weights_index(weights)
+    if index > 0.5:
+        detail += f", but heavy-tailed (Pareto index {index:.2f}), so the errors were widened"
+    return [Check("Weights", size >= FEW_EFFECTIVE_DRAWS and index < MAX_TAIL_INDEX, detail)]
 
 
 def _gap(total: float, bound: float) -> float:

@@ -43,10 +43,23 @@ def suspects(series: Array, first: np.ndarray | None = None) -> np.ndarray:
     return most[np.lexsort([most, -share[most]])]
 
 
+def widening_by_weights(weights: Array | None) -> float:
+    """The least for any loss, which may be largest just where the draws lack the large weights."""
+    index = 0.0 if weights is None else tails.weights_index(weights)
+    if index >= 1:
+        raise LossError(
+            "No mean can be found under these weights: a few draws with very large weights settle "
+            "it, and more draws would bring larger ones. Sample from the weighted distribution "
+            "itself, or from one that is nearer to it."
+        )
+    return float(tails.widening_by_index(index))
+
+
 def judge_tails(
     columns: Array, weights: Array | None, among: int, name: Callable[[int], str]
 ) -> tuple[Array, Check]:
     """From losses shaped (chain, draw, column), the factor that widens each column's error."""
+    least = widening_by_weights(weights)
     with np.errstate(invalid="ignore"):
         centred = columns - tails.median(columns.reshape(-1, columns.shape[2]).T)
         columns = weighted(centred, weights)
@@ -79,18 +92,18 @@ def judge_tails(
         )
     if support[worst] < tails.SURE:
         detail = f"too heavy for these draws to be sure that the expected {name(worst)} exists"
-    return tails.widening(columns, index), Check("Tails", passed, detail)
+    return tails.widening(columns, index).clip(least), Check("Tails", passed, detail)
 
 
 def check_tails(
     goal: Goal, points: np.ndarray, series: Array, chosen: np.ndarray
 ) -> tuple[Array, Check]:
     """The widening of each (unit, point) of a series. Each unit's chosen point comes first."""
+    factors, checks = np.full(series.shape[2:], widening_by_weights(goal.sample.weights)), []
     if isinstance(goal.parts[0].criterion, Quantile):
-        return np.ones(series.shape[2:]), Check("Tails", True, "a quantile does not depend on them")
+        return factors, Check("Tails", True, "a quantile does not depend on them")
     count, units = series.shape[3], np.arange(series.shape[2])
     unit, column = np.divmod(suspects(series, units * count + chosen), count)
-    factors, checks = np.ones(series.shape[2:]), []
     for part in goal.parts:
         is_plain = part is goal and part.sample.weights is None and part.criterion is None
         if is_plain and series.shape[:2] == part.sample.shape:
@@ -128,7 +141,7 @@ def check_ready_made_tails(
     loss: Loss, sample: Sample, units: Layout, point: np.ndarray, series: Array
 ) -> tuple[Array, Check]:
     """The widening of each element's error. A test is judged by its costs."""
-    widening = np.ones(units.size)
+    widening = np.full(units.size, widening_by_weights(sample.weights))
     if loss.is_bounded(sample.few()):
         return widening, Check("Tails", True, "the loss is bounded")
     which, is_test = suspects(series), isinstance(loss, Hypothesis)
