@@ -147,8 +147,8 @@ def exchanges(
     theirs = _mixed(series[:, :, partner, below], series[:, :, partner, above], share)
     gaps = series - own[..., None] + np.where(is_alone, 0.0, theirs - own[:, :, partner])
     size = np.abs(own).max(axis=(0, 1))
-    is_rounding = np.abs(gaps).max(axis=(0, 1)) <= ROUNDING * (size[:, None] + size[partner])
-    gaps[:, :, is_rounding] = 0
+    rounding = ROUNDING * (size[:, None] + np.where(is_alone, 0.0, size[partner]))
+    gaps[:, :, np.abs(gaps).max(axis=(0, 1)) <= rounding] = 0
     return gaps
 
 

@@ -22,7 +22,7 @@ from pmdecide.optimize.allocation import (
     on_lattice,
 )
 from pmdecide.optimize.constrained import DUST, WIDE, Region
-from pmdecide.stats.comparison import ROUNDING
+from pmdecide.stats.comparison import ROUNDING, picked
 from pmdecide.stats.mcse import average
 from pmdecide.target import Array
 
@@ -35,11 +35,17 @@ PRECISION = 1e-9
 FLOAT_STEP = 1e-15
 """A few times the relative gap between neighbouring floats."""
 
+NARROW = 100
+"""Beside an ordinary kink, a cost rises by less than this many times the share that is moved."""
+
 FARTHEST = 1e30
 """Times the first grid's range. A line that still falls there is taken to be unbounded."""
 
 RUNG_DECADES = 2.0
 """Between points that climb to a distant bound. A few splits then even out the gaps beside one."""
+
+RUNGS = np.array([0.7, 1.3, 2, 3])
+"""Distances from an optimum, in its errors, at which those of other draws find points to take."""
 
 LARGEST_WHOLE = 2.0**53
 """Beyond it, floats skip whole numbers."""
@@ -171,11 +177,13 @@ def search(
     else:
         _cover(lines, hints, effort)
         _refine(lines, 8 if effort > 64 else 2, precision)
+        if effort <= 64:
+            _fill_in(lines)
     found = _at_a_price(lines)
     if not found.is_exact and region.total is not None:
         found = _bridge_gap(found, precision)
     if not region.integer:
-        found = replace(found, point=_tidied(lines, found.point))
+        found = replace(found, point=_tidied(lines, found.point, found.price))
     if region.total is None or (not region.integer and lines.is_convex()):
         return found
     # The price that met the total is the slope of a convex hull, and not that of the lines.
@@ -280,8 +288,9 @@ def _refine(lines: Lines, splits: int, precision: float = PRECISION) -> None:
             with np.errstate(invalid="ignore"):
                 left, right = (at(costs, lines.beside(centre, way)) for way in (-1, 1))
                 rise = (left - at(costs, centre)) + (right - at(costs, centre))
+                rises = costs - at(costs, centre)[:, None]
             level = np.abs(at(lines.costs, centre))
-            close = found_to(here, lines.points, rise, level, precision)
+            close = found_to(here, lines.points, rises, level, precision)
             wide = np.abs(there - here) > np.maximum(close, smallest)
             steep = rise > FLOAT_STEP * level
             is_open |= bool((wide & (steep | (turn < 3))).any())
@@ -290,14 +299,35 @@ def _refine(lines: Lines, splits: int, precision: float = PRECISION) -> None:
         lines.add(np.vstack(fresh))
 
 
+def _fill_in(lines: Lines) -> None:
+    """Halving leaves wide gaps beside a point that lay near the optimum by luck.
+
+    In a parabola, a point that is worse by z errors lies 2 z errors of the optimum away from it.
+    """
+    found, series = lines.allocation(), lines.series()
+    here = at(lines.points, found.less)
+    moves = lines.points - here[:, None]
+    with np.errstate(all="ignore"):
+        series -= picked(series, found.less)[..., None]
+        errors = series.std(axis=(0, 1)) / np.sqrt(series.shape[0] * series.shape[1])
+        scores = (average(series) + found.price * moves) / errors
+        is_worse = scores > RUNGS[-1] / 2
+        spreads = np.where(is_worse, np.abs(moves) / (2 * scores), 0)
+    spread = at(spreads, np.where(is_worse, np.abs(moves), np.inf).argmin(axis=1))
+    rungs = here + np.r_[RUNGS, -RUNGS][:, None] * spread
+    lines.add(rungs.clip(lines.points[:, 0], lines.points[:, -1]), strict=False)
+
+
 def found_to(
-    point: Array, points: Array, rise: Array, level: Array, precision: float = PRECISION
+    point: Array, points: Array, rises: Array, level: Array, precision: float = PRECISION
 ) -> Array:
-    """The distance to which each unit's action is found, given the cost's `rise` that near to it.
+    """The distance to which each unit's action is found, given the cost's `rises` at its points.
 
     A line or a valley that lies far from zero, as one of dates does, is narrow for its size.
     """
-    is_narrow = np.isfinite(rise) & (rise > np.sqrt(precision) * level)
+    is_near = np.abs(points - point[:, None]) <= precision * np.abs(point[:, None])
+    rise = np.abs(rises).max(axis=1, where=is_near & np.isfinite(rises), initial=0)
+    is_narrow = rise > NARROW * precision * level
     size = np.minimum(np.abs(point), np.ptp(points, axis=1))
     return np.maximum(np.where(is_narrow, precision**2, precision) * size, FLOAT_STEP * abs(point))
 
@@ -366,7 +396,7 @@ def _marginal_gain(lines: Lines, costs: Array, point: Array) -> Array:
         return np.nan_to_num((here - more).max(axis=-1) / step, posinf=0, neginf=0)
 
 
-def _tidied(lines: Lines, point: Array) -> Array:
+def _tidied(lines: Lines, point: Array, price: float) -> Array:
     """An optimum on a bound, or on a kink at a round number, is one that a search only nears."""
     region, span = lines.region, np.ptp(lines.points, axis=1)
     rounded = [float(f"{x:.6g}") for x in np.where(np.abs(point) < 1e-15 * span, 0, point)]
@@ -381,6 +411,15 @@ def _tidied(lines: Lines, point: Array) -> Array:
             excess = lines.cost(option) - cost - ROUNDING / 10 * np.abs(cost)
         is_better = (excess <= 0) & (option != point)
         if region.total is not None:
-            is_better = excess.sum() <= 0 and (option != point).any()
+            is_fair = not is_robbed(point, option, excess + price * (option - point)).any()
+            is_better = excess.sum() <= 0 and (option != point).any() and is_fair
         tidied = np.where(is_better, option, tidied)
     return tidied
+
+
+def is_robbed(point: Array, tidied: Array, rise: Array) -> np.ndarray:
+    """Whether tidying takes more than dust from a unit, whose cost at the prices has this `rise`.
+
+    In a total, all that a small unit has may be lost in the rounding of a large one.
+    """
+    return (np.abs(tidied - point) > DUST[0] * np.abs(tidied)) & (rise > 0)

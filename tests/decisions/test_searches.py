@@ -576,6 +576,29 @@ def test_the_errors_of_many_whole_numbers_under_one_bound_reach_the_true_plan(co
     assert 0.5 < np.linalg.norm(errors) / np.linalg.norm(misses) < 2
 
 
+def test_whole_numbers_that_fill_a_bound_on_other_draws_have_an_error():
+    rng, sites = np.random.default_rng(200), {"site": np.arange(200)}
+    wanted, price, weight = (
+        xr.DataArray(rng.uniform(*ends, 200), sites) for ends in [(4, 12), (1, 3), (0.5, 2)]
+    )
+    budget = dec.expected(lambda d, a: d["x"] * a, at_most=0.7 * float((wanted * price).sum()))
+
+    def plan(inflation):
+        return dec.decide(
+            dataset(sites, x=price.values * (1 + inflation)),
+            lambda d, a: weight * (wanted - a) ** 2,
+            dec.Integer(0, 15),
+            per="site",
+            subject_to=budget,
+        )
+
+    exact = plan(np.zeros((4, 250, 1)))
+    for seed in range(3):
+        found = plan(np.random.default_rng(seed).normal(0, 0.3, (4, 250, 1)))
+        assert (abs(found.action - exact.action) <= 4 * found.action_mcse).all()
+        assert (found.action_mcse == 0).mean() > 0.5
+
+
 def test_a_loss_need_not_be_defined_where_the_total_is_broken():
     """The best Sharpe ratio holds only the asset that pays. Holding nothing has none."""
     means, assets = np.array([-0.1, 0.3, -0.1]), {"asset": list("abc")}

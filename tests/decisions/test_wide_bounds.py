@@ -32,8 +32,7 @@ def test_one_number(bound):
 def test_many_units(bound):
     found = dec.decide(MANY, squared, dec.Continuous(0, bound), per="k")
     np.testing.assert_allclose(found.action, VALUES.mean(axis=(0, 1)), rtol=1e-6)
-    # With many units each error rests on a coarse grid, whatever the bounds, so they are pooled.
-    assert (found.action_mcse > 0).all()
+    assert found.action_mcse.min() > 0.7 * 0.5 / 4000**0.5
     assert float((found.action_mcse**2).mean() ** 0.5) == pytest.approx(0.5 / 4000**0.5, rel=0.2)
 
 

@@ -24,7 +24,7 @@ from pmdecide.decisions.solvers.proposal import (
     Table,
 )
 from pmdecide.optimize.allocation import at
-from pmdecide.optimize.constrained import Region
+from pmdecide.optimize.constrained import WIDE, Region
 from pmdecide.optimize.lines import PRECISION
 from pmdecide.stats.comparison import ROUNDING, Comparison, Scores, picked
 from pmdecide.stats.mcse import average, error, replicates, section_error
@@ -158,17 +158,30 @@ def reach_of_better_plans(scorer: Scorer, proposal: Proposal) -> Array:
     return feasible_reach(plans.T, point, -np.r_[0, gains[better]][None], breach[None])
 
 
+def may_fill(table: Table, is_moved: np.ndarray) -> np.ndarray:
+    """The units that other draws may move, given those that some replica has.
+
+    Which of them fills the last of a bound is a matter of chance. So any may, whose step costs no
+    more at the prices than one that was taken.
+    """
+    net = table.scores.means()
+    is_other = table.points != at(table.points, table.best)[:, None]
+    rises = np.where(is_other, net - picked(net, table.best)[:, None], np.inf).min(axis=1)
+    return is_moved | (rises <= rises[is_moved & np.isfinite(rises)].max(initial=-np.inf))
+
+
 def in_doubt(losses: Array, breach: Array) -> np.ndarray:
     """The contenders, for those units whose constraints are not simply known."""
     among = feasibility.contenders(losses, breach)
     return among & np.isfinite(np.where(among, breach, -np.inf).max(axis=1, keepdims=True))
 
 
-def resolution_along(points: Array, point: Array, gaps: Array, own: Array) -> Array:
-    """How far each unit must move before more than rounding shows in the loss."""
+def resolution_along(points: Array, point: Array, gaps: Array, level: Array) -> Array:
+    """How far each unit must move before more than rounding shows in a loss of that `level`."""
     distance = np.abs(points - point[:, None])
-    is_slight = np.abs(gaps).max(axis=(0, 1)) <= 1e3 * ROUNDING * np.abs(average(own)).sum()
-    is_near = distance <= PRECISION * np.ptp(points, axis=1, keepdims=True)
+    is_slight = np.abs(gaps).max(axis=(0, 1)) <= 1e3 * ROUNDING * level[:, None]
+    span = np.minimum(np.ptp(points, axis=1), WIDE * np.where(point, np.abs(point), 1))
+    is_near = distance <= PRECISION * span[:, None]
     return np.where(is_slight & is_near, distance, 0).max(axis=1)
 
 

@@ -25,6 +25,7 @@ from pmdecide.decisions.assessment.spread import (
     in_doubt,
     jump_sizes,
     least_error,
+    may_fill,
     reach_of_better_plans,
     resampled_means,
     resolution_along,
@@ -44,7 +45,7 @@ from pmdecide.decisions.solvers.proposal import (
 from pmdecide.display.content import Check
 from pmdecide.optimize.allocation import at, exchanges, interpolated
 from pmdecide.optimize.constrained import Region
-from pmdecide.optimize.lines import PRECISION, found_to
+from pmdecide.optimize.lines import found_to
 from pmdecide.optimize.vector_search import FEW
 from pmdecide.stats.comparison import (
     Comparison,
@@ -172,10 +173,11 @@ def _along_lines(
     comparison = scores.compared(best, limit, widening, own, floor)
     copies = resampled_means(scorer, table, gaps, comparison)
     replicas = proposal.replicas or table.choose(copies)
-    resolution = resolution_along(points, point, gaps, own)
-    is_near = np.abs(points - point[:, None]) <= PRECISION * np.abs(point[:, None])
-    rise = np.where(is_near, np.abs(comparison.regret), 0).max(axis=1)
-    dust = found_to(point, points, rise, np.abs(average(own)).sum())
+    level = np.abs(average(own))
+    if table.is_joint or region.total is not None:
+        level[:] = level.sum()
+    resolution = resolution_along(points, point, gaps, level)
+    dust = found_to(point, points, comparison.regret, level)
     spread = action_error(replicas, point, resolution, dust)
     curve = {"tried": points, "expected_loss": (table.losses or table.scores).means()}
     curve |= {"regret": comparison.regret, "regret_mcse": comparison.error}
@@ -260,7 +262,9 @@ def _among_vectors(
     is_tied = (moves[optima][(is_close | among)[optima]] != 0).any(axis=0)
     # A section's optimum loses on all the draws as many times more as there are sections.
     optimism = 2 * np.median(regrets) / max(count - 1, 1)
-    dust = PRECISION * np.minimum(np.abs(point), box.region.upper - box.region.lower)
+    is_single = np.count_nonzero(moves, axis=1) == 1
+    rises = np.where((moves.T != 0) & is_single, losses - losses[0], 0)
+    dust = found_to(point, points.T, rises, np.abs(losses[0]))
     spread = action_error(replicas, point, 0.0, dust)
     evidence = np.where(is_rival, comparison.evidence[0], np.inf)
     if (is_far := (evidence <= REACH) & (np.abs(moves) > DOUBT * spread).any(axis=1)).any():
@@ -269,7 +273,7 @@ def _among_vectors(
         slope = slope_score(series[:, :, 0, is_far] - inner, INWARD, alone.widening.max())
         evidence[is_far] = np.maximum(evidence[is_far], slope * steps.any(axis=1))
     # A plateau is an error only along a component whose effect is seen to depend on the draws.
-    is_telling = (np.count_nonzero(moves, axis=1) == 1) | (evidence <= REACH)
+    is_telling = is_single | (evidence <= REACH)
     is_noisy = (spread > 0) | moves[is_telling & (comparison.error[0] > 0)].any(axis=0)
     least = least_error(points.T, point, evidence[None])
     spread = np.maximum(spread, least * (is_noisy & (least > SECTION_DUST * dust)))
@@ -314,8 +318,9 @@ def _by_equation(scorer: Scorer, proposal: Proposal) -> Standing:
         either_way=True,
     )
     spread, tied = equation.action_error, np.zeros(scorer.units.size, bool)
-    if spread is not None and equation.feels_tail:
-        spread = spread * widening
+    if spread is not None:
+        by_weights = checks.widening_by_weights(scorer.sample.weights)
+        spread = spread * (widening if equation.feels_tail else by_weights)
     if proposal.replicas is not None:
         tied = (proposal.replicas.points != proposal.point).mean(axis=0) > 0.03
     return Standing(series=series, widening=widening, tails=tails, tied=tied, spread=spread)
@@ -340,7 +345,8 @@ def _with_doubts(scorer: Scorer, proposal: Proposal, standing: Standing) -> Stan
             # Their plans take long to score, and hardly differ in value. So every replica contends.
             is_moved = (replicas.points != proposal.point).any(axis=0)
             if standing.spread is not None:
-                standing = replace(standing, spread=standing.spread.clip(is_moved / JUMP_REACH))
+                least = may_fill(table, is_moved) / JUMP_REACH
+                standing = replace(standing, spread=standing.spread.clip(least))
             return replace(standing, tied=standing.tied | is_moved)
         plans = np.unique(replicas.points, axis=0).astype(proposal.point.dtype)
         places = np.abs(points - plans[..., None]).argmin(axis=2)

@@ -41,7 +41,7 @@ from pmdecide.decisions.solvers.proposal import (
 )
 from pmdecide.errors import ActionError, ConvergenceError
 from pmdecide.optimize.allocation import at
-from pmdecide.optimize.constrained import DUST, Region
+from pmdecide.optimize.constrained import DUST, WIDE, Region
 from pmdecide.optimize.knapsack import Assigned, Knapsack, Risk, assign, values_at
 from pmdecide.optimize.lines import (
     FARTHEST,
@@ -49,6 +49,7 @@ from pmdecide.optimize.lines import (
     PRECISION,
     UnboundedError,
     found_to,
+    is_robbed,
 )
 from pmdecide.stats.comparison import Scores, picked
 from pmdecide.stats.mcse import Batches, average
@@ -132,7 +133,7 @@ def _refine(tables: Tables) -> Assigned | None:
     lines, region, prices, values = tables.losses, tables.region, None, [np.inf] * 3
     splits = 9 if region.size == 1 else 3
     farthest = LARGEST_WHOLE if region.integer else FARTHEST * np.ptp(lines.points, axis=1)
-    smallest = PRECISION**2 * np.ptp(lines.points, axis=1) + region.integer
+    smallest = PRECISION**2 * np.minimum(np.ptp(lines.points, axis=1), WIDE) + region.integer
     for turn in range(MOST_TURNS):
         found = tables.knapsack(lines.costs, tables.means).relaxed(prices)
         if found is not None:
@@ -153,9 +154,9 @@ def _refine(tables: Tables) -> Assigned | None:
             outward = way * np.maximum(np.abs(here), 1) * 16.0 ** (k + 1)
             fresh.append(here + np.where(is_end, outward, share * (there - here)))
             is_endless |= bool((is_end & (np.abs(here) <= farthest)).any())
-            cost, next_cost = (at(lines.costs, x) for x in (centre, lines.beside(centre, way)))
+            cost = at(lines.costs, centre)
             with np.errstate(invalid="ignore"):
-                close = found_to(here, lines.points, np.abs(next_cost - cost), np.abs(cost))
+                close = found_to(here, lines.points, lines.costs - cost[:, None], np.abs(cost))
             is_open |= (np.abs(there - here) > np.maximum(close, smallest)).any()
         # Prices settle no closer than HiGHS finds them, so then it is the gain that tells.
         has_settled = found is not None and found.prices.any() and len(values) > 7
@@ -273,7 +274,14 @@ def _best_real(tables: Tables) -> Assigned:
     on_bounds = tables.region.onto_bounds(point, DUST[1] * span)
     if (on_bounds != point).any():
         tables.add(on_bounds[None])
-        point = on_bounds if _cost(tables, on_bounds) <= _cost(tables, point) + rounding else point
+        uses = tables.shared(tables.means, tables.points.shape)
+        with np.errstate(invalid="ignore"):
+            net = tables.losses.costs + np.tensordot(relaxed.prices, uses, 1)
+            before, after = (at(net, tables.position(x)) for x in (point, on_bounds))
+            rise = after - before - PRECISION * np.abs(before)
+        is_fair = not is_robbed(point, on_bounds, rise).any()
+        if is_fair and _cost(tables, on_bounds) <= _cost(tables, point) + rounding:
+            point = on_bounds
     if _cost(tables, point) == np.inf:
         raise ConvergenceError(
             "The constraints can be met by mixing actions, but no single action was found that "
