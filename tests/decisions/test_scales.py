@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 
 import pmdecide as dec
-from tests.decisions.common import SAMPLES, assert_within_error, dataset
+from tests.decisions.common import SAMPLES, dataset
 
 UNITS = {"k": [0, 1, 2]}
 DRAWS = dataset(UNITS, x=np.random.default_rng(0).normal(1, 0.1, (4, 250, 3)))
@@ -67,11 +67,7 @@ def test_a_constraint_for_each_unit(frame, upper):
 def test_a_constraint_that_all_share_and_none_feels(frame):
     cap = dec.expected(lambda d, a: frame.plain(a) + 0 * d["x"], at_most=6)
     actions = dec.Continuous(frame.origin, 1e12)
-    found = dec.decide(DRAWS, frame.loss, actions, per="k", subject_to=cap)
-    # Rounding may stop this search short beside a constant, and the error must then say so.
-    errors = found.action_mcse / frame.size
-    assert (errors > 0.65 * ERROR).all()
-    assert_within_error(frame.plain(found.action), errors, MEAN, cap=5 * ERROR)
+    frame.check(dec.decide(DRAWS, frame.loss, actions, per="k", subject_to=cap))
 
 
 def test_a_list(frame):

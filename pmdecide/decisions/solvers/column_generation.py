@@ -47,11 +47,12 @@ from pmdecide.optimize.lines import (
     FARTHEST,
     LARGEST_WHOLE,
     PRECISION,
+    Lines,
     UnboundedError,
     found_to,
     is_robbed,
 )
-from pmdecide.stats.comparison import Scores, picked
+from pmdecide.stats.comparison import ROUNDING, Scores, picked
 from pmdecide.stats.mcse import Batches, average
 from pmdecide.target import Array
 
@@ -63,6 +64,9 @@ MOST_TURNS = 60
 
 HOPELESS_TURNS = 8
 """By then the gaps are under a thousandth of the grid's, and units that share a bound give up."""
+
+TWIN = 1e-2
+"""A gap this much narrower than the next was not made by splitting it."""
 
 LADDER = np.array([0.25, 0.5, 0.75, 1, 1.3, 1.6, 2, 2.5, 3, 4, 5, 7])
 """Distances from the solution, in its errors, at which replicas find points to choose from."""
@@ -144,6 +148,7 @@ def _refine(tables: Tables) -> Assigned | None:
         fresh, is_open, is_endless = [], False, False
         for k, way in np.ndindex(splits - 1, 2):
             centre, way = centres[k % 2], 2 * way - 1
+            centre = _past_twins(lines, centre, way)
             here, there = (at(lines.points, x) for x in (centre, lines.beside(centre, way)))
             is_end = (there == here) & np.isinf(region.lower if way < 0 else region.upper)
             is_end &= at(shares, centre) > 1 / 2  # A unit that mixes in a little is not out there.
@@ -166,6 +171,15 @@ def _refine(tables: Tables) -> Assigned | None:
             return found
         tables.add(np.array(fresh), strict=not is_endless)
     return tables.knapsack(lines.costs, tables.means).relaxed(prices)
+
+
+def _past_twins(lines: Lines, centre: np.ndarray, way: int) -> np.ndarray:
+    """Next to a point may lie twins that rounding hides, and behind those a wide gap."""
+    is_level = np.isclose(lines.costs, at(lines.costs, centre)[:, None], ROUNDING / 10, 0)
+    twin = np.where(is_level, way * lines.points, -np.inf).argmax(axis=1)
+    here, there, beyond = (at(lines.points, x) for x in (centre, twin, lines.beside(twin, way)))
+    is_twin = (there != here) & (np.abs(there - here) < TWIN * np.abs(beyond - there))
+    return np.where(is_twin & (not lines.region.integer), twin, centre)
 
 
 def _functions_of(goal: Goal, tables: Tables) -> list[Array | Risk]:
