@@ -80,7 +80,7 @@ class QuadratureLikelihood(Integral):
         """With the rule of the next level, if there is one."""
         level, width = SPACINGS.index(self.rule.spacing) + 1, self.rule.nodes.shape[1]
         rule = Rule.at_level(level, width) if level < len(SPACINGS) else None
-        return rule and replace(self, rule=rule)
+        return replace(self, rule=rule) if rule else None
 
     def finer_for(self, here: Evaluation) -> Self | None:
         finer = self.finer
