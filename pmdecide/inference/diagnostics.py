@@ -140,6 +140,15 @@ def unbridged_mass(estimate: Estimate, structure: Structure) -> float:
     return UNBRIDGED * float(reached.max())
 
 
+def stranded_error(estimate: Estimate) -> float:
+    """The error in the share of the draws that lie in tails which the proposal misses.
+
+    Continued chains move through the proposal, so they stay there and leave this error as it is.
+    """
+    shares = [pair.at_posterior > pair.solved.log_value + THIN for pair in estimate.pairs]
+    return float(np.linalg.norm([mean_error(each) for each in shares])) / len(shares)
+
+
 def _past_the_draws(estimate: Estimate, necks: Mask) -> Array:
     """`_beyond` the ends of the draws that `necks` marks, by the pair that finds less there."""
     watched = estimate.pairs[0].watched

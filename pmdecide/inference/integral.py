@@ -24,6 +24,7 @@ from pmdecide.inference.diagnostics import (
     MAX_UNSEEN,
     check_chains,
     check_coverage,
+    stranded_error,
     unbridged_mass,
     unseen_mass,
 )
@@ -357,9 +358,10 @@ def _resampled(
 
 
 def _larger_sample(estimate: Estimate, budget: Budget, rng: np.random.Generator) -> Estimate | None:
-    """A `Remedy` that starts afresh, where draws are too few to fit to or to reach the tails."""
+    """A `Remedy` that starts afresh, where draws are too few to fit to or to weigh the tails."""
     count, size = estimate.draws[..., 0].size, estimate.draws.shape[2]
-    if count >= DRAWS // 2 and estimate.unseen <= COSTLY_AIM * budget.target_mcse:
+    lasting = np.hypot(estimate.unseen, stranded_error(estimate))
+    if count >= DRAWS // 2 and lasting <= COSTLY_AIM * budget.target_mcse:
         return None
     wanted = max(DRAWS, SAMPLE_GROWTH * count)
     if budget.left < EVALUATIONS_PER_DRAW * wanted or wanted * size > MAX_SAMPLED_VALUES:

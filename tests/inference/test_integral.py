@@ -14,7 +14,7 @@ from pmdecide.inference.bridge import (
 from pmdecide.inference.budget import Budget, equal_share, minor_share, remaining_share
 from pmdecide.inference.flow.linear import Diagonal
 from pmdecide.inference.flow.proposal import Proposal
-from pmdecide.inference.integral import log_integral
+from pmdecide.inference.integral import _larger_sample, log_integral
 from pmdecide.inference.sampler import sample
 from tests.harness import assert_calibrated, assert_near
 from tests.models.densities import (
@@ -87,6 +87,19 @@ def test_few_draws_are_made_up_for():
     found = log_integral(target, target.chains(rng, 40), rng=rng)
     assert found.resampled
     assert_right(found, target)
+
+
+@pytest.mark.parametrize(("scale", "is_stranded"), [(0.7, True), (3.0, False)])
+def test_draws_that_continued_chains_could_not_move_are_replaced(scale, is_stranded):
+    target, rng, budget = Students(2, 4), np.random.default_rng(0), Budget(0.005)
+    proposal = Proposal(2, (Diagonal(np.zeros((2, 1)), np.full((2, 1), scale)),), "diagonal")
+    pairs = [Pair.of(target, proposal, target.chains(rng, repeats=0.8)) for _ in range(2)]
+    first = first_estimate(pairs, budget, rng)
+    assert first.mcse > budget.target_mcse
+    larger = _larger_sample(first, budget, rng)
+    assert (larger is not None) == is_stranded
+    if is_stranded:
+        assert_right(larger, target, cap=budget.target_mcse)
 
 
 def test_chains_in_separate_modes_give_the_right_value_or_a_refusal():
