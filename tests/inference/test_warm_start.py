@@ -110,11 +110,20 @@ def test_a_region_between_flat_walls(normal, low, high):
     assert np.log(np.exp(log_ratio).mean()) == pytest.approx(found.log_value, abs=0.03)
 
 
+def test_a_box():
+    target = Normal(3)
+    found = walled(target, lambda x: (x[:, 0] > 3) & (x[:, 1] > 3), [0, 1])
+    (own, shared), (_, other) = target.law.cov[:2, :2]
+    first = 3 + np.arange(0.0005, 6, 0.001)
+    second = stats.norm.sf(3, shared / own * first, np.sqrt(other - shared**2 / own))
+    assert_right(found, np.log(0.001 * stats.norm.pdf(first, 0, np.sqrt(own)) @ second))
+
+
 @pytest.mark.parametrize(
     "inside",
     [
         lambda x: abs(x[:, 0]) > 5,
-        lambda x: (x[:, 0] > 3) & (x[:, 1] > 3),
+        lambda x: (x[:, 0] > 3) | (x[:, 1] > 3),
         lambda x: x[:, 0] > 4 + 0.001 * x[:, 1] ** 2,
         lambda x: (x[:, 0] > 4) & ~((x[:, 0] > 4.2) & (x[:, 0] < 4.3)),
     ],
