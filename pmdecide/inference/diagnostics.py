@@ -145,8 +145,9 @@ def stranded_error(estimate: Estimate) -> float:
 
     Continued chains move through the proposal, so they stay there and leave this error as it is.
     """
-    shares = [pair.at_posterior > pair.solved.log_value + THIN for pair in estimate.pairs]
-    return float(np.linalg.norm([mean_error(each) for each in shares])) / len(shares)
+    are_out = (pair.at_posterior > pair.solved.log_value + THIN for pair in estimate.pairs)
+    errors = [mean_error(is_out.astype(float)) for is_out in are_out]
+    return float(np.linalg.norm(errors)) / len(errors)
 
 
 def _past_the_draws(estimate: Estimate, necks: Mask) -> Array:
