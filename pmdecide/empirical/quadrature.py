@@ -27,6 +27,8 @@ MAX_NODES, MAX_WIDTH = 20_000, 3
 STRETCH = 3.0
 # In nats. A rule that is further than this from the next moves an interval's end noticeably.
 TOO_ROUGH = 0.04
+# A wall that is more standard deviations than this from the mode has next to no mass beside it.
+WALL_REACH = 5.0
 # The proposals are nearly exact, so a chain forgets its start in a few steps.
 BURN_IN = 6
 
@@ -119,8 +121,16 @@ class QuadratureLikelihood(Integral):
             gradients = self.joint.value_and_gradient(here.hyper, points)[1]
             normals.append(here.gaussian.factor.pattern.scatter(nodes).T)
             pulls.append(gradients * self.groups.by_value(shares).T)
+        if self._meets_a_wall(here.hyper, here.gaussian):
+            return total
         moving = np.vstack(normals), np.vstack(pulls)
         return total + self.laplace.solver.pull_back(here.hyper, here.gaussian, *moving)
+
+    def _meets_a_wall(self, hyper: Array, gaussian: Gaussian) -> bool:
+        """Nodes that move would carry mass across it, so there only Fisher's identity holds."""
+        probes = WALL_REACH * gaussian.factor.pattern.probes.T
+        points = gaussian.points(np.vstack([probes, -probes]))
+        return not np.isfinite(self.joint.log_density(hyper, points)).all()
 
     def draw(self, here: Evaluation, count: int, rng: np.random.Generator) -> Array:
         """An independence Metropolis chain in each group, which proposes from the nodes' cells."""
