@@ -266,6 +266,16 @@ def replicates(series: Array, count: int) -> Array:
     return mean + shifts.reshape(count, *mean.shape)
 
 
+def noise_scale(series: Array, noise: Array) -> Array:
+    """What brings the `noise` of a series' replicates to its error, which is known more precisely.
+
+    Their few blocks and signs are off by about a sixth. Beyond a factor of 2 it is rounding.
+    """
+    with np.errstate(invalid="ignore", divide="ignore"):
+        ratio = error(series) / np.sqrt((noise**2).mean(axis=0))
+    return np.nan_to_num(ratio, nan=1, posinf=1).clip(0.5, 2)
+
+
 def section_error(deviations: Array) -> Array:
     """From the sections' deviations, widened so that 1.96 errors cover as Student's t does."""
     count = max(len(deviations), 2)

@@ -154,6 +154,16 @@ def test_the_range_of_a_least_worst_regret_reaches_both_sides_of_the_crossing():
     assert -5 < reach[0] < -1.5 < 1.5 < reach[1] < 5
 
 
+def test_the_error_of_a_least_worst_regret_is_right_on_each_set_of_draws():
+    """The regrets cross at the mean of the draws, whose error is known."""
+    losses = {"low": lambda d, a: (d["x"] - a - 1) ** 2, "high": lambda d, a: (d["x"] - a + 1) ** 2}
+    ratios = []
+    for x in np.random.default_rng(0).normal(size=(20, *SHAPE)):
+        found = dec.decide(xr.Dataset({"x": (SAMPLES, x)}), losses, dec.Continuous(-9, 9))
+        ratios.append(found.action_mcse * np.sqrt(x.size))
+    assert np.sqrt(np.mean(np.log(ratios) ** 2)) < 0.1
+
+
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize(("least", "band", "total"), [(0, 0, 6), (-2, 8, 0)])
 def test_dynamic_programming_finds_what_listing_every_plan_does(exact, least, band, total):

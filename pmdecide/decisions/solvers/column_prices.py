@@ -13,7 +13,7 @@ from pmdecide.optimize.knapsack import Knapsack, switched
 from pmdecide.optimize.lines import MARGIN
 from pmdecide.optimize.programmes import SLIVER
 from pmdecide.stats.comparison import picked
-from pmdecide.stats.mcse import average, error, replicates
+from pmdecide.stats.mcse import average, error, noise_scale, replicates
 from pmdecide.target import Array
 
 REPLICA_NODES = 50
@@ -88,15 +88,13 @@ def marginal_prices(tables: Tables, box: Box, points: Array) -> Array:
 def _resampled(series: Array, best: np.ndarray, is_own: bool) -> Array:
     """The means, and then copies with as much noise as the error at `best` says that they have."""
     mean = average(series)
-    with np.errstate(invalid="ignore", divide="ignore"):
+    with np.errstate(invalid="ignore"):
         noise = np.nan_to_num(replicates(series, REPLICAS) - mean)
         own, seen = (picked(x, best) for x in (series, noise))
         if not is_own:
             own, seen = own.sum(axis=-1, keepdims=True), seen.sum(axis=-1, keepdims=True)
-        scale = np.nan_to_num(error(own) / np.sqrt((seen**2).mean(axis=0)), nan=1, posinf=1)
-    noise *= np.where(
-        np.ptp(series, axis=(0, 1)) > 1e-14 * np.abs(mean), scale.clip(0.5, 2)[..., None], 0
-    )
+    scale = noise_scale(own, seen)[..., None]
+    noise *= np.where(np.ptp(series, axis=(0, 1)) > 1e-14 * np.abs(mean), scale, 0)
     return np.concatenate([mean[None], mean + noise])
 
 
