@@ -100,8 +100,9 @@ class BayesRule(ModelRule):
         if len(rows) < least * len(firsts):
             raise ConvergenceError(
                 f"The Bayes rule found no posterior for {describe(take(data, pending[0]))}. "
-                "These data may be impossible under the prior, or the posterior too hard for "
-                "it. Raise max_draws, give the priors lighter tails, or write the rule yourself."
+                "Correct these data if the model and its prior can't give them. Otherwise the "
+                "posterior is too hard for it: raise max_draws, give the priors lighter tails, or "
+                "write the rule yourself."
             )
         solved = BayesActions.joined(parts)
         solved = solved[np.argsort(solved.rows)]
