@@ -8,12 +8,14 @@ error from those, and is solved again with each section of the draws given to it
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from pmdecide.caching import Memo
 from pmdecide.decisions.assessment.assess import Solution, assess
 from pmdecide.decisions.assessment.checks import COMBINED
+from pmdecide.decisions.assessment.feasibility import levels_at
 from pmdecide.decisions.assessment.scorer import Scorer
 from pmdecide.decisions.formulation.limits import Limit, limits_of
 from pmdecide.decisions.formulation.objective import Goal, Objective, WorstRegret
@@ -21,6 +23,7 @@ from pmdecide.decisions.formulation.problem import Problem
 from pmdecide.decisions.inputs.actions import ACTION, Box, Choices
 from pmdecide.decisions.losses.selection import FalseDiscovery
 from pmdecide.decisions.solvers import propose, propose_closed_form
+from pmdecide.decisions.solvers.proposal import Proposal
 from pmdecide.errors import InputError, PmdecideError
 from pmdecide.stats.comparison import picked
 from pmdecide.stats.mcse import Batches, average
@@ -105,21 +108,30 @@ def _goal(problem: Problem, limits: Sequence[Limit], advance: Advance) -> Goal:
     return _worst_regret(problem, parts, limits) if len(parts) > 1 else next(iter(parts.values()))
 
 
+def _least_loss(
+    problem: Problem, part: Objective, limits: Sequence[Limit], optimum: Proposal, batches: Batches
+) -> Array:
+    """Of one candidate, as a series. It moves with the level of each constraint that binds it."""
+    point = optimum.point
+    if isinstance(problem.space, Box):
+        series = part.series(point[None], batches)[..., 0]
+    else:
+        wanted, place = np.unique(point, return_inverse=True)
+        series = picked(part.series(wanted[:, None], batches), place)
+    drift = levels_at(limits, optimum.prices, point, [], problem.units.dims, batches, True).drift
+    own, shared = drift[..., :-1], drift[..., -1:]
+    return series + (own if own.size else 0) + shared / series.shape[2]
+
+
 def _worst_regret(
     problem: Problem, parts: dict[str, Objective], limits: Sequence[Limit]
 ) -> WorstRegret:
     """Minimax regret over candidate losses, for which each is first minimised by itself."""
-    space, best = problem.space, {}
-    for name, part in parts.items():
-        point = propose(problem, part, limits).point
-
-        def series(batches: Batches, part: Objective = part, point: np.ndarray = point) -> Array:
-            if isinstance(space, Box):
-                return part.series(point[None], batches)[..., 0]
-            wanted, place = np.unique(point, return_inverse=True)
-            return picked(part.series(wanted[:, None], batches), place)
-
-        best[name] = Memo(series)
+    space = problem.space
+    best = {
+        name: Memo(partial(_least_loss, problem, part, limits, propose(problem, part, limits)))
+        for name, part in parts.items()
+    }
     batches = next(iter(parts.values())).sample.batches(problem.units.size)
     least = np.stack([average(series(batches)) for series in best.values()])
     is_pooled = isinstance(space, Box) and (

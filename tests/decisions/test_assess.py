@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import xarray as xr
+from scipy import stats
 
 import pmdecide as dec
 from pmdecide.decisions.solvers import lines
@@ -154,14 +155,33 @@ def test_the_range_of_a_least_worst_regret_reaches_both_sides_of_the_crossing():
     assert -5 < reach[0] < -1.5 < 1.5 < reach[1] < 5
 
 
-def test_the_error_of_a_least_worst_regret_is_right_on_each_set_of_draws():
+@pytest.mark.parametrize("slack", [None, dec.expected(lambda d, a: a + d["x"], at_most=5)])
+def test_the_error_of_a_least_worst_regret_is_right_on_each_set_of_draws(slack):
     """The regrets cross at the mean of the draws, whose error is known."""
     losses = {"low": lambda d, a: (d["x"] - a - 1) ** 2, "high": lambda d, a: (d["x"] - a + 1) ** 2}
     ratios = []
-    for x in np.random.default_rng(0).normal(size=(20, *SHAPE)):
-        found = dec.decide(xr.Dataset({"x": (SAMPLES, x)}), losses, dec.Continuous(-9, 9))
+    for x in np.random.default_rng(0).normal(size=(12, *SHAPE)):
+        draws = xr.Dataset({"x": (SAMPLES, x)})
+        found = dec.decide(draws, losses, dec.Continuous(-9, 9), subject_to=slack)
         ratios.append(found.action_mcse * np.sqrt(x.size))
     assert np.sqrt(np.mean(np.log(ratios) ** 2)) < 0.1
+
+
+def test_a_worst_regret_has_the_error_of_a_constraint_that_binds_only_one_candidate():
+    """The regrets are a² and 2 (2 - a)² - 2 (2 - q)², where q is the 30% quantile of x."""
+    losses = {
+        "low": lambda d, a: (d["x"] - a - 1) ** 2,
+        "high": lambda d, a: 2 * (d["x"] - a + 1) ** 2,
+    }
+    x = np.random.default_rng(0).normal(1, size=SHAPE)
+    over = dec.chance(lambda d, a: a > d["x"], at_most=0.3)
+    draws = xr.Dataset({"x": (SAMPLES, x)})
+    found = dec.decide(draws, losses, dec.Continuous(0, 9), subject_to=over)
+    q = stats.norm.ppf(0.3, 1)
+    exact = 4 - np.sqrt(8 + 2 * (2 - q) ** 2)
+    error_of_q = np.sqrt(0.3 * 0.7 / x.size) / stats.norm.pdf(q, 1)
+    assert abs(found.action - exact) < 4 * found.action_mcse
+    assert found.action_mcse == pytest.approx(error_of_q * 2 * (2 - q) / (4 - exact), rel=0.3)
 
 
 @pytest.mark.parametrize("exact", [False, True])

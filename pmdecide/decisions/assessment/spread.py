@@ -27,7 +27,7 @@ from pmdecide.optimize.allocation import at
 from pmdecide.optimize.constrained import WIDE, Region
 from pmdecide.optimize.lines import PRECISION
 from pmdecide.stats.comparison import ROUNDING, Comparison, Scores, picked
-from pmdecide.stats.mcse import average, error, noise_scale, replicates, section_error
+from pmdecide.stats.mcse import average, error, replicates, section_error
 from pmdecide.target import Array
 
 CONTENDING = 6
@@ -103,27 +103,11 @@ def jump_sizes(table: Table, means: Array, copies: Array) -> Array:
     return np.abs(np.add(*np.split(plans[1:] - plans[0], 2))).max(axis=0)
 
 
-def resampled_worst(regrets: Array, best: np.ndarray) -> Array:
-    """Copies of the worst of some regrets, which are shaped (chain, batch, candidate, unit, point).
-
-    The optimum often lies where two of them cross, and moves with the noise in their difference.
-    """
-    mean = average(regrets)
-    order, units = picked(mean, best).argsort(axis=0)[-2:], np.arange(len(best))
-    with np.errstate(invalid="ignore"):
-        noise = np.nan_to_num(replicates(regrets, REPLICAS) - mean)
-        lead, seen = (
-            x[..., order[-1], units, best] - x[..., order[0], units, best] for x in (regrets, noise)
-        )
-    return (mean + noise * noise_scale(lead, seen)[:, None]).max(axis=1)
-
-
 def resampled_means(scorer: Scorer, table: Table, gaps: Array, comparison: Comparison) -> Array:
     """Copies of the mean losses, with as much noise as their errors say they have."""
     if isinstance(scorer.goal, WorstRegret):
         batches = replace(scorer.batches, count=gaps.shape[1])
-        each = scorer.goal.each_series(table.points.T, batches, strict=False)
-        return resampled_worst(np.moveaxis(each, 0, 2), table.best)
+        return scorer.goal.resampled(table.points, table.best, batches, REPLICAS)
     mean, errors = comparison.regret, comparison.error
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
         noise = np.nan_to_num(replicates(gaps, REPLICAS) - mean)

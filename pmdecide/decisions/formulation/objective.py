@@ -17,7 +17,7 @@ from pmdecide.decisions.inputs.labels import Layout
 from pmdecide.decisions.inputs.sample import Sample
 from pmdecide.errors import LossError
 from pmdecide.stats.comparison import differences, margin, picked
-from pmdecide.stats.mcse import Batches, average, error, weighted
+from pmdecide.stats.mcse import Batches, average, error, noise_scale, replicates, weighted
 from pmdecide.target import Array
 
 TILE_CELLS = MEMORY_ELEMENTS
@@ -261,6 +261,22 @@ class WorstRegret:
             [p.series(points, batches, strict) - b(batches)[..., None] for p, b in pairs]
         )
         return each.sum(axis=3, keepdims=True) if self.is_pooled else each
+
+    def resampled(self, points: Array, best: np.ndarray, batches: Batches, count: int) -> Array:
+        """Copies of the worst regret at `points`, which are shaped (unit, option).
+
+        The optimum, which is each unit's option `best`, often lies where two regrets cross. It then
+        moves with the noise in their difference.
+        """
+        each = np.moveaxis(self.each_series(points.T, batches, strict=False), 0, 2)
+        mean = average(each)
+        order, units = picked(mean, best).argsort(axis=0)[-2:], np.arange(len(best))
+        with np.errstate(invalid="ignore"):
+            noise = np.nan_to_num(replicates(each, count) - mean)
+            lead, seen = (
+                x[..., order[1], units, best] - x[..., order[0], units, best] for x in (each, noise)
+            )
+        return (mean + noise * noise_scale(lead, seen)[:, None]).max(axis=1)
 
     def switching_error(self, point: np.ndarray, batches: Batches) -> Array:
         """For each unit, the error that comes of not knowing which regret is the worst at a point.

@@ -96,13 +96,13 @@ def propose_separable(
     point = tables.mixed(found.shares)
     series, levels = _series(goal, tables, functions, point)
     if not is_complete:
-        pilot = replicas_of(tables, series, levels, point, found.prices, REPLICAS // 6)
+        pilot = replicas_of(goal, tables, series, levels, point, found.prices, REPLICAS // 6)
         moves = pilot.points - point
         tables.add(
             point + np.r_[LADDER, -LADDER][:, None] * np.sqrt((moves**2).mean(axis=0)), False
         )
         series, levels = _series(goal, tables, functions, point)
-    replicas = replicas_of(tables, series, levels, point, found.prices, REPLICAS)
+    replicas = replicas_of(goal, tables, series, levels, point, found.prices, REPLICAS)
     is_convex = is_complete or _is_convex_within(tables)
     found = replace(found, is_proved=bool(found.is_proved and is_convex))
     if isinstance(space, Box) and not any(isinstance(function, Risk) for function in functions):

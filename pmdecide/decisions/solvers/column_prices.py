@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pmdecide.decisions.formulation.objective import Goal, WorstRegret
 from pmdecide.decisions.inputs.actions import Box
 from pmdecide.decisions.inputs.criteria import Quantile
 from pmdecide.decisions.solvers.columns import Rows, Tables
@@ -39,7 +40,13 @@ class Resampled:
 
 
 def replicas_of(
-    tables: Tables, losses: Array, levels: list[Array], point: Array, prices: Array, count: int
+    goal: Goal,
+    tables: Tables,
+    losses: Array,
+    levels: list[Array],
+    point: Array,
+    prices: Array,
+    count: int,
 ) -> Resampled:
     best = tables.position(point)
     noisy = [
@@ -47,6 +54,11 @@ def replicas_of(
         for rows, level in zip(tables.rows, levels, strict=True)
     ]
     costs = _resampled(losses, best, True)
+    if isinstance(goal, WorstRegret) and not tables.is_listed:
+        # The losses are of the worst candidate at each point, and on other draws another may be.
+        batches = replace(goal.sample.batches(1), count=losses.shape[1])
+        worst = goal.resampled(tables.points, best, batches, REPLICAS)
+        costs[1:] = np.where(np.isfinite(costs[0]), worst, np.inf)
     found = [
         solved_again(tables, costs[k], [n[k] for n in noisy], point, prices)
         for k in range(1 + count)
