@@ -31,6 +31,8 @@ MAX_LEAPFROGS, MAX_THINNING = 12, 4
 WATCHED = 300
 # So small a share of a variable's elements may mix slowly for their tails alone.
 SLOW_SHARE = 0.2
+# Chains have forgotten their start once each holds this many effective draws of the slowest value.
+SETTLED_DRAWS = 3
 
 
 class LatentChains:
@@ -86,6 +88,18 @@ class LatentChains:
         points = sample(target, start, self.rng, draws=count).points
         self.points = points.reshape(-1, points.shape[2])[:: max(1, count // 256)]
         return points
+
+    def settled(self, hyper: Array, gaussian: Gaussian | None, count: int) -> Array:
+        """As `draw`, where no later batch at this point will make up for a short warm-up.
+
+        Slow chains have yet to reach the tails, so each run is the warm-up of one twice as long.
+        """
+        points = self.draw(hyper, gaussian, count, thin=False)
+        first = length = points.shape[0] * points.shape[1]
+        while gaussian and 0 < self.efficiency * length < SETTLED_DRAWS * len(self.normals):
+            length *= 2
+            points = self.draw(hyper, gaussian, length, thin=False)
+        return points[:, :: length // first]
 
     def _proposal(self, gaussian: Gaussian) -> Proposal:
         return Proposal(len(gaussian.mean), (gaussian, *self.correction), "normal")

@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from pmdecide import wording
 from pmdecide.display import rounding
 from pmdecide.display.charts import Curve, Curves, Intervals, Mark, Series
-from pmdecide.display.content import Cell, Content, Estimate, Sentence, Table
+from pmdecide.display.content import Cell, Check, Content, Estimate, Sentence, Table
 from pmdecide.display.layout import MAX_ROWS
 
 if TYPE_CHECKING:
@@ -25,9 +26,21 @@ def describe(fit: "EmpiricalBayes") -> Content:
         conclusion=_conclusion(fit),
         tables=tables,
         assumptions=[fit.method, *fit.assumptions],
-        checks=fit.checks,
+        checks=(*fit.checks, *_missing_ends(fit)),
         would_change=_would_change(fit),
     )
+
+
+def _missing_ends(fit: "EmpiricalBayes") -> list[Check]:
+    table = fit.summary()
+    is_lost = (table["interval"] == "profile") & table[["lower", "upper"]].isna().any(axis=1)
+    if not is_lost.any():
+        return []
+    detail = (
+        f"the likelihood can't be computed as far as an end for "
+        f"{wording.listed(table.index[is_lost], show=str)}. Try a lower level"
+    )
+    return [Check("Intervals", False, detail)]
 
 
 def _conclusion(fit: "EmpiricalBayes") -> Sentence:

@@ -5,7 +5,8 @@ where there is no profile. On a boundary, the optimum is only far out, and its l
 An element is on the boundary if it runs to infinity, or if no point nearby takes it past its limit.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -32,6 +33,10 @@ INFINITIES = np.array([100.0, 2000.0, 1e100])
 AS_GOOD_AS_ZERO = 0.03
 # On a diameter of Wald's region, so many points lie about half a standard error apart.
 WALD_POINTS = 9
+# Each closes in fourfold on a turning point, so that together they stop just short of rounding.
+ZOOMS = 20
+# If the later half of them gains this share of what the first grid spans, the turn is a pole.
+POLE_GAIN = 0.1
 
 
 class Estimates:
@@ -208,15 +213,25 @@ class Estimates:
     def _wald_ranges(self, level: float) -> Array:
         """Each element's least and greatest value along its own diameter of Wald's ellipsoid.
 
-        The ends alone would not do: a correlation near 1 falls towards both.
+        The ends alone would not do: a correlation near 1 falls towards both, and a ratio may pass
+        through infinity.
         """
         units = self._along / (np.linalg.norm(self._along, axis=1, keepdims=True) + 1e-300)
         moves, cut = units @ self.optimum.basis.T, ndtri((1 + level) / 2)
-        lower = upper = self.value
-        for root in np.linspace(-cut, cut, WALD_POINTS):
-            values = self._elements(self.optimum.hyper + root * moves).diagonal()
-            lower, upper = np.fmin(lower, values), np.fmax(upper, values)
-        return np.array([lower, upper])
+        hyper, roots = self.optimum.hyper, np.linspace(-cut, cut, WALD_POINTS)
+        values = np.array([self._elements(hyper + root * moves).diagonal() for root in roots])
+
+        def value_at(element: int, places: Array) -> Array:
+            return self._elements(hyper + np.outer(places, moves[element]))[:, element]
+
+        ranges, changes = (
+            np.array([np.fmin.reduce(values), np.fmax.reduce(values)]),
+            np.diff(values.T),
+        )
+        turns = (changes > 0).any(axis=1) & (changes < 0).any(axis=1)
+        for e in np.flatnonzero(turns & self.is_shown & ~self.at_boundary).tolist():
+            ranges[:, e] = extremes(partial(value_at, e), roots)
+        return np.array([np.fmin(ranges[0], self.value), np.fmax(ranges[1], self.value)])
 
     def table(
         self, errors: Array, intervals: Mapping[int, tuple[float, float]], level: float
@@ -252,3 +267,23 @@ class Estimates:
                 rows.append([top + other.value, *values[self.is_shown]])
         names = np.array(self.hyperparameters.element_names)[self.is_shown]
         return pd.DataFrame(rows, columns=["log_marginal_likelihood", *names])
+
+
+def extremes(value_at: Callable[[Array], Array], grid: Array) -> tuple[float, float]:
+    """The least and the greatest value over a grid's span, with infinity for a pole."""
+    first = value_at(grid)
+    finite = first[np.isfinite(first)]
+    if not len(finite):
+        return np.nan, np.nan
+    slack, ends = POLE_GAIN * np.ptp(finite) + 1e-9 * np.abs(finite).max(), []
+    for side in (-1, 1):
+        places, values, best = grid, first, []
+        for _ in range(ZOOMS):
+            heights = np.fmax(side * values, -np.inf)
+            best.append(heights[top := int(heights.argmax())])
+            about = places[max(top - 1, 0) : top + 2]
+            places = np.linspace(about[0], about[-1], WALD_POINTS)
+            values = value_at(places)
+        is_pole = max(best) > max(best[: ZOOMS // 2]) + slack
+        ends.append(side * (np.inf if is_pole else float(max(best))))
+    return ends[0], ends[1]

@@ -25,6 +25,7 @@ from pmdecide.empirical.likelihood import (
     inverse_cdf,
     log_sum_and_shares,
 )
+from pmdecide.errors import ConvergenceError
 from pmdecide.inference.block_arrow import Gaussian
 from pmdecide.streams import fixed_stream, stream
 from pmdecide.target import Array, Indices
@@ -118,13 +119,19 @@ class MonteCarloLikelihood(Integral):
         return replace(batch, transport=transport, min_efficiency=0.0)
 
     def extended(self, here: Evaluation) -> Self | None:
-        """Anchored at new draws, and joined to the old ones by a geometric bridge."""
+        """Anchored at new draws, and joined to the old ones by a geometric bridge.
+
+        None if no chains mix there.
+        """
         if self.seed is None or np.array_equal(here.hyper, self.anchor.hyper):
             return None
         rng = stream(self.seed, "latent chains")
         chains = self.chains.forked(rng) if self.chains else LatentChains(self.joint, rng)
         count = max(len(self.normals), self.transport.draws_to_relearn if self.transport else 0)
-        draws = chains.draw(here.hyper, here.gaussian, count, thin=False)
+        try:
+            draws = chains.settled(here.hyper, here.gaussian, count)
+        except ConvergenceError:
+            return None
         fresh = self.from_draws(self.joint, self.transport, here, draws)
         ahead = _averaged(self.log_weights(here.hyper, here) / 2)[0]
         back = _averaged(fresh.log_weights(self.anchor.hyper, self.anchor) / 2)[0]

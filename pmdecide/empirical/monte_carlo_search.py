@@ -64,6 +64,9 @@ GUIDED_WARMUP = 10
 OFF_THE_BOUNDARY = (4.0, 8.0)
 # The information is measured on enough draws for this relative error, and on no fewer than these.
 INFORMATION_ERROR, FEWEST_FOR_INFORMATION = 0.02, 48
+# Of draws that fall away exponentially from a wall, 13% have a mirror image beyond it. Overflow in
+# a long tail takes far fewer than this share.
+BEYOND_A_WALL = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +118,8 @@ class MonteCarloSearch:
         The one in use, and the variance of a draw's score under it.
     fits
         The last fit of each transport, from which its next one starts.
+    latest
+        The hyperparameters at which it last drew, and those draws.
     """
 
     def __init__(
@@ -129,6 +134,7 @@ class MonteCarloSearch:
         self.transport: Approximation | None = candidates[0]
         self.noise = 0.0
         self.fits: dict[Approximation, Evaluation] = {}
+        self.latest: tuple[Array, Array] | None = None
 
     def from_guide(
         self, guide: Optimum, target_mcse: float, draws: int
@@ -185,6 +191,17 @@ class MonteCarloSearch:
         self, start: Evaluation, basis: Array | None, target_mcse: float, draws: int
     ) -> MonteCarloMaximum:
         """`target_mcse` is in standard errors."""
+        try:
+            return self._climb(start, basis, target_mcse, draws)
+        except ConvergenceError as error:
+            # A wall shows in many ways: chains that stick, a transport that fails, a kink.
+            if self.latest and _is_walled(self.joint, *self.latest):
+                raise self._at_a_wall() from error
+            raise
+
+    def _climb(
+        self, start: Evaluation, basis: Array | None, target_mcse: float, draws: int
+    ) -> MonteCarloMaximum:
         fewest, anchors, retreats = PILOT_DRAWS, [start], 0
         needed = draws_to_regress(self.joint)
         if needed <= BATCH_DRAWS and not isinstance(self.transport, LaplaceLikelihood):
@@ -242,11 +259,7 @@ class MonteCarloSearch:
                     self.transport, self.noise, likelihood = transport, noise, rival
                     basis = _axes(likelihood, basis)
         if np.isinf(self.noise):
-            raise ModelError(
-                f"The range of a latent variable depends on {self.joint.listed()} "
-                "in a way that its transform does not follow. State the bounds in its "
-                "distribution, and keep the default transform."
-            )
+            raise self._at_a_wall()
         return likelihood, bfgs(likelihood, Point(likelihood.anchor, basis), ROUND_PRECISION)
 
     def _rivals(self, hyper: Array, draws: Array) -> Iterator[Approximation | None]:
@@ -329,6 +342,7 @@ class MonteCarloSearch:
     def _draw(self, where: Evaluation, count: int) -> Array:
         were_trusted = self.chains.efficiency > 0
         draws = self.chains.draw(where.hyper, self._units(where), count, thin=False)
+        self.latest = where.hyper, draws
         self.joint.check_spreads(draws.std(axis=(0, 1)))
         if self.transport and were_trusted and not self.chains.efficiency:
             # What it learnt from those chains may be wild in a neck that they never entered.
@@ -340,6 +354,15 @@ class MonteCarloSearch:
     ) -> MonteCarloLikelihood:
         fit = self._fit(transport, where)
         return MonteCarloLikelihood.from_draws(self.joint, transport, fit, draws)
+
+    def _at_a_wall(self) -> ModelError:
+        return ModelError(
+            f"The range of a latent variable depends on {self.joint.listed()} or on the data "
+            "in a way that its transform does not follow, so its draws meet a wall. State the "
+            "bounds in its distribution, and keep the default transform. If the data set the "
+            "bound, as they do for the top of a Uniform, integrate that variable out by hand and "
+            "give the result to pm.CustomDist."
+        )
 
     def _too_noisy(self, symptom: str) -> ConvergenceError:
         return ConvergenceError(
@@ -396,6 +419,13 @@ def _loses_draws(likelihood: MonteCarloLikelihood, basis: Array) -> bool:
     anchor, move = likelihood.anchor.hyper, basis.sum(axis=1) / np.sqrt(basis.shape[1])
     move = 0.5 * move / likelihood.reach(move, 1.0)
     return any(np.isneginf(likelihood.log_weights(anchor + m)).any() for m in (move, -move))
+
+
+def _is_walled(joint: Joint, hyper: Array, draws: Array) -> bool:
+    """Whether some of the draws, mirrored in their mean, land where there is no density."""
+    flat = draws.reshape(-1, draws.shape[-1])
+    mirrored = joint.log_density(hyper, 2 * flat.mean(axis=0) - flat)
+    return bool(np.isneginf(mirrored).mean() > BEYOND_A_WALL)
 
 
 def _covariance_of_mean(scores: Array) -> Array:

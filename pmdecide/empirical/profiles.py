@@ -30,7 +30,7 @@ from pmdecide.empirical.barrier import (
     value_and_slopes,
 )
 from pmdecide.empirical.bfgs import LONGEST_STEP, Optimum, Point, profile_direction
-from pmdecide.empirical.estimates import INFINITIES, Estimates
+from pmdecide.empirical.estimates import INFINITIES, Estimates, extremes
 from pmdecide.empirical.hyperparameters import Hyperparameters
 from pmdecide.empirical.joint import limited
 from pmdecide.empirical.likelihood import Likelihood
@@ -273,14 +273,18 @@ class ElementProfile:
         columns = {"value": values, "log_marginal_likelihood": top - roots**2 / 2}
         return pd.DataFrame(columns).sort_values("value", ignore_index=True)
 
+    @np.errstate(all="ignore")
     def interval(self, level: float) -> tuple[float, float]:
         cut, (positions, roots) = ndtri((1 + level) / 2), self.profile.curve
         ends = [self._end(side, cut) for side in (-1, 1)]
-        inside = self.value_at(positions)[np.abs(roots) <= cut]
-        rises, falls = (np.count_nonzero(side * np.diff(inside) > 0) for side in (1, -1))
-        # One step the other way is an angle that wraps round. More mean that the value turns back.
-        if min(rises, falls) > 1:
-            return float(np.min([*inside, *ends])), float(np.max([*inside, *ends]))
+        inside = positions[np.abs(roots) <= cut]
+        changes = np.diff(self.value_at(inside))
+        rises, falls = (np.count_nonzero(side * changes > 0) for side in (1, -1))
+        if turns := min(rises, falls):
+            reached = extremes(self.value_at, inside)
+            # One step the other way is a pole, or else an angle that wraps round.
+            if turns > 1 or np.isinf(reached).any():
+                return float(np.min([*reached, *ends])), float(np.max([*reached, *ends]))
         return (ends[0], ends[1]) if rises >= falls else (ends[1], ends[0])
 
     @np.errstate(all="ignore")

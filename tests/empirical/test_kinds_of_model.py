@@ -419,3 +419,20 @@ def test_an_angle_a_turn_away_is_no_other_maximum():
         fit = dec.empirical_bayes("mu", random_seed=0)
     assert abs(fit.estimate["mu"] - np.angle(np.exp(1j * directions).sum())) < 1e-3
     assert "all 2 passed" in str(fit)
+
+
+@slow
+def test_a_profile_along_which_the_latent_values_mix_slowly():
+    rng = np.random.default_rng(20)
+    y = rng.multinomial(15, rng.dirichlet(np.full(6, 0.15), 8))
+    with pm.Model() as model:
+        shares = pm.Dirichlet("shares", pm.HalfFlat("a") * np.ones(6), shape=(8, 6))
+        pm.Multinomial("y", 15, shares, observed=y)
+
+    def log_marginal(a):
+        return stats.dirichlet_multinomial.logpmf(y, np.full(6, a), 15).sum()
+
+    top = maximum_of(log_marginal, a=0.1)[1]
+    ends = fit(model, "a", target_mcse=0.04).summary().loc["a", ["lower", "upper"]]
+    roots = [np.sqrt(2 * (top - log_marginal(end))) for end in ends]
+    assert roots == pytest.approx([stats.norm.ppf(0.975)] * 2, abs=0.2)

@@ -145,3 +145,15 @@ def test_a_ripple_of_the_quadrature_rule_is_no_maximum(exposure):
         pm.Poisson("y", exposure * pm.Gamma("t", pm.HalfFlat("a"), 1, shape=6), observed=[0] * 6)
     with pytest.raises(dec.ModelError, match="'t' piles up"):
         fit(model, "a")
+
+
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.slow), 5])
+def test_a_wall_that_the_data_set_for_a_latent_value_is_named(seed):
+    """With one seed the chains stick, and with the other the transport fails."""
+    tops = 5 * (1 + np.random.default_rng(7).pareto(3, 12))
+    y = np.random.default_rng(6).uniform(0, tops[:, None], (12, 4))
+    with pm.Model() as model:
+        top = pm.Pareto("top", pm.HalfFlat("alpha"), 2, shape=12)
+        pm.Uniform("y", 0, top[:, None], observed=y)
+    with pytest.raises(dec.ModelError, match=r"or on the data.*meet a wall.*pm.CustomDist"):
+        fit(model, "alpha", random_seed=seed)

@@ -159,6 +159,33 @@ def test_what_turns_back_within_its_wald_interval_has_its_whole_range():
     assert ends == pytest.approx([2 - (0.245 + 0.5 * stats.norm.ppf(0.975)) ** 2, 2], abs=1e-3)
 
 
+@pytest.mark.parametrize("profile", [False, True])
+def test_a_square_reaches_zero_and_a_ratio_infinity_if_the_interval_spans_zero(profile):
+    with pm.Model() as model:
+        mu = pm.Flat("mu")
+        pm.Deterministic("square", mu**2)
+        pm.Deterministic("inverse", 1 / mu)
+        pm.Deterministic("inverse_square", mu**-2)
+        pm.Deterministic("beyond", 1 / (mu + 2))
+        pm.Normal("y", mu, 0.5, observed=0.3)
+    ends = fit(model, "mu", profile=profile).summary()[["lower", "upper"]].T
+    low, high = stats.norm.interval(0.95, 0.3, 0.5)
+    assert ends["square"].tolist() == pytest.approx([0, high**2], rel=1e-3, abs=1e-12)
+    assert ends["inverse"].tolist() == [-np.inf, np.inf]
+    assert ends["inverse_square"].tolist() == pytest.approx([high**-2, np.inf], rel=1e-3)
+    assert ends["beyond"].tolist() == pytest.approx([1 / (high + 2), 1 / (low + 2)], rel=1e-3)
+
+
+def test_an_end_that_is_out_of_reach_fails_a_check(monkeypatch):
+    monkeypatch.setattr("pmdecide.empirical.profiles.MAX_STEPS", 1)
+    with pm.Model() as model:
+        pm.Normal("y", 0, pm.HalfFlat("sigma"), observed=[1.0, -2.0, 0.5])
+    result = fit(model, "sigma")
+    assert np.isnan(result.upper["sigma"])
+    (failed,) = [check for check in result.content().checks if not check.passed]
+    assert "as far as an end for sigma" in failed.detail
+
+
 def test_figures(pooled):
     shrinkage, profile = pooled.plot(), pooled.plot(kind="profile")
     assert [label.get_text() for label in shrinkage.get_yticklabels()] == list("ABCDEFGH")
