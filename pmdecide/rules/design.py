@@ -20,6 +20,7 @@ from scipy.special import ndtr, ndtri
 from pmdecide.arguments import (
     check_limit,
     check_positive,
+    unrolled,
     whole_numbers,
 )
 from pmdecide.batches import batch_counts, fitting, map_jobs, serial_blas
@@ -38,6 +39,7 @@ from pmdecide.rules.grid import describe, grid_names
 from pmdecide.rules.planned_study import MAX_ROWS, Plan, PlannedStudy
 from pmdecide.streams import stream
 from pmdecide.target import Advance, Array
+from pmdecide.wording import plain
 
 USUAL_POWER = 0.8
 """The convention in planning a study. It only chooses the size that is printed and marked."""
@@ -86,7 +88,7 @@ class DesignAnalysis(Result):
     assumptions: tuple[str, ...]
     _names: tuple[str, ...]
 
-    def size_for(self, power: float) -> int | xr.DataArray:
+    def size_for(self, power: float) -> float | xr.DataArray:
         """The least size with this power, interpolated between the two sizes about it.
 
         Parameters
@@ -96,8 +98,8 @@ class DesignAnalysis(Result):
 
         Returns
         -------
-        int or xarray.DataArray
-            One for each true value, if `at` has several.
+        int, float or xarray.DataArray
+            Whole if all of `sizes` were. One for each true value, if `at` has several.
 
         Raises
         ------
@@ -107,7 +109,7 @@ class DesignAnalysis(Result):
         check_positive(power=power)
         if power >= 1:
             raise InputError(f"power is {power!r}. Pass a chance below 1, such as 0.8.")
-        sizes = []
+        sizes, is_whole = list[float](), self.power["size"].dtype.kind != "f"
         for name, own in self._curves():
             where = f" at {name}" * bool(name)
             if (found := _size_for(own, power)) is None:
@@ -119,10 +121,10 @@ class DesignAnalysis(Result):
             if found.mcse > ROUGH_SIZE * found.value:
                 raise InputError(
                     f"These sizes put that of a power of {power:g}{where} only at "
-                    f"{found.value:,.0f} ± {found.mcse:,.0f}. Add sizes about that one and below "
+                    f"{found.value:,.1f} ± {found.mcse:,.1f}. Add sizes about that one and below "
                     "it, or lower target_mcse."
                 )
-            sizes.append(int(np.ceil(found.value)))
+            sizes.append(int(np.ceil(found.value)) if is_whole else found.value)
         frame = self.power.isel(size=0, drop=True).rename("size")
         return frame.copy(data=np.reshape(sizes, frame.shape)) if frame.ndim else sizes[0]
 
@@ -138,7 +140,7 @@ class DesignAnalysis(Result):
         tables, conclusion = [], list[Cell]()
         for name, own in self._curves():
             rows: list[list[Cell]] = [
-                [int(size), Estimate(power, mcse), Estimate(misleading, error), int(count)]
+                [plain(size), Estimate(power, mcse), Estimate(misleading, error), int(count)]
                 for size, power, misleading, mcse, error, _, count in (
                     own.reset_coords(drop=True).to_dataframe().itertuples()
                 )
@@ -218,7 +220,7 @@ def design_analysis(
     null: Any,
     *,
     experiment: Predict,
-    sizes: Sequence[int],
+    sizes: Sequence[float],
     at: Mapping[str, Any] | None = None,
     threshold: float = 10,
     alternative: Any = None,
@@ -242,7 +244,7 @@ def design_analysis(
         A `Predict` of the observed variables, whose `data` or `coords` is a function of the size.
         Their simulated values replace those that the model holds.
     sizes
-        The sizes to simulate.
+        The sizes to simulate. One that counts nothing, such as an exposure, need not be whole.
     at
         True values, as in `risk`: a list gives a curve for each. Elements may be given by label,
         as in an atom. All else is drawn from its prior under H1.
@@ -277,10 +279,10 @@ def design_analysis(
     check_limit(max_minutes=max_minutes, max_rows=max_rows)
     if threshold <= 1:
         raise InputError(f"threshold is {threshold!r}. Pass a Bayes factor above 1, such as 10.")
-    sizes = whole_numbers("sizes", sizes)
     at = {name: at[name] for name in grid_names(at or {})}  # type: ignore[index]
     model = model if callable(model) else given_or_context(model)
     _check_experiment(experiment, model)
+    sizes = _read_sizes(sizes, experiment)
     tolerance = min(TOLERANCE * target_mcse, WIDEST_TOLERANCE)
     settings, seed = Settings(deepcopy(potentials), backend, tolerance), resolve_seed(random_seed)
     plan = Plan(null, alternative, experiment, at, model, settings, max_rows)
@@ -306,9 +308,19 @@ def _check_experiment(experiment: Any, model: Any) -> None:
         )
 
 
+def _read_sizes(sizes: Any, experiment: Predict) -> Sequence[float]:
+    """In order. Those that count the labels of a dimension must be whole."""
+    given = np.atleast_1d(sizes := unrolled("sizes", sizes))
+    is_real = given.ndim == 1 and given.dtype.kind == "f" and np.isfinite(given).all()
+    if callable(experiment.coords) or not is_real or not (given % 1).any():
+        return whole_numbers("sizes", sizes)
+    check_positive(**{"The least of sizes": float(given.min())})
+    return np.unique(given).tolist()
+
+
 def _prepare(
     plan: Plan,
-    sizes: list[int],
+    sizes: Sequence[float],
     cuts: Array,
     target_mcse: float,
     max_minutes: float,
@@ -339,7 +351,7 @@ def _prepare(
         advance(f"preparing size {size:,}", 0.0)
         studies.append(study := PlannedStudy(plan, size, improper))
         check_work()
-        rng = stream(seed, "design analysis", "pilot", size)
+        rng = stream(seed, "design analysis", "pilot", study.key)
         points = np.resize(rng.permutation(len(study.grid)), PILOT)
         drawn = [study.simulate(int(point), 1, rng) for point in points]
         pilot = {name: np.concatenate([each[name] for each in drawn]) for name in drawn[0]}
@@ -432,7 +444,7 @@ Job = tuple[int, int, int]
 @serial_blas()
 def _run(study: PlannedStudy, cuts: Array, seed: int, job: Job) -> _Tally:
     point, before, count = job
-    rng = stream(seed, "design analysis", study.size, point, before)
+    rng = stream(seed, "design analysis", study.key, point, before)
     return _Tally.of(study.factors(study.simulate(point, count, rng), cuts, rng), cuts)
 
 

@@ -60,24 +60,24 @@ class Plan:
     settings: Settings
     max_rows: int = MAX_ROWS
 
-    def model_for(self, size: int) -> Any:
+    def model_for(self, size: float) -> Any:
         if not callable(self.model):
             return given_or_context(self.model)
         check_arguments(self.model, "function that builds the model", "size")
         return given_or_context(self.model(size))
 
-    def planned(self, size: int) -> Planned:
+    def planned(self, size: float) -> Planned:
         asked = self.experiment
         names = as_names("var_names", asked.var_names)
         return Planned.of(self.model_for(size), names, *self._design(size))
 
-    def rows(self, size: int) -> int:
+    def rows(self, size: float) -> int:
         """A first idea of how many values a data set has, with no model built."""
         data, coords = self._design(size)
         columns = [data[name] for name in data] if hasattr(data, "keys") else []
         return max([1, *map(len, coords.values()), *(len(x) for x in columns if np.ndim(x))])
 
-    def check_rows(self, size: int, rows: int) -> None:
+    def check_rows(self, size: float, rows: int) -> None:
         if rows > self.max_rows:
             raise LimitError(
                 f"At a size of {size:,} a data set has {rows:,} values, which take about "
@@ -85,7 +85,7 @@ class Plan:
                 "Observe their count or their mean, with the size as pm.Data, or raise max_rows."
             )
 
-    def _design(self, size: int) -> tuple[Any, Mapping[str, Any]]:
+    def _design(self, size: float) -> tuple[Any, Mapping[str, Any]]:
         given = self.experiment.data, self.experiment.coords or {}
         data, coords = (own(size) if callable(own) else own for own in given)
         return data, as_coords(coords)
@@ -121,7 +121,7 @@ class PlannedStudy:
         Those of them that reach the data, and not only a Deterministic that `at` fixes.
     """
 
-    def __init__(self, plan: Plan, size: int, improper: Collection[str]) -> None:
+    def __init__(self, plan: Plan, size: float, improper: Collection[str]) -> None:
         self.size, self._plan, self._planned = size, plan, plan.planned(size)
         supposed = plan.supposed(model := self._planned.model)
         holders = self._planned.holders.values()
@@ -149,6 +149,11 @@ class PlannedStudy:
         self.hypotheses = self._hypotheses(trials, rng)
         self.truths = [self._truth(trial) for trial in trials]
         self.factors = Factors(self.hypotheses, list(holders))
+
+    @property
+    def key(self) -> int | str:
+        """The size, as the key of a stream of random numbers."""
+        return self.size if isinstance(self.size, int) else repr(self.size)
 
     def moved(self, names: Collection[str]) -> dict[str, Any]:
         """`held`, with other values for these."""

@@ -425,3 +425,27 @@ def test_the_figure_crosses_the_usual_power_at_the_size_in_the_headline(far_apar
     size = next(cell for cell in far_apart.content().conclusion if hasattr(cell, "mcse"))
     line = far_apart.chart().curves[0]
     assert np.interp(0.8, line.y, line.x) == pytest.approx(size.value, rel=1e-3)
+
+
+def test_an_exposure_need_not_be_whole(tmp_path):
+    with pm.Model() as model:
+        pm.Poisson("k", pm.Gamma("rate", 3, 2) * pm.Data("years", 4.0), observed=5)
+    sizes, counts = np.array([0.5, 12.5, 30.25, 60]), np.arange(400)[:, None]
+    experiment = dec.Predict("k", data=lambda years: {"years": years})
+    found = analyse({"rate": 1}, model, sizes, experiment, at={"rate": 1.6})
+    log_bf10 = stats.nbinom.logpmf(counts, 3, 2 / (2 + sizes)) - stats.poisson.logpmf(counts, sizes)
+    exact = (stats.poisson.pmf(counts, 1.6 * sizes) * (log_bf10 >= np.log(10))).sum(axis=0)
+    assert (abs(found.power - exact) < 4 * found.mcse).all()
+    assert found.mcse.max() <= 0.01
+    assert 30.25 < found.size_for(0.8) < 60
+    assert found.size_for(0.8) % 1
+    assert "30.25" in repr(dec.load(found.save(tmp_path / "design.nc")))
+    with pytest.raises(dec.InputError, match="above 0"):
+        analyse({"rate": 1}, model, [-0.5, 2], experiment)
+
+
+def test_a_number_of_trials_must_be_whole():
+    with pm.Model() as model:
+        pm.Binomial("y", pm.Data("n", 10.0), pm.Beta("p", 1, 1), observed=3)
+    with pytest.raises(dec.ModelError, match=r"10\.5 trials"):
+        analyse({"p": 0.5}, model, [10.5, 40], dec.Predict("y", data=lambda n: {"n": n}))

@@ -18,6 +18,7 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 
 from pmdecide.caching import cached_property
+from pmdecide.errors import ModelError
 from pmdecide.model.graph.elementwise import is_library
 from pmdecide.model.graph.function import BatchedFunction, ShapeError, check_shapes, stacked
 from pmdecide.model.graph.reference import is_array
@@ -146,6 +147,11 @@ class _Distribution:
             except TypeError:
                 # NumPy wants a number of trials as an integer, and pm.Data(10) is a float.
                 whole = [p.astype(np.int64) if (p % 1 == 0).all() else p for p in parameters]
+                if len(broken := whole[0][whole[0] % 1 != 0]):
+                    raise ModelError(
+                        f"A {op.name} variable can't be drawn from {broken[0]:g} trials. Give it "
+                        "a whole number of them."
+                    ) from None
                 drawn = op.rng_fn(rng, *whole, (count, *size))
             return np.asarray(drawn, op.dtype)
         asked = size if self._has_size else None
