@@ -186,7 +186,7 @@ def bfgs(
         least = AFTER_OVERSHOOT if length <= BACKTRACK else least
         step, new_slope = length * slope, likelihood.slope(here, basis)
         change = slope - new_slope
-        if step @ change > 1e-8 * (step @ step):
+        if 1e-8 * (step @ step) < step @ change < np.inf:
             # The update is applied to the basis, so that the next Hessian is the identity again.
             unit = step / np.linalg.norm(step)
             update = np.eye(len(step)) + np.outer(

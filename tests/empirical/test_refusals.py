@@ -157,3 +157,14 @@ def test_a_wall_that_the_data_set_for_a_latent_value_is_named(seed):
         pm.Uniform("y", 0, top[:, None], observed=y)
     with pytest.raises(dec.ModelError, match=r"or on the data.*meet a wall.*pm.CustomDist"):
         fit(model, "alpha", random_seed=seed)
+
+
+def test_an_infinite_slope_beside_a_wall_does_not_spoil_the_search():
+    tops = 5 * (1 + np.random.default_rng(7).pareto(3, 12))
+    y = np.random.default_rng(6).uniform(0, tops[:, None], (12, 4))
+    above = pm.distributions.transforms.Interval(bounds_fn=lambda *_: (y.max(axis=1).clip(2), None))
+    with pm.Model() as model:
+        top = pm.Pareto("top", pm.HalfFlat("alpha"), 2, shape=12, default_transform=above)
+        pm.Uniform("y", 0, top[:, None], observed=y)
+    with pytest.raises(dec.ModelError, match="meet a wall"):
+        fit(model, "alpha", random_seed=1)
