@@ -181,7 +181,7 @@ def search(
             _fill_in(lines)
     found = _at_a_price(lines)
     if not found.is_exact and region.total is not None:
-        found = _bridge_gap(found, precision)
+        found = _bridge_gap(found, effort, precision)
     if not region.integer:
         found = replace(found, point=_tidied(lines, found.point, found.price))
     if region.total is None or (not region.integer and lines.is_convex()):
@@ -358,7 +358,7 @@ def _at_a_price(lines: Lines) -> Found:
     return Found(lines, point, price, bool(is_exact))
 
 
-def _bridge_gap(found: Found, precision: float) -> Found:
+def _bridge_gap(found: Found, effort: int, precision: float) -> Found:
     """Some line is not convex where it matters: solve on a lattice, then search near that."""
     lines, region = found.lines, found.lines.region
     assert region.total is not None
@@ -374,18 +374,30 @@ def _bridge_gap(found: Found, precision: float) -> Found:
         return interpolated(lines.points, lines.costs, wanted)
 
     if not is_whole:
-        cost(point[..., None])
-        if (
-            not region.broken(found.point)
-            and lines.cost(found.point).sum() < lines.cost(point[0]).sum()
-        ):
-            point = found.point[None]
+        starts = np.stack([point[0], found.point, _round_split(lines, room, effort)])
+        cost(starts.T[None])
+        totals = [np.inf if region.broken(x) else lines.cost(x).sum() for x in starts]
+        point = starts[[np.argmin(totals)]]
         smallest = 1 if region.integer else precision * (np.abs(point).mean() or step)
         point = in_corridors(cost, point, step, region, smallest)
         # Between the widest corridor and the grid lies a gap, which `solve_again` would not cross.
         rungs = step * np.geomspace(CORRIDOR + 1, 20 * CORRIDOR, 8)
         cost(point[..., None] + np.r_[rungs, -rungs])
     return replace(found, point=point[0], is_exact=bool(is_whole))
+
+
+def _round_split(lines: Lines, room: float, effort: int) -> Array:
+    """The best split into round amounts. Steps lie there, and may use up the total exactly.
+
+    Every amount is scored, since interpolation blurs a step.
+    """
+    region, size = lines.region, (room or 1.0) / effort
+    digits = -int(np.floor(np.log10(size)))
+    step = min(x for x in np.array([1, 2, 5, 10]) / 10.0**digits if x >= size)
+    count = max(round(room / step), 1)
+    lines.add(np.round(lines.points[:, 0] + step * np.arange(count + 1)[:, None], digits + 3))
+    point = on_lattice(lines.points, lines.costs[None], region, count)[0][0]
+    return region.clip(np.round(point, digits + 9))
 
 
 def _marginal_gain(lines: Lines, costs: Array, point: Array) -> Array:

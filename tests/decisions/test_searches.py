@@ -624,3 +624,18 @@ def test_a_joint_chance_on_counts_binds():
     )
     assert found.constraints["binding"].all()
     assert (found.constraints["shadow_price"] > 0).all()
+
+
+@pytest.mark.parametrize("limit", ["total", "max_total"])
+@pytest.mark.parametrize("least", [(3, 3, 3, 3), (0.7, 0.7, 0.7, 0.7), (2000, 3000, 2500, 4000)])
+def test_minimum_spends_that_use_up_the_total_exactly(limit, least):
+    floor, total = labelled(*least), round(sum(least[:3]), 9)
+
+    def sales(d, a):
+        return labelled(10, 10, 10, 5) * np.log1p(a / floor) * (a >= floor) + 0 * d["x"]
+
+    actions = dec.Continuous(0, None, **{limit: total})
+    found = dec.decide(
+        FEW.assign_coords(part=floor["part"]), utility=sales, actions=actions, per="part"
+    )
+    np.testing.assert_allclose(found.action, [*least[:3], 0])
