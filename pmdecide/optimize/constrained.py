@@ -22,6 +22,14 @@ RESTORING_STEPS = 24
 WIDE = 1e4
 """Times the size of an action. A bound further off stands for none, and says nothing of scale."""
 
+EPSILON = float(np.finfo(float).eps)
+
+FOCUS = 100
+"""Times the spread of the sections' optima. A coarse descent in such units still sees it."""
+
+ZOOM, MOST_ZOOMS = 100.0, 10
+"""Each look for that spread is at most this much closer than the last. In all they span a float."""
+
 DUST = (1e-6, 1e-9, 1e-12)
 """Shares of its range by which a search may fall short of a bound, in the order to try them."""
 
@@ -329,23 +337,51 @@ def quadratic(cost: Cost, region: Region, point: Array, steps: Array) -> tuple[A
     return np.nan_to_num(slope, posinf=0, neginf=0), np.nan_to_num(bend, posinf=0, neginf=0)
 
 
+def focus_of(sections: Sequence[Cost], region: Region, point: Array, width: Array) -> Array:
+    """The distance in each coordinate beyond which it is moot which section's cost is taken.
+
+    It owes nothing to the bounds or the origin. It is infinite where the sections never differ.
+    """
+    steps, focus = width / 32, np.full(region.size, np.inf)
+    rounding = FOCUS * EPSILON * abs(sections[0](point))
+    for _ in range(MOST_ZOOMS):
+        slopes, bends = np.stack([quadratic(own, region, point, steps) for own in sections], 1)
+        bend = np.abs(bends.mean(axis=0))
+        with np.errstate(all="ignore"):
+            reach = FOCUS * slopes.std(axis=0) / bend
+        is_seen = bend * steps**2 > rounding
+        focus = np.where(is_seen & (reach >= steps), reach, focus)
+        steps = np.where(is_seen & (reach < steps), np.maximum(reach / 8, steps / ZOOM), 0)
+        if not steps.any():
+            break
+    return focus
+
+
 @dataclass(frozen=True)
 class Units:
-    """A move of `scale` in any one coordinate changes the cost by about `level`."""
+    """A move of `scale` in any one coordinate changes the cost by about `level`.
+
+    `finest` is the share of that which the lightest coordinate changes within its focus, up to 1.
+    """
 
     scale: Array
     level: float
+    finest: float
 
     @classmethod
-    def at(cls, cost: Cost, region: Region, point: Array, width: Array) -> "Units":
+    def at(
+        cls, cost: Cost, region: Region, point: Array, width: Array, focus: Array | float = np.inf
+    ) -> "Units":
         near = np.minimum(point - region.lower, region.upper - point)
         reach = np.clip(np.where(near > 0, near, np.inf), 1e-4 * width, width / 4)
+        reach = np.minimum(reach, focus)
         slope, bend = quadratic(cost, region, point, reach / 8)
         bend = np.maximum(np.abs(bend), 0.05 * np.abs(slope) / width.clip(min=1e-300))
         typical = bend[bend > 0] * reach[bend > 0] ** 2
         level = float(np.median(typical)) if len(typical) else 1.0
-        with np.errstate(divide="ignore"):
-            return cls(np.minimum(np.sqrt(level / bend), 10 * width), level)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            finest = np.min(bend * focus**2 / level, where=bend > 0, initial=1.0)
+            return cls(np.minimum(np.sqrt(level / bend), 10 * width), level, float(finest))
 
 
 def descend(
@@ -363,9 +399,10 @@ def descend(
     """
     free = region.upper > region.lower
     scale, base = units.scale[free], cost(start)
-    steps = np.maximum(
-        np.clip(np.sqrt(tolerance) / 100, 1e-7, 1e-3) * units.scale, 1e-12 * np.abs(start)
-    )
+    # A shorter step would be lost in the rounding of a cost that is mostly a constant.
+    least = np.sqrt(EPSILON * abs(base) / units.level) if np.isfinite(base) else 0.0
+    share = np.clip(max(np.sqrt(tolerance) / 100, least), 1e-7, 1e-3)
+    steps = np.maximum(share * units.scale, 1e-13 * np.abs(start))
 
     def placed(z: Array) -> Array:
         point = start.copy()

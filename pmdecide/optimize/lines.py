@@ -391,7 +391,7 @@ def _round_split(lines: Lines, room: float, effort: int) -> Array:
 
     Every amount is scored, since interpolation blurs a step.
     """
-    region, size = lines.region, (room or 1.0) / effort
+    region, size = lines.region, (max(room, 0) or 1.0) / effort
     digits = -int(np.floor(np.log10(size)))
     step = min(x for x in np.array([1, 2, 5, 10]) / 10.0**digits if x >= size)
     count = max(round(room / step), 1)

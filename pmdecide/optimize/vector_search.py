@@ -21,7 +21,7 @@ from pmdecide.optimize.constrained import (
     descend,
     quadratic,
 )
-from pmdecide.optimize.lines import LARGEST_WHOLE, UnboundedError, search
+from pmdecide.optimize.lines import FLOAT_STEP, LARGEST_WHOLE, PRECISION, UnboundedError, search
 from pmdecide.target import Array
 
 FEW = 12
@@ -67,7 +67,8 @@ class Search:
 
     `width` is the range over which each coordinate may matter, and `noise` a gain that does not.
     A search that still gains beyond the `horizon` has found the problem unbounded. `patience` is
-    for how many steps a search of whole numbers goes on without a gain.
+    for how many steps a search of whole numbers goes on without a gain. Within its `focus`
+    the draws decide where a coordinate's optimum lies, so no descent works in larger units.
     """
 
     cost: Cost
@@ -81,6 +82,7 @@ class Search:
     noise: float = 0.0
     horizon: Array | None = None
     patience: int = 0
+    focus: Array | float = np.inf
 
     def __post_init__(self) -> None:
         if self.horizon is None:
@@ -131,7 +133,8 @@ class Search:
         if rescale or self.units is None:
             is_open = np.isinf(self.region.upper - self.region.lower)
             self.width = np.where(is_open, self.width, self.region.extent(np.abs(self.point).max()))
-            self.units = Units.at(self.cost, self.region, self.point, self.width)
+            self.units = Units.at(self.cost, self.region, self.point, self.width, self.focus)
+        tolerance = max(tolerance * self.units.finest, FINE)
 
         def is_enough(step: float, gain: float) -> bool:
             return self.region.size > FEW and step < max(self.noise, share * gain)
@@ -325,6 +328,13 @@ class Search:
         if self.region.integer:
             return np.ones(self.region.size)
         return self.width if self.units is None else self.units.scale
+
+    def found_to(self) -> Array:
+        """The distance to which each coordinate is found."""
+        size = 1.0 if self.region.integer else np.minimum(self.width, self.focus)
+        return np.maximum(
+            PRECISION * np.abs(self.point).clip(max=size), FLOAT_STEP * np.abs(self.point)
+        )
 
     def binding(self) -> np.ndarray:
         """The constraints that have no room left, or for whole numbers, none for some step."""

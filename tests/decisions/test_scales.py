@@ -1,10 +1,11 @@
 """A change of scale or origin, in an action or a loss, changes neither answer nor error."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 import pytest
 import xarray as xr
+from scipy import stats
 
 import pmdecide as dec
 from tests.decisions.common import SAMPLES, dataset
@@ -30,9 +31,9 @@ class Frame:
     def loss(self, draws, action):
         return self.weight * (draws["x"] - self.plain(action)) ** 2 + self.constant
 
-    def check(self, found, best=MEAN):
+    def check(self, found, best=MEAN, error=ERROR):
         np.testing.assert_allclose(self.plain(found.action), best, atol=ERROR / 2)
-        np.testing.assert_allclose(found.action_mcse / self.size, ERROR, rtol=0.35)
+        np.testing.assert_allclose(found.action_mcse / self.size, error, rtol=0.35)
 
 
 FRAMES = {
@@ -41,6 +42,8 @@ FRAMES = {
     "both mixed": Frame(MIXED, MIXED**2),
     "constant": Frame(EVEN, EVEN, constant=1e8),
     "small beside a constant": Frame(1e-6 * EVEN, EVEN, constant=1e8),
+    "small": Frame(1e-6 * EVEN, EVEN),
+    "narrow": Frame(1e-4 * EVEN, EVEN, origin=1),
     "offset": Frame(EVEN, EVEN, origin=1e9),
     "offset and constant": Frame(EVEN, EVEN, constant=1e6, origin=1e9),
 }
@@ -68,6 +71,33 @@ def test_a_constraint_that_all_share_and_none_feels(frame):
     cap = dec.expected(lambda d, a: frame.plain(a) + 0 * d["x"], at_most=6)
     actions = dec.Continuous(frame.origin, 1e12)
     frame.check(dec.decide(DRAWS, frame.loss, actions, per="k", subject_to=cap))
+
+
+@generous
+def test_a_total_that_binds(frame, upper):
+    """The first unit's frame serves for all, since a total adds their actions."""
+    even = Frame(frame.size[0].item() * EVEN, frame.weight[0].item() * EVEN, *astuple(frame)[2:])
+    total = float((even.origin + 0.9 * even.size).sum())
+    found = dec.decide(DRAWS, even.loss, dec.Continuous(even.origin, upper, total=total), per="k")
+    even.check(found, MEAN - MEAN.mean() + 0.9, ERROR * np.sqrt(2 / 3))
+
+
+@pytest.mark.parametrize(
+    ("power", "bounds"), [(0, "open"), (0, "generous"), (1, "open"), (0.5, "one")]
+)
+def test_a_vector(frame, bounds, power):
+    """The components interact, unless `power` is 0, but the means remain their optimum."""
+    even = Frame(frame.size, frame.weight[0].item() * EVEN, *astuple(frame)[2:])
+
+    def loss(draws, action):
+        miss = (draws["x"] - even.plain(action)).sum("k", skipna=False)
+        joint = float(even.weight[0]) * (1 + miss**2) ** power if power else 0
+        return even.loss(draws, action).sum("k", skipna=False) + joint
+
+    ends = {"open": (None, None), "one": (even.origin, None), "generous": (even.origin, 1e12)}
+    found = dec.decide(DRAWS, loss, dec.Continuous(*ends[bounds], coords=UNITS))
+    # Errors from 12 sections are widened by Student's t.
+    even.check(found, error=ERROR * stats.t.ppf(0.975, 11) / 1.96)
 
 
 def test_a_list(frame):

@@ -639,3 +639,16 @@ def test_minimum_spends_that_use_up_the_total_exactly(limit, least):
         FEW.assign_coords(part=floor["part"]), utility=sales, actions=actions, per="part"
     )
     np.testing.assert_allclose(found.action, [*least[:3], 0])
+
+
+@pytest.mark.parametrize("limit", ["total", "max_total"])
+def test_lower_bounds_that_use_up_the_total_and_a_rounding_error(limit):
+    least = labelled(0.1, 0.2, 0, 0)
+
+    def sales(d, a):
+        return np.log1p(a) * (a >= 0.15) + 0 * d["x"]
+
+    actions = dec.Continuous(least, None, **{limit: 0.3})
+    draws = FEW.assign_coords(part=least["part"])
+    found = dec.decide(draws, utility=sales, actions=actions, per="part")
+    np.testing.assert_array_equal(found.action, least)

@@ -262,10 +262,7 @@ def _among_vectors(
     is_tied = (moves[optima][(is_close | among)[optima]] != 0).any(axis=0)
     # A section's optimum loses on all the draws as many times more as there are sections.
     optimism = 2 * np.median(regrets) / max(count - 1, 1)
-    is_single = np.count_nonzero(moves, axis=1) == 1
-    rises = np.where((moves.T != 0) & is_single, losses - losses[0], 0)
-    dust = found_to(point, points.T, rises, np.abs(losses[0]))
-    spread = action_error(replicas, point, 0.0, dust)
+    spread = action_error(replicas, point, 0.0, rivals.dust)
     evidence = np.where(is_rival, comparison.evidence[0], np.inf)
     if (is_far := (evidence <= REACH) & (np.abs(moves) > DOUBT * spread).any(axis=1)).any():
         steps = np.trunc(INWARD * moves[is_far]) if is_whole else INWARD * moves[is_far]
@@ -273,10 +270,10 @@ def _among_vectors(
         slope = slope_score(series[:, :, 0, is_far] - inner, INWARD, alone.widening.max())
         evidence[is_far] = np.maximum(evidence[is_far], slope * steps.any(axis=1))
     # A plateau is an error only along a component whose effect is seen to depend on the draws.
-    is_telling = is_single | (evidence <= REACH)
+    is_telling = (np.count_nonzero(moves, axis=1) == 1) | (evidence <= REACH)
     is_noisy = (spread > 0) | moves[is_telling & (comparison.error[0] > 0)].any(axis=0)
     least = least_error(points.T, point, evidence[None])
-    spread = np.maximum(spread, least * (is_noisy & (least > SECTION_DUST * dust)))
+    spread = np.maximum(spread, least * (is_noisy & (least > SECTION_DUST * rivals.dust)))
     if is_whole:
         spread = np.maximum(spread, feasible_reach(points.T, point, losses[None], breach[None]))
     price_errors, extremes = errors_of_prices(replicas, proposal.prices), proposal.extremes

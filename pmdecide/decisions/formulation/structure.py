@@ -164,10 +164,12 @@ def _factors(seen: list[tuple[xr.DataArray, list[xr.DataArray]]], dims: list[str
 
 def is_separable(objective: Objective, size: int, points: Array) -> bool:
     """Whether each of `size` components has the same values, whatever the others do."""
-    crossed, wanted = crossings(objective.caller, trial_draws(objective), points, np.arange(size))
+    draws = trial_draws(objective)
+    crossed, wanted = crossings(objective.caller, draws, points, np.arange(size))
+    first = np.nan_to_num(np.abs(objective.caller(draws, points[:1])), posinf=0).max()
     with np.errstate(invalid="ignore"):
         size_of_terms = np.nan_to_num(np.abs(wanted), posinf=0).max(axis=(0, 1, 2))
-        size_of_terms = np.maximum(size_of_terms, size_of_terms[0])
+        size_of_terms = np.maximum(size_of_terms, first)
         is_same = (crossed == wanted) | (np.abs(crossed - wanted) <= ADDITIVE * size_of_terms)
     return bool(is_same.all())
 

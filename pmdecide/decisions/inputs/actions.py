@@ -276,7 +276,7 @@ def _total(actions: Bounded, least: float, most: float) -> float | None:
             f"{'whole numbers' if actions.integer else 'components'} within the bounds add up to "
             f"between {least:g} and {most:g}. Change the total or the bounds."
         )
-    return total
+    return max(total, float(least))  # The bounds may use it up, and a rounding error more.
 
 
 def _read_constraints(given: Any, as_action: Callable[[np.ndarray], Any]) -> list[Constraint]:

@@ -16,6 +16,7 @@ from pmdecide.optimize.constrained import (
     Region,
     Slacks,
     Units,
+    focus_of,
     one_by_one,
     quadratic,
 )
@@ -26,6 +27,9 @@ from pmdecide.target import Array
 
 EDGE_MOVES, FEWEST_ALLOWED = 400, 0.01
 """Random moves, and the share that a constraint of True or False must allow to have an inside."""
+
+COMPARED = 4
+"""Sections whose slopes are compared, which is enough for the order of size of their spread."""
 
 
 def multistart(whole: Search, parts: list[Search], hints: Array, has_limits: bool) -> list[Array]:
@@ -59,6 +63,8 @@ def multistart(whole: Search, parts: list[Search], hints: Array, has_limits: boo
     whole.width, whole.units = best.width, best.units
     whole.offer([best.point, *starts[:1]])
     for _ in range(3):
+        if not whole.region.integer:
+            _refocus(whole, parts)
         for part in parts:
             settle_section(part, whole, [search.point for search in found])
         ends = [part.point for part in parts]
@@ -75,6 +81,16 @@ def multistart(whole: Search, parts: list[Search], hints: Array, has_limits: boo
     if not (whole.region.integer or whole.slacks.has_slope.all()):
         _along_blind_edge(whole, parts)
     return [search.point for search in found] + starts[:1] * bool(whole.slacks.is_smoothed.any())
+
+
+def _refocus(whole: Search, parts: list[Search]) -> None:
+    """Take the units from the draws, since bounds and starts may be of any other size."""
+    if whole.region.size <= FEW:
+        whole.far_moves()
+        whole.scan()
+    costs = [part.cost for part in parts[:COMPARED]]
+    whole.focus = focus_of(costs, whole.region, whole.point, whole.width)
+    whole.units = Units.at(whole.cost, whole.region, whole.point, whole.width, whole.focus)
 
 
 def _one_alone(region: Region) -> Array:

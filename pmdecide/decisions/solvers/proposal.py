@@ -93,10 +93,14 @@ class Table:
 
 @dataclass(frozen=True, eq=False)
 class Rivals:
-    """Feasible vectors near the proposal, and other local optima, as rows."""
+    """Feasible vectors near the proposal, and other local optima, as rows.
+
+    `dust` is the distance to which the search finds each component.
+    """
 
     nearby: Array
     optima: Array
+    dust: Array
 
 
 @dataclass(frozen=True, eq=False)

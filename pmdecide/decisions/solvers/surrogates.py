@@ -31,6 +31,9 @@ Cut = tuple[slice, slice]
 
 ALL: Cut = (slice(None), slice(None))
 
+APPROACH = 0.1 ** np.arange(6, 24)
+"""Shares of a probe's range on which its rounding may matter, and an action still lie."""
+
 PROBED_CELLS = 2e9
 """Values that the user's function may work on for a polynomial to be found: some ten seconds."""
 
@@ -163,8 +166,12 @@ def _agrees(polynomial: Polynomial, function: Function, point: Array) -> bool:
     """Up to rounding in the value, and in the point itself."""
     near = point * (1 + MISFIT * np.vstack([np.zeros(len(point)), np.eye(len(point))]))
     ours, theirs = polynomial(near), function(point[None])[0]
-    rounding = MISFIT * np.abs(theirs) + np.abs(ours[1:] - ours[0]).sum(axis=0)
-    return bool((np.abs(ours[0] - theirs) <= rounding + MISFIT**1.5 * np.abs(theirs).max()).all())
+    least, size = MISFIT**1.5 * np.abs(theirs).max(), np.abs(theirs)
+    if (apart := np.ptp(theirs)) > least:
+        # A constant that all the rows share must not excuse a misfit as large as their differences.
+        size = size.clip(max=apart / np.sqrt(MISFIT))
+    rounding = MISFIT * size + np.abs(ours[1:] - ours[0]).sum(axis=0)
+    return bool((np.abs(ours[0] - theirs) <= rounding + least).all())
 
 
 @dataclass(frozen=True, eq=False)
@@ -241,6 +248,20 @@ class Views:
             None if found is None else bool(found.degree <= (1 if polynomial.bend is None else 2))
             for polynomial, found in claims
         ]
+
+    def hide_a_fall(self, point: Array, probe: Probe) -> bool:
+        """Whether the loss falls somewhere on the way to the probe's middle, where its fit rises.
+
+        A fit over a vast range loses its slope to rounding, yet is exact at the corner it began in.
+        """
+        if self.losses is None or not isinstance(loss := self.losses[0], Polynomial):
+            return False
+        way = (probe.low + probe.high) / 2 - point
+        points = np.unique(self.box.region.clip(point + np.outer(APPROACH, way)), axis=0)
+        points, real = np.vstack([point, points]), _cost(self.goal, self.box)
+        ours, theirs = loss(points)[:, 0], real.at(points)
+        falls = theirs < theirs[0] - MISFIT * abs(theirs[0])
+        return bool((falls & (ours > ours[0] + MISFIT * abs(theirs[0]))).any())
 
     def hold_at(self, point: Array) -> bool:
         """Whether the user's own functions agree there with their polynomials."""

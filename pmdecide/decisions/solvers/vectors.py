@@ -86,10 +86,13 @@ def propose_vector(
             with suppress(ActionError, ConvergenceError, UnboundedError):
                 hints = np.vstack([_proposal(views, means, hints, probe).point, hints])
         views, proofs = Views.of(quick, box, means, None), []
-    found = _proposal(views, means, hints, probe)
     emulators = [x for x in (quick, *(own.objective for own in means)) if isinstance(x, Emulator)]
-    if views.hold_at(found.point) and all(own.holds_at(found.point) for own in emulators):
-        return found if all(proofs) else found.unproved()
+    # A polynomial may have lost a slight curvature to rounding, and with it the optimum.
+    with suppress(*[UnboundedError] * (views.losses is not None)):
+        found = _proposal(views, means, hints, probe)
+        is_true = views.hold_at(found.point) and not views.hide_a_fall(found.point, probe)
+        if is_true and all(own.holds_at(found.point) for own in emulators):
+            return found if all(proofs) else found.unproved()
     return _proposal(Views.of(goal, box, limits, None), limits, hints, probe)
 
 
@@ -220,6 +223,7 @@ def _sections_by_programme(views: Views, searches: list[Search]) -> Array | None
 def _rivals(search: Search, moves: Array, others: Array) -> Rivals:
     """`moves` lead to the sections' optima. `others` are the ends of other searches."""
     point, size, spread = search.point, search.region.size, section_error(moves)
+    dust = search.found_to()
     # Each of a few components moves, and the others follow as they do from section to section.
     squares = (moves**2).sum(axis=0).clip(min=1e-300)
     directions = moves.T @ moves * (spread / squares)[:, None] if size <= FEW else moves[:0]
@@ -237,14 +241,14 @@ def _rivals(search: Search, moves: Array, others: Array) -> Rivals:
             is_allowed = search.slacks.allow(beside)
             beyond = beside[~is_allowed & (values < search.value)][-MOST_NEIGHBOURS:]
             beside = np.vstack([beside[is_allowed][:MOST_NEIGHBOURS], beyond])
-        return Rivals(np.unique(np.vstack([nearby, beside]), axis=0), others)
+        return Rivals(np.unique(np.vstack([nearby, beside]), axis=0), others, dust)
     if not len(others):
-        return Rivals(nearby, others)
+        return Rivals(nearby, others, dust)
     # Searches that ended in the same valley, near its floor, found no other optimum.
     distance = np.abs(others - point) - 1e-3 * search.width
     is_far, is_apart = ((distance > errors * spread).any(axis=1) for errors in (5, 2))
     has_ridge = search.cost.at((others + point) / 2) > search.cost.at(others)
-    return Rivals(nearby, others[is_far | has_ridge & is_apart])
+    return Rivals(nearby, others[is_far | has_ridge & is_apart], dust)
 
 
 def _every_point(search: Search, views: Views) -> Array | None:
