@@ -71,6 +71,19 @@ def test_other_rows_are_one_chain_in_the_order_of_their_index(table):
     assert expected(X.reshape(1, -1)) == decided(table)
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        PLAIN.mask(PLAIN < 0),
+        PLAIN.mask(PLAIN < 0).eval("y = 2 * x"),
+        {"x": np.ma.masked_less(X.ravel(), 0)},
+    ],
+)
+def test_draws_whose_values_are_all_missing_are_refused_and_not_dropped(table):
+    with pytest.raises(dec.PmdecideError, match="'x'"):
+        decided(table)
+
+
 def test_chains_of_unequal_length_lie_end_to_end():
     assert expected(X.reshape(1, -1)[:, :990]) == decided(shuffled(TABLE[:990]))
 

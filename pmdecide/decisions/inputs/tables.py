@@ -174,8 +174,9 @@ def _from_frame(frame: pd.DataFrame, wide: Mapping[Any, xr.DataArray]) -> Rows:
     columns = {name: _values(column) for name, column in frame.items()}
     for name in filter(None, frame.index.names):
         columns.setdefault(name, _values(frame.index.get_level_values(name).to_series()))
-    # Spreadsheets leave blank rows at the end.
-    filled = np.arange(len(frame)) if wide else np.flatnonzero(frame.notna().any(axis=1))
+    # Spreadsheets leave blank rows at the end. An earlier one is a draw whose values are missing.
+    used = np.arange(len(frame)) if wide else np.flatnonzero(frame.notna().any(axis=1))
+    filled = np.arange(used.max(initial=-1) + 1)
     if not len(filled):
         raise DrawsError("The table holds no draws. Check the rows and columns that were selected.")
     own = {name: values[filled] for name, values in columns.items()}
