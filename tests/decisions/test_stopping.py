@@ -304,6 +304,14 @@ def test_a_rule_on_counts_is_exact():
     assert (found.policy(5), found.policy(6)) == (0, 1)
 
 
+def test_a_result_in_text_has_a_policy_and_no_threshold():
+    def sign(draws, size, rng):
+        return np.where(rng.normal(draws["theta"], 0.1) > 0, "positive", "negative")
+
+    found = study(SHORT, experiment=sign, sizes=1)
+    assert (found.policy("negative"), found.policy("positive"), found.rule) == (0, 1, None)
+
+
 def test_a_rule_names_the_values_that_it_compares():
     def by_name(draws, size, rng):
         return {arm: rng.binomial(size, draws["rate"].sel(arm=arm)) for arm in "BA"}

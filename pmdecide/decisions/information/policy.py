@@ -144,7 +144,9 @@ def after_study(
     moved = _threshold_error(policy, statistics, now) * np.hypot(1, tail)
     mcse = np.linalg.norm([error(series)[0], moved, 1 / goal.sample.size])
     parts = [part.values for part in studies.parts]
-    rule = None if goal.units.dims else _in_words(goal.space, parts, reading.pair, chosen[:, 0])
+    # The numbers that stand for texts are ours, so a threshold on them would tell the user nothing.
+    has_words = not goal.units.dims and not studies.categories
+    rule = _in_words(goal.space, parts, reading.pair, chosen[:, 0]) if has_words else None
     return After(solved.solution.action, light, chance, float(mcse), rule)
 
 
