@@ -6,6 +6,7 @@ import xarray as xr
 from scipy import stats
 
 import pmdecide as dec
+from pmdecide.decisions.information.policy import _steps
 from pmdecide.decisions.information.reading import Span
 from tests.decisions.common import SHAPE, dataset
 from tests.decisions.sequential import EXACT, Binomial, LostRevenue, Normal
@@ -310,6 +311,18 @@ def test_a_result_in_text_has_a_policy_and_no_threshold():
 
     found = study(SHORT, experiment=sign, sizes=1)
     assert (found.policy("negative"), found.policy("positive"), found.rule) == (0, 1, None)
+
+
+@pytest.mark.parametrize(
+    ("runs", "actions", "counts"),
+    [
+        ([6000, 40, 1, 4000], [0, 1], [6001, 4040]),
+        ([1000, 8000, 1000], [0, 1, 0], [1000, 8000, 1000]),
+    ],
+)
+def test_a_stray_study_at_a_threshold_makes_no_range_of_its_own(runs, actions, counts):
+    found = _steps(np.repeat(np.arange(len(runs)) % 2, runs))
+    np.testing.assert_array_equal(found, [actions, counts])
 
 
 def test_a_rule_names_the_values_that_it_compares():

@@ -226,7 +226,8 @@ def _steps(chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The actions in the order in which sorted studies lead to them, and how many lead to each."""
     starts = np.flatnonzero(np.diff(chosen, prepend=-1))
     actions, counts = chosen[starts], np.diff(starts, append=len(chosen))
-    if len(actions) > MOST_STEPS:  # Other statistics blur the edges, so each action has one range.
+    # Where other statistics blur the edges, each action has one range.
+    if len(actions) > MOST_STEPS or (counts[1:-1] < RAREST * len(chosen)).any():
         actions, counts = np.unique(chosen, return_counts=True)
         order = np.argsort([np.median(np.flatnonzero(chosen == action)) for action in actions])
         actions, counts = actions[order], counts[order]
