@@ -236,7 +236,8 @@ def _modes(values: Array, weights: Array | None, settings: Sequence[tuple[float,
     peaks = np.full((len(settings), *sizes.shape), np.nan)
     for size in np.unique(sizes[np.isfinite(sizes)]):
         peaks[:, sizes == size] = _density_peaks(ordered, shares, sizes == size, size, settings)
-    peaks = peaks[:, 0]
+    # A density has no mass at a point, so its peak must not score a hit on the draw that marks it.
+    peaks = np.nextafter(peaks[:, 0], np.inf)
     if not is_discrete.any():
         return peaks
     return np.where(is_discrete, likeliest_window(values, weights, 0.0), peaks)

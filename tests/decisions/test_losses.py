@@ -79,6 +79,13 @@ def test_the_error_of_a_mode_takes_in_the_bias_of_smoothing(posterior, mode):
     assert found.action_mcse.median() < 3 * np.sqrt((misses**2).mean())
 
 
+def test_the_mode_of_a_density_is_never_hit():
+    draws = {"x": np.random.default_rng(0).lognormal(6, 0.6, 4000)}
+    found = dec.decide(draws, dec.losses.zero_one("x"))
+    assert found.expected_loss == 1
+    assert all(check.passed for check in found.checks)
+
+
 def test_the_mode_of_counts():
     counts = dataset(x=np.random.default_rng(0).poisson(2.5, SHAPE))
     assert dec.decide(counts, losses.zero_one("x")).action == 2
