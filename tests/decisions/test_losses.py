@@ -240,3 +240,14 @@ def test_a_test_takes_its_actions_and_costs_by_element():
 def test_an_action_of_the_wrong_length_is_refused(loss):
     with pytest.raises(dec.PmdecideError, match=r"shape of the action|is a pair"):
         loss(UNITS, np.zeros(4))
+
+
+def test_a_weighted_estimate_is_not_called_the_mean_or_a_quantile():
+    draws = {"x": np.random.default_rng(0).uniform(1, 2, 400)}
+    for make, name in [
+        (losses.squared, "mean"),
+        (losses.absolute, "median"),
+        (lambda x, **weight: losses.pinball(x, 0.9, **weight), "0.9 quantile"),
+    ]:
+        assert f"(the {name})" in str(dec.decide(draws, make("x")))
+        assert f"(the weighted {name})" in str(dec.decide(draws, make("x", weight="x")))

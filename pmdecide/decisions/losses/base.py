@@ -125,6 +125,11 @@ class Loss(ABC):
         """The loss and its solution, in words."""
 
     @property
+    def article(self) -> str:
+        """What comes before the name of the solution, since a weight moves it."""
+        return "the" if self.weight is None else "the weighted"
+
+    @property
     def subject(self) -> str:
         return self.var_name if isinstance(self.var_name, str) else "the quantity"
 

@@ -23,7 +23,8 @@ class Power(Loss):
 
     @property
     def description(self) -> str:
-        named = {1: "absolute error (the median)", 2: "squared error (the mean)"}
+        the = self.article
+        named = {1: f"absolute error ({the} median)", 2: f"squared error ({the} mean)"}
         return named.get(self.exponent, f"error to the power {self.exponent:g}")  # type: ignore[call-overload]
 
     def pointwise(self, values: Any, action: Any) -> Any:
@@ -77,7 +78,7 @@ class Pinball(Loss):
 
     @property
     def description(self) -> str:
-        return f"pinball loss (the {self.quantile:g} quantile)"
+        return f"pinball loss ({self.article} {self.quantile:g} quantile)"
 
     def pointwise(self, values: Any, action: Any) -> Any:
         error = values - action
