@@ -99,7 +99,7 @@ def _shrinkage_table(fit: "EmpiricalBayes") -> Table:
     if len(table) > MAX_ROWS:
         moved = ((table["raw"] - table["shrunken"]).abs() / table["sd"]).replace(np.inf, np.nan)
         table = table.iloc[np.argsort(-moved.fillna(-1).round(1).to_numpy(), kind="stable")]
-        title += ", the greatest first" * bool(moved.notna().any())
+        title += ", the greatest first, to a tenth of an sd" * bool(moved.notna().any())
     columns = [
         c for c in ("raw", "shrunken", "hierarchical") if c in table and table[c].notna().any()
     ]

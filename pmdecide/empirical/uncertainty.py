@@ -29,9 +29,10 @@ DRAWS_PER_HYPER = 14
 # The values of the hyperparameters that set the level of the weights, and the fewest that are used.
 PILOT_HYPERS, FEWEST_HYPERS = 16, 200
 # More are tried, up to this multiple, until their ESS is this share of the number that was planned.
-MAX_GROWTH, MIN_ESS_SHARE = 16, 0.2
+MAX_GROWTH, MIN_ESS_SHARE = 16, 0.4
 # The proposal is wider than the Wald approximation by this share, spread over the coordinates.
-WIDER = 0.15
+# In a narrow one, a single far value takes more draws than the tail of an interval holds.
+WIDER = 1.2
 # For chains, the measure's density is averaged over this many points of a profile's curve.
 SMOOTHED = 4
 # With its two gradients and its flow, a point of the chains costs about this many evaluations.
