@@ -360,7 +360,8 @@ def _resampled(
 def _larger_sample(estimate: Estimate, budget: Budget, rng: np.random.Generator) -> Estimate | None:
     """A `Remedy` that starts afresh, where draws are too few to fit to or to weigh the tails."""
     count, size = estimate.draws[..., 0].size, estimate.draws.shape[2]
-    lasting = np.hypot(estimate.unseen, stranded_error(estimate))
+    # Some stranded draws do move, so they call for the cost only if they could use up the target.
+    lasting = np.hypot(estimate.unseen, COSTLY_AIM * stranded_error(estimate))
     if count >= DRAWS // 2 and lasting <= COSTLY_AIM * budget.target_mcse:
         return None
     wanted = max(DRAWS, SAMPLE_GROWTH * count)
